@@ -1,0 +1,1 @@
+"""HTTP shapes to engine requests, and back."""

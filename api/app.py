@@ -1,0 +1,49 @@
+"""The FastAPI app that the service mounts beside its API methods."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.docs import get_swagger_ui_html
+from starlette.responses import JSONResponse, Response
+
+from api import catalog, legacy, openai_chat
+from api.errors import error_response, validation_response
+from engine.errors import RequestError
+from kobento import __version__
+
+app = FastAPI(title="Kobento", version=__version__, docs_url=None, redoc_url=None, strict_content_type=False)
+for routes in (openai_chat, catalog, legacy):
+    app.include_router(routes.router)
+
+
+@app.exception_handler(RequestError)
+async def _refused(request: Request, error: RequestError) -> Response:
+    return error_response(request.scope["path"], error)
+
+
+@app.exception_handler(RequestValidationError)
+async def _malformed(request: Request, error: RequestValidationError) -> Response:
+    return validation_response(request.scope["path"], error.errors())
+
+
+@app.exception_handler(Exception)
+async def _crashed(request: Request, _: Exception) -> Response:
+    return error_response(request.scope["path"], RequestError("The request failed. The server's log says why."))
+
+
+@app.get("/")
+async def root(request: Request) -> Response:
+    """A summary of the server."""
+    return JSONResponse(await legacy.describe_server(request.app.state.engine))
+
+
+@app.get("/docs", include_in_schema=False)
+async def swagger() -> Response:
+    """With BentoML's copy of Swagger UI, so that the page needs no other host."""
+    return get_swagger_ui_html(
+        openapi_url="docs.json",
+        title="Kobento",
+        swagger_js_url="static_content/swagger-ui-bundle.js",
+        swagger_css_url="static_content/swagger-ui.css",
+        swagger_favicon_url="data:,",
+        swagger_ui_parameters={"validatorUrl": None},
+    )

@@ -1,0 +1,69 @@
+"""Every error's status, and its shape on each family of routes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from engine.errors import ContextExceeded, InvalidRequest, ModelUnavailable, RequestError, UnknownModel
+
+API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/list_models")
+FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/health")
+
+
+class Unauthorized(RequestError):
+    code = "invalid_api_key"
+
+
+class BodyTooLarge(RequestError):
+    code = "request_too_large"
+
+
+class NotJSON(RequestError):
+    code = "unsupported_media_type"
+
+
+_STATUSES = {
+    InvalidRequest: 400,
+    Unauthorized: 401,
+    UnknownModel: 404,
+    BodyTooLarge: 413,
+    NotJSON: 415,
+    ModelUnavailable: 503,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}}
+
+
+def status_of(error: RequestError) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    kind = "server_error" if status_of(error) >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+
+
+def error_response(path: str, error: RequestError) -> JSONResponse:
+    status = status_of(error)
+    if path in FASTAPI_PATHS and status == 400 and not isinstance(error, ContextExceeded):
+        location = ["body", *filter(None, [error.field])]
+        return validation_response(path, [{"type": "value_error", "loc": location, "msg": str(error)}])
+    if path in FASTAPI_PATHS:
+        content: dict[str, Any] = {"detail": str(error)}
+    else:
+        content = {"error": str(error)} if path in API_METHOD_PATHS else openai_error(error)
+    return JSONResponse(content, status, _HEADERS.get(status))
+
+
+def validation_response(path: str, problems: Sequence[Any]) -> JSONResponse:
+    """The offending input is never echoed: it may be huge."""
+    if path in FASTAPI_PATHS:
+        detail = [{key: problem[key] for key in ("type", "loc", "msg")} for problem in problems[:20]]
+        return JSONResponse({"detail": detail}, 422)
+    problem = max(problems[:20], key=lambda problem: len(problem["loc"]))  # of a union's branches, the nearest miss
+    steps = [str(step) for step in problem["loc"][1:] if "[" not in str(step) and step not in _UNION_BRANCHES]
+    field = ".".join(steps)[:200] or "body"
+    return error_response(path, InvalidRequest(f"{field}: {problem['msg']}", field))
+
+
+_UNION_BRANCHES = ("str", "int", "bool")

@@ -1,0 +1,69 @@
+"""The fields that the API methods and the OpenAI routes share. Their ranges are the engine's to check."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from engine.errors import InvalidRequest
+from engine.requests import Message, Options, Sampling
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class ContentPart(Body):
+    type: str = "text"
+    text: str = ""
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] = ""
+
+    def for_engine(self) -> Message:
+        parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
+        if other := next((part.type for part in parts if part.type != "text"), None):
+            raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": "\n".join(part.text for part in parts)}
+
+
+def optional(description: str, **constraints: Any) -> Any:
+    return Field(None, description=description, **constraints)
+
+
+class SamplingFields(Body):
+    model: str | None = optional("A served model's name or alias. Without it, the default model answers.")
+    max_tokens: int | None = optional("The most tokens to generate. The end of the context also ends the answer.")
+    temperature: float | None = optional("0 to 2. 0 always takes the likeliest token.")
+    top_p: float | None = optional("0 to 1. Keeps the likeliest tokens whose probabilities add up to this.")
+    top_k: int | None = optional("Keeps this many of the likeliest tokens. 0 keeps all.")
+    min_p: float | None = optional("0 to 1. Drops tokens less likely than this share of the likeliest.")
+    repetition_penalty: float | None = optional("Above 1, discourages every token of the prompt and the answer.")
+    presence_penalty: float | None = optional("-2 to 2. Subtracted from the logit of each token in the answer.")
+    frequency_penalty: float | None = optional("-2 to 2. Likewise, for each time that the token occurs.")
+    seed: int | None = optional("The same seed gives the same text.")
+    stop: str | list[str] | None = optional("The answer ends before the first of these strings.")
+    ignore_eos: bool | None = optional("Go on past the end of the model's turn.")
+
+    def options(self) -> Options:
+        options = {name: value for name, value in self if name in Sampling.__annotations__ and value is not None}
+        if self.stop is not None:
+            options["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return options
+
+
+Messages = Annotated[list[ChatMessage], Field(description="The conversation so far, each with a role and content.")]
+
+
+def user_turn(prompt: str, system_prompt: str | None = None) -> list[Message]:
+    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    return [*system, {"role": "user", "content": prompt}]

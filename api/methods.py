@@ -1,0 +1,92 @@
+"""The inputs and bodies of the service's API methods."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from api.errors import error_response
+from api.exchange import current_exchange, submit
+from api.fields import ChatMessage, Messages, SamplingFields, optional, user_turn
+from engine.engine import Engine
+from engine.errors import InvalidRequest, RequestError
+from engine.requests import FinishReason, Request
+
+GENERATE_DEFAULTS = {"max_tokens": 128, "temperature": 0.7, "top_p": 0.9}
+MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a piece must fit in one
+
+
+# A base class's fields come first, and clients take the first field as their positional argument.
+class _Prompt(BaseModel):
+    prompt: str = Field(description="One user turn.")
+
+
+class _Messages(BaseModel):
+    messages: Messages
+
+
+class _Either(BaseModel):
+    prompt: str | None = optional("One user turn. Give this or `messages`.")
+    messages: list[ChatMessage] | None = optional("The conversation so far. Give this or `prompt`.")
+
+
+class GenerateInput(SamplingFields, _Prompt):
+    def request(self) -> Request:
+        return Request(user_turn(self.prompt), self.model, self.options(), "/generate", GENERATE_DEFAULTS)
+
+
+class ChatInput(SamplingFields, _Messages):
+    def request(self) -> Request:
+        return Request([message.for_engine() for message in self.messages], self.model, self.options())
+
+
+class CompleteInput(SamplingFields, _Either):
+    def request(self) -> Request:
+        if (self.prompt is None) == (self.messages is None):
+            raise InvalidRequest("Give either prompt or messages.", "prompt")
+        messages = [message.for_engine() for message in self.messages or []]
+        return Request(messages if self.prompt is None else user_turn(self.prompt), self.model, self.options())
+
+
+class TokenCounts(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    cached_tokens: int = Field(description="Of the prompt's tokens, those that were not computed again.")
+
+
+class Completion(BaseModel):
+    text: str
+    finish_reason: FinishReason
+    usage: TokenCounts
+    model: str
+
+
+async def stream(engine: Engine, given: GenerateInput | ChatInput, context: Any) -> AsyncGenerator[str, None]:
+    """BentoML sends `context`'s status and headers with the first piece, so until then an error can be the answer."""
+    context.response.headers.update({"content-type": "text/plain; charset=utf-8", "x-accel-buffering": "no"})
+    exchange, started = current_exchange.get(), False
+    try:
+        async for deltas in (await submit(engine, given.request())).deltas():
+            text = "".join(delta.text for delta in deltas)
+            for start in range(0, len(text), MAX_PIECE):
+                exchange.broken = started = True  # until it has finished
+                yield text[start : start + MAX_PIECE]
+        exchange.broken = False
+    except RequestError as error:
+        if not started:
+            refusal = error_response("/generate", error)
+            context.response.status_code = refusal.status_code
+            context.response.headers.update(refusal.headers)
+            yield bytes(refusal.body).decode()
+
+
+async def complete(engine: Engine, given: CompleteInput) -> Any:
+    """A Completion, or an error's Response: BentoML would hide the message of an exception."""
+    try:
+        generation = await submit(engine, given.request())
+        (answer,) = await generation.answers()
+    except RequestError as error:
+        return error_response("/complete", error)
+    usage = TokenCounts(**vars(generation.usage), total_tokens=generation.usage.total_tokens)
+    return Completion(text=answer.text, finish_reason=answer.finish_reason, usage=usage, model=generation.model)

@@ -1,0 +1,1 @@
+"""Speed, measured beside a peer. docs/benchmarks.md has the commands and the figures."""

@@ -1,0 +1,79 @@
+"""The loads that servers are raced on, over the OpenAI chat API. The client is light, since it shares their cores."""
+
+import http.client
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+WORDS = """harbour winter letter garden engine market river doctor bridge forest window teacher
+island village mirror candle station soldier library mountain kitchen painter storm clock""".split()  # noqa: SIM905
+
+UNITS = {"solo": "tokens/s", "crowd": "tokens/s", "prefill": "ms", "follow-up": "ms"}
+SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    port: int
+    extra: dict[str, Any] = field(default_factory=dict)  # added to every request
+
+
+@dataclass
+class Reply:
+    text: str
+    tokens: int  # by the server's own count
+    arrivals: list[float]  # seconds from the request to each piece of text
+
+
+def user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
+
+
+def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Reply:
+    body = {"model": "default", "messages": messages, "max_tokens": tokens, **SAMPLING, **endpoint.extra}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    connection = http.client.HTTPConnection("127.0.0.1", endpoint.port, timeout=300)
+    start = time.perf_counter()
+    connection.request("POST", "/v1/chat/completions", json.dumps(body), {"content-type": "application/json"})
+    response = connection.getresponse()
+    if response.status != 200:
+        raise SystemExit(f"{endpoint.name}: HTTP {response.status} {response.read(200)!r}")
+    lines = [(time.perf_counter() - start, line) for line in response if line.startswith(b"data: {")]
+    connection.close()
+    chunks = [(arrival, json.loads(line[6:])) for arrival, line in lines]
+    pieces = [(t, text) for t, chunk in chunks for c in chunk["choices"] if (text := c["delta"].get("content"))]
+    arrivals = [arrival for arrival, _ in pieces] or [chunks[-1][0]]
+    return Reply("".join(text for _, text in pieces), chunks[-1][1]["usage"]["completion_tokens"], arrivals)
+
+
+def story_prompts(rng: random.Random, count: int) -> list[str]:
+    return [f"A {' and a '.join(rng.sample(WORDS, 3))}: write a long story." for _ in range(count)]
+
+
+def long_prompt(rng: random.Random, words: int = 960) -> str:
+    return " ".join(rng.choices(WORDS, k=words)) + "\nDescribe this list."
+
+
+def throughput(endpoint: Endpoint, rng: random.Random, clients: int, tokens: int) -> float:
+    prompts, start = story_prompts(rng, clients), time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        replies = list(pool.map(lambda prompt: chat(endpoint, [user(prompt)], tokens), prompts))
+    return sum(reply.tokens for reply in replies) / (time.perf_counter() - start)
+
+
+def one_round(endpoint: Endpoint, seed: int) -> dict[str, float]:
+    rng = random.Random(seed)
+    figures = {"solo": throughput(endpoint, rng, 1, 128), "crowd": throughput(endpoint, rng, 16, 64)}
+    turns = [user(long_prompt(rng))]
+    reply = chat(endpoint, turns, 8)
+    turns += [{"role": "assistant", "content": reply.text}, user("Now say it again, more briefly.")]
+    return figures | {"prefill": reply.arrivals[0] * 1e3, "follow-up": chat(endpoint, turns, 8).arrivals[0] * 1e3}
+
+
+def lead(load: str, ours: float, theirs: float) -> float:
+    """How many times better `ours` is."""
+    return ours / theirs if UNITS[load] == "tokens/s" else theirs / ours

@@ -1,0 +1,90 @@
+"""Starts the servers of a benchmark on loopback, and stops them."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+
+from benchmarks.loads import Endpoint, chat, user
+
+ROOT = Path(__file__).parents[1]
+START_SECONDS = 600
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command: list[str], ready_url: str, environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _answers(ready_url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemExit(f"{command[0]} didn't start:\n{log.read()[-2000:].decode(errors='replace')}")
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        return _CLIENT.get(url).is_success
+    except httpx.TransportError:
+        return False
+
+
+_CLIENT = httpx.Client(timeout=START_SECONDS)
+
+
+@contextlib.contextmanager
+def bentoml_serve(**environment: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+    port = free_port()
+    command = [sys.executable, "-m", "bentoml", "serve", "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryDirectory() as home:
+        private = {"BENTOML_HOME": home, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
+        with running(command, f"http://127.0.0.1:{port}/readyz", private | environment) as process:
+            yield port, process
+
+
+@contextlib.contextmanager
+def kobento(source: str, weights: str, **environment: str) -> Iterator[Endpoint]:
+    with bentoml_serve(MODEL_ID=source, KOBENTO_WEIGHTS=weights, **environment) as (port, _):
+        yield _warmed(Endpoint(f"Kobento {weights}", port))
+
+
+@contextlib.contextmanager
+def llama_server(peers: Path, gguf: Path, *flags: str) -> Iterator[Endpoint]:
+    port, threads = free_port(), str(len(os.sched_getaffinity(0)))
+    command = [
+        str(peers / "build/bin/llama-server"),
+        "-m",
+        str(gguf),
+        "-t",
+        threads,
+        "-np",
+        "16",
+        "-c",
+        "32768",
+        *flags,
+    ]
+    with running([*command, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}/health", {}):
+        yield _warmed(Endpoint(" ".join(["llama-server", gguf.stem.upper(), *flags]), port))
+
+
+def _warmed(endpoint: Endpoint) -> Endpoint:
+    chat(endpoint, [user("Warm up.")], 16)
+    return endpoint

@@ -1,0 +1,59 @@
+"""What every converter takes and gives."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+Activation = Literal["gelu", "gelu_erf", "relu", "swish"]
+EpsilonUse = Literal["squared", "plain"]
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    # JLD2
+    vocab: Path | None = None
+    key: str | None = None
+    activation: Activation | None = None
+    layernorm_epsilon: EpsilonUse = "squared"
+    rope_base: float | None = None
+    context: int | None = None
+    # Hugging Face
+    base: str | None = None
+    tokenizer: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass
+class Report:
+    notes: list[str] = field(default_factory=list)  # what was found or assumed
+    warnings: list[str] = field(default_factory=list)  # what may make the model answer wrongly
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A source that has been found. Nothing is hashed or converted until it is asked for."""
+
+    kind: str
+    source: str
+    digest: Callable[[], str]
+    write: Callable[[Path], Report]  # fills an empty folder
+    folder: Path | None = None  # set if the source can be served where it is
+    notes: tuple[str, ...] = ()  # about how it was found
+
+
+def digest_of(files: Iterable[Path], *settings: Any) -> str:
+    """Of the files' contents and the settings. Where the files are makes no difference."""
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, *settings]).encode())
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def write_json(file: Path, content: Any) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,63 @@
+"""Downloads from the Hugging Face Hub. huggingface_hub reads HF_TOKEN, keeps the cache and shows the progress."""
+
+import errno
+import glob
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import get_token, list_repo_files, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from converters.signatures import GGUF_ADVICE
+from runners.base import ModelError
+
+
+class HubUnreachable(ModelError):
+    """The repo may well exist."""
+
+
+def download(source: str, choose: Callable[[list[str]], list[str]]) -> Path:
+    """The files that `choose` picks from `owner/name[@revision]`. Without the Hub, those that are cached."""
+    repo, _, revision = source.partition("@")
+    try:
+        names = list_repo_files(repo, revision=revision or None)
+    except Exception as error:
+        return _from_cache(repo, revision, _explain(source, error))
+    if any(name.endswith(".gguf") for name in names) and not any(n.endswith((".safetensors", ".bin")) for n in names):
+        raise ModelError(f"The model in {repo} {GGUF_ADVICE}")
+    if not (wanted := choose(names)):
+        raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
+    try:
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=list(map(glob.escape, wanted))))
+    except Exception as error:
+        raise _explain(source, error) from error
+
+
+def _from_cache(repo: str, revision: str, problem: ModelError) -> Path:
+    try:
+        return Path(snapshot_download(repo, revision=revision or None, local_files_only=True, allow_patterns=[]))
+    except (LocalEntryNotFoundError, HFValidationError):
+        raise problem from None
+
+
+def _explain(source: str, error: Exception) -> ModelError:
+    token = "check that HF_TOKEN may read it" if get_token() else "set HF_TOKEN to a token that may read it"
+    if isinstance(error, GatedRepoError):
+        return ModelError(f"{source} is gated. Accept its terms on huggingface.co, and {token}.")
+    if isinstance(error, RevisionNotFoundError):
+        return ModelError(f"The revision in {source} doesn't exist. Check the branch, tag or commit.")
+    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        return ModelError(
+            f"{source} is no file or folder here, and no repo on the Hub. "
+            f"Check the spelling, or if the repo is private, {token}."
+        )
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return ModelError(f"The disk is full, so {source} can't be downloaded. Free some space, or move HF_HOME.")
+    reason = " ".join(str(error).split())[:300]
+    return HubUnreachable(f"{source} can't be downloaded ({reason}). Check the name, the network and HF_TOKEN.")

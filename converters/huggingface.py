@@ -1,0 +1,131 @@
+"""A transformers folder or a PEFT adapter, to a folder that has everything and nothing else."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from converters import layout
+from converters.conversion import Conversion, ImportOptions, Report, digest_of
+from converters.signatures import first_bytes
+from converters.weights import check_finite, check_readable
+from runners.base import ModelError
+
+Files = dict[str, Path]  # by their names in the finished folder
+
+
+def names_in(folder: Path) -> list[str]:
+    files = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("checkpoint-*/*/*")]
+    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
+
+
+def tokenizer_in(folder: Path) -> Files:
+    return {name: folder / name for name in layout.tokenizer_files(names_in(folder))}
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where a model's files are."""
+
+    folder: Path
+    model: Files  # configs and weights
+    tokenizer: Files
+    notes: tuple[str, ...]
+
+    @property
+    def is_adapter(self) -> bool:
+        return any(name.startswith("adapter_model") for name in self.model)
+
+
+def find_parts(root: Path, with_code: bool) -> Parts:
+    folder, names, notes = root, names_in(root), []
+    if not layout.weight_files(names) and (newest := layout.newest_trainer_checkpoint(names)):
+        folder, names = root / newest, layout.within(names, newest)
+        notes.append(f"The weights are only in checkpoint folders. Took the newest, {newest}.")
+    if not (weights := layout.weight_files(names)):
+        for stray in sorted(root.glob("*.gguf")):
+            first_bytes(stray)
+        raise ModelError(f"{root} has no weights: no model.safetensors, pytorch_model.bin, adapter or .jld2 file.")
+    adapter = weights[0].startswith("adapter_model")
+    config, other = (layout.ADAPTER_CONFIG, "config.json") if adapter else ("config.json", layout.ADAPTER_CONFIG)
+    if config not in names:
+        raise ModelError(f"{folder} has weights but no {config}. Copy it there from where the model was saved.")
+    if not adapter and other in names:
+        raise ModelError(f"{folder} has both full weights and an adapter. Move one of them to a folder of its own.")
+    model = {name: folder / name for name in (*layout.config_files(names, with_code), *weights) if name != other}
+    parts = Parts(folder, model, tokenizer_in(folder) or tokenizer_in(root), tuple(notes))
+    _check_files(parts.model | parts.tokenizer)
+    return parts
+
+
+def _check_files(files: Files) -> None:
+    for file in files.values():
+        if file.suffix == ".json":
+            first_bytes(file)
+            try:
+                json.loads(file.read_text(encoding="utf-8"))  # as transformers reads it
+            except ValueError as error:
+                raise ModelError(f"{file} is not valid JSON ({error}). Mend it, or fetch it again.") from error
+        if file.suffix in (".safetensors", ".bin") or file.name.endswith(".index.json"):
+            check_readable(file)
+
+
+def from_model(source: str, parts: Parts, tokenizer: Files, options: ImportOptions) -> Conversion:
+    files = parts.model | _required(tokenizer or parts.tokenizer, source)
+
+    def write(folder: Path) -> Report:
+        copy(files, folder)
+        return verify(folder, options)
+
+    in_place = all(file == parts.folder / name for name, file in files.items())
+    return Conversion("transformers", source, _digest(files), write, parts.folder if in_place else None, parts.notes)
+
+
+def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, options: ImportOptions) -> Conversion:
+    tokenizer = _required(tokenizer or parts.tokenizer or base.tokenizer, source)
+
+    def write(folder: Path) -> Report:
+        from converters.lora import merge_adapter  # slow to import
+
+        for file in (*parts.model.values(), *base.model.values()):
+            check_finite(file)
+        copy(tokenizer, folder)
+        merge_adapter(parts.folder, base.folder, folder, options.trust_remote_code)
+        copy({name: file for name, file in parts.model.items() if name == "generation_config.json"}, folder)
+        report = verify(folder, options)
+        report.notes.append("Merged the adapter onto its base in float32, so that no small update is rounded away.")
+        return report
+
+    files = parts.model | tokenizer | {f"base/{name}": file for name, file in base.model.items()}
+    return Conversion("merged adapter", source, _digest(files), write, notes=parts.notes)
+
+
+def copy(files: Files, folder: Path) -> None:
+    for name, file in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / name)
+
+
+def _required(tokenizer: Files, source: str) -> Files:
+    if not tokenizer:
+        raise ModelError(f"{source} has no tokenizer. Import it with --tokenizer, naming a folder or repo that has it.")
+    return tokenizer
+
+
+def _digest(files: Files) -> Callable[[], str]:
+    return lambda: digest_of((files[name] for name in sorted(files)), sorted(files))
+
+
+def verify(folder: Path, options: ImportOptions) -> Report:
+    """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
+    from runners.stock import inspect_stock, load_tokenizer  # slow to import
+
+    for name in layout.weight_files(names_in(folder)):
+        check_finite(folder / name)
+    shell, unused = inspect_stock(folder, options.trust_remote_code)
+    load_tokenizer(folder, options.trust_remote_code)
+    report = Report([f"{type(shell).__name__} with {shell.num_parameters():,} parameters."])
+    if unused:
+        report.warnings.append(f"{type(shell).__name__} doesn't use these tensors: {', '.join(unused)[:500]}.")
+    return report

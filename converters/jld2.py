@@ -1,0 +1,140 @@
+"""Reads a JLD2 file as a tree, lazily, whichever way JLD2 chose to store each part.
+
+JLD2 is HDF5. A struct or tuple is a compound whose fields are inline or references, except that a tuple of
+more than 10 like items is an array. Functions and `nothing` are left out. Arrays have their dimensions reversed.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import h5py
+import hdf5plugin  # noqa: F401  (registers the zstd filter)
+import numpy as np
+from numpy.typing import NDArray
+
+from converters.signatures import require_jld2
+from runners.base import ModelError
+
+MAX_NESTING = 32
+MAX_NODES = 100_000
+MAX_RECORD_BYTES = 1 << 24  # a struct, or an array of them
+
+
+class Node:
+    """A struct, tuple, dictionary or group (it has children), an array of numbers, or a number."""
+
+    def __init__(self, reader: "_Reader", value: Any, path: tuple[str, ...]) -> None:
+        self._reader, self.path = reader, path
+        reader.admit(self)
+        self._value = reader.follow(value, self)
+
+    def __str__(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """None unless this is an array of numbers."""
+        return tuple(self._value.shape) if isinstance(self._value, h5py.Dataset) else None
+
+    @property
+    def number(self) -> float | None:
+        return float(self._value) if isinstance(self._value, np.number | np.bool_) else None
+
+    @cached_property
+    def children(self) -> dict[str, "Node"]:
+        value = self._value
+        items: Any = ()
+        if isinstance(value, h5py.Group):  # links may lead to other files, and _types holds no data
+            names = (name for name in value if isinstance(value.get(name, getlink=True), h5py.HardLink))
+            items = ((name, value[name]) for name in names if name != "_types")
+        elif isinstance(value, np.void) and value.dtype.names:
+            items = ((name, value[name]) for name in value.dtype.names)
+        elif isinstance(value, np.ndarray):
+            items = ((str(number), item) for number, item in enumerate(value.flat, start=1))
+        children = {name: Node(self._reader, item, (*self.path, name)) for name, item in items}
+        if list(children) == ["kvvec"]:  # a Dict is a vector of pairs
+            pairs = [pair.children for pair in children["kvvec"].children.values()]
+            return {_text(pair["first"]._value): pair["second"] for pair in pairs if pair.keys() >= {"first", "second"}}
+        return children
+
+    def find(self, path: str) -> "Node | None":
+        name, _, rest = path.partition(".")
+        child = self.children.get(name)
+        return child.find(rest) if child and rest else child
+
+    def arrays(self) -> Iterator["Node"]:
+        if self.shape is not None:
+            yield self
+        for child in self.children.values():
+            yield from child.arrays()
+
+    def is_same_array(self, other: "Node") -> bool:
+        return bool(self._value == other._value)
+
+    def read(self) -> NDArray[np.float32]:
+        dataset = self._value
+        if dataset.dtype.kind != "f":
+            raise ModelError(f"The tensor {self} is not Float16, Float32 or Float64. Save `f32(model)` instead.")
+        if not dataset.id.get_storage_size() or math.prod(dataset.chunks or ()) > 4 * dataset.size:
+            raise ValueError(f"{self} is not stored at its declared size")
+        with np.errstate(over="ignore", invalid="ignore"):
+            values: NDArray[np.float32] = dataset[()].astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise ModelError(
+                f"The tensor {self} holds NaN or Inf, so training has diverged. Import an earlier checkpoint."
+            )
+        return values
+
+
+def _text(key: Any) -> str:
+    return key.decode(errors="replace") if isinstance(key, bytes) else str(key)
+
+
+class _Reader:
+    """Follows references within the limits, which also end cycles."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self._file, self._nodes = file, 0
+
+    def admit(self, node: Node) -> None:
+        self._nodes += 1
+        if len(node.path) > MAX_NESTING:
+            raise ModelError(
+                f"The checkpoint nests deeper than the limit of {MAX_NESTING} levels, under {node.path[0]}."
+            )
+        if self._nodes > MAX_NODES:
+            raise ModelError(f"The checkpoint has more than the limit of {MAX_NODES:,} fields. Save only the model.")
+
+    def follow(self, value: Any, node: Node) -> Any:
+        """Arrays of numbers stay on disk. Everything else is small, and is read."""
+        if isinstance(value, h5py.Reference):
+            value = self._file[value] if value else None
+        if not isinstance(value, h5py.Dataset):
+            return value
+        if value.external or value.is_virtual:
+            raise ModelError(f"{node} keeps its data in another file, which JLD2 never does. Save it again.")
+        if value.shape is None:
+            return None
+        if value.shape and not (value.dtype.names or value.dtype.hasobject):
+            return value
+        if max(value.size, math.prod(value.chunks or ())) * value.dtype.itemsize > MAX_RECORD_BYTES:
+            raise ModelError(f"{node} declares more than the limit of {MAX_RECORD_BYTES >> 20} MB for a struct.")
+        content = value[()]
+        return Node(self, content, (*node.path, "ref"))._value if isinstance(content, h5py.Reference) else content
+
+
+@contextlib.contextmanager
+def open_jld2(file: Path) -> Iterator[Node]:
+    """Within the block, any failure of HDF5's becomes a ModelError."""
+    require_jld2(file)
+    try:
+        with h5py.File(file, "r", locking=False) as opened:
+            yield Node(_Reader(opened), opened, ())
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+        if "truncated file" in str(error) or file.stat().st_size < 1024:
+            raise ModelError(f"{file} is cut off, as if its download broke. Fetch it again.") from error
+        raise ModelError(f"{file} is damaged ({error}). Fetch or save it again.") from error

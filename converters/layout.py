@@ -1,0 +1,72 @@
+"""Which files of a folder or a Hub repo make up a model. It goes by names alone, so it runs before a download."""
+
+from collections.abc import Collection
+from fnmatch import fnmatch
+
+from converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
+
+ADAPTER_CONFIG = "adapter_config.json"
+USUAL_CHECKPOINT = "best_model.jld2"
+
+_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, "head_bias.safetensors")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+_TOKENIZER_EXTRAS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+# In order of preference: only the first form that is there is taken.
+_WEIGHT_FORMS = (
+    ("model.safetensors",),
+    ("model.safetensors.index.json", "model*.safetensors"),
+    ("pytorch_model.bin",),
+    ("pytorch_model.bin.index.json", "pytorch_model*.bin"),
+    ("adapter_model.safetensors",),
+    ("adapter_model.bin",),
+)
+
+
+def _matching(names: Collection[str], *patterns: str) -> list[str]:
+    """A star doesn't reach into a subfolder."""
+    return sorted(n for n in names if any(fnmatch(n, p) and n.count("/") == p.count("/") for p in patterns))
+
+
+def weight_files(names: Collection[str]) -> list[str]:
+    return next((_matching(names, *form) for form in _WEIGHT_FORMS if form[0] in names), [])
+
+
+def tokenizer_files(names: Collection[str]) -> list[str]:
+    return _matching(names, *_VOCABULARIES, *_TOKENIZER_EXTRAS) if _matching(names, *_VOCABULARIES) else []
+
+
+def config_files(names: Collection[str], with_code: bool) -> list[str]:
+    return _matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
+
+
+def checkpoint_files(names: Collection[str]) -> list[str]:
+    """The JLD2 files that the model could be. There is a choice to make if they are several."""
+    if USUAL_CHECKPOINT in names:
+        return [USUAL_CHECKPOINT]
+    return [] if weight_files(names) else _matching(names, "*.jld2")
+
+
+def newest_trainer_checkpoint(names: Collection[str]) -> str | None:
+    """The checkpoint-N folder with the highest N that has weights."""
+    folders = {name.partition("/")[0] for name in _matching(names, "checkpoint-[0-9]*/*")}
+    steps = {int(step): folder for folder in folders if (step := folder.removeprefix("checkpoint-")).isdecimal()}
+    return next((steps[step] for step in sorted(steps, reverse=True) if weight_files(within(names, steps[step]))), None)
+
+
+def within(names: Collection[str], folder: str) -> list[str]:
+    return [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
+
+
+def needed_files(names: Collection[str], with_code: bool) -> list[str]:
+    if checkpoints := checkpoint_files(names):
+        return checkpoints + _matching(names, *VOCABULARY_NAMES)
+    if not weight_files(names) and (newest := newest_trainer_checkpoint(names)):
+        return [f"{newest}/{name}" for name in needed_files(within(names, newest), with_code)] + tokenizer_files(names)
+    return config_files(names, with_code) + weight_files(names) + tokenizer_files(names)

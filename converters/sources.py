@@ -1,0 +1,90 @@
+"""From a SOURCE to a folder that transformers can open.
+
+A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an optional `@revision`.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import bentoml
+
+from converters import hub, huggingface, juliagpt, layout, store
+from converters.conversion import Conversion, ImportOptions
+from runners.base import ModelError
+
+logger = logging.getLogger(__name__)
+
+STORE_PREFIX = "bento:"
+
+
+def _fetch(source: str, choose: Callable[[list[str]], list[str]]) -> Path:
+    if source.startswith(STORE_PREFIX):
+        return Path(store.get(source.removeprefix(STORE_PREFIX)).path)
+    if not Path(source).is_absolute():
+        return hub.download(source, choose)
+    if not Path(source).exists():
+        raise ModelError(f"{source} doesn't exist. Check the path.")
+    return Path(source)
+
+
+def find(source: str, options: ImportOptions) -> Conversion:
+    def fetch_model(name: str) -> Path:
+        return _fetch(name, lambda names: layout.needed_files(names, options.trust_remote_code))
+
+    path = fetch_model(source)
+    if path.is_file():
+        return juliagpt.from_checkpoint(source, path, options)
+    if checkpoints := layout.checkpoint_files(huggingface.names_in(path)):
+        if checkpoints[1:]:
+            raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
+        return juliagpt.from_checkpoint(source, path / checkpoints[0], options)
+
+    parts, tokenizer = huggingface.find_parts(path, options.trust_remote_code), {}
+    if options.tokenizer and not (
+        tokenizer := huggingface.tokenizer_in(_fetch(options.tokenizer, layout.tokenizer_files))
+    ):
+        raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
+    if not parts.is_adapter:
+        return huggingface.from_model(source, parts, tokenizer, options)
+    base = options.base or _base_of(parts.folder)
+    try:
+        base_parts = huggingface.find_parts(fetch_model(base), options.trust_remote_code)
+    except ModelError as error:
+        raise ModelError(f"The adapter's base can't be used. {error} `kobento import --base` names another.") from error
+    return huggingface.from_adapter(source, parts, base_parts, tokenizer, options)
+
+
+def _base_of(adapter: Path) -> str:
+    config = json.loads((adapter / layout.ADAPTER_CONFIG).read_bytes())
+    if not (base := config.get("base_model_name_or_path")):
+        raise ModelError(f"{adapter} doesn't name its base model. Name it with `kobento import --base`.")
+    if Path(base).exists() or base.startswith((".", "/")):
+        return str(Path(base).absolute())
+    return f"{base}@{config['revision']}" if config.get("revision") else str(base)
+
+
+def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> Path:
+    """A source that needs converting is imported once, and found in the store from then on."""
+    try:
+        conversion = find(source, ImportOptions(trust_remote_code=trust_remote_code))
+    except hub.HubUnreachable:
+        imported = [entry for _, entry in store.entries() if entry and entry.info.metadata["source"] == source]
+        if not imported:
+            raise
+        return _announced(max(imported, key=lambda entry: entry.creation_time), name)
+    for note in conversion.notes:
+        logger.info("%s: %s", name, note)
+    if conversion.folder:
+        return conversion.folder
+    digest = conversion.digest()
+    return _announced(store.find("*", digest) or store.save(store.store_name(name), conversion, digest)[0], name)
+
+
+def _announced(entry: bentoml.Model, name: str) -> Path:
+    report = store.report_of(entry)
+    logger.info("%s is %s in the model store. %s", name, entry.tag, " ".join(report.notes))
+    for warning in report.warnings:
+        logger.warning("%s: %s", name, warning)
+    return Path(entry.path)

@@ -1,0 +1,71 @@
+"""Checks Hugging Face weight files without holding them in memory."""
+
+import json
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from converters.signatures import first_bytes
+from runners.base import ModelError
+
+CHUNK_BYTES = 1 << 22
+
+# A float is NaN or Inf if all its exponent's bits are set.
+_EXPONENTS = {"F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0xFF << 23), "F64": ("<u8", 0x7FF << 52)}
+_LEARNED = ("weight", "bias", "lora_embedding_A", "lora_embedding_B")  # buffers such as masks may well hold Inf
+
+
+def check_readable(file: Path) -> None:
+    """Quick: only the header is read."""
+    first_bytes(file)
+    if file.name.endswith(".index.json"):
+        shards = set(json.loads(file.read_bytes())["weight_map"].values())
+        if absent := sorted(shard for shard in shards if not (file.parent / shard).exists()):
+            raise ModelError(f"The weights in {absent[0]} are missing, though {file} lists them. Fetch that file.")
+    elif file.suffix == ".safetensors":
+        try:
+            safe_open(file, "numpy")
+        except SafetensorError as error:
+            raise ModelError(f"{file} is cut off or damaged ({error}). Fetch it again.") from error
+
+
+def check_finite(file: Path) -> None:
+    find = {".safetensors": _bad_in_safetensors, ".bin": _bad_in_pickle}.get(file.suffix)
+    if find and (name := find(file)):
+        raise ModelError(f"The tensor {name} holds NaN or Inf, so training has diverged. Import an earlier checkpoint.")
+
+
+def _is_learned(name: str) -> bool:
+    return name.rpartition(".")[2] in _LEARNED
+
+
+def _bad_in_safetensors(file: Path) -> str | None:
+    """The library would map the whole file into memory, so this walks through it instead."""
+    with file.open("rb") as stream:
+        (header_bytes,) = struct.unpack("<Q", stream.read(8))
+        for name, entry in json.loads(stream.read(header_bytes)).items():
+            if _is_learned(name) and entry["dtype"] in _EXPONENTS:
+                (word, exponent), (start, stop) = _EXPONENTS[entry["dtype"]], entry["data_offsets"]
+                stream.seek(8 + header_bytes + start)
+                for offset in range(start, stop, CHUNK_BYTES):
+                    bits = np.frombuffer(stream.read(min(CHUNK_BYTES, stop - offset)), word)
+                    if (bits & exponent).max() == exponent:
+                        return str(name)
+    return None
+
+
+def _bad_in_pickle(file: Path) -> str | None:
+    import torch  # slow to import, and most sources don't need it
+
+    try:
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=first_bytes(file).startswith(b"PK"))
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{file} holds more than plain tensors, and loading it could run code. Save the model as safetensors."
+        ) from error
+    except (RuntimeError, OSError, EOFError) as error:
+        raise ModelError(f"{file} is cut off or damaged. Fetch it again.") from error
+    return next((name for name, tensor in tensors.items() if _is_learned(name) and not tensor.isfinite().all()), None)

@@ -1,0 +1,74 @@
+"""Who holds which KV block, and which blocks hold a known prefix. Only numbers: the runner has the memory."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from runners.base import blocks_for
+
+IDLE_PREFIX_BLOCKS = blocks_for(16384)
+
+
+def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
+    """Names a full block by its tokens and, through `previous`, all the tokens before them."""
+    return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()
+
+
+class BlockPool:
+    """A block is held (by one or more sequences), idle (not held, but its prefix can be found) or free.
+
+    Free blocks are reused last in, first out, and only so many stay idle. So a large pool touches no more
+    memory than its busiest moment needed, plus the idle prefixes.
+    """
+
+    def __init__(self, count: int, most_idle: int = IDLE_PREFIX_BLOCKS) -> None:
+        self.count, self._most_idle = count, most_idle
+        self._free = list(reversed(range(count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders: dict[int, int] = {}
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
+
+    def allocate(self) -> int:
+        if not self._free:
+            self._forget_oldest()
+        block = self._free.pop()
+        self._holders[block] = 1
+        return block
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+
+    def publish(self, block: int, key: bytes) -> None:
+        """The block is full and computed. If a twin was published first, that one stays."""
+        if self._by_key.setdefault(key, block) == block:
+            self._keys[block] = key
+
+    def release(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._keys:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+        while len(self._idle) > self._most_idle:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_key[self._keys.pop(block)]
+        self._free.append(block)

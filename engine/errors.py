@@ -1,0 +1,29 @@
+"""Why a request got no answer. Every message here is safe to show to a client."""
+
+
+class RequestError(Exception):
+    code = "request_failed"
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class InvalidRequest(RequestError):
+    code = "invalid_value"
+
+
+class ContextExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class UnknownModel(RequestError):
+    code = "model_not_found"
+
+
+class ModelUnavailable(RequestError):
+    code = "model_unavailable"
+
+
+class GenerationFailed(RequestError):
+    code = "generation_failed"

@@ -1,0 +1,41 @@
+"""Turns a spec into a Model. torch and transformers are imported only here, on first use, so a server starts at once."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from engine.specs import ModelSpec
+from runners.base import RunnerOptions
+
+if TYPE_CHECKING:
+    from engine.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+class FolderLoader:
+    def __init__(self, fetch: Callable[[ModelSpec], Path], options: RunnerOptions) -> None:
+        self._fetch, self._options = fetch, options
+
+    def _options_for(self, spec: ModelSpec) -> RunnerOptions:
+        weights = spec.weights or self._options.weights
+        return replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
+
+    def locate(self, spec: ModelSpec) -> tuple[Path, int]:
+        folder = self._fetch(spec)
+        from runners.stock import weight_bytes
+
+        return folder, weight_bytes(folder, self._options_for(spec))
+
+    def load(self, spec: ModelSpec, folder: Path) -> "Model":
+        from engine.model import Model
+
+        model = Model(folder, spec, self._options_for(spec))
+        choice, runner = model.choice, model.choice.runner
+        logger.info(
+            "Loaded %s: %s runner on %s, %s, context %d; %s.",
+            *(spec.name, runner.name, runner.device, choice.dtype, model.context, choice.reason),
+        )
+        return model

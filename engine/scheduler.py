@@ -1,0 +1,128 @@
+"""Decides which tokens each step computes. It works on plain integers."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from engine.blocks import BlockPool, prefix_key
+from runners.base import BLOCK_SIZE, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+
+_ids = itertools.count()
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # what the model sees: the prompt, then the answer so far
+    id: int = field(default_factory=_ids.__next__)
+    computed: int = 0  # tokens whose keys and values are in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
+    shareable: bool = True
+    reused: int = 0  # tokens that it found in the cache when it last started
+
+    def next_key(self) -> bytes:
+        start = len(self.keys) * BLOCK_SIZE
+        return prefix_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + BLOCK_SIZE])
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    tokens: int = MAX_BATCH_TOKENS
+    sequences: int = MAX_BATCH_SEQUENCES
+
+
+class Scheduler:
+    """First come, first served. Every running sequence that can decode does, and prefills get the rest of the step.
+
+    When blocks run out, the newest sequence is paused and later computed again. The pool must fit any one sequence.
+    """
+
+    def __init__(self, pool: BlockPool, forget: Callable[[int], None], limits: StepLimits | None = None) -> None:
+        """`forget` is told the id of every sequence that loses its blocks."""
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self._forget, self._limits = forget, limits or StepLimits()
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._stop(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def plan(self) -> list[tuple[Sequence, Chunk]]:
+        self._grow()
+        # Every running sequence is owed one token, so that none is starved by a long prompt before it.
+        spare, plan = self._limits.tokens - len(self.running), []
+        for sequence in self.running:
+            plan.append((sequence, _next_chunk(sequence, 1 + spare)))
+            spare -= len(plan[-1][1].tokens) - 1
+        while spare > 0 and self._admit_next():
+            plan.append((self.running[-1], _next_chunk(self.running[-1], spare)))
+            spare -= len(plan[-1][1].tokens)
+        return plan
+
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
+        sequence.computed += count
+        while sequence.shareable and len(sequence.keys) < sequence.computed // BLOCK_SIZE:
+            sequence.keys.append(sequence.next_key())
+            self.pool.publish(sequence.blocks[len(sequence.keys) - 1], sequence.keys[-1])
+
+    def slide(self, sequence: Sequence) -> None:
+        """Drop the first token. That renumbers every position, so the sequence queues up to be computed anew."""
+        self._stop(sequence)
+        del sequence.tokens[0]
+        sequence.shareable = False
+        self.waiting.append(sequence)
+
+    def _grow(self) -> None:
+        for sequence in self.running:  # pausing shortens the list from its end only
+            if len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+                while not self.pool.available and sequence.blocks:
+                    self.waiting.appendleft(self.running[-1])
+                    self._stop(self.running[-1])
+                if sequence.blocks:
+                    sequence.blocks.append(self.pool.allocate())
+
+    def _admit_next(self) -> bool:
+        """A sequence starts only when there are blocks for all its tokens."""
+        if not self.waiting or len(self.running) >= self._limits.sequences:
+            return False
+        sequence = self.waiting[0]
+        cached, needed = self._cached_prefix(sequence), blocks_for(len(sequence.tokens))
+        if needed - sum(map(self.pool.is_held, cached)) > self.pool.available:
+            sequence.keys = []
+            return False
+        for block in cached:
+            self.pool.share(block)
+        sequence.blocks = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
+        sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Also fills in the sequence's keys. The last token is always left to compute, for its logits."""
+        blocks: list[int] = []
+        while sequence.shareable and len(blocks) < (len(sequence.tokens) - 1) // BLOCK_SIZE:
+            key = sequence.next_key()
+            if (block := self.pool.find(key)) is None:
+                break
+            sequence.keys.append(key)
+            blocks.append(block)
+        return blocks
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
+        sequence.blocks, sequence.keys, sequence.computed = [], [], 0
+        self._forget(sequence.id)
+
+
+def _next_chunk(sequence: Sequence, most: int) -> Chunk:
+    stop = min(len(sequence.tokens), sequence.computed + most)
+    tokens = sequence.tokens[sequence.computed : stop]
+    return Chunk(sequence.id, tokens, sequence.computed, sequence.blocks, wants_logits=stop == len(sequence.tokens))

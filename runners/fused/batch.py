@@ -1,0 +1,72 @@
+"""A step's chunks as the kernels see them: one row for each token, all sequences end to end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from runners.base import BLOCK_SIZE, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+from runners.native.memory import Ints
+
+# What an operation can range over; each indexes Batch.counts.
+TOKENS, OUTPUTS, QUERY_GROUPS = range(3)
+
+QUERY_GROUP = 8  # neighbouring tokens of a sequence that attend in one pass over its keys
+
+
+class Batch(NamedTuple):
+    counts: Ints
+    tokens: Ints  # [row]
+    positions: Ints  # [row]
+    table_starts: Ints  # [row]: where its sequence's blocks start in `tables`
+    tables: Ints
+    query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
+    output_rows: Ints  # [output]: the rows whose logits are wanted
+
+
+class BatchBuffer:
+    """Owns a Batch's arrays. The kernels check nothing, so every index is checked here."""
+
+    def __init__(self, vocab_size: int, context: int, block_count: int) -> None:
+        self._vocab_size, self._context, self._block_count = vocab_size, context, block_count
+        self.batch = Batch(
+            counts=np.zeros(3, np.int64),
+            tokens=np.zeros(MAX_BATCH_TOKENS, np.int64),
+            positions=np.zeros(MAX_BATCH_TOKENS, np.int64),
+            table_starts=np.zeros(MAX_BATCH_TOKENS, np.int64),
+            tables=np.zeros(MAX_BATCH_SEQUENCES * blocks_for(context), np.int64),
+            query_groups=np.zeros(MAX_BATCH_TOKENS + 1, np.int64),
+            output_rows=np.zeros(MAX_BATCH_SEQUENCES, np.int64),
+        )
+
+    def fill(self, chunks: Sequence[Chunk]) -> list[int]:
+        """Returns the token of each row."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        table_starts: list[int] = []
+        tables: list[int] = []
+        query_groups: list[int] = []
+        output_rows: list[int] = []
+        for chunk in chunks:
+            count, stop = len(chunk.tokens), chunk.start + len(chunk.tokens)
+            if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
+                raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
+            query_groups += range(len(tokens), len(tokens) + count, QUERY_GROUP)
+            tokens += chunk.tokens
+            positions += range(chunk.start, stop)
+            table_starts += [len(tables)] * count
+            tables += chunk.blocks[: blocks_for(stop)]
+            if chunk.wants_logits:
+                output_rows.append(len(tokens) - 1)
+        if len(tokens) > MAX_BATCH_TOKENS or len(chunks) > MAX_BATCH_SEQUENCES:
+            raise ValueError(f"{len(tokens)} tokens in {len(chunks)} chunks are too many for one step")
+        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
+            raise ValueError("a token id is outside the vocabulary")
+        if min(tables) < 0 or max(tables) >= self._block_count:
+            raise ValueError("a block is outside the pool")
+
+        counts = [len(tokens), len(output_rows), len(query_groups)]
+        columns = counts, tokens, positions, table_starts, tables, [*query_groups, len(tokens)], output_rows
+        for array, values in zip(self.batch, columns, strict=True):
+            array[: len(values)] = values
+        return tokens

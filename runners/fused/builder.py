@@ -1,0 +1,89 @@
+"""Collects a program's operations, and gives them their buffers and packed weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from runners.base import MAX_BATCH_TOKENS
+from runners.fused.batch import TOKENS
+from runners.fused.matmul import Matmul, Matrix
+from runners.fused.packing import Packer, as_floats, discard, whole_panels
+from runners.fused.rowwise import Activate, Normalize
+from runners.native.memory import CACHE_LINE, Rows, aligned_floats
+
+TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
+
+
+def columns(rows: Rows, start: int) -> Rows:
+    return Rows(rows.data[start:], rows.stride)
+
+
+def weight_of(module: Any) -> torch.Tensor:
+    """[outputs, inputs]"""
+    return module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
+
+
+class Builder:
+    def __init__(self, threads: int, norm_offset: float) -> None:
+        self.operations: list[tuple[Any, int]] = []
+        self.over = TOKENS  # what the next operations' rows are
+        self.threads = threads
+        self._norm_offset = norm_offset
+        self._buffers: dict[tuple[str, int], Rows] = {}
+        self._matrices: dict[int, Matrix] = {}
+        self._packer = Packer()
+
+    def emit(self, operation: Any) -> None:
+        self.operations.append((operation, self.over))
+
+    def buffer(self, name: str, width: int, rows: int = MAX_BATCH_TOKENS) -> Rows:
+        """Layers reuse a buffer by its name. The extra cache line keeps a tile's rows out of one cache set."""
+        if (name, width) not in self._buffers:
+            stride = whole_panels(width) + CACHE_LINE // 4
+            self._buffers[name, width] = Rows(aligned_floats(rows * stride), stride)
+        return self._buffers[name, width]
+
+    def matrix(self, weight: torch.Tensor) -> Matrix:
+        """Tied weights are packed once."""
+        if weight.data_ptr() not in self._matrices:
+            self._matrices[weight.data_ptr()] = self._packer.pack(weight)
+        return self._matrices[weight.data_ptr()]
+
+    def project(self, source: Rows, modules: Sequence[Any], target: Rows | str, *, accumulate: bool = False) -> Rows:
+        """The outputs of linear layers, side by side, in `target` or in a buffer of that name."""
+        weights = [weight_of(module) for module in modules]
+        width = sum(len(weight) for weight in weights)
+        biases = [torch.zeros(len(w)) if m.bias is None else m.bias for m, w in zip(modules, weights, strict=True)]
+        matrix = self.matrix(weights[0]) if len(weights) == 1 else self._packer.pack(torch.cat(weights))
+        for weight in weights:
+            discard(weight)
+        target = self.buffer(target, width) if isinstance(target, str) else target
+        parts = min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
+        self.emit(Matmul(source, target, matrix, as_floats(torch.cat(biases), whole_panels(width)), accumulate, parts))
+        return target
+
+    def normalization(self, norm: Any, source: Rows, target: Rows, width: int, heads: int = 1) -> Normalize:
+        weight, bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
+        return Normalize(
+            source,
+            target,
+            heads,
+            width,
+            weight=np.ones(width, np.float32) if weight is None else as_floats(weight.float() + self._norm_offset),
+            bias=np.zeros(width, np.float32) if bias is None else as_floats(bias),
+            epsilon=norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
+            centered=isinstance(norm, nn.LayerNorm),
+            accumulate=False,
+        )
+
+    def normalize(self, norm: Any, source: Rows, target: Rows, width: int, heads: int = 1) -> Rows:
+        self.emit(self.normalization(norm, source, target, width, heads))
+        return target
+
+    def apply(self, function: int, rows: Rows, width: int, parameter: float = 0, times: Rows | None = None) -> Rows:
+        self.emit(Activate(rows, width, function, parameter, times is not None, times or rows))
+        return rows

@@ -1,0 +1,36 @@
+"""The fused decoder behind the Runner protocol."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runners.base import Chunk, Logits, RunnerOptions
+from runners.fused.batch import OUTPUTS, BatchBuffer
+from runners.fused.decoder import Decoder
+from runners.fused.instructions import AssembledProgram
+from runners.fused.team import team_of
+
+
+class FusedRunner:
+    name = "fused"
+    device = "cpu"
+    paged = True
+
+    def __init__(self, stock: Any, context: int, options: RunnerOptions) -> None:
+        """Uses up the weights of `stock`."""
+        vocab_size = stock.config.vocab_size
+        decoder = Decoder(stock, context, options)
+        self.block_count = decoder.kv_pool.block_count
+        self.token_bytes: int | None = decoder.kv_pool.token_bytes
+        self._buffer = BatchBuffer(vocab_size, context, self.block_count)
+        self._prologue = decoder.prologue
+        self._program = AssembledProgram(decoder.operations, self._buffer.batch)
+        self._logits = decoder.logits.data.reshape(-1, decoder.logits.stride)[:, :vocab_size]
+        self._team = team_of(options.threads)
+
+    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+        self._prologue(self._buffer.fill(chunks))
+        self._team.run(self._program)
+        return self._logits[: self._buffer.batch.counts[OUTPUTS]]
+
+    def release(self, sequence_id: int) -> None:
+        """All of a sequence's state is in its blocks."""

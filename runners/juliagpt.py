@@ -1,0 +1,57 @@
+"""What is particular to a JuliaGPT. The converter stores it as a transformers model, so other runners do the sums.
+
+Its config.json has a `juliagpt` entry, and a bias on its output head, which transformers' classes lack, is a side file.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import load_file
+
+from runners.base import Chunk, Logits, Runner
+
+HEAD_BIAS_FILE = "head_bias.safetensors"
+
+DEFAULTS = {"max_tokens": 200, "temperature": 0.8, "top_k": 20, "top_p": 1.0, "repetition_penalty": 1.3, "n": 1}
+
+
+def is_juliagpt(config: Any) -> bool:
+    return hasattr(config, "juliagpt")
+
+
+def encode_prompt(text: str, tokenizer: Any, config: Any) -> list[int]:
+    """Characters outside the vocabulary are dropped, and if none is left the prompt is id 0."""
+    text = text.strip().lower() if config.juliagpt["lowercase"] else text.strip()
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False) or [0]
+
+
+def clamp_options(asked: dict[str, Any], defaults: dict[str, Any], context: int, vocab_size: int) -> dict[str, Any]:
+    """Values out of range are clamped, not refused. A 0 takes the default, except that temperature 0 is greedy."""
+    options = DEFAULTS | defaults | asked
+    ranges = {"max_tokens": (1, context), "top_k": (1, vocab_size), "repetition_penalty": (1, 3), "n": (1, 4)}
+    for name, (lowest, highest) in ranges.items():
+        options[name] = min(max(options[name] or defaults.get(name) or DEFAULTS[name], lowest), highest)
+    if options["temperature"] != 0:
+        options["temperature"] = min(max(options["temperature"], 0.01), 2)
+    return options
+
+
+def head_bias(folder: Path) -> Any:
+    return load_file(folder / HEAD_BIAS_FILE)["bias"] if (folder / HEAD_BIAS_FILE).exists() else 0
+
+
+class JuliaGPTRunner:
+    """Adds the head's bias to another runner's logits."""
+
+    def __init__(self, inner: Runner, folder: Path) -> None:
+        self.name, self.device, self.block_count, self.paged = inner.name, inner.device, inner.block_count, inner.paged
+        self.token_bytes = inner.token_bytes
+        self._inner, self._bias = inner, head_bias(folder)
+
+    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+        logits = self._inner.forward(chunks)
+        return logits + self._bias if len(logits) else logits
+
+    def release(self, sequence_id: int) -> None:
+        self._inner.release(sequence_id)

@@ -1,0 +1,123 @@
+"""Draws a token from logits without sorting them.
+
+Top-k and top-p each keep the weights at or above some threshold, which is found by bisection. The candidates
+are the first `count` of `weights` and `ids`, always in id order, followed by zeros to a whole vector.
+"""
+
+import numpy as np
+
+from runners.native.jit import entry_point, kernel
+from runners.native.memory import Floats, Ints, floats_at, ints_at
+from runners.native.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store, where_less
+
+NOT_FINITE = -1
+PADDING = LANES
+
+_LIGHTEST = 1e-37  # `exp` gives 0 for anything less
+_COLDEST = 1e-30
+
+
+@entry_point(release_gil=False)
+def draw(
+    logits: Floats,
+    scratch: Floats,
+    ids: Ints,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    chance: float,
+) -> int:
+    weights, kept, count = floats_at(scratch.ctypes.data), ints_at(ids.ctypes.data), len(logits)
+    not_a_number = False
+    for i in range(count):
+        weights[i] = logits[i]
+        not_a_number |= logits[i] != logits[i]
+    store(weights, count, splat(-np.inf))
+    best = _highest(weights, count)
+    if not_a_number or not np.isfinite(best):
+        return NOT_FINITE
+    if temperature == 0:
+        return _first_at(weights, best)
+
+    sharpness = splat(1 / max(temperature, _COLDEST))
+    for i in range(0, count, LANES):
+        store(weights, i, exp((load(weights, i) - splat(best)) * sharpness))  # the best weighs exactly 1
+    for i in range(count):
+        kept[i] = i
+    if 0 < top_k < count:
+        count = _keep_heaviest(weights, kept, count, top_k, False)
+    if top_p < 1:
+        count = _keep_heaviest(weights, kept, count, max(top_p * _measure(weights, count, 0)[1], 1), True)
+    if min_p > 0:
+        count = _keep_from(weights, kept, count, np.float32(min_p))
+    return kept[_pick(weights, count, chance)]
+
+
+@kernel
+def _highest(values: Floats, count: int) -> float:
+    highest = splat(-np.inf)
+    for i in range(0, count, LANES):
+        highest = maximum(load(values, i), highest)
+    return lane_max(highest)
+
+
+@kernel
+def _first_at(values: Floats, wanted: float) -> int:
+    index = 0
+    while values[index] != wanted:
+        index += 1
+    return index
+
+
+@kernel
+def _measure(weights: Floats, count: int, threshold: float) -> tuple[float, float]:
+    """How many weights are at or above the threshold, and their sum."""
+    number, mass = splat(0), splat(0)
+    for i in range(0, count, LANES):
+        weight = load(weights, i)
+        number += where_less(weight, splat(threshold), splat(0), splat(1))
+        mass += where_less(weight, splat(threshold), splat(0), weight)
+    return lane_sum(number), lane_sum(mass)
+
+
+@kernel
+def _keep_from(weights: Floats, ids: Ints, count: int, threshold: float) -> int:
+    kept = 0
+    for start in range(0, count, LANES):
+        if lane_max(load(weights, start)) >= threshold:
+            for i in range(start, min(start + LANES, count)):
+                weight = weights[i]
+                weights[kept], ids[kept] = weight, ids[i]
+                kept += weight >= threshold
+    store(weights, kept, splat(0))
+    return kept
+
+
+@kernel
+def _keep_heaviest(weights: Floats, ids: Ints, count: int, needed: float, by_mass: bool) -> int:
+    """The fewest of the heaviest whose number, or sum, reaches `needed`. Those that tie with the last one stay."""
+    enough, too_high = np.float32(_LIGHTEST), np.float32(2)
+    while True:
+        middle = np.float32(np.sqrt(np.float64(enough) * too_high))
+        if not enough < middle < too_high:
+            return _keep_from(weights, ids, count, enough)
+        number, mass = _measure(weights, count, middle)
+        if (mass if by_mass else number) < needed:
+            too_high = middle
+        else:
+            enough = middle
+            if number < count // 8:  # later passes are shorter
+                count = _keep_from(weights, ids, count, enough)
+
+
+@kernel
+def _pick(weights: Floats, count: int, chance: float) -> int:
+    total = 0.0
+    for i in range(count):
+        total += weights[i]
+    passed, index = np.float64(weights[0]), 0
+    while passed <= chance * total and passed < total:
+        index += 1
+        passed += weights[index]
+    return index

@@ -1,0 +1,81 @@
+"""How kernels are compiled, for which CPU, and where the machine code is kept."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import ConcreteTemplate, infer_global
+from numba.extending import lower_builtin
+
+from runners.base import CACHE_HOME
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# This machine's CPU, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe.
+TRIPLE, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
+CPU_FEATURES = frozenset(_features.split(","))
+
+
+def _fingerprint() -> str:
+    """numba checks only an entry point's own file for edits, so the cache is keyed by every file that it may call."""
+    digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+FINGERPRINT = _fingerprint()
+
+
+def kernel(function: Function) -> Function:
+    """A function that only compiled code calls. It allocates nothing, raises nothing and checks no bounds.
+
+    There is no fast-math: sums are added in the order written, which keeps results the same in any batch.
+    """
+    options = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
+    """A function that Python calls. It is cached on disk together with the kernels that it uses."""
+
+    def compile_lazily(function: Function) -> Function:
+        config: Any = numba.config
+        usual, config.CACHE_DIR = config.CACHE_DIR, str(CACHE_HOME / "kernels" / FINGERPRINT)
+        try:
+            return cast(Function, numba.njit(cache=True, nogil=release_gil, error_model="numpy")(function))
+        finally:
+            config.CACHE_DIR = usual
+
+    return compile_lazily
+
+
+def primitive(result: Any, *parameters: Any, spelled: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function for kernels, or the operator `spelled`."""
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def handle(*_: Any) -> Any:
+            raise TypeError(f"{emit.__name__} exists only in compiled code")
+
+        def lower(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> Any:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is numba.void else value
+
+        key = spelled or handle
+        template = type(emit.__name__, (ConcreteTemplate,), {"key": key, "cases": [result(*parameters)]})
+        infer_global(key, numba.types.Function(template))
+        lower_builtin(key, *parameters)(lower)
+        return handle
+
+    return define
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+    """Emit a call to an LLVM intrinsic or a C library function."""
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)

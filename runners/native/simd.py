@@ -1,0 +1,155 @@
+"""A vector of LANES float32 values as a numba type, with + - * / and the few operations that kernels need.
+
+All of it is target-neutral LLVM IR: only the width depends on the CPU.
+"""
+
+import math
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from runners.native.jit import CPU_FEATURES, call, kernel, primitive
+from runners.native.memory import FLOAT_POINTER, I32
+
+# A tile keeps TILE_ROWS x 2 vectors of sums in registers, beside two of weights and one of inputs.
+if "+avx512f" in CPU_FEATURES:
+    INSTRUCTION_SET, LANES, TILE_ROWS = "AVX-512", 16, 8
+elif "+avx2" in CPU_FEATURES:
+    INSTRUCTION_SET, LANES, TILE_ROWS = "AVX2", 8, 6
+else:
+    INSTRUCTION_SET, LANES, TILE_ROWS = "portable", 4, 4
+
+Vector = Any  # exists only in compiled code
+_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+VECTOR = _VectorType("Vector")
+
+for _operators, _emit in {
+    (operator.add, operator.iadd): ir.IRBuilder.fadd,
+    (operator.sub, operator.isub): ir.IRBuilder.fsub,
+    (operator.mul, operator.imul): ir.IRBuilder.fmul,
+    (operator.truediv, operator.itruediv): ir.IRBuilder.fdiv,
+}.items():
+    for _operator in _operators:
+        primitive(VECTOR, VECTOR, VECTOR, spelled=_operator)(_emit)
+
+
+def _broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
+    return builder.shuffle_vector(first, first, _WORDS(None))
+
+
+splat = primitive(VECTOR, types.float32)(_broadcast)
+
+
+@primitive(VECTOR, FLOAT_POINTER, types.int64)
+def load(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.load(builder.bitcast(builder.gep(pointer, [index]), _FLOATS.as_pointer()), align=4)
+
+
+@primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
+def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    builder.store(value, builder.bitcast(builder.gep(pointer, [index]), _FLOATS.as_pointer()), align=4)
+
+
+@primitive(types.CPointer(VECTOR))
+def tile_registers(builder: ir.IRBuilder) -> ir.Value:
+    """Room for a tile's sums. Indexed by constants only, it ends up in registers."""
+    return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, 2 * TILE_ROWS)), _FLOATS.as_pointer())
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """a * b + c, fused where the CPU can."""
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    """`then` in the lanes where a < b, which is false for NaN."""
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@primitive(VECTOR, VECTOR, types.int32, types.int32, types.float32)
+def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir.Value, fill: ir.Value) -> ir.Value:
+    """`value` in lanes first <= lane < stop, and `fill` in the others."""
+    lanes = _WORDS(list(range(LANES)))
+    started = builder.icmp_signed(">=", lanes, _broadcast(builder, first))
+    unfinished = builder.icmp_signed("<", lanes, _broadcast(builder, stop))
+    return builder.select(builder.and_(started, unfinished), value, _broadcast(builder, fill))
+
+
+@primitive(types.float32, VECTOR)
+def first_lane(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return builder.extract_element(value, I32(0))
+
+
+@primitive(types.float32, VECTOR)
+def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    for level in reversed(range(LANES.bit_length() - 1)):
+        partners = _WORDS([lane ^ (1 << level) for lane in range(LANES)])
+        value = builder.fadd(value, builder.shuffle_vector(value, value, partners))
+    return builder.extract_element(value, I32(0))
+
+
+@primitive(types.float32, VECTOR)
+def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), value)
+
+
+@primitive(VECTOR, VECTOR, types.int32)
+def shift_bits_left(builder: ir.IRBuilder, value: ir.Value, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(builder.bitcast(value, _WORDS), _broadcast(builder, bits)), _FLOATS)
+
+
+@primitive(VECTOR, VECTOR)
+def high_halves(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The bfloat16 in the upper 16 bits of each lane, as a float32."""
+    return builder.bitcast(builder.and_(builder.bitcast(value, _WORDS), _WORDS([-1 << 16] * LANES)), _FLOATS)
+
+
+@kernel
+def maximum(a: Vector, b: Vector) -> Vector:
+    """A NaN in `a` comes through."""
+    return where_less(a, b, b, a)
+
+
+_LOG2_E = math.log2(math.e)
+_LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float32's biased exponent, in the low bits
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
+
+
+@kernel
+def exp(x: Vector) -> Vector:
+    """e^x as 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87, and it levels off above 88."""
+    x = where_less(splat(88), x, splat(88), x)
+    rounded = multiply_add(x, splat(_LOG2_E), splat(_ROUNDER))
+    n = rounded - splat(_ROUNDER)
+    r = multiply_add(n, splat(-_LN2_LOW), multiply_add(n, splat(-_LN2_HIGH), x))
+    series = splat(0)
+    for coefficient in _TAYLOR:
+        series = multiply_add(series, r, splat(coefficient))
+    return where_less(x, splat(-87), splat(0), series * shift_bits_left(rounded, 23))
+
+
+@kernel
+def soft_cap(x: Vector, cap: float) -> Vector:
+    """cap * tanh(x / cap)"""
+    return splat(cap) - splat(2 * cap) / (exp(x * splat(2 / cap)) + splat(1))

@@ -1,0 +1,64 @@
+"""Compares a runner with the stock forward pass on a short prompt, before it first serves a model."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from runners.base import Chunk, Logits, Runner, blocks_for
+
+PROBE_TOKENS = 20  # more than a block
+DECODED_TOKENS = 3  # its last tokens are fed one at a time
+WIDENED_ROWS = 4096
+
+
+def probe_tokens(vocab_size: int, context: int) -> list[int]:
+    return random.Random(0).choices(range(vocab_size), k=min(PROBE_TOKENS, context))
+
+
+class _Float32Arithmetic(TorchFunctionMode):
+    """Widens 16-bit weights as they are used, a slab at a time, so that the reference adds no rounding of its own."""
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.embedding:
+            return function(*args, **kwargs).float()
+        if function is functional.linear:
+            inputs, weight, bias = (*args, None)[:3]
+            outputs = torch.cat([function(inputs, slab.float()) for slab in weight.split(WIDENED_ROWS)], dim=-1)
+            return outputs if bias is None else outputs + bias
+        if function in (torch.addmm, functional.layer_norm):
+            args, kwargs = [_widen(value) for value in args], {key: _widen(value) for key, value in kwargs.items()}
+        return function(*args, **kwargs)
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) else value
+
+
+@torch.inference_mode()
+def stock_logits(stock: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
+    """[last, vocabulary]. With `widen`, in float32 arithmetic whatever the weights are stored in."""
+    with _Float32Arithmetic() if widen else torch.no_grad():
+        output = stock(torch.tensor([tokens], device=stock.device), use_cache=False)
+    logits: Logits = output.logits[0, -last:].float().cpu().numpy()
+    return logits
+
+
+def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS + 1) -> Logits:
+    """The same rows from an idle runner: a prefill, then single tokens."""
+    blocks, prefill = list(range(blocks_for(len(tokens)))), max(1, len(tokens) - last + 1)
+    spans = [(0, prefill), *((start, start + 1) for start in range(prefill, len(tokens)))]
+    try:
+        return np.array([runner.forward([Chunk(-1, tokens[a:b], a, blocks, True)])[0].copy() for a, b in spans])
+    finally:
+        runner.release(-1)
+
+
+def relative_error(logits: Logits, reference: Logits) -> float:
+    """The largest difference, as a share of the largest logit (or of 1). NaN if either has one."""
+    return float(np.abs(logits - reference).max() / max(1, np.abs(reference).max()))
