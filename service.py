@@ -5,19 +5,22 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import bentoml
-from starlette.middleware.cors import CORSMiddleware
 
 from api import catalog, lifecycle, methods
 from api.app import app
-from api.exchange import ExchangeMiddleware
-from api.guard import Guard
+from api.layers import add_layers
+from api.metrics import Metrics
 
 settings = lifecycle.settings_or_exit()
 
-A_DAY = 24 * 60 * 60
+NEVER = 7 * 24 * 60 * 60  # the engine has its own deadlines
 
 
-@bentoml.service(resources={"gpu": settings.gpus} if settings.gpus else {}, traffic={"timeout": A_DAY})
+@bentoml.service(
+    resources={"gpu": settings.gpus} if settings.gpus else {},
+    traffic={"timeout": NEVER},
+    logging={"access": {"enabled": False}},
+)
 @bentoml.asgi_app(app)
 class Kobento:
     """Serves small language models."""
@@ -28,6 +31,7 @@ class Kobento:
 
     def __init__(self) -> None:
         self.engine = app.state.engine = lifecycle.build_engine(settings)
+        self.metrics = Metrics(self.engine)
 
     @bentoml.on_startup
     async def load_default_model(self) -> None:
@@ -36,6 +40,9 @@ class Kobento:
 
     async def __is_ready__(self) -> bool:
         return self.engine.ready
+
+    async def __metrics__(self, from_bentoml: str) -> str:
+        return from_bentoml + self.metrics.gauges()
 
     @bentoml.api(input_spec=methods.GenerateInput)
     async def generate(self, ctx: bentoml.Context, **given: Any) -> AsyncGenerator[str, None]:
@@ -60,7 +67,4 @@ class Kobento:
         return catalog.cards(self.engine)
 
 
-service: Any = Kobento  # mypy sees the class, not the Service that wraps it
-service.add_asgi_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
-service.add_asgi_middleware(Guard, api_key=settings.api_key and settings.api_key.get_secret_value())
-service.add_asgi_middleware(ExchangeMiddleware)
+add_layers(Kobento, settings)

@@ -13,7 +13,9 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, TypeAdapter, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from engine.engine import Policy
 from engine.errors import InvalidRequest
+from engine.generation import Deadlines
 from engine.requests import Sampling
 from engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec, Weights
 from runners.base import CACHE_HOME, RunnerOptions
@@ -24,6 +26,7 @@ MAX_FILE_BYTES = 1 << 20
 MEGABYTE = 1 << 20
 
 Positive = Annotated[int, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, le=24 * 60 * 60)]
 
 
 class SettingsError(Exception):
@@ -62,11 +65,22 @@ class Settings(BaseSettings):
     weights: Weights = "auto"
     kv_cache_mb: Positive = Field(default_factory=lambda: min(4096, usable_megabytes() // 4))
     memory_mb: Positive = Field(default_factory=lambda: usable_megabytes() * 3 // 4)
-    idle_seconds: Annotated[float, Field(gt=0)] | None = None
+    idle_seconds: Seconds | None = None
+    park_seconds: Seconds | None = None
+    speculation: bool = True
+    max_requests: Positive = Policy.max_requests
+    wait_seconds: Seconds = Deadlines.waiting
+    generate_seconds: Seconds = Deadlines.generating
     api_key: SecretStr | None = None
+    open_metrics: bool = False
+    cors_origins: str = "*"
 
     def runner_options(self) -> RunnerOptions:
-        return RunnerOptions(self.weights, self.cpu_threads, self.kv_cache_mb * MEGABYTE, CACHE_HOME)
+        return RunnerOptions(self.weights, self.cpu_threads, self.kv_cache_mb * MEGABYTE, CACHE_HOME, self.speculation)
+
+    def policy(self) -> Policy:
+        deadlines = Deadlines(self.wait_seconds, self.generate_seconds)
+        return Policy(self.memory_mb * MEGABYTE, self.idle_seconds, self.park_seconds, self.max_requests, deadlines)
 
     def models(self) -> list[ModelSpec]:
         """The first is the default."""

@@ -5,13 +5,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import JSONResponse, Response
 
-from api import catalog, legacy, openai_chat
+from api import catalog, legacy
 from api.errors import error_response, validation_response
+from api.openai import chat, completions, tokens
 from engine.errors import RequestError
 from kobento import __version__
 
 app = FastAPI(title="Kobento", version=__version__, docs_url=None, redoc_url=None, strict_content_type=False)
-for routes in (openai_chat, catalog, legacy):
+for routes in (chat, completions, tokens, catalog, legacy):
     app.include_router(routes.router)
 
 
@@ -47,3 +48,6 @@ async def swagger() -> Response:
         swagger_favicon_url="data:,",
         swagger_ui_parameters={"validatorUrl": None},
     )
+
+
+PATHS = frozenset({*app.openapi()["paths"], "/docs"})

@@ -5,7 +5,15 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from engine.errors import ContextExceeded, InvalidRequest, ModelUnavailable, RequestError, UnknownModel
+from engine.errors import (
+    ContextExceeded,
+    DeadlineExceeded,
+    InvalidRequest,
+    ModelUnavailable,
+    Overloaded,
+    RequestError,
+    UnknownModel,
+)
 
 API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/list_models")
 FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/health")
@@ -29,9 +37,12 @@ _STATUSES = {
     UnknownModel: 404,
     BodyTooLarge: 413,
     NotJSON: 415,
+    Overloaded: 429,
     ModelUnavailable: 503,
+    DeadlineExceeded: 504,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}}
+_UNION_BRANCHES = ("str", "int", "bool", "NamedTool", "FunctionName")
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def status_of(error: RequestError) -> int:
@@ -39,7 +50,8 @@ def status_of(error: RequestError) -> int:
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
-    kind = "server_error" if status_of(error) >= 500 else "invalid_request_error"
+    status = status_of(error)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
 
 
@@ -64,6 +76,3 @@ def validation_response(path: str, problems: Sequence[Any]) -> JSONResponse:
     steps = [str(step) for step in problem["loc"][1:] if "[" not in str(step) and step not in _UNION_BRANCHES]
     field = ".".join(steps)[:200] or "body"
     return error_response(path, InvalidRequest(f"{field}: {problem['msg']}", field))
-
-
-_UNION_BRANCHES = ("str", "int", "bool")

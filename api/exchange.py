@@ -5,12 +5,12 @@ stream that fails as if it had finished. This middleware mends both.
 """
 
 import asyncio
-from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from api.access import GENERATIONS
 from engine.engine import Engine
 from engine.generation import Generation
 from engine.requests import Request
@@ -18,7 +18,7 @@ from engine.requests import Request
 
 @dataclass
 class Exchange:
-    generations: ExitStack = field(default_factory=ExitStack)
+    generations: list[Generation]
     broken: bool = False  # the stream has failed, and has no way to say so but to break off
     answered: bool = False
 
@@ -28,7 +28,9 @@ current_exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 async def submit(engine: Engine, request: Request) -> Generation:
     """The work is cancelled when the HTTP exchange ends, however it ends."""
-    return current_exchange.get().generations.enter_context(await engine.submit(request))
+    generation = await engine.submit(request)
+    current_exchange.get().generations.append(generation)
+    return generation
 
 
 class ExchangeMiddleware:
@@ -39,8 +41,9 @@ class ExchangeMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
-            return await self._app(scope, receive, send)
-        exchange, body = Exchange(), [await receive()]
+            await self._app(scope, receive, send)
+            return
+        exchange, body = Exchange(scope.get(GENERATIONS, [])), [await receive()]
         hang_up = asyncio.ensure_future(receive())
 
         async def replay() -> Message:
@@ -58,6 +61,7 @@ class ExchangeMiddleware:
             if handler.done() or exchange.answered:
                 await handler
         finally:
-            exchange.generations.close()
+            for generation in exchange.generations:
+                generation.cancel()
             handler.cancel()
             hang_up.cancel()

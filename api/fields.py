@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from engine.errors import InvalidRequest
-from engine.requests import Message, Options, Sampling
+from engine.requests import Constraint, Message, Options, Sampling
 
 
 class Body(BaseModel):
@@ -24,16 +25,44 @@ class ContentPart(Body):
     text: str = ""
 
 
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+    def for_engine(self) -> dict[str, Any]:
+        """Chat templates take the arguments as an object."""
+        try:
+            arguments = from_json(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
+        except ValueError as error:
+            raise InvalidRequest("A tool call in messages has arguments that are not JSON.", "messages") from error
+        return {"name": self.name, "arguments": arguments}
+
+
+class EarlierCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
 class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] = ""
+    name: str | None = None
+    tool_calls: list[EarlierCall] = Field([])
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
     def for_engine(self) -> Message:
         parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
         if other := next((part.type for part in parts if part.type != "text"), None):
             raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(part.text for part in parts)}
+        message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
+        if calls := [EarlierCall(function=self.function_call)] if self.function_call else self.tool_calls:
+            message["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": c.function.for_engine()} for c in calls
+            ]
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        return {"role": role, "content": "\n".join(part.text for part in parts), **message}
 
 
 def optional(description: str, **constraints: Any) -> Any:
@@ -61,7 +90,20 @@ class SamplingFields(Body):
         return options
 
 
-Messages = Annotated[list[ChatMessage], Field(description="The conversation so far, each with a role and content.")]
+Messages = Annotated[
+    list[ChatMessage],
+    Field(
+        description="The conversation so far, each with a role and content.",
+        examples=[[{"role": "user", "content": "What is a bento?"}]],
+    ),
+]
+
+
+def one_constraint(*offered: Constraint) -> Constraint | None:
+    given = [constraint for constraint in offered if constraint.value is not None]
+    if given[1:]:
+        raise InvalidRequest(f"Give {given[0].field} or {given[1].field}, not both.", given[1].field)
+    return given[0] if given else None
 
 
 def user_turn(prompt: str, system_prompt: str | None = None) -> list[Message]:

@@ -1,51 +1,71 @@
 """What every request must pass, whichever route it is for: the API key, and a body of bounded JSON."""
 
 import hmac
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.errors import BodyTooLarge, NotJSON, Unauthorized, error_response
+from api.page.gateway import is_for_page
 from engine.errors import InvalidRequest, RequestError
 
 MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
 
 OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
+_COOKIE = "kobento_page"
+_SIGN_IN_PAGE = Path(__file__).parent / "page" / "sign_in.html"
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, open_metrics: bool) -> None:
+        self._app, self._key = app, (api_key or "").encode()
+        self._open_paths = (*OPEN_PATHS, "/metrics") if open_metrics else OPEN_PATHS
+        self._pass = hmac.new(self._key, b"page", "sha256").hexdigest()  # the cookie opens the page, and hides the key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         request = Request(scope, receive)
         try:
-            self._check_key(request)
+            answer = self._check_key(request) or self._app
             unread = [await _json_body(request)] if request.method == "POST" else []
         except RequestError as error:
-            return await error_response(scope["path"], error)(scope, receive, send)
+            answer, unread = error_response(scope["path"], error), []
         except ClientDisconnect:
-            return None
+            return
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
-        await self._app(scope, replay, send)
+        await answer(scope, replay, send)
 
-    def _check_key(self, request: Request) -> None:
-        if self._api_key and request.scope["path"] not in OPEN_PATHS and not _bears(request.headers, self._api_key):
-            raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY`.")
+    def _check_key(self, request: Request) -> Response | None:
+        """Signing in is answered here."""
+        path = request.scope["path"]
+        if not self._key or path in self._open_paths:
+            return None
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key):
+            return self._signed_in(request) if path == "/sign-in" else None
+        if is_for_page(request.scope):
+            if hmac.compare_digest(request.cookies.get(_COOKIE, "").encode(), self._pass.encode()):
+                return None
+            if path == "/":
+                return HTMLResponse(_SIGN_IN_PAGE.read_bytes(), headers={"cache-control": "no-store"})
+        raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY`.")
 
-
-def _bears(headers: Headers, key: str) -> bool:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), key.encode())
+    def _signed_in(self, request: Request) -> Response:
+        response = Response(status_code=204)
+        response.set_cookie(
+            _COOKIE, self._pass, httponly=True, samesite="strict", secure=request.scope["scheme"] == "https"
+        )
+        return response
 
 
 async def _json_body(request: Request) -> bytes:

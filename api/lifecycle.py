@@ -4,11 +4,14 @@ BentoML's supervisor would restart a failing worker for ever, so the worker tell
 """
 
 import atexit
+import ipaddress
 import logging
 import os
 import signal
 import sys
 from pathlib import Path
+
+import psutil
 
 from api.catalog import cards
 from engine.engine import Engine
@@ -16,7 +19,9 @@ from engine.errors import ModelUnavailable
 from engine.loading import FolderLoader
 from engine.specs import ModelSpec
 from kobento.launch import ANNOUNCE_URL
-from settings import MEGABYTE, Settings, SettingsError, read_settings
+from settings import Settings, SettingsError, read_settings
+
+logger = logging.getLogger(__name__)
 
 _SUPERVISOR = "_KOBENTO_SUPERVISOR_PID"
 
@@ -51,10 +56,11 @@ def build_engine(settings: Settings) -> Engine:
     for package in ("api", "converters", "engine", "runners"):
         logging.getLogger(package).setLevel(logging.INFO)
     loader = FolderLoader(_fetch, settings.runner_options())
-    return Engine(settings.models(), loader, settings.memory_mb * MEGABYTE, settings.idle_seconds)
+    return Engine(settings.models(), loader, settings.policy())
 
 
 async def start_or_stop(engine: Engine) -> None:
+    _warn_if_exposed()
     try:
         await engine.start()
     except ModelUnavailable:  # the engine has logged why
@@ -63,6 +69,15 @@ async def start_or_stop(engine: Engine) -> None:
     else:
         if url := os.environ.get(ANNOUNCE_URL):
             print(_welcome(engine, url), flush=True)
+
+
+def _warn_if_exposed() -> None:
+    """BentoML hands a worker its socket, not its address."""
+    listening = [c.laddr.ip for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+    if not read_settings().api_key and any(not ipaddress.ip_address(address).is_loopback for address in listening):
+        logger.warning(
+            "Listening beyond loopback with no key: anyone who can reach this port can use it. Set KOBENTO_API_KEY."
+        )
 
 
 def _welcome(engine: Engine, url: str) -> str:

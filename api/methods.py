@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 
 from api.errors import error_response
 from api.exchange import current_exchange, submit
-from api.fields import ChatMessage, Messages, SamplingFields, optional, user_turn
+from api.fields import ChatMessage, Messages, SamplingFields, one_constraint, optional, user_turn
 from engine.engine import Engine
 from engine.errors import InvalidRequest, RequestError
-from engine.requests import FinishReason, Request
+from engine.requests import Constraint, FinishReason, Message, Options, Request
 
 GENERATE_DEFAULTS = {"max_tokens": 128, "temperature": 0.7, "top_p": 0.9}
 MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a piece must fit in one
@@ -18,7 +18,7 @@ MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a pi
 
 # A base class's fields come first, and clients take the first field as their positional argument.
 class _Prompt(BaseModel):
-    prompt: str = Field(description="One user turn.")
+    prompt: str = Field(description="One user turn.", examples=["What is a bento?"])
 
 
 class _Messages(BaseModel):
@@ -30,22 +30,38 @@ class _Either(BaseModel):
     messages: list[ChatMessage] | None = optional("The conversation so far. Give this or `prompt`.")
 
 
-class GenerateInput(SamplingFields, _Prompt):
+class _Options(SamplingFields):
+    json_schema: dict[str, Any] | None = optional("The answer is JSON that fits this schema.")
+    regex: str | None = optional("The answer matches this regular expression.")
+    choices: list[str] | None = optional("The answer is one of these.")
+
+    def request_for(
+        self, messages: list[Message], route: str | None = None, defaults: Options | None = None
+    ) -> Request:
+        constraint = one_constraint(
+            Constraint("json", self.json_schema, "json_schema"),
+            Constraint("regex", self.regex, "regex"),
+            Constraint("choice", self.choices, "choices"),
+        )
+        return Request(messages, self.model, self.options(), route, defaults or {}, constraint=constraint)
+
+
+class GenerateInput(_Options, _Prompt):
     def request(self) -> Request:
-        return Request(user_turn(self.prompt), self.model, self.options(), "/generate", GENERATE_DEFAULTS)
+        return self.request_for(user_turn(self.prompt), "/generate", GENERATE_DEFAULTS)
 
 
-class ChatInput(SamplingFields, _Messages):
+class ChatInput(_Options, _Messages):
     def request(self) -> Request:
-        return Request([message.for_engine() for message in self.messages], self.model, self.options())
+        return self.request_for([message.for_engine() for message in self.messages])
 
 
-class CompleteInput(SamplingFields, _Either):
+class CompleteInput(_Options, _Either):
     def request(self) -> Request:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         messages = [message.for_engine() for message in self.messages or []]
-        return Request(messages if self.prompt is None else user_turn(self.prompt), self.model, self.options())
+        return self.request_for(messages if self.prompt is None else user_turn(self.prompt))
 
 
 class TokenCounts(BaseModel):
@@ -89,4 +105,6 @@ async def complete(engine: Engine, given: CompleteInput) -> Any:
     except RequestError as error:
         return error_response("/complete", error)
     usage = TokenCounts(**vars(generation.usage), total_tokens=generation.usage.total_tokens)
-    return Completion(text=answer.text, finish_reason=answer.finish_reason, usage=usage, model=generation.model)
+    return Completion(
+        text=answer.text, finish_reason=answer.finish_reason or "stop", usage=usage, model=generation.model
+    )

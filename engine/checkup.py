@@ -11,19 +11,16 @@ import torch
 from engine.errors import RequestError
 from engine.jobs import Ended
 from engine.model import Model, listed_end_ids
-from engine.prompts import ChatPrompter
+from engine.prompts import QUESTION, ChatPrompter
 from engine.requests import Delta, Request
 from engine.specs import ModelSpec
 from runners import parity
 from runners.base import RunnerOptions
-from runners.choice import FUSED_TOLERANCE
 from runners.juliagpt import head_bias
 from runners.stock import load_stock, weight_bytes
 
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 SAMPLE_TOKENS = 32
 FLOAT16_MAX = 65504
-HALF_PRECISION_TOLERANCE = 0.1  # for runners that compute in 16 bits
 USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
 
 
@@ -144,10 +141,7 @@ def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding
     expected = parity.stock_logits(stock, tokens, widen=False) + head_bias(folder)
     error = parity.relative_error(parity.runner_logits(runner, tokens), expected)
     stored = model.config.get_text_config().dtype
-    exact = dtype == torch.float32 or (
-        runner.name == "fused" and dtype == stored and "gemma" not in stock.config.model_type
-    )
-    tolerance = FUSED_TOLERANCE if exact else HALF_PRECISION_TOLERANCE
+    tolerance = parity.TOLERANCES[dtype]
     difference = (
         f"They differ from plain transformers in float32 by {error:.1e} of the largest (allowed: {tolerance:g})."
     )

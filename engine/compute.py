@@ -6,6 +6,7 @@ import logging
 import queue
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from engine.errors import GenerationFailed
@@ -20,17 +21,22 @@ logger = logging.getLogger(__name__)
 
 class ComputeThread:
     def __init__(self) -> None:
-        # A job comes with its Generation to start, and with an Ended to stop.
-        self._inbox: queue.SimpleQueue[tuple[Batcher, Job, Generation | Ended]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Batcher, Callable[[], None]]] = queue.SimpleQueue()
         self._active: dict[Batcher, None] = {}
         self._readers: dict[Job, Generation] = {}
         self.healthy = True
         threading.Thread(target=self._run, name="kobento-compute", daemon=True).start()
 
-    def submit(self, model: str, batcher: "Batcher", job: Job) -> Generation:
-        generation = Generation(model, job, cancel=lambda: self._inbox.put((batcher, job, Ended(cancelled=True))))
-        self._inbox.put((batcher, job, generation))
-        return generation
+    def submit(self, batcher: "Batcher", job: Job, reader: Generation) -> None:
+        def start() -> None:
+            self._readers[job] = reader
+            batcher.add(job)
+
+        self.call(batcher, start)
+
+    def call(self, batcher: "Batcher", action: Callable[[], None]) -> None:
+        """Between two steps."""
+        self._inbox.put((batcher, action))
 
     def _run(self) -> None:
         while True:
@@ -46,15 +52,9 @@ class ComputeThread:
     def _read_inbox(self) -> None:
         """Sleeps here when there is no work."""
         while not self._active or not self._inbox.empty():
-            self._take(*self._inbox.get())
-
-    def _take(self, batcher: "Batcher", job: Job, message: Generation | Ended) -> None:
-        self._active[batcher] = None
-        if isinstance(message, Ended):
-            batcher.end(job, message)
-        else:
-            self._readers[job] = message
-            batcher.add(job)
+            batcher, action = self._inbox.get()
+            self._active[batcher] = None
+            action()
 
     def _step_each(self) -> None:
         for batcher in list(self._active):

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from engine.compute import ComputeThread
-from engine.errors import UnknownModel
-from engine.generation import Generation
+from engine.errors import Overloaded, RequestError, UnknownModel
+from engine.generation import Deadlines, Generation, waited_too_long
+from engine.jobs import Ended
 from engine.requests import Request
 from engine.residency import Loader, Residency, Slot
 from engine.specs import ModelSpec
@@ -16,13 +19,30 @@ if TYPE_CHECKING:
     from engine.model import Model
 
 
+@dataclass(frozen=True)
+class Policy:
+    memory_bytes: int = 1 << 62  # for all models' weights
+    idle_seconds: float | None = None
+    park_seconds: float | None = None
+    max_requests: int = 512  # waiting and running together
+    deadlines: Deadlines = field(default_factory=Deadlines)
+
+
 class Engine:
-    def __init__(self, specs: list[ModelSpec], loader: Loader, budget_bytes: int, idle_seconds: float | None) -> None:
+    def __init__(self, specs: list[ModelSpec], loader: Loader, policy: Policy) -> None:
         """The first model is the default."""
         self.slots = [Slot(spec) for spec in specs]
-        self._residency = Residency(self.slots, loader, budget_bytes, idle_seconds)
-        self._compute = ComputeThread()
-        self._started = False
+        self.generations: set[Generation] = set()  # that have not ended
+        self.on_end: Callable[[Generation], None] = lambda _: None
+        self.on_refusal: Callable[[str], None] = lambda _: None  # given the model's name
+        self._policy, self._compute, self._started = policy, ComputeThread(), False
+        self._residency = Residency(self.slots, loader, policy.memory_bytes)
+        self._residency.when_idle(policy.idle_seconds, self._residency.unload)
+        self._residency.when_idle(policy.park_seconds, self._park)
+
+    def _park(self, slot: Slot) -> None:
+        if slot.model:
+            self._compute.call(slot.model.batcher, slot.model.batcher.park)
 
     @property
     def ready(self) -> bool:
@@ -53,12 +73,36 @@ class Engine:
     async def submit(self, request: Request) -> Generation:
         """A request that can't be answered raises a RequestError here, before any of its answer exists."""
         slot = self.find(request.model, request.route)
-        model = await self._residency.acquire(slot)
         try:
-            job = await asyncio.to_thread(model.prepare, request)
-        except BaseException:
-            self._residency.release(slot)
+            return await self._submit(slot, request)
+        except RequestError:
+            self.on_refusal(slot.spec.name)
             raise
-        generation = self._compute.submit(slot.spec.name, model.batcher, job)
-        generation.ended.add_done_callback(lambda _: self._residency.release(slot))
+
+    async def _submit(self, slot: Slot, request: Request) -> Generation:
+        began, deadlines = time.monotonic(), self._policy.deadlines
+        if sum(slot.users for slot in self.slots) >= self._policy.max_requests:
+            raise Overloaded(f"The server already has its limit of {self._policy.max_requests} requests. Try again.")
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                async with asyncio.timeout(deadlines.waiting):
+                    model = await held.enter_async_context(self.using(slot))
+                    job = await asyncio.to_thread(model.prepare, request)
+            except TimeoutError:
+                raise waited_too_long(deadlines) from None
+            self._residency.hold(slot)
+        batcher = model.batcher
+
+        def stop(how: Ended) -> None:
+            self._compute.call(batcher, lambda: batcher.end(job, how))
+
+        generation = Generation(slot.spec.name, job, stop, began, deadlines)
+        generation.ended.add_done_callback(lambda _: self._finish(slot, generation))
+        self.generations.add(generation)
+        self._compute.submit(batcher, job, generation)
         return generation
+
+    def _finish(self, slot: Slot, generation: Generation) -> None:
+        self.generations.remove(generation)
+        self._residency.release(slot)
+        self.on_end(generation)

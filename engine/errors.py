@@ -27,3 +27,11 @@ class ModelUnavailable(RequestError):
 
 class GenerationFailed(RequestError):
     code = "generation_failed"
+
+
+class Overloaded(RequestError):
+    code = "queue_full"
+
+
+class DeadlineExceeded(RequestError):
+    code = "deadline_exceeded"

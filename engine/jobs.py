@@ -1,13 +1,18 @@
 """An accepted request, as the compute thread sees it."""
 
-from dataclasses import dataclass
-
-from tokenizers import Tokenizer
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from engine.errors import RequestError
-from engine.requests import Delta, FinishReason, Sampling, Usage
+from engine.requests import Delta, Logprob, Sampling, Usage
 from engine.scheduler import Sequence
-from engine.text import Detokenizer, StopFilter
+from engine.speculation import PromptLookup
+from engine.text import StopFilter
+
+if TYPE_CHECKING:
+    from engine.grammar import Guide, Spelling
+    from engine.readers import Reader
+    from engine.sampler import Ranking
 
 
 @dataclass
@@ -21,33 +26,74 @@ class Ended:
 Event = Delta | Ended
 
 
+@dataclass(eq=False)
 class Job:
-    def __init__(
-        self, prompt: list[int], sampling: Sampling, end_ids: frozenset[int], context: int, tokenizer: Tokenizer
-    ) -> None:
-        """A model whose context slides sees only the last `context` tokens. Any other job stays within it."""
-        self.sampling, self.end_ids, self.context = sampling, end_ids, context
-        self.usage = Usage(len(prompt))
-        self.unfinished = [Choice(self, index, prompt[-context:], tokenizer) for index in range(sampling.n)]
+    sampling: Sampling
+    usage: Usage
+    end_ids: frozenset[int]
+    context: int  # a sequence that outgrows this slides
+    logprobs: int | None
+    spelling: "Spelling"
+    unfinished: list["Choice"] = field(default_factory=list)
 
 
 class Choice:
-    def __init__(self, job: Job, index: int, prompt: list[int], tokenizer: Tokenizer) -> None:
-        self.job, self.index = job, index
-        self.sequence = Sequence(prompt)
+    def __init__(
+        self, job: Job, index: int, prompt: list[int], max_tokens: int, reader: "Reader", guide: "Guide | None"
+    ) -> None:
+        self.job, self.index, self.max_tokens, self.guide = job, index, max_tokens, guide
+        self.sequence = Sequence(prompt[-job.context :])
         self.generated: list[int] = []
-        self._detokenizer, self._stops = Detokenizer(tokenizer), StopFilter(job.sampling.stop)
+        self.lookup = PromptLookup()
+        self._reader, self._stops, self._called = reader, StopFilter(job.sampling.stop), False
+        self._echo: Delta | None = None
 
-    def accept(self, token: int) -> Delta:
-        if self.index == 0 and not self.generated:
-            self.job.usage.cached_tokens = self.sequence.reused
+    def echo(self, text: str) -> None:
+        """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
+        self._echo = Delta(self.index, text)
+        if self.job.logprobs is not None:
+            self._echo.logprobs.append(Logprob(self.job.spelling.bytes_of(self.sequence.tokens[0]), None, []))
+            self.sequence.wanted = 0
+
+    def score(self, token: int, ranking: "Ranking") -> None:
+        assert self._echo is not None
+        self._echo.logprobs.append(self._logprob(token, ranking))
+
+    def accept(self, token: int | None, ranking: "Ranking | None") -> Delta:
+        """None ends an answer that may have no tokens."""
+        job, delta = self.job, Delta(self.index)
+        if not self.generated and self.index % job.sampling.n == 0:
+            job.usage.cached_tokens += self.sequence.reused
+        if token is not None:
+            self._take(token, ranking, delta)
+        if not delta.finish_reason and len(self.generated) == self.max_tokens:
+            delta.finish_reason = "length"
+        if delta.finish_reason:
+            self._reader.finish(delta)
+        if len(self.generated) >= job.sampling.min_tokens:
+            delta.text = self._stops.add(delta.text, last=bool(delta.finish_reason))
+        self._called |= bool(delta.tool_calls)
+        if self._stops.stopped or delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls" if self._called else "stop"
+        if self._echo:
+            self._echo.extend(delta)
+            delta, self._echo = self._echo, None
+        return delta
+
+    def _take(self, token: int, ranking: "Ranking | None", delta: Delta) -> None:
         self.job.usage.completion_tokens += 1
         self.generated.append(token)
         self.sequence.tokens.append(token)
+        if ranking:
+            delta.logprobs.append(self._logprob(token, ranking))
+        if token in self.job.end_ids:
+            delta.finish_reason = "stop"
+            return
+        self._reader.add(token, delta)
+        if self.guide:
+            self.guide.accept(token)
+            delta.finish_reason = "stop" if self.guide.finished else None
 
-        reason: FinishReason | None = "stop" if token in self.job.end_ids else None
-        text = "" if reason else self._detokenizer.add(token)
-        if not reason and len(self.generated) == self.job.sampling.max_tokens:
-            reason = "length"
-        text = self._stops.add(text + self._detokenizer.flush(), last=True) if reason else self._stops.add(text)
-        return Delta(self.index, text, "stop" if self._stops.stopped else reason)
+    def _logprob(self, token: int, ranking: "Ranking") -> Logprob:
+        spell = self.job.spelling.bytes_of
+        return Logprob(spell(token), ranking.logprob(token), [(spell(other), value) for other, value in ranking.top])

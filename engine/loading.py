@@ -1,4 +1,4 @@
-"""Turns a spec into a Model. torch and transformers are imported only here, on first use, so a server starts at once."""
+"""Turns a spec into a Model. torch and transformers are imported on first use, so a server starts at once."""
 
 import logging
 from collections.abc import Callable

@@ -2,15 +2,17 @@
 
 import json
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from engine import limits
+from engine.admission import admit
 from engine.batcher import Batcher
 from engine.errors import ContextExceeded, InvalidRequest
+from engine.grammar import Spelling
 from engine.jobs import Job
 from engine.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
-from engine.requests import Options, Request, Sampling
+from engine.requests import Message, Options, Request
 from engine.specs import ModelSpec
 from runners import juliagpt
 from runners.base import BLOCK_SIZE, RunnerOptions
@@ -29,14 +31,19 @@ class Model:
         self.config = read_config(folder, spec.trust_remote_code)
         self.tokenizer = load_tokenizer(folder, spec.trust_remote_code)
         self.is_juliagpt = juliagpt.is_juliagpt(self.config)
-        self.vocab_size = min(self.config.get_text_config().vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
-        self._generation_defaults = _generation_defaults(folder)
+        self.vocab_size = min(
+            self.config.get_text_config().vocab_size, max(self.tokenizer.backend_tokenizer.get_vocab().values()) + 1
+        )
+        self.generation_defaults = _generation_defaults(folder)
 
         self.prompter: Prompter = JuliaGPTPrompter(self.tokenizer, self.config)
         self.end_ids: frozenset[int] = frozenset()
         if not self.is_juliagpt:
             self.prompter = ChatPrompter(self.tokenizer, spec.chat_template, spec.system_prompt)
-            self.end_ids = frozenset(listed_end_ids(folder, self.tokenizer) | {self.prompter.turn_end_id()} - {None})
+            ends = listed_end_ids(folder, self.tokenizer) | {self.prompter.turn_end_id()}
+            self.end_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
+        self.spelling = Spelling(self.tokenizer.backend_tokenizer, self.vocab_size, self.end_ids)
+        self.a_word = self.prompter.encode_text("a", add_special_tokens=False)
 
         context = min(context_of(self.config), spec.context or context_of(self.config))
         self.choice = choose_runner(folder, self.config, context, options)
@@ -46,7 +53,7 @@ class Model:
                 "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that.",
                 *(spec.name, self.context, context),
             )
-        self.batcher = Batcher(self.choice.runner, self.vocab_size)
+        self.batcher = Batcher(self.choice.runner, self.vocab_size, options.speculate)
 
     def facts(self) -> dict[str, Any]:
         runner = self.choice.runner
@@ -58,31 +65,28 @@ class Model:
         }
 
     def prepare(self, request: Request) -> Job:
-        """Everything that can be wrong with a request is found here, before its answer starts."""
-        if self.is_juliagpt:
-            options = juliagpt.clamp_options(request.options, self.spec.defaults, self.context, self.vocab_size)
-        else:
-            options = self._generation_defaults | request.route_defaults | self.spec.defaults | request.options
-        sampling = Sampling(**options)
-        prompt = self.prompter.encode(request.messages)
-        if max(prompt) >= self.vocab_size:
-            raise InvalidRequest(
-                f"The prompt has the token {max(prompt)}, which the model has no embedding for.", "messages"
-            )
-        if not self.is_juliagpt:
-            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self._room_after(prompt)))
-        sampling = replace(sampling, stop=(*sampling.stop, *self.prompter.stop))
-        end_ids = frozenset() if sampling.ignore_eos else self.end_ids
-        return Job(prompt, sampling, end_ids, self.context, self.tokenizer.backend_tokenizer)
+        return admit(self, request)
 
-    def _room_after(self, prompt: list[int]) -> int:
-        if len(prompt) >= self.context:
+    def detokenize(self, ids: list[int]) -> str:
+        limits.check("tokens", len(ids), max(limits.MAX_TOKENS, self.context))
+        self.check_ids("tokens", ids)
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    def check_ids(self, field: str, ids: list[int]) -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise InvalidRequest(f"{field} has a token id outside the model's 0 to {self.vocab_size - 1}.", field)
+
+    def check_messages(self, messages: list[Message]) -> None:
+        limits.check("messages", len(messages), limits.MESSAGES)
+        self.check_characters("messages", sum(len(m["content"]) + len(str(m.get("tool_calls", ""))) for m in messages))
+
+    def check_characters(self, field: str, count: int) -> None:
+        if count > (limit := limits.prompt_characters(self.context)):
             raise ContextExceeded(
-                f"This model's maximum context length is {self.context} tokens, but the prompt has {len(prompt)} "
-                "tokens, which leaves no room for an answer. Shorten the messages.",
-                "messages",
+                f"This model's maximum context length is {self.context} tokens, and {field} has {count:,} characters, "
+                f"past the limit of {limit:,}.",
+                field,
             )
-        return self.context - len(prompt)
 
 
 def _read_json(file: Path) -> dict[str, Any]:

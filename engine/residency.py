@@ -49,18 +49,26 @@ class Slot:
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
     users: int = 0
     last_used: float = 0
-    idle_timer: asyncio.TimerHandle | None = None
+    timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
 
 class Residency:
-    def __init__(self, slots: list[Slot], loader: Loader, budget_bytes: int, idle_seconds: float | None) -> None:
-        self._slots, self._loader, self._budget, self._idle_seconds = slots, loader, budget_bytes, idle_seconds
+    def __init__(self, slots: list[Slot], loader: Loader, budget_bytes: int) -> None:
+        self._slots, self._loader, self._budget = slots, loader, budget_bytes
+        self._idle_actions: list[tuple[float, Callable[[Slot], None]]] = []
         self._one_load = asyncio.Lock()  # so that two loads never count on the same room
         self._released = asyncio.Event()
 
+    def when_idle(self, seconds: float | None, action: Callable[[Slot], None]) -> None:
+        if seconds is not None:
+            self._idle_actions.append((seconds, action))
+
+    def hold(self, slot: Slot) -> None:
+        slot.users += 1
+
     async def acquire(self, slot: Slot) -> "Model":
         """The model stays loaded until `release`. If it can't load, the error's cause says why."""
-        slot.users += 1
+        self.hold(slot)
         try:
             if slot.model is None:
                 slot.loading = slot.loading or asyncio.create_task(self._load(slot))
@@ -75,13 +83,12 @@ class Residency:
         slot.users -= 1
         slot.last_used = time.monotonic()
         self._released.set()
-        self._restart_idle_timer(slot)
+        self._restart_timers(slot)
 
-    def _restart_idle_timer(self, slot: Slot) -> None:
-        if slot.idle_timer:
-            slot.idle_timer.cancel()
-        if self._idle_seconds is not None:
-            slot.idle_timer = asyncio.get_running_loop().call_later(self._idle_seconds, self._unload, slot)
+    def _restart_timers(self, slot: Slot) -> None:
+        for timer in slot.timers:
+            timer.cancel()
+        slot.timers = [asyncio.get_running_loop().call_later(after, act, slot) for after, act in self._idle_actions]
 
     async def _load(self, slot: Slot) -> None:
         spec = slot.spec
@@ -91,7 +98,7 @@ class Residency:
                 await self._make_room(size)
                 slot.model, slot.size = await _in_thread(lambda: self._loader.load(spec, folder)), size
                 slot.facts = slot.model.facts()
-            self._restart_idle_timer(slot)
+            self._restart_timers(slot)
         except Exception as error:
             cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
             logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause)
@@ -108,17 +115,17 @@ class Residency:
             async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
                 while sum(slot.size for slot in self._slots) + size > self._budget:
                     if idle := [slot for slot in self._slots if slot.model and not slot.users]:
-                        self._unload(min(idle, key=lambda slot: slot.last_used))
+                        self.unload(min(idle, key=lambda slot: slot.last_used))
                     else:
                         self._released.clear()
                         await self._released.wait()
                 return
         raise NoRoom(f"{needs}, and the models that hold the rest are busy.")
 
-    def _unload(self, slot: Slot) -> None:
+    def unload(self, slot: Slot) -> None:
         if slot.model and not slot.users:
             slot.model, slot.size = None, 0
-            gc.collect()
+            gc.collect()  # a stock model refers to itself
             logger.info("Unloaded %s.", slot.spec.name)
 
 

@@ -1,6 +1,7 @@
-"""Chooses a token from a row of logits: penalties, temperature, top-k, top-p, then min-p, as transformers orders them."""
+"""Chooses a token from a row of logits: penalties, temperature, top-k, top-p, then min-p, in transformers' order."""
 
 import hashlib
+import math
 
 import numpy as np
 
@@ -8,10 +9,13 @@ from engine.errors import GenerationFailed
 from engine.requests import Sampling
 from runners.base import Logits
 from runners.native.draw import NOT_FINITE, PADDING, draw
+from runners.native.logits import forbid, rank
+
+LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """In [0, 1). It has no state, so neither the load nor a pause can change a text."""
+    """In [0, 1). It has no state, so neither the load, a pause nor speculation can change a text."""
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
@@ -26,20 +30,42 @@ def penalize(logits: Logits, sampling: Sampling, visible: list[int], generated: 
         np.subtract.at(logits, generated, np.float32(sampling.frequency_penalty))
     if sampling.presence_penalty and generated:
         logits[generated] -= sampling.presence_penalty  # once for each distinct id
+    if sampling.logit_bias:
+        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+
+
+class Ranking:
+    """A row's log-probabilities. It keeps a copy, since penalties and masks change the row."""
+
+    def __init__(self, logits: Logits, count: int) -> None:
+        best = np.zeros(max(1, min(count, len(logits))), np.int64)
+        self._logits, self._total = logits.copy(), rank(logits, best)
+        if not math.isfinite(self._total):
+            raise _not_finite()
+        self.top = [(token, self.logprob(token)) for token in best[:count].tolist()]
+
+    def logprob(self, token: int) -> float:
+        return max(self._logits.item(token) - self._total, LOWEST_LOGPROB)
 
 
 class Sampler:
     def __init__(self, vocab_size: int) -> None:
-        """Ids from `vocab_size` on, which pad some models' output, are never chosen."""
-        self._vocab_size = vocab_size
+        """Its rows must have `vocab_size` logits."""
         self._weights = np.zeros(vocab_size + PADDING, np.float32)
         self._ids = np.zeros(vocab_size, np.int64)
-        self.sample(np.zeros(vocab_size, np.float32), Sampling(), 0.0)  # compiles
+        row = np.zeros(vocab_size, np.float32)  # compile now, and not on the compute thread
+        self.sample(row, Sampling(), 0.0)
+        Ranking(row, 1)
+        forbid(row, np.frombuffer(bytes(vocab_size), np.uint8))
 
     def sample(self, logits: Logits, sampling: Sampling, chance: float) -> int:
-        row, top_k = logits[: self._vocab_size], max(0, min(sampling.top_k, self._vocab_size))
+        top_k = max(0, min(sampling.top_k, len(logits)))
         filters = float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p)
-        token = draw(row, self._weights, self._ids, *filters, chance)
+        token = draw(logits, self._weights, self._ids, *filters, chance)
         if token == NOT_FINITE:
-            raise GenerationFailed("The model's logits are not finite numbers.")
+            raise _not_finite()
         return token
+
+
+def _not_finite() -> GenerationFailed:
+    return GenerationFailed("The model's logits are not finite numbers.")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine.blocks import BlockPool, prefix_key
-from runners.base import BLOCK_SIZE, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+from runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
 
 _ids = itertools.count()
 
@@ -20,6 +20,11 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
     shareable: bool = True
     reused: int = 0  # tokens that it found in the cache when it last started
+    wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
+
+    def __post_init__(self) -> None:
+        self.wanted = len(self.tokens) - 1
 
     def next_key(self) -> bytes:
         start = len(self.keys) * BLOCK_SIZE
@@ -30,6 +35,7 @@ class Sequence:
 class StepLimits:
     tokens: int = MAX_BATCH_TOKENS
     sequences: int = MAX_BATCH_SEQUENCES
+    outputs: int = MAX_BATCH_OUTPUTS
 
 
 class Scheduler:
@@ -57,17 +63,21 @@ class Scheduler:
     def plan(self) -> list[tuple[Sequence, Chunk]]:
         self._grow()
         # Every running sequence is owed one token, so that none is starved by a long prompt before it.
-        spare, plan = self._limits.tokens - len(self.running), []
-        for sequence in self.running:
-            plan.append((sequence, _next_chunk(sequence, 1 + spare)))
-            spare -= len(plan[-1][1].tokens) - 1
-        while spare > 0 and self._admit_next():
-            plan.append((self.running[-1], _next_chunk(self.running[-1], spare)))
-            spare -= len(plan[-1][1].tokens)
-        return plan
+        tokens, outputs = self._limits.tokens - len(self.running), self._limits.outputs - len(self.running)
+        plan: list[tuple[Sequence, Chunk]] = []
+        while True:
+            if len(plan) < len(self.running):
+                tokens, outputs = tokens + 1, outputs + 1
+            elif not (tokens and outputs and self._admit_next()):
+                return plan
+            sequence = self.running[len(plan)]
+            chunk = _next_chunk(sequence, tokens, outputs)
+            tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
+            plan.append((sequence, chunk))
 
-    def mark_computed(self, sequence: Sequence, count: int) -> None:
-        sequence.computed += count
+    def mark_computed(self, sequence: Sequence, length: int) -> None:
+        """Its first `length` tokens are in its blocks, and their logits have been used."""
+        sequence.computed, sequence.wanted = length, max(sequence.wanted, length)
         while sequence.shareable and len(sequence.keys) < sequence.computed // BLOCK_SIZE:
             sequence.keys.append(sequence.next_key())
             self.pool.publish(sequence.blocks[len(sequence.keys) - 1], sequence.keys[-1])
@@ -76,7 +86,7 @@ class Scheduler:
         """Drop the first token. That renumbers every position, so the sequence queues up to be computed anew."""
         self._stop(sequence)
         del sequence.tokens[0]
-        sequence.shareable = False
+        sequence.shareable, sequence.wanted = False, len(sequence.tokens) - 1
         self.waiting.append(sequence)
 
     def _grow(self) -> None:
@@ -87,6 +97,9 @@ class Scheduler:
                     self._stop(self.running[-1])
                 if sequence.blocks:
                     sequence.blocks.append(self.pool.allocate())
+        for sequence in self.running:  # a draft is never worth a pause
+            if len(sequence.blocks) < blocks_for(len(sequence.tokens) + len(sequence.draft)) and self.pool.available:
+                sequence.blocks.append(self.pool.allocate())
 
     def _admit_next(self) -> bool:
         """A sequence starts only when there are blocks for all its tokens."""
@@ -105,9 +118,9 @@ class Scheduler:
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Also fills in the sequence's keys. The last token is always left to compute, for its logits."""
+        """Also fills in the sequence's keys. Tokens whose logits are wanted are left to compute."""
         blocks: list[int] = []
-        while sequence.shareable and len(blocks) < (len(sequence.tokens) - 1) // BLOCK_SIZE:
+        while sequence.shareable and len(blocks) < sequence.wanted // BLOCK_SIZE:
             key = sequence.next_key()
             if (block := self.pool.find(key)) is None:
                 break
@@ -118,11 +131,14 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
-        sequence.blocks, sequence.keys, sequence.computed = [], [], 0
+        sequence.blocks, sequence.keys, sequence.draft, sequence.computed = [], [], [], 0
         self._forget(sequence.id)
 
 
-def _next_chunk(sequence: Sequence, most: int) -> Chunk:
-    stop = min(len(sequence.tokens), sequence.computed + most)
-    tokens = sequence.tokens[sequence.computed : stop]
-    return Chunk(sequence.id, tokens, sequence.computed, sequence.blocks, wants_logits=stop == len(sequence.tokens))
+def _next_chunk(sequence: Sequence, most_tokens: int, most_outputs: int) -> Chunk:
+    start, known, draft = sequence.computed, len(sequence.tokens), sequence.draft
+    stop = min(
+        known + len(draft), start + most_tokens, sequence.wanted + most_outputs, len(sequence.blocks) * BLOCK_SIZE
+    )
+    tokens, sequence.draft = sequence.tokens[start:stop] + draft[: max(0, stop - known)], []
+    return Chunk(sequence.id, tokens, start, sequence.blocks, outputs=max(0, stop - sequence.wanted))

@@ -5,10 +5,19 @@ from typing import Literal
 
 from engine.requests import Options
 
-Weights = Literal["auto", "float32", "bfloat16", "float16"]
+Weights = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 
 HUMAN_FORMAT = "human"  # as a chat template: "Human: ...", then "Assistant:"
-ROUTES = ("/generate", "/v1/chat", "/v1/chat/completions", "/api/generate", "/health", "/api/health", "/")
+ROUTES = (
+    "/generate",
+    "/v1/chat",
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/api/generate",
+    "/health",
+    "/api/health",
+    "/",
+)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from tokenizers.decoders import DecodeStream
 class Detokenizer:
     """Gives whole characters only, until the flush."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: list[int]) -> None:
+        """Some tokenizers drop a text's first space. Given any word to come `after`, they keep it."""
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(after, skip_special_tokens=True)
         self._held: list[int] = []  # tokens whose text has not been given yet
 
     def add(self, token: int) -> str:
@@ -37,11 +38,12 @@ class StopFilter:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
         self.stopped = False
+        self.rest = ""  # from the stop string on
 
     def add(self, text: str, *, last: bool = False) -> str:
         text = self._held + text
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped = True
+            self.stopped, self.rest = True, text[min(found) :]
             return text[: min(found)]
         safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]

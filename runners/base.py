@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 BLOCK_SIZE = 16  # tokens in one KV block
 MAX_BATCH_TOKENS = 256  # tokens in one step; bounds how long a prefill pauses the running streams
 MAX_BATCH_SEQUENCES = 64
+MAX_BATCH_OUTPUTS = 128  # rows of logits in one step
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -22,12 +23,17 @@ class ModelError(Exception):
     """A model can't be fetched, imported or loaded. The message gives the cause and what to do."""
 
 
+class UnsuitableRunner(Exception):
+    """A runner would be wrong for a model. The message says why, as a clause."""
+
+
 @dataclass(frozen=True)
 class RunnerOptions:
     weights: str = "auto"
     threads: int = 1
     kv_bytes: int = 1 << 30
     cache_dir: Path | None = None  # where the verdicts of the check against the stock model are kept
+    speculate: bool = True
     trust_remote_code: bool = False
 
 
@@ -39,7 +45,7 @@ class Chunk:
     tokens: list[int]
     start: int  # the position of tokens[0]; everything before it has been computed
     blocks: list[int]  # position p lives in blocks[p // BLOCK_SIZE]
-    wants_logits: bool  # for its last token
+    outputs: int  # logits are wanted for this many of its last tokens
 
 
 class Runner(Protocol):
@@ -50,13 +56,22 @@ class Runner(Protocol):
     # A paged runner keeps all its state in the blocks that a chunk names. So chunks can share a
     # step and a prefix, and a step that failed can be run again.
     paged: bool
+    exact: bool  # a token's logits are the same bits in any batch
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        """[chunks that want logits, vocabulary]. The caller may change it; it is valid until the next call."""
+        """[outputs, vocabulary]. The caller may change it; it is valid until the next call."""
 
     def release(self, sequence_id: int) -> None:
         """Forget a sequence. If it comes back, it starts again."""
 
+    def park(self) -> None:
+        """Give up the device's memory, and what the blocks hold, until the next step."""
+
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
+
+
+def pool_blocks(budget_bytes: int, token_bytes: int, context: int) -> int:
+    """As many as fit and can be used, and at least the two that the check against the stock model needs."""
+    return max(2, min(budget_bytes // (token_bytes * BLOCK_SIZE), MAX_BATCH_SEQUENCES * blocks_for(context)))

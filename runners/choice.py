@@ -3,8 +3,9 @@
 import contextlib
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,17 @@ import torch
 import transformers
 
 from runners import parity
-from runners.base import Runner, RunnerOptions
+from runners.base import ModelError, Runner, RunnerOptions, UnsuitableRunner
 from runners.fused.families import unsupported_part
 from runners.fused.runner import FusedRunner
 from runners.juliagpt import JuliaGPTRunner, is_juliagpt
 from runners.native.jit import FINGERPRINT
-from runners.native.simd import INSTRUCTION_SET
+from runners.packed.runner import PackedRunner
+from runners.packed.survey import why_not_packed
 from runners.plain import PlainRunner
 from runners.stock import choose_dtype, default_device, load_stock
 
 logger = logging.getLogger(__name__)
-
-# The fused decoder computes in float32 from float32 and bfloat16 weights alike, and so does its reference.
-FUSED_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -35,55 +34,89 @@ class Choice:
     parameters: int
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    name: str
+    dtype: torch.dtype
+    objection: Callable[[Any], str | None]  # given the stock model
+    build: Callable[[Any], Runner]
+
+
 def choose_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> Choice:
     torch.set_num_threads(options.threads)
     device = default_device()
     dtype = choose_dtype(config, options.weights, device)
     stock = load_stock(folder, dtype, options.trust_remote_code)
-    parameters = stock.num_parameters()
+    parameters, reasons = stock.num_parameters(), []
 
-    runner: Runner | None = None
-    if not (reason := _why_not_fused(stock.config, device)):
-        verdict = _verdict_file(folder, dtype, options)
-        runner, reason = _checked(lambda: FusedRunner(stock, context, options), stock, context, verdict)
-        if runner is None:
-            logger.warning("%s, so the plain runner takes over.", reason)
-            stock = load_stock(folder, dtype, options.trust_remote_code)
-    runner = runner or PlainRunner(stock, context, device)
-    return Choice(JuliaGPTRunner(runner, folder) if is_juliagpt(config) else runner, reason, dtype, parameters)
+    def chosen(runner: Runner, dtype: torch.dtype) -> Choice:
+        runner = JuliaGPTRunner(runner, folder) if is_juliagpt(config) else runner
+        return Choice(runner, "; ".join(reasons), dtype, parameters)
+
+    for candidate in _candidates(device, dtype, context, options):
+        if objection := _rope_objection(stock.config) or candidate.objection(stock):
+            reasons.append(f"not {candidate.name}, as {objection}")
+            continue
+        try:
+            runner = _checked(candidate, stock, context, _verdict_file(folder, candidate, options))
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise ModelError(f"There is not enough memory for it on the {device}: {error}") from error
+        except Exception as error:
+            reasons.append(f"not {candidate.name}, as {error if isinstance(error, UnsuitableRunner) else repr(error)}")
+            logger.warning("Trying a simpler runner: %s.", reasons[-1])
+            stock = load_stock(folder, dtype, options.trust_remote_code)  # the attempt has used it up
+        else:
+            reasons.append("it matches the stock forward pass")
+            return chosen(runner, candidate.dtype)
+    return chosen(PlainRunner(stock, context, device), dtype)
 
 
-def _why_not_fused(config: Any, device: str) -> str | None:
-    if device != "cpu":
-        return "the fused decoder is for CPUs"
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
-        return "its RoPE changes with the sequence's length"
-    missing = unsupported_part(config)
+def _candidates(device: str, dtype: torch.dtype, context: int, options: RunnerOptions) -> Iterator[_Candidate]:
+    """Fastest first."""
+    if device == "cpu":
+        precision = torch.int8 if options.weights == "int8" else dtype
+        fused = partial(FusedRunner, precision=precision, context=context, options=options)
+        yield _Candidate("fused", precision, _fused_objection, fused)
+    packed = partial(PackedRunner, context=context, options=options, device=device)
+    yield _Candidate("packed", dtype, why_not_packed, packed)
+
+
+def _fused_objection(stock: Any) -> str | None:
+    missing = unsupported_part(stock.config)
     return missing and f"the fused decoder lacks {missing}"
 
 
-def _checked(build: Callable[[], Runner], stock: Any, context: int, verdict: Path | None) -> tuple[Runner | None, str]:
-    """The reference comes first, because building uses up the stock model's weights."""
-    agreement = f"it matches the stock forward pass ({INSTRUCTION_SET} kernels)"
+def _rope_objection(config: Any) -> str | None:
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its RoPE changes with the sequence's length"
+    return None
+
+
+def _checked(candidate: _Candidate, stock: Any, context: int, verdict: Path | None) -> Runner:
+    """The reference comes first, because building may use up the stock model's weights."""
     if verdict and verdict.exists():
-        return build(), agreement
+        return candidate.build(stock)
     tokens = parity.probe_tokens(stock.config.vocab_size, context)
-    reference = parity.stock_logits(stock, tokens)
-    runner = build()
+    reference, tolerance = parity.stock_logits(stock, tokens, widen=False), parity.TOLERANCES[candidate.dtype]
+    if candidate.name == "fused" and stock.dtype != torch.float32:
+        # Most of its arithmetic is float32. A model that rounding upsets is allowed what the stock class suffers.
+        rounded, reference = reference, parity.stock_logits(stock, tokens)
+        tolerance *= max(1, 2 * parity.relative_error(rounded, reference) / parity.TOLERANCES[stock.dtype])
+    runner = candidate.build(stock)
     error = parity.relative_error(parity.runner_logits(runner, tokens), reference)
-    if not error <= FUSED_TOLERANCE:
-        return None, f"The {runner.name} runner's logits differ from the stock forward pass by {error:.1e}"
+    if not error <= tolerance:
+        raise UnsuitableRunner(f"its logits differ from the stock forward pass by {error:.1e}")
     if verdict:
         with contextlib.suppress(OSError):  # without a cache, the check just runs again
             verdict.parent.mkdir(parents=True, exist_ok=True)
             verdict.touch()
-    return runner, agreement
+    return runner
 
 
-def _verdict_file(folder: Path, dtype: torch.dtype, options: RunnerOptions) -> Path | None:
-    """It exists if these files passed with this code on this CPU."""
-    if options.cache_dir is None:
+def _verdict_file(folder: Path, candidate: _Candidate, options: RunnerOptions) -> Path | None:
+    """It exists if these files passed with this code on this CPU. A GPU is checked at every load."""
+    if options.cache_dir is None or default_device() != "cpu":
         return None
     files = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in folder.glob("*.*"))
-    key = repr((files, dtype, FINGERPRINT, transformers.__version__))
+    key = repr((files, candidate.name, candidate.dtype, FINGERPRINT, transformers.__version__))
     return options.cache_dir / "verdicts" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from runners.base import Chunk, Logits, Runner
 
 HEAD_BIAS_FILE = "head_bias.safetensors"
+EMPTY_PROMPT = 0  # the id that stands for a prompt with no known character
 
 DEFAULTS = {"max_tokens": 200, "temperature": 0.8, "top_k": 20, "top_p": 1.0, "repetition_penalty": 1.3, "n": 1}
 
@@ -20,10 +21,10 @@ def is_juliagpt(config: Any) -> bool:
     return hasattr(config, "juliagpt")
 
 
-def encode_prompt(text: str, tokenizer: Any, config: Any) -> list[int]:
-    """Characters outside the vocabulary are dropped, and if none is left the prompt is id 0."""
-    text = text.strip().lower() if config.juliagpt["lowercase"] else text.strip()
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False) or [0]
+def encode(text: str, tokenizer: Any, config: Any) -> list[int]:
+    """Characters outside the vocabulary are dropped."""
+    text = text.lower() if config.juliagpt["lowercase"] else text
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
 def clamp_options(asked: dict[str, Any], defaults: dict[str, Any], context: int, vocab_size: int) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class JuliaGPTRunner:
 
     def __init__(self, inner: Runner, folder: Path) -> None:
         self.name, self.device, self.block_count, self.paged = inner.name, inner.device, inner.block_count, inner.paged
-        self.token_bytes = inner.token_bytes
+        self.token_bytes, self.exact = inner.token_bytes, inner.exact
         self._inner, self._bias = inner, head_bias(folder)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
@@ -55,3 +56,6 @@ class JuliaGPTRunner:
 
     def release(self, sequence_id: int) -> None:
         self._inner.release(sequence_id)
+
+    def park(self) -> None:
+        self._inner.park()

@@ -15,6 +15,9 @@ PROBE_TOKENS = 20  # more than a block
 DECODED_TOKENS = 3  # its last tokens are fed one at a time
 WIDENED_ROWS = 4096
 
+# Of `relative_error`. 16-bit and 8-bit runners round their inputs and their keys and values, not only their weights.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05, torch.int8: 0.15}
+
 
 def probe_tokens(vocab_size: int, context: int) -> list[int]:
     return random.Random(0).choices(range(vocab_size), k=min(PROBE_TOKENS, context))
@@ -54,7 +57,7 @@ def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS 
     blocks, prefill = list(range(blocks_for(len(tokens)))), max(1, len(tokens) - last + 1)
     spans = [(0, prefill), *((start, start + 1) for start in range(prefill, len(tokens)))]
     try:
-        return np.array([runner.forward([Chunk(-1, tokens[a:b], a, blocks, True)])[0].copy() for a, b in spans])
+        return np.array([runner.forward([Chunk(-1, tokens[a:b], a, blocks, 1)])[0].copy() for a, b in spans])
     finally:
         runner.release(-1)
 

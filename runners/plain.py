@@ -22,30 +22,34 @@ class _State:
 class PlainRunner:
     name = "plain"
     paged = False
+    exact = False
     token_bytes: int | None = None
 
     def __init__(self, stock: Any, context: int, device: str) -> None:
         self.device = device
         self.block_count = FULL_CONTEXTS * blocks_for(context)
-        self.stock = stock.to(device)
+        self._stock = stock.to(device)
         self._states: dict[int, _State] = {}
         trims_logits = "logits_to_keep" in inspect.signature(stock.forward).parameters
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if trims_logits else {})}
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """A prompt is run whole, as `generate` runs it: not every recurrent cache can take one in pieces."""
+        if self._stock.device.type != self.device:
+            self._stock.to(self.device)
         rows = []
         for chunk in chunks:
-            state = self._states.setdefault(chunk.sequence_id, _State())
-            state.unseen += chunk.tokens
-            if chunk.wants_logits:
+            state, silent = self._states.setdefault(chunk.sequence_id, _State()), len(chunk.tokens) - chunk.outputs
+            state.unseen += chunk.tokens[:silent]
+            for token in chunk.tokens[silent:]:
+                state.unseen.append(token)
                 rows.append(self._advance(state))
         return np.array(rows, np.float32)
 
     @torch.inference_mode()
     def _advance(self, state: _State) -> Logits:
         carried = {} if state.cache is None else {"cache": state.cache}
-        output = self.stock(torch.tensor([state.unseen], device=self.device), **carried, **self._options)
+        output = self._stock(torch.tensor([state.unseen], device=self.device), **carried, **self._options)
         state.cache = output.get("cache")
         if state.cache is not None:
             state.unseen = []
@@ -54,3 +58,7 @@ class PlainRunner:
 
     def release(self, sequence_id: int) -> None:
         self._states.pop(sequence_id, None)
+
+    def park(self) -> None:
+        self._stock.to("cpu")
+        torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers import logging as transformers_logging
 
 from runners.base import ModelError, RunnerOptions
+from runners.fused.families import unsupported_part
 from runners.juliagpt import is_juliagpt
 
 # transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence.
@@ -60,12 +61,15 @@ def default_device() -> str:
 
 
 def choose_dtype(config: Any, weights: str, device: str) -> torch.dtype:
-    """`auto` never loses precision on a CPU, and on a GPU it prefers bfloat16, which can't overflow."""
+    """`auto` never loses precision on a CPU, and on a GPU it prefers bfloat16, which can't overflow.
+
+    int8 weights are made from those that `auto` would load.
+    """
     if weights == "float16" and device == "cpu":
         raise ModelError("float16 weights are for GPUs. On a CPU, use bfloat16 or float32.")
     if weights == "float16" and config.model_type.startswith("gemma"):
         raise ModelError("Gemma's activations overflow in float16. Use bfloat16 or float32.")
-    if weights != "auto":
+    if weights not in ("auto", "int8"):
         dtype: torch.dtype = getattr(torch, weights)
         return dtype
     if is_juliagpt(config):
@@ -84,7 +88,8 @@ def weight_bytes(folder: Path, options: RunnerOptions) -> int:
             text if text.model_type in _TEXT_MODELS else config, trust_remote_code=options.trust_remote_code
         )
     count = sum(weight.numel() for name, weight in shell.named_parameters() if "embed_tokens_per_layer" not in name)
-    return count * choose_dtype(config, options.weights, default_device()).itemsize
+    quantised = options.weights == "int8" and default_device() == "cpu" and not unsupported_part(shell.config)
+    return count * (1 if quantised else choose_dtype(config, options.weights, default_device()).itemsize)
 
 
 def load_stock(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:

@@ -1,11 +1,12 @@
 """Attention over paged keys and values.
 
-A block holds BLOCK_SIZE positions of every layer. Within it, each KV head of a layer has
+A block holds BLOCK_SIZE positions of every layer. Within it, each KV head of a layer has two pages of
+panels (see tile.py), in FLOAT32 or BFLOAT16:
 
-    keys     [head_size][BLOCK_SIZE]     so that scores = queries @ keys is a tile
-    values   [BLOCK_SIZE][value_size]    so that output = weights @ values is one too
+    keys     lines run along the head, and a column is a position:   scores = queries @ keys
+    values   lines run along the positions:                          output = weights @ values
 
-Keys are cut into vectors and blocks by absolute position, and a hidden key weighs exactly 0. So a query
+Keys are cut into vectors and words by absolute position, and a hidden key weighs exactly 0. So a query
 gets the same bits whichever neighbours it is grouped with.
 """
 
@@ -14,10 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from runners.base import BLOCK_SIZE
-from runners.fused.batch import QUERY_GROUP, Batch
-from runners.fused.tile import PANEL, Lookahead, Panel, float32_tile
+from runners.batch import QUERY_GROUP, TOKENS, Batch
+from runners.fused.encoding import for_bfloat16_tile
+from runners.fused.tile import BFLOAT16, FLOAT32, PANEL, Lookahead, Panel, multiply, one_page
 from runners.native.jit import kernel
-from runners.native.memory import Floats, Ints, Rows, corner, row_of
+from runners.native.memory import CACHE_LINE, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
+from runners.native.narrow import set_bfloat16
 from runners.native.simd import (
     LANES,
     TILE_ROWS,
@@ -33,25 +36,22 @@ from runners.native.simd import (
 )
 
 SPAN = max(PANEL, BLOCK_SIZE)  # a pass over the keys starts at a multiple of this
+FETCH_AHEAD = 4 * BLOCK_SIZE
+_NO_LOOKAHEAD = Lookahead(0, 0)
 
 
 class LayerCache(NamedTuple):
     blocks: Rows  # a row for each block, starting at this layer's part of it
     heads: int
     head_size: int
-    value_size: int  # head_size, rounded up to whole panels
+    padded_size: int  # head_size, rounded up to whole panels
+    format: int
+    page_words: int  # a head has two such pages: its keys, then its values
 
 
 @kernel
 def _keys(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
-    head_words = BLOCK_SIZE * (cache.head_size + cache.value_size)
-    return row_of(cache.blocks, table[position // BLOCK_SIZE])[head * head_words + position % BLOCK_SIZE :]
-
-
-@kernel
-def _values(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
-    slot = position % BLOCK_SIZE
-    return _keys(cache, table, head, position - slot)[BLOCK_SIZE * cache.head_size + slot * cache.value_size :]
+    return row_of(cache.blocks, table[position // BLOCK_SIZE])[2 * head * cache.page_words :]
 
 
 class Remember(NamedTuple):
@@ -65,13 +65,22 @@ class Remember(NamedTuple):
 @kernel
 def remember(op: Remember, batch: Batch, row: int) -> None:
     table, position, size = batch.tables[batch.table_starts[row] :], batch.positions[row], op.cache.head_size
+    slot = position % BLOCK_SIZE
+    is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
     for head in range(op.cache.heads):
-        key, kept_key = row_of(op.keys, row)[head * size :], _keys(op.cache, table, head, position)
-        value, kept_value = row_of(op.values, row)[head * size :], _values(op.cache, table, head, position)
+        key, value = row_of(op.keys, row)[head * size :], row_of(op.values, row)[head * size :]
+        keys = _keys(op.cache, table, head, position)
+        line = keys[op.cache.page_words + slot // op.cache.format * op.cache.padded_size :]
+        if op.cache.format == FLOAT32:
+            for i in range(size):
+                keys[i * BLOCK_SIZE + slot], line[i] = key[i], value[i]
+            continue
+        if is_last and slot % 2 == 0:  # the words' other halves will weigh 0, but must not be a stale NaN
+            for i in range(size):
+                line[i] = 0
         for i in range(size):
-            kept_key[i * BLOCK_SIZE] = key[i]
-        for i in range(size):
-            kept_value[i] = value[i]
+            set_bfloat16(keys, ((i >> 1) * BLOCK_SIZE + slot) * 2 + (i & 1), key[i])
+            set_bfloat16(line, 2 * i + (slot & 1), value[i])
 
 
 class Attend(NamedTuple):
@@ -83,54 +92,64 @@ class Attend(NamedTuple):
     cap: float  # the soft cap on scores, or 0
     window: int  # a token sees this many positions, its own included
     scratch: Rows  # a row of `scratch_words` for each thread
-    zeros: Floats  # [PANEL]
 
 
-def scratch_words(sharing: int, value_size: int, context: int) -> int:
-    return QUERY_GROUP * sharing * (2 * value_size + context + 3 * SPAN)
+def scratch_words(sharing: int, padded_size: int, context: int) -> int:
+    return QUERY_GROUP * sharing * (2 * padded_size + context + 3 * SPAN)
 
 
 @kernel
 def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None:
     """One group of tokens against one KV head. Scratch row r is token r // sharing, query head r % sharing."""
-    first, size, padded = batch.query_groups[group], op.cache.head_size, op.cache.value_size
+    first, size, padded = batch.query_groups[group], op.cache.head_size, op.cache.padded_size
     tokens = batch.query_groups[group + 1] - first
     rows, table, position = tokens * op.sharing, batch.tables[batch.table_starts[first] :], batch.positions[first]
     begin, end = max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens
-    span = (end - begin + SPAN - 1) // SPAN * SPAN
+    span, narrow = (end - begin + SPAN - 1) // SPAN * SPAN, op.cache.format == BFLOAT16
 
     scratch = row_of(op.scratch, thread)
     queries, mixed = Rows(scratch, padded), Rows(scratch[rows * padded :], padded)
     scores = Rows(scratch[2 * rows * padded :], span + LANES)  # a row's total is kept after its weights
     for row in range(rows):
         query = row_of(op.queries, first + row // op.sharing)[(head * op.sharing + row % op.sharing) * size :]
-        for i in range(size):
-            queries.data[row * padded + i] = query[i]
+        for i in range(0, padded, LANES):
+            store(queries.data, row * padded + i, keep_lanes(load(query, i), 0, size - i, 0))
+        if narrow:
+            for_bfloat16_tile(row_of(queries, row), padded)
 
-    _score(op, table, head, begin, end, rows, queries, scores)
+    _score(op.cache, table, head, begin, end, rows, queries, scores)
     for row in range(rows):
         stop = position + row // op.sharing + 1 - begin
         weights = row_of(scores, row)
         weights[span] = _soften(weights, span, stop - op.window, stop, op.scale, op.cap)
-    _mix(op, table, head, begin, end, rows, scores, mixed)
+        if narrow:
+            for_bfloat16_tile(weights, span)
+    _mix(op.cache, table, head, begin, end, rows, scores, mixed)
 
     for row in range(rows):
         target = row_of(op.target, first + row // op.sharing)[(head * op.sharing + row % op.sharing) * size :]
-        total = row_of(scores, row)[span]
+        share = np.float32(1) / row_of(scores, row)[span]
         for i in range(size):
-            target[i] = mixed.data[row * padded + i] / total
+            target[i] = mixed.data[row * padded + i] * share
 
 
 @kernel
-def _score(op: Attend, table: Ints, head: int, begin: int, end: int, rows: int, queries: Rows, scores: Rows) -> None:
-    values_ahead = Lookahead(BLOCK_SIZE * op.cache.head_size, BLOCK_SIZE)
+def _score(
+    cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, queries: Rows, out: Rows
+) -> None:
+    lines, fetched = (cache.head_size + cache.format - 1) // cache.format, begin
     for key in range(begin, end, PANEL):
-        left = _keys(op.cache, table, head, key)
-        right = _keys(op.cache, table, head, key + LANES) if key + LANES < end else left  # it may have no block yet
-        panel = Panel(left, right, BLOCK_SIZE, op.cache.head_size, op.zeros)
+        while rows <= TILE_ROWS and fetched < min(end, key + FETCH_AHEAD):  # decoding waits for memory, page by page
+            pages, fetched = _keys(cache, table, head, fetched), fetched + BLOCK_SIZE
+            for i in range(0, 2 * cache.page_words, CACHE_LINE // 4):
+                prefetch_to_l2(pages, i)
+        second = key + LANES if key + LANES < end else key  # past the end there may be no block
+        left = _keys(cache, table, head, key)[key % BLOCK_SIZE :]
+        panel = one_page(left, _keys(cache, table, head, second)[second % BLOCK_SIZE :], BLOCK_SIZE, lines)
         for row in range(0, rows, TILE_ROWS):
-            target = corner(scores, row, key - begin)
-            float32_tile(rows - row, corner(queries, row, 0), panel, target, False, values_ahead)
+            multiply(
+                cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), _NO_LOOKAHEAD
+            )
 
 
 @kernel
@@ -138,10 +157,13 @@ def _soften(scores: Floats, span: int, first: int, stop: int, scale: float, cap:
     """Replace the scores from `first` to `stop` by unnormalised softmax weights, the others by 0. Returns their sum."""
     highest = splat(-np.inf)
     for i in range(0, span, LANES):
-        scaled = load(scores, i) * splat(scale)
-        visible = keep_lanes(soft_cap(scaled, cap) if cap else scaled, first - i, stop - i, -np.inf)
-        store(scores, i, visible)
-        highest = maximum(visible, highest)
+        score = load(scores, i) * splat(scale)
+        if cap:
+            score = soft_cap(score, cap)
+        if i < first or i + LANES > stop:
+            score = keep_lanes(score, first - i, stop - i, -np.inf)
+        store(scores, i, score)
+        highest = maximum(score, highest)
     highest, total = splat(lane_max(highest)), splat(0)
     for i in range(0, span, LANES):
         weights = exp(load(scores, i) - highest)
@@ -151,12 +173,11 @@ def _soften(scores: Floats, span: int, first: int, stop: int, scale: float, cap:
 
 
 @kernel
-def _mix(op: Attend, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, mixed: Rows) -> None:
-    padded, cached = op.cache.value_size, Lookahead(0, 0)
-    for key in range(begin, end, BLOCK_SIZE):
-        values = _values(op.cache, table, head, key)
-        for column in range(0, padded, PANEL):
-            panel = Panel(values[column:], values[column + LANES :], padded, min(BLOCK_SIZE, end - key), op.zeros)
-            for row in range(0, rows, TILE_ROWS):
-                source, target = corner(weights, row, key - begin), corner(mixed, row, column)
-                float32_tile(rows - row, source, panel, target, key > begin, cached)
+def _mix(cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, out: Rows) -> None:
+    lines, page_lines = (end - begin + cache.format - 1) // cache.format, BLOCK_SIZE // cache.format
+    pages = table[begin // BLOCK_SIZE :]
+    for column in range(0, cache.padded_size, PANEL):
+        values = cache.blocks.data[(2 * head + 1) * cache.page_words + column :]
+        panel = Panel(values, values[LANES:], cache.padded_size, lines, page_lines, cache.blocks.stride, pages)
+        for row in range(0, rows, TILE_ROWS):
+            multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), _NO_LOOKAHEAD)

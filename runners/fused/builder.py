@@ -9,11 +9,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from runners.base import MAX_BATCH_TOKENS
-from runners.fused.batch import TOKENS
+from runners.batch import OUTPUTS, TOKENS
+from runners.fused.encoding import MIX, Encode
 from runners.fused.matmul import Matmul, Matrix
 from runners.fused.packing import Packer, as_floats, discard, whole_panels
-from runners.fused.rowwise import Activate, Normalize
+from runners.fused.rowwise import Activate, Normalize, Select
+from runners.fused.tile import BFLOAT16, FLOAT32
 from runners.native.memory import CACHE_LINE, Rows, aligned_floats
+from runners.native.narrow import HAS_BFLOAT16_DOT
 
 TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
 
@@ -28,10 +31,10 @@ def weight_of(module: Any) -> torch.Tensor:
 
 
 class Builder:
-    def __init__(self, threads: int, norm_offset: float) -> None:
+    def __init__(self, threads: int, format: int, norm_offset: float) -> None:
         self.operations: list[tuple[Any, int]] = []
         self.over = TOKENS  # what the next operations' rows are
-        self.threads = threads
+        self.threads, self.format = threads, format
         self._norm_offset = norm_offset
         self._buffers: dict[tuple[str, int], Rows] = {}
         self._matrices: dict[int, Matrix] = {}
@@ -43,14 +46,14 @@ class Builder:
     def buffer(self, name: str, width: int, rows: int = MAX_BATCH_TOKENS) -> Rows:
         """Layers reuse a buffer by its name. The extra cache line keeps a tile's rows out of one cache set."""
         if (name, width) not in self._buffers:
-            stride = whole_panels(width) + CACHE_LINE // 4
+            stride = -(-width // MIX) * MIX + CACHE_LINE // 4
             self._buffers[name, width] = Rows(aligned_floats(rows * stride), stride)
         return self._buffers[name, width]
 
-    def matrix(self, weight: torch.Tensor) -> Matrix:
+    def matrix(self, weight: torch.Tensor, format: int = 0) -> Matrix:
         """Tied weights are packed once."""
         if weight.data_ptr() not in self._matrices:
-            self._matrices[weight.data_ptr()] = self._packer.pack(weight)
+            self._matrices[weight.data_ptr()] = self._packer.pack(weight, format or self.format)
         return self._matrices[weight.data_ptr()]
 
     def project(self, source: Rows, modules: Sequence[Any], target: Rows | str, *, accumulate: bool = False) -> Rows:
@@ -58,13 +61,26 @@ class Builder:
         weights = [weight_of(module) for module in modules]
         width = sum(len(weight) for weight in weights)
         biases = [torch.zeros(len(w)) if m.bias is None else m.bias for m, w in zip(modules, weights, strict=True)]
-        matrix = self.matrix(weights[0]) if len(weights) == 1 else self._packer.pack(torch.cat(weights))
+        matrix = self.matrix(weights[0]) if len(weights) == 1 else self._packer.pack(torch.cat(weights), self.format)
         for weight in weights:
             discard(weight)
         target = self.buffer(target, width) if isinstance(target, str) else target
+        source = self._encoded(source, weights[0].shape[1])
         parts = min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
         self.emit(Matmul(source, target, matrix, as_floats(torch.cat(biases), whole_panels(width)), accumulate, parts))
         return target
+
+    def _encoded(self, rows: Rows, width: int) -> Rows:
+        if self.format == FLOAT32 or (self.format == BFLOAT16 and not HAS_BFLOAT16_DOT and width % 2 == 0):
+            return rows
+        self.emit(Encode(rows, self.buffer("encoded", width), width, self.format))
+        return self.buffer("encoded", width)
+
+    def select(self, rows: Rows, width: int, name: str) -> Rows:
+        """From here on, only the rows whose logits are wanted are computed."""
+        self.over = OUTPUTS
+        self.emit(Select(rows, self.buffer(name, width), width))
+        return self.buffer(name, width)
 
     def normalization(self, norm: Any, source: Rows, target: Rows, width: int, heads: int = 1) -> Normalize:
         weight, bias = getattr(norm, "weight", None), getattr(norm, "bias", None)

@@ -5,19 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from runners.base import MAX_BATCH_SEQUENCES, RunnerOptions
+from runners.base import MAX_BATCH_OUTPUTS, RunnerOptions
 from runners.fused.attention import Attend, LayerCache, Remember, scratch_words
-from runners.fused.batch import OUTPUTS
 from runners.fused.builder import Builder, columns, weight_of
 from runners.fused.families import ACTIVATIONS, FAMILIES
 from runners.fused.kv_pool import KVPool
 from runners.fused.matmul import Embed
-from runners.fused.packing import as_floats
-from runners.fused.rowwise import SCALE, SOFT_CAP, Angles, Rotate, Select
-from runners.fused.tile import PANEL
+from runners.fused.packing import FORMATS, as_floats
+from runners.fused.rowwise import SCALE, SOFT_CAP, Angles, Rotate
+from runners.fused.tile import BFLOAT16, FLOAT32
 from runners.native.memory import Rows
 
 
@@ -38,11 +36,11 @@ def embedding_scale(embedding: Any) -> float:
 class Decoder:
     """Uses up the weights of `stock`, a transformers causal model."""
 
-    def __init__(self, stock: Any, context: int, options: RunnerOptions) -> None:
+    def __init__(self, stock: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
         self._config, self._family = stock.config, FAMILIES[stock.config.model_type]
         self._body, self._width, self._context = part(stock, self._family.body), stock.config.hidden_size, context
         self._activation = ACTIVATIONS[getattr(stock.config, self._family.activation)]
-        self._build = Builder(options.threads, self._family.norm_offset)
+        self._build = Builder(options.threads, FORMATS[precision], self._family.norm_offset)
         self._hidden = self._build.buffer("residual stream", self._width)
         self._angles: dict[str | None, Rows] = {}
         self._latest_cache: dict[str | None, LayerCache] = {}
@@ -53,7 +51,7 @@ class Decoder:
         layers = part(self._body, self._family.layers)
         attentions = [part(layer, self._family.attention) for layer in layers]
         shapes = {i: self._kv_shape(a) for i, a in enumerate(attentions) if not part(a, "is_kv_shared_layer")}
-        self.kv_pool = KVPool(shapes, context, options.kv_bytes)
+        self.kv_pool = KVPool(shapes, FLOAT32 if precision == torch.float32 else BFLOAT16, context, options.kv_bytes)
         self._embed()
         for index, layer in enumerate(layers):
             self._layer(index, layer)
@@ -74,7 +72,7 @@ class Decoder:
             build.apply(SCALE, self._hidden, self._width, scale)
         if positions := part(self._body, self._family.positions):
             table = weight_of(positions)[part(positions, "offset") or 0 :]
-            build.emit(Embed(build.matrix(table), self._hidden, by_position=True))
+            build.emit(Embed(build.matrix(table, FORMATS[table.dtype]), self._hidden, by_position=True))
         if table := part(self._body, "embed_tokens_per_layer"):
             self._embed_per_layer(table)
 
@@ -104,19 +102,19 @@ class Decoder:
 
     def _branch(self, layer: Any, norms: tuple[str | None, ...], inner: Callable[[Rows], Rows], out: str) -> None:
         """hidden += after(out(inner(before(hidden)))). OPT-350M instead applies `before` to the sum."""
-        build, hidden, width = self._build, self._hidden, self._width
+        build, width, source = self._build, self._width, self._hidden
         before, after = (part(layer, path) for path in norms)
         norm_last = part(layer, "do_layer_norm_before") is False
-        source = hidden
         if before and not norm_last:
-            source = build.normalize(before, hidden, build.buffer("normalised", width), width)
+            source = build.normalize(before, source, build.buffer("normalised", width), width)
+        result = inner(source)
         if after:
-            output = build.project(inner(source), [part(layer, out)], "branch output")
-            build.emit(build.normalization(after, output, hidden, width)._replace(accumulate=True))
+            output = build.project(result, [part(layer, out)], "branch output")
+            build.emit(build.normalization(after, output, self._hidden, width)._replace(accumulate=True))
         else:
-            build.project(inner(source), [part(layer, out)], hidden, accumulate=True)
+            build.project(result, [part(layer, out)], self._hidden, accumulate=True)
         if norm_last:
-            build.normalize(before, hidden, hidden, width)
+            build.normalize(before, self._hidden, self._hidden, width)
 
     def _attention(self, index: int, layer: Any, source: Rows) -> Rows:
         build, attention = self._build, part(layer, self._family.attention)
@@ -141,10 +139,17 @@ class Decoder:
         sharing, target = heads // kv_heads, build.buffer("attended", heads * size)
         cap = part(self._config, self._family.attention_cap) or 0
         window = part(self._config, self._family.window) or part(attention, "sliding_window") or self._context
-        scratch = build.buffer("scratch", scratch_words(sharing, cache.value_size, self._context), build.threads)
-        zeros = np.zeros(PANEL, np.float32)
-        build.emit(Attend(queries, target, cache, sharing, attention.scaling, cap, window, scratch, zeros))
-        return target
+        scratch = build.buffer("scratch", scratch_words(sharing, cache.padded_size, self._context), build.threads)
+        build.emit(Attend(queries, target, cache, sharing, attention.scaling, cap, window, scratch))
+        return self._keep_outputs(target, heads * size) if index == self._config.num_hidden_layers - 1 else target
+
+    def _keep_outputs(self, attended: Rows, width: int) -> Rows:
+        """After the last attention, no token affects another."""
+        self._hidden = self._build.select(self._hidden, self._width, "outputs")
+        if self._per_layer_inputs:
+            all_layers = self._body.embed_tokens_per_layer.embedding_dim
+            self._per_layer_inputs = self._build.select(self._per_layer_inputs, all_layers, "outputs' per-layer inputs")
+        return self._build.select(attended, width, "attended outputs")
 
     def _angles_for(self, kind: str | None) -> Rows:
         """Gemma 3 and 4 have frequencies for each kind of layer. A step computes each set of angles once."""
@@ -173,15 +178,12 @@ class Decoder:
         return self._build.apply(self._activation, gate, width, times=columns(inputs, index * width))
 
     def _head(self, head: Any) -> Rows:
-        build, width, vocabulary = self._build, self._width, len(head.weight)
-        build.over = OUTPUTS
-        rows = build.buffer("selected", width)
-        build.emit(Select(self._hidden, rows, width))
+        build, rows, width, vocabulary = self._build, self._hidden, self._width, len(head.weight)
         if norm := part(self._body, self._family.final_norm):
             build.normalize(norm, rows, rows, width)
         if narrow := part(self._body, "project_out"):
             rows = build.project(rows, [narrow], "embeddings")
-        logits = build.project(rows, [head], build.buffer("logits", vocabulary, MAX_BATCH_SEQUENCES))
+        logits = build.project(rows, [head], build.buffer("logits", vocabulary, MAX_BATCH_OUTPUTS))
         if cap := part(self._config, self._family.logit_cap):
             build.apply(SOFT_CAP, logits, vocabulary, cap)
         return logits

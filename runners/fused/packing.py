@@ -6,13 +6,16 @@ import mmap
 import numpy as np
 import torch
 
+from runners.fused.encoding import MIX, WEIGHT_ZERO
 from runners.fused.matmul import Matrix
-from runners.fused.tile import PANEL
+from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL
 from runners.native.memory import Floats, aligned_floats
-from runners.native.simd import LANES
 
 ARENA_WORDS = 1 << 24  # numpy asks for huge pages for large arrays only, so small matrices share one
-SLAB = 4096  # output columns that are packed at a time
+SLAB_VALUES = 1 << 20  # that are packed at a time
+
+FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.int8: INT8}
+_HADAMARD = torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(MIX)] for row in range(MIX)])
 
 
 def whole_panels(width: int) -> int:
@@ -28,27 +31,36 @@ class Packer:
     def __init__(self) -> None:
         self._arena = aligned_floats(0)
 
-    def pack(self, weight: torch.Tensor) -> Matrix:
-        """`weight` is [outputs, inputs], in float32 or bfloat16. It is used up, so that no model is in memory twice."""
-        outputs, depth = weight.shape
-        panels, line = whole_panels(outputs) // PANEL, LANES if weight.dtype == torch.bfloat16 else PANEL
-        words = self._allocate(panels * depth * line)
-        packed = torch.from_numpy(words).view(weight.dtype).view(panels, -1)
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        for start in range(0, outputs, SLAB):
-            slab = weight[start : start + SLAB]
-            padded = torch.nn.functional.pad(slab, (0, 0, 0, -len(slab) % PANEL))
-            lines = padded.reshape(-1, 2, LANES, depth).permute(order)
-            packed[start // PANEL :][: len(lines)].view(lines.shape).copy_(lines)
+    def pack(self, weight: torch.Tensor, format: int) -> Matrix:
+        """`weight` is [outputs, inputs]. It is used up, so that no model is in memory twice."""
+        outputs, inputs = weight.shape
+        panels, padding = whole_panels(outputs) // PANEL, -inputs % (MIX if format == INT8 else format)
+        lines, scales = (inputs + padding) // format, np.zeros(panels * PANEL if format == INT8 else 0, np.float32)
+        words = self._allocate(panels * lines * PANEL)
+        packed = torch.from_numpy(words).view(torch.int32).view(panels, lines, PANEL)
+        step = whole_panels(SLAB_VALUES // inputs + 1)
+        for start in range(0, outputs, step):
+            slab = weight[start : start + step]
+            values = torch.nn.functional.pad(slab, (0, padding, 0, -len(slab) % PANEL)).contiguous()
+            if format == INT8:
+                values, scales[start : start + step] = _quantize(values)
+            packed[start // PANEL :][: step // PANEL] = values.view(torch.int32).view(-1, PANEL, lines).transpose(1, 2)
             discard(slab)
         discard(weight.T)
-        return Matrix(words, panels, depth, line)
+        return Matrix(words, panels, lines, format, scales)
 
     def _allocate(self, count: int) -> Floats:
         if count > len(self._arena):
             self._arena = aligned_floats(max(count, ARENA_WORDS))
         words, self._arena = self._arena[:count], self._arena[count:]
         return words
+
+
+def _quantize(values: torch.Tensor) -> tuple[torch.Tensor, Floats]:
+    """Mixed as encoding.py explains. Returns unsigned bytes, and a scale for each row."""
+    mixed = (values.float().view(-1, MIX) @ (_HADAMARD / MIX)).view(values.shape)
+    scales = mixed.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+    return mixed.div_(scales).round_().add_(WEIGHT_ZERO).to(torch.uint8), scales.flatten().numpy()
 
 
 def discard(tensor: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runners.fused.batch import Batch
+from runners.batch import Batch
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, row_of
 from runners.native.simd import (

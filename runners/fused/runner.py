@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from runners.base import Chunk, Logits, RunnerOptions
-from runners.fused.batch import OUTPUTS, BatchBuffer
+from runners.batch import OUTPUTS, BatchBuffer
 from runners.fused.decoder import Decoder
 from runners.fused.instructions import AssembledProgram
 from runners.fused.team import team_of
@@ -14,11 +16,12 @@ class FusedRunner:
     name = "fused"
     device = "cpu"
     paged = True
+    exact = True
 
-    def __init__(self, stock: Any, context: int, options: RunnerOptions) -> None:
+    def __init__(self, stock: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
         """Uses up the weights of `stock`."""
         vocab_size = stock.config.vocab_size
-        decoder = Decoder(stock, context, options)
+        decoder = Decoder(stock, precision, context, options)
         self.block_count = decoder.kv_pool.block_count
         self.token_bytes: int | None = decoder.kv_pool.token_bytes
         self._buffer = BatchBuffer(vocab_size, context, self.block_count)
@@ -34,3 +37,6 @@ class FusedRunner:
 
     def release(self, sequence_id: int) -> None:
         """All of a sequence's state is in its blocks."""
+
+    def park(self) -> None:
+        """It is in host memory already."""

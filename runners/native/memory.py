@@ -93,12 +93,21 @@ def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, ir.IntType(64).as_pointer())
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64)
-def prefetch(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
+def _prefetch(locality: int, builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
     """A hint, so any address will do."""
     line = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
-    reading, every_level, data_cache = I32(0), I32(3), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, every_level, data_cache)
+    reading, data_cache = I32(0), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, I32(locality), data_cache)
+
+
+@primitive(types.void, FLOAT_POINTER, types.int64)
+def prefetch_to_l1(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
+    _prefetch(3, builder, pointer, index)
+
+
+@primitive(types.void, FLOAT_POINTER, types.int64)
+def prefetch_to_l2(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
+    _prefetch(2, builder, pointer, index)
 
 
 class Rows(NamedTuple):

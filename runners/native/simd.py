@@ -24,7 +24,7 @@ else:
     INSTRUCTION_SET, LANES, TILE_ROWS = "portable", 4, 4
 
 Vector = Any  # exists only in compiled code
-_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 
 class _VectorType(types.Type):
@@ -34,7 +34,7 @@ class _VectorType(types.Type):
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
 VECTOR = _VectorType("Vector")
@@ -51,7 +51,7 @@ for _operators, _emit in {
 
 def _broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
-    return builder.shuffle_vector(first, first, _WORDS(None))
+    return builder.shuffle_vector(first, first, WORDS(None))
 
 
 splat = primitive(VECTOR, types.float32)(_broadcast)
@@ -59,24 +59,33 @@ splat = primitive(VECTOR, types.float32)(_broadcast)
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64)
 def load(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.load(builder.bitcast(builder.gep(pointer, [index]), _FLOATS.as_pointer()), align=4)
+    return builder.load(builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer()), align=4)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
 def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    builder.store(value, builder.bitcast(builder.gep(pointer, [index]), _FLOATS.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer()), align=4)
+
+
+def _tile_on_stack(builder: ir.IRBuilder, element: ir.Type) -> ir.Value:
+    return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(FLOATS, 2 * TILE_ROWS)), element.as_pointer())
 
 
 @primitive(types.CPointer(VECTOR))
 def tile_registers(builder: ir.IRBuilder) -> ir.Value:
     """Room for a tile's sums. Indexed by constants only, it ends up in registers."""
-    return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, 2 * TILE_ROWS)), _FLOATS.as_pointer())
+    return _tile_on_stack(builder, FLOATS)
+
+
+@primitive(FLOAT_POINTER)
+def tile_memory(builder: ir.IRBuilder) -> ir.Value:
+    return _tile_on_stack(builder, ir.FloatType())
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """a * b + c, fused where the CPU can."""
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
@@ -88,22 +97,20 @@ def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, 
 @primitive(VECTOR, VECTOR, types.int32, types.int32, types.float32)
 def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir.Value, fill: ir.Value) -> ir.Value:
     """`value` in lanes first <= lane < stop, and `fill` in the others."""
-    lanes = _WORDS(list(range(LANES)))
+    lanes = WORDS(list(range(LANES)))
     started = builder.icmp_signed(">=", lanes, _broadcast(builder, first))
     unfinished = builder.icmp_signed("<", lanes, _broadcast(builder, stop))
     return builder.select(builder.and_(started, unfinished), value, _broadcast(builder, fill))
 
 
-@primitive(types.float32, VECTOR)
-def first_lane(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return builder.extract_element(value, I32(0))
+def _partners(builder: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
+    return builder.shuffle_vector(value, value, WORDS([lane ^ distance for lane in range(LANES)]))
 
 
 @primitive(types.float32, VECTOR)
 def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     for level in reversed(range(LANES.bit_length() - 1)):
-        partners = _WORDS([lane ^ (1 << level) for lane in range(LANES)])
-        value = builder.fadd(value, builder.shuffle_vector(value, value, partners))
+        value = builder.fadd(value, _partners(builder, value, 1 << level))
     return builder.extract_element(value, I32(0))
 
 
@@ -114,13 +121,16 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @primitive(VECTOR, VECTOR, types.int32)
 def shift_bits_left(builder: ir.IRBuilder, value: ir.Value, bits: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.shl(builder.bitcast(value, _WORDS), _broadcast(builder, bits)), _FLOATS)
+    return builder.bitcast(builder.shl(builder.bitcast(value, WORDS), _broadcast(builder, bits)), FLOATS)
 
 
 @primitive(VECTOR, VECTOR)
-def high_halves(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The bfloat16 in the upper 16 bits of each lane, as a float32."""
-    return builder.bitcast(builder.and_(builder.bitcast(value, _WORDS), _WORDS([-1 << 16] * LANES)), _FLOATS)
+def lane_hadamard(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The unscaled Hadamard transform of the lanes."""
+    for level in range(LANES.bit_length() - 1):
+        signs = FLOATS([-1.0 if lane & 1 << level else 1.0 for lane in range(LANES)])
+        value = builder.fadd(builder.fmul(value, signs), _partners(builder, value, 1 << level))
+    return value
 
 
 @kernel

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runners.base import BLOCK_SIZE, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+from runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
 from runners.native.memory import Ints
 
 # What an operation can range over; each indexes Batch.counts.
 TOKENS, OUTPUTS, QUERY_GROUPS = range(3)
 
-QUERY_GROUP = 8  # neighbouring tokens of a sequence that attend in one pass over its keys
+QUERY_GROUP = 16  # neighbouring tokens of a sequence that attend in one pass over its keys
 
 
 class Batch(NamedTuple):
@@ -36,7 +36,7 @@ class BatchBuffer:
             table_starts=np.zeros(MAX_BATCH_TOKENS, np.int64),
             tables=np.zeros(MAX_BATCH_SEQUENCES * blocks_for(context), np.int64),
             query_groups=np.zeros(MAX_BATCH_TOKENS + 1, np.int64),
-            output_rows=np.zeros(MAX_BATCH_SEQUENCES, np.int64),
+            output_rows=np.zeros(MAX_BATCH_OUTPUTS, np.int64),
         )
 
     def fill(self, chunks: Sequence[Chunk]) -> list[int]:
@@ -56,9 +56,8 @@ class BatchBuffer:
             positions += range(chunk.start, stop)
             table_starts += [len(tables)] * count
             tables += chunk.blocks[: blocks_for(stop)]
-            if chunk.wants_logits:
-                output_rows.append(len(tokens) - 1)
-        if len(tokens) > MAX_BATCH_TOKENS or len(chunks) > MAX_BATCH_SEQUENCES:
+            output_rows += range(len(tokens) - min(chunk.outputs, count), len(tokens))
+        if len(tokens) > MAX_BATCH_TOKENS or len(chunks) > MAX_BATCH_SEQUENCES or len(output_rows) > MAX_BATCH_OUTPUTS:
             raise ValueError(f"{len(tokens)} tokens in {len(chunks)} chunks are too many for one step")
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise ValueError("a token id is outside the vocabulary")

@@ -1,0 +1,171 @@
+"""Structured output: llguidance says at each step which tokens keep the answer valid."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from tokenizers import Tokenizer
+
+from engine import limits
+from engine.errors import InvalidRequest
+from engine.requests import Constraint, Tools
+from engine.tools import CALL_CLOSE, CALL_OPEN, call_head
+from runners.base import Logits
+from runners.native.logits import forbid
+
+MOST_PARALLEL_CALLS = 8
+
+# Small models pad JSON with whitespace for ever if they may. These replace any options in the client's schema.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",[ \n]?", "key_separator": ": ?"}
+_SUBSCHEMAS = ("items", "additionalProperties", "anyOf", "oneOf", "prefixItems")
+_NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
+
+
+class Spelling:
+    """The bytes of each token, which are what a grammar is matched against."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        """Made when a model loads: it holds the GIL for a moment, which would stall streams later."""
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._bytes: dict[int, bytes] = {}
+        self._has_every_byte = bool(end_ids) and '"Byte' in str(tokenizer.decoder and tokenizer.decoder.__getstate__())
+        if self._has_every_byte:
+            size = max(vocab_size, tokenizer.get_vocab_size())
+            self._table = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
+        else:
+            self._table = LLTokenizer(TokenizerWrapper(_WholeCharacters(tokenizer, vocab_size, sorted(end_ids))))
+
+    def bytes_of(self, token: int) -> bytes:
+        if token not in self._bytes:
+            special = self._table.is_special_token(token)
+            name = self._tokenizer.id_to_token(token) or ""
+            self._bytes[token] = name.encode() if special else self._table.decode_bytes([token])
+        return self._bytes[token]
+
+    def guide(self, constraint: Constraint | None, tools: Tools | None) -> "Guide":
+        """Runs off the compute thread, and llguidance compiles without the GIL, so no stream waits for it."""
+        field = "tools" if tools or not constraint else constraint.field
+        answer = _answer_rule(constraint) if constraint else None
+        if not self._has_every_byte and constraint and constraint.kind == "choice":
+            answer = _answer_rule(
+                replace(constraint, value=list(filter(self._spells, constraint.value)) or constraint.value)
+            )
+        grammar = _tools_grammar(tools, answer) if tools else f"start: {answer}"
+        guide = Guide(LLMatcher(self._table, LLMatcher.grammar_from_lark(grammar), log_level=0), field)
+        guide.copy().restrict(np.zeros(self._vocab_size, np.float32))
+        if not self._spells(guide.forced_text()):
+            raise guide.refusal()
+        return guide
+
+    def _spells(self, text: str) -> bool:
+        return self._has_every_byte or self._table.decode_str(self._table.tokenize_str(text)) == text
+
+
+class _WholeCharacters:
+    """What llguidance needs of a vocabulary that isn't made of bytes, or has no end token, as a JuliaGPT's."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: list[int]) -> None:
+        self._tokenizer = tokenizer
+        texts = [*tokenizer.decode_batch([[token] for token in range(vocab_size)]), ""]
+        self.tokens = [text.encode() or b"<special>" for text in texts]
+        self.special_token_ids = [token for token, text in enumerate(texts) if not text]
+        self.eos_token_id = end_ids[0] if end_ids else vocab_size
+
+    def __call__(self, text: str) -> list[int]:
+        """Nothing, unless the tokens spell it exactly."""
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids if b"".join(self.tokens[token] for token in ids) == text.encode() else []
+
+
+class Guide:
+    """One choice's place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, field: str) -> None:
+        self._matcher, self._field = matcher, field
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy(), self._field)
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def forced_text(self) -> str:
+        """How every answer must go on."""
+        return self._matcher.deep_copy().compute_ff_bytes().decode(errors="ignore")
+
+    def restrict(self, logits: Logits) -> None:
+        possible = forbid(logits, np.frombuffer(self._matcher.compute_logit_bias(), np.uint8))
+        if not possible or self._matcher.is_error():
+            raise self.refusal()
+
+    def accept(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise self.refusal()
+
+    def refusal(self) -> InvalidRequest:
+        reason = self._matcher.get_error().strip().partition("\n")[0][:300]
+        if not reason or "NoExtension" in reason:
+            reason = "this model's vocabulary can't spell an answer that fits"
+        return InvalidRequest(f"{self._field} can't be enforced: {reason}", self._field)
+
+
+def _answer_rule(constraint: Constraint) -> str:
+    limits.check(constraint.field, len(json.dumps(constraint.value)), limits.SCHEMA_CHARACTERS, "characters")
+    if constraint.kind == "json":
+        return _json_rule(constraint.value)
+    if constraint.kind == "regex":
+        return f"/{regex_to_lark(constraint.value, use_ascii='d')}/"
+    if not constraint.value or not all(constraint.value):
+        raise InvalidRequest(f"{constraint.field} must list some strings, none of them empty.", constraint.field)
+    return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint.value)
+
+
+def _json_rule(schema: dict[str, Any]) -> str:
+    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    return f"%json {json.dumps(closed | {'x-guidance': _JSON_OPTIONS})}"
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others, unless it asks for them: a small model would invent some."""
+    if isinstance(schema, list):
+        return [_closed(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if properties is not None and schema.keys() & {"anyOf", "oneOf", "$ref"}:
+        return schema  # its parts each name only some of its properties
+    closed = schema | {key: _closed(schema[key]) for key in _SUBSCHEMAS if key in schema}
+    for key in _NAMED_SUBSCHEMAS:
+        if isinstance(schema.get(key), dict):
+            closed[key] = {name: _closed(part) for name, part in schema[key].items()}
+    listed = isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
+    return closed | {"additionalProperties": False} if listed and not schema.keys() & _OPEN_ENDED else closed
+
+
+def _tools_grammar(tools: Tools, answer: str | None) -> str:
+    """A call that is required is bare JSON. Otherwise a tag sets it off from ordinary text."""
+    functions = [function for function in tools.functions if tools.only in (None, function["name"])]
+    calls = [f'{json.dumps(call_head(function["name"]))} arguments_{i} "}}"' for i, function in enumerate(functions)]
+    rules = [f"call: {' | '.join(calls)}"]
+    for index, function in enumerate(functions):
+        parameters = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        rules.append(f"arguments_{index}: {_json_rule(parameters)}")
+    more = f"{{0,{MOST_PARALLEL_CALLS - 1}}}" if tools.parallel and not tools.only else None
+    if tools.required:
+        rules.append("start: call" + (f' ("\\n" call){more}' if more else ""))
+    else:
+        rules += [
+            f"start: {'answer' if answer else 'TEXT'} | opening tagged"
+            + (f' ("\\n{CALL_OPEN}" tagged){more}' if more else ""),
+            f'tagged: "\\n"? call "\\n"? "{CALL_CLOSE}"',
+            f'answer: {answer}\nopening: "{CALL_OPEN}"'
+            if answer
+            else f'opening[lazy]: TEXT "{CALL_OPEN}"\nTEXT: /(.|\\n)*/',
+        ]
+    return "\n".join(rules)

@@ -1,0 +1,44 @@
+"""Passes over a row of logits, for the requests that ask for log-probabilities or have a grammar."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runners.native.jit import entry_point
+from runners.native.memory import Floats, Ints, floats_at
+from runners.native.simd import LANES, exp, lane_max, lane_sum, load, splat
+
+
+@entry_point(release_gil=False)
+def rank(logits: Floats, best: Ints) -> float:
+    """Fills `best`, which isn't empty, with the ids of the highest logits in order. Returns log(sum(exp(logits)))."""
+    row, count, found = floats_at(logits.ctypes.data), len(logits), 0
+    whole, lowest = count // LANES * LANES, -np.inf
+    for start in range(0, count, LANES):
+        if found < len(best) or start == whole or lane_max(load(row, start)) > lowest:
+            for token in range(start, min(start + LANES, count)):
+                if found < len(best) or row[token] > lowest:
+                    found = min(found + 1, len(best))
+                    place = found - 1
+                    while place > 0 and row[best[place - 1]] < row[token]:
+                        best[place] = best[place - 1]
+                        place -= 1
+                    best[place] = token
+                    lowest = row[best[found - 1]]
+    highest, totals, total = row[best[0]], splat(0), 0.0
+    for start in range(0, whole, LANES):
+        totals += exp(load(row, start) - splat(highest))
+    for token in range(whole, count):
+        total += math.exp(row[token] - highest)
+    return highest + math.log(total + lane_sum(totals))
+
+
+@entry_point(release_gil=False)
+def forbid(logits: Floats, allowed: NDArray[np.uint8]) -> bool:
+    """Sets a logit to -inf where `allowed` is 0. Returns whether any is allowed."""
+    any_allowed = np.uint8(0)
+    for token in range(len(logits)):
+        logits[token] = logits[token] if allowed[token] else -np.inf
+        any_allowed |= allowed[token]
+    return any_allowed != 0

@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+# Before BentoML is imported, so that no test touches the user's own store.
+_HOME = tempfile.TemporaryDirectory(prefix="kobento-tests-")
+os.environ |= {"BENTOML_HOME": _HOME.name, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+for _name in [name for name in os.environ if name.startswith("KOBENTO_") or name in ("MODEL_ID", "HF_REPO")]:
+    del os.environ[_name]
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests import support, tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_model(tiny_folder):
+    return support.load(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return support.load(support.hub_folder(support.SMOLLM2))

@@ -1,0 +1,186 @@
+"""The first two laws: batched equals alone, cached equals cold, and every runner agrees with the stock class."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from runners import parity
+from runners.base import Chunk, ModelError, RunnerOptions, blocks_for
+from runners.choice import choose_runner
+from runners.fused.runner import FusedRunner
+from runners.packed.runner import PackedRunner
+from runners.stock import context_of, load_stock, read_config, weight_bytes
+from tests import tiny
+
+PRECISIONS = [torch.float32, torch.bfloat16, torch.int8]
+OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(tiny.VOCAB), k=count)
+
+
+def choose(folder, options=OPTIONS):
+    config = read_config(folder)
+    return choose_runner(folder, config, context_of(config), options)
+
+
+def fused(family, precision, threads=2):
+    stock = tiny.model(family).to(torch.float32 if precision == torch.float32 else torch.bfloat16)
+    return FusedRunner(stock, precision, 640, RunnerOptions(threads=threads, kv_bytes=1 << 24))
+
+
+def whole(runner, ids):
+    """The logits of every position, from one chunk."""
+    return runner.forward([Chunk(0, ids, 0, list(range(blocks_for(len(ids)))), len(ids))]).copy()
+
+
+def among_others(runner, ids, seed):
+    """The same, in random chunks, in scattered blocks, beside other sequences."""
+    rng, rows, done = random.Random(seed), [], 0
+    blocks = rng.sample(range(40), 40)
+    while done < len(ids):
+        size = min(rng.choice([1, 1, 2, 3, 7, 17, 40]), len(ids) - done)
+        others = [
+            Chunk(i, tokens(rng.randint(1, 30), i), 0, blocks[2 * i : 2 * i + 2], 1) for i in range(rng.randint(0, 4))
+        ]
+        place = rng.randint(0, len(others))
+        others.insert(place, Chunk(99, ids[done : done + size], done, blocks[20:], size))
+        rows += list(runner.forward(others)[place : place + size].copy())
+        done += size
+    return np.array(rows)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_family_gets_its_runner_and_matches_the_stock_class(family, tmp_path):
+    choice = choose(tiny.save(tmp_path, family))
+    expected = "fused" if family in tiny.FUSED else "packed" if family in tiny.PACKED else "plain"
+    assert choice.runner.name == expected, choice.reason
+    stock = load_stock(tmp_path, torch.float32)
+    for length in (1, tiny.WINDOW - 1, tiny.WINDOW, tiny.WINDOW + 1, 70):
+        for decoded in (1, min(length, 12)):
+            reference = parity.stock_logits(stock, tokens(length), decoded, widen=False)
+            assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length), decoded), reference) < 2e-5
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[1:], ids=str)
+@pytest.mark.parametrize("family", tiny.FUSED)
+def test_narrow_weights_stay_within_their_tolerance(family, precision):
+    reference = parity.stock_logits(tiny.model(family).bfloat16(), tokens(70), 70)
+    assert parity.relative_error(whole(fused(family, precision), tokens(70)), reference) < parity.TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("family", tiny.FUSED)
+def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, precision):
+    ids = tokens(120)
+    alone, runner = whole(fused(family, precision, threads=1), ids), fused(family, precision, threads=3)
+    for seed in range(2):
+        assert np.array_equal(among_others(runner, ids, seed), alone)
+
+
+@pytest.mark.parametrize("family", [*tiny.PACKED, "gemma2", "gemma4", "opt-350m", "gpt2"])
+def test_packed_logits_agree_with_the_stock_class_in_any_batch(family):
+    stock = tiny.model(family)
+    stock.config._attn_implementation = "eager"
+    reference = parity.stock_logits(stock, tokens(60), 60, widen=False)
+    runner = PackedRunner(stock, 640, OPTIONS, "cpu")
+    assert parity.relative_error(among_others(runner, tokens(60), 0), reference) < 2e-5
+
+
+@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+def test_a_nan_left_in_a_block_never_reaches_its_next_user(precision):
+    stock = tiny.model("llama", tie_word_embeddings=False).to(
+        torch.float32 if precision == torch.float32 else torch.bfloat16
+    )
+    stock.model.embed_tokens.weight.data[7] = torch.nan
+    runner = FusedRunner(stock, precision, 640, OPTIONS)
+    clean = whole(runner, [8] * 5)
+    assert np.isnan(whole(runner, [7] * 40)).all()
+    assert np.array_equal(whole(runner, [8] * 5), clean)
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        Chunk(0, [tiny.VOCAB], 0, [0], 1),
+        Chunk(0, [-1], 0, [0], 1),
+        Chunk(0, [], 0, [0], 1),
+        Chunk(0, [1], 16, [0], 1),
+        Chunk(0, [1], 0, [10**6], 1),
+        Chunk(0, [1], 640, list(range(41)), 1),
+        Chunk(0, [1] * 257, 0, list(range(17)), 1),
+        Chunk(0, [1] * 200, 0, list(range(17)), 200),
+    ],
+)
+def test_nothing_out_of_range_reaches_the_kernels(chunk):
+    with pytest.raises(ValueError, match=r"outside|too many"):
+        fused("llama", torch.float32).forward([chunk])
+
+
+def test_a_runner_that_disagrees_is_replaced_and_the_reason_is_given(tiny_folder, monkeypatch):
+    forward = FusedRunner.forward
+    monkeypatch.setattr(FusedRunner, "forward", lambda self, chunks: forward(self, chunks) + 0.1)
+    choice = choose(tiny_folder)
+    assert choice.runner.name == "packed"
+    assert "not fused, as its logits differ" in choice.reason
+
+
+def test_the_verdict_is_kept_until_the_files_change(tmp_path, monkeypatch):
+    folder, options, checks = tiny.save(tmp_path / "m"), RunnerOptions(cache_dir=tmp_path / "cache"), []
+    stock_logits = parity.stock_logits
+    monkeypatch.setattr(
+        parity, "stock_logits", lambda *args, **kwargs: checks.append(1) or stock_logits(*args, **kwargs)
+    )
+    choose(folder, options), choose(folder, options)
+    assert len(checks) == 1
+    choose(tiny.save(folder, "qwen3"), options)
+    assert len(checks) == 2
+
+
+@pytest.mark.parametrize(
+    ("stored", "weights", "served"),
+    [
+        (torch.float32, "auto", torch.float32),
+        (torch.bfloat16, "auto", torch.bfloat16),
+        (torch.float16, "auto", torch.float32),
+        (torch.float32, "bfloat16", torch.bfloat16),
+        (torch.bfloat16, "int8", torch.int8),
+    ],
+)
+def test_precision(stored, weights, served, tmp_path):
+    choice = choose(tiny.save(tmp_path, dtype=stored), RunnerOptions(weights))
+    assert (choice.runner.name, choice.dtype) == ("fused", served)
+    assert weight_bytes(tmp_path, RunnerOptions(weights)) == choice.parameters * served.itemsize
+
+
+def test_float16_is_refused_on_a_cpu(tiny_folder):
+    with pytest.raises(ModelError, match="for GPUs"):
+        choose(tiny_folder, RunnerOptions("float16"))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_a_multimodal_gemma_loads_its_language_model_alone(family, tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(family, text_config=tiny.config(family).to_dict(), vision_config=vision)
+    full = tiny.scramble(AutoModelForImageTextToText.from_config(config))
+    full.save_pretrained(tmp_path)
+    choice = choose(tmp_path)
+    assert choice.runner.name == "fused"
+    assert choice.parameters == tiny.model(family).num_parameters() < full.num_parameters()
+    reference = parity.stock_logits(full, tokens(20), widen=False)
+    assert parity.relative_error(parity.runner_logits(choice.runner, tokens(20)), reference) < 2e-5
+
+
+def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
+    stock = load_stock(tiny.save(tmp_path, "gemma4"), torch.float32)
+    address = stock.model.embed_tokens_per_layer.weight.data_ptr()
+    runner = FusedRunner(stock, torch.float32, 640, OPTIONS)
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
+    assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
+    assert runner._prologue.args[0].data_ptr() == address

@@ -1,0 +1,66 @@
+"""Helpers that run the engine without a server."""
+
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from engine.jobs import Ended
+from engine.model import Model
+from engine.requests import Delta, Request
+from engine.specs import ModelSpec
+from runners.base import RunnerOptions
+
+ROOT = Path(__file__).parents[1]
+CHECKPOINTS = ROOT / "tests" / "checkpoints"
+DEMO = ROOT / "demo" / "best_model.jld2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def hub_folder(repo):
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+
+
+def load(folder, weights="auto", kv_bytes=1 << 28, **spec):
+    return Model(folder, ModelSpec("test", str(folder), **spec), RunnerOptions(weights, 2, kv_bytes))
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def ask(text, **options):
+    return Request([user(text)], options=options)
+
+
+def drain(model):
+    """Steps until all jobs have ended. Returns each job's events."""
+    events = {}
+    while True:
+        for job, event in model.batcher.take_events():
+            events.setdefault(job, []).append(event)
+        if not model.batcher.busy:
+            return events
+        model.batcher.step()
+
+
+def run(model, *requests):
+    """All at once. Returns the events of each."""
+    jobs = [model.prepare(request) for request in requests]
+    for job in jobs:
+        model.batcher.add(job)
+    events = drain(model)
+    return [events[job] for job in jobs]
+
+
+def text_of(events, choice=0):
+    assert events[-1] == Ended()
+    return "".join(event.text for event in events if isinstance(event, Delta) and event.choice == choice)
+
+
+def answer(model, request):
+    return text_of(run(model, request)[0])
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))

@@ -1,0 +1,117 @@
+"""Tiny random models of every family, saved as real folders."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL = ["<pad>", "<eos>", "<bos>", "<start>", "<end>"]
+PAD, EOS, BOS, START, END = range(5)
+VOCAB = 256 + len(SPECIAL)
+WINDOW = 8
+TEMPLATE = (
+    "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
+)
+
+# No size is a multiple of a vector or a panel.
+_SIZES = {"hidden_size": 36, "num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 640}
+_MODERN = _SIZES | {"intermediate_size": 50, "num_key_value_heads": 2}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+_GEMMA4 = _MODERN | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "head_dim": 8,
+    "global_head_dim": 40,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 6,
+    "vocab_size_per_layer_input": VOCAB,
+    "final_logit_softcapping": 3.0,
+}
+_LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 48, "hidden_size": 48}
+
+FUSED = {
+    "llama": ("llama", _MODERN | {"tie_word_embeddings": True}),
+    "llama-biased": ("llama", _MODERN | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama3": ("llama", _MODERN | {"rope_parameters": _LLAMA3_ROPE | {"low_freq_factor": 1, "high_freq_factor": 4}}),
+    "mistral": ("mistral", _MODERN | {"sliding_window": WINDOW, "head_dim": 70}),
+    "qwen2": ("qwen2", _MODERN | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
+    "qwen3": ("qwen3", _MODERN | _MIXED | {"use_sliding_window": True, "head_dim": 10}),
+    "gpt2": ("gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-odd": ("gpt2", _SIZES | {"hidden_size": 15, "num_attention_heads": 3, "n_inner": 7}),
+    "gemma": ("gemma", _MODERN | {"head_dim": 12}),
+    "gemma2": ("gemma2", _MODERN | _MIXED | {"head_dim": 12, "attn_logit_softcapping": 0.3}),
+    "gemma3": ("gemma3_text", _MODERN | _MIXED | {"head_dim": 12, "query_pre_attn_scalar": 20}),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4-k-eq-v": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "opt": ("opt", _SIZES | {"ffn_dim": 50, "word_embed_proj_dim": 36}),
+    "opt-350m": ("opt", _SIZES | {"ffn_dim": 50, "word_embed_proj_dim": 20, "do_layer_norm_before": False}),
+}
+PACKED = {
+    "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 50, "hidden_size": 48}),
+    "phi3": ("phi3", _MODERN | {"sliding_window": WINDOW}),
+    "smollm3": ("smollm3", _MODERN),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _MODERN
+        | _MIXED
+        | _EXPERTS
+        | {"use_sliding_window": True, "num_experts": 4}
+        | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    ),
+    "gpt_oss": ("gpt_oss", _MODERN | _MIXED | _EXPERTS | {"head_dim": 8, "num_local_experts": 4}),
+}
+PLAIN = {
+    "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}),
+    "mamba": ("mamba", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
+    "bloom": ("bloom", {"hidden_size": 36, "n_layer": 2, "n_head": 6}),
+    "llama-dynamic": (
+        "llama",
+        _MODERN | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+    ),
+}
+FAMILIES = FUSED | PACKED | PLAIN
+
+
+def tokenizer(template=TEMPLATE, adds_bos=False, extra=()):
+    """One token for each byte."""
+    vocabulary = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens([*SPECIAL, *extra])
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    names = {"pad_token": "<pad>", "eos_token": "<eos>", "bos_token": "<bos>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **names)
+
+
+def config(family, **changes):
+    model_type, sizes = FAMILIES[family]
+    ids = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": [EOS, END]}
+    return AutoConfig.for_model(model_type, **(ids | sizes | changes))
+
+
+def scramble(model):
+    """No norm, bias or scalar keeps its neutral value, which would hide a mistake."""
+    generator = torch.Generator().manual_seed(0)
+    scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *scalars):
+            noise = torch.randn(tensor.shape, generator=generator)
+            tensor.copy_(tensor + 0.2 * noise if tensor.dim() == 1 else noise * tensor.shape[-1] ** -0.5)
+        for name, norm in model.named_modules():
+            if name.endswith("k_norm") and "Gemma4" in type(norm).__name__ and norm.with_scale:
+                norm.weight *= len(norm.weight) ** -0.5  # Gemma 4 doesn't scale its scores, so this weight must
+    return model.eval()
+
+
+def model(family="llama", **changes):
+    return scramble(AutoModelForCausalLM.from_config(config(family, **changes)))
+
+
+def save(folder, family="llama", *, words=None, dtype=torch.float32, **changes):
+    model(family, **changes).to(dtype).save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return folder
