@@ -10,14 +10,18 @@ from api import catalog, lifecycle, methods
 from api.app import app
 from api.layers import add_layers
 from api.metrics import Metrics
+from image import BuildArguments
+from kobento.replies import Completion, ModelCard
 
 settings = lifecycle.settings_or_exit()
+build = bentoml.use_arguments(BuildArguments)
 
 NEVER = 7 * 24 * 60 * 60  # the engine has its own deadlines
 
 
 @bentoml.service(
-    resources={"gpu": settings.gpus} if settings.gpus else {},
+    resources={"gpu": settings.gpus} if settings.gpus and build.for_cuda else {},
+    image=build.image(),
     traffic={"timeout": NEVER},
     logging={"access": {"enabled": False}},
 )
@@ -26,7 +30,8 @@ class Kobento:
     """Serves small language models."""
 
     @bentoml.on_deployment
-    def prepare() -> None:  # type: ignore[misc]  # BentoML makes it static
+    @staticmethod
+    def prepare() -> None:
         lifecycle.listen_for_failure()
 
     def __init__(self) -> None:
@@ -57,12 +62,12 @@ class Kobento:
             yield text
 
     @bentoml.api(input_spec=methods.CompleteInput)
-    async def complete(self, **given: Any) -> methods.Completion:
+    async def complete(self, **given: Any) -> Completion:
         """The whole answer to a prompt or a conversation, with why it ended and its token counts."""
         return await methods.complete(self.engine, methods.CompleteInput(**given))
 
     @bentoml.api
-    async def list_models(self) -> list[catalog.ModelCard]:
+    async def list_models(self) -> list[ModelCard]:
         """The served models. The first is the default."""
         return catalog.cards(self.engine)
 

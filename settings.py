@@ -55,8 +55,8 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KOBENTO_", env_ignore_empty=True, protected_namespaces=())
 
     sources: list[str] = []
-    model_id: str | None = Field(None, validation_alias="MODEL_ID")
-    hf_repo: str | None = Field(None, validation_alias="HF_REPO")
+    model_id: str | None = Field(default=None, validation_alias="MODEL_ID")
+    hf_repo: str | None = Field(default=None, validation_alias="HF_REPO")
     config: Path | None = None
     cpu_threads: Annotated[Positive, Field(le=256)] = Field(
         default_factory=usable_cores, validation_alias="CPU_THREADS"

@@ -44,7 +44,9 @@ class _Outermost:
             return
         path, start, status = scope["path"], time.perf_counter(), "-"
         generations: list[Generation] = []
-        scope |= {_REAL_PATH: path, "path": path if path in self._known_paths else "/other", GENERATIONS: generations}
+        scope.update(
+            {_REAL_PATH: path, "path": path if path in self._known_paths else "/other", GENERATIONS: generations}
+        )
 
         async def watch(message: Message) -> None:
             nonlocal status

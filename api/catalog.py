@@ -3,31 +3,20 @@
 import time
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from engine.engine import Engine
 from engine.residency import Slot
+from kobento.replies import ModelCard
 
 router = APIRouter()
 
 _STARTED = int(time.time())
 
 
-class ModelCard(BaseModel):
-    id: str
-    object: str = "model"
-    created: int = _STARTED
-    owned_by: str = "kobento"
-    aliases: list[str]
-    loaded: bool = Field(description="The fields below are null until the model has been loaded once.")
-    runner: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    max_model_len: int | None = None
-
-
 def card_of(slot: Slot) -> ModelCard:
-    return ModelCard(id=slot.spec.name, aliases=list(slot.spec.aliases), loaded=slot.model is not None, **slot.facts)
+    name, aliases = slot.spec.name, list(slot.spec.aliases)
+    return ModelCard(id=name, created=_STARTED, aliases=aliases, loaded=slot.model is not None, **slot.facts)
 
 
 def cards(engine: Engine) -> list[ModelCard]:

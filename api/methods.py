@@ -1,7 +1,7 @@
 """The inputs and bodies of the service's API methods."""
 
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -10,7 +10,8 @@ from api.exchange import current_exchange, submit
 from api.fields import ChatMessage, Messages, SamplingFields, one_constraint, optional, user_turn
 from engine.engine import Engine
 from engine.errors import InvalidRequest, RequestError
-from engine.requests import Constraint, FinishReason, Message, Options, Request
+from engine.requests import Constraint, Message, Options, Request
+from kobento.replies import Completion, TokenCounts
 
 GENERATE_DEFAULTS = {"max_tokens": 128, "temperature": 0.7, "top_p": 0.9}
 MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a piece must fit in one
@@ -64,20 +65,6 @@ class CompleteInput(_Options, _Either):
         return self.request_for(messages if self.prompt is None else user_turn(self.prompt))
 
 
-class TokenCounts(BaseModel):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    cached_tokens: int = Field(description="Of the prompt's tokens, those that were not computed again.")
-
-
-class Completion(BaseModel):
-    text: str
-    finish_reason: FinishReason
-    usage: TokenCounts
-    model: str
-
-
 async def stream(engine: Engine, given: GenerateInput | ChatInput, context: Any) -> AsyncGenerator[str, None]:
     """BentoML sends `context`'s status and headers with the first piece, so until then an error can be the answer."""
     context.response.headers.update({"content-type": "text/plain; charset=utf-8", "x-accel-buffering": "no"})
@@ -104,7 +91,6 @@ async def complete(engine: Engine, given: CompleteInput) -> Any:
         (answer,) = await generation.answers()
     except RequestError as error:
         return error_response("/complete", error)
+    reason: Literal["stop", "length"] = "length" if answer.finish_reason == "length" else "stop"
     usage = TokenCounts(**vars(generation.usage), total_tokens=generation.usage.total_tokens)
-    return Completion(
-        text=answer.text, finish_reason=answer.finish_reason or "stop", usage=usage, model=generation.model
-    )
+    return Completion(text=answer.text, finish_reason=reason, usage=usage, model=generation.model)

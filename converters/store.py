@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import bentoml
 from bentoml._internal.configuration.containers import BentoMLContainer
@@ -30,6 +31,10 @@ def _root() -> Path:
     return Path(BentoMLContainer.model_store.get()._path)
 
 
+def metadata_of(entry: bentoml.Model) -> dict[str, Any]:
+    return dict(entry.info.metadata)
+
+
 def get(tag: str) -> bentoml.Model:
     """The entry NAME[:VERSION], if it is whole."""
     try:
@@ -38,7 +43,7 @@ def get(tag: str) -> bentoml.Model:
         raise ModelError(f"{tag} is not in the model store. `kobento models` lists what is.") from error
     except Exception as error:  # its model.yaml is missing or cut off
         raise ModelError(f"{tag} is damaged in the model store. Import it again to mend it.") from error
-    metadata = entry.info.metadata
+    metadata = metadata_of(entry)
     if metadata.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise ModelError(f"{entry.tag} has the format {metadata['format_version']}, from a newer Kobento. Upgrade.")
     sizes = _file_sizes(Path(entry.path))
@@ -64,7 +69,7 @@ def find(name: str, digest: str) -> bentoml.Model | None:
 
 
 def report_of(entry: bentoml.Model) -> Report:
-    return Report(list(entry.info.metadata.get("notes", [])), list(entry.info.metadata.get("warnings", [])))
+    return Report(list(metadata_of(entry).get("notes", [])), list(metadata_of(entry).get("warnings", [])))
 
 
 def save(name: str, conversion: Conversion, digest: str) -> tuple[bentoml.Model, bool]:

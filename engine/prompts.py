@@ -59,7 +59,7 @@ class ChatPrompter:
 
         answer_start = self._text(QUESTION).removeprefix(self._text(QUESTION, add_generation_prompt=False))
         self.response_template = response_template(tokenizer, self.template, answer_start) if self.template else None
-        probe = {
+        probe: dict[str, Any] = {
             "name": "probe_function",
             "description": "A probe.",
             "parameters": {"type": "object", "properties": {}},

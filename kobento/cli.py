@@ -19,8 +19,8 @@ Sources = Annotated[
 ]
 
 
-def _option(panel: str, description: str, **settings: float) -> object:
-    return typer.Option(help=description, rich_help_panel=panel, **settings)  # type: ignore[call-overload]
+def _option(panel: str, description: str, min: int | None = None) -> object:
+    return typer.Option(help=description, rich_help_panel=panel, min=min)
 
 
 _JLD2, _HF = "JLD2 checkpoints", "Hugging Face models"
@@ -113,9 +113,39 @@ def models() -> None:
     list_models()
 
 
+@app.command()
+def build(
+    sources: Sources = None,
+    name: Annotated[str, typer.Option(help="The Bento's name.")] = "kobento",
+    torch: Annotated[str, typer.Option(help="Where its image takes torch from: a .whl file or an index's URL.")] = "",
+    flavour: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="By default cpu if --torch is given.")] = None,
+    base_image: Annotated[str, typer.Option(help="In place of BentoML's. It must be Debian-based, with Python.")] = "",
+) -> None:
+    """Import the models, and build a Bento that carries exactly those versions."""
+    from kobento import building
+
+    building.build(sources or [], name, torch, flavour, base_image)
+
+
+@app.command()
+def chat(
+    url: Annotated[str, typer.Option(help="A key is read from KOBENTO_API_KEY.")] = "http://127.0.0.1:3000",
+    model: Annotated[str | None, typer.Option(help="By default, the server's first.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="In one answer.")] = None,
+) -> None:
+    """Talk to a running server."""
+    from kobento.terminal import converse
+
+    converse(url, system, {"model": model, "temperature": temperature, "max_tokens": max_tokens})
+
+
 def main() -> None:
     for switch, value in (("BENTOML_DO_NOT_TRACK", "true"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
         os.environ.setdefault(switch, value)
+    if Path("models.yaml").exists() and not os.environ.get("KOBENTO_CONFIG"):
+        os.environ["KOBENTO_CONFIG"] = "models.yaml"
     bundle.put_on_path()
     try:
         app()

@@ -40,7 +40,7 @@ def list_models() -> None:
         if entry is None:
             rows.append((tag, "damaged", "", "", "import it again to mend it"))
         else:
-            metadata, imported = entry.info.metadata, f"{entry.creation_time.astimezone():%Y-%m-%d %H:%M}"
+            metadata, imported = store.metadata_of(entry), f"{entry.creation_time.astimezone():%Y-%m-%d %H:%M}"
             size = f"{sum(metadata['files'].values()) / 2**20:,.1f} MB"
             rows.append((tag, metadata["kind"], size, imported, metadata["source"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -37,8 +37,8 @@ def model_environment(sources: list[str]) -> dict[str, str]:
     environment = {name: anchor(source, here) for name, source in named.items() if source}
     if sources := sources or settings.sources:
         environment["KOBENTO_SOURCES"] = json.dumps([anchor(source, here) for source in sources])
-    if settings.config or (here / "models.yaml").exists():
-        environment["KOBENTO_CONFIG"] = str((settings.config or here / "models.yaml").expanduser().absolute())
+    if settings.config:
+        environment["KOBENTO_CONFIG"] = str(settings.config.expanduser().absolute())
     folders = ("BENTOML_HOME", "HF_HOME", "XDG_CACHE_HOME")
     return environment | {
         name: str(Path(os.environ[name]).expanduser().absolute()) for name in folders if os.environ.get(name)

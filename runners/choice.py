@@ -47,7 +47,8 @@ def choose_runner(folder: Path, config: Any, context: int, options: RunnerOption
     device = default_device()
     dtype = choose_dtype(config, options.weights, device)
     stock = load_stock(folder, dtype, options.trust_remote_code)
-    parameters, reasons = stock.num_parameters(), []
+    parameters = stock.num_parameters()
+    reasons: list[str] = []
 
     def chosen(runner: Runner, dtype: torch.dtype) -> Choice:
         runner = JuliaGPTRunner(runner, folder) if is_juliagpt(config) else runner

@@ -31,7 +31,7 @@ class _Float32Arithmetic(TorchFunctionMode):
         if function is functional.embedding:
             return function(*args, **kwargs).float()
         if function is functional.linear:
-            inputs, weight, bias = (*args, None)[:3]
+            inputs, weight, bias = args[0], args[1], args[2] if args[2:] else kwargs.get("bias")
             outputs = torch.cat([function(inputs, slab.float()) for slab in weight.split(WIDENED_ROWS)], dim=-1)
             return outputs if bias is None else outputs + bias
         if function in (torch.addmm, functional.layer_norm):

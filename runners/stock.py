@@ -109,6 +109,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
         config, options["key_mapping"] = text, _TEXT_NAMES
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
+    options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with LOADING:

@@ -30,3 +30,8 @@ def tiny_model(tiny_folder):
 @pytest.fixture(scope="session")
 def smollm2():
     return support.load(support.hub_folder(support.SMOLLM2))
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"

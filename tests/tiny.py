@@ -108,6 +108,7 @@ def scramble(model):
 
 
 def model(family="llama", **changes):
+    torch.manual_seed(0)
     return scramble(AutoModelForCausalLM.from_config(config(family, **changes)))
 
 

@@ -57,7 +57,7 @@ class ResponseFormat(Body):
 class StructuredOutputs(Body):
     model_config = ConfigDict(extra="forbid")  # a kind of constraint that is ignored would not be enforced
 
-    json_schema: Json | None = Field(None, alias="json")
+    json_schema: Json | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: list[str] | None = None
 

@@ -10,6 +10,8 @@ from runners.native.jit import entry_point, kernel
 from runners.native.memory import Floats, Ints, floats_at, ints_at
 from runners.native.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store, where_less
 
+Float32 = float | np.float32
+
 NOT_FINITE = -1
 PADDING = LANES
 
@@ -71,7 +73,7 @@ def _first_at(values: Floats, wanted: float) -> int:
 
 
 @kernel
-def _measure(weights: Floats, count: int, threshold: float) -> tuple[float, float]:
+def _measure(weights: Floats, count: int, threshold: Float32) -> tuple[float, float]:
     """How many weights are at or above the threshold, and their sum."""
     number, mass = splat(0), splat(0)
     for i in range(0, count, LANES):
@@ -82,7 +84,7 @@ def _measure(weights: Floats, count: int, threshold: float) -> tuple[float, floa
 
 
 @kernel
-def _keep_from(weights: Floats, ids: Ints, count: int, threshold: float) -> int:
+def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> int:
     kept = 0
     for start in range(0, count, LANES):
         if lane_max(load(weights, start)) >= threshold:

@@ -1,6 +1,9 @@
 """How kernels are compiled, for which CPU, and where the machine code is kept."""
 
+import contextlib
+import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -8,11 +11,14 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, InTreeCacheLocator
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
 from runners.base import CACHE_HOME
+
+logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,8 +29,11 @@ CPU_FEATURES = frozenset(_features.split(","))
 
 def _fingerprint() -> str:
     """numba checks only an entry point's own file for edits, so the cache is keyed by every file that it may call."""
-    digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    digest, runners = (
+        hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode()),
+        Path(__file__).parents[1],
+    )
+    for source in sorted([*runners.glob("native/*.py"), *runners.glob("fused/*.py"), *runners.glob("ba*.py")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -45,14 +54,54 @@ def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
     """A function that Python calls. It is cached on disk together with the kernels that it uses."""
 
     def compile_lazily(function: Function) -> Function:
-        config: Any = numba.config
-        usual, config.CACHE_DIR = config.CACHE_DIR, str(CACHE_HOME / "kernels" / FINGERPRINT)
-        try:
-            return cast(Function, numba.njit(cache=True, nogil=release_gil, error_model="numpy")(function))
-        finally:
-            config.CACHE_DIR = usual
+        dispatcher = numba.njit(nogil=release_gil, error_model="numpy")(function)
+        dispatcher._cache = _DiskCache(function)
+        return cast(Function, dispatcher)
 
     return compile_lazily
+
+
+class _Locator(InTreeCacheLocator):
+    """The fingerprint stands for the source, so neither where Kobento is installed nor when makes a difference."""
+
+    def get_cache_path(self) -> str:
+        return str(CACHE_HOME / "kernels" / FINGERPRINT)
+
+    def get_source_stamp(self) -> str:
+        return FINGERPRINT
+
+    @classmethod
+    def from_function(cls, function: Any, file: str) -> "_Locator":
+        return cls(function, file)
+
+
+class _DiskCache(FunctionCache):
+    """A damaged, read-only or full cache costs only a compilation."""
+
+    class _impl_class(CompileResultCacheImpl):
+        _locator_classes = (_Locator,)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            compiled = super().load_overload(signature, context)
+        except Exception:
+            compiled = None
+            with contextlib.suppress(OSError):
+                self.flush()
+        if compiled is None:
+            _announce_compiling()
+        return compiled
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception as error:
+            logger.warning("The compiled kernels can't be kept for the next start: %s", error)
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    logger.info("Compiling the kernels for this CPU. It takes under a minute, and happens once.")
 
 
 def primitive(result: Any, *parameters: Any, spelled: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

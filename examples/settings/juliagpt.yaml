@@ -1,0 +1,3 @@
+models:
+  - name: juliagpt-philosophy
+    source: LisaMegaWatts/JuliaGPT

@@ -1,0 +1,202 @@
+"""Typed wrappers over BentoML's generated clients."""
+
+import json
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+import bentoml
+import httpx
+from bentoml.exceptions import BentoMLException
+from pydantic import BaseModel
+
+from kobento.replies import Completion, ModelCard
+
+Messages = Sequence[Mapping[str, Any]]
+Shape = TypeVar("Shape", bound=BaseModel)
+
+DEFAULT_URL = "http://127.0.0.1:3000"
+
+
+class Options(TypedDict, total=False):
+    """docs/clients.md describes each."""
+
+    model: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | list[str] | None
+    ignore_eos: bool | None
+    json_schema: dict[str, Any] | None
+    regex: str | None
+    choices: list[str] | None
+
+
+class KobentoError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class BadRequestError(KobentoError):
+    """The message names the field."""
+
+
+class AuthenticationError(KobentoError):
+    """The API key is missing or wrong."""
+
+
+class ModelNotFoundError(KobentoError):
+    """The server has no model of that name."""
+
+
+class OverloadedError(KobentoError):
+    """The queue is full. Try again."""
+
+
+class UnreachableError(KobentoError):
+    """Nothing answers at the URL."""
+
+
+class IncompleteAnswerError(KobentoError):
+    """The stream broke off, or the token limit cut a structured answer short."""
+
+
+_BY_STATUS = {
+    400: BadRequestError,
+    401: AuthenticationError,
+    404: ModelNotFoundError,
+    413: BadRequestError,
+    429: OverloadedError,
+}
+
+
+def _message(body: str) -> str:
+    try:
+        content = json.loads(body[body.index("{") :])
+        problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in content.get("detail", [])]
+        return "; ".join(problems) or (
+            content["error"] if isinstance(content["error"], str) else content["error"]["message"]
+        )
+    except (ValueError, KeyError, TypeError):  # a proxy's page, say
+        return body[:300]
+
+
+class _Base:
+    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, timeout: float = 600) -> None:
+        """The key defaults to KOBENTO_API_KEY. Nothing is sent until the first call."""
+        self.url = url
+        self._settings: dict[str, Any] = {"timeout": timeout, "server_ready_timeout": 0}
+        self._settings["token"] = api_key or os.environ.get("KOBENTO_API_KEY") or ""
+
+    @contextmanager
+    def _clear_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BentoMLException as error:
+            status = int(error.error_code)
+            raise _BY_STATUS.get(status, KobentoError)(_message(error.message), status) from error
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol) as error:
+            raise UnreachableError(f"No Kobento answers at {self.url} ({error}). Is it running?") from error
+        except httpx.TransportError as error:
+            raise IncompleteAnswerError(f"The answer broke off ({error}). The server's log says why.") from error
+
+
+def _given(prompt: str | Messages) -> dict[str, Any]:
+    return {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
+
+
+def _with_schema(shape: type[BaseModel], options: Options) -> Options:
+    return {**options, "json_schema": shape.model_json_schema()}
+
+
+def _parsed(shape: type[Shape], completion: Completion) -> Shape:
+    if completion.finish_reason == "length":
+        raise IncompleteAnswerError(f"The answer was cut off after {completion.usage.completion_tokens} tokens.")
+    return shape.model_validate_json(completion.text)
+
+
+class Client(_Base):
+    @cached_property
+    def _generated(self) -> Any:
+        return bentoml.SyncHTTPClient(self.url, **self._settings)
+
+    def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
+        """Streams the answer to one user turn."""
+        with self._clear_errors():
+            yield from self._generated.generate(prompt, **options)
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Iterator[str]:
+        """Streams the next turn of a conversation."""
+        with self._clear_errors():
+            yield from self._generated.chat(list(messages), **options)
+
+    def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
+        """The whole answer to one user turn or a conversation."""
+        with self._clear_errors():
+            return Completion.model_validate(self._generated.complete(**_given(prompt), **options))
+
+    def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
+        """An answer that is an instance of a pydantic class."""
+        return _parsed(shape, self.complete(prompt, **_with_schema(shape, options)))
+
+    def list_models(self) -> list[ModelCard]:
+        with self._clear_errors():
+            return [ModelCard.model_validate(card) for card in self._generated.list_models()]
+
+    def close(self) -> None:
+        if generated := self.__dict__.pop("_generated", None):
+            generated.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Base):
+    """Client's methods, to await."""
+
+    @cached_property
+    def _generated(self) -> Any:
+        return bentoml.AsyncHTTPClient(self.url, **self._settings)
+
+    async def generate(self, prompt: str, **options: Unpack[Options]) -> AsyncIterator[str]:
+        with self._clear_errors():
+            async for text in self._generated.generate(prompt, **options):
+                yield text
+
+    async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
+        with self._clear_errors():
+            async for text in self._generated.chat(list(messages), **options):
+                yield text
+
+    async def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
+        with self._clear_errors():
+            return Completion.model_validate(await self._generated.complete(**_given(prompt), **options))
+
+    async def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
+        return _parsed(shape, await self.complete(prompt, **_with_schema(shape, options)))
+
+    async def list_models(self) -> list[ModelCard]:
+        with self._clear_errors():
+            return [ModelCard.model_validate(card) for card in await self._generated.list_models()]
+
+    async def close(self) -> None:
+        if generated := self.__dict__.pop("_generated", None):
+            await generated.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,155 @@
+"""Several models in one engine: loading, unloading, the queue and the deadlines."""
+
+import asyncio
+import gc
+import threading
+import weakref
+from pathlib import Path
+
+import pytest
+
+from engine.engine import Engine, Policy
+from engine.errors import DeadlineExceeded, GenerationFailed, ModelUnavailable, Overloaded, UnknownModel
+from engine.generation import Deadlines
+from engine.loading import FolderLoader
+from engine.requests import Request
+from engine.specs import ModelSpec
+from runners.base import ModelError, RunnerOptions
+from runners.stock import weight_bytes
+from tests.support import user
+
+OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
+
+
+def engine_of(folder, fetch=lambda spec: Path(spec.source), **policy):
+    specs = [ModelSpec("a", str(folder)), ModelSpec("b", str(folder), aliases=("bee",), routes=("/generate",))]
+    return Engine(specs, FolderLoader(fetch, OPTIONS), Policy(**policy))
+
+
+def request(model=None, tokens=4):
+    return Request([user("hi")], model, {"max_tokens": tokens, "ignore_eos": True})
+
+
+async def finish(engine, model=None):
+    generation = await engine.submit(request(model))
+    assert (await generation.answers())[0].finish_reason == "length"
+    await asyncio.sleep(0)
+    return generation
+
+
+def loaded(engine):
+    return [slot.spec.name for slot in engine.slots if slot.model]
+
+
+def gate(engine, slot=0):
+    """Each of the model's steps needs a release of the returned semaphore."""
+    runner, permits = engine.slots[slot].model.batcher.runner, threading.Semaphore(0)
+    forward = runner.forward
+    runner.forward = lambda chunks: permits.acquire() and forward(chunks)
+    return permits
+
+
+def test_a_request_finds_its_model(tiny_folder):
+    engine = engine_of(tiny_folder)
+    asked = [(None, None), ("default", "/v1/chat"), ("bee", None), (None, "/generate"), ("a", "/generate")]
+    assert [engine.find(*pair).spec.name for pair in asked] == ["a", "a", "b", "b", "a"]
+    with pytest.raises(UnknownModel, match="This server has: a, b"):
+        engine.find("c")
+    del engine.slots[1]
+    assert engine.find("anything").spec.name == "a"
+
+
+async def test_a_load_that_fails_or_hangs_touches_only_its_own_requests(tiny_folder):
+    go_on, attempts = threading.Event(), []
+
+    def fetch(spec):
+        if spec.name == "b" and attempts.append(1) is None and len(attempts) == 1:
+            go_on.wait()
+            raise ModelError("The download broke off at /secret/path.")
+        return tiny_folder
+
+    engine = engine_of(tiny_folder, fetch)
+    waiting = [asyncio.create_task(finish(engine, "b")) for _ in range(3)]
+    await finish(engine, "a")
+    go_on.set()
+    for error in await asyncio.gather(*waiting, return_exceptions=True):
+        assert isinstance(error, ModelUnavailable)
+        assert "secret" not in str(error)
+    await finish(engine, "b")
+    assert len(attempts) == 2
+
+
+async def test_an_idle_model_is_unloaded_freed_and_loaded_again(tiny_folder):
+    engine = engine_of(tiny_folder, idle_seconds=0.05)
+    await finish(engine)
+    runner = weakref.ref(engine.slots[0].model.batcher.runner)
+    async with asyncio.timeout(10):
+        while loaded(engine):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    gc.collect()
+    assert runner() is None
+    await finish(engine)
+    assert engine.slots[0].model
+
+
+async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder):
+    engine = engine_of(tiny_folder, memory_bytes=weight_bytes(tiny_folder, OPTIONS) * 3 // 2, idle_seconds=0.01)
+    async with engine.using(engine.slots[0]):
+        permits, running = gate(engine), await engine.submit(request("a"))
+    second = asyncio.create_task(finish(engine, "b"))
+    await asyncio.sleep(0.5)
+    assert loaded(engine) == ["a"]
+    assert not second.done()
+    permits.release(10)
+    assert (await running.answers())[0].finish_reason == "length"
+    await second
+    assert "a" not in loaded(engine)
+
+
+async def test_a_model_that_cannot_fit_is_refused_with_both_sizes(tiny_folder):
+    engine = engine_of(tiny_folder, memory_bytes=2**20)
+    engine._residency._loader.locate = lambda spec: (tiny_folder, 5 * 2**20)
+    with pytest.raises(ModelUnavailable, match="need 5 MB of a memory budget of 1 MB"):
+        await finish(engine)
+
+
+async def test_the_queue_is_bounded_and_cancelling_frees_a_place(tiny_folder):
+    engine = engine_of(tiny_folder)
+    await engine.start()
+    permits = gate(engine)
+    held = [await engine.submit(request(tokens=500)) for _ in range(Policy.max_requests)]
+    with pytest.raises(Overloaded):
+        await engine.submit(request())
+    for generation in held:
+        generation.cancel()
+    permits.release(100)
+    assert all(end.cancelled for end in await asyncio.gather(*(generation.ended for generation in held)))
+    await finish(engine)
+    pool = engine.slots[0].model.batcher.scheduler.pool
+    assert (pool.available, engine.generations, len(held) >= 256) == (pool.count, set(), True)
+
+
+@pytest.mark.parametrize(
+    ("deadlines", "words"), [(Deadlines(waiting=0.5), "waited"), (Deadlines(generating=0.2), "took")]
+)
+async def test_waiting_and_generating_each_have_a_deadline(deadlines, words, tiny_folder):
+    engine = engine_of(tiny_folder, deadlines=deadlines)
+    await engine.start()
+    permits, generation = gate(engine), await engine.submit(request(tokens=500))
+    permits.release(2) if words == "took" else None
+    await asyncio.sleep(0.8)
+    permits.release(1000)
+    with pytest.raises(DeadlineExceeded, match=words):
+        await generation.answers()
+    await finish(engine)
+
+
+async def test_a_fault_in_the_engine_itself_ends_its_requests_and_fails_readiness(tiny_folder):
+    engine = engine_of(tiny_folder)
+    assert not engine.ready
+    await engine.start()
+    assert engine.ready
+    engine.slots[0].model.batcher.scheduler.plan = None
+    with pytest.raises(GenerationFailed):
+        await finish(engine)
+    assert not engine.ready

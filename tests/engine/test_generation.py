@@ -1,0 +1,190 @@
+"""Whole answers, from real and tiny models."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine.errors import ContextExceeded, GenerationFailed
+from engine.jobs import Ended
+from engine.requests import Request
+from tests import tiny
+from tests.support import SMOLLM2, answer, ask, drain, edit_json, hub_folder, load, run, text_of, user
+
+STORY = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
+
+
+def generated(model, request):
+    job = model.prepare(request)
+    choice = job.unfinished[0]
+    model.batcher.add(job)
+    assert drain(model)[job][-1] == Ended()
+    return choice.generated
+
+
+@pytest.mark.parametrize("repo", [SMOLLM2, "distilbert/distilgpt2"])
+def test_float32_greedy_text_equals_generate(repo):
+    model = load(hub_folder(repo), "float32")
+    stock = AutoModelForCausalLM.from_pretrained(hub_folder(repo), dtype=torch.float32)
+    assert model.choice.runner.name == "fused"
+    for text in ("What is a bento?", "List three rivers, and say where each one is."):
+        ids = model.prompter.encode(ask(text))
+        wanted = stock.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
+        got = answer(model, Request(prompts=[ids], options={"temperature": 0, "max_tokens": 32}))
+        assert got == model.tokenizer.decode(wanted, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("family", tiny.PLAIN)
+def test_the_plain_runner_interleaves_and_equals_generate(family, tmp_path):
+    model, stock = load(tiny.save(tmp_path, family)), tiny.model(family)
+    prompts = [list(range(10, 10 + length)) for length in (3, 40)] + [[7] * 300]
+    options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
+    job = model.prepare(Request(prompts=prompts, options=options))
+    choices = list(job.unfinished)
+    model.batcher.add(job)
+    drain(model)
+    for prompt, choice in zip(prompts, choices, strict=True):
+        wanted = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6, eos_token_id=None)
+        assert choice.generated == wanted[0, len(prompt) :].tolist()
+
+
+def test_a_seed_gives_the_same_text_alone_in_a_crowd_and_from_the_cache(smollm2):
+    request = ask("Invent a town, and tell me about its harbour and its people.", seed=7, **STORY)
+    alone = answer(smollm2, request)
+    others = [ask(f"Count to {number}. " * number, **STORY) for number in range(1, 8)]
+    assert text_of(run(smollm2, *others[:4], request, *others[4:])[4]) == alone
+    assert answer(smollm2, ask(request.messages[0]["content"], seed=8, **STORY)) != alone
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral", "phi3"])
+def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path):
+    model, stock = load(tiny.save(tmp_path, family)), tiny.model(family)
+    long = list(range(20, 60))
+    for prompt, cached in ((long, 0), (long, 32), (long[:20] + [9] * 20, 16), (long[:7], 0), (long[:9], 0)):
+        job = model.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
+        model.batcher.add(job)
+        top = [logprob for _, logprob in drain(model)[job][0].logprobs[0].top]
+        assert job.usage.cached_tokens == cached
+        assert top == pytest.approx(
+            stock(torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(5)[0].tolist(), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "lfm2"])
+def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path):
+    model, prompt = load(tiny.save(tmp_path, family)), [5 + 7 * i % 250 for i in range(150)]
+    wanted = tiny.model(family)(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(149), prompt[1:]].tolist()
+    for _ in range(2):
+        ((echo, _),) = run(model, Request(prompts=[prompt], options={"max_tokens": 0}, echo=True, logprobs=1))
+        assert [entry.logprob for entry in echo.logprobs] == [None, *(pytest.approx(x, abs=1e-4) for x in wanted)]
+
+
+def test_pauses_for_want_of_blocks_change_no_text(tiny_folder):
+    requests = [ask("x" * (10 + seed), seed=seed, **STORY | {"max_tokens": 60}) for seed in range(6)]
+    roomy, cramped = load(tiny_folder), load(tiny_folder, kv_bytes=150_000)
+    assert cramped.batcher.runner.block_count < 10
+    assert list(map(text_of, run(cramped, *requests))) == [answer(roomy, request) for request in requests]
+
+
+def test_speculation_saves_steps_and_changes_no_text(smollm2, monkeypatch):
+    passage = "The old ferry left the harbour at dawn, carrying letters, lamps and two sleepy goats to the island."
+    request = Request(prompts=[f"{passage}\n{passage}\nThe old ferry"], options={"seed": 1, "max_tokens": 40})
+    steps, forward = [], smollm2.batcher.runner.forward
+    monkeypatch.setattr(smollm2.batcher.runner, "forward", lambda chunks: steps.append(1) or forward(chunks))
+    guessed, guessed_steps = generated(smollm2, request), len(steps)
+    monkeypatch.setattr(smollm2.batcher, "_speculate", False)
+    assert generated(smollm2, request) == guessed
+    assert guessed_steps < len(guessed) * 0.7
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("config.json", {"eos_token_id": 50}),
+        ("generation_config.json", {"eos_token_id": [1, 50]}),
+        ("tokenizer_config.json", {"eos_token": "N"}),
+    ],
+)
+def test_a_turn_end_id_stops_from_whichever_file_lists_it(file, change, tmp_path):
+    edit_json(tiny.save(tmp_path) / file, **change)
+    model = load(tmp_path)
+    assert model.tokenizer.convert_tokens_to_ids("N") == 50
+    for token in (50, tiny.EOS, tiny.END):
+        delta, _ = run(model, ask("hi", logit_bias={token: 100}))[0]
+        assert (delta.text, delta.finish_reason) == ("", "stop")
+
+
+def test_min_tokens_stop_token_ids_and_ignore_eos(tiny_model):
+    assert len(generated(tiny_model, ask("hi", logit_bias={tiny.EOS: 100}, min_tokens=3))) == 4
+    assert generated(tiny_model, ask("hi", logit_bias={77: 100}, stop_token_ids=(77,))) == [77]
+    assert generated(tiny_model, ask("hi", logit_bias={tiny.EOS: 100}, ignore_eos=True, max_tokens=3)) == [tiny.EOS] * 3
+
+
+def test_padding_ids_are_never_sampled(tmp_path):
+    model = load(tiny.save(tmp_path, "qwen3", vocab_size=tiny.VOCAB + 64))
+    assert (
+        max(generated(model, ask("hi", temperature=2, top_k=0, top_p=1, max_tokens=300, ignore_eos=True))) < tiny.VOCAB
+    )
+
+
+def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(tiny_folder):
+    model = load(tiny_folder, context=40)
+    assert len(generated(model, Request(prompts=[[9] * 35], options=STORY))) == 5
+    with pytest.raises(ContextExceeded, match="is 40 tokens, but the prompt has 41"):
+        model.prepare(Request(prompts=[[9] * 41]))
+
+
+def test_defaults_come_from_the_settings_then_the_route_then_the_generation_config(tmp_path):
+    edit_json(tiny.save(tmp_path) / "generation_config.json", temperature=0.1, top_p=0.2, top_k=3, do_sample=True)
+    model = load(tmp_path, defaults={"temperature": 1.5, "min_p": 0.5})
+    request = Request([user("hi")], options={"min_p": 0.25}, route_defaults={"temperature": 0.7, "top_p": 0.9})
+    sampling = model.prepare(request).sampling
+    assert (sampling.min_p, sampling.temperature, sampling.top_p, sampling.top_k) == (0.25, 1.5, 0.9, 3)
+
+
+@pytest.mark.parametrize("fault", ["exception", "nan", "reader"])
+def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypatch):
+    innocent = ask("a fine day", seed=1, **STORY)
+    alone, forward = answer(tiny_model, innocent), tiny_model.batcher.runner.forward
+    jobs = [tiny_model.prepare(request) for request in (ask("doomed", **STORY), innocent)]
+    doomed = jobs[0].unfinished[0]
+
+    def faulty(chunks):
+        logits = forward(chunks)
+        if chunks[0].sequence_id == doomed.sequence.id and len(doomed.generated) >= 3:
+            if fault == "exception":
+                raise RuntimeError("/secret/path")
+            if fault == "nan":
+                logits[0, 5] = np.nan
+            doomed._reader = None
+        return logits
+
+    monkeypatch.setattr(tiny_model.batcher.runner, "forward", faulty)
+    for job in jobs:
+        tiny_model.batcher.add(job)
+    events, pool = drain(tiny_model), tiny_model.batcher.scheduler.pool
+    assert isinstance(events[jobs[0]][-1].error, GenerationFailed)
+    assert "secret" not in str(events[jobs[0]][-1].error)
+    assert text_of(events[jobs[1]]) == alone == answer(tiny_model, innocent)
+    assert pool.available == pool.count
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "lfm2"])
+def test_a_parked_model_returns_on_demand(family, tmp_path):
+    model, request = load(tiny.save(tmp_path, family)), ask("a prompt of more than one block", seed=1, **STORY)
+    before = answer(model, request)
+    model.batcher.park()
+    assert answer(model, request) == before
+
+
+def test_an_ended_job_is_not_kept(tiny_model):
+    job = tiny_model.prepare(ask("hi", **STORY))
+    tiny_model.batcher.add(job)
+    drain(tiny_model)
+    reference = weakref.ref(job)
+    del job
+    gc.collect()
+    assert reference() is None

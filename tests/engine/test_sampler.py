@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from engine.errors import GenerationFailed
+from engine.requests import Sampling
+from engine.sampler import Ranking, Sampler, penalize, uniform
+
+
+def row(size, seed=0):
+    return np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
+
+
+@given(
+    size=st.sampled_from([1, 7, 38, 1001, 5000]),
+    seed=st.integers(0, 1000),
+    temperature=st.sampled_from([0.05, 0.7, 1.0, 2.0]),
+    top_k=st.sampled_from([0, 1, 5, 50, 10**6]),
+    top_p=st.sampled_from([0.0, 0.3, 0.9, 1.0]),
+    min_p=st.sampled_from([0.0, 0.05, 1.0]),
+)
+def test_it_draws_from_the_distribution_that_transformers_gives(size, seed, temperature, top_k, top_p, min_p):
+    scores = torch.tensor(row(size, seed))[None].double()
+    for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)):
+        scores = warper(None, scores)
+    probabilities = MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0].numpy()
+    sampling, sampler = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p), Sampler(size)
+    for chance in (0.0, 0.13, 0.5, 0.87, 1 - 2**-53):
+        token = sampler.sample(row(size, seed), sampling, chance)
+        assert probabilities[token] > 0
+        assert probabilities[:token].sum() - 1e-3 <= chance <= probabilities[: token + 1].sum() + 1e-3
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-300, 1e-9])
+def test_a_cold_draw_takes_the_best(temperature):
+    assert Sampler(1001).sample(row(1001), Sampling(temperature=temperature), 0.9) == row(1001).argmax()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_are_an_error(bad, temperature):
+    logits = row(38)
+    logits[37] = bad
+    with pytest.raises(GenerationFailed):
+        Sampler(38).sample(logits, Sampling(temperature=temperature), 0.5)
+    with pytest.raises(GenerationFailed):
+        Ranking(logits, 1)
+
+
+def test_penalties():
+    logits, visible = row(10), [1, 2, 2, 3, 3, 3]
+    wanted = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([visible]), torch.tensor(logits)[None])[0].numpy()
+    wanted[[2, 3, 9]] += [-0.25 - 0.5, -0.75 - 0.5, 7]
+    sampling = Sampling(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=0.5, logit_bias={9: 7})
+    penalize(logits, sampling, visible, generated=[2, 3, 3, 3])
+    np.testing.assert_allclose(logits, wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "count"), [(3, 5), (38, 0), (64, 20), (5003, 5)])
+def test_ranking_equals_log_softmax(size, count):
+    ranking, wanted = Ranking(row(size), count), torch.tensor(row(size)).log_softmax(0)
+    assert [token for token, _ in ranking.top] == wanted.topk(min(count, size)).indices.tolist()
+    assert [ranking.logprob(token) for token in range(size)] == pytest.approx(wanted.tolist(), abs=1e-5)
+
+
+def test_random_numbers_are_uniform_and_depend_on_seed_choice_and_position():
+    numbers = [
+        uniform(seed, choice, position) for seed in (0, -1, 2**70) for choice in range(10) for position in range(100)
+    ]
+    assert len(set(numbers)) == len(numbers)
+    assert np.histogram(numbers, 10, (0, 1))[0].min() > 240

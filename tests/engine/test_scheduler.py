@@ -1,0 +1,163 @@
+"""The scheduler and the block pool against a fake runner, under arrivals, cancellations and too few blocks."""
+
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.batcher import CHOICES_AT_ONCE, Batcher
+from engine.blocks import BlockPool
+from engine.jobs import Choice, Ended, Job
+from engine.requests import Delta, Sampling, Usage
+from engine.scheduler import StepLimits
+from runners.base import BLOCK_SIZE, blocks_for
+
+VOCAB, POISON, CONTEXT = 6, 5, 96
+LIMITS = StepLimits(tokens=24, sequences=4, outputs=12)
+
+
+def next_token(tokens):
+    """Depends on every token and its place, yet repeats often enough for guesses to be made."""
+    return tokens[-4] % POISON if len(tokens) > 4 and hash(tuple(tokens)) % 4 else hash(tuple(tokens)) % 3
+
+
+def expected(prompt, count, context):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens[-context:]))
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    """Its KV is the tokens themselves, so a wrong block gives a wrong answer."""
+
+    paged = exact = True
+
+    def __init__(self, block_count):
+        self.block_count, self.slots, self.steps = block_count, {}, []
+
+    def forward(self, chunks):
+        assert sum(len(chunk.tokens) for chunk in chunks) <= LIMITS.tokens
+        assert sum(chunk.outputs for chunk in chunks) <= LIMITS.outputs
+        assert 0 < len(chunks) <= LIMITS.sequences
+        self.steps.append([len(chunk.tokens) for chunk in chunks])
+        rows = []
+        for chunk in chunks:
+            stop = chunk.start + len(chunk.tokens)
+            places = [(chunk.blocks[p // BLOCK_SIZE], p % BLOCK_SIZE) for p in range(stop)]
+            self.slots.update(zip(places[chunk.start :], chunk.tokens, strict=True))
+            if POISON in chunk.tokens:
+                raise RuntimeError("injected")
+            seen = [self.slots[place] for place in places]
+            rows += [np.eye(VOCAB)[next_token(seen[: end + 1])] for end in range(stop - chunk.outputs, stop)]
+        return np.array(rows, np.float32).reshape(-1, VOCAB)
+
+    def release(self, sequence_id):
+        pass
+
+
+class Digits:
+    def add(self, token, delta):
+        delta.text += str(token)
+
+    def finish(self, delta):
+        pass
+
+
+def job_for(prompt, count, n=1, context=CONTEXT):
+    job = Job(Sampling(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, None)
+    job.unfinished = [Choice(job, index, prompt, count, Digits(), None) for index in range(n)]
+    return job
+
+
+def batcher_with(blocks):
+    return Batcher(FakeRunner(blocks), VOCAB, limits=LIMITS)
+
+
+def finish(batcher):
+    while batcher.busy:
+        batcher.step()
+    return batcher.take_events()
+
+
+@given(seed=st.integers(0, 2**32), spare_blocks=st.sampled_from([0, 1, 3, 40]), jobs=st.integers(1, 12))
+def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, spare_blocks, jobs):
+    rng, batcher = random.Random(seed), batcher_with(blocks_for(CONTEXT) + spare_blocks)
+    stem, wanted, cancelled = rng.choices(range(POISON), k=50), {}, set()
+    for _ in range(jobs):
+        prompt = stem[: rng.randint(0, 50)] + rng.choices(range(POISON), k=rng.randint(1, 8))
+        prompt += [POISON] * (rng.random() < 0.1)
+        count, context = rng.randint(1, CONTEXT - len(prompt)), rng.choice([CONTEXT, CONTEXT, 20])
+        job = job_for(prompt, count, rng.choice([1, 1, 3]), context)
+        wanted[job] = None if POISON in prompt else "".join(map(str, expected(prompt, count, context)))
+        batcher.add(job)
+        for _ in range(rng.randint(0, 8)):
+            if batcher.busy:
+                batcher.step()
+        if rng.random() < 0.3:
+            cancelled.add(victim := rng.choice(list(wanted)))
+            batcher.end(victim, Ended(cancelled=True))
+
+    events = finish(batcher)
+    for job, text in wanted.items():
+        *deltas, end = [event for owner, event in events if owner is job]
+        assert isinstance(end, Ended)
+        assert all(isinstance(delta, Delta) for delta in deltas)
+        assert end.cancelled <= (job in cancelled)
+        assert end.cancelled or bool(end.error) == (text is None)
+        for choice in range(job.sampling.n if text else 0):
+            got = "".join(delta.text for delta in deltas if delta.choice == choice)
+            assert text.startswith(got) if end.cancelled else got == text
+    assert batcher.scheduler.pool.available == batcher.scheduler.pool.count
+    assert not batcher.scheduler.running
+    assert not batcher.scheduler.waiting
+
+
+def test_a_shared_prefix_is_computed_once():
+    batcher, prompt = batcher_with(20), [1, 2, 3, 4] * 12 + [0]
+    for job in (job_for(prompt, 1), second := job_for([*prompt, 1], 1)):
+        batcher.add(job)
+        finish(batcher)
+    assert second.usage.cached_tokens == 48
+    assert batcher.runner.steps == [[24], [24], [1], [2]]
+
+
+def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
+    batcher = Batcher(FakeRunner(20), VOCAB, speculate=False, limits=LIMITS)
+    batcher.add(job_for([1], 30))
+    batcher.step()
+    batcher.add(job_for([2] * 60, 1))
+    finish(batcher)
+    assert batcher.runner.steps[1:5] == [[1, 23], [1, 23], [1, 14], [1]]
+
+
+def test_the_newest_sequence_is_the_one_paused():
+    batcher, older, newer = batcher_with(2), job_for([1] * 15, 10), job_for([2] * 8, 20)
+    batcher.add(older), batcher.add(newer)
+    sequences = [job.unfinished[0].sequence for job in (older, newer)]
+    for _ in range(3):
+        batcher.step()
+    assert (batcher.scheduler.running, list(batcher.scheduler.waiting)) == (sequences[:1], sequences[1:])
+
+
+def test_a_job_with_many_choices_lets_a_later_one_in():
+    batcher, crowd, single = batcher_with(40), job_for([1], 3, n=128), job_for([2], 3)
+    batcher.add(crowd), batcher.add(single)
+    events = finish(batcher)
+    before = events[: events.index((single, Ended()))]
+    assert (
+        sum(job is crowd and bool(event.finish_reason) for job, event in before) <= CHOICES_AT_ONCE + LIMITS.sequences
+    )
+
+
+@pytest.mark.parametrize("most_idle", [0, 2])
+def test_only_so_many_idle_prefixes_are_kept(most_idle):
+    pool = BlockPool(10, most_idle)
+    blocks = [pool.allocate() for _ in range(4)]
+    for block in blocks:
+        pool.publish(block, bytes([block]))
+    pool.release(blocks)
+    assert [block for block in blocks if pool.find(bytes([block])) is not None] == blocks[4 - most_idle :]
+    assert pool.allocate() in blocks  # memory that was touched comes first
