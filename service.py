@@ -20,21 +20,22 @@ NEVER = 7 * 24 * 60 * 60  # the engine has its own deadlines
 
 
 @bentoml.service(
+    description="Serves small language models.",
     resources={"gpu": settings.gpus} if settings.gpus and build.for_cuda else {},
+    workers=max(1, settings.gpus),
     image=build.image(),
     traffic={"timeout": NEVER},
     logging={"access": {"enabled": False}},
 )
 @bentoml.asgi_app(app)
 class Kobento:
-    """Serves small language models."""
-
     @bentoml.on_deployment
     @staticmethod
     def prepare() -> None:
         lifecycle.listen_for_failure()
 
     def __init__(self) -> None:
+        lifecycle.take_own_gpu(bentoml.server_context.worker_index or 1)
         self.engine = app.state.engine = lifecycle.build_engine(settings)
         self.metrics = Metrics(self.engine)
 

@@ -1,12 +1,15 @@
 """The fields that the API methods and the OpenAI routes share. Their ranges are the engine's to check."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
 from pydantic_core import from_json
 
 from engine.errors import InvalidRequest
 from engine.requests import Constraint, Message, Options, Sampling
+
+Item = TypeVar("Item")
+ListOf = Annotated[list[Item], FailFast()]  # a million bad items would otherwise make a million errors
 
 
 class Body(BaseModel):
@@ -45,9 +48,9 @@ class EarlierCall(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] = ""
+    content: str | ListOf[ContentPart] = ""
     name: str | None = None
-    tool_calls: list[EarlierCall] = Field([])
+    tool_calls: ListOf[EarlierCall] = Field([])
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -80,7 +83,7 @@ class SamplingFields(Body):
     presence_penalty: float | None = optional("-2 to 2. Subtracted from the logit of each token in the answer.")
     frequency_penalty: float | None = optional("-2 to 2. Likewise, for each time that the token occurs.")
     seed: int | None = optional("The same seed gives the same text.")
-    stop: str | list[str] | None = optional("The answer ends before the first of these strings.")
+    stop: str | ListOf[str] | None = optional("The answer ends before the first of these strings.")
     ignore_eos: bool | None = optional("Go on past the end of the model's turn.")
 
     def options(self) -> Options:
@@ -91,7 +94,7 @@ class SamplingFields(Body):
 
 
 Messages = Annotated[
-    list[ChatMessage],
+    ListOf[ChatMessage],
     Field(
         description="The conversation so far, each with a role and content.",
         examples=[[{"role": "user", "content": "What is a bento?"}]],

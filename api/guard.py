@@ -15,6 +15,7 @@ from engine.errors import InvalidRequest, RequestError
 
 MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
+MAX_CONTAINERS = 50_000  # objects and arrays; each costs the event loop some microseconds
 
 OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
 _COOKIE = "kobento_page"
@@ -91,12 +92,14 @@ async def _json_body(request: Request) -> bytes:
 
 
 def _check_nesting(content: Any) -> None:
-    level = [content]
+    level, count = [content], 0
     for _ in range(MAX_NESTING + 1):
         containers = [
             item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         ]
         if not containers:
             return
+        if (count := count + len(containers)) > MAX_CONTAINERS:
+            raise InvalidRequest(f"The body has more than the limit of {MAX_CONTAINERS:,} objects and arrays.")
         level = [item for container in containers for item in container]
     raise InvalidRequest(f"The body nests deeper than the limit of {MAX_NESTING} levels.")

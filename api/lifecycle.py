@@ -4,6 +4,7 @@ BentoML's supervisor would restart a failing worker for ever, so the worker tell
 """
 
 import atexit
+import ctypes
 import ipaddress
 import logging
 import os
@@ -12,6 +13,7 @@ import sys
 from pathlib import Path
 
 import psutil
+from pydantic import ValidationError
 
 from api.catalog import cards
 from engine.engine import Engine
@@ -24,6 +26,7 @@ from settings import Settings, SettingsError, read_settings
 logger = logging.getLogger(__name__)
 
 _SUPERVISOR = "_KOBENTO_SUPERVISOR_PID"
+_PR_SET_PDEATHSIG = 1
 
 
 def settings_or_exit() -> Settings:
@@ -52,9 +55,31 @@ def _fetch(spec: ModelSpec) -> Path:
     return folder_to_serve(spec.source, spec.name, spec.trust_remote_code)
 
 
+def _is_not_about_a_bad_body(record: logging.LogRecord) -> bool:
+    """BentoML logs a traceback for one, with the client's text in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ValidationError))
+
+
+def _follow_supervisor() -> None:
+    """A worker would go on serving after its supervisor is killed."""
+    if sys.platform == "linux" and _SUPERVISOR in os.environ:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def take_own_gpu(worker: int) -> None:
+    """BentoML shows every worker all the service's cards. This must come before torch looks for them."""
+    if len(visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[(worker - 1) % len(visible)]
+
+
 def build_engine(settings: Settings) -> Engine:
     for package in ("api", "converters", "engine", "runners"):
         logging.getLogger(package).setLevel(logging.INFO)
+    for handler in logging.getLogger("bentoml").handlers:
+        handler.addFilter(_is_not_about_a_bad_body)
+    if not settings.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    _follow_supervisor()
     loader = FolderLoader(_fetch, settings.runner_options())
     return Engine(settings.models(), loader, settings.policy())
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from api.errors import error_response
 from api.exchange import current_exchange, submit
-from api.fields import ChatMessage, Messages, SamplingFields, one_constraint, optional, user_turn
+from api.fields import ChatMessage, ListOf, Messages, SamplingFields, one_constraint, optional, user_turn
 from engine.engine import Engine
 from engine.errors import InvalidRequest, RequestError
 from engine.requests import Constraint, Message, Options, Request
@@ -28,13 +28,13 @@ class _Messages(BaseModel):
 
 class _Either(BaseModel):
     prompt: str | None = optional("One user turn. Give this or `messages`.")
-    messages: list[ChatMessage] | None = optional("The conversation so far. Give this or `prompt`.")
+    messages: ListOf[ChatMessage] | None = optional("The conversation so far. Give this or `prompt`.")
 
 
 class _Options(SamplingFields):
     json_schema: dict[str, Any] | None = optional("The answer is JSON that fits this schema.")
     regex: str | None = optional("The answer matches this regular expression.")
-    choices: list[str] | None = optional("The answer is one of these.")
+    choices: ListOf[str] | None = optional("The answer is one of these.")
 
     def request_for(
         self, messages: list[Message], route: str | None = None, defaults: Options | None = None

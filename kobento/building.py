@@ -1,5 +1,6 @@
 """`kobento build`: a Bento that carries exact model versions, and a models.yaml that names them."""
 
+import contextlib
 import shutil
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from settings import SettingsError, read_settings
 
 
 def build(given: list[str], name: str, torch: str, flavour: str | None, base_image: str) -> None:
-    wheel = Path(torch).expanduser() if torch and "://" not in torch else None
+    wheel = Path(torch).expanduser().absolute() if torch and "://" not in torch else None
     if wheel and not (wheel.is_file() and wheel.suffix == ".whl"):
         raise SettingsError(f"--torch must be a .whl file or an index's URL, and {torch} is neither.")
     try:
@@ -31,7 +32,7 @@ def build(given: list[str], name: str, torch: str, flavour: str | None, base_ima
     except ValidationError as error:
         raise SettingsError(error.errors()[0]["msg"].removeprefix("Value error, ")) from error
     specs = _pinned(given)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # BentoML builds only from here
         folder = _assemble(Path(scratch), specs, wheel)
         try:
             bento = bentoml.bentos.build_bentofile(

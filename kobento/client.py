@@ -1,5 +1,6 @@
 """Typed wrappers over BentoML's generated clients."""
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -166,30 +167,38 @@ class Client(_Base):
 class AsyncClient(_Base):
     """Client's methods, to await."""
 
+    _generated: Any = None
+
     @cached_property
-    def _generated(self) -> Any:
-        return bentoml.AsyncHTTPClient(self.url, **self._settings)
+    def _opening(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    async def _connected(self) -> Any:
+        async with self._opening:
+            if self._generated is None:
+                self._generated = await bentoml.AsyncHTTPClient(self.url, **self._settings).__aenter__()
+        return self._generated
 
     async def generate(self, prompt: str, **options: Unpack[Options]) -> AsyncIterator[str]:
         with self._clear_errors():
-            async for text in self._generated.generate(prompt, **options):
+            async for text in (await self._connected()).generate(prompt, **options):
                 yield text
 
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
         with self._clear_errors():
-            async for text in self._generated.chat(list(messages), **options):
+            async for text in (await self._connected()).chat(list(messages), **options):
                 yield text
 
     async def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
         with self._clear_errors():
-            return Completion.model_validate(await self._generated.complete(**_given(prompt), **options))
+            return Completion.model_validate(await (await self._connected()).complete(**_given(prompt), **options))
 
     async def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
         return _parsed(shape, await self.complete(prompt, **_with_schema(shape, options)))
 
     async def list_models(self) -> list[ModelCard]:
         with self._clear_errors():
-            return [ModelCard.model_validate(card) for card in await self._generated.list_models()]
+            return [ModelCard.model_validate(card) for card in await (await self._connected()).list_models()]
 
     async def close(self) -> None:
         if generated := self.__dict__.pop("_generated", None):

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
 from api.exchange import submit
-from api.fields import Body, Messages
+from api.fields import Body, ListOf, Messages
 from api.openai.shared import Json, OpenAIBody, Reply, token_text
 from engine.errors import InvalidRequest
 from engine.requests import Delta, Logprob, Request, Tools
@@ -51,10 +51,10 @@ class ChatCompletionBody(OpenAIBody):
     messages: Messages = Field([])
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[Tool] = Field([])
+    tools: ListOf[Tool] = Field([])
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    functions: list[Function] = Field([], description="The older form of `tools`.")
+    functions: ListOf[Function] = Field([], description="The older form of `tools`.")
     function_call: Literal["none", "auto"] | FunctionName = "auto"
     chat_template_kwargs: dict[str, Any] = Field({})
     continue_final_message: bool = False

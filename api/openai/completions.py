@@ -9,6 +9,7 @@ from pydantic import ConfigDict, StrictInt
 from starlette.responses import Response
 
 from api.exchange import submit
+from api.fields import ListOf
 from api.openai.shared import Json, OpenAIBody, Reply, token_text
 from engine.requests import Delta, Logprob, Request
 
@@ -21,7 +22,7 @@ DEFAULTS = {"max_tokens": 16}
 class CompletionBody(OpenAIBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "A bento is", "max_tokens": 16}]})
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
     echo: bool = False
     logprobs: int | None = None
 

@@ -3,13 +3,13 @@
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, FailFast, Field
 from starlette.responses import JSONResponse, Response
 
 from api.errors import openai_error
-from api.fields import Body, SamplingFields, one_constraint
+from api.fields import Body, ListOf, SamplingFields, one_constraint
 from api.sse import event, event_stream
 from engine.errors import InvalidRequest, RequestError
 from engine.generation import Generation
@@ -59,7 +59,7 @@ class StructuredOutputs(Body):
 
     json_schema: Json | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: ListOf[str] | None = None
 
 
 class OpenAIBody(SamplingFields):
@@ -68,15 +68,15 @@ class OpenAIBody(SamplingFields):
     max_completion_tokens: int | None = None
     n: int | None = None
     min_tokens: int | None = None
-    logit_bias: dict[int, float] | None = None
-    stop_token_ids: tuple[int, ...] | None = None
+    logit_bias: Annotated[dict[int, float], FailFast()] | None = None
+    stop_token_ids: ListOf[int] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Json | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: ListOf[str] | None = None
 
     def shared_fields(self) -> Json:
         """Of a Request."""

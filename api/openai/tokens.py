@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi import Request as HTTPRequest
 from pydantic import ConfigDict
 
-from api.fields import Body, ChatMessage
+from api.fields import Body, ChatMessage, ListOf
 from engine.engine import Engine
 from engine.errors import InvalidRequest
 from engine.requests import Request
@@ -20,7 +20,7 @@ class TokenizeBody(Body):
 
     model: str | None = None
     prompt: str | None = None
-    messages: list[ChatMessage] | None = None
+    messages: ListOf[ChatMessage] | None = None
     add_special_tokens: bool = True
 
 
@@ -28,7 +28,7 @@ class DetokenizeBody(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [20, 21, 22]}]})
 
     model: str | None = None
-    tokens: list[int]
+    tokens: ListOf[int]
 
 
 @router.post("/tokenize")

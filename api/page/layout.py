@@ -28,7 +28,10 @@ def build_page(engine: Engine, needs_key: bool) -> FastAPI:
         with work:
             tabs = gr.Tabs()
             with gr.Accordion("This request as code", open=False):
-                code = [gr.Textbox(label=name, interactive=False, buttons=["copy"]) for name in ("curl", "Python")]
+                code = [
+                    gr.Textbox(label=name, elem_id=name, interactive=False, buttons=["copy"])
+                    for name in ("curl", "Python")
+                ]
             with tabs, gr.Tab("Chat"):
                 _chat_tab(handlers, controls, code)
             with tabs, gr.Tab("Playground"):

@@ -15,10 +15,11 @@ from runners.fused.matmul import Matmul, Matrix
 from runners.fused.packing import Packer, as_floats, discard, whole_panels
 from runners.fused.rowwise import Activate, Normalize, Select
 from runners.fused.tile import BFLOAT16, FLOAT32
-from runners.native.memory import CACHE_LINE, Rows, aligned_floats
+from runners.native.memory import Rows, aligned_floats
 from runners.native.narrow import HAS_BFLOAT16_DOT
 
 TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
+ROW_SLACK = 48  # words: a loop may run a panel past a row's end, and a tile's rows stay out of one cache set
 
 
 def columns(rows: Rows, start: int) -> Rows:
@@ -44,9 +45,9 @@ class Builder:
         self.operations.append((operation, self.over))
 
     def buffer(self, name: str, width: int, rows: int = MAX_BATCH_TOKENS) -> Rows:
-        """Layers reuse a buffer by its name. The extra cache line keeps a tile's rows out of one cache set."""
+        """Layers reuse a buffer by its name."""
         if (name, width) not in self._buffers:
-            stride = -(-width // MIX) * MIX + CACHE_LINE // 4
+            stride = -(-width // MIX) * MIX + ROW_SLACK
             self._buffers[name, width] = Rows(aligned_floats(rows * stride), stride)
         return self._buffers[name, width]
 

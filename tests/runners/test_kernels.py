@@ -1,0 +1,124 @@
+"""Every instruction set, the kernels' bounds, and their cache."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from runners import batch
+from runners.base import MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, RunnerOptions, blocks_for
+from runners.fused import builder, decoder, kv_pool, packing
+from runners.fused.runner import FusedRunner
+from runners.native.jit import CPU_FEATURES
+from tests import tiny
+from tests.support import ROOT
+
+AVX2 = "+avx2,+fma"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
+TARGETS = {
+    "portable": "+sse2",
+    "AVX2": AVX2,
+    "AVX-512": AVX512,
+    "AVX-512 with dots": f"{AVX512},+avx512bf16,+avx512vnni",
+}
+SOME_TESTS = "llama-biased or mistral or gpt2-odd or gemma2 or gemma4-k or nan_left or transformers_gives or ranking"
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_x86_target_runs_or_at_least_compiles(target):
+    features = set(TARGETS[target].split(","))
+    if "+sse2" not in CPU_FEATURES:
+        pytest.skip("this is no x86 machine")
+    if features == CPU_FEATURES & set(TARGETS["AVX-512 with dots"].split(",")):
+        pytest.skip("the other tests run on this target")
+    cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[target]}
+    if features <= CPU_FEATURES:
+        files = ("tests/runners/test_families.py", "tests/engine/test_sampler.py")
+        assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", SOME_TESTS, **cpu)
+    else:
+        script = "from runners.fused import team; team.compile_kernels(); print(len(team._take_part.signatures))"
+        assert python("-c", script, **cpu).strip() == "1"
+
+
+def fenced(count, at_end, dtype=np.float32):
+    """Zeros with an unreadable page right after them, or right before."""
+    size = count * np.dtype(dtype).itemsize
+    inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, mmap.PAGESIZE + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inner - size if at_end else 0)
+    return memory[start : start + size].view(dtype)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("family", ["gpt2-odd", "mistral", "gemma4", "opt-350m"])
+def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkeypatch):
+    """A stray access ends the test run with a segmentation fault."""
+
+    def moved(array):
+        copy = fenced(len(array), at_end, array.dtype)
+        copy[:] = array
+        return copy
+
+    as_floats, make_batch, context = packing.as_floats, batch.Batch, 299
+    monkeypatch.setattr(packing, "ARENA_WORDS", 0)
+    monkeypatch.setattr(batch, "Batch", lambda **arrays: make_batch(**{name: moved(a) for name, a in arrays.items()}))
+    for module in (builder, kv_pool, packing):
+        monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
+    for module in (builder, decoder):
+        monkeypatch.setattr(module, "as_floats", lambda *arguments: moved(as_floats(*arguments)))
+    stock = tiny.model(family, max_position_embeddings=context).to(
+        torch.float32 if precision == torch.float32 else torch.bfloat16
+    )
+    runner = FusedRunner(stock, precision, context, RunnerOptions(threads=3))
+
+    top, last = tiny.VOCAB - 1, list(range(runner.block_count))[-blocks_for(context) :]
+    steps = [
+        [Chunk(0, [top] * MAX_BATCH_TOKENS, 0, last, MAX_BATCH_OUTPUTS)],
+        [Chunk(0, [0] * (context - MAX_BATCH_TOKENS), MAX_BATCH_TOKENS, last, 1)],
+        [Chunk(0, [top] * MAX_BATCH_TOKENS, context - MAX_BATCH_TOKENS, last, 0)],
+        [Chunk(0, [top], context - 1, last, 1)],
+        [Chunk(i, [i] * 4, 0, [i], 2) for i in range(MAX_BATCH_SEQUENCES)],
+    ]
+    for chunks in steps:
+        assert np.isfinite(runner.forward(chunks)).all()
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
+    script = (
+        "import logging, numpy as np; logging.basicConfig(level='INFO'); from runners.native.logits import forbid\n"
+    )
+    script += "print('allowed', forbid(np.zeros(3, 'f4'), np.ones(3, 'u1')))"
+
+    def compiles(cache):
+        output = python("-c", script, XDG_CACHE_HOME=str(cache))
+        assert "allowed True" in output
+        return "Compiling the kernels" in output
+
+    assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
+    for pattern in ("*.nbc", "*.nbi"):
+        for file in tmp_path.rglob(pattern):
+            os.truncate(file, 40)
+        assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
+    (tmp_path / "a file").touch()
+    assert compiles(tmp_path / "a file")

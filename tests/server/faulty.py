@@ -1,0 +1,33 @@
+"""The real service, with a fault to inject and a spy: `bentoml serve tests.server.faulty:Kobento`."""
+
+import json
+import time
+from dataclasses import asdict
+
+from engine.engine import Engine
+from engine.jobs import Choice
+from service import Kobento
+
+__all__ = ["Kobento"]
+
+_submit, _accept = Engine.submit, Choice.accept
+
+
+async def submit(self, request):
+    """A request whose last message is FAIL breaks at its tenth token."""
+    doomed = request.messages and request.messages[-1]["content"] == "FAIL"
+    if doomed:
+        request.options.update(seed=-13, ignore_eos=True, logit_bias={70: 100})
+    return await _submit(self, request)
+
+
+def accept(self, token, ranking):
+    if not self.generated:
+        print("SAMPLING", json.dumps(asdict(self.job.sampling)), flush=True)
+    if self.job.sampling.seed == -13 and len(self.generated) == 10:
+        time.sleep(0.2)  # so that the stream has started
+        raise RuntimeError("injected at /secret/path")
+    return _accept(self, token, ranking)
+
+
+Engine.submit, Choice.accept = submit, accept

@@ -1,0 +1,106 @@
+"""deploy/: the Kubernetes files against the published schemas, and two real replicas behind the nginx file."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import kubernetes_validate
+import pytest
+import yaml
+
+from benchmarks.servers import free_port
+from tests.server.process import Server, until
+from tests.server.test_clients import KOBENTO
+from tests.support import DEMO, ROOT, user
+
+CHAT = "/v1/chat/completions"
+MANIFESTS = sorted(file for file in ROOT.glob("deploy/kubernetes/*/*.yaml") if file.name != "kustomization.yaml")
+
+
+@pytest.mark.parametrize("file", MANIFESTS, ids=lambda file: f"{file.parent.name}/{file.name}")
+def test_a_manifest_fits_its_schema_and_is_used(file):
+    manifest = yaml.safe_load(file.read_text())
+    kubernetes_validate.validate(manifest, "1.33", strict=True)
+    assert file.name in file.with_name("kustomization.yaml").read_text()
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(manifest | {"spek": {}}, "1.33", strict=True)
+
+
+def test_the_autoscalers_metric_exists(server):
+    autoscaler = yaml.safe_load((ROOT / "deploy/kubernetes/base/autoscaler.yaml").read_text())
+    assert f"\n{autoscaler['spec']['metrics'][0]['pods']['metric']['name']}{{" in server.http.get("/metrics").text
+
+
+def replica(folder, port=None):
+    folder.mkdir(exist_ok=True)
+    return Server(folder, [KOBENTO, "serve", DEMO], port=port, CPU_THREADS=1)
+
+
+@contextlib.contextmanager
+def nginx(folder, replicas):
+    program, port = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin"), free_port()
+    if not program:
+        pytest.skip("nginx is not installed")
+    site = (ROOT / "deploy/nginx.conf").read_text().replace("listen 8080", f"listen 127.0.0.1:{port}")
+    for number, server in enumerate(replicas, start=1):
+        site = site.replace(f"kobento-{number}:3000", f"127.0.0.1:{server.port}")
+    temporary = "".join(
+        f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {temporary}\n{site} }}"
+    )
+    process = subprocess.Popen([program, "-c", folder / "nginx.conf", "-e", folder / "error.log"])
+    try:
+        until((folder / "pid").exists)
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
+            yield client
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def test_two_replicas_behind_nginx(tmp_path):
+    with contextlib.ExitStack() as stack:
+        replicas = [stack.enter_context(server) for server in [replica(tmp_path / name) for name in "ab"]]
+        front = stack.enter_context(nginx(tmp_path, replicas))
+
+        def served():
+            return [server.metric("kobento_requests_total", outcome="finished") for server in replicas]
+
+        def ask(text, tokens=4, **headers):
+            return front.post(CHAT, json={"messages": [user(text)], "max_tokens": tokens}, headers=headers)
+
+        slow = {"prompt": ["a" * 200] * 64, "max_tokens": 128, "stream": True}
+        with front.stream("POST", "/v1/completions", json=slow) as stream:
+            first = next(stream.iter_lines())
+            assert json.loads(first.removeprefix("data: "))["choices"][0]["finish_reason"] is None
+            assert served() == [0, 0]  # so it came while the answer was still being written
+
+        for _ in range(30):
+            ask("the")
+        assert min(before := served()) > 0
+        turns = [ask("one long conversation " * turn, **{"x-conversation-id": "42"}).json() for turn in range(1, 6)]
+        assert sorted(b - a for a, b in zip(before, served(), strict=True)) == [0, 5]
+        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 16, 32, 64, 80]
+
+        done = threading.Event()
+
+        def keep_asking():
+            return [ask("the", 60).status_code for _ in range(2000) if not done.wait(0.02)]
+
+        with ThreadPoolExecutor(4) as pool:
+            load = [pool.submit(keep_asking) for _ in range(4)]
+            try:
+                until(lambda: sum(served()) > 60)
+                replicas[0].process.terminate()
+                assert replicas[0].process.wait(60) == 0
+                replicas[0] = stack.enter_context(replica(tmp_path / "a", replicas[0].port))
+                until(lambda: served()[0] > 0)
+            finally:
+                done.set()
+        assert {status for worker in load for status in worker.result()} == {200}
