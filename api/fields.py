@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
 from engine.errors import InvalidRequest
 from engine.requests import Constraint, Message, Options, Sampling
 
 Item = TypeVar("Item")
-ListOf = Annotated[list[Item], FailFast()]  # a million bad items would otherwise make a million errors
+ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
 
 
 class Body(BaseModel):

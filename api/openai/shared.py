@@ -5,7 +5,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, FailFast, Field
+from pydantic import ConfigDict, Field
 from starlette.responses import JSONResponse, Response
 
 from api.errors import openai_error
@@ -68,7 +68,7 @@ class OpenAIBody(SamplingFields):
     max_completion_tokens: int | None = None
     n: int | None = None
     min_tokens: int | None = None
-    logit_bias: Annotated[dict[int, float], FailFast()] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     stop_token_ids: ListOf[int] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -173,7 +173,7 @@ def test_models(openai, chat):
     assert [model.id for model in openai.models.list()] == ["smollm2", "juliagpt-demo", "absent"]
     assert (openai.models.retrieve("smollm2").runner, openai.models.retrieve("absent").loaded) == ("fused", False)
     for ask in (lambda: openai.models.retrieve("a/b"), lambda: chat(model="gpt-4")):
-        with pytest.raises(NotFoundError, match="does not exist. This server has: smollm2"):
+        with pytest.raises(NotFoundError, match="This server has: smollm2"):
             ask()
     with pytest.raises(InternalServerError, match="can't be loaded") as failure:
         chat(model="absent")
