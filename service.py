@@ -20,7 +20,6 @@ NEVER = 7 * 24 * 60 * 60  # the engine has its own deadlines
 
 
 @bentoml.service(
-    description="Serves small language models.",
     resources={"gpu": settings.gpus} if settings.gpus and build.for_cuda else {},
     workers=max(1, settings.gpus),
     image=build.image(),
@@ -29,6 +28,8 @@ NEVER = 7 * 24 * 60 * 60  # the engine has its own deadlines
 )
 @bentoml.asgi_app(app)
 class Kobento:
+    """Serves small language models."""
+
     @bentoml.on_deployment
     @staticmethod
     def prepare() -> None:

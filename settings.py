@@ -67,6 +67,7 @@ class Settings(BaseSettings):
     memory_mb: Positive = Field(default_factory=lambda: usable_megabytes() * 3 // 4)
     idle_seconds: Seconds | None = None
     park_seconds: Seconds | None = None
+    gpu_kv_fraction: Annotated[float, Field(gt=0, lt=1)] = RunnerOptions.gpu_kv_fraction
     speculation: bool = True
     max_requests: Positive = Policy.max_requests
     wait_seconds: Seconds = Deadlines.waiting
@@ -76,7 +77,14 @@ class Settings(BaseSettings):
     cors_origins: str = "*"
 
     def runner_options(self) -> RunnerOptions:
-        return RunnerOptions(self.weights, self.cpu_threads, self.kv_cache_mb * MEGABYTE, CACHE_HOME, self.speculation)
+        return RunnerOptions(
+            self.weights,
+            self.cpu_threads,
+            self.kv_cache_mb * MEGABYTE,
+            CACHE_HOME,
+            self.speculation,
+            self.gpu_kv_fraction,
+        )
 
     def policy(self) -> Policy:
         deadlines = Deadlines(self.wait_seconds, self.generate_seconds)

@@ -1,5 +1,6 @@
 """The FastAPI app that the service mounts beside its API methods."""
 
+import bentoml
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
@@ -11,7 +12,7 @@ from api.openai import chat, completions, tokens
 from engine.errors import RequestError
 from kobento import __version__
 
-app = FastAPI(title="Kobento", version=__version__, docs_url=None, redoc_url=None, strict_content_type=False)
+app = FastAPI(title="Kobento", version=__version__, openapi_url=None, strict_content_type=False)
 for routes in (chat, completions, tokens, catalog, legacy):
     app.include_router(routes.router)
 
@@ -37,11 +38,18 @@ async def root(request: Request) -> Response:
     return JSONResponse(await legacy.describe_server(request.app.state.engine))
 
 
+@app.get("/openapi.json", include_in_schema=False)
+async def specification() -> Response:
+    """BentoML's, which covers the API methods too, without its badges from other hosts."""
+    content = bentoml.get_current_service().bento_service.openapi_spec.asdict()
+    return JSONResponse(content | {"info": {"title": app.title, "version": app.version}})
+
+
 @app.get("/docs", include_in_schema=False)
 async def swagger() -> Response:
     """With BentoML's copy of Swagger UI, so that the page needs no other host."""
     return get_swagger_ui_html(
-        openapi_url="docs.json",
+        openapi_url="openapi.json",
         title="Kobento",
         swagger_js_url="static_content/swagger-ui-bundle.js",
         swagger_css_url="static_content/swagger-ui.css",
@@ -50,4 +58,4 @@ async def swagger() -> Response:
     )
 
 
-PATHS = frozenset({*app.openapi()["paths"], "/docs"})
+PATHS = frozenset({*app.openapi()["paths"], "/docs", "/openapi.json"})

@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -80,8 +81,8 @@ def build_engine(settings: Settings) -> Engine:
     if not settings.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _follow_supervisor()
-    loader = FolderLoader(_fetch, settings.runner_options())
-    return Engine(settings.models(), loader, settings.policy())
+    specs = settings.models()
+    return Engine(specs, FolderLoader(_fetch, replace(settings.runner_options(), models=len(specs))), settings.policy())
 
 
 async def start_or_stop(engine: Engine) -> None:

@@ -1,16 +1,18 @@
 """One model's step: schedule, run, sample. Only the compute thread calls it."""
 
 import logging
+from itertools import accumulate
 
-import numpy as np
+import torch
 
 from engine import speculation
 from engine.blocks import BlockPool
+from engine.device_picking import DevicePicker
 from engine.errors import GenerationFailed, RequestError
 from engine.jobs import Choice, Ended, Event, Job
-from engine.sampler import Ranking, Sampler, penalize, uniform
+from engine.picking import HostPicker, Picker, Purpose
 from engine.scheduler import Scheduler, Sequence, StepLimits
-from runners.base import Chunk, Logits, Runner
+from runners.base import Chunk, Runner
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +25,10 @@ class Batcher:
     def __init__(
         self, runner: Runner, vocab_size: int, speculate: bool = True, limits: StepLimits | None = None
     ) -> None:
-        """Ids from `vocab_size` on, which pad some models' output, are never chosen."""
-        self.runner, self._vocab_size, self._speculate = runner, vocab_size, speculate and runner.exact
+        self.runner, self._speculate = runner, speculate and runner.exact
         self.scheduler = Scheduler(BlockPool(runner.block_count), runner.release, limits)
-        self._sampler = Sampler(vocab_size)
+        on_device = runner.paged and runner.device == "cuda"
+        self.picker: Picker = DevicePicker(vocab_size) if on_device else HostPicker(vocab_size)
         self._choices: dict[Sequence, Choice] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[Job, Event]] = []
 
@@ -60,20 +62,18 @@ class Batcher:
         plan = self.scheduler.plan()
         if self.runner.paged and len(plan) > 1:
             try:
-                logits = self.runner.forward([chunk for _, chunk in plan])
+                self._run(plan)
+                return
             except Exception:
                 logger.exception("A step failed. Its sequences now run one by one, to find the cause.")
-            else:
-                self._advance(plan, logits)
-                return
         for sequence, chunk in plan:
             if choice := self._choices.get(sequence):
                 try:
-                    logits = self.runner.forward([chunk])
+                    self._run([(sequence, chunk)])
                 except Exception as error:
+                    if self.runner.device == "cuda":
+                        torch.cuda.synchronize()  # raises if the context is broken, and that is the engine's failure
                     self._fail(choice.job, error)
-                else:
-                    self._advance([(sequence, chunk)], logits)
 
     def _draft(self) -> None:
         if self._speculate and len(self._choices) <= speculation.MOST_SEQUENCES:
@@ -82,34 +82,38 @@ class Batcher:
                     room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))
                     sequence.draft = choice.lookup.draft(sequence.tokens, room)
 
-    def _advance(self, plan: Plan, logits: Logits) -> None:
-        stop = 0
-        for sequence, chunk in plan:
-            start, stop = stop, stop + chunk.outputs
-            if choice := self._choices.get(sequence):  # unless another choice has just failed its job
+    def _run(self, plan: Plan) -> None:
+        """If this raises, no sequence has changed."""
+        logits = self.runner.forward([chunk for _, chunk in plan])
+        work = [(self._choices[sequence], chunk) for sequence, chunk in plan]
+        self.picker.begin(logits, [purpose for choice, chunk in work for purpose in _purposes(choice, chunk)])
+        for (choice, chunk), row in zip(
+            work, accumulate((chunk.outputs for _, chunk in work), initial=0), strict=False
+        ):
+            if choice.sequence in self._choices:  # unless another choice has just failed its job
                 try:
-                    self._absorb(choice, chunk, logits[start:stop])
+                    self._absorb(choice, chunk, row)
                 except Exception as error:
                     self._fail(choice.job, error)
 
-    def _absorb(self, choice: Choice, chunk: Chunk, rows: Logits) -> None:
+    def _absorb(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
         """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""
-        sequence, first = choice.sequence, chunk.start + len(chunk.tokens) - chunk.outputs
-        self.scheduler.mark_computed(sequence, first)
-        for position, row in enumerate(rows, start=first):
+        sequence, positions = choice.sequence, _output_positions(chunk)
+        self.scheduler.mark_computed(sequence, positions.start)
+        for row, position in enumerate(positions, start=first_row):
             if sequence.tokens[position] != chunk.tokens[position - chunk.start]:
                 return
             self.scheduler.mark_computed(sequence, position + 1)
             if position + 1 < len(sequence.tokens):
-                choice.score(sequence.tokens[position + 1], Ranking(row[: self._vocab_size], choice.job.logprobs or 0))
-            elif not self._generate(choice, row[: self._vocab_size]):
+                choice.score(sequence.tokens[position + 1], self.picker.ranking(row, choice))
+            elif not self._generate(choice, row):
                 return
 
-    def _generate(self, choice: Choice, logits: Logits) -> bool:
+    def _generate(self, choice: Choice, row: int) -> bool:
         """Returns whether the sequence is still running."""
         job = choice.job
-        ranking = None if job.logprobs is None else Ranking(logits, job.logprobs)
-        delta = choice.accept(self._choose(choice, logits) if choice.max_tokens else None, ranking)
+        ranking = None if job.logprobs is None else self.picker.ranking(row, choice)
+        delta = choice.accept(self.picker.token(row, choice) if choice.max_tokens else None, ranking)
         self._events.append((job, delta))
         if delta.finish_reason:
             self._retire(choice, Ended())
@@ -119,15 +123,6 @@ class Batcher:
             self.scheduler.slide(choice.sequence)
             return False
         return True
-
-    def _choose(self, choice: Choice, logits: Logits) -> int:
-        sampling, position = choice.job.sampling, len(choice.generated)
-        penalize(logits, sampling, choice.sequence.tokens, choice.generated)
-        if position < sampling.min_tokens:
-            logits[list(choice.job.end_ids)] = -np.inf
-        if choice.guide:
-            choice.guide.restrict(logits)
-        return self._sampler.sample(logits, sampling, uniform(sampling.seed, choice.index % sampling.n, position))
 
     def _fail(self, job: Job, error: Exception) -> None:
         if not isinstance(error, RequestError):
@@ -141,3 +136,14 @@ class Batcher:
         choice.job.unfinished.remove(choice)
         if not choice.job.unfinished:
             self._events.append((choice.job, how))
+
+
+def _output_positions(chunk: Chunk) -> range:
+    return range(chunk.start + len(chunk.tokens) - chunk.outputs, chunk.start + len(chunk.tokens))
+
+
+def _purposes(choice: Choice, chunk: Chunk) -> list[Purpose]:
+    tokens = choice.sequence.tokens
+    return [
+        (choice, tokens[position + 1] if position + 1 < len(tokens) else None) for position in _output_positions(chunk)
+    ]

@@ -55,7 +55,7 @@ class Spelling:
             )
         grammar = _tools_grammar(tools, answer) if tools else f"start: {answer}"
         guide = Guide(LLMatcher(self._table, LLMatcher.grammar_from_lark(grammar), log_level=0), field)
-        guide.copy().restrict(np.zeros(self._vocab_size, np.float32))
+        guide.copy().allowed(self._vocab_size)
         if not self._spells(guide.forced_text()):
             raise guide.refusal()
         return guide
@@ -99,10 +99,15 @@ class Guide:
         """How every answer must go on."""
         return self._matcher.deep_copy().compute_ff_bytes().decode(errors="ignore")
 
-    def restrict(self, logits: Logits) -> None:
-        possible = forbid(logits, np.frombuffer(self._matcher.compute_logit_bias(), np.uint8))
-        if not possible or self._matcher.is_error():
+    def allowed(self, vocab_size: int) -> bytes:
+        """For each token, 0 if it is not."""
+        mask = self._matcher.compute_logit_bias()[:vocab_size]
+        if self._matcher.is_error() or not np.frombuffer(mask, np.uint8).max():
             raise self.refusal()
+        return mask
+
+    def restrict(self, logits: Logits) -> None:
+        forbid(logits, np.frombuffer(self.allowed(len(logits)), np.uint8))
 
     def accept(self, token: int) -> None:
         if not self._matcher.consume_token(token):

@@ -11,8 +11,8 @@ from engine.text import StopFilter
 
 if TYPE_CHECKING:
     from engine.grammar import Guide, Spelling
+    from engine.picking import Ranked
     from engine.readers import Reader
-    from engine.sampler import Ranking
 
 
 @dataclass
@@ -55,11 +55,11 @@ class Choice:
             self._echo.logprobs.append(Logprob(self.job.spelling.bytes_of(self.sequence.tokens[0]), None, []))
             self.sequence.wanted = 0
 
-    def score(self, token: int, ranking: "Ranking") -> None:
+    def score(self, token: int, ranking: "Ranked") -> None:
         assert self._echo is not None
         self._echo.logprobs.append(self._logprob(token, ranking))
 
-    def accept(self, token: int | None, ranking: "Ranking | None") -> Delta:
+    def accept(self, token: int | None, ranking: "Ranked | None") -> Delta:
         """None ends an answer that may have no tokens."""
         job, delta = self.job, Delta(self.index)
         if not self.generated and self.index % job.sampling.n == 0:
@@ -80,7 +80,7 @@ class Choice:
             delta, self._echo = self._echo, None
         return delta
 
-    def _take(self, token: int, ranking: "Ranking | None", delta: Delta) -> None:
+    def _take(self, token: int, ranking: "Ranked | None", delta: Delta) -> None:
         self.job.usage.completion_tokens += 1
         self.generated.append(token)
         self.sequence.tokens.append(token)
@@ -94,6 +94,6 @@ class Choice:
             self.guide.accept(token)
             delta.finish_reason = "stop" if self.guide.finished else None
 
-    def _logprob(self, token: int, ranking: "Ranking") -> Logprob:
+    def _logprob(self, token: int, ranking: "Ranked") -> Logprob:
         spell = self.job.spelling.bytes_of
         return Logprob(spell(token), ranking.logprob(token), [(spell(other), value) for other, value in ranking.top])

@@ -41,7 +41,7 @@ class Ranking:
         best = np.zeros(max(1, min(count, len(logits))), np.int64)
         self._logits, self._total = logits.copy(), rank(logits, best)
         if not math.isfinite(self._total):
-            raise _not_finite()
+            raise not_finite()
         self.top = [(token, self.logprob(token)) for token in best[:count].tolist()]
 
     def logprob(self, token: int) -> float:
@@ -63,9 +63,9 @@ class Sampler:
         filters = float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p)
         token = draw(logits, self._weights, self._ids, *filters, chance)
         if token == NOT_FINITE:
-            raise _not_finite()
+            raise not_finite()
         return token
 
 
-def _not_finite() -> GenerationFailed:
+def not_finite() -> GenerationFailed:
     return GenerationFailed("The model's logits are not finite numbers.")

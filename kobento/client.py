@@ -103,8 +103,11 @@ class _Base:
         try:
             yield
         except BentoMLException as error:
-            status = int(error.error_code)
-            raise _BY_STATUS.get(status, KobentoError)(_message(error.message), status) from error
+            status, body = int(error.error_code), error.message
+            if body.startswith("Failed to fetch schema"):  # BentoML doesn't say why
+                reply = httpx.get(f"{self.url.rstrip('/')}/schema.json")
+                status, body = reply.status_code, reply.text
+            raise _BY_STATUS.get(status, KobentoError)(_message(body), status) from error
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol) as error:
             raise UnreachableError(f"No Kobento answers at {self.url} ({error}). Is it running?") from error
         except httpx.TransportError as error:

@@ -34,6 +34,8 @@ class RunnerOptions:
     kv_bytes: int = 1 << 30
     cache_dir: Path | None = None  # where the verdicts of the check against the stock model are kept
     speculate: bool = True
+    gpu_kv_fraction: float = 0.7
+    models: int = 1  # that may share a GPU
     trust_remote_code: bool = False
 
 
@@ -59,7 +61,10 @@ class Runner(Protocol):
     exact: bool  # a token's logits are the same bits in any batch
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        """[outputs, vocabulary]. The caller may change it; it is valid until the next call."""
+        """[outputs, vocabulary]. The caller may change it; it is valid until the next call.
+
+        A paged runner on a GPU leaves it there, as a tensor.
+        """
 
     def release(self, sequence_id: int) -> None:
         """Forget a sequence. If it comes back, it starts again."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ def choose_runner(folder: Path, config: Any, context: int, options: RunnerOption
         return Choice(runner, "; ".join(reasons), dtype, parameters)
 
     for candidate in _candidates(device, dtype, context, options):
+        stock = stock.to(device)
         if objection := _rope_objection(stock.config) or candidate.objection(stock):
             reasons.append(f"not {candidate.name}, as {objection}")
             continue
@@ -78,6 +80,14 @@ def _candidates(device: str, dtype: torch.dtype, context: int, options: RunnerOp
         precision = torch.int8 if options.weights == "int8" else dtype
         fused = partial(FusedRunner, precision=precision, context=context, options=options)
         yield _Candidate("fused", precision, _fused_objection, fused)
+    elif importlib.util.find_spec("triton"):
+        from runners.cuda.decoder import why_not_fused
+        from runners.cuda.runner import CudaRunner, runner_name
+
+        for graphs, fuse in ((True, True), (True, False), (False, False)):
+            cuda = partial(CudaRunner, context=context, options=options, device=device, graphs=graphs, fused=fuse)
+            name = runner_name(graphs=graphs, fused=fuse)
+            yield _Candidate(name, dtype, why_not_fused if fuse else why_not_packed, cuda)
     packed = partial(PackedRunner, context=context, options=options, device=device)
     yield _Candidate("packed", dtype, why_not_packed, packed)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from runners.base import Chunk, Logits, Runner
@@ -52,7 +53,9 @@ class JuliaGPTRunner:
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         logits = self._inner.forward(chunks)
-        return logits + self._bias if len(logits) else logits
+        if isinstance(self._bias, int) or not len(logits):
+            return logits
+        return logits + (self._bias if isinstance(logits, np.ndarray) else logits.new_tensor(self._bias))
 
     def release(self, sequence_id: int) -> None:
         self._inner.release(sequence_id)

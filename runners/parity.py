@@ -52,12 +52,16 @@ def stock_logits(stock: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, 
     return logits
 
 
+def on_host(logits: Any) -> Logits:
+    return logits.cpu().numpy() if isinstance(logits, torch.Tensor) else logits.copy()
+
+
 def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS + 1) -> Logits:
     """The same rows from an idle runner: a prefill, then single tokens."""
     blocks, prefill = list(range(blocks_for(len(tokens)))), max(1, len(tokens) - last + 1)
     spans = [(0, prefill), *((start, start + 1) for start in range(prefill, len(tokens)))]
     try:
-        return np.array([runner.forward([Chunk(-1, tokens[a:b], a, blocks, 1)])[0].copy() for a, b in spans])
+        return np.array([on_host(runner.forward([Chunk(-1, tokens[a:b], a, blocks, 1)]))[0] for a, b in spans])
     finally:
         runner.release(-1)
 

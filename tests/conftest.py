@@ -9,8 +9,13 @@ for _name in [name for name in os.environ if name.startswith("KOBENTO_") or name
     del os.environ[_name]
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+from benchmarks.models import SMOLLM2, hub_folder  # noqa: E402
 from tests import support, tiny  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -29,7 +34,7 @@ def tiny_model(tiny_folder):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    return support.load(support.hub_folder(support.SMOLLM2))
+    return support.load(hub_folder(SMOLLM2))
 
 
 @pytest.fixture(scope="session")

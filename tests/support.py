@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from engine.jobs import Ended
 from engine.model import Model
 from engine.requests import Delta, Request
@@ -14,11 +12,6 @@ from runners.base import RunnerOptions
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
 DEMO = ROOT / "demo" / "best_model.jld2"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def hub_folder(repo):
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
 
 
 def load(folder, weights="auto", kv_bytes=1 << 28, **spec):

@@ -1,6 +1,5 @@
 """The forward pass of every fused family, written once. Running it emits operations instead of computing."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,21 +9,13 @@ import torch
 from runners.base import MAX_BATCH_OUTPUTS, RunnerOptions
 from runners.fused.attention import Attend, LayerCache, Remember, scratch_words
 from runners.fused.builder import Builder, columns, weight_of
-from runners.fused.families import ACTIVATIONS, FAMILIES
+from runners.fused.families import ACTIVATIONS, FAMILIES, part
 from runners.fused.kv_pool import KVPool
 from runners.fused.matmul import Embed
 from runners.fused.packing import FORMATS, as_floats
 from runners.fused.rowwise import SCALE, SOFT_CAP, Angles, Rotate
 from runners.fused.tile import BFLOAT16, FLOAT32
 from runners.native.memory import Rows
-
-
-def part(module: Any, path: str | None) -> Any:
-    """The attribute at a dotted path, or None."""
-    try:
-        return operator.attrgetter(path)(module) if path else None
-    except AttributeError:
-        return None
 
 
 def embedding_scale(embedding: Any) -> float:

@@ -4,6 +4,7 @@ Sizes, biases, epsilons, scales and RoPE frequencies are read from those parts, 
 what transformers would use. A part that a model lacks is skipped.
 """
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,6 +93,14 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": GELU_TANH,
     "relu": RELU,
 }
+
+
+def part(module: Any, path: str | None) -> Any:
+    """The attribute at a dotted path, or None."""
+    try:
+        return operator.attrgetter(path)(module) if path else None
+    except AttributeError:
+        return None
 
 
 def unsupported_part(config: Any) -> str | None:

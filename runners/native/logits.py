@@ -35,10 +35,7 @@ def rank(logits: Floats, best: Ints) -> float:
 
 
 @entry_point(release_gil=False)
-def forbid(logits: Floats, allowed: NDArray[np.uint8]) -> bool:
-    """Sets a logit to -inf where `allowed` is 0. Returns whether any is allowed."""
-    any_allowed = np.uint8(0)
+def forbid(logits: Floats, allowed: NDArray[np.uint8]) -> None:
+    """Sets a logit to -inf where `allowed` is 0."""
     for token in range(len(logits)):
         logits[token] = logits[token] if allowed[token] else -np.inf
-        any_allowed |= allowed[token]
-    return any_allowed != 0

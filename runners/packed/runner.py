@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runners.base import BLOCK_SIZE, Chunk, Logits, RunnerOptions, pool_blocks
+from runners.base import BLOCK_SIZE, Chunk, RunnerOptions, blocks_for, pool_blocks
 from runners.batch import Batch, BatchBuffer
 from runners.packed.attention import PACKED, DeviceBatch, Kernel, Pages, Step, torch_attention
 from runners.packed.survey import survey
@@ -24,7 +24,8 @@ class PackedRunner:
         self._stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
         values = sum(call.kv_heads * (call.key_size + call.value_size) for call in self._stores.values())
         self.token_bytes: int | None = values * stock.dtype.itemsize
-        self.block_count = pool_blocks(options.kv_bytes, values * stock.dtype.itemsize, context)
+        self._dtype = stock.dtype
+        self.block_count = pool_blocks(_kv_budget(options, device), values * stock.dtype.itemsize, context)
         self._buffer = BatchBuffer(stock.config.vocab_size, context, self.block_count)
         self._pages: dict[int, Pages] = {}
         stock.config._attn_implementation = PACKED
@@ -32,9 +33,10 @@ class PackedRunner:
     def _wake(self) -> None:
         """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
         self._stock.to(self.device)
+        slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
 
         def pages(heads: int, size: int) -> torch.Tensor:
-            return torch.empty(self.block_count * BLOCK_SIZE, heads, size, dtype=self._stock.dtype, device=self.device)
+            return torch.empty(slots, heads, size, dtype=self._dtype, device=self.device)
 
         self._pages = {
             index: Pages(pages(call.kv_heads, call.key_size), pages(call.kv_heads, call.value_size))
@@ -46,31 +48,42 @@ class PackedRunner:
         self._stock.to("cpu")
         torch.cuda.empty_cache()
 
-    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+    def forward(self, chunks: Sequence[Chunk]) -> Any:
         if not self._pages:
             self._wake()
         self._buffer.fill(chunks)
-        return self._compute(_on_device(self._buffer.batch, self.device)).cpu().numpy()
+        logits = self._run(chunks)
+        return logits.numpy() if logits.is_cpu else logits
+
+    def _run(self, chunks: Sequence[Chunk]) -> torch.Tensor:
+        tables = sum(blocks_for(chunk.start + len(chunk.tokens)) for chunk in chunks)
+        return self._compute(_on_device(self._buffer.batch, tables, self.device))
 
     @torch.inference_mode()
     def _compute(self, batch: DeviceBatch) -> torch.Tensor:
         blocks = batch.tables[batch.table_starts + batch.positions // BLOCK_SIZE]
         slots = blocks * BLOCK_SIZE + batch.positions % BLOCK_SIZE
-        step = Step(batch, slots, enumerate(self._calls), self._pages, self._kernel)
-        output = self._stock(
-            batch.tokens[None],
-            position_ids=batch.positions[None],
-            use_cache=False,
-            logits_to_keep=batch.output_rows,
-            kobento_step=step,
-        )
+        return self._logits(Step(batch, slots, enumerate(self._calls), self._pages, self._kernel))
+
+    def _logits(self, step: Step) -> torch.Tensor:
+        tokens, positions, rows = step.batch.tokens[None], step.batch.positions[None], step.batch.output_rows
+        output = self._stock(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
         return output.logits[0].float()
 
     def release(self, sequence_id: int) -> None:
         """All of a sequence's state is in its blocks."""
 
 
-def _on_device(batch: Batch, device: str) -> DeviceBatch:
+def _kv_budget(options: RunnerOptions, device: str) -> int:
+    """On a GPU, an equal share for each model of the settings, if that much is free."""
+    if device == "cpu":
+        return options.kv_bytes
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return int(min(free, total / options.models) * options.gpu_kv_fraction)
+
+
+def _on_device(batch: Batch, tables: int, device: str) -> DeviceBatch:
     rows, outputs, groups = batch.counts
-    lengths = rows, rows, rows, None, groups + 1, outputs
+    lengths = rows, rows, rows, tables, groups + 1, outputs
     return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:], lengths, strict=True)))

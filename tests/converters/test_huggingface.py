@@ -11,11 +11,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.models import SMOLLM2, hub_folder
 from converters import hub, layout
 from converters.sources import folder_to_serve
 from runners import parity
 from tests import tiny
-from tests.support import DEMO, ROOT, SMOLLM2, edit_json, hub_folder, load
+from tests.support import DEMO, ROOT, edit_json, load
 
 
 def assert_serves_like(folder, reference, tokens=(5, 9, 200, 31)):

@@ -8,11 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.models import SMOLLM2, hub_folder
 from engine.errors import ContextExceeded, GenerationFailed
 from engine.jobs import Ended
 from engine.requests import Request
 from tests import tiny
-from tests.support import SMOLLM2, answer, ask, drain, edit_json, hub_folder, load, run, text_of, user
+from tests.support import answer, ask, drain, edit_json, load, run, text_of, user
 
 STORY = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
 

@@ -34,6 +34,7 @@ class FakeRunner:
     """Its KV is the tokens themselves, so a wrong block gives a wrong answer."""
 
     paged = exact = True
+    device = "cpu"
 
     def __init__(self, block_count):
         self.block_count, self.slots, self.steps = block_count, {}, []

@@ -28,7 +28,7 @@ fi
 "$bin/kobento" build HuggingFaceTB/SmolLM2-135M-Instruct demo/best_model.jld2 --torch "$work"/torch-*.whl \
   --base-image "$BASE_IMAGE"
 "$bin/bentoml" containerize kobento:latest --backend buildah -t localhost/kobento:test
-buildah images --format 'Image size: {{.Size}}' localhost/kobento:test
+echo "Image size: $(buildah images --format '{{.Size}}' localhost/kobento:test)"
 
 container=$(buildah from --pull-never localhost/kobento:test)
 test "$(buildah run "$container" -- id -u)" != 0

@@ -48,7 +48,7 @@ def among_others(runner, ids, seed):
         ]
         place = rng.randint(0, len(others))
         others.insert(place, Chunk(99, ids[done : done + size], done, blocks[20:], size))
-        rows += list(runner.forward(others)[place : place + size].copy())
+        rows += list(parity.on_host(runner.forward(others))[place : place + size])
         done += size
     return np.array(rows)
 

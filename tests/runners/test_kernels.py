@@ -108,11 +108,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
     script = (
         "import logging, numpy as np; logging.basicConfig(level='INFO'); from runners.native.logits import forbid\n"
     )
-    script += "print('allowed', forbid(np.zeros(3, 'f4'), np.ones(3, 'u1')))"
+    script += "row = np.zeros(2, 'f4'); forbid(row, np.arange(2, dtype='u1')); print(row.tolist())"
 
     def compiles(cache):
         output = python("-c", script, XDG_CACHE_HOME=str(cache))
-        assert "allowed True" in output
+        assert "[-inf, 0.0]" in output
         return "Compiling the kernels" in output
 
     assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]

@@ -2,9 +2,10 @@ import pytest
 import yaml
 from openai import OpenAI
 
+from benchmarks.models import SMOLLM2
 from tests import tiny
 from tests.server.process import WITH_FAULTS, Server
-from tests.support import DEMO, ROOT, SMOLLM2
+from tests.support import DEMO, ROOT
 
 KEY = "sesame-123"
 

@@ -53,7 +53,7 @@ def test_only_the_probes_and_health_routes_are_open(guarded):
 
 
 def test_the_pages_cookie_opens_nothing_else(guarded):
-    with httpx.Client(base_url=guarded.url) as client:
+    with httpx.Client(base_url=guarded.url, timeout=120) as client:
         assert client.post("/sign-in", headers={"authorization": f"Bearer {KEY}"}).status_code == 204
         assert (client.get("/config").status_code, client.post(CHAT, json=HI).status_code) == (200, 401)
 

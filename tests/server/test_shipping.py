@@ -117,5 +117,6 @@ def test_the_bentofile_and_pyproject_agree():
         yaml.safe_load((ROOT / "bentofile.yaml").read_text()),
     )
     assert bentofile["python"]["packages"] == project["project"]["dependencies"]
-    in_wheel = set(project["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"])
+    wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
+    in_wheel = {*wheel["only-include"], *wheel["force-include"]}
     assert {name.strip("/") for name in bentofile["include"]} ^ in_wheel == {"wheels", "bentofile.yaml"}

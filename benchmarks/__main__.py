@@ -1,0 +1,31 @@
+"""python -m benchmarks PEERS [SECTION ...]: PEERS is the folder that build_peers.sh filled."""
+
+import argparse
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import accuracy, conversion, in_process, large_shapes, race, serving
+from benchmarks.models import THREADS
+from runners.native.jit import CPU_NAME
+from runners.native.simd import INSTRUCTION_SET
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        *(race.smollm2, race.avx2, race.larger, serving.features, serving.growth, serving.start),
+        *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt),
+        *(large_shapes.gemmas, accuracy.accuracy, conversion.conversion),
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {min(unknown)}")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "numba", "bentoml"))
+    print(f"{THREADS} threads of {CPU_NAME}, {INSTRUCTION_SET} kernels; {versions}")
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name](arguments.peers.absolute())

@@ -1,0 +1,58 @@
+"""The JLD2 converter, beside the least that it could do: read the arrays with h5py and write them as safetensors."""
+
+import lzma
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.report import Figures, in_turns, print_figures
+from converters.conversion import ImportOptions
+from converters.juliagpt import convert
+from tests.converters.rewrite import read_tree, write_tree
+
+
+def _references(record: np.void) -> list[h5py.Reference]:
+    values = [record[name] for name in record.dtype.names or ()]
+    return [ref for value in values for ref in ([value] if isinstance(value, h5py.Reference) else _references(value))]
+
+
+def _copy_arrays(checkpoint: Path, folder: Path) -> None:
+    with h5py.File(checkpoint) as file:
+        arrays = {str(index): file[ref][()] for index, ref in enumerate(_references(file["model_state"][()]))}
+    save_file(arrays, folder / "model.safetensors")
+
+
+def _measure(work: Callable[[Path], object], _: int) -> Figures:
+    with tempfile.TemporaryDirectory() as timed, tempfile.TemporaryDirectory() as traced:
+        began = time.perf_counter()
+        work(Path(timed))
+        milliseconds = (time.perf_counter() - began) * 1e3
+        tracemalloc.start()
+        work(Path(traced))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return {"ms": milliseconds, "peak MB": peak / 2**20}
+
+
+def conversion(_: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        full, rng = Path(scratch, "full.jld2"), np.random.default_rng(0)
+        full.write_bytes(lzma.decompress(Path(__file__).with_name("full-size-zeros.jld2.xz").read_bytes()))
+        with h5py.File(full, "r+") as file:
+            for reference in _references(file["model_state"][()]):
+                file[reference][...] = rng.normal(0, 0.02, file[reference].shape)
+        tree = read_tree(full)
+        tree["blocks"]["layers"] = {str(index + 1): tree["blocks"]["layers"]["1"] for index in range(60)}
+        tenfold = write_tree(Path(scratch, "tenfold.jld2"), {"model_state": tree})
+        contenders = {}
+        for name, checkpoint in (("6 layers", full), ("60 layers", tenfold)):
+            contenders[f"{name}, converted"] = partial(_measure, partial(convert, checkpoint, ImportOptions()))
+            contenders[f"{name}, only copied"] = partial(_measure, partial(_copy_arrays, checkpoint))
+        print_figures("Converting the full-size JuliaGPT", in_turns(contenders, rounds=5))

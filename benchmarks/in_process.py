@@ -1,0 +1,123 @@
+"""The engine without HTTP: beside OpenVINO GenAI, the memory's bandwidth, and JuliaGPT's old server."""
+
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.loads import long_prompt, story_prompts
+from benchmarks.models import SMOLLM2, THREADS, hub_folder, load, save_random, seconds_for
+from benchmarks.report import Figures, in_turns, print_figures
+from runners.stock import load_stock
+
+_PASSAGE = (
+    "The old ferry left the harbour at dawn, carrying letters, lamps and two sleepy goats to the island. Its captain "
+    "had made the crossing every day for thirty years, and still could not say which way the wind would turn at noon. "
+    "On the quay, the teacher waited with a list of everything that the village had run out of since the storm, and "
+    "the children argued about who would be allowed to lead the goats up the hill to the library garden."
+)
+
+
+def three_loads(seconds: Callable[[list[str], int], float], number: int) -> Figures:
+    rng = random.Random(number)
+    return {
+        "solo, tokens/s": 128 / seconds(story_prompts(rng, 1), 128),
+        "crowd, tokens/s": 16 * 64 / seconds(story_prompts(rng, 16), 64),
+        "prefill, ms": 1e3 * seconds([long_prompt(rng)], 1),
+    }
+
+
+def openvino(peers: Path) -> None:
+    sys.path.append(str(peers / "openvino"))
+    import openvino_genai as genai
+
+    def peer_seconds(pipeline: Any, prompts: list[str], tokens: int) -> float:
+        config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True, apply_chat_template=False)
+        began = time.perf_counter()
+        pipeline.generate(prompts, config)
+        return time.perf_counter() - began
+
+    contenders = {}
+    for weights, kind in (("bfloat16", "f16"), ("int8", "q8_0")):
+        contenders[f"Kobento {weights}"] = partial(
+            three_loads, partial(seconds_for, load(hub_folder(SMOLLM2), weights))
+        )
+        pipeline = genai.LLMPipeline(str(peers / f"{kind}.gguf"), "CPU")
+        peer_seconds(pipeline, ["Warm up."], 16)
+        contenders[f"OpenVINO GenAI {kind.upper()}"] = partial(three_loads, partial(peer_seconds, pipeline))
+    print_figures("In-process and greedy", in_turns(contenders, rounds=3))
+
+
+def bandwidth(_: Path) -> None:
+    """A plain read of 512 MB, on the same threads, against the weights that each token reads."""
+    shares = np.array_split(np.ones(1 << 26, np.int64), THREADS)
+
+    def read(_: int) -> Figures:
+        with ThreadPoolExecutor(THREADS) as pool:
+            began = time.perf_counter()
+            list(pool.map(lambda share: [share.max() for _ in range(20)], shares))
+            return {"GB/s": 20 * 2**29 / (time.perf_counter() - began) / 1e9}
+
+    def decode(model: Any, number: int) -> Figures:
+        weight_bytes = model.choice.parameters * model.choice.dtype.itemsize
+        return {"GB/s": 64 * weight_bytes / seconds_for(model, [[number + 5]], 64) / 1e9}
+
+    decoders = {
+        f"{weights} decoding": partial(decode, load(hub_folder(SMOLLM2), weights)) for weights in ("bfloat16", "int8")
+    }
+    results = in_turns({"plain read": read, **decoders}, rounds=7)
+    print_figures(
+        "Solo decoding", {n: v | {"share": v["GB/s"] / results["plain read"]["GB/s"]} for n, v in results.items()}
+    )
+
+
+def speculation(_: Path) -> None:
+    def speeds(model: Any, number: int) -> Figures:
+        copying, story = f"{number}\n{_PASSAGE}\n\nAgain:\n{_PASSAGE[:40]}", story_prompts(random.Random(number), 1)
+        return {
+            "copying, tokens/s": 80 / seconds_for(model, [copying], 80),
+            "a story, tokens/s": 128 / seconds_for(model, story, 128, temperature=0.7, seed=number),
+        }
+
+    both = {name: partial(speeds, load(hub_folder(SMOLLM2), speculate=name == "on")) for name in ("on", "off")}
+    print_figures("Speculation", in_turns(both, rounds=5))
+
+
+def juliagpt(_: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = save_random("JuliaGPT", Path(scratch))
+        model, stock = load(folder), load_stock(folder, torch.float32)
+
+        @torch.inference_mode()
+        def old_server(prompt: list[int]) -> None:
+            """It computes the whole context again for every character, and serves one request at a time."""
+            ids = torch.tensor([prompt])
+            for _ in range(200):
+                logits = stock(ids[:, -256:], use_cache=False).logits[:, -1]
+                ids = torch.cat([ids, torch.multinomial((logits / 0.8).softmax(-1), 1)], dim=1)
+
+        def prompts(count: int, number: int) -> list[list[int]]:
+            return [random.Random(100 * number + index).choices(range(38), k=20) for index in range(count)]
+
+        def ours(number: int) -> Figures:
+            return {
+                f"{n} at once, characters/s": 200 * n / seconds_for(model, prompts(n, number), 200, temperature=0.8)
+                for n in (1, 16)
+            }
+
+        def theirs(number: int) -> Figures:
+            began = time.perf_counter()
+            old_server(prompts(1, number)[0])
+            return dict.fromkeys(
+                ("1 at once, characters/s", "16 at once, characters/s"), 200 / (time.perf_counter() - began)
+            )
+
+        print_figures("The full-size JuliaGPT", in_turns({"Kobento": ours, "recomputing in torch": theirs}, rounds=3))

@@ -1,0 +1,90 @@
+"""The models that are measured, and the engine without a server."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from engine.model import Model
+from engine.requests import Request
+from engine.specs import ModelSpec
+from runners.base import RunnerOptions
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THREADS = len(os.sched_getaffinity(0))
+
+
+def _shape(
+    layers: int, width: int, inner: int, heads: int, kv_heads: int, vocabulary: int, **more: Any
+) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": vocabulary}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
+    return sizes | {"tie_word_embeddings": True, **more}
+
+
+_JULIAGPT = {
+    "n_layer": 6,
+    "n_embd": 384,
+    "n_head": 6,
+    "n_positions": 256,
+    "vocab_size": 38,
+    "tie_word_embeddings": False,
+}
+_E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0, "sliding_window": 512}
+_E2B_LAYERS = (["sliding_attention"] * 4 + ["full_attention"]) * 7
+SHAPES = {
+    "SmolLM2-360M": ("llama", _shape(32, 960, 2560, 15, 5, 49152)),
+    "Gemma 3 270M": ("gemma3_text", _shape(18, 640, 2048, 4, 1, 262144, head_dim=256, sliding_window=512)),
+    "Llama 1B": ("llama", _shape(16, 2048, 8192, 32, 8, 128256)),
+    "JuliaGPT": ("gpt2", _JULIAGPT | {"juliagpt": {"lowercase": True}}),
+    "Gemma 4 E2B": ("gemma4_text", _shape(35, 1536, 6144, 8, 1, 262144, layer_types=_E2B_LAYERS, **_E2B)),
+    "tiny": ("llama", _shape(2, 64, 128, 4, 2, 512)),
+}
+
+
+def hub_folder(repo: str) -> Path:
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+
+
+def save_random(shape: str, folder: Path) -> Path:
+    """Random weights in a real shape, with a tokenizer that has a character for every id."""
+    model_type, sizes = SHAPES[shape]
+    config = AutoConfig.for_model(model_type, **sizes)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32 if shape == "JuliaGPT" else torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)).mul(0.02).to(model.dtype)
+    for name, tensor in model.state_dict().items():
+        for piece in tensor.view(-1).split(len(noise)):  # far quicker than drawing billions of numbers
+            piece.copy_(noise[: len(piece)])
+        if tensor.dim() == 1 and not name.endswith("bias"):
+            tensor.fill_(0.06 if "k_norm" in name and model_type == "gemma4_text" else 1)
+    model.save_pretrained(folder)
+    characters = [chr(code) for code in range(ord("a"), 0x110000) if not 0xD800 <= code <= 0xDFFF][: config.vocab_size]
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
+    options = RunnerOptions(weights, THREADS, kv_bytes=4 << 30, speculate=speculate)
+    return Model(folder, ModelSpec(folder.name, str(folder)), options)
+
+
+def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:
+    """All the prompts at once, each continued by exactly `tokens`, greedily unless `options` say otherwise."""
+    start, options = time.perf_counter(), {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
+    jobs = [model.prepare(Request(prompts=[prompt], options=options)) for prompt in prompts]
+    for job in jobs:
+        model.batcher.add(job)
+    while model.batcher.busy:
+        model.batcher.step()
+        model.batcher.take_events()
+    assert sum(job.usage.completion_tokens for job in jobs) == tokens * len(prompts)
+    return time.perf_counter() - start

@@ -1,0 +1,71 @@
+"""Kobento against llama-server, over HTTP."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks.loads import UNITS, lead, one_round
+from benchmarks.models import SMOLLM2
+from benchmarks.report import Figures, in_turns, print_figures, print_table
+from benchmarks.servers import ROOT, kobento, llama_server
+
+PAIRS = {"bfloat16": "bf16", "int8": "q8_0"}
+PEER_SETTINGS = (("-fa", "on"), ("-fa", "off"))  # which is faster depends on the load; the peer is given its best
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+
+
+def race(peers: Path, title: str, source: str, prefix: str, rounds: int, avx2_too: bool = False) -> dict[str, Figures]:
+    """Returns how many times better Kobento is, by precision and load."""
+    leads: dict[str, Figures] = {}
+    figures: dict[str, Figures] = {}
+    for weights, kind in PAIRS.items():
+        with ExitStack() as servers:
+            ours = {f"Kobento {weights}": servers.enter_context(kobento(source, weights))}
+            if avx2_too:
+                ours[f"Kobento {weights}, AVX2 kernels"] = servers.enter_context(kobento(source, weights, **AVX2))
+            theirs = [
+                servers.enter_context(llama_server(peers, peers / f"{prefix}{kind}.gguf", *f)) for f in PEER_SETTINGS
+            ]
+            endpoints = ours | {endpoint.name: endpoint for endpoint in theirs}
+            figures |= in_turns({name: partial(one_round, endpoint) for name, endpoint in endpoints.items()}, rounds)
+        for name in ours:
+            leads[name] = {
+                load: min(lead(load, figures[name][load], figures[p.name][load]) for p in theirs) for load in UNITS
+            }
+    rows = ([name, *values.values()] for name, values in figures.items())
+    print_table(title, ["", *(f"{load}, {unit}" for load, unit in UNITS.items())], rows)
+    print_figures(f"{title}: times better than the peer's best", leads)
+    return leads
+
+
+def smollm2(peers: Path) -> None:
+    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, "", rounds=5)
+    _chart(leads, ROOT / "docs" / "benchmarks.svg")
+
+
+def avx2(peers: Path) -> None:
+    race(peers, "SmolLM2-135M-Instruct, with the AVX2 path", SMOLLM2, "", rounds=1, avx2_too=True)
+
+
+def larger(peers: Path) -> None:
+    race(peers, "SmolLM2-360M-Instruct", SMOLLM2.replace("135M", "360M"), "360m-", rounds=1)
+
+
+def _chart(leads: dict[str, Figures], file: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 2.8), layout="constrained")
+    axes = figure.subplots()
+    for offset, (name, values), kind in zip((-0.2, 0.2), leads.items(), PAIRS.values(), strict=True):
+        places = [index + offset for index in range(len(values))]
+        axes.bar_label(
+            axes.bar(places, list(values.values()), 0.38, label=f"{name} against {kind.upper()}"), fmt="%.2f×"
+        )
+    axes.axhline(1, color="grey", linewidth=0.8)
+    axes.set_xticks(range(len(UNITS)), list(UNITS))
+    axes.set_ylabel("times better than llama-server")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None})

@@ -1,0 +1,105 @@
+"""What features cost, how the server grows with its load, and how it starts."""
+
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from benchmarks.loads import Endpoint, chat, long_prompt, throughput, user
+from benchmarks.models import SMOLLM2, hub_folder
+from benchmarks.report import Figures, in_turns, print_figures, print_table
+from benchmarks.servers import bentoml_serve, kobento
+
+# Too long to finish, so that every load generates the same number of tokens.
+_ITEM = {
+    "type": "object",
+    "properties": {"who": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["who", "age"],
+}
+_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": _ITEM, "minItems": 50}}}
+FEATURES = {
+    "neither": {},
+    "a JSON schema": {"response_format": _SCHEMA},
+    "top_logprobs: 5": {"logprobs": True, "top_logprobs": 5},
+}
+
+_SCRIPT = """
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+prompt = AutoTokenizer.from_pretrained(sys.argv[1]).apply_chat_template(
+    [{"role": "user", "content": "Warm up."}], add_generation_prompt=True, return_tensors="pt")
+AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(**prompt, min_new_tokens=16, max_new_tokens=16)
+print(flush=True)
+"""
+
+
+def features(_: Path) -> None:
+    with kobento(SMOLLM2, "bfloat16") as server:
+
+        def crowd(name: str, number: int) -> Figures:
+            endpoint = Endpoint(name, server.port, FEATURES[name])  # type: ignore[arg-type]
+            return {"tokens/s": throughput(endpoint, random.Random(f"{name} {number}"), 16, 64)}
+
+        results = in_turns({name: partial(crowd, name) for name in FEATURES}, rounds=5)
+    shares = {
+        name: value | {"share": value["tokens/s"] / results["neither"]["tokens/s"]} for name, value in results.items()
+    }
+    print_figures("16 clients with a feature", shares)
+
+
+def growth(_: Path) -> None:
+    rng, rows = random.Random(0), []
+    with bentoml_serve(MODEL_ID=SMOLLM2) as (port, process):
+        server, worker = Endpoint("Kobento", port), psutil.Process(process.pid).children()[-1]
+
+        def note(what: str, figure: str) -> None:
+            rows.append((what, figure, worker.memory_info().rss / 2**20))
+
+        chat(server, [user("Warm up.")], 16)
+        busy = sum(worker.cpu_times()[:2])
+        time.sleep(5)
+        note("idle for 5 s", f"{sum(worker.cpu_times()[:2]) - busy:.2f} s of CPU")
+        for clients in (16, 160):
+            note(f"{clients} clients", f"{throughput(server, rng, clients, 64):.0f} tokens/s")
+        for words in (960, 7900):
+            note(
+                f"a prompt of {words + 35:,} tokens",
+                f"first token in {chat(server, [user(long_prompt(rng, words))], 1).arrivals[0]:.2f} s",
+            )
+        with ThreadPoolExecutor() as pool:
+            stream = pool.submit(chat, server, [user("Write a long story.")], 200)
+            time.sleep(0.3)
+            prefill = chat(server, [user(long_prompt(rng, 3960))], 1).arrivals[0]
+            pause = max(later - earlier for earlier, later in pairwise(stream.result().arrivals))
+        note(
+            "a stream beside a 4,000-token prefill",
+            f"longest pause {pause:.2f} s, {pause / prefill:.0%} of the prefill",
+        )
+    print_table("Growth, in bfloat16", ["", "", "resident MB afterwards"], rows)
+
+
+def start(_: Path) -> None:
+    folder = str(hub_folder(SMOLLM2))
+
+    def script(_: int) -> Figures:
+        began = time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, "-c", _SCRIPT, folder], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as run:
+            assert run.stdout and run.stdout.readline()
+            return {"seconds": time.perf_counter() - began}
+
+    def server(_: int) -> Figures:
+        began = time.perf_counter()
+        with kobento(folder, "auto"):
+            return {"seconds": time.perf_counter() - began}
+
+    print_figures(
+        "From nothing to a 16-token answer", in_turns({"Kobento": server, "a transformers script": script}, 3)
+    )

@@ -1,0 +1,5 @@
+"""The packed runner on a GPU: Triton kernels, and CUDA graphs for decoding.
+
+All of it also runs on a CPU, slowly: Triton has an interpreter, and the step that a graph captures is an
+ordinary function over fixed buffers.
+"""

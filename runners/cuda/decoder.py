@@ -1,0 +1,127 @@
+"""The fused families' forward pass on a GPU, in about nine launches a layer. It reads the same family table."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from runners.cuda.rowwise import Norm, activate, add_and_normalize, place_heads
+from runners.fused.builder import weight_of
+from runners.fused.families import ACTIVATIONS, FAMILIES, part, unsupported_part
+from runners.packed.attention import Scoring, Step
+
+
+def why_not_fused(stock: Any) -> str | None:
+    if getattr(stock.config, "do_layer_norm_before", True) is False:
+        return "its norms come after its branches"
+    missing = unsupported_part(stock.config)
+    return missing and f"the fused decoder lacks {missing}"
+
+
+def _joined(modules: list[Any]) -> nn.Linear:
+    """One matrix for several projections. Theirs are dropped, so that no weight is on the device twice."""
+    weights = [weight_of(module) for module in modules]
+    joined = nn.Linear(1, 1, bias=False)
+    joined.weight = nn.Parameter(torch.cat(weights), requires_grad=False)
+    if any(module.bias is not None for module in modules):
+        biases = [w.new_zeros(len(w)) if m.bias is None else m.bias for m, w in zip(modules, weights, strict=True)]
+        joined.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
+    for module in modules:
+        module.weight = None
+    return joined
+
+
+class FusedDecoder:
+    """Rewrites `stock`, which still holds every weight and so moves them between devices."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock, self._config, self._family = stock, stock.config, FAMILIES[stock.config.model_type]
+        self._body, self._dtype = part(stock, self._family.body), stock.dtype
+        self._layers = part(self._body, self._family.layers)
+        self._activation = ACTIVATIONS[getattr(stock.config, self._family.activation)]
+        self._norms: dict[tuple[Any, ...], Norm] = {}
+        for layer in self._layers:
+            projections = [module for path in self._family.qkv if (module := part(layer, path))]
+            if part(layer, "self_attn.use_alternative_attention") and projections[1:]:
+                projections.append(projections[-1])  # values come from the keys' projection
+            layer.joined_qkv = _joined(projections)
+            layer.joined_mlp = _joined([part(layer, path) for path in self._family.mlp_in])
+
+    def _norm(self, width: int, *modules: Any) -> Norm:
+        """Made on the first pass, so before any graph is captured. Several modules give a row of weights each."""
+        if modules not in self._norms:
+            ones, first = torch.ones(width, device=self._stock.device), modules[0]
+            weights = [
+                ones if part(m, "weight") is None else m.weight.float() + self._family.norm_offset for m in modules
+            ]
+            self._norms[modules] = Norm(
+                torch.stack(weights) if modules[1:] else weights[0],
+                torch.zeros_like(ones) if part(first, "bias") is None else first.bias.float(),
+                first.eps if hasattr(first, "eps") else first.variance_epsilon,
+                isinstance(first, nn.LayerNorm),
+            )
+        return self._norms[modules]
+
+    def _normalize(self, module: Any, stream: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
+        return add_and_normalize(stream, addend, self._norm(stream.shape[-1], module), self._dtype)
+
+    def __call__(self, step: Step) -> torch.Tensor:
+        """The residual stream is float32. A branch's output is `pending` until the next norm adds it in."""
+        family, body, batch = self._family, self._body, step.batch
+        embedded = part(body, family.embedding)(batch.tokens)
+        embedded = body.project_in(embedded) if part(body, "project_in") else embedded
+        stream, table, pending = embedded.float(), part(body, family.positions), None
+        if table:
+            stream = stream + table.weight[batch.positions + (part(table, "offset") or 0)]
+        per_layer = None
+        if part(body, "embed_tokens_per_layer"):
+            per_layer = body.project_per_layer_inputs(embedded, body.get_per_layer_inputs(batch.tokens))
+        angles: dict[str, torch.Tensor] = {}
+
+        for index, layer in enumerate(self._layers):
+            attended = self._attention(
+                layer, self._normalize(part(layer, family.attention_norms[0]), stream, pending), step, angles
+            )
+            pending = self._output(layer, family.attention_out, family.attention_norms[1], attended)
+            inner = layer.joined_mlp(self._normalize(part(layer, family.mlp_norms[0]), stream, pending))
+            inner = activate(self._activation, *inner.chunk(len(family.mlp_in), dim=1))
+            pending = self._output(layer, family.mlp_out, family.mlp_norms[1], inner)
+            if per_layer is not None:
+                stream += pending
+                gate = activate(
+                    self._activation, layer.per_layer_input_gate(stream.to(self._dtype)), per_layer[:, index]
+                )
+                pending = self._output(layer, "per_layer_projection", "post_per_layer_input_norm", gate)
+            if (scalar := part(layer, "layer_scalar")) is not None:
+                stream, pending = (stream + pending) * scalar, None
+        return self._head(self._normalize(part(body, family.final_norm), stream, pending)[batch.output_rows])
+
+    def _output(self, layer: Any, projection: str, norm: str | None, inner: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = part(layer, projection)(inner)
+        return self._normalize(part(layer, norm), output) if norm else output
+
+    def _attention(self, layer: Any, source: torch.Tensor, step: Step, angles: dict[str, torch.Tensor]) -> torch.Tensor:
+        attention, (_, call) = part(layer, self._family.attention), next(step.calls)
+        modules = [norm for name in ("q_norm", "k_norm", "v_norm") if (norm := part(attention, name))]
+        norms = self._norm(call.key_size, *modules) if modules else None
+        norms = norms and norms._replace(weight=norms.weight.view(-1, call.key_size))
+        turns = None if self._family.positions else self._angles(part(attention, "layer_type"), step, angles)
+        pages, heads = step.pages[call.store], self._config.num_attention_heads
+        queries = place_heads(layer.joined_qkv(source), heads, pages, step.slots, turns, norms)
+        scoring = Scoring(attention.scaling, call.window, part(self._config, self._family.attention_cap), None)
+        return step.kernel(queries, pages, step.batch, scoring).flatten(1)
+
+    def _angles(self, kind: str | None, step: Step, known: dict[str, torch.Tensor]) -> torch.Tensor:
+        rotary = self._body.rotary_emb
+        prefix = "" if hasattr(rotary, "inv_freq") else f"{kind}_"
+        if prefix not in known:
+            turns = step.batch.positions[:, None] * part(rotary, f"{prefix}inv_freq").float()
+            known[prefix] = torch.cat([turns.cos(), turns.sin()], dim=1) * part(rotary, f"{prefix}attention_scaling")
+        return known[prefix]
+
+    def _head(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = self._body.project_out(rows) if part(self._body, "project_out") else rows
+        logits = functional.linear(rows, self._stock.lm_head.weight).float()
+        cap = part(self._config, self._family.logit_cap)
+        return torch.tanh(logits / cap) * cap if cap else logits

@@ -1,0 +1,46 @@
+"""The packed runner with Triton's attention, and optionally with graphs and the fused decoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from runners.base import Chunk, RunnerOptions, blocks_for
+from runners.cuda.attention import triton_attention
+from runners.cuda.decoder import FusedDecoder
+from runners.cuda.graphs import DecodeSteps
+from runners.packed.attention import Step
+from runners.packed.runner import PackedRunner
+
+
+class CudaRunner(PackedRunner):
+    def __init__(
+        self, stock: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool, fused: bool
+    ) -> None:
+        super().__init__(stock, context, options, device, triton_attention)
+        self.name = runner_name(graphs=graphs, fused=fused)
+        self._decoder, self._graphs = FusedDecoder(stock) if fused else None, graphs
+        self._decode_steps: DecodeSteps | None = None
+
+    def _wake(self) -> None:
+        super()._wake()
+        if self._graphs:
+            self._decode_steps = DecodeSteps(
+                self._compute, len(self._buffer.batch.tables), self.block_count, self.device
+            )
+
+    def park(self) -> None:
+        self._decode_steps = None  # the graphs hold the weights' addresses
+        super().park()
+
+    def _run(self, chunks: Sequence[Chunk]) -> torch.Tensor:
+        if self._decode_steps and all(len(chunk.tokens) == chunk.outputs == 1 for chunk in chunks):
+            return self._decode_steps.run(self._buffer.batch, sum(blocks_for(chunk.start + 1) for chunk in chunks))
+        return super()._run(chunks)
+
+    def _logits(self, step: Step) -> torch.Tensor:
+        return self._decoder(step) if self._decoder else super()._logits(step)
+
+
+def runner_name(*, graphs: bool, fused: bool) -> str:
+    return "packed+triton" + "+graphs" * graphs + "+fused" * fused
