@@ -5,6 +5,7 @@ import contextlib
 import logging
 import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -18,12 +19,17 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+CROWD = 8  # requests
+CROWD_INTERVAL = 0.04  # seconds
+
 
 class ComputeThread:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[tuple[Batcher, Callable[[], None]]] = queue.SimpleQueue()
         self._active: dict[Batcher, None] = {}
         self._readers: dict[Job, Generation] = {}
+        self._undelivered: list[tuple[Job, Event]] = []
+        self._delivered_at = 0.0
         self.healthy = True
         threading.Thread(target=self._run, name="kobento-compute", daemon=True).start()
 
@@ -60,12 +66,22 @@ class ComputeThread:
         for batcher in list(self._active):
             if batcher.busy:
                 batcher.step()
-            self._deliver(batcher.take_events())
+            self._undelivered += batcher.take_events()
             if not batcher.busy:
                 del self._active[batcher]
+            if not self._can_wait():
+                events, self._undelivered, self._delivered_at = self._undelivered, [], time.monotonic()
+                self._deliver(events)
+
+    def _can_wait(self) -> bool:
+        """In a crowd, writing every token to its socket costs much of a step. A first or last one never waits."""
+        if len(self._readers) < CROWD or time.monotonic() > self._delivered_at + CROWD_INTERVAL:
+            return False
+        events = self._undelivered
+        return all(job.usage.completion_tokens > 1 and not isinstance(event, Ended) for job, event in events)
 
     def _deliver(self, events: list[tuple[Job, Event]]) -> None:
-        """One wake-up of the event loop for the whole step."""
+        """One wake-up of the event loop for all of them."""
         by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Generation, Event]]] = defaultdict(list)
         for job, event in events:
             if reader := self._readers.pop(job, None) if isinstance(event, Ended) else self._readers.get(job):

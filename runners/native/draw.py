@@ -8,7 +8,7 @@ import numpy as np
 
 from runners.native.jit import entry_point, kernel
 from runners.native.memory import Floats, Ints, floats_at, ints_at
-from runners.native.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store, where_less
+from runners.native.simd import LANES, all_less, exp, lane_max, lane_sum, load, maximum, splat, store, where_less
 
 Float32 = float | np.float32
 
@@ -17,6 +17,7 @@ PADDING = LANES
 
 _LIGHTEST = 1e-37  # `exp` gives 0 for anything less
 _COLDEST = 1e-30
+_LOWEST = -3e38  # only a token that is forbidden is lower
 
 
 @entry_point(release_gil=False)
@@ -30,23 +31,22 @@ def draw(
     min_p: float,
     chance: float,
 ) -> int:
-    weights, kept, count = floats_at(scratch.ctypes.data), ints_at(ids.ctypes.data), len(logits)
-    not_a_number = False
-    for i in range(count):
-        weights[i] = logits[i]
-        not_a_number |= logits[i] != logits[i]
+    row, weights, kept = floats_at(logits.ctypes.data), floats_at(scratch.ctypes.data), ints_at(ids.ctypes.data)
+    floor = _floor_of_best(row, len(logits), 1 if temperature == 0 else top_k)
+    count = _gather(row, len(logits), floor, weights, kept)
     store(weights, count, splat(-np.inf))
-    best = _highest(weights, count)
+    best, not_a_number = _highest(weights, count), False
+    for i in range(count):
+        not_a_number |= weights[i] != weights[i]
     if not_a_number or not np.isfinite(best):
         return NOT_FINITE
     if temperature == 0:
-        return _first_at(weights, best)
+        return kept[_first_at(weights, best)]
 
     sharpness = splat(1 / max(temperature, _COLDEST))
     for i in range(0, count, LANES):
         store(weights, i, exp((load(weights, i) - splat(best)) * sharpness))  # the best weighs exactly 1
-    for i in range(count):
-        kept[i] = i
+    store(weights, count, splat(0))
     if 0 < top_k < count:
         count = _keep_heaviest(weights, kept, count, top_k, False)
     if top_p < 1:
@@ -54,6 +54,34 @@ def draw(
     if min_p > 0:
         count = _keep_from(weights, kept, count, np.float32(min_p))
     return kept[_pick(weights, count, chance)]
+
+
+@kernel
+def _floor_of_best(row: Floats, count: int, top_k: int) -> float:
+    """At most the k-th highest logit, in one pass: the lowest of the maxima of k or more separate groups."""
+    segments = (top_k + LANES - 1) // LANES
+    length = count // max(1, segments) // LANES * LANES
+    if top_k == 0 or length == 0:
+        return _LOWEST
+    floor = np.inf
+    for segment in range(segments):
+        highest = splat(-np.inf)
+        for i in range(segment * length, (segment + 1) * length, LANES):
+            highest = where_less(highest, load(row, i), load(row, i), highest)
+        floor = min(floor, -lane_max(splat(0) - highest))
+    return max(floor, _LOWEST)
+
+
+@kernel
+def _gather(row: Floats, count: int, floor: float, logits: Floats, ids: Ints) -> int:
+    """Those that are not below the floor, which includes any NaN."""
+    kept = 0
+    for start in range(0, count, LANES):
+        if start + LANES > count or not all_less(load(row, start), splat(floor)):
+            for i in range(start, min(start + LANES, count)):
+                logits[kept], ids[kept] = row[i], i
+                kept += not row[i] < floor
+    return kept
 
 
 @kernel
@@ -87,7 +115,7 @@ def _measure(weights: Floats, count: int, threshold: Float32) -> tuple[float, fl
 def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> int:
     kept = 0
     for start in range(0, count, LANES):
-        if lane_max(load(weights, start)) >= threshold:
+        if not all_less(load(weights, start), splat(threshold)):
             for i in range(start, min(start + LANES, count)):
                 weight = weights[i]
                 weights[kept], ids[kept] = weight, ids[i]

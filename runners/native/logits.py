@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from runners.native.jit import entry_point
 from runners.native.memory import Floats, Ints, floats_at
-from runners.native.simd import LANES, exp, lane_max, lane_sum, load, splat
+from runners.native.simd import LANES, all_less, exp, lane_sum, load, splat
 
 
 @entry_point(release_gil=False)
@@ -16,7 +16,7 @@ def rank(logits: Floats, best: Ints) -> float:
     row, count, found = floats_at(logits.ctypes.data), len(logits), 0
     whole, lowest = count // LANES * LANES, -np.inf
     for start in range(0, count, LANES):
-        if found < len(best) or start == whole or lane_max(load(row, start)) > lowest:
+        if found < len(best) or start == whole or not all_less(load(row, start), splat(lowest)):
             for token in range(start, min(start + LANES, count)):
                 if found < len(best) or row[token] > lowest:
                     found = min(found + 1, len(best))

@@ -94,6 +94,12 @@ def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, 
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
+@primitive(types.boolean, VECTOR, VECTOR)
+def all_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    lanes = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(LANES))
+    return builder.icmp_unsigned("==", lanes, lanes.type(-1))
+
+
 @primitive(VECTOR, VECTOR, types.int32, types.int32, types.float32)
 def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir.Value, fill: ir.Value) -> ir.Value:
     """`value` in lanes first <= lane < stop, and `fill` in the others."""
