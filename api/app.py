@@ -5,6 +5,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from api import catalog, legacy
 from api.errors import error_response, validation_response
@@ -13,8 +14,9 @@ from engine.errors import RequestError
 from kobento import __version__
 
 app = FastAPI(title="Kobento", version=__version__, openapi_url=None, strict_content_type=False)
-for routes in (chat, completions, tokens, catalog, legacy):
-    app.include_router(routes.router)
+_ROUTERS = [routes.router for routes in (chat, completions, tokens, catalog, legacy)]
+for router in _ROUTERS:
+    app.include_router(router)
 
 
 @app.exception_handler(RequestError)
@@ -58,4 +60,4 @@ async def swagger() -> Response:
     )
 
 
-PATHS = frozenset({*app.openapi()["paths"], "/docs", "/openapi.json"})
+PATHS = frozenset(route.path for router in (app, *_ROUTERS) for route in router.routes if isinstance(route, Route))

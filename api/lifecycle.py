@@ -5,6 +5,7 @@ BentoML's supervisor would restart a failing worker for ever, so the worker tell
 
 import atexit
 import ctypes
+import gc
 import ipaddress
 import logging
 import os
@@ -87,6 +88,7 @@ def build_engine(settings: Settings) -> Engine:
 
 async def start_or_stop(engine: Engine) -> None:
     _warn_if_exposed()
+    gc.disable()  # the imports make a million objects that stay for good: scanning them would slow every start and step
     try:
         await engine.start()
     except ModelUnavailable:  # the engine has logged why
@@ -95,6 +97,9 @@ async def start_or_stop(engine: Engine) -> None:
     else:
         if url := os.environ.get(ANNOUNCE_URL):
             print(_welcome(engine, url), flush=True)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _warn_if_exposed() -> None:

@@ -7,6 +7,7 @@ import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -41,6 +42,12 @@ def _measure(work: Callable[[Path], object], _: int) -> Figures:
     return {"ms": milliseconds, "peak MB": peak / 2**20}
 
 
+def _widened(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {name: _widened(child) for name, child in node.items()}
+    return np.resize(node, [size // 384 * 942 or size for size in node.shape]) if node.shape else node
+
+
 def conversion(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         full, rng = Path(scratch, "full.jld2"), np.random.default_rng(0)
@@ -48,11 +55,11 @@ def conversion(_: Path) -> None:
         with h5py.File(full, "r+") as file:
             for reference in _references(file["model_state"][()]):
                 file[reference][...] = rng.normal(0, 0.02, file[reference].shape)
-        tree = read_tree(full)
-        tree["blocks"]["layers"] = {str(index + 1): tree["blocks"]["layers"]["1"] for index in range(60)}
+        tree = _widened(read_tree(full))
+        tree["blocks"]["layers"] = {str(index + 1): tree["blocks"]["layers"]["1"] for index in range(10)}
         tenfold = write_tree(Path(scratch, "tenfold.jld2"), {"model_state": tree})
         contenders = {}
-        for name, checkpoint in (("6 layers", full), ("60 layers", tenfold)):
+        for name, checkpoint in (("6 x 384", full), ("10 x 942", tenfold)):
             contenders[f"{name}, converted"] = partial(_measure, partial(convert, checkpoint, ImportOptions()))
             contenders[f"{name}, only copied"] = partial(_measure, partial(_copy_arrays, checkpoint))
         print_figures("Converting the full-size JuliaGPT", in_turns(contenders, rounds=5))

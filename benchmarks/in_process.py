@@ -53,7 +53,7 @@ def openvino(peers: Path) -> None:
         pipeline = genai.LLMPipeline(str(peers / f"{kind}.gguf"), "CPU")
         peer_seconds(pipeline, ["Warm up."], 16)
         contenders[f"OpenVINO GenAI {kind.upper()}"] = partial(three_loads, partial(peer_seconds, pipeline))
-    print_figures("In-process and greedy", in_turns(contenders, rounds=3))
+    print_figures("In-process and greedy", in_turns(contenders, rounds=5))
 
 
 def bandwidth(_: Path) -> None:

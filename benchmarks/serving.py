@@ -46,7 +46,7 @@ def features(_: Path) -> None:
             endpoint = Endpoint(name, server.port, FEATURES[name])  # type: ignore[arg-type]
             return {"tokens/s": throughput(endpoint, random.Random(f"{name} {number}"), 16, 64)}
 
-        results = in_turns({name: partial(crowd, name) for name in FEATURES}, rounds=5)
+        results = in_turns({name: partial(crowd, name) for name in FEATURES}, rounds=9)
     shares = {
         name: value | {"share": value["tokens/s"] / results["neither"]["tokens/s"]} for name, value in results.items()
     }

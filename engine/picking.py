@@ -41,12 +41,14 @@ class HostPicker:
     def __init__(self, vocab_size: int) -> None:
         """Ids from `vocab_size` on, which pad some models' output, are never chosen."""
         self._vocab_size, self._sampler = vocab_size, Sampler(vocab_size)
+        self._unchanged = np.zeros(vocab_size, np.float32)  # the ranked row, before penalties and masks
 
     def begin(self, logits: Any, purposes: list[Purpose]) -> None:
         self._logits = logits
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
-        return Ranking(self._logits[row, : self._vocab_size], choice.job.logprobs or 0)
+        self._unchanged[:] = self._logits[row, : self._vocab_size]
+        return Ranking(self._unchanged, choice.job.logprobs or 0)
 
     def token(self, row: int, choice: Choice) -> int:
         logits = self._logits[row, : self._vocab_size]

@@ -125,6 +125,7 @@ class Residency:
     def unload(self, slot: Slot) -> None:
         if slot.model and not slot.users:
             slot.model, slot.size = None, 0
+            gc.unfreeze()
             gc.collect()  # a stock model refers to itself
             logger.info("Unloaded %s.", slot.spec.name)
 

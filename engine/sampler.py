@@ -35,11 +35,11 @@ def penalize(logits: Logits, sampling: Sampling, visible: list[int], generated: 
 
 
 class Ranking:
-    """A row's log-probabilities. It keeps a copy, since penalties and masks change the row."""
+    """A row's log-probabilities. The row must not change while it is in use."""
 
     def __init__(self, logits: Logits, count: int) -> None:
         best = np.zeros(max(1, min(count, len(logits))), np.int64)
-        self._logits, self._total = logits.copy(), rank(logits, best)
+        self._logits, self._total = logits, rank(logits, best)
         if not math.isfinite(self._total):
             raise not_finite()
         self.top = [(token, self.logprob(token)) for token in best[:count].tolist()]

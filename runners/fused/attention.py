@@ -20,7 +20,7 @@ from runners.fused.encoding import for_bfloat16_tile
 from runners.fused.tile import BFLOAT16, FLOAT32, PANEL, Lookahead, Panel, multiply, one_page
 from runners.native.jit import kernel
 from runners.native.memory import CACHE_LINE, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
-from runners.native.narrow import set_bfloat16
+from runners.native.narrow import HAS_BFLOAT16_DOT, set_bfloat16, store_bfloat16
 from runners.native.simd import (
     LANES,
     TILE_ROWS,
@@ -121,9 +121,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     for row in range(rows):
         stop = position + row // op.sharing + 1 - begin
         weights = row_of(scores, row)
-        weights[span] = _soften(weights, span, stop - op.window, stop, op.scale, op.cap)
-        if narrow:
-            for_bfloat16_tile(weights, span)
+        weights[span] = _soften(op, weights, span, stop)
     _mix(op.cache, table, head, begin, end, rows, scores, mixed)
 
     for row in range(rows):
@@ -153,22 +151,28 @@ def _score(
 
 
 @kernel
-def _soften(scores: Floats, span: int, first: int, stop: int, scale: float, cap: float) -> float:
-    """Replace the scores from `first` to `stop` by unnormalised softmax weights, the others by 0. Returns their sum."""
-    highest = splat(-np.inf)
+def _soften(op: Attend, scores: Floats, span: int, stop: int) -> float:
+    """Replace the window's scores by unnormalised softmax weights, and the others by 0, encoded for the tile.
+
+    Returns their sum.
+    """
+    first, scale, highest, total = stop - op.window, splat(op.scale), splat(-np.inf), splat(0)
+    if op.cap:
+        for i in range(0, span, LANES):
+            store(scores, i, soft_cap(load(scores, i) * scale, op.cap))
+        scale = splat(1)
     for i in range(0, span, LANES):
-        score = load(scores, i) * splat(scale)
-        if cap:
-            score = soft_cap(score, cap)
         if i < first or i + LANES > stop:
-            score = keep_lanes(score, first - i, stop - i, -np.inf)
-        store(scores, i, score)
-        highest = maximum(score, highest)
-    highest, total = splat(lane_max(highest)), splat(0)
+            store(scores, i, keep_lanes(load(scores, i), first - i, stop - i, -np.inf))
+        highest = maximum(load(scores, i), highest)
+    highest = splat(lane_max(highest))
     for i in range(0, span, LANES):
-        weights = exp(load(scores, i) - highest)
-        store(scores, i, weights)
+        weights = exp((load(scores, i) - highest) * scale)
         total += weights
+        if HAS_BFLOAT16_DOT and op.cache.format == BFLOAT16:
+            store_bfloat16(scores, i, weights)
+        else:
+            store(scores, i, weights)
     return lane_sum(total)
 
 

@@ -41,7 +41,8 @@ class Packer:
         step = whole_panels(SLAB_VALUES // inputs + 1)
         for start in range(0, outputs, step):
             slab = weight[start : start + step]
-            values = torch.nn.functional.pad(slab, (0, padding, 0, -len(slab) % PANEL)).contiguous()
+            margins = (0, padding, 0, -len(slab) % PANEL)
+            values = (torch.nn.functional.pad(slab, margins) if any(margins) else slab).contiguous()
             if format == INT8:
                 values, scales[start : start + step] = _quantize(values)
             packed[start // PANEL :][: step // PANEL] = values.view(torch.int32).view(-1, PANEL, lines).transpose(1, 2)

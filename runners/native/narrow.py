@@ -86,22 +86,15 @@ def _store_narrowed(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, w
     builder.store(builder.trunc(words, narrow), target, align=1)
 
 
-def _round_to_bfloat16(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
-    """To nearest, ties to even. The result is in the low 16 bits."""
-
-    def constant(value: int) -> ir.Constant:
-        return WORDS([value] * LANES) if words.type == WORDS else I32(value)
-
-    odd = builder.and_(builder.lshr(words, constant(16)), constant(1))
-    return builder.lshr(builder.add(builder.add(words, constant(0x7FFF)), odd), constant(16))
-
-
 # From here on, an index counts narrow elements, not words.
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
 def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    _store_narrowed(builder, pointer, index, _round_to_bfloat16(builder, builder.bitcast(value, WORDS)), _I16)
+    """Only for a CPU with HAS_BFLOAT16_DOT."""
+    shorts = ir.VectorType(_I16, LANES)
+    rounded = builder.asm(ir.FunctionType(shorts, [FLOATS]), "vcvtneps2bf16 $1, $0", "=v,v", [value], side_effect=False)
+    builder.store(rounded, builder.bitcast(_element(builder, pointer, index, _I16), shorts.as_pointer()), align=1)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
@@ -118,7 +111,10 @@ def store_low_shorts(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
 def set_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    rounded = builder.trunc(_round_to_bfloat16(builder, builder.bitcast(value, I32)), _I16)
+    """Rounded to nearest, ties to even."""
+    bits = builder.bitcast(value, I32)
+    odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+    rounded = builder.trunc(builder.lshr(builder.add(builder.add(bits, I32(0x7FFF)), odd), I32(16)), _I16)
     builder.store(rounded, _element(builder, pointer, index, _I16))
 
 
