@@ -106,6 +106,8 @@ def read_settings() -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         raise SettingsError(f"{name if name.isupper() else f'KOBENTO_{name.upper()}'}: {problem['msg']}.") from error
+    except ValueError as error:  # the only variable that is parsed as JSON
+        raise SettingsError("KOBENTO_SOURCES: it must be a JSON list.") from error
 
 
 def anchor(source: str, folder: Path) -> str:

@@ -9,7 +9,6 @@ from fastapi import Request as HTTPRequest
 from pydantic import Field
 from starlette.responses import Response
 
-from api.catalog import card_of
 from api.exchange import submit
 from api.fields import Body, user_turn
 from api.sse import event, event_stream
@@ -103,13 +102,12 @@ def _since(start: float) -> float:
 @router.get("/api/health")
 async def health(http: HTTPRequest) -> dict[str, Any]:
     engine: Engine = http.app.state.engine
-    card = card_of(engine.find(route=http.scope["path"]))
-    return {
-        "status": "ok",
-        "model": card.id,
-        "device": card.device or "not loaded",
-        "dtype": card.dtype or "not loaded",
-    }
+    slot = engine.find(route=http.scope["path"])
+    weights = slot.spec.weights or "auto"
+    # Asking doesn't load the model. Until it has loaded, this is what the settings and the default model tell.
+    device = slot.facts.get("device") or engine.slots[0].facts.get("device", "unknown")
+    dtype = slot.facts.get("dtype") or (weights if weights == "auto" else f"torch.{weights}")
+    return {"status": "ok", "model": slot.spec.name, "device": device, "dtype": dtype}
 
 
 async def describe_server(engine: Engine) -> dict[str, Any]:

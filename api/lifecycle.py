@@ -82,7 +82,7 @@ def build_engine(settings: Settings) -> Engine:
     if not settings.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _follow_supervisor()
-    specs = settings.models()
+    specs = [replace(spec, weights=spec.weights or settings.weights) for spec in settings.models()]
     return Engine(specs, FolderLoader(_fetch, replace(settings.runner_options(), models=len(specs))), settings.policy())
 
 

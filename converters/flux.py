@@ -27,9 +27,14 @@ _ACTIVATIONS = {"gelu": "gelu_new", "gelu_erf": "gelu", "relu": "relu", "swish":
 
 def find_model(root: Node, key: str | None, report: Report) -> Node:
     """An optimiser's state has the model's field names too, but no array in place of a weight."""
+    unreadable: list[Exception] = []
 
     def is_gpt(node: Node | None) -> bool:
-        weight = node and node.find("wte.weight")
+        try:
+            weight = node and node.find("wte.weight")
+        except (TypeError, ModelError) as error:  # an entry beside the model may be of any type and size
+            unreadable.append(error)
+            return False
         return bool(weight and weight.shape is not None)
 
     level = list(filter(None, [root.children.get(key) or root.find(key)])) if key else [root]
@@ -41,7 +46,9 @@ def find_model(root: Node, key: str | None, report: Report) -> Node:
                     raise ModelError(f"The file holds several models: {chosen}, {others}. Choose one with --key.")
                 report.notes.append(f"Took model_state. The file also holds {others}; --key chooses another.")
             return chosen
-        level = [child for node in level for child in node.children.values()]
+        if unreadable:
+            raise unreadable[0]
+        level = [child for node in level if not node.is_list for child in node.children.values()]
     raise ModelError(
         f"There is no GPT {f'under {key}' if key else 'in this checkpoint'}: nothing has a token embedding `wte`. "
         f"Kobento imports JuliaGPT models, and the file's entries are: {', '.join(root.children)[:200]}."

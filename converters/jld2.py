@@ -28,9 +28,12 @@ class Node:
     """A struct, tuple, dictionary or group (it has children), an array of numbers, or a number."""
 
     def __init__(self, reader: "_Reader", value: Any, path: tuple[str, ...]) -> None:
-        self._reader, self.path = reader, path
+        self._reader, self._stored, self.path = reader, value, path
         reader.admit(self)
-        self._value = reader.follow(value, self)
+
+    @cached_property
+    def _value(self) -> Any:
+        return self._reader.follow(self._stored, self)
 
     def __str__(self) -> str:
         return ".".join(self.path)
@@ -39,6 +42,10 @@ class Node:
     def shape(self) -> tuple[int, ...] | None:
         """None unless this is an array of numbers."""
         return tuple(self._value.shape) if isinstance(self._value, h5py.Dataset) else None
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(self._value, np.ndarray)
 
     @property
     def number(self) -> float | None:
@@ -63,7 +70,7 @@ class Node:
 
     def find(self, path: str) -> "Node | None":
         name, _, rest = path.partition(".")
-        child = self.children.get(name)
+        child = None if self.is_list else self.children.get(name)  # a list of losses may be very long
         return child.find(rest) if child and rest else child
 
     def arrays(self) -> Iterator["Node"]:

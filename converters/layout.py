@@ -4,11 +4,12 @@ from collections.abc import Collection
 from fnmatch import fnmatch
 
 from converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
+from runners.juliagpt import HEAD_BIAS_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
 USUAL_CHECKPOINT = "best_model.jld2"
 
-_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, "head_bias.safetensors")
+_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",

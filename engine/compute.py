@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-CROWD = 8  # requests
-CROWD_INTERVAL = 0.04  # seconds
+# A stream's tokens are handed over together until they are this many, or this old.
+HELD_TOKENS = 4
+HELD_SECONDS = 0.04
 
 
 class ComputeThread:
@@ -74,10 +75,10 @@ class ComputeThread:
                 self._deliver(events)
 
     def _can_wait(self) -> bool:
-        """In a crowd, writing every token to its socket costs much of a step. A first or last one never waits."""
-        if len(self._readers) < CROWD or time.monotonic() > self._delivered_at + CROWD_INTERVAL:
-            return False
+        """Waking the event loop and the clients takes a core from the next step. A first or last token never waits."""
         events = self._undelivered
+        if len(events) >= HELD_TOKENS * len(self._readers) or time.monotonic() > self._delivered_at + HELD_SECONDS:
+            return False
         return all(job.usage.completion_tokens > 1 and not isinstance(event, Ended) for job, event in events)
 
     def _deliver(self, events: list[tuple[Job, Event]]) -> None:

@@ -65,7 +65,7 @@ class StructuredOutputs(Body):
 class OpenAIBody(SamplingFields):
     model_config = ConfigDict(extra="allow")
 
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
     n: int | None = None
     min_tokens: int | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None

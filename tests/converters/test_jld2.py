@@ -227,3 +227,11 @@ def test_the_prompt_rule_and_the_clamps(imported):
     for blank in (ask(" \n"), Request([])):
         with pytest.raises(InvalidRequest, match=r"^No content in messages$"):
             model.prepare(blank)
+
+
+def test_other_entries_may_be_of_any_size(imported, tmp_path):
+    file = write_tree(tmp_path / "m.jld2", {"model_state": read_tree(checkpoint("upstream"))})
+    with h5py.File(file, "r+") as entries:
+        entries.create_dataset("losses", (200_000,), h5py.ref_dtype)
+        entries["corpus"] = np.bytes_(b"a" * 20_000_000)
+    assert_equals_flux(imported(file)[0], "upstream")
