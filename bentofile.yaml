@@ -17,7 +17,7 @@ exclude:
 envs:
   - { name: BENTOML_DO_NOT_TRACK, value: "true" }
   - { name: GRADIO_ANALYTICS_ENABLED, value: "False" }
-  - { name: UV_NO_CACHE, value: "1" } # or the image holds every package twice
+  - { name: UV_NO_CACHE, value: "1" } # keeps the installer's cache out of the image
 python:
   lock_packages: false # a lock would pin torch's CUDA build, and record the index's address
   packages: # those of pyproject.toml; a test keeps the two lists equal

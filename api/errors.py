@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from engine.errors import (
     ContextExceeded,
@@ -17,6 +18,11 @@ from engine.errors import (
 
 API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/list_models")
 FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/health")
+
+
+async def client_gone(scope: Scope, receive: Receive, send: Send) -> None:
+    """Nobody reads it, but BentoML holds on to a request until it has a response or times out."""
+    await Response(status_code=499)(scope, receive, send)
 
 
 class Unauthorized(RequestError):

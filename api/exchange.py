@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.access import GENERATIONS
+from api.errors import client_gone
 from engine.engine import Engine
 from engine.generation import Generation
 from engine.requests import Request
@@ -20,6 +21,7 @@ from engine.requests import Request
 class Exchange:
     generations: list[Generation]
     broken: bool = False  # the stream has failed, and has no way to say so but to break off
+    started: bool = False
     answered: bool = False
 
 
@@ -50,6 +52,7 @@ class ExchangeMiddleware:
             return body.pop() if body else await asyncio.shield(hang_up)
 
         async def forward(message: Message) -> None:
+            exchange.started = True
             exchange.answered = message["type"] == "http.response.body" and not message.get("more_body")
             if not (exchange.answered and exchange.broken):
                 await send(message)
@@ -65,3 +68,5 @@ class ExchangeMiddleware:
                 generation.cancel()
             handler.cancel()
             hang_up.cancel()
+        if not exchange.started:
+            await client_gone(scope, receive, send)

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from api.errors import BodyTooLarge, NotJSON, Unauthorized, error_response
+from api.errors import BodyTooLarge, NotJSON, Unauthorized, client_gone, error_response
 from api.page.gateway import is_for_page
 from engine.errors import InvalidRequest, RequestError
 
@@ -39,7 +39,7 @@ class Guard:
         except RequestError as error:
             answer, unread = error_response(scope["path"], error), []
         except ClientDisconnect:
-            return
+            answer, unread = client_gone, []
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()

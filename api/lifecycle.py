@@ -77,6 +77,7 @@ def take_own_gpu(worker: int) -> None:
 def build_engine(settings: Settings) -> Engine:
     for package in ("api", "converters", "engine", "runners"):
         logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("opentelemetry.sdk.trace").setLevel(logging.ERROR)  # it warns whenever a client hangs up
     for handler in logging.getLogger("bentoml").handlers:
         handler.addFilter(_is_not_about_a_bad_body)
     if not settings.gpus:
