@@ -2,8 +2,10 @@
 
 import logging
 import time
+from typing import Any
 from urllib.parse import quote
 
+from bentoml._internal.server.http.traffic import TimeoutMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.generation import Generation
@@ -28,10 +30,19 @@ class AccessMiddleware:
         if scope["type"] == "lifespan":
             server = scope["app"]
             known = self._known_paths | {getattr(route, "path", "") for route in server.routes}
+            _drop_timeout(server.middleware_stack)
             server.middleware_stack = _Outermost(server.middleware_stack, known)
         elif _REAL_PATH in scope:
             scope["path"] = scope[_REAL_PATH]
         await self._app(scope, receive, send)
+
+
+def _drop_timeout(layer: Any) -> None:
+    """BentoML never cancels its timer, so it would keep some of every request in memory until `traffic.timeout`."""
+    while inner := getattr(layer, "app", None):
+        if isinstance(inner, TimeoutMiddleware):
+            layer.app = inner.app
+        layer = layer.app
 
 
 class _Outermost:

@@ -21,7 +21,7 @@ FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/heal
 
 
 async def client_gone(scope: Scope, receive: Receive, send: Send) -> None:
-    """Nobody reads it, but BentoML holds on to a request until it has a response or times out."""
+    """Nobody reads it, but it gives the request a status in the log and the metrics."""
     await Response(status_code=499)(scope, receive, send)
 
 
