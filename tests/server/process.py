@@ -39,7 +39,7 @@ class Server:
         with self._log.open("w") as log:
             address = ["--host", host, "--port", str(self.port)]
             self.process = subprocess.Popen(
-                [*map(str, command), *address], cwd=cwd, env=environment, stdout=log, stderr=log, start_new_session=True
+                [*map(str, command), *address], cwd=cwd, env=environment, stdout=log, stderr=log
             )
 
     def __enter__(self):
@@ -63,7 +63,7 @@ class Server:
             return self.http.get("/readyz").status_code == 200
 
     def processes(self):
-        """Those that are alive and have its mark: each worker has a session of its own."""
+        """Those that are alive and have its mark: a worker may outlive its parent."""
 
         def is_ours(process):
             with contextlib.suppress(OSError, psutil.Error):
