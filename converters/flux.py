@@ -29,9 +29,9 @@ def find_model(root: Node, key: str | None, report: Report) -> Node:
     """An optimiser's state has the model's field names too, but no array in place of a weight."""
     unreadable: list[Exception] = []
 
-    def is_gpt(node: Node | None) -> bool:
+    def is_gpt(node: Node, in_dicts: bool) -> bool:
         try:
-            weight = node and node.find("wte.weight")
+            weight = node.find("wte.weight") if node.is_dict == in_dicts else None
         except (TypeError, ModelError) as error:  # an entry beside the model may be of any type and size
             unreadable.append(error)
             return False
@@ -39,7 +39,8 @@ def find_model(root: Node, key: str | None, report: Report) -> Node:
 
     level = list(filter(None, [root.children.get(key) or root.find(key)])) if key else [root]
     for _ in range(SEARCH_DEPTH + 1):
-        if found := list(filter(is_gpt, level)):
+        structs = [node for node in level if is_gpt(node, in_dicts=False)]  # a Dict is slow to read, and seldom it
+        if found := structs or [node for node in level if is_gpt(node, in_dicts=True)]:
             chosen = next((node for node in found if str(node) == "model_state"), found[0])
             if others := ", ".join(str(node) for node in found if node is not chosen):
                 if str(chosen) != "model_state":

@@ -6,6 +6,8 @@ more than 10 like items is an array. Functions and `nothing` are left out. Array
 
 import contextlib
 import math
+import mmap
+import struct
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +50,10 @@ class Node:
         return isinstance(self._value, np.ndarray)
 
     @property
+    def is_dict(self) -> bool:
+        return isinstance(self._value, np.void) and self._value.dtype.names == ("kvvec",)
+
+    @property
     def number(self) -> float | None:
         return float(self._value) if isinstance(self._value, np.number | np.bool_) else None
 
@@ -63,7 +69,7 @@ class Node:
         elif isinstance(value, np.ndarray):
             items = ((str(number), item) for number, item in enumerate(value.flat, start=1))
         children = {name: Node(self._reader, item, (*self.path, name)) for name, item in items}
-        if list(children) == ["kvvec"]:  # a Dict is a vector of pairs
+        if self.is_dict:  # a Dict is a vector of pairs
             pairs = [pair.children for pair in children["kvvec"].children.values()]
             return {_text(pair["first"]._value): pair["second"] for pair in pairs if pair.keys() >= {"first", "second"}}
         return children
@@ -105,7 +111,7 @@ class _Reader:
     """Follows references within the limits, which also end cycles."""
 
     def __init__(self, file: h5py.File) -> None:
-        self._file, self._nodes = file, 0
+        self._file, self._nodes, self._heaps_checked = file, 0, False
 
     def admit(self, node: Node) -> None:
         self._nodes += 1
@@ -130,8 +136,31 @@ class _Reader:
             return value
         if max(value.size, math.prod(value.chunks or ())) * value.dtype.itemsize > MAX_RECORD_BYTES:
             raise ModelError(f"{node} declares more than the limit of {MAX_RECORD_BYTES >> 20} MB for a struct.")
+        if not self._heaps_checked and _uses_heap(value.dtype):
+            _check_heaps(self._file.filename)
+            self._heaps_checked = True
         content = value[()]
         return Node(self, content, (*node.path, "ref"))._value if isinstance(content, h5py.Reference) else content
+
+
+def _uses_heap(dtype: np.dtype[Any]) -> bool:
+    if dtype.names:
+        return any(_uses_heap(dtype[name]) for name in dtype.names)
+    return dtype.hasobject and not h5py.check_ref_dtype(dtype)
+
+
+def _check_heaps(filename: str) -> None:
+    """Strings live in heaps that have no checksum, and HDF5 loops for ever on an object that takes no room."""
+    with open(filename, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = -1
+        while 0 <= (start := content.find(b"GCOL\1", start + 1)) <= len(content) - 16:
+            position, end = start + 16, start + struct.unpack_from("<Q", content, start + 8)[0]
+            while position + 16 <= end <= len(content):
+                index, size = struct.unpack_from("<H6xQ", content, position)
+                room = 16 + -(-size // 8) * 8 if index else size  # object 0 is the free space
+                if not 0 < room <= end - start:
+                    raise ValueError("its strings can't be read")
+                position += room
 
 
 @contextlib.contextmanager

@@ -235,3 +235,11 @@ def test_other_entries_may_be_of_any_size(imported, tmp_path):
         entries.create_dataset("losses", (200_000,), h5py.ref_dtype)
         entries["corpus"] = np.bytes_(b"a" * 20_000_000)
     assert_equals_flux(imported(file)[0], "upstream")
+
+
+def test_a_damaged_string_heap_is_refused_and_does_not_hang(refused, tmp_path):
+    content = bytearray(checkpoint("llama-v2").read_bytes())
+    first_object = content.index(b"GCOL") + 16
+    content[first_object : first_object + 16] = bytes(16)
+    (tmp_path / "m.jld2").write_bytes(content)
+    assert "is damaged" in refused(tmp_path / "m.jld2")
