@@ -102,6 +102,11 @@ Messages = Annotated[
 ]
 
 
+def example(**body: Any) -> ConfigDict:
+    """For the OpenAPI page."""
+    return ConfigDict(json_schema_extra={"example": body})
+
+
 def one_constraint(*offered: Constraint) -> Constraint | None:
     given = [constraint for constraint in offered if constraint.value is not None]
     if given[1:]:

@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from api.exchange import submit
-from api.fields import Body, user_turn
+from api.fields import Body, example, user_turn
 from api.sse import event, event_stream
 from engine.engine import Engine
 from engine.errors import RequestError
@@ -35,7 +35,9 @@ def _engine_name(name: str) -> str:
 
 
 class ChatBody(_LegacyBody):
-    message: str = Field(examples=["What is a bento?"])
+    model_config = example(message="What is a bento?")
+
+    message: str
     max_new_tokens: int = Field(128, ge=1)
     temperature: float = 0.7
     top_p: float = 0.9
@@ -46,7 +48,9 @@ class ChatBody(_LegacyBody):
 
 
 class PlaygroundBody(_LegacyBody):
-    prompt: str = Field(min_length=1, max_length=4096, examples=["What is a bento?"])
+    model_config = example(prompt="What is a bento?")
+
+    prompt: str = Field(min_length=1, max_length=4096)
     system_prompt: str | None = Field(None, max_length=1024)
     max_new_tokens: int = Field(128, ge=1, le=512)
     temperature: float = Field(0.7, ge=0.01, le=2)

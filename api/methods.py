@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from api.errors import error_response
 from api.exchange import current_exchange, submit
-from api.fields import ChatMessage, ListOf, Messages, SamplingFields, one_constraint, optional, user_turn
+from api.fields import ChatMessage, ListOf, Messages, SamplingFields, example, one_constraint, optional, user_turn
 from engine.engine import Engine
 from engine.errors import InvalidRequest, RequestError
 from engine.requests import Constraint, Message, Options, Request
@@ -19,7 +19,7 @@ MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a pi
 
 # A base class's fields come first, and clients take the first field as their positional argument.
 class _Prompt(BaseModel):
-    prompt: str = Field(description="One user turn.", examples=["What is a bento?"])
+    prompt: str = Field(description="One user turn.")
 
 
 class _Messages(BaseModel):
@@ -48,16 +48,22 @@ class _Options(SamplingFields):
 
 
 class GenerateInput(_Options, _Prompt):
+    model_config = example(prompt="What is a bento?")
+
     def request(self) -> Request:
         return self.request_for(user_turn(self.prompt), "/generate", GENERATE_DEFAULTS)
 
 
 class ChatInput(_Options, _Messages):
+    model_config = example(messages=user_turn("What is a bento?"))
+
     def request(self) -> Request:
         return self.request_for([message.for_engine() for message in self.messages])
 
 
 class CompleteInput(_Options, _Either):
+    model_config = example(prompt="What is a bento?", max_tokens=64)
+
     def request(self) -> Request:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")

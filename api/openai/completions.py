@@ -5,11 +5,11 @@ from typing import cast
 
 from fastapi import APIRouter
 from fastapi import Request as HTTPRequest
-from pydantic import ConfigDict, StrictInt
+from pydantic import StrictInt
 from starlette.responses import Response
 
 from api.exchange import submit
-from api.fields import ListOf
+from api.fields import ListOf, example
 from api.openai.shared import Json, OpenAIBody, Reply, token_text
 from engine.requests import Delta, Logprob, Request
 
@@ -20,7 +20,7 @@ DEFAULTS = {"max_tokens": 16}
 
 
 class CompletionBody(OpenAIBody):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "A bento is", "max_tokens": 16}]})
+    model_config = example(prompt="A bento is", max_tokens=16)
 
     prompt: str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
     echo: bool = False

@@ -5,9 +5,8 @@ from typing import Any
 
 from fastapi import APIRouter
 from fastapi import Request as HTTPRequest
-from pydantic import ConfigDict
 
-from api.fields import Body, ChatMessage, ListOf
+from api.fields import Body, ChatMessage, ListOf, example
 from engine.engine import Engine
 from engine.errors import InvalidRequest
 from engine.requests import Request
@@ -16,7 +15,7 @@ router = APIRouter()
 
 
 class TokenizeBody(Body):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "A bento is"}]})
+    model_config = example(prompt="A bento is")
 
     model: str | None = None
     prompt: str | None = None
@@ -25,7 +24,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [20, 21, 22]}]})
+    model_config = example(tokens=[20, 21, 22])
 
     model: str | None = None
     tokens: ListOf[int]

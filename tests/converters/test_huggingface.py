@@ -16,7 +16,7 @@ from converters import hub, layout
 from converters.sources import folder_to_serve
 from runners import parity
 from tests import tiny
-from tests.support import DEMO, ROOT, edit_json, load
+from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
 
 def assert_serves_like(folder, reference, tokens=(5, 9, 200, 31)):
@@ -221,3 +221,17 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
         [sys.executable, "-c", script, hub_folder(SMOLLM2)], cwd=ROOT, capture_output=True, check=True
     )
     assert int(done.stdout.split()[-1]) < (hub_folder(SMOLLM2) / "model.safetensors").stat().st_size / 2
+
+
+def test_two_adapters_of_one_base_never_share_a_cache(tiny_folder, tmp_path):
+    folders, request = [], ask("a prompt that is longer than a block or two", temperature=0, max_tokens=8)
+    for name in "ab":
+        adapted = trained(AutoModelForCausalLM.from_pretrained(tiny_folder), target_modules="all-linear")
+        adapted.save_pretrained(tmp_path / "adapter")  # the same place, as when it is trained again
+        folders.append(folder_to_serve(str(tmp_path / "adapter"), name))
+    first, second = map(load, folders)
+    run(first, request)
+    job = second.prepare(request)
+    second.batcher.add(job)
+    assert drain(second)[job] == run(load(folders[1]), request)[0]
+    assert (job.usage.cached_tokens, folders[0] != folders[1]) == (0, True)

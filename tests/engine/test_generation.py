@@ -12,6 +12,7 @@ from benchmarks.models import SMOLLM2, hub_folder
 from engine.errors import ContextExceeded, GenerationFailed
 from engine.jobs import Ended
 from engine.requests import Request
+from runners.base import BLOCK_SIZE
 from tests import tiny
 from tests.support import answer, ask, drain, edit_json, load, run, text_of, user
 
@@ -189,3 +190,16 @@ def test_an_ended_job_is_not_kept(tiny_model):
     del job
     gc.collect()
     assert reference() is None
+
+
+def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
+    model = load(tiny.save(tmp_path, "gemma4"), kv_bytes=400_000)
+    pool = model.batcher.scheduler.pool
+    for number in range(500):
+        model.batcher.add(job := model.prepare(ask(f"{number} and then some more words", max_tokens=3)))
+        model.batcher.step()
+        if number % 2:
+            model.batcher.end(job, Ended(cancelled=True))
+    drain(model)
+    assert pool.count * BLOCK_SIZE * model.choice.runner.token_bytes <= 400_000
+    assert len(pool._by_key) <= pool.available == pool.count

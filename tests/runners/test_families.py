@@ -11,7 +11,7 @@ from runners.base import Chunk, ModelError, RunnerOptions, blocks_for
 from runners.choice import choose_runner
 from runners.fused.runner import FusedRunner
 from runners.packed.runner import PackedRunner
-from runners.stock import context_of, load_stock, read_config, weight_bytes
+from runners.stock import choose_dtype, context_of, load_stock, read_config, weight_bytes
 from tests import tiny
 
 PRECISIONS = [torch.float32, torch.bfloat16, torch.int8]
@@ -159,6 +159,12 @@ def test_precision(stored, weights, served, tmp_path):
 def test_float16_is_refused_on_a_cpu(tiny_folder):
     with pytest.raises(ModelError, match="for GPUs"):
         choose(tiny_folder, RunnerOptions("float16"))
+
+
+def test_float16_is_refused_for_gemma_which_overflows_in_it():
+    assert choose_dtype(tiny.config("llama"), "float16", "cuda") == torch.float16
+    with pytest.raises(ModelError, match="overflow in float16"):
+        choose_dtype(tiny.config("gemma3"), "float16", "cuda")
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])

@@ -122,3 +122,5 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
         assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
     (tmp_path / "a file").touch()
     assert compiles(tmp_path / "a file")
+    script = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n{script}"  # as on a full disk
+    assert [compiles(tmp_path / "full"), compiles(tmp_path / "full")] == [True, True]

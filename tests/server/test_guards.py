@@ -202,15 +202,14 @@ def test_schemathesis_finds_no_server_error(five):
 
 
 def test_each_route_with_a_body_has_an_example_that_works(five):
-    specification = five.http.get("/docs.json").json()
-    schemas = specification["components"]["schemas"]
-    for path, name in (
-        (CHAT, "ChatCompletionBody"),
-        ("/v1/completions", "CompletionBody"),
-        ("/tokenize", "TokenizeBody"),
-        ("/detokenize", "DetokenizeBody"),
-    ):
-        assert five.post(path, **schemas[name]["examples"][0]).status_code == 200
+    specification = five.http.get("/openapi.json").json()
+    posts = {path: methods["post"] for path, methods in specification["paths"].items() if "post" in methods}
+    del posts["/list_models"]
+    assert len(posts) == 10
+    for path, operation in posts.items():
+        schema = operation["requestBody"]["content"]["application/json"]["schema"]
+        schema = specification["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)
+        assert five.post(path, **schema["example"]).status_code == 200
 
 
 def test_metrics_count_each_model_and_do_not_grow_with_unknown_names(server):
