@@ -102,11 +102,11 @@ def test_hanging_up_frees_the_work(path, body, server):
         server.metric("kobento_requests_total", outcome="cancelled"),
         server.metric("kobento_generated_tokens_total"),
     )
-    logged = server.log.count(" cancelled (")
+    logged = server.log.count(" cancelled")
     with unread(server, path, HI | {"max_tokens": 4000, "ignore_eos": True} | body):
         until(lambda: server.metric("kobento_kv_blocks_used"))
     until(server.is_idle)
-    until(lambda: server.log.count(" cancelled (") == logged + 1)  # so the HTTP exchange has ended too
+    until(lambda: server.log.count(" cancelled") == logged + 1)  # so the HTTP exchange has ended too
     assert server.metric("kobento_requests_total", outcome="cancelled") == cancelled + 1
     assert server.metric("kobento_generated_tokens_total") - tokens < (1 if "messages" in body else 4000)
 
