@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from fastapi import APIRouter
 from fastapi import Request as HTTPRequest
-from pydantic import ConfigDict, Field
+from pydantic import Field
 from starlette.responses import Response
 
 from api.exchange import submit
-from api.fields import Body, ListOf, Messages
+from api.fields import Body, ListOf, Messages, example, user_turn
 from api.openai.shared import Json, OpenAIBody, Reply, token_text
 from engine.errors import InvalidRequest
 from engine.requests import Delta, Logprob, Request, Tools
@@ -42,11 +42,7 @@ class NamedTool(Body):
 
 
 class ChatCompletionBody(OpenAIBody):
-    model_config = ConfigDict(
-        json_schema_extra={
-            "examples": [{"messages": [{"role": "user", "content": "What is a bento?"}], "max_tokens": 64}]
-        }
-    )
+    model_config = example(messages=user_turn("What is a bento?"), max_tokens=64)
 
     messages: Messages = Field([])
     logprobs: bool = False
