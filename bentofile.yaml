@@ -3,6 +3,7 @@ name: kobento
 include:
   - /service.py
   - /settings.py
+  - /models_file.py
   - /image.py
   - /models.yaml
   - /api/

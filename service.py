@@ -6,24 +6,26 @@ from typing import Any
 
 import bentoml
 
-from api import catalog, lifecycle, methods
+from api import catalog, methods, startup, supervisor
+from api.access import set_up_logging
 from api.app import app
 from api.layers import add_layers
 from api.metrics import Metrics
 from image import BuildArguments
 from kobento.replies import Completion, ModelCard
 
-settings = lifecycle.settings_or_exit()
+settings = startup.settings_or_exit()
 build = bentoml.use_arguments(BuildArguments)
 
-NEVER = 7 * 24 * 60 * 60  # the engine has its own deadlines
+# Above any of the engine's deadlines. api/outermost.py takes it out of this server, but a Bento also declares it.
+TRAFFIC_SECONDS = 7 * 24 * 60 * 60
 
 
 @bentoml.service(
     resources={"gpu": settings.gpus} if settings.gpus and build.for_cuda else {},
     workers=max(1, settings.gpus),
     image=build.image(),
-    traffic={"timeout": NEVER},
+    traffic={"timeout": TRAFFIC_SECONDS},
     logging={"access": {"enabled": False}},
 )
 @bentoml.asgi_app(app)
@@ -33,17 +35,19 @@ class Kobento:
     @bentoml.on_deployment
     @staticmethod
     def prepare() -> None:
-        lifecycle.listen_for_failure()
+        supervisor.listen_for_failure()
 
     def __init__(self) -> None:
-        lifecycle.take_own_gpu(bentoml.server_context.worker_index or 1)
-        self.engine = app.state.engine = lifecycle.build_engine(settings)
+        set_up_logging()
+        supervisor.follow()
+        startup.take_own_gpu(bentoml.server_context.worker_index or 1, settings.gpus)
+        self.engine = app.state.engine = startup.build_engine(settings)
         self.metrics = Metrics(self.engine)
 
     @bentoml.on_startup
     async def load_default_model(self) -> None:
         """In the background, so that probes are answered and Ctrl-C is heard meanwhile."""
-        self._starting = asyncio.create_task(lifecycle.start_or_stop(self.engine))
+        self._starting = asyncio.create_task(startup.start_or_stop(self.engine, has_key=bool(settings.api_key)))
 
     async def __is_ready__(self) -> bool:
         return self.engine.ready

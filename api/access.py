@@ -1,63 +1,43 @@
-"""The outermost layer: one log line for each request, and a bounded set of paths for BentoML's metrics."""
+"""What the server logs: one line for each request, and never a client's text."""
 
 import logging
 import time
-from typing import Any
 from urllib.parse import quote
 
-from bentoml._internal.server.http.traffic import TimeoutMiddleware
+from pydantic import ValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.generation import Generation
 
 logger = logging.getLogger(__name__)
 
-GENERATIONS = "kobento.generations"  # keys of the ASGI scope
-_REAL_PATH = "kobento.path"
+GENERATIONS = "kobento.generations"  # a key of the ASGI scope
 _UNLOGGED = ("/livez", "/healthz", "/readyz", "/metrics", "/assets/", "/static")
 
 
-class AccessMiddleware:
-    """BentoML labels its metrics with the raw path, outside all middleware that a service can add.
-
-    So at start-up this puts a layer outside those, which hides unknown paths, and then it restores them here.
-    """
-
-    def __init__(self, app: ASGIApp, known_paths: frozenset[str]) -> None:
-        self._app, self._known_paths = app, known_paths
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            server = scope["app"]
-            known = self._known_paths | {getattr(route, "path", "") for route in server.routes}
-            _drop_timeout(server.middleware_stack)
-            server.middleware_stack = _Outermost(server.middleware_stack, known)
-        elif _REAL_PATH in scope:
-            scope["path"] = scope[_REAL_PATH]
-        await self._app(scope, receive, send)
+def set_up_logging() -> None:
+    for package in ("api", "converters", "engine", "runners"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("opentelemetry.sdk.trace").setLevel(logging.ERROR)  # it warns whenever a client hangs up
+    for handler in logging.getLogger("bentoml").handlers:
+        handler.addFilter(_is_not_about_a_bad_body)
 
 
-def _drop_timeout(layer: Any) -> None:
-    """BentoML never cancels its timer, so it would keep some of every request in memory until `traffic.timeout`."""
-    while inner := getattr(layer, "app", None):
-        if isinstance(inner, TimeoutMiddleware):
-            layer.app = inner.app
-        layer = layer.app
+def _is_not_about_a_bad_body(record: logging.LogRecord) -> bool:
+    """BentoML logs a traceback for one, with the client's text in it."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ValidationError))
 
 
-class _Outermost:
-    def __init__(self, app: ASGIApp, known_paths: frozenset[str]) -> None:
-        self._app, self._known_paths = app, known_paths
+class AccessLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await send({"type": "websocket.close"})  # no route takes one
+            await self._app(scope, receive, send)
             return
         path, start, status = scope["path"], time.perf_counter(), "-"
-        generations: list[Generation] = []
-        scope.update(
-            {_REAL_PATH: path, "path": path if path in self._known_paths else "/other", GENERATIONS: generations}
-        )
+        generations: list[Generation] = scope.setdefault(GENERATIONS, [])
 
         async def watch(message: Message) -> None:
             nonlocal status

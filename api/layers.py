@@ -4,10 +4,10 @@ from typing import Any
 
 from starlette.middleware.cors import CORSMiddleware
 
-from api.access import AccessMiddleware
 from api.app import PATHS, app
 from api.exchange import ExchangeMiddleware
 from api.guard import Guard
+from api.outermost import Outermost
 from api.page.gateway import PageGateway
 from settings import Settings
 
@@ -16,7 +16,7 @@ def add_layers(service: Any, settings: Settings) -> None:
     key = settings.api_key.get_secret_value().strip() if settings.api_key else None
     origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
     everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-    service.add_asgi_middleware(AccessMiddleware, known_paths=PATHS)
+    service.add_asgi_middleware(Outermost, known_paths=PATHS)
     service.add_asgi_middleware(CORSMiddleware, allow_origins=origins, **everything)
     service.add_asgi_middleware(Guard, api_key=key, open_metrics=settings.open_metrics)
     service.add_asgi_middleware(PageGateway, engine=lambda: app.state.engine, needs_key=bool(key))

@@ -44,11 +44,11 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
     with tempfile.TemporaryDirectory() as scratch:
         model, rng = load(save_random(shape, Path(scratch))), random.Random(0)
         runner, dtype, weight_bytes = (
-            model.choice.runner.name,
-            model.choice.dtype,
-            model.choice.parameters * model.choice.dtype.itemsize,
+            model.chosen.runner.name,
+            model.chosen.dtype,
+            model.chosen.parameters * model.chosen.dtype.itemsize,
         )
-        print(f"{shape}: {runner}; {model.choice.reason}", flush=True)
+        print(f"{shape}: {runner}; {model.chosen.reason}", flush=True)
 
         def prompts(count: int) -> list[list[int]]:
             return [rng.choices(range(3, 38), k=PROMPT) for _ in range(count)]

@@ -67,7 +67,7 @@ def bandwidth(_: Path) -> None:
             return {"GB/s": 20 * 2**29 / (time.perf_counter() - began) / 1e9}
 
     def decode(model: Any, number: int) -> Figures:
-        weight_bytes = model.choice.parameters * model.choice.dtype.itemsize
+        weight_bytes = model.chosen.parameters * model.chosen.dtype.itemsize
         return {"GB/s": 64 * weight_bytes / seconds_for(model, [[number + 5]], 64) / 1e9}
 
     decoders = {

@@ -20,9 +20,9 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:  # what the runtime takes is known once a model has run
         seconds_for(load(save_random("tiny", Path(scratch)), weights), [[5]], 2)
     runtime, model, rng = _megabytes("VmRSS"), load(folder, weights), random.Random(0)
-    assert model.choice.runner.name == "fused", model.choice.reason
+    assert model.chosen.runner.name == "fused", model.chosen.reason
     memory = {
-        "weights, MB": model.choice.parameters * model.choice.dtype.itemsize / 2**20,
+        "weights, MB": model.chosen.parameters * model.chosen.dtype.itemsize / 2**20,
         "runtime, MB": runtime,
         "peak above it, MB": _megabytes("VmHWM") - runtime,
         "resident above it, MB": _megabytes("VmRSS") - runtime,

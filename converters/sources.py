@@ -78,8 +78,7 @@ def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> 
         logger.info("%s: %s", name, note)
     if conversion.folder:
         return conversion.folder
-    digest = conversion.digest()
-    return _announced(store.find("*", digest) or store.save(store.store_name(name), conversion, digest)[0], name)
+    return _announced(store.find_or_save(name, conversion), name)
 
 
 def _announced(entry: bentoml.Model, name: str) -> Path:

@@ -63,9 +63,14 @@ def entries(name: str = "*", version: str = "*") -> Iterator[tuple[str, bentoml.
             yield tag, None
 
 
-def find(name: str, digest: str) -> bentoml.Model | None:
-    """`name` may be a star."""
+def _find(name: str, digest: str) -> bentoml.Model | None:
     return next((entry for _, entry in entries(name, digest[:VERSION_LENGTH]) if entry), None)
+
+
+def find_or_save(name: str, conversion: Conversion) -> bentoml.Model:
+    """An entry with the same content will do, whatever its name."""
+    digest = conversion.digest()
+    return _find("*", digest) or save(store_name(name), conversion, digest)[0]
 
 
 def report_of(entry: bentoml.Model) -> Report:
@@ -83,7 +88,7 @@ def save(name: str, conversion: Conversion, digest: str) -> tuple[bentoml.Model,
     try:
         staging.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(staging.with_suffix(".lock")):
-            is_new = find(name, digest) is None
+            is_new = _find(name, digest) is None
             shutil.rmtree(staging, ignore_errors=True)  # what a killed import left
             try:
                 staging.mkdir()

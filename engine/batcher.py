@@ -10,7 +10,7 @@ from engine.blocks import BlockPool
 from engine.device_picking import DevicePicker
 from engine.errors import GenerationFailed, RequestError
 from engine.jobs import Choice, Ended, Event, Job
-from engine.picking import HostPicker, Picker, Purpose
+from engine.picking import HostPicker, Picker
 from engine.scheduler import Scheduler, Sequence, StepLimits
 from runners.base import Chunk, Runner
 
@@ -86,10 +86,9 @@ class Batcher:
         """If this raises, no sequence has changed."""
         logits = self.runner.forward([chunk for _, chunk in plan])
         work = [(self._choices[sequence], chunk) for sequence, chunk in plan]
-        self.picker.begin(logits, [purpose for choice, chunk in work for purpose in _purposes(choice, chunk)])
-        for (choice, chunk), row in zip(
-            work, accumulate((chunk.outputs for _, chunk in work), initial=0), strict=False
-        ):
+        self.picker.begin(logits, work)
+        first_rows = accumulate((chunk.outputs for _, chunk in work), initial=0)
+        for (choice, chunk), row in zip(work, first_rows, strict=False):
             if choice.sequence in self._choices:  # unless another choice has just failed its job
                 try:
                     self._absorb(choice, chunk, row)
@@ -98,7 +97,7 @@ class Batcher:
 
     def _absorb(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
         """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""
-        sequence, positions = choice.sequence, _output_positions(chunk)
+        sequence, positions = choice.sequence, chunk.output_positions
         self.scheduler.mark_computed(sequence, positions.start)
         for row, position in enumerate(positions, start=first_row):
             if sequence.tokens[position] != chunk.tokens[position - chunk.start]:
@@ -136,14 +135,3 @@ class Batcher:
         choice.job.unfinished.remove(choice)
         if not choice.job.unfinished:
             self._events.append((choice.job, how))
-
-
-def _output_positions(chunk: Chunk) -> range:
-    return range(chunk.start + len(chunk.tokens) - chunk.outputs, chunk.start + len(chunk.tokens))
-
-
-def _purposes(choice: Choice, chunk: Chunk) -> list[Purpose]:
-    tokens = choice.sequence.tokens
-    return [
-        (choice, tokens[position + 1] if position + 1 < len(tokens) else None) for position in _output_positions(chunk)
-    ]

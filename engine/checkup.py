@@ -10,7 +10,8 @@ import torch
 
 from engine.errors import RequestError
 from engine.jobs import Ended
-from engine.model import Model, listed_end_ids
+from engine.model import Model
+from engine.model_files import listed_end_ids
 from engine.prompts import QUESTION, ChatPrompter
 from engine.requests import Delta, Request
 from engine.specs import ModelSpec
@@ -44,9 +45,9 @@ class Checkup:
 def examine(folder: Path, options: RunnerOptions) -> Checkup:
     """Raises ModelError if the model can't load at all."""
     model = Model(folder, ModelSpec("model", str(folder), trust_remote_code=options.trust_remote_code), options)
-    facts = {"architecture": model.config.model_type, "parameters": model.choice.parameters, "context": model.context}
-    facts |= {"runner": model.choice.runner.name, "runner_reason": model.choice.reason}
-    facts |= {"device": model.choice.runner.device, "dtype": str(model.choice.dtype)}
+    facts = {"architecture": model.config.model_type, "parameters": model.chosen.parameters, "context": model.context}
+    facts |= {"runner": model.chosen.runner.name, "runner_reason": model.chosen.reason}
+    facts |= {"device": model.chosen.runner.device, "dtype": str(model.chosen.dtype)}
     facts |= {"weights_mb": round(weight_bytes(folder, options) / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
     findings = [Finding("weights", "ok", "None is missing."), _vocabulary(model)]
     if isinstance(model.prompter, ChatPrompter):
@@ -61,7 +62,7 @@ def examine(folder: Path, options: RunnerOptions) -> Checkup:
 
 def _kv_mb(model: Model) -> float | None:
     """None where the model keeps a cache of its own."""
-    token_bytes = model.choice.runner.token_bytes
+    token_bytes = model.chosen.runner.token_bytes
     return None if token_bytes is None else round(token_bytes * model.context / 2**20, 1)
 
 
@@ -128,7 +129,7 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
 
 
 def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
-    runner, dtype = model.choice.runner, model.choice.dtype
+    runner, dtype = model.chosen.runner, model.chosen.dtype
     tokens = model.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
     stock, peaks = load_stock(folder, torch.float32, options.trust_remote_code), [0.0]
 

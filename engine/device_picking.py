@@ -1,14 +1,14 @@
 """The same choices as picking.py makes, for all rows at once on a GPU, with one transfer back to the host."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from engine.jobs import Choice
-from engine.picking import Purpose, Ranked, barred_ids, chance_of
+from engine.picking import Ranked, Work, barred_ids, chance_of
 from engine.sampler import LOWEST_LOGPROB, not_finite
-
-_COLDEST = 1e-30
+from runners.native.draw import COLDEST
 
 
 @dataclass
@@ -28,8 +28,8 @@ class DevicePicker:
         self._results: list[list[float]] = []  # [row]: token, finite?, its logprob, top ids, top logprobs
 
     @torch.inference_mode()
-    def begin(self, logits: torch.Tensor, purposes: list[Purpose]) -> None:
-        self._failures = {}
+    def begin(self, logits: torch.Tensor, work: Work) -> None:
+        self._failures, purposes = {}, list(_purposes(work))
         if not purposes:
             return
         raw = logits[:, : self._vocab_size]
@@ -93,6 +93,14 @@ class DevicePicker:
         return int(self._result(row)[0])
 
 
+def _purposes(work: Work) -> Iterator[tuple[Choice, int | None]]:
+    """What each row is for: to score this token of the choice's prompt, or with None, to give it a new one."""
+    for choice, chunk in work:
+        tokens = choice.sequence.tokens
+        for position in chunk.output_positions:
+            yield choice, tokens[position + 1] if position + 1 < len(tokens) else None
+
+
 def _sparse(entries: list[tuple[int, int, float]], like: torch.Tensor) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
     rows, tokens, values = torch.tensor(entries, dtype=torch.float64, device=like.device).T
     return (rows.long(), tokens.long()), values.to(like.dtype)
@@ -108,11 +116,10 @@ def _draw(logits: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
     settings = [
         (s.temperature, k, s.top_p, s.min_p, chance_of(c)) for s, k, c in zip(samplings, counts, choices, strict=True)
     ]
-    temperature, top_k, top_p, min_p, chance = torch.tensor(settings, dtype=torch.float64, device=logits.device).T[
-        ..., None
-    ]
+    columns = torch.tensor(settings, dtype=torch.float64, device=logits.device).T[..., None]
+    temperature, top_k, top_p, min_p, chance = columns
 
-    weights = ((logits - highest) / temperature.clamp(min=_COLDEST).float()).exp()
+    weights = ((logits - highest) / temperature.clamp(min=COLDEST).float()).exp()
     ordered = weights.topk(max(counts)).values
     by_count = ordered.gather(1, top_k.long() - 1)
     needed = top_p * (weights * (weights >= by_count)).sum(dim=1, keepdim=True)

@@ -70,33 +70,33 @@ class Engine:
         finally:
             self._residency.release(slot)
 
-    async def submit(self, request: Request) -> Generation:
-        """A request that can't be answered raises a RequestError here, before any of its answer exists."""
-        slot = self.find(request.model, request.route)
+    @contextlib.asynccontextmanager
+    async def admitted(self, slot: Slot) -> AsyncIterator["Model"]:
+        """`using` for a client's work: it takes a place in the queue, and has the deadline for waiting."""
         try:
-            return await self._submit(slot, request)
+            if sum(slot.users for slot in self.slots) >= (most := self._policy.max_requests):
+                raise Overloaded(f"The server already has its limit of {most} requests. Try again.")
+            try:
+                async with asyncio.timeout(self._policy.deadlines.waiting), self.using(slot) as model:
+                    yield model
+            except TimeoutError:
+                raise waited_too_long(self._policy.deadlines) from None
         except RequestError:
             self.on_refusal(slot.spec.name)
             raise
 
-    async def _submit(self, slot: Slot, request: Request) -> Generation:
-        began, deadlines = time.monotonic(), self._policy.deadlines
-        if sum(slot.users for slot in self.slots) >= self._policy.max_requests:
-            raise Overloaded(f"The server already has its limit of {self._policy.max_requests} requests. Try again.")
-        async with contextlib.AsyncExitStack() as held:
-            try:
-                async with asyncio.timeout(deadlines.waiting):
-                    model = await held.enter_async_context(self.using(slot))
-                    job = await asyncio.to_thread(model.prepare, request)
-            except TimeoutError:
-                raise waited_too_long(deadlines) from None
+    async def submit(self, request: Request) -> Generation:
+        """A request that can't be answered raises a RequestError here, before any of its answer exists."""
+        slot, began = self.find(request.model, request.route), time.monotonic()
+        async with self.admitted(slot) as model:
+            job = await asyncio.to_thread(model.prepare, request)
             self._residency.hold(slot)
         batcher = model.batcher
 
         def stop(how: Ended) -> None:
             self._compute.call(batcher, lambda: batcher.end(job, how))
 
-        generation = Generation(slot.spec.name, job, stop, began, deadlines)
+        generation = Generation(slot.spec.name, job, stop, began, self._policy.deadlines)
         generation.ended.add_done_callback(lambda _: self._finish(slot, generation))
         self.generations.add(generation)
         self._compute.submit(batcher, job, generation)

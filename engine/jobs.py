@@ -10,7 +10,7 @@ from engine.speculation import PromptLookup
 from engine.text import StopFilter
 
 if TYPE_CHECKING:
-    from engine.grammar import Guide, Spelling
+    from engine.guides import Guide, Spelling
     from engine.picking import Ranked
     from engine.readers import Reader
 

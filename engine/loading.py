@@ -33,9 +33,9 @@ class FolderLoader:
         from engine.model import Model
 
         model = Model(folder, spec, self._options_for(spec))
-        choice, runner = model.choice, model.choice.runner
+        chosen, runner = model.chosen, model.chosen.runner
         logger.info(
             "Loaded %s: %s runner on %s, %s, context %d; %s.",
-            *(spec.name, runner.name, runner.device, choice.dtype, model.context, choice.reason),
+            *(spec.name, runner.name, runner.device, chosen.dtype, model.context, chosen.reason),
         )
         return model

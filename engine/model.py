@@ -1,6 +1,5 @@
 """A model that is ready to answer: its runner, its tokenizer, and its rules for prompts and defaults."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ from engine import limits
 from engine.admission import admit
 from engine.batcher import Batcher
 from engine.errors import ContextExceeded, InvalidRequest
-from engine.grammar import Spelling
+from engine.guides import Spelling
 from engine.jobs import Job
+from engine.model_files import generation_defaults, listed_end_ids
 from engine.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
-from engine.requests import Message, Options, Request
+from engine.requests import Message, Request
 from engine.specs import ModelSpec
 from runners import juliagpt
 from runners.base import BLOCK_SIZE, RunnerOptions
@@ -20,9 +20,6 @@ from runners.choice import choose_runner
 from runners.stock import context_of, load_tokenizer, read_config
 
 logger = logging.getLogger(__name__)
-
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_FILES_WITH_END_TOKENS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
 class Model:
@@ -34,7 +31,7 @@ class Model:
         self.vocab_size = min(
             self.config.get_text_config().vocab_size, max(self.tokenizer.backend_tokenizer.get_vocab().values()) + 1
         )
-        self.generation_defaults = _generation_defaults(folder)
+        self.generation_defaults = generation_defaults(folder)
 
         self.prompter: Prompter = JuliaGPTPrompter(self.tokenizer, self.config)
         self.end_ids: frozenset[int] = frozenset()
@@ -46,21 +43,21 @@ class Model:
         self.a_word = self.prompter.encode_text("a", add_special_tokens=False)
 
         context = min(context_of(self.config), spec.context or context_of(self.config))
-        self.choice = choose_runner(folder, self.config, context, options)
-        self.context = min(context, self.choice.runner.block_count * BLOCK_SIZE)
+        self.chosen = choose_runner(folder, self.config, context, options)
+        self.context = min(context, self.chosen.runner.block_count * BLOCK_SIZE)
         if self.context < context:
             logger.warning(
                 "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that.",
                 *(spec.name, self.context, context),
             )
-        self.batcher = Batcher(self.choice.runner, self.vocab_size, options.speculate)
+        self.batcher = Batcher(self.chosen.runner, self.vocab_size, options.speculate)
 
     def facts(self) -> dict[str, Any]:
-        runner = self.choice.runner
+        runner = self.chosen.runner
         return {
             "runner": runner.name,
             "device": runner.device,
-            "dtype": str(self.choice.dtype),
+            "dtype": str(self.chosen.dtype),
             "max_model_len": self.context,
         }
 
@@ -87,27 +84,3 @@ class Model:
                 f"past the limit of {limit:,}.",
                 field,
             )
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.exists() else {}
-
-
-def listed_end_ids(folder: Path, tokenizer: Any) -> set[Any]:
-    """The union of what every file lists: loaders let one file's list replace another's."""
-    ids: set[Any] = {tokenizer.eos_token_id}
-    files = [_read_json(folder / name) for name in _FILES_WITH_END_TOKENS]
-    for settings in (*files, files[0].get("text_config", {})):
-        listed = settings.get("eos_token_id")
-        ids.update(listed if isinstance(listed, list) else [listed])
-        for token in filter(None, (settings.get("eos_token"), settings.get("eot_token"))):
-            ids.add(tokenizer.backend_tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token))
-    return ids - {None}
-
-
-def _generation_defaults(folder: Path) -> Options:
-    config = _read_json(folder / "generation_config.json")
-    defaults = {key: config.get(key) for key in _SAMPLING_KEYS} | {"max_tokens": config.get("max_new_tokens")}
-    if config.get("do_sample") is False:
-        defaults["temperature"] = 0
-    return {key: value for key, value in defaults.items() if value is not None}

@@ -6,9 +6,9 @@ import numpy as np
 
 from engine.jobs import Choice
 from engine.sampler import Ranking, Sampler, penalize, uniform
+from runners.base import Chunk
 
-# What a row of logits is for: to score this token of the choice's prompt, or with None, to give it a new one.
-Purpose = tuple[Choice, int | None]
+Work = list[tuple[Choice, Chunk]]  # a step, in the order of its rows of logits
 
 
 class Ranked(Protocol):
@@ -18,7 +18,7 @@ class Ranked(Protocol):
 
 
 class Picker(Protocol):
-    def begin(self, logits: Any, purposes: list[Purpose]) -> None: ...
+    def begin(self, logits: Any, work: Work) -> None: ...
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
         """Asked for before the row's token."""
@@ -43,7 +43,7 @@ class HostPicker:
         self._vocab_size, self._sampler = vocab_size, Sampler(vocab_size)
         self._unchanged = np.zeros(vocab_size, np.float32)  # the ranked row, before penalties and masks
 
-    def begin(self, logits: Any, purposes: list[Purpose]) -> None:
+    def begin(self, logits: Any, work: Work) -> None:
         self._logits = logits
 
     def ranking(self, row: int, choice: Choice) -> Ranked:

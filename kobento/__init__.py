@@ -2,18 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
+from kobento.errors import (
+    AuthenticationError,
+    BadRequestError,
+    IncompleteAnswerError,
+    KobentoError,
+    ModelNotFoundError,
+    OverloadedError,
+    UnreachableError,
+)
+
 if TYPE_CHECKING:
-    from kobento.client import (
-        AsyncClient,
-        AuthenticationError,
-        BadRequestError,
-        Client,
-        IncompleteAnswerError,
-        KobentoError,
-        ModelNotFoundError,
-        OverloadedError,
-        UnreachableError,
-    )
+    from kobento.client import AsyncClient, Client
 
 __version__ = "0.1.0"
 __all__ = [

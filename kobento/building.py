@@ -17,8 +17,9 @@ from converters.conversion import ImportOptions
 from engine.specs import ModelSpec
 from image import WHEELS, BuildArguments
 from kobento.bundle import BUNDLE
+from models_file import SettingsError
 from runners.base import ModelError
-from settings import SettingsError, read_settings
+from settings import read_settings
 
 
 def build(given: list[str], name: str, torch: str, flavour: str | None, base_image: str) -> None:
@@ -61,8 +62,7 @@ def _imported(spec: ModelSpec) -> bentoml.Model:
     if spec.source.startswith(sources.STORE_PREFIX):
         return store.get(spec.source.removeprefix(sources.STORE_PREFIX))
     conversion = sources.find(spec.source, ImportOptions(trust_remote_code=spec.trust_remote_code))
-    digest = conversion.digest()
-    return store.find("*", digest) or store.save(store.store_name(spec.name), conversion, digest)[0]
+    return store.find_or_save(spec.name, conversion)
 
 
 def _assemble(folder: Path, specs: list[ModelSpec], wheel: Path | None) -> Path:

@@ -150,8 +150,8 @@ def main() -> None:
     try:
         app()
     except Exception as error:
+        from models_file import SettingsError
         from runners.base import ModelError
-        from settings import SettingsError
 
         if not isinstance(error, ModelError | SettingsError | launch.LaunchError | OSError):
             raise

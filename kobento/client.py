@@ -1,7 +1,6 @@
 """Typed wrappers over BentoML's generated clients."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import httpx
 from bentoml.exceptions import BentoMLException
 from pydantic import BaseModel
 
+from kobento.errors import IncompleteAnswerError, UnreachableError, error_for
 from kobento.replies import Completion, ModelCard
 
 Messages = Sequence[Mapping[str, Any]]
@@ -41,56 +41,6 @@ class Options(TypedDict, total=False):
     choices: list[str] | None
 
 
-class KobentoError(Exception):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class BadRequestError(KobentoError):
-    """The message names the field."""
-
-
-class AuthenticationError(KobentoError):
-    """The API key is missing or wrong."""
-
-
-class ModelNotFoundError(KobentoError):
-    """The server has no model of that name."""
-
-
-class OverloadedError(KobentoError):
-    """The queue is full. Try again."""
-
-
-class UnreachableError(KobentoError):
-    """Nothing answers at the URL."""
-
-
-class IncompleteAnswerError(KobentoError):
-    """The stream broke off, or the token limit cut a structured answer short."""
-
-
-_BY_STATUS = {
-    400: BadRequestError,
-    401: AuthenticationError,
-    404: ModelNotFoundError,
-    413: BadRequestError,
-    429: OverloadedError,
-}
-
-
-def _message(body: str) -> str:
-    try:
-        content = json.loads(body[body.index("{") :])
-        problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in content.get("detail", [])]
-        return "; ".join(problems) or (
-            content["error"] if isinstance(content["error"], str) else content["error"]["message"]
-        )
-    except (ValueError, KeyError, TypeError):  # a proxy's page, say
-        return body[:300]
-
-
 class _Base:
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, timeout: float = 600) -> None:
         """The key defaults to KOBENTO_API_KEY. Nothing is sent until the first call."""
@@ -107,7 +57,7 @@ class _Base:
             if body.startswith("Failed to fetch schema"):  # BentoML doesn't say why
                 reply = httpx.get(f"{self.url.rstrip('/')}/schema.json")
                 status, body = reply.status_code, reply.text
-            raise _BY_STATUS.get(status, KobentoError)(_message(body), status) from error
+            raise error_for(status, body) from error
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol) as error:
             raise UnreachableError(f"No Kobento answers at {self.url} ({error}). Is it running?") from error
         except httpx.TransportError as error:

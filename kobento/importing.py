@@ -12,8 +12,9 @@ from rich.text import Text
 from converters import sources, store
 from converters.conversion import ImportOptions
 from converters.huggingface import verify
+from models_file import anchor, spec_for
 from runners.base import ModelError
-from settings import anchor, read_settings, spec_for
+from settings import read_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 

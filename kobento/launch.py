@@ -30,7 +30,8 @@ def free_address(host: str, port: int) -> str:
 
 def model_environment(sources: list[str]) -> dict[str, str]:
     """The server runs in the bundle's folder, so every path that the user gave is made absolute here."""
-    from settings import anchor, read_settings
+    from models_file import anchor
+    from settings import read_settings
 
     settings, here = read_settings(), Path.cwd()
     named = {"MODEL_ID": settings.model_id, "HF_REPO": settings.hf_repo}

@@ -3,7 +3,8 @@
 import re
 import sys
 
-from kobento.client import BadRequestError, Client, IncompleteAnswerError, KobentoError, Options
+from kobento.client import Client, Options
+from kobento.errors import BadRequestError, IncompleteAnswerError, KobentoError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer the terminal
 

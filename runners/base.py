@@ -49,6 +49,10 @@ class Chunk:
     blocks: list[int]  # position p lives in blocks[p // BLOCK_SIZE]
     outputs: int  # logits are wanted for this many of its last tokens
 
+    @property
+    def output_positions(self) -> range:
+        return range(self.start + len(self.tokens) - self.outputs, self.start + len(self.tokens))
+
 
 class Runner(Protocol):
     name: str

@@ -8,8 +8,8 @@ import numpy as np
 from runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
 from runners.native.memory import Ints
 
-# What an operation can range over; each indexes Batch.counts.
-TOKENS, OUTPUTS, QUERY_GROUPS = range(3)
+# Each indexes Batch.counts. The first three are what an operation can range over.
+TOKENS, OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES = range(4)
 
 QUERY_GROUP = 16  # neighbouring tokens of a sequence that attend in one pass over its keys
 
@@ -30,7 +30,7 @@ class BatchBuffer:
     def __init__(self, vocab_size: int, context: int, block_count: int) -> None:
         self._vocab_size, self._context, self._block_count = vocab_size, context, block_count
         self.batch = Batch(
-            counts=np.zeros(3, np.int64),
+            counts=np.zeros(4, np.int64),
             tokens=np.zeros(MAX_BATCH_TOKENS, np.int64),
             positions=np.zeros(MAX_BATCH_TOKENS, np.int64),
             table_starts=np.zeros(MAX_BATCH_TOKENS, np.int64),
@@ -64,7 +64,7 @@ class BatchBuffer:
         if min(tables) < 0 or max(tables) >= self._block_count:
             raise ValueError("a block is outside the pool")
 
-        counts = [len(tokens), len(output_rows), len(query_groups)]
+        counts = [len(tokens), len(output_rows), len(query_groups), len(tables)]
         columns = counts, tokens, positions, table_starts, tables, [*query_groups, len(tokens)], output_rows
         for array, values in zip(self.batch, columns, strict=True):
             array[: len(values)] = values

@@ -15,7 +15,7 @@ import transformers
 
 from runners import parity
 from runners.base import ModelError, Runner, RunnerOptions, UnsuitableRunner
-from runners.fused.families import unsupported_part
+from runners.fused.families import why_not_fused
 from runners.fused.runner import FusedRunner
 from runners.juliagpt import JuliaGPTRunner, is_juliagpt
 from runners.native.jit import FINGERPRINT
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenRunner:
     runner: Runner
     reason: str
     dtype: torch.dtype
@@ -43,7 +43,7 @@ class _Candidate:
     build: Callable[[Any], Runner]
 
 
-def choose_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> Choice:
+def choose_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> ChosenRunner:
     torch.set_num_threads(options.threads)
     device = default_device()
     dtype = choose_dtype(config, options.weights, device)
@@ -51,9 +51,9 @@ def choose_runner(folder: Path, config: Any, context: int, options: RunnerOption
     parameters = stock.num_parameters()
     reasons: list[str] = []
 
-    def chosen(runner: Runner, dtype: torch.dtype) -> Choice:
+    def chosen(runner: Runner, dtype: torch.dtype) -> ChosenRunner:
         runner = JuliaGPTRunner(runner, folder) if is_juliagpt(config) else runner
-        return Choice(runner, "; ".join(reasons), dtype, parameters)
+        return ChosenRunner(runner, "; ".join(reasons), dtype, parameters)
 
     for candidate in _candidates(device, dtype, context, options):
         stock = stock.to(device)
@@ -79,22 +79,17 @@ def _candidates(device: str, dtype: torch.dtype, context: int, options: RunnerOp
     if device == "cpu":
         precision = torch.int8 if options.weights == "int8" else dtype
         fused = partial(FusedRunner, precision=precision, context=context, options=options)
-        yield _Candidate("fused", precision, _fused_objection, fused)
+        yield _Candidate("fused", precision, why_not_fused, fused)
     elif importlib.util.find_spec("triton"):
-        from runners.cuda.decoder import why_not_fused
+        from runners.cuda.decoder import why_not_fused_on_gpu
         from runners.cuda.runner import CudaRunner, runner_name
 
         for graphs, fuse in ((True, True), (True, False), (False, False)):
             cuda = partial(CudaRunner, context=context, options=options, device=device, graphs=graphs, fused=fuse)
             name = runner_name(graphs=graphs, fused=fuse)
-            yield _Candidate(name, dtype, why_not_fused if fuse else why_not_packed, cuda)
+            yield _Candidate(name, dtype, why_not_fused_on_gpu if fuse else why_not_packed, cuda)
     packed = partial(PackedRunner, context=context, options=options, device=device)
     yield _Candidate("packed", dtype, why_not_packed, packed)
-
-
-def _fused_objection(stock: Any) -> str | None:
-    missing = unsupported_part(stock.config)
-    return missing and f"the fused decoder lacks {missing}"
 
 
 def _rope_objection(config: Any) -> str | None:

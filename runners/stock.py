@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers import logging as transformers_logging
 
 from runners.base import ModelError, RunnerOptions
-from runners.fused.families import unsupported_part
+from runners.fused.families import why_not_fused
 from runners.juliagpt import is_juliagpt
 
 # transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence.
@@ -88,7 +88,7 @@ def weight_bytes(folder: Path, options: RunnerOptions) -> int:
             text if text.model_type in _TEXT_MODELS else config, trust_remote_code=options.trust_remote_code
         )
     count = sum(weight.numel() for name, weight in shell.named_parameters() if "embed_tokens_per_layer" not in name)
-    quantised = options.weights == "int8" and default_device() == "cpu" and not unsupported_part(shell.config)
+    quantised = options.weights == "int8" and default_device() == "cpu" and not why_not_fused(shell)
     return count * (1 if quantised else choose_dtype(config, options.weights, default_device()).itemsize)
 
 

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from settings import Settings, SettingsError, read_models, read_settings
+from models_file import SettingsError, read_models
+from settings import Settings, read_settings
 from tests.support import DEMO, ROOT
 
 

@@ -10,9 +10,9 @@ from fastapi import Request as HTTPRequest
 from pydantic import Field
 from starlette.responses import Response
 
-from api.exchange import submit
 from api.fields import Body, ListOf, Messages, example, user_turn
-from api.openai.shared import Json, OpenAIBody, Reply, token_text
+from api.openai.body import Json, OpenAIBody
+from api.openai.reply import Reply, token_text
 from engine.errors import InvalidRequest
 from engine.requests import Delta, Logprob, Request, Tools
 
@@ -143,7 +143,7 @@ def _logprobs(logprobs: list[Logprob]) -> Json:
 
 @router.post(PATH)
 async def chat_completions(body: ChatCompletionBody, http: HTTPRequest) -> Response:
-    generation, choices = await submit(http.app.state.engine, body.request()), _Choices(body)
+    generation, choices = await body.submit_to(http.app.state.engine), _Choices(body)
     if not body.stream:
         return await Reply(body, generation, "chatcmpl", "chat.completion").whole(choices.whole)
     role = {"role": "assistant", "content": ""}

@@ -8,9 +8,9 @@ from fastapi import Request as HTTPRequest
 from pydantic import StrictInt
 from starlette.responses import Response
 
-from api.exchange import submit
 from api.fields import ListOf, example
-from api.openai.shared import Json, OpenAIBody, Reply, token_text
+from api.openai.body import Json, OpenAIBody
+from api.openai.reply import Reply, token_text
 from engine.requests import Delta, Logprob, Request
 
 router = APIRouter()
@@ -71,5 +71,5 @@ def _alternatives(entry: Logprob) -> dict[str, float] | None:
 
 @router.post(PATH)
 async def completions(body: CompletionBody, http: HTTPRequest) -> Response:
-    reply = Reply(body, await submit(http.app.state.engine, body.request()), "cmpl", "text_completion")
+    reply = Reply(body, await body.submit_to(http.app.state.engine), "cmpl", "text_completion")
     return reply.streamed([], _Choices().streamed) if body.stream else await reply.whole(_Choices().whole)

@@ -35,7 +35,7 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     engine: Engine = http.app.state.engine
-    async with engine.using(engine.find(body.model)) as model:
+    async with engine.admitted(engine.find(body.model)) as model:
         if body.prompt is not None:
             model.check_characters("prompt", len(body.prompt))
             tokens = await asyncio.to_thread(model.prompter.encode_text, body.prompt, body.add_special_tokens)
@@ -49,13 +49,13 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
     engine: Engine = http.app.state.engine
-    async with engine.using(engine.find(body.model)) as model:
+    async with engine.admitted(engine.find(body.model)) as model:
         return {"prompt": await asyncio.to_thread(model.detokenize, body.tokens)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(http: HTTPRequest, model: str | None = None) -> dict[str, Any]:
     engine: Engine = http.app.state.engine
-    async with engine.using(engine.find(model)) as loaded:
+    async with engine.admitted(engine.find(model)) as loaded:
         tokens = {name: getattr(loaded.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
         return tokens | {"chat_template": loaded.prompter.template, "vocab_size": loaded.vocab_size}

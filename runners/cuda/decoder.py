@@ -7,26 +7,32 @@ from torch import nn
 from torch.nn import functional
 
 from runners.cuda.rowwise import Norm, activate, add_and_normalize, place_heads
-from runners.fused.builder import weight_of
-from runners.fused.families import ACTIVATIONS, FAMILIES, part, unsupported_part
+from runners.fused.families import (
+    ACTIVATIONS,
+    FAMILIES,
+    epsilon_of,
+    joined_bias,
+    part,
+    qkv_projections,
+    rope_of,
+    weight_of,
+    why_not_fused,
+)
 from runners.packed.attention import Scoring, Step
 
 
-def why_not_fused(stock: Any) -> str | None:
+def why_not_fused_on_gpu(stock: Any) -> str | None:
     if getattr(stock.config, "do_layer_norm_before", True) is False:
         return "its norms come after its branches"
-    missing = unsupported_part(stock.config)
-    return missing and f"the fused decoder lacks {missing}"
+    return why_not_fused(stock)
 
 
 def _joined(modules: list[Any]) -> nn.Linear:
     """One matrix for several projections. Theirs are dropped, so that no weight is on the device twice."""
-    weights = [weight_of(module) for module in modules]
     joined = nn.Linear(1, 1, bias=False)
-    joined.weight = nn.Parameter(torch.cat(weights), requires_grad=False)
+    joined.weight = nn.Parameter(torch.cat([weight_of(module) for module in modules]), requires_grad=False)
     if any(module.bias is not None for module in modules):
-        biases = [w.new_zeros(len(w)) if m.bias is None else m.bias for m, w in zip(modules, weights, strict=True)]
-        joined.bias = nn.Parameter(torch.cat(biases), requires_grad=False)
+        joined.bias = nn.Parameter(joined_bias(modules), requires_grad=False)
     for module in modules:
         module.weight = None
     return joined
@@ -42,10 +48,7 @@ class FusedDecoder:
         self._activation = ACTIVATIONS[getattr(stock.config, self._family.activation)]
         self._norms: dict[tuple[Any, ...], Norm] = {}
         for layer in self._layers:
-            projections = [module for path in self._family.qkv if (module := part(layer, path))]
-            if part(layer, "self_attn.use_alternative_attention") and projections[1:]:
-                projections.append(projections[-1])  # values come from the keys' projection
-            layer.joined_qkv = _joined(projections)
+            layer.joined_qkv = _joined(qkv_projections(self._family, layer))
             layer.joined_mlp = _joined([part(layer, path) for path in self._family.mlp_in])
 
     def _norm(self, width: int, *modules: Any) -> Norm:
@@ -58,7 +61,7 @@ class FusedDecoder:
             self._norms[modules] = Norm(
                 torch.stack(weights) if modules[1:] else weights[0],
                 torch.zeros_like(ones) if part(first, "bias") is None else first.bias.float(),
-                first.eps if hasattr(first, "eps") else first.variance_epsilon,
+                epsilon_of(first),
                 isinstance(first, nn.LayerNorm),
             )
         return self._norms[modules]
@@ -106,19 +109,18 @@ class FusedDecoder:
         modules = [norm for name in ("q_norm", "k_norm", "v_norm") if (norm := part(attention, name))]
         norms = self._norm(call.key_size, *modules) if modules else None
         norms = norms and norms._replace(weight=norms.weight.view(-1, call.key_size))
-        turns = None if self._family.positions else self._angles(part(attention, "layer_type"), step, angles)
+        turns = None if self._family.positions else self._angles(attention, step, angles)
         pages, heads = step.pages[call.store], self._config.num_attention_heads
         queries = place_heads(layer.joined_qkv(source), heads, pages, step.slots, turns, norms)
         scoring = Scoring(attention.scaling, call.window, part(self._config, self._family.attention_cap), None)
         return step.kernel(queries, pages, step.batch, scoring).flatten(1)
 
-    def _angles(self, kind: str | None, step: Step, known: dict[str, torch.Tensor]) -> torch.Tensor:
-        rotary = self._body.rotary_emb
-        prefix = "" if hasattr(rotary, "inv_freq") else f"{kind}_"
-        if prefix not in known:
-            turns = step.batch.positions[:, None] * part(rotary, f"{prefix}inv_freq").float()
-            known[prefix] = torch.cat([turns.cos(), turns.sin()], dim=1) * part(rotary, f"{prefix}attention_scaling")
-        return known[prefix]
+    def _angles(self, attention: Any, step: Step, known: dict[str, torch.Tensor]) -> torch.Tensor:
+        name, frequencies, scale = rope_of(self._body, attention)
+        if name not in known:
+            turns = step.batch.positions[:, None] * frequencies.float()
+            known[name] = torch.cat([turns.cos(), turns.sin()], dim=1) * scale
+        return known[name]
 
     def _head(self, rows: torch.Tensor) -> torch.Tensor:
         rows = self._body.project_out(rows) if part(self._body, "project_out") else rows

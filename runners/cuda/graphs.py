@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from runners.base import MAX_BATCH_SEQUENCES
-from runners.batch import TOKENS, Batch
+from runners.batch import TABLE_ENTRIES, TOKENS, Batch
 from runners.packed.attention import DeviceBatch
 
 SIZES = (1, 2, 4, 8, 16, 32, MAX_BATCH_SEQUENCES)
@@ -35,9 +35,9 @@ class DecodeSteps:
             tokens, positions, starts, self._inputs[_TABLES:], self._counting[: size + 1], self._counting[:size]
         )
 
-    def run(self, batch: Batch, table_length: int) -> torch.Tensor:
+    def run(self, batch: Batch) -> torch.Tensor:
         """`batch` has one token, and one output, for each sequence."""
-        rows, host = int(batch.counts[TOKENS]), self._host.numpy()
+        rows, table_length, host = int(batch.counts[TOKENS]), int(batch.counts[TABLE_ENTRIES]), self._host.numpy()
         host[:_TABLES] = 0
         columns = batch.tokens[:rows], batch.positions[:rows], batch.table_starts[:rows] + 1
         host[:_TABLES].reshape(3, _ROWS)[:, :rows] = columns

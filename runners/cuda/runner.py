@@ -1,11 +1,11 @@
 """The packed runner with Triton's attention, and optionally with graphs and the fused decoder."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from runners.base import Chunk, RunnerOptions, blocks_for
+from runners.base import RunnerOptions
+from runners.batch import OUTPUTS, QUERY_GROUPS, TOKENS, Batch
 from runners.cuda.attention import triton_attention
 from runners.cuda.decoder import FusedDecoder
 from runners.cuda.graphs import DecodeSteps
@@ -33,10 +33,9 @@ class CudaRunner(PackedRunner):
         self._decode_steps = None  # the graphs hold the weights' addresses
         super().park()
 
-    def _run(self, chunks: Sequence[Chunk]) -> torch.Tensor:
-        if self._decode_steps and all(len(chunk.tokens) == chunk.outputs == 1 for chunk in chunks):
-            return self._decode_steps.run(self._buffer.batch, sum(blocks_for(chunk.start + 1) for chunk in chunks))
-        return super()._run(chunks)
+    def _run(self, batch: Batch) -> torch.Tensor:
+        only_decodes = batch.counts[TOKENS] == batch.counts[OUTPUTS] == batch.counts[QUERY_GROUPS]
+        return self._decode_steps.run(batch) if self._decode_steps and only_decodes else super()._run(batch)
 
     def _logits(self, step: Step) -> torch.Tensor:
         return self._decoder(step) if self._decoder else super()._logits(step)

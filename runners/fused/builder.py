@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from runners.base import MAX_BATCH_TOKENS
 from runners.batch import OUTPUTS, TOKENS
 from runners.fused.encoding import MIX, Encode
+from runners.fused.families import epsilon_of, joined_bias, weight_of
 from runners.fused.matmul import Matmul, Matrix
 from runners.fused.packing import Packer, as_floats, discard, whole_panels
 from runners.fused.rowwise import Activate, Normalize, Select
@@ -24,11 +24,6 @@ ROW_SLACK = 48  # words: a loop may run a panel past a row's end, and a tile's r
 
 def columns(rows: Rows, start: int) -> Rows:
     return Rows(rows.data[start:], rows.stride)
-
-
-def weight_of(module: Any) -> torch.Tensor:
-    """[outputs, inputs]"""
-    return module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
 
 
 class Builder:
@@ -61,14 +56,14 @@ class Builder:
         """The outputs of linear layers, side by side, in `target` or in a buffer of that name."""
         weights = [weight_of(module) for module in modules]
         width = sum(len(weight) for weight in weights)
-        biases = [torch.zeros(len(w)) if m.bias is None else m.bias for m, w in zip(modules, weights, strict=True)]
+        bias = as_floats(joined_bias(modules), whole_panels(width))
         matrix = self.matrix(weights[0]) if len(weights) == 1 else self._packer.pack(torch.cat(weights), self.format)
         for weight in weights:
             discard(weight)
         target = self.buffer(target, width) if isinstance(target, str) else target
         source = self._encoded(source, weights[0].shape[1])
         parts = min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
-        self.emit(Matmul(source, target, matrix, as_floats(torch.cat(biases), whole_panels(width)), accumulate, parts))
+        self.emit(Matmul(source, target, matrix, bias, accumulate, parts))
         return target
 
     def _encoded(self, rows: Rows, width: int) -> Rows:
@@ -92,7 +87,7 @@ class Builder:
             width,
             weight=np.ones(width, np.float32) if weight is None else as_floats(weight.float() + self._norm_offset),
             bias=np.zeros(width, np.float32) if bias is None else as_floats(bias),
-            epsilon=norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
+            epsilon=epsilon_of(norm),
             centered=isinstance(norm, nn.LayerNorm),
             accumulate=False,
         )

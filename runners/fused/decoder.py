@@ -8,8 +8,8 @@ import torch
 
 from runners.base import MAX_BATCH_OUTPUTS, RunnerOptions
 from runners.fused.attention import Attend, LayerCache, Remember, scratch_words
-from runners.fused.builder import Builder, columns, weight_of
-from runners.fused.families import ACTIVATIONS, FAMILIES, part
+from runners.fused.builder import Builder, columns
+from runners.fused.families import ACTIVATIONS, FAMILIES, part, qkv_projections, rope_of, weight_of
 from runners.fused.kv_pool import KVPool
 from runners.fused.matmul import Embed
 from runners.fused.packing import FORMATS, as_floats
@@ -33,7 +33,7 @@ class Decoder:
         self._activation = ACTIVATIONS[getattr(stock.config, self._family.activation)]
         self._build = Builder(options.threads, FORMATS[precision], self._family.norm_offset)
         self._hidden = self._build.buffer("residual stream", self._width)
-        self._angles: dict[str | None, Rows] = {}
+        self._angles: dict[str, Rows] = {}
         self._latest_cache: dict[str | None, LayerCache] = {}
         self._per_layer_inputs: Rows | None = None
         # Work for Python before each step, given the step's token ids.
@@ -112,16 +112,13 @@ class Decoder:
         heads, (kv_heads, size) = self._config.num_attention_heads, self._kv_shape(attention)
         kind, cache = part(attention, "layer_type"), self.kv_pool.layers.get(index)
 
-        projections = [module for path in self._family.qkv if (module := part(layer, path))]
-        if part(attention, "use_alternative_attention") and cache:  # values come from the keys' projection
-            projections.append(projections[-1])
-        queries = build.project(source, projections, "qkv")
+        queries = build.project(source, qkv_projections(self._family, layer), "qkv")
         keys, values = columns(queries, heads * size), columns(queries, (heads + kv_heads) * size)
         for name, rows, count in (("q_norm", queries, heads), ("k_norm", keys, kv_heads), ("v_norm", values, kv_heads)):
             if norm := part(attention, name):
                 build.normalize(norm, rows, rows, size, count)
         if not self._family.positions:
-            build.emit(Rotate(queries, heads + (kv_heads if cache else 0), size // 2, self._angles_for(kind)))
+            build.emit(Rotate(queries, heads + (kv_heads if cache else 0), size // 2, self._angles_for(attention)))
         if cache:
             build.emit(Remember(keys, values, cache))
             self._latest_cache[kind] = cache
@@ -142,18 +139,13 @@ class Decoder:
             self._per_layer_inputs = self._build.select(self._per_layer_inputs, all_layers, "outputs' per-layer inputs")
         return self._build.select(attended, width, "attended outputs")
 
-    def _angles_for(self, kind: str | None) -> Rows:
-        """Gemma 3 and 4 have frequencies for each kind of layer. A step computes each set of angles once."""
-        rotary = self._body.rotary_emb
-        prefix = "" if hasattr(rotary, "inv_freq") else f"{kind}_"
-        if prefix not in self._angles:
-            frequencies, scale = (
-                as_floats(part(rotary, f"{prefix}inv_freq")),
-                part(rotary, f"{prefix}attention_scaling"),
-            )
-            self._angles[prefix] = self._build.buffer(f"{prefix}angles", 2 * len(frequencies))
-            self._build.emit(Angles(frequencies, len(frequencies), scale, self._angles[prefix]))
-        return self._angles[prefix]
+    def _angles_for(self, attention: Any) -> Rows:
+        """A step computes each set of angles once."""
+        name, frequencies, scale = rope_of(self._body, attention)
+        if name not in self._angles:
+            self._angles[name] = self._build.buffer(name, 2 * len(frequencies))
+            self._build.emit(Angles(as_floats(frequencies), len(frequencies), scale, self._angles[name]))
+        return self._angles[name]
 
     def _mlp(self, layer: Any, source: Rows) -> Rows:
         projections = [part(layer, path) for path in self._family.mlp_in]

@@ -5,8 +5,12 @@ what transformers would use. A part that a model lacks is skipped.
 """
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from transformers.pytorch_utils import Conv1D
 
 from runners.fused.rowwise import GELU_ERF, GELU_TANH, RELU, SILU
 
@@ -103,12 +107,46 @@ def part(module: Any, path: str | None) -> Any:
         return None
 
 
-def unsupported_part(config: Any) -> str | None:
-    """What the fused decoder lacks for this model, if anything."""
+def weight_of(module: Any) -> torch.Tensor:
+    """[outputs, inputs]"""
+    return module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()
+
+
+def joined_bias(modules: Sequence[Any]) -> torch.Tensor:
+    """Of projections that stand side by side, with zeros for one that has none."""
+    return torch.cat([m.weight.new_zeros(len(weight_of(m))) if m.bias is None else m.bias for m in modules])
+
+
+def epsilon_of(norm: Any) -> float:
+    return norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+
+
+def qkv_projections(family: Family, layer: Any) -> list[Any]:
+    """A Gemma 4 layer may have only queries, or take its values from the keys' projection."""
+    projections = [module for path in family.qkv if (module := part(layer, path))]
+    keys_are_values = part(layer, f"{family.attention}.use_alternative_attention") and projections[1:]
+    return [*projections, projections[-1]] if keys_are_values else projections
+
+
+class Rope(NamedTuple):
+    name: str  # layers that turn by the same angles have the same name
+    frequencies: torch.Tensor
+    scale: float
+
+
+def rope_of(body: Any, attention: Any) -> Rope:
+    """Gemma 3 and 4 have frequencies for each kind of layer."""
+    rotary = body.rotary_emb
+    prefix = "" if hasattr(rotary, "inv_freq") else f"{attention.layer_type}_"
+    return Rope(f"{prefix}angles", part(rotary, f"{prefix}inv_freq"), part(rotary, f"{prefix}attention_scaling"))
+
+
+def why_not_fused(stock: Any) -> str | None:
+    config, lacks = stock.config, "the fused decoder lacks"
     if (family := FAMILIES.get(config.model_type)) is None:
-        return f"the family {config.model_type}"
+        return f"{lacks} the family {config.model_type}"
     if (activation := getattr(config, family.activation)) not in ACTIVATIONS:
-        return f"the activation {activation}"
+        return f"{lacks} the activation {activation}"
     if getattr(config, "enable_moe_block", False):
-        return "mixtures of experts"
+        return f"{lacks} mixtures of experts"
     return None

@@ -14,9 +14,9 @@ Float32 = float | np.float32
 
 NOT_FINITE = -1
 PADDING = LANES
+COLDEST = 1e-30  # the lowest temperature that isn't greedy
 
 _LIGHTEST = 1e-37  # `exp` gives 0 for anything less
-_COLDEST = 1e-30
 _LOWEST = -3e38  # only a token that is forbidden is lower
 
 
@@ -43,7 +43,7 @@ def draw(
     if temperature == 0:
         return kept[_first_at(weights, best)]
 
-    sharpness = splat(1 / max(temperature, _COLDEST))
+    sharpness = splat(1 / max(temperature, COLDEST))
     for i in range(0, count, LANES):
         store(weights, i, exp((load(weights, i) - splat(best)) * sharpness))  # the best weighs exactly 1
     store(weights, count, splat(0))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runners.base import BLOCK_SIZE, Chunk, RunnerOptions, blocks_for, pool_blocks
+from runners.base import BLOCK_SIZE, Chunk, RunnerOptions, pool_blocks
 from runners.batch import Batch, BatchBuffer
 from runners.packed.attention import PACKED, DeviceBatch, Kernel, Pages, Step, torch_attention
 from runners.packed.survey import survey
@@ -28,10 +28,12 @@ class PackedRunner:
         self.block_count = pool_blocks(_kv_budget(options, device), values * stock.dtype.itemsize, context)
         self._buffer = BatchBuffer(stock.config.vocab_size, context, self.block_count)
         self._pages: dict[int, Pages] = {}
+        self._awake = False
         stock.config._attn_implementation = PACKED
 
     def _wake(self) -> None:
         """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
+        self._pages = {}  # those of a wake that failed later on
         self._stock.to(self.device)
         slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
 
@@ -44,20 +46,20 @@ class PackedRunner:
         }
 
     def park(self) -> None:
-        self._pages = {}
+        self._pages, self._awake = {}, False
         self._stock.to("cpu")
         torch.cuda.empty_cache()
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
-        if not self._pages:
+        if not self._awake:
             self._wake()
+            self._awake = True  # only now, so that a wake that ran out of memory is tried again
         self._buffer.fill(chunks)
-        logits = self._run(chunks)
+        logits = self._run(self._buffer.batch)
         return logits.numpy() if logits.is_cpu else logits
 
-    def _run(self, chunks: Sequence[Chunk]) -> torch.Tensor:
-        tables = sum(blocks_for(chunk.start + len(chunk.tokens)) for chunk in chunks)
-        return self._compute(_on_device(self._buffer.batch, tables, self.device))
+    def _run(self, batch: Batch) -> torch.Tensor:
+        return self._compute(_on_device(batch, self.device))
 
     @torch.inference_mode()
     def _compute(self, batch: DeviceBatch) -> torch.Tensor:
@@ -83,7 +85,7 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
     return int(min(free, total / options.models) * options.gpu_kv_fraction)
 
 
-def _on_device(batch: Batch, tables: int, device: str) -> DeviceBatch:
-    rows, outputs, groups = batch.counts
+def _on_device(batch: Batch, device: str) -> DeviceBatch:
+    rows, outputs, groups, tables = batch.counts
     lengths = rows, rows, rows, tables, groups + 1, outputs
     return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:], lengths, strict=True)))

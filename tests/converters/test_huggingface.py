@@ -20,7 +20,7 @@ from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
 
 def assert_serves_like(folder, reference, tokens=(5, 9, 200, 31)):
-    served = parity.runner_logits(load(folder).choice.runner, list(tokens))
+    served = parity.runner_logits(load(folder).chosen.runner, list(tokens))
     assert parity.relative_error(served, parity.stock_logits(reference.eval(), list(tokens), widen=False)) < 1e-4
 
 

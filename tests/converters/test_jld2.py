@@ -32,10 +32,10 @@ def checkpoint(name):
 def assert_equals_flux(folder, name):
     model, expected = load(folder), json.loads((CHECKPOINTS / name / "expected.json").read_text())
     stock = AutoModelForCausalLM.from_pretrained(folder)
-    assert (model.choice.runner.name, model.context) == ("fused", expected["block_size"])
+    assert (model.chosen.runner.name, model.context) == ("fused", expected["block_size"])
     for case in expected["cases"]:
         window = case["prompt_ids"][-model.context :]
-        np.testing.assert_allclose(parity.runner_logits(model.choice.runner, window, 1)[0], case["logits"], atol=1e-4)
+        np.testing.assert_allclose(parity.runner_logits(model.chosen.runner, window, 1)[0], case["logits"], atol=1e-4)
         plain = stock(torch.tensor([window])).logits[0, -1].detach().numpy() + head_bias(folder)
         np.testing.assert_allclose(plain, case["logits"], atol=1e-4)
     model.batcher.park()  # the lines above wrote to blocks behind the scheduler's back

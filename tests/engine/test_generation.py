@@ -31,7 +31,7 @@ def generated(model, request):
 def test_float32_greedy_text_equals_generate(repo):
     model = load(hub_folder(repo), "float32")
     stock = AutoModelForCausalLM.from_pretrained(hub_folder(repo), dtype=torch.float32)
-    assert model.choice.runner.name == "fused"
+    assert model.chosen.runner.name == "fused"
     for text in ("What is a bento?", "List three rivers, and say where each one is."):
         ids = model.prompter.encode(ask(text))
         wanted = stock.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
@@ -201,5 +201,5 @@ def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
         if number % 2:
             model.batcher.end(job, Ended(cancelled=True))
     drain(model)
-    assert pool.count * BLOCK_SIZE * model.choice.runner.token_bytes <= 400_000
+    assert pool.count * BLOCK_SIZE * model.chosen.runner.token_bytes <= 400_000
     assert len(pool._by_key) <= pool.available == pool.count

@@ -76,6 +76,7 @@ def test_past_the_queue_there_is_a_429_and_the_probes_still_answer(guarded):
             ("/generate", {"prompt": "a"}),
             ("/complete", HI),
             ("/v1/chat", {"message": "a"}),
+            ("/tokenize", {"prompt": "a"}),
         ):
             reply = guarded.http.post(path, json=body, headers={"origin": "https://app.example"})
             assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")

@@ -1,6 +1,7 @@
 """Starting, failing to start, stopping and being killed."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from api import lifecycle
+from api import startup
 from tests.server.process import Server, until
 from tests.server.test_clients import KOBENTO
 from tests.support import DEMO, ROOT, user
@@ -72,8 +73,7 @@ def test_a_killed_worker_is_replaced_and_a_killed_supervisor_takes_its_worker_al
 def test_listening_beyond_loopback_with_no_key_logs_a_warning(address, key, warns, monkeypatch, caplog):
     listener = SimpleNamespace(laddr=SimpleNamespace(ip=address), status=psutil.CONN_LISTEN)
     monkeypatch.setattr(psutil.Process, "net_connections", lambda *_: [listener])
-    monkeypatch.setenv("KOBENTO_API_KEY", key)
-    lifecycle._warn_if_exposed()
+    startup._warn_if_exposed(has_key=bool(key))
     assert ("KOBENTO_API_KEY" in caplog.text) == warns
 
 
@@ -87,7 +87,7 @@ def test_the_service_declares_its_gpus_and_stays_light(gpus, resources, workers,
 
 
 def test_each_worker_takes_its_own_card(monkeypatch):
-    for worker, card in ((1, "4"), (2, "7")):
+    for worker, gpus, card in ((1, 2, "4"), (2, 2, "7"), (1, 0, "")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
-        lifecycle.take_own_gpu(worker)
-        assert lifecycle.os.environ["CUDA_VISIBLE_DEVICES"] == card
+        startup.take_own_gpu(worker, gpus)
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == card

@@ -63,6 +63,9 @@ def test_an_answer_with_its_reason_and_usage(chat, smollm2):
 def test_both_token_limits(name, chat):
     reply = chat(**{"max_tokens": None, name: 3})
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (3, "length")
+    with pytest.raises(BadRequestError, match=f"{name} must be") as refusal:
+        chat(**{"max_tokens": None, name: 0})
+    assert refusal.value.param == name
 
 
 @pytest.mark.parametrize("include_usage", [False, True])

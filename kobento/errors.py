@@ -1,0 +1,57 @@
+"""What the client raises."""
+
+import json
+
+
+class KobentoError(Exception):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class BadRequestError(KobentoError):
+    """The message names the field."""
+
+
+class AuthenticationError(KobentoError):
+    """The API key is missing or wrong."""
+
+
+class ModelNotFoundError(KobentoError):
+    """The server has no model of that name."""
+
+
+class OverloadedError(KobentoError):
+    """The queue is full. Try again."""
+
+
+class UnreachableError(KobentoError):
+    """Nothing answers at the URL."""
+
+
+class IncompleteAnswerError(KobentoError):
+    """The stream broke off, or the token limit cut a structured answer short."""
+
+
+_BY_STATUS = {
+    400: BadRequestError,
+    401: AuthenticationError,
+    404: ModelNotFoundError,
+    413: BadRequestError,
+    429: OverloadedError,
+}
+
+
+def error_for(status: int, body: str) -> KobentoError:
+    return _BY_STATUS.get(status, KobentoError)(_message(body), status)
+
+
+def _message(body: str) -> str:
+    try:
+        content = json.loads(body[body.index("{") :])
+        problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in content.get("detail", [])]
+        return "; ".join(problems) or (
+            content["error"] if isinstance(content["error"], str) else content["error"]["message"]
+        )
+    except (ValueError, KeyError, TypeError):  # a proxy's page, say
+        return body[:300]
