@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+from os.path import commonprefix
 
 from runners.base import blocks_for
 
@@ -13,6 +14,10 @@ IDLE_PREFIX_BLOCKS = blocks_for(16384)
 def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
     """Names a full block by its tokens and, through `previous`, all the tokens before them."""
     return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()
+
+
+def _tail_key(previous: bytes) -> bytes:
+    return previous + b" tail"
 
 
 class BlockPool:
@@ -29,6 +34,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._tails: dict[int, list[int]] = {}  # the tokens of the idle blocks that aren't full
 
     @property
     def available(self) -> int:
@@ -39,7 +45,7 @@ class BlockPool:
 
     def allocate(self) -> int:
         if not self._free:
-            self._forget_oldest()
+            self._forget(next(iter(self._idle)))
         block = self._free.pop()
         self._holders[block] = 1
         return block
@@ -56,6 +62,24 @@ class BlockPool:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
+    def leave_tail(self, block: int, previous: bytes, tokens: list[int]) -> None:
+        """A block that is about to be released holds these few tokens after the prefix `previous`.
+
+        The next turn of a conversation goes on from there. A prefix keeps only its latest tail.
+        """
+        if (older := self.find(_tail_key(previous))) is not None:
+            self._forget(older)
+        self.publish(block, _tail_key(previous))
+        self._tails[block] = tokens
+
+    def take_tail(self, previous: bytes, tokens: list[int]) -> tuple[list[int], int]:
+        """The tail that starts as `tokens` do, if there is one, and how many are the same. It is the taker's alone."""
+        block = self.find(_tail_key(previous))
+        if block is None or not (same := len(commonprefix([self._tails[block], tokens]))):
+            return [], 0
+        self._forget(block)
+        return [self.allocate()], same  # the block that was freed last
+
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._holders[block] -= 1
@@ -66,9 +90,9 @@ class BlockPool:
                 else:
                     self._free.append(block)
         while len(self._idle) > self._most_idle:
-            self._forget_oldest()
+            self._forget(next(iter(self._idle)))
 
-    def _forget_oldest(self) -> None:
-        block, _ = self._idle.popitem(last=False)
-        del self._by_key[self._keys.pop(block)]
+    def _forget(self, block: int) -> None:
+        del self._idle[block], self._by_key[self._keys.pop(block)]
+        self._tails.pop(block, None)
         self._free.append(block)

@@ -26,9 +26,13 @@ class Sequence:
     def __post_init__(self) -> None:
         self.wanted = len(self.tokens) - 1
 
-    def next_key(self) -> bytes:
+    def open_block(self, stop: int) -> tuple[bytes, list[int]]:
+        """The key of its full blocks, and the next block's tokens up to position `stop`."""
         start = len(self.keys) * BLOCK_SIZE
-        return prefix_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + BLOCK_SIZE])
+        return self.keys[-1] if self.keys else b"", self.tokens[start : min(stop, start + BLOCK_SIZE)]
+
+    def next_key(self) -> bytes:
+        return prefix_key(*self.open_block(len(self.tokens)))
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,9 @@ class Scheduler:
             return False
         for block in cached:
             self.pool.share(block)
-        sequence.blocks = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
-        sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE
+        tail, in_tail = self.pool.take_tail(*sequence.open_block(sequence.wanted if sequence.shareable else 0))
+        sequence.blocks = cached + tail + [self.pool.allocate() for _ in range(needed - len(cached) - len(tail))]
+        sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE + in_tail
         self.running.append(self.waiting.popleft())
         return True
 
@@ -130,6 +135,8 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if sequence.shareable and sequence.computed % BLOCK_SIZE:
+            self.pool.leave_tail(sequence.blocks[len(sequence.keys)], *sequence.open_block(sequence.computed))
         self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
         sequence.blocks, sequence.keys, sequence.draft, sequence.computed = [], [], [], 0
         self._forget(sequence.id)

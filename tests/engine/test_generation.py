@@ -65,7 +65,7 @@ def test_a_seed_gives_the_same_text_alone_in_a_crowd_and_from_the_cache(smollm2)
 def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path):
     model, stock = load(tiny.save(tmp_path, family)), tiny.model(family)
     long = list(range(20, 60))
-    for prompt, cached in ((long, 0), (long, 32), (long[:20] + [9] * 20, 16), (long[:7], 0), (long[:9], 0)):
+    for prompt, cached in ((long, 0), (long, 39), (long[:20] + [9] * 20, 16), (long[:7], 0), (long[:9], 7)):
         job = model.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
         model.batcher.add(job)
         top = [logprob for _, logprob in drain(model)[job][0].logprobs[0].top]

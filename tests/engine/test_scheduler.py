@@ -121,8 +121,16 @@ def test_a_shared_prefix_is_computed_once():
     for job in (job_for(prompt, 1), second := job_for([*prompt, 1], 1)):
         batcher.add(job)
         finish(batcher)
-    assert second.usage.cached_tokens == 48
-    assert batcher.runner.steps == [[24], [24], [1], [2]]
+    assert second.usage.cached_tokens == 49
+    assert batcher.runner.steps == [[24], [24], [1], [1]]
+
+
+def test_a_last_block_that_is_not_full_is_reused_as_far_as_it_is_the_same():
+    batcher, prompt = batcher_with(20), [1, 2, 3, 4] * 6
+    for tokens, cached in ((prompt, 0), ([*prompt[:20], 0, 0, 0], 20), ([*prompt[:16], 0, 0], 16)):
+        batcher.add(job := job_for(tokens, 1))
+        assert finish(batcher)[0][1].text == str(next_token(tokens))
+        assert job.usage.cached_tokens == cached
 
 
 def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():

@@ -86,7 +86,7 @@ def test_two_replicas_behind_nginx(tmp_path):
         assert min(before := served()) > 0
         turns = [ask("one long conversation " * turn, **{"x-conversation-id": "42"}).json() for turn in range(1, 6)]
         assert sorted(b - a for a, b in zip(before, served(), strict=True)) == [0, 5]
-        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 16, 32, 64, 80]
+        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 21, 43, 65, 87]
 
         done = threading.Event()
 
