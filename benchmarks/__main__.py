@@ -4,7 +4,7 @@ import argparse
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import accuracy, conversion, in_process, large_shapes, race, serving
+from benchmarks import accuracy, conversion, in_process, large_shapes, race, serving, steps
 from benchmarks.models import THREADS
 from runners.native.jit import CPU_NAME
 from runners.native.simd import INSTRUCTION_SET
@@ -13,7 +13,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(race.smollm2, race.avx2, race.larger, serving.features, serving.growth, serving.start),
-        *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt),
+        *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt, steps.steps),
         *(large_shapes.gemmas, accuracy.accuracy, conversion.conversion),
     )
 }

@@ -5,16 +5,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from benchmarks.ceilings import bytes_per_second
 from benchmarks.loads import long_prompt, story_prompts
-from benchmarks.models import SMOLLM2, THREADS, hub_folder, load, save_random, seconds_for
+from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, in_turns, print_figures
 from runners.stock import load_stock
 
@@ -57,14 +56,10 @@ def openvino(peers: Path) -> None:
 
 
 def bandwidth(_: Path) -> None:
-    """A plain read of 512 MB, on the same threads, against the weights that each token reads."""
-    shares = np.array_split(np.ones(1 << 26, np.int64), THREADS)
+    """A plain read, on the same threads, against the weights that each token reads."""
 
     def read(_: int) -> Figures:
-        with ThreadPoolExecutor(THREADS) as pool:
-            began = time.perf_counter()
-            list(pool.map(lambda share: [share.max() for _ in range(20)], shares))
-            return {"GB/s": 20 * 2**29 / (time.perf_counter() - began) / 1e9}
+        return {"GB/s": bytes_per_second(passes=10) / 1e9}
 
     def decode(model: Any, number: int) -> Figures:
         weight_bytes = model.chosen.parameters * model.chosen.dtype.itemsize

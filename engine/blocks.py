@@ -1,10 +1,11 @@
 """Who holds which KV block, and which blocks hold a known prefix. Only numbers: the runner has the memory."""
 
 import hashlib
+import operator
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import takewhile
 
 from runners.base import blocks_for
 
@@ -75,8 +76,9 @@ class BlockPool:
     def take_tail(self, previous: bytes, tokens: list[int]) -> tuple[list[int], int]:
         """The tail that starts as `tokens` do, if there is one, and how many are the same. It is the taker's alone."""
         block = self.find(_tail_key(previous))
-        if block is None or not (same := len(commonprefix([self._tails[block], tokens]))):
+        if block is None or self._tails[block][:1] != tokens[:1]:
             return [], 0
+        same = sum(takewhile(bool, map(operator.eq, self._tails[block], tokens)))
         self._forget(block)
         return [self.allocate()], same  # the block that was freed last
 

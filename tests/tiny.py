@@ -25,7 +25,7 @@ _GEMMA4 = _MODERN | {
     "global_head_dim": 40,
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 6,
+    "hidden_size_per_layer_input": 22,  # with only a few, all gates may close, and the norm then magnifies any noise
     "vocab_size_per_layer_input": VOCAB,
     "final_logit_softcapping": 3.0,
 }

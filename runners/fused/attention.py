@@ -17,7 +17,7 @@ import numpy as np
 from runners.base import BLOCK_SIZE
 from runners.batch import QUERY_GROUP, TOKENS, Batch
 from runners.fused.encoding import for_bfloat16_tile
-from runners.fused.tile import BFLOAT16, FLOAT32, PANEL, Lookahead, Panel, multiply, one_page
+from runners.fused.tile import BFLOAT16, FLOAT32, NO_LOOKAHEAD, PANEL, Panel, multiply, one_page
 from runners.native.jit import kernel
 from runners.native.memory import CACHE_LINE, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from runners.native.narrow import HAS_BFLOAT16_DOT, set_bfloat16, store_bfloat16
@@ -37,7 +37,6 @@ from runners.native.simd import (
 
 SPAN = max(PANEL, BLOCK_SIZE)  # a pass over the keys starts at a multiple of this
 FETCH_AHEAD = 4 * BLOCK_SIZE
-_NO_LOOKAHEAD = Lookahead(0, 0)
 
 
 class LayerCache(NamedTuple):
@@ -146,7 +145,7 @@ def _score(
         panel = one_page(left, _keys(cache, table, head, second)[second % BLOCK_SIZE :], BLOCK_SIZE, lines)
         for row in range(0, rows, TILE_ROWS):
             multiply(
-                cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), _NO_LOOKAHEAD
+                cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), NO_LOOKAHEAD
             )
 
 
@@ -184,4 +183,4 @@ def _mix(cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: 
         values = cache.blocks.data[(2 * head + 1) * cache.page_words + column :]
         panel = Panel(values, values[LANES:], cache.padded_size, lines, page_lines, cache.blocks.stride, pages)
         for row in range(0, rows, TILE_ROWS):
-            multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), _NO_LOOKAHEAD)
+            multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), NO_LOOKAHEAD)

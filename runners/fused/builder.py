@@ -9,12 +9,14 @@ from torch import nn
 
 from runners.base import MAX_BATCH_TOKENS
 from runners.batch import OUTPUTS, TOKENS
-from runners.fused.encoding import MIX, Encode
+from runners.fused.encoding import Encode
 from runners.fused.families import epsilon_of, joined_bias, weight_of
-from runners.fused.matmul import Matmul, Matrix
+from runners.fused.matmul import Embed, Matmul, Matrix
+from runners.fused.mixing import MIX, mix_of, padded
 from runners.fused.packing import Packer, as_floats, discard, whole_panels
+from runners.fused.quantizing import Quantize
 from runners.fused.rowwise import Activate, Normalize, Select
-from runners.fused.tile import BFLOAT16, FLOAT32
+from runners.fused.tile import BFLOAT16, INT8
 from runners.native.memory import Rows, aligned_floats
 from runners.native.narrow import HAS_BFLOAT16_DOT
 
@@ -42,7 +44,7 @@ class Builder:
     def buffer(self, name: str, width: int, rows: int = MAX_BATCH_TOKENS) -> Rows:
         """Layers reuse a buffer by its name."""
         if (name, width) not in self._buffers:
-            stride = -(-width // MIX) * MIX + ROW_SLACK
+            stride = padded(width) + ROW_SLACK
             self._buffers[name, width] = Rows(aligned_floats(rows * stride), stride)
         return self._buffers[name, width]
 
@@ -67,10 +69,22 @@ class Builder:
         return target
 
     def _encoded(self, rows: Rows, width: int) -> Rows:
-        if self.format == FLOAT32 or (self.format == BFLOAT16 and not HAS_BFLOAT16_DOT and width % 2 == 0):
-            return rows
-        self.emit(Encode(rows, self.buffer("encoded", width), width, self.format))
-        return self.buffer("encoded", width)
+        """As the format's tile takes them."""
+        if self.format == INT8:
+            if width % MIX:
+                self.emit(Encode(rows, rows := self.buffer("padded", width), width, to_bfloat16=False))
+            self.emit(mix_of(rows, rows := self.buffer("encoded", width), width))
+            self.emit(Quantize(rows, padded(width)))
+        elif self.format == BFLOAT16 and (HAS_BFLOAT16_DOT or width % 2):
+            self.emit(Encode(rows, rows := self.buffer("encoded", width), width, to_bfloat16=True))
+        return rows
+
+    def embed(self, table: torch.Tensor, target: Rows) -> None:
+        width = table.shape[1]
+        rows = self.buffer("mixed embeddings", width) if self.format == INT8 else target
+        self.emit(Embed(self.matrix(table), rows, by_position=False))
+        if self.format == INT8:
+            self.emit(mix_of(rows, target, width))
 
     def select(self, rows: Rows, width: int, name: str) -> Rows:
         """From here on, only the rows whose logits are wanted are computed."""

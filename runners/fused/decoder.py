@@ -56,7 +56,7 @@ class Decoder:
         build, embedding = self._build, part(self._body, self._family.embedding)
         widen = part(self._body, "project_in")
         narrow = build.buffer("embeddings", embedding.embedding_dim) if widen else self._hidden
-        build.emit(Embed(build.matrix(weight_of(embedding)), narrow, by_position=False))
+        build.embed(weight_of(embedding), narrow)
         if widen:
             build.project(narrow, [widen], self._hidden)
         if (scale := embedding_scale(embedding)) != 1:

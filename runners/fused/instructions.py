@@ -9,6 +9,8 @@ from runners.batch import QUERY_GROUPS, Batch
 from runners.fused.attention import Attend, Remember, attend, remember
 from runners.fused.encoding import Encode, encode
 from runners.fused.matmul import Embed, Matmul, embed, matmul
+from runners.fused.mixing import Mix, mix
+from runners.fused.quantizing import Quantize, quantize
 from runners.fused.rowwise import (
     Activate,
     Angles,
@@ -24,11 +26,10 @@ from runners.fused.rowwise import (
 from runners.native.jit import kernel
 from runners.native.memory import Ints, Struct, reader
 
-_OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Angles, Rotate, Remember, Activate, Select)
-_MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _ANGLES, _ROTATE, _REMEMBER, _ACTIVATE, _SELECT = range(len(_OPERATIONS))
-_matmul, _attend, _embed, _normalize, _encode, _angles, _rotate, _remember, _activate, _select = map(
-    reader, _OPERATIONS
-)
+_OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Mix, Quantize, Angles, Rotate, Remember, Activate, Select)
+_KINDS, _READ = range(len(_OPERATIONS)), [reader(operation) for operation in _OPERATIONS]
+_MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _MIX, _QUANTIZE, _ANGLES, _ROTATE, _REMEMBER, _ACTIVATE, _SELECT = _KINDS
+_matmul, _attend, _embed, _normalize, _encode, _mix, _quantize, _angles, _rotate, _remember, _activate, _select = _READ
 
 MATMUL_ROWS = 64  # a task's inputs stay in the L2 cache while the weights stream past
 ROWWISE_ROWS = 8
@@ -114,6 +115,10 @@ def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
         normalize(_normalize(address), row)
     elif kind == _ENCODE:
         encode(_encode(address), row)
+    elif kind == _MIX:
+        mix(_mix(address), row)
+    elif kind == _QUANTIZE:
+        quantize(_quantize(address), row)
     elif kind == _ANGLES:
         angles(_angles(address), batch, row)
     elif kind == _ROTATE:

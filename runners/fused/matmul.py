@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runners.batch import Batch
-from runners.fused.encoding import WEIGHT_ZERO, hadamard
+from runners.fused.quantizing import WEIGHT_ZERO
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STREAMING_ROWS, Lookahead, multiply, one_page
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, corner, row_of
@@ -71,7 +71,7 @@ class Embed(NamedTuple):
     """Reads embeddings as columns of a packed matrix, so that a tied output head needs no second copy."""
 
     table: Matrix
-    target: Rows
+    target: Rows  # INT8 embeddings are still mixed
     by_position: bool  # add the position's embedding, which is never INT8, rather than write the token's
 
 
@@ -90,5 +90,3 @@ def embed(op: Embed, batch: Batch, row: int) -> None:
             else:
                 value = (get_uint8(word, i) - np.float32(WEIGHT_ZERO)) * scales[entry]
             target[line * format + i] = target[line * format + i] + value if op.by_position else value
-    if format == INT8:
-        hadamard(target, lines * INT8)

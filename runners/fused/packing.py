@@ -6,8 +6,9 @@ import mmap
 import numpy as np
 import torch
 
-from runners.fused.encoding import MIX, WEIGHT_ZERO
 from runners.fused.matmul import Matrix
+from runners.fused.mixing import MIX, mixed_weights
+from runners.fused.quantizing import quantized_weights
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL
 from runners.native.memory import Floats, aligned_floats
 
@@ -15,7 +16,6 @@ ARENA_WORDS = 1 << 24  # numpy asks for huge pages for large arrays only, so sma
 SLAB_VALUES = 1 << 20  # that are packed at a time
 
 FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.int8: INT8}
-_HADAMARD = torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(MIX)] for row in range(MIX)])
 
 
 def whole_panels(width: int) -> int:
@@ -44,7 +44,7 @@ class Packer:
             margins = (0, padding, 0, -len(slab) % PANEL)
             values = (torch.nn.functional.pad(slab, margins) if any(margins) else slab).contiguous()
             if format == INT8:
-                values, scales[start : start + step] = _quantize(values)
+                values, scales[start : start + step] = quantized_weights(mixed_weights(values))
             packed[start // PANEL :][: step // PANEL] = values.view(torch.int32).view(-1, PANEL, lines).transpose(1, 2)
             discard(slab)
         discard(weight.T)
@@ -55,13 +55,6 @@ class Packer:
             self._arena = aligned_floats(max(count, ARENA_WORDS))
         words, self._arena = self._arena[:count], self._arena[count:]
         return words
-
-
-def _quantize(values: torch.Tensor) -> tuple[torch.Tensor, Floats]:
-    """Mixed as encoding.py explains. Returns unsigned bytes, and a scale for each row."""
-    mixed = (values.float().view(-1, MIX) @ (_HADAMARD / MIX)).view(values.shape)
-    scales = mixed.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-    return mixed.div_(scales).round_().add_(WEIGHT_ZERO).to(torch.uint8), scales.flatten().numpy()
 
 
 def discard(tensor: torch.Tensor) -> None:

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runners.native import narrow
-from runners.native.jit import kernel
+from runners.native.jit import kernel, macro
 from runners.native.memory import Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
+from runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
 from runners.native.simd import LANES, TILE_ROWS, Vector, load, multiply_add, splat, store, tile_registers
 
 PANEL = 2 * LANES
 STREAMING_ROWS = 2  # up to here, a tile only waits for memory
+SHORT_LINES = 4  # without an int8 dot instruction, this many lines are summed in 16 bits
 
 FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # a format is the number of values in a word
 
@@ -43,13 +45,44 @@ class Lookahead(NamedTuple):
     stride: int
 
 
-class Arithmetic(NamedTuple):
-    """Without a dot instruction for a format, each word of weights is widened in two passes."""
+NO_LOOKAHEAD = Lookahead(0, 0)
 
+
+class Arithmetic(NamedTuple):
     name: str
-    passes: int  # each takes one word of the row's inputs
-    load: Callable[..., Vector]
-    accumulate: Callable[..., Vector]
+    lines: int  # that one step takes
+    input_words: int  # of a row, for each line
+    step: Callable[..., None]  # adds the products of `lines` lines to the sums of `height` rows
+
+
+def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
+    """Where no instruction takes a whole word, it is widened in two passes."""
+
+    @macro
+    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, _: Panel) -> None:
+        for half in range(passes):
+            left, right = load_weights(lefts, 0, half), load_weights(rights, 0, half)
+            for row in range(height):
+                value = splat(inputs.data[row * inputs.stride + half])
+                sums[2 * row] = accumulate(value, left, sums[2 * row])
+                sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
+
+    return Arithmetic(name, 1, passes, step)
+
+
+@macro
+def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
+    """Sums SHORT_LINES lines in int16 before it widens them. quantizing.py explains why they fit."""
+    ones = splat_bits(0x0001_0001)
+    for row in range(height):
+        words = inputs.data[row * inputs.stride :]
+        left = right = splat(words[panel.lines])
+        for line in range(SHORT_LINES):
+            value = splat(words[line])
+            left = add_shorts(left, byte_pair_products(load(lefts, line * PANEL), value))
+            right = add_shorts(right, byte_pair_products(load(rights, line * PANEL), value))
+        sums[2 * row] = add_words(sums[2 * row], short_pair_products(left, ones))
+        sums[2 * row + 1] = add_words(sums[2 * row + 1], short_pair_products(right, ones))
 
 
 @kernel
@@ -57,19 +90,19 @@ def _load_whole(words: Floats, index: int, _: int) -> Vector:
     return load(words, index)
 
 
-_FLOAT32 = Arithmetic("float32", 1, _load_whole, multiply_add)
-_BFLOAT16 = Arithmetic("bfloat16_widened", 2, narrow.load_bfloat16, multiply_add)
-_INT8 = Arithmetic("int8_widened", 2, narrow.load_uint8, narrow.int16_dot)
+_FLOAT32 = _word_by_word("float32", 1, _load_whole, multiply_add)
+_BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, multiply_add)
+_INT8 = Arithmetic("int8_in_shorts", SHORT_LINES, 1, _step_in_shorts)
 if narrow.HAS_BFLOAT16_DOT:
-    _BFLOAT16 = Arithmetic("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
+    _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
 if narrow.HAS_INT8_DOT:
-    _INT8 = Arithmetic("int8_dot", 1, _load_whole, narrow.int8_dot)
+    _INT8 = _word_by_word("int8_dot", 1, _load_whole, narrow.int8_dot)
 
 
 def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
     """The height must be a constant for the sums to stay in registers, so each height is a function of its own."""
     shorter = _tiles_up_to(height - 1, arithmetic) if height > 1 else None
-    name, passes, load_weights, accumulate = arithmetic
+    name, step_lines, input_words, step = arithmetic
     prefetch = prefetch_to_l1 if height <= STREAMING_ROWS else prefetch_to_l2  # a tall tile needs L1 for its inputs
 
     def tile(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
@@ -81,20 +114,14 @@ def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
             sums[index] = splat(0)
         while done < panel.lines:
             start = panel.pages[page] * panel.page_stride if panel.page_stride else 0
-            lefts, rights, inputs = panel.left[start:], panel.right[start:], source.data[done * passes :]
-            for k in range(min(panel.page_lines, panel.lines - done)):
-                prefetch(lefts, ahead.offset + k * ahead.stride)
-                if LANES == 16:  # otherwise both vectors are in one cache line
-                    prefetch(rights, ahead.offset + k * ahead.stride)
-                for half in range(passes):
-                    left, right = (
-                        load_weights(lefts, k * panel.stride, half),
-                        load_weights(rights, k * panel.stride, half),
-                    )
-                    for row in range(height):
-                        value = splat(inputs[row * source.stride + k * passes + half])
-                        sums[2 * row] = accumulate(value, left, sums[2 * row])
-                        sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
+            lefts, rights = panel.left[start:], panel.right[start:]
+            for k in range(0, min(panel.page_lines, panel.lines - done), step_lines):
+                for line in range(step_lines):
+                    prefetch(lefts, ahead.offset + (k + line) * ahead.stride)
+                    if LANES == 16:  # otherwise both vectors are in one cache line
+                        prefetch(rights, ahead.offset + (k + line) * ahead.stride)
+                inputs = Rows(source.data[(done + k) * input_words :], source.stride)
+                step(height, sums, inputs, lefts[k * panel.stride :], rights[k * panel.stride :], panel)
             page, done = page + 1, done + panel.page_lines
         for index in range(2 * height):
             store(target.data, index // 2 * target.stride + index % 2 * LANES, sums[index])
@@ -108,7 +135,7 @@ _float32_tile, _bfloat16_tile, _int8_tile = (_tiles_up_to(TILE_ROWS, kind) for k
 
 @kernel
 def multiply(format: int, rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-    """The first min(rows, TILE_ROWS) rows of source @ panel. encoding.py prepares the source; INT8 gives int32."""
+    """The first min(rows, TILE_ROWS) rows of source @ panel. The source is encoded for the format; INT8 gives int32."""
     if format == FLOAT32:
         _float32_tile(rows, source, panel, target, ahead)
     elif format == BFLOAT16:

@@ -50,6 +50,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(**options)(function))
 
 
+def macro(function: Function) -> Function:
+    """A kernel that is pasted into its caller, so that the caller's constants are constants in it too."""
+    return cast(Function, numba.njit(inline="always")(function))
+
+
 def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
     """A function that Python calls. It is cached on disk together with the kernels that it uses."""
 

@@ -1,13 +1,14 @@
 """Arithmetic on 16-bit and 8-bit numbers. They travel in Vectors too: each lane is a 32-bit word of 2 or 4 of them."""
 
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 
 from runners.native.jit import CPU_FEATURES, call, primitive
 from runners.native.memory import FLOAT_POINTER, I32
-from runners.native.simd import FLOATS, LANES, VECTOR, WORDS
+from runners.native.simd import FLOATS, LANES, VECTOR, WORDS, broadcast
 
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
 HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES
@@ -32,20 +33,47 @@ def _dot_instruction(name: str) -> Callable[..., ir.Value]:
 bfloat16_dot, int8_dot = _dot_instruction("vdpbf16ps"), _dot_instruction("vpdpbusd")
 
 
-@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
-def int16_dot(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
-    """Adds a lane's two products to its int32 total."""
-    a, b = builder.bitcast(inputs, _SHORTS), builder.bitcast(weights, _SHORTS)
-    if "+avx512bw" in CPU_FEATURES and LANES == 16:
-        sums = call(builder, "llvm.x86.avx512.pmaddw.d.512", WORDS, a, b)
-    elif LANES == 8:
-        sums = call(builder, "llvm.x86.avx2.pmadd.wd", WORDS, a, b)
-    else:
-        wide = ir.VectorType(I32, 2 * LANES)
-        products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
-        halves = (WORDS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
-        sums = builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
-    return builder.bitcast(builder.add(builder.bitcast(total, WORDS), sums), FLOATS)
+def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) -> Callable[..., ir.Value]:
+    """Multiplies narrow integers, and adds neighbouring products. `x86` names the instruction for each LANES."""
+    count, wide = 32 * LANES // narrow.width, ir.IntType(2 * narrow.width)
+
+    def multiply(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+        a, b = (builder.bitcast(value, ir.VectorType(narrow, count)) for value in (first, second))
+        if {4: "+ssse3", 8: "+avx2", 16: "+avx512bw"}[LANES] in CPU_FEATURES:
+            sums = call(builder, f"llvm.x86.{x86[LANES]}", ir.VectorType(wide, count // 2), a, b)
+        else:
+            wider = ir.VectorType(wide, count)
+            products = builder.mul(widen_first(builder, a, wider), builder.sext(b, wider))
+            halves = (ir.VectorType(I32, count // 2)(list(range(start, count, 2))) for start in (0, 1))
+            sums = builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
+        return builder.bitcast(sums, FLOATS)
+
+    return primitive(VECTOR, VECTOR, VECTOR)(multiply)
+
+
+# Unsigned times signed bytes, to int16. The caller must see to it that each sum fits.
+byte_pair_products = _pair_products(
+    {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, _I8, ir.IRBuilder.zext
+)
+short_pair_products = _pair_products(
+    {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}, _I16, ir.IRBuilder.sext
+)
+
+
+def _wrapping(emit: Any, kind: ir.VectorType) -> Callable[..., ir.Value]:
+    def combine(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        return builder.bitcast(emit(builder, builder.bitcast(a, kind), builder.bitcast(b, kind)), FLOATS)
+
+    return primitive(VECTOR, VECTOR, VECTOR)(combine)
+
+
+add_shorts, subtract_shorts = _wrapping(ir.IRBuilder.add, _SHORTS), _wrapping(ir.IRBuilder.sub, _SHORTS)
+add_words = _wrapping(ir.IRBuilder.add, WORDS)
+
+
+@primitive(VECTOR, types.uint32)
+def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
+    return broadcast(builder, builder.bitcast(word, ir.FloatType()))
 
 
 def _reload(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.VectorType) -> ir.Value:
@@ -63,14 +91,6 @@ def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, hal
     return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), second, first), FLOATS)
 
 
-@primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
-def load_uint8(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
-    """Bytes 0 and 2, or 1 and 3, of each word, as int16."""
-    shorts = _reload(builder, pointer, index, _SHORTS)
-    even, odd = builder.and_(shorts, _SHORTS([0xFF] * 2 * LANES)), builder.lshr(shorts, _SHORTS([8] * 2 * LANES))
-    return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), odd, even), FLOATS)
-
-
 @primitive(VECTOR, VECTOR)
 def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
@@ -78,12 +98,6 @@ def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [index])
-
-
-def _store_narrowed(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, words: ir.Value, kind: ir.Type) -> None:
-    narrow = ir.VectorType(kind, LANES)
-    target = builder.bitcast(_element(builder, pointer, index, kind), narrow.as_pointer())
-    builder.store(builder.trunc(words, narrow), target, align=1)
 
 
 # From here on, an index counts narrow elements, not words.
@@ -99,14 +113,9 @@ def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, va
 
 @primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
 def store_low_bytes(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    _store_narrowed(builder, pointer, index, builder.bitcast(value, WORDS), _I8)
-
-
-@primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
-def store_low_shorts(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    """In the order 0, 2, 1, 3, to meet what `load_uint8` gives."""
-    words, order = builder.bitcast(value, WORDS), [start + i for start in range(0, LANES, 4) for i in (0, 2, 1, 3)]
-    _store_narrowed(builder, pointer, index, builder.shuffle_vector(words, words, WORDS(order)), _I16)
+    narrow = ir.VectorType(_I8, LANES)
+    target = builder.bitcast(_element(builder, pointer, index, _I8), narrow.as_pointer())
+    builder.store(builder.trunc(builder.bitcast(value, WORDS), narrow), target, align=1)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)

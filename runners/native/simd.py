@@ -5,6 +5,7 @@ All of it is target-neutral LLVM IR: only the width depends on the CPU.
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -49,12 +50,12 @@ for _operators, _emit in {
         primitive(VECTOR, VECTOR, VECTOR, spelled=_operator)(_emit)
 
 
-def _broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+def broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
     return builder.shuffle_vector(first, first, WORDS(None))
 
 
-splat = primitive(VECTOR, types.float32)(_broadcast)
+splat = primitive(VECTOR, types.float32)(broadcast)
 
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64)
@@ -104,13 +105,22 @@ def all_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir.Value, fill: ir.Value) -> ir.Value:
     """`value` in lanes first <= lane < stop, and `fill` in the others."""
     lanes = WORDS(list(range(LANES)))
-    started = builder.icmp_signed(">=", lanes, _broadcast(builder, first))
-    unfinished = builder.icmp_signed("<", lanes, _broadcast(builder, stop))
-    return builder.select(builder.and_(started, unfinished), value, _broadcast(builder, fill))
+    started = builder.icmp_signed(">=", lanes, broadcast(builder, first))
+    unfinished = builder.icmp_signed("<", lanes, broadcast(builder, stop))
+    return builder.select(builder.and_(started, unfinished), value, broadcast(builder, fill))
 
 
 def _partners(builder: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
     return builder.shuffle_vector(value, value, WORDS([lane ^ distance for lane in range(LANES)]))
+
+
+def partners_at(distance: int) -> Callable[[Vector], Vector]:
+    """Gives each lane the value of lane `lane ^ distance`, or its own if that is past the vector's end."""
+
+    def partners(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return _partners(builder, value, distance % LANES)
+
+    return primitive(VECTOR, VECTOR)(partners)
 
 
 @primitive(types.float32, VECTOR)
@@ -127,7 +137,7 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @primitive(VECTOR, VECTOR, types.int32)
 def shift_bits_left(builder: ir.IRBuilder, value: ir.Value, bits: ir.Value) -> ir.Value:
-    return builder.bitcast(builder.shl(builder.bitcast(value, WORDS), _broadcast(builder, bits)), FLOATS)
+    return builder.bitcast(builder.shl(builder.bitcast(value, WORDS), broadcast(builder, bits)), FLOATS)
 
 
 @primitive(VECTOR, VECTOR)

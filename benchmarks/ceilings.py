@@ -1,0 +1,71 @@
+"""What this machine's memory and arithmetic can do at best, on the threads that Kobento uses."""
+
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+
+from benchmarks.models import THREADS
+from runners.fused.tile import BFLOAT16, INT8
+from runners.native import narrow
+from runners.native.jit import kernel
+from runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers
+
+CHAINS = 12  # of dependent instructions: enough to hide their latency, and few enough for AVX2's registers
+ROUNDS = 10_000_000
+
+
+def _seconds(work: Callable[[int], object]) -> float:
+    with ThreadPoolExecutor(THREADS) as pool:
+        began = time.perf_counter()
+        list(pool.map(work, range(THREADS)))
+        return time.perf_counter() - began
+
+
+@functools.cache
+def _memory() -> list[Any]:
+    return np.array_split(np.ones(1 << 26, np.int64), THREADS)
+
+
+def bytes_per_second(passes: int = 2) -> float:
+    """A plain read of 512 MB."""
+    shares = _memory()
+    return passes * 2**29 / _seconds(lambda thread: [shares[thread].max() for _ in range(passes)])
+
+
+@kernel
+def _in_shorts(inputs: Vector, _: Vector, total: Vector) -> Vector:
+    return narrow.add_shorts(total, narrow.byte_pair_products(total, inputs))
+
+
+@functools.cache
+def _spinner(accumulate: Any) -> Any:
+    @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
+    def spin(rounds: int, value: float) -> float:
+        sums, total = tile_registers(), splat(0)
+        for chain in range(CHAINS):
+            sums[chain] = splat(value + chain)
+        for _ in range(rounds):
+            for chain in range(CHAINS):
+                sums[chain] = accumulate(splat(value), splat(value), sums[chain])
+        for chain in range(CHAINS):
+            total += sums[chain]
+        return lane_sum(total)
+
+    spin(1, 0.5)
+    return spin
+
+
+def products_per_second(format: int) -> float:
+    """With the format's multiplying instruction alone, on values that are in registers already."""
+    accumulate, products = multiply_add, LANES
+    if format == INT8:
+        accumulate, products = narrow.int8_dot if narrow.HAS_INT8_DOT else _in_shorts, 4 * LANES
+    elif format == BFLOAT16 and narrow.HAS_BFLOAT16_DOT:
+        accumulate, products = narrow.bfloat16_dot, 2 * LANES
+    spin = _spinner(accumulate)
+    return THREADS * ROUNDS * CHAINS * products / _seconds(lambda _: spin(ROUNDS, 0.5))

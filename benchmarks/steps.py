@@ -1,0 +1,83 @@
+"""Where a step's time goes, beside the least that this CPU's memory and arithmetic allow."""
+
+import statistics
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.ceilings import bytes_per_second, products_per_second
+from benchmarks.models import SMOLLM2, THREADS, hub_folder
+from benchmarks.report import Figures, in_turns, print_figures
+from runners.base import Chunk, RunnerOptions
+from runners.batch import BatchBuffer
+from runners.fused.attention import Attend
+from runners.fused.decoder import Decoder
+from runners.fused.instructions import AssembledProgram
+from runners.fused.matmul import Matmul
+from runners.fused.team import team_of
+from runners.stock import load_stock
+
+CONTEXT = 1024
+_BLOCKS = list(range(128))
+STEPS = {
+    "1 token after 100": [Chunk(0, [7], 100, _BLOCKS, 1)],
+    "16 streams after 70": [Chunk(i, [7 + i], 70, _BLOCKS[8 * i :], 1) for i in range(16)],
+    "20 tokens after 1,000": [Chunk(0, list(range(20)), 1000, _BLOCKS, 1)],
+    "256 tokens after 384": [Chunk(0, list(range(256)), 384, _BLOCKS, 1)],
+}
+PARTS = {
+    "whole": lambda _: True,
+    "matrix products": lambda operation: isinstance(operation, Matmul),
+    "attention": lambda operation: isinstance(operation, Attend),
+    "the rest": lambda operation: not isinstance(operation, Matmul | Attend),
+}
+
+
+class _Profile:
+    """Each part is the step's program with only those operations."""
+
+    def __init__(self, precision: torch.dtype) -> None:
+        stock = load_stock(hub_folder(SMOLLM2), torch.bfloat16)
+        decoder = Decoder(stock, precision, CONTEXT, RunnerOptions(threads=THREADS))
+        self._buffer = BatchBuffer(stock.config.vocab_size, CONTEXT, decoder.kv_pool.block_count)
+        self._products = [(op.matrix, over) for op, over in decoder.operations if isinstance(op, Matmul)]
+        self._programs = {
+            name: AssembledProgram([entry for entry in decoder.operations if wanted(entry[0])], self._buffer.batch)
+            for name, wanted in PARTS.items()
+        }
+        for first in range(0, len(_BLOCKS), 16):  # pages that were never written would all be one page of zeros
+            self._buffer.fill([Chunk(0, list(range(256)), 0, _BLOCKS[first:], 1)])
+            self._milliseconds(self._programs["whole"])
+
+    def measure(self, chunks: list[Chunk], _: int) -> Figures:
+        self._buffer.fill(chunks)
+        parts = {name: self._milliseconds(program) for name, program in self._programs.items()}
+        weights, products = sum(matrix.words.nbytes for matrix, _ in self._products), 0
+        for matrix, over in self._products:
+            products += len(matrix.words) * matrix.format * int(self._buffer.batch.counts[over])
+        return parts | {
+            "least to read the weights": 1e3 * weights / bytes_per_second(),
+            "least to multiply them": 1e3 * products / products_per_second(self._products[0][0].format),
+        }
+
+    @staticmethod
+    def _milliseconds(program: Any) -> float:
+        times = []
+        for _ in range(3):
+            began = time.perf_counter()
+            team_of(THREADS).run(program)
+            times.append(time.perf_counter() - began)
+        return 1e3 * statistics.median(times)
+
+
+def steps(_: Path) -> None:
+    profiles = {weights: _Profile(getattr(torch, weights)) for weights in ("bfloat16", "int8")}
+    contenders = {
+        f"{step}, {weights}": partial(profile.measure, chunks)
+        for step, chunks in STEPS.items()
+        for weights, profile in profiles.items()
+    }
+    print_figures("A step of SmolLM2-135M, in ms", in_turns(contenders, rounds=5))

@@ -1,0 +1,59 @@
+"""The rotation before int8 products, and the integer arithmetic at its extremes."""
+
+import numpy as np
+import pytest
+import torch
+
+from runners.base import Chunk
+from runners.batch import TOKENS, BatchBuffer
+from runners.fused.builder import Builder
+from runners.fused.instructions import AssembledProgram
+from runners.fused.mixing import mixed_weights, padded
+from runners.fused.quantizing import WEIGHT_ZERO
+from runners.fused.team import team_of
+from runners.fused.tile import INT8
+
+WIDTHS = [7, 64, 576, 1536, 2432]
+
+
+def extremes(width):
+    """Rows that are, once mixed, as long as can be in each way that a sum could overflow."""
+    index = torch.arange(width)
+    runs = [(index // length % 2 * 2 - 1) for length in (1, 2, 4, 16, width)]
+    lone = [index < count for count in (1, 2, 4, 8, 16)] + [(index < 16) & (index % 4 < 2), index % 4 == 0]
+    rows = torch.stack([row.float() for row in runs + lone])
+    return torch.cat([rows, -rows, torch.randn(5, width, generator=torch.Generator().manual_seed(0))])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_mixing_keeps_products_and_undoes_itself(width):
+    rows = extremes(padded(width))
+    mixed = mixed_weights(rows)
+    torch.testing.assert_close(mixed @ mixed.T, rows @ rows.T, rtol=1e-4, atol=1e-2)
+    torch.testing.assert_close(mixed_weights(mixed), rows, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
+    count = padded(width)
+    rows = mixed_weights(extremes(count))[:, :width].contiguous()
+    layer, build = torch.nn.Linear(width, len(rows), bias=False), Builder(1, INT8, 0)
+    layer.weight.data = rows.clone()
+    source = build.buffer("source", width)
+    source.data.reshape(-1, source.stride)[: len(rows), :width] = rows
+    target = build.project(source, [layer], "target")
+    buffer = BatchBuffer(1, 64, 4)
+    buffer.fill([Chunk(0, [0] * len(rows), 0, [0, 1, 2, 3], 0)])
+    team_of(1).run(AssembledProgram(build.operations, buffer.batch))
+
+    def taken(buffer_rows):
+        return buffer_rows.data.reshape(-1, buffer_rows.stride)[: buffer.batch.counts[TOKENS]]
+
+    product = build.operations[-1][0]
+    encoded, (words, panels, lines, _, scales) = taken(product.source), product.matrix
+    inputs = encoded.view(np.int8)[:, :count].astype(np.int64)
+    weights = words.reshape(panels, lines, -1).transpose(0, 2, 1).copy().view(np.uint8).reshape(-1, count)
+    exact = inputs @ (weights.astype(np.int64) - WEIGHT_ZERO).T * encoded[:, count, None] * scales
+    got, lengths = taken(target)[:, : len(rows)], rows.norm(dim=1).numpy()
+    assert (np.abs(got - exact[:, : len(rows)]) <= 1e-5 * np.outer(lengths, lengths)).all()
+    assert (np.abs(got - (rows @ rows.T).numpy()) <= 0.02 * np.outer(lengths, lengths)).all()
