@@ -14,7 +14,7 @@ from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STREAMING_ROWS, L
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, corner, row_of
 from runners.native.narrow import get_bfloat16, get_uint8, int32_to_float
-from runners.native.simd import LANES, TILE_ROWS, load, multiply_add, splat, store, tile_memory
+from runners.native.simd import LANES, TILE_ROWS, load, splat, store, tile_memory
 
 STREAM_AHEAD = 1024  # words; far enough to cover the memory's latency
 
@@ -61,7 +61,7 @@ def _finish(op: Matmul, sums: Floats, row: int, column: int) -> None:
     for i in range(0, PANEL, LANES):
         value = load(sums, i)
         if op.matrix.format == INT8:
-            value = multiply_add(int32_to_float(value), splat(row_factors[0]), splat(row_factors[1]))
+            value = (int32_to_float(value) + splat(row_factors[1])) * splat(row_factors[0])
             value *= load(op.matrix.scales, column + i)
         value += load(op.bias, column + i)
         store(target, i, load(target, i) + value if op.accumulate else value)

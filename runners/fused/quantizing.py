@@ -11,7 +11,7 @@ first two bytes in each word, and one of the last two. Three things keep that ex
 A scale is raised until these hold. Mixed values are nearly Gaussian, so that costs less than half a bit.
 
 An encoded row of n values has its bytes in the first n / 4 words, and then as many words of offsets. Word n is its
-scale, and word n + 1 what is still to be added for WEIGHT_ZERO.
+scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
 """
 
 import math
@@ -66,20 +66,20 @@ class Quantize(NamedTuple):
     """In place."""
 
     rows: Rows
-    count: int  # a multiple of MIX
+    width: int  # a multiple of MIX
 
 
 @kernel
 def quantize(op: Quantize, row: int) -> None:
     values, total = row_of(op.rows, row), splat(0)
-    scale = _scale(values, op.count)
-    for i in range(0, op.count, LANES):
+    scale = _scale(values, op.width)
+    for i in range(0, op.width, LANES):
         rounded = multiply_add(load(values, i), splat(1 / scale), splat(_ROUNDER))
         total += rounded - splat(_ROUNDER)
         store_low_bytes(values, i, rounded)
-    values[op.count], values[op.count + 1] = scale, -WEIGHT_ZERO * scale * lane_sum(total) if HAS_INT8_DOT else 0
+    values[op.width], values[op.width + 1] = scale, -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
     if not HAS_INT8_DOT:
-        _write_offsets(values, op.count // INT8)
+        _write_offsets(values, op.width // INT8)
 
 
 @kernel
