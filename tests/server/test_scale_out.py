@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import httpx
 import kubernetes_validate
@@ -86,7 +87,8 @@ def test_two_replicas_behind_nginx(tmp_path):
         assert min(before := served()) > 0
         turns = [ask("one long conversation " * turn, **{"x-conversation-id": "42"}).json() for turn in range(1, 6)]
         assert sorted(b - a for a, b in zip(before, served(), strict=True)) == [0, 5]
-        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 21, 43, 65, 87]
+        for earlier, later in pairwise(turn["usage"] for turn in turns):  # the answer may begin as the next prompt does
+            assert earlier["prompt_tokens"] <= later["prompt_tokens_details"]["cached_tokens"] < earlier["total_tokens"]
 
         done = threading.Event()
 
