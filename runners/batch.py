@@ -1,5 +1,6 @@
 """A step's chunks as the kernels see them: one row for each token, all sequences end to end."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from runners.native.memory import Ints
 # Each indexes Batch.counts. The first three are what an operation can range over.
 TOKENS, OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES = range(4)
 
-QUERY_GROUP = 16  # neighbouring tokens of a sequence that attend in one pass over its keys
+QUERY_GROUP = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
 
 
 class Batch(NamedTuple):
@@ -51,7 +52,7 @@ class BatchBuffer:
             count, stop = len(chunk.tokens), chunk.start + len(chunk.tokens)
             if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
                 raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
-            query_groups += range(len(tokens), len(tokens) + count, QUERY_GROUP)
+            query_groups += range(len(tokens), len(tokens) + count, _even_share(count))
             tokens += chunk.tokens
             positions += range(chunk.start, stop)
             table_starts += [len(tables)] * count
@@ -69,3 +70,8 @@ class BatchBuffer:
         for array, values in zip(self.batch, columns, strict=True):
             array[: len(values)] = values
         return tokens
+
+
+def _even_share(count: int) -> int:
+    """20 tokens are two groups of 10, since groups of 16 and 4 would leave a thread waiting."""
+    return math.ceil(count / math.ceil(count / QUERY_GROUP))

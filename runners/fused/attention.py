@@ -16,11 +16,11 @@ import numpy as np
 
 from runners.base import BLOCK_SIZE
 from runners.batch import QUERY_GROUP, TOKENS, Batch
-from runners.fused.encoding import for_bfloat16_tile
-from runners.fused.tile import BFLOAT16, FLOAT32, NO_LOOKAHEAD, PANEL, Panel, multiply, one_page
+from runners.fused.encoding import put_inputs
+from runners.fused.tile import BFLOAT16, FLOAT32, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page
 from runners.native.jit import kernel
-from runners.native.memory import CACHE_LINE, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
-from runners.native.narrow import HAS_BFLOAT16_DOT, set_bfloat16, store_bfloat16
+from runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
+from runners.native.narrow import round_to_bfloat16, set_bfloat16
 from runners.native.simd import (
     LANES,
     TILE_ROWS,
@@ -30,6 +30,7 @@ from runners.native.simd import (
     lane_sum,
     load,
     maximum,
+    rough_exp,
     soft_cap,
     splat,
     store,
@@ -63,23 +64,29 @@ class Remember(NamedTuple):
 
 @kernel
 def remember(op: Remember, batch: Batch, row: int) -> None:
-    table, position, size = batch.tables[batch.table_starts[row] :], batch.positions[row], op.cache.head_size
-    slot = position % BLOCK_SIZE
+    table, position, cache = batch.tables[batch.table_starts[row] :], batch.positions[row], op.cache
+    slot, size = position % BLOCK_SIZE, cache.head_size
     is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
-    for head in range(op.cache.heads):
+    if cache.format == BFLOAT16:
+        for rows in (op.keys, op.values):
+            for i in range(0, cache.heads * size, LANES):
+                store(row_of(rows, row), i, round_to_bfloat16(load(row_of(rows, row), i)))
+    for head in range(cache.heads):
         key, value = row_of(op.keys, row)[head * size :], row_of(op.values, row)[head * size :]
-        keys = _keys(op.cache, table, head, position)
-        line = keys[op.cache.page_words + slot // op.cache.format * op.cache.padded_size :]
-        if op.cache.format == FLOAT32:
+        keys = _keys(cache, table, head, position)
+        values = Rows(keys[cache.page_words :], cache.padded_size)
+        if is_last:  # the rest of the tile's last step will weigh 0, but must not be a stale NaN
+            unused, stop = (slot + cache.format - 1) // cache.format, lines_for(slot + 1, cache.format)
+            for i in range(unused * values.stride, stop * values.stride, LANES):
+                store(values.data, i, splat(0))
+        line = row_of(values, slot // cache.format)
+        if cache.format == FLOAT32:
             for i in range(size):
                 keys[i * BLOCK_SIZE + slot], line[i] = key[i], value[i]
-            continue
-        if is_last and slot % 2 == 0:  # the words' other halves will weigh 0, but must not be a stale NaN
+        else:
             for i in range(size):
-                line[i] = 0
-        for i in range(size):
-            set_bfloat16(keys, ((i >> 1) * BLOCK_SIZE + slot) * 2 + (i & 1), key[i])
-            set_bfloat16(line, 2 * i + (slot & 1), value[i])
+                set_bfloat16(keys, ((i >> 1) * BLOCK_SIZE + slot) * 2 + (i & 1), key[i])
+                set_bfloat16(line, 2 * i + (slot & 1), value[i])
 
 
 class Attend(NamedTuple):
@@ -104,7 +111,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     tokens = batch.query_groups[group + 1] - first
     rows, table, position = tokens * op.sharing, batch.tables[batch.table_starts[first] :], batch.positions[first]
     begin, end = max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens
-    span, narrow = (end - begin + SPAN - 1) // SPAN * SPAN, op.cache.format == BFLOAT16
+    span = (end - begin + SPAN - 1) // SPAN * SPAN
 
     scratch = row_of(op.scratch, thread)
     queries, mixed = Rows(scratch, padded), Rows(scratch[rows * padded :], padded)
@@ -112,9 +119,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     for row in range(rows):
         query = row_of(op.queries, first + row // op.sharing)[(head * op.sharing + row % op.sharing) * size :]
         for i in range(0, padded, LANES):
-            store(queries.data, row * padded + i, keep_lanes(load(query, i), 0, size - i, 0))
-        if narrow:
-            for_bfloat16_tile(row_of(queries, row), padded)
+            put_inputs(row_of(queries, row), i, keep_lanes(load(query, i), 0, size - i, 0), op.cache.format)
 
     _score(op.cache, table, head, begin, end, rows, queries, scores)
     for row in range(rows):
@@ -134,11 +139,11 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
 def _score(
     cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, queries: Rows, out: Rows
 ) -> None:
-    lines, fetched = (cache.head_size + cache.format - 1) // cache.format, begin
+    lines, fetched = lines_for(cache.head_size, cache.format), begin
     for key in range(begin, end, PANEL):
-        while rows <= TILE_ROWS and fetched < min(end, key + FETCH_AHEAD):  # decoding waits for memory, page by page
+        while fetched < min(end, key + FETCH_AHEAD):  # the CPU can't guess where the next page is
             pages, fetched = _keys(cache, table, head, fetched), fetched + BLOCK_SIZE
-            for i in range(0, 2 * cache.page_words, CACHE_LINE // 4):
+            for i in range(0, 2 * cache.page_words, CACHE_WORDS):
                 prefetch_to_l2(pages, i)
         second = key + LANES if key + LANES < end else key  # past the end there may be no block
         left = _keys(cache, table, head, key)[key % BLOCK_SIZE :]
@@ -155,29 +160,28 @@ def _soften(op: Attend, scores: Floats, span: int, stop: int) -> float:
 
     Returns their sum.
     """
-    first, scale, highest, total = stop - op.window, splat(op.scale), splat(-np.inf), splat(0)
+    first, scale, highest, total = stop - op.window, op.scale, splat(-np.inf), splat(0)
     if op.cap:
         for i in range(0, span, LANES):
-            store(scores, i, soft_cap(load(scores, i) * scale, op.cap))
-        scale = splat(1)
-    for i in range(0, span, LANES):
-        if i < first or i + LANES > stop:
+            store(scores, i, soft_cap(load(scores, i) * splat(scale), op.cap))
+        scale = 1.0
+    for start, end in ((0, first), (stop // LANES * LANES, span)):
+        for i in range(start, end, LANES):
             store(scores, i, keep_lanes(load(scores, i), first - i, stop - i, -np.inf))
+    for i in range(0, span, LANES):
         highest = maximum(load(scores, i), highest)
     highest = splat(lane_max(highest))
     for i in range(0, span, LANES):
-        weights = exp((load(scores, i) - highest) * scale)
+        below = load(scores, i) - highest
+        weights = exp(below * splat(scale)) if op.cache.format == FLOAT32 else rough_exp(below, scale)
         total += weights
-        if HAS_BFLOAT16_DOT and op.cache.format == BFLOAT16:
-            store_bfloat16(scores, i, weights)
-        else:
-            store(scores, i, weights)
+        put_inputs(scores, i, weights, op.cache.format)
     return lane_sum(total)
 
 
 @kernel
 def _mix(cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, out: Rows) -> None:
-    lines, page_lines = (end - begin + cache.format - 1) // cache.format, BLOCK_SIZE // cache.format
+    lines, page_lines = lines_for(end - begin, cache.format), BLOCK_SIZE // cache.format
     pages = table[begin // BLOCK_SIZE :]
     for column in range(0, cache.padded_size, PANEL):
         values = cache.blocks.data[(2 * head + 1) * cache.page_words + column :]

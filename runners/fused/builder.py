@@ -16,7 +16,7 @@ from runners.fused.mixing import MIX, mix_of, padded
 from runners.fused.packing import Packer, as_floats, discard, whole_panels
 from runners.fused.quantizing import Quantize
 from runners.fused.rowwise import Activate, Normalize, Select
-from runners.fused.tile import BFLOAT16, INT8
+from runners.fused.tile import BFLOAT16, FLOAT32, INT8, STEP_LINES
 from runners.native.memory import Rows, aligned_floats
 from runners.native.narrow import HAS_BFLOAT16_DOT
 
@@ -72,11 +72,11 @@ class Builder:
         """As the format's tile takes them."""
         if self.format == INT8:
             if width % MIX:
-                self.emit(Encode(rows, rows := self.buffer("padded", width), width, to_bfloat16=False))
+                self.emit(Encode(rows, rows := self.buffer("padded", width), width, FLOAT32))
             self.emit(mix_of(rows, rows := self.buffer("encoded", width), width))
             self.emit(Quantize(rows, padded(width)))
-        elif self.format == BFLOAT16 and (HAS_BFLOAT16_DOT or width % 2):
-            self.emit(Encode(rows, rows := self.buffer("encoded", width), width, to_bfloat16=True))
+        elif (self.format == BFLOAT16 and HAS_BFLOAT16_DOT) or width % (STEP_LINES * self.format):
+            self.emit(Encode(rows, rows := self.buffer("encoded", width), width, self.format))
         return rows
 
     def embed(self, table: torch.Tensor, target: Rows) -> None:

@@ -3,31 +3,31 @@
 from typing import NamedTuple
 
 from runners.fused.mixing import MIX
+from runners.fused.tile import BFLOAT16
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, row_of
 from runners.native.narrow import HAS_BFLOAT16_DOT, store_bfloat16
-from runners.native.simd import LANES, keep_lanes, load, splat, store
+from runners.native.simd import LANES, Vector, keep_lanes, load, splat, store
 
 
 class Encode(NamedTuple):
     source: Rows
     target: Rows
     width: int
-    to_bfloat16: bool
+    format: int
 
 
 @kernel
 def encode(op: Encode, row: int) -> None:
-    source, target, padded = row_of(op.source, row), row_of(op.target, row), (op.width + MIX - 1) // MIX * MIX
-    for i in range(0, padded, LANES):
-        store(target, i, keep_lanes(load(source, i), 0, op.width - i, 0) if i < op.width else splat(0))
-    if op.to_bfloat16:
-        for_bfloat16_tile(target, padded)
+    source, target = row_of(op.source, row), row_of(op.target, row)
+    for i in range(0, (op.width + MIX - 1) // MIX * MIX, LANES):
+        put_inputs(target, i, keep_lanes(load(source, i), 0, op.width - i, 0) if i < op.width else splat(0), op.format)
 
 
 @kernel
-def for_bfloat16_tile(values: Floats, count: int) -> None:
-    """In place. Without the dot instruction, the tile takes float32 as it is."""
-    if HAS_BFLOAT16_DOT:
-        for i in range(0, count, LANES):
-            store_bfloat16(values, i, load(values, i))
+def put_inputs(row: Floats, index: int, values: Vector, format: int) -> None:
+    """Without its dot instruction, the BFLOAT16 tile takes float32 as it is."""
+    if HAS_BFLOAT16_DOT and format == BFLOAT16:
+        store_bfloat16(row, index, values)
+    else:
+        store(row, index, values)

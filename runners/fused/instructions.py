@@ -8,7 +8,7 @@ import numpy as np
 from runners.batch import QUERY_GROUPS, Batch
 from runners.fused.attention import Attend, Remember, attend, remember
 from runners.fused.encoding import Encode, encode
-from runners.fused.matmul import Embed, Matmul, embed, matmul
+from runners.fused.matmul import Embed, Matmul, count_parts, embed, matmul
 from runners.fused.mixing import Mix, mix
 from runners.fused.quantizing import Quantize, quantize
 from runners.fused.rowwise import (
@@ -31,21 +31,15 @@ _KINDS, _READ = range(len(_OPERATIONS)), [reader(operation) for operation in _OP
 _MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _MIX, _QUANTIZE, _ANGLES, _ROTATE, _REMEMBER, _ACTIVATE, _SELECT = _KINDS
 _matmul, _attend, _embed, _normalize, _encode, _mix, _quantize, _angles, _rotate, _remember, _activate, _select = _READ
 
-MATMUL_ROWS = 64  # a task's inputs stay in the L2 cache while the weights stream past
 ROWWISE_ROWS = 8
 
 
 class Instruction(NamedTuple):
-    """A matmul, an attention, or a run of row-wise operations, which need no barrier between them.
-
-    There is a task for each of `parts` in each run of `rows_per_task` rows.
-    """
+    """A matmul, an attention, or a run of row-wise operations, which need no barrier between them."""
 
     operations: Ints  # [length, 2]: the kind and the address of each
     length: int
     over: int  # TOKENS, OUTPUTS or QUERY_GROUPS: what its rows are
-    rows_per_task: int
-    parts: int
 
 
 class Program(NamedTuple):
@@ -79,30 +73,32 @@ def _barrier(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
 
 def _instruction_for(run: list[Struct], over: int) -> Instruction:
     table = np.array([(_OPERATIONS.index(type(struct.fields)), struct.address) for struct in run], np.int64)
-    if isinstance(first := run[0].fields, Matmul):
-        return Instruction(table, 1, over, MATMUL_ROWS, first.parts)
-    if isinstance(first, Attend):
-        return Instruction(table, 1, QUERY_GROUPS, 1, first.cache.heads)
-    return Instruction(table, len(run), over, ROWWISE_ROWS, 1)
+    return Instruction(table, len(run), QUERY_GROUPS if isinstance(run[0].fields, Attend) else over)
 
 
 @kernel
 def count_tasks(program: Program, index: int) -> int:
-    _, _, over, rows_per_task, parts = _instruction(program.instructions[index])
-    return (program.batch.counts[over] + rows_per_task - 1) // rows_per_task * parts
+    operations, _, over = _instruction(program.instructions[index])
+    rows = program.batch.counts[over]
+    if operations[0] == _MATMUL:
+        return count_parts(_matmul(operations[1]), rows)
+    if operations[0] == _ATTEND:
+        return rows * _attend(operations[1]).cache.heads
+    return (rows + ROWWISE_ROWS - 1) // ROWWISE_ROWS
 
 
 @kernel
-def run_task(program: Program, index: int, task: int, thread: int) -> None:
-    operations, length, over, rows_per_task, parts = _instruction(program.instructions[index])
-    batch, first, part = program.batch, task // parts * rows_per_task, task % parts
-    stop = min(first + rows_per_task, batch.counts[over])
+def run_task(program: Program, index: int, remaining: int, thread: int) -> None:
+    """Tasks are claimed as `remaining` counts down to 0. Later tokens attend for longer, so they come first."""
+    operations, length, over = _instruction(program.instructions[index])
+    batch, rows = program.batch, program.batch.counts[over]
     if operations[0] == _MATMUL:
-        matmul(_matmul(operations[1]), first, stop, part)
+        matmul(_matmul(operations[1]), rows, count_tasks(program, index) - 1 - remaining)
     elif operations[0] == _ATTEND:
-        attend(_attend(operations[1]), batch, first, part, thread)
+        op = _attend(operations[1])
+        attend(op, batch, remaining // op.cache.heads, remaining % op.cache.heads, thread)
     else:
-        for row in range(first, stop):
+        for row in range(remaining * ROWWISE_ROWS, min((remaining + 1) * ROWWISE_ROWS, rows)):
             for i in range(length):
                 _run_rowwise(operations[2 * i], operations[2 * i + 1], batch, row)
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from runners.batch import Batch
 from runners.fused.quantizing import WEIGHT_ZERO
-from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STREAMING_ROWS, Lookahead, multiply, one_page
+from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES, STREAMING_ROWS, Lookahead, multiply, one_page
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, corner, row_of
 from runners.native.narrow import get_bfloat16, get_uint8, int32_to_float
 from runners.native.simd import LANES, TILE_ROWS, load, splat, store, tile_memory
 
 STREAM_AHEAD = 1024  # words; far enough to cover the memory's latency
+ROWS_PER_SPLIT = 32
 
 
 class Matrix(NamedTuple):
@@ -35,36 +36,45 @@ class Matmul(NamedTuple):
     matrix: Matrix
     bias: Floats
     accumulate: bool
-    parts: int  # the panels are shared among this many tasks
+    parts: int  # tasks, when there are few rows
 
 
 @kernel
-def matmul(op: Matmul, first: int, stop: int, part: int) -> None:
+def count_parts(op: Matmul, rows: int) -> int:
+    """More rows make more tasks, so that no thread waits long for another's last one."""
+    return op.parts * ((rows + ROWS_PER_SPLIT - 1) // ROWS_PER_SPLIT)
+
+
+@kernel
+def matmul(op: Matmul, rows: int, part: int) -> None:
+    """The tiles are numbered down each panel in turn, and a part is a run of them."""
     words, panels, lines, format, _ = op.matrix
-    size, tiles, sums = lines * PANEL, (stop - first + TILE_ROWS - 1) // TILE_ROWS, Rows(tile_memory(), PANEL)
-    for index in range(panels * part // op.parts, panels * (part + 1) // op.parts):
+    size, tiles, sums = lines * PANEL, (rows + TILE_ROWS - 1) // TILE_ROWS, Rows(tile_memory(), PANEL)
+    parts = count_parts(op, rows)
+    for number in range(panels * tiles * part // parts, panels * tiles * (part + 1) // parts):
+        index, tile = number // tiles, number % tiles
         panel = one_page(words[index * size :], words[index * size + LANES :], PANEL, lines)
-        for tile in range(tiles):
-            # The tiles pass over a panel that is already cached, and each fetches a share of the next.
-            ahead = Lookahead(size + size * tile // tiles, (PANEL + tiles - 1) // tiles)
-            if stop - first <= STREAMING_ROWS:
-                ahead = Lookahead(STREAM_AHEAD, PANEL)
-            row = first + tile * TILE_ROWS
-            multiply(format, stop - row, corner(op.source, row, 0), panel, sums, ahead)
-            for offset in range(min(TILE_ROWS, stop - row)):
-                _finish(op, row_of(sums, offset), row + offset, index * PANEL)
+        # The tiles pass over a panel that is already cached, and each fetches a share of the next.
+        ahead = Lookahead(size + size * tile // tiles, (STEP_LINES * PANEL + tiles - 1) // tiles)
+        if rows <= STREAMING_ROWS:
+            ahead = Lookahead(STREAM_AHEAD, STEP_LINES * PANEL)
+        first = tile * TILE_ROWS
+        multiply(format, rows - first, corner(op.source, first, 0), panel, sums, ahead)
+        _finish(op, sums, first, min(TILE_ROWS, rows - first), index * PANEL)
 
 
 @kernel
-def _finish(op: Matmul, sums: Floats, row: int, column: int) -> None:
-    target, row_factors = row_of(op.target, row)[column:], row_of(op.source, row)[op.matrix.lines * INT8 :]
+def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
+    target, factors = corner(op.target, first, column), corner(op.source, first, op.matrix.lines * INT8)
     for i in range(0, PANEL, LANES):
-        value = load(sums, i)
-        if op.matrix.format == INT8:
-            value = (int32_to_float(value) + splat(row_factors[1])) * splat(row_factors[0])
-            value *= load(op.matrix.scales, column + i)
-        value += load(op.bias, column + i)
-        store(target, i, load(target, i) + value if op.accumulate else value)
+        bias = load(op.bias, column + i)
+        scales = load(op.matrix.scales, column + i) if op.matrix.format == INT8 else bias
+        for row in range(height):
+            value, outputs = load(row_of(sums, row), i), row_of(target, row)
+            if op.matrix.format == INT8:
+                scale, offset = splat(row_of(factors, row)[0]), splat(row_of(factors, row)[1])
+                value = (int32_to_float(value) + offset) * (scale * scales)
+            store(outputs, i, load(outputs, i) + (value + bias) if op.accumulate else value + bias)
 
 
 class Embed(NamedTuple):

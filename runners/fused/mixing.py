@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from runners.fused.tile import FLOAT32, NO_LOOKAHEAD, PANEL, multiply, one_page
 from runners.native.jit import kernel
-from runners.native.memory import Floats, Rows, corner, row_of
-from runners.native.simd import LANES, TILE_ROWS, lane_hadamard, load, store
+from runners.native.memory import Floats, Rows, row_of
+from runners.native.simd import LANES, Vector, lane_hadamard, load, multiply_add, splat, store
 
 MIX = 64
 
@@ -63,14 +62,15 @@ def mix_of(source: Rows, target: Rows, width: int) -> Mix:
 @kernel
 def mix(op: Mix, row: int) -> None:
     source, target, count = row_of(op.source, row), row_of(op.target, row), op.run * op.runs
-    hartley, mixed = Rows(op.hartley, op.runs), Rows(target, op.run)
-    for column in range(0, op.run, PANEL):
-        panel = one_page(source[column:], source[column + LANES :], op.run, op.runs)
-        for run in range(0, op.runs, TILE_ROWS):
-            multiply(FLOAT32, op.runs - run, corner(hartley, run, 0), panel, corner(mixed, run, column), NO_LOOKAHEAD)
-    for i in range(0, count, LANES):
-        store(target, i, lane_hadamard(load(target, i)))
-    distance = LANES
+    for run in range(op.runs):
+        for column in range(0, op.run, 4 * LANES):
+            a = b = c = d = splat(0)
+            for other in range(op.runs):
+                share, values = splat(op.hartley[run * op.runs + other]), source[other * op.run + column :]
+                a, b = multiply_add(share, load(values, 0), a), multiply_add(share, load(values, LANES), b)
+                c, d = multiply_add(share, load(values, 2 * LANES), c), multiply_add(share, load(values, 3 * LANES), d)
+            _store_hadamard(target[run * op.run + column :], a, b, c, d)
+    distance = 4 * LANES
     while distance < op.run:
         for i in range(0, count // 2, LANES):
             at = i + (i & -distance)  # i, with a zero bit put in at `distance`
@@ -78,3 +78,13 @@ def mix(op: Mix, row: int) -> None:
             store(target, at, low + high)
             store(target, at + distance, low - high)
         distance *= 2
+
+
+@kernel
+def _store_hadamard(target: Floats, a: Vector, b: Vector, c: Vector, d: Vector) -> None:
+    """The transform of four vectors, end to end."""
+    a, b, c, d = a + b, a - b, c + d, c - d
+    store(target, 0, lane_hadamard(a + c))
+    store(target, LANES, lane_hadamard(b + d))
+    store(target, 2 * LANES, lane_hadamard(a - c))
+    store(target, 3 * LANES, lane_hadamard(b - d))

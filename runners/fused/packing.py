@@ -9,7 +9,7 @@ import torch
 from runners.fused.matmul import Matrix
 from runners.fused.mixing import MIX, mixed_weights
 from runners.fused.quantizing import quantized_weights
-from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL
+from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
 from runners.native.memory import Floats, aligned_floats
 
 ARENA_WORDS = 1 << 24  # numpy asks for huge pages for large arrays only, so small matrices share one
@@ -34,7 +34,7 @@ class Packer:
     def pack(self, weight: torch.Tensor, format: int) -> Matrix:
         """`weight` is [outputs, inputs]. It is used up, so that no model is in memory twice."""
         outputs, inputs = weight.shape
-        panels, padding = whole_panels(outputs) // PANEL, -inputs % (MIX if format == INT8 else format)
+        panels, padding = whole_panels(outputs) // PANEL, -inputs % (MIX if format == INT8 else STEP_LINES * format)
         lines, scales = (inputs + padding) // format, np.zeros(panels * PANEL if format == INT8 else 0, np.float32)
         words = self._allocate(panels * lines * PANEL)
         packed = torch.from_numpy(words).view(torch.int32).view(panels, lines, PANEL)

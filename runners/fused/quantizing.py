@@ -1,7 +1,7 @@
 """Mixed inputs and weights as bytes. Inputs are signed, and weights are stored unsigned, WEIGHT_ZERO too high.
 
 Without a dot instruction, the quickest way to multiply bytes gives int16 sums of neighbouring products, and the tile
-adds up SHORT_LINES of those before it widens them. So a GROUP of 16 values makes two sums of 8 products: one of the
+adds up STEP_LINES of those before it widens them. So a GROUP of 16 values makes two sums of 8 products: one of the
 first two bytes in each word, and one of the last two. Three things keep that exact:
 
 - Two neighbouring inputs add up to at most 128, so the instruction never saturates: 128 * 255 < 2^15.
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from runners.fused.tile import INT8, SHORT_LINES
+from runners.fused.tile import INT8, STEP_LINES
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, row_of
 from runners.native.narrow import (
@@ -45,11 +45,11 @@ from runners.native.simd import (
 
 WEIGHT_ZERO = 128
 LEVELS = 127
-GROUP = SHORT_LINES * INT8
+GROUP = STEP_LINES * INT8
 LONGEST = 179.5  # rounding 8 values can lengthen their vector by sqrt(8) / 2
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves round(x) in the low bits
-_HALVES = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]] * SHORT_LINES)  # which sum each value of a group is in
+_HALVES = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES)  # which sum each value of a group is in
 _next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
 
 

@@ -1,8 +1,8 @@
 """The one inner loop: a few rows times a panel of PANEL columns, with the sums in registers.
 
 A panel is a run of lines. A line has one 32-bit word for each column, and a word holds that column's next
-1, 2 or 4 values, by the format. Each output is a single chain of multiply-adds down the lines, whatever
-the tile's height.
+1, 2 or 4 values, by the format. Lines are taken STEP_LINES at a time, so panels and pages are padded to that.
+Each output is a single chain of multiply-adds down the lines, whatever the tile's height.
 """
 
 from collections.abc import Callable
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from runners.native import narrow
 from runners.native.jit import kernel, macro
-from runners.native.memory import Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
+from runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
 from runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
 from runners.native.simd import LANES, TILE_ROWS, Vector, load, multiply_add, splat, store, tile_registers
 
 PANEL = 2 * LANES
 STREAMING_ROWS = 2  # up to here, a tile only waits for memory
-SHORT_LINES = 4  # without an int8 dot instruction, this many lines are summed in 16 bits
+STEP_LINES = 4
+_STEP_CACHE_LINES = STEP_LINES * PANEL // CACHE_WORDS
 
 FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # a format is the number of values in a word
 
@@ -34,15 +35,20 @@ class Panel(NamedTuple):
 
 
 @kernel
+def lines_for(values: int, format: int) -> int:
+    return (values + STEP_LINES * format - 1) // (STEP_LINES * format) * STEP_LINES
+
+
+@kernel
 def one_page(left: Floats, right: Floats, stride: int, lines: int) -> Panel:
     return Panel(left, right, stride, lines, lines, 0, ints_at(0))
 
 
 class Lookahead(NamedTuple):
-    """While line k is multiplied, the memory `offset + k * stride` words after its page's start is fetched."""
+    """Each step fetches the next `words` of the memory from `offset` words after the panel's start."""
 
     offset: int
-    stride: int
+    words: int
 
 
 NO_LOOKAHEAD = Lookahead(0, 0)
@@ -50,34 +56,34 @@ NO_LOOKAHEAD = Lookahead(0, 0)
 
 class Arithmetic(NamedTuple):
     name: str
-    lines: int  # that one step takes
     input_words: int  # of a row, for each line
-    step: Callable[..., None]  # adds the products of `lines` lines to the sums of `height` rows
+    step: Callable[..., None]  # adds the products of STEP_LINES lines to the sums of `height` rows
 
 
 def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
     """Where no instruction takes a whole word, it is widened in two passes."""
 
     @macro
-    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, _: Panel) -> None:
-        for half in range(passes):
-            left, right = load_weights(lefts, 0, half), load_weights(rights, 0, half)
+    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
+        for index in range(STEP_LINES * passes):
+            at, half = index // passes * panel.stride, index % passes
+            left, right = load_weights(lefts, at, half), load_weights(rights, at, half)
             for row in range(height):
-                value = splat(inputs.data[row * inputs.stride + half])
+                value = splat(inputs.data[row * inputs.stride + index])
                 sums[2 * row] = accumulate(value, left, sums[2 * row])
                 sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
 
-    return Arithmetic(name, 1, passes, step)
+    return Arithmetic(name, passes, step)
 
 
 @macro
 def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
-    """Sums SHORT_LINES lines in int16 before it widens them. quantizing.py explains why they fit."""
+    """Sums its lines in int16 before it widens them. quantizing.py explains why they fit."""
     ones = splat_bits(0x0001_0001)
     for row in range(height):
         words = inputs.data[row * inputs.stride :]
         left = right = splat(words[panel.lines])
-        for line in range(SHORT_LINES):
+        for line in range(STEP_LINES):
             value = splat(words[line])
             left = add_shorts(left, byte_pair_products(load(lefts, line * PANEL), value))
             right = add_shorts(right, byte_pair_products(load(rights, line * PANEL), value))
@@ -92,35 +98,31 @@ def _load_whole(words: Floats, index: int, _: int) -> Vector:
 
 _FLOAT32 = _word_by_word("float32", 1, _load_whole, multiply_add)
 _BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, multiply_add)
-_INT8 = Arithmetic("int8_in_shorts", SHORT_LINES, 1, _step_in_shorts)
+_INT8 = Arithmetic("int8_in_shorts", 1, _step_in_shorts)
 if narrow.HAS_BFLOAT16_DOT:
     _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
 if narrow.HAS_INT8_DOT:
     _INT8 = _word_by_word("int8_dot", 1, _load_whole, narrow.int8_dot)
 
 
-def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
+def _tile(height: int, arithmetic: Arithmetic) -> Any:
     """The height must be a constant for the sums to stay in registers, so each height is a function of its own."""
-    shorter = _tiles_up_to(height - 1, arithmetic) if height > 1 else None
-    name, step_lines, input_words, step = arithmetic
+    name, input_words, step = arithmetic
     prefetch = prefetch_to_l1 if height <= STREAMING_ROWS else prefetch_to_l2  # a tall tile needs L1 for its inputs
 
-    def tile(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-        if shorter is not None and rows < height:
-            shorter(rows, source, panel, target, ahead)
-            return
-        sums, page, done = tile_registers(), 0, 0
+    def tile(source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+        sums, page, done, upcoming = tile_registers(), 0, 0, panel.left[ahead.offset :]
         for index in range(2 * height):
             sums[index] = splat(0)
         while done < panel.lines:
             start = panel.pages[page] * panel.page_stride if panel.page_stride else 0
             lefts, rights = panel.left[start:], panel.right[start:]
-            for k in range(0, min(panel.page_lines, panel.lines - done), step_lines):
-                for line in range(step_lines):
-                    prefetch(lefts, ahead.offset + (k + line) * ahead.stride)
-                    if LANES == 16:  # otherwise both vectors are in one cache line
-                        prefetch(rights, ahead.offset + (k + line) * ahead.stride)
-                inputs = Rows(source.data[(done + k) * input_words :], source.stride)
+            for k in range(0, min(panel.page_lines, panel.lines - done), STEP_LINES):
+                prefetch(upcoming, 0)
+                if ahead.words > CACHE_WORDS:  # a loop of constant length is far cheaper
+                    for i in range(1, _STEP_CACHE_LINES):
+                        prefetch(upcoming, i * ahead.words // _STEP_CACHE_LINES)
+                inputs, upcoming = Rows(source.data[(done + k) * input_words :], source.stride), upcoming[ahead.words :]
                 step(height, sums, inputs, lefts[k * panel.stride :], rights[k * panel.stride :], panel)
             page, done = page + 1, done + panel.page_lines
         for index in range(2 * height):
@@ -128,6 +130,19 @@ def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
 
     tile.__qualname__ = f"tile_{name}_{height}"  # the symbol that profilers show
     return kernel(tile)
+
+
+def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
+    tallest, shorter = _tile(height, arithmetic), _tiles_up_to(height - 1, arithmetic) if height > 1 else None
+
+    @macro
+    def by_height(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+        if shorter is not None and rows < height:
+            shorter(rows, source, panel, target, ahead)
+        else:
+            tallest(source, panel, target, ahead)
+
+    return by_height
 
 
 _float32_tile, _bfloat16_tile, _int8_tile = (_tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _INT8))

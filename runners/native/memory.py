@@ -25,13 +25,14 @@ Ints = NDArray[np.int64]
 FLOAT_POINTER, INT_POINTER = types.CPointer(types.float32), types.CPointer(types.int64)
 I32 = ir.IntType(32)
 CACHE_LINE = 64
+CACHE_WORDS = CACHE_LINE // 4
 
 _FIELD_TYPES = {int: types.int64, bool: types.int64, float: types.float64, Floats: FLOAT_POINTER, Ints: INT_POINTER}
 
 
 def aligned_floats(count: int) -> Floats:
     """Zeros that start on a cache line. Their pages cost nothing until they are written."""
-    spare = np.zeros(count + CACHE_LINE // 4, np.float32)
+    spare = np.zeros(count + CACHE_WORDS, np.float32)
     start = -spare.ctypes.data % CACHE_LINE // 4
     return spare[start : start + count]
 

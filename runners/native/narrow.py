@@ -20,11 +20,14 @@ binding.initialize_native_asmparser()
 
 
 def _dot_instruction(name: str) -> Callable[..., ir.Value]:
-    """As assembly, because LLVM's intrinsics for these change their types from release to release."""
+    """As assembly, because LLVM's intrinsics for these change their types from release to release.
+
+    The "side effect" keeps LLVM from moving a whole step's loads to its start, where they don't fit in the registers.
+    """
 
     def dot(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
         signature = ir.FunctionType(FLOATS, [FLOATS] * 3)
-        return builder.asm(signature, f"{name} $3, $2, $0", "=v,0,v,v", [total, weights, inputs], side_effect=False)
+        return builder.asm(signature, f"{name} $3, $2, $0", "=v,0,v,v", [total, weights, inputs], side_effect=True)
 
     return primitive(VECTOR, VECTOR, VECTOR, VECTOR)(dot)
 
@@ -96,6 +99,15 @@ def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
 
 
+@primitive(VECTOR, VECTOR)
+def round_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """To nearest, ties to even. The result is still float32."""
+    bits = builder.bitcast(value, WORDS)
+    odd = builder.and_(builder.lshr(bits, WORDS([16] * LANES)), WORDS([1] * LANES))
+    raised = builder.add(builder.add(bits, WORDS([0x7FFF] * LANES)), odd)
+    return builder.bitcast(builder.and_(raised, WORDS([-1 << 16] * LANES)), FLOATS)
+
+
 def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [index])
 
@@ -120,11 +132,9 @@ def store_low_bytes(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, v
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
 def set_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    """Rounded to nearest, ties to even."""
-    bits = builder.bitcast(value, I32)
-    odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
-    rounded = builder.trunc(builder.lshr(builder.add(builder.add(bits, I32(0x7FFF)), odd), I32(16)), _I16)
-    builder.store(rounded, _element(builder, pointer, index, _I16))
+    """The value must be rounded already."""
+    high = builder.trunc(builder.lshr(builder.bitcast(value, I32), I32(16)), _I16)
+    builder.store(high, _element(builder, pointer, index, _I16))
 
 
 @primitive(types.float32, FLOAT_POINTER, types.int64)

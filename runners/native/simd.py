@@ -132,7 +132,11 @@ def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @primitive(types.float32, VECTOR)
 def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), value)
+    """Unspecified if a lane is NaN. LLVM's own reduction minds that, and so takes the lanes one by one."""
+    for level in reversed(range(LANES.bit_length() - 1)):
+        partners = _partners(builder, value, 1 << level)
+        value = builder.select(builder.fcmp_ordered("<", value, partners), partners, value)
+    return builder.extract_element(value, I32(0))
 
 
 @primitive(VECTOR, VECTOR, types.int32)
@@ -145,7 +149,7 @@ def lane_hadamard(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """The unscaled Hadamard transform of the lanes."""
     for level in range(LANES.bit_length() - 1):
         signs = FLOATS([-1.0 if lane & 1 << level else 1.0 for lane in range(LANES)])
-        value = builder.fadd(builder.fmul(value, signs), _partners(builder, value, 1 << level))
+        value = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, value, signs, _partners(builder, value, 1 << level))
     return value
 
 
@@ -160,6 +164,7 @@ _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float32's biased exponent, in the low bits
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
+_ROUGH_TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(4, -1, -1))  # of 2^r
 
 
 @kernel
@@ -169,10 +174,21 @@ def exp(x: Vector) -> Vector:
     rounded = multiply_add(x, splat(_LOG2_E), splat(_ROUNDER))
     n = rounded - splat(_ROUNDER)
     r = multiply_add(n, splat(-_LN2_LOW), multiply_add(n, splat(-_LN2_HIGH), x))
-    series = splat(0)
-    for coefficient in _TAYLOR:
+    series = splat(_TAYLOR[0])
+    for coefficient in _TAYLOR[1:]:
         series = multiply_add(series, r, splat(coefficient))
     return where_less(x, splat(-87), splat(0), series * shift_bits_left(rounded, 23))
+
+
+@kernel
+def rough_exp(x: Vector, scale: float) -> Vector:
+    """e^(x * scale) to four digits, which is enough beside bfloat16. For x <= 0, and exactly 0 below -88."""
+    x = maximum(x * splat(scale * _LOG2_E), splat(-127))
+    rounded = x + splat(_ROUNDER)
+    r, series = x - (rounded - splat(_ROUNDER)), splat(_ROUGH_TAYLOR[0])
+    for coefficient in _ROUGH_TAYLOR[1:]:
+        series = multiply_add(series, r, splat(coefficient))
+    return series * shift_bits_left(rounded, 23)
 
 
 @kernel
