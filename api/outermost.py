@@ -1,11 +1,13 @@
 """Mends the layers that BentoML puts outside all middleware that a service can add.
 
-Its metrics are labelled with the raw path, so unknown paths are hidden from them. And its timeout is taken out.
+Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, and
+its tracing is made lighter.
 """
 
 from typing import Any
 
 from bentoml._internal.server.http.traffic import TimeoutMiddleware
+from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.access import AccessLog
@@ -23,18 +25,21 @@ class Outermost:
         if scope["type"] == "lifespan":
             server = scope["app"]
             known = self._known_paths | {getattr(route, "path", "") for route in server.routes}
-            _drop_timeout(server.middleware_stack)
+            _lighten(server.middleware_stack)
             server.middleware_stack = AccessLog(_hiding_paths(server.middleware_stack, known))
         elif _REAL_PATH in scope:
             scope["path"] = scope[_REAL_PATH]
         await self._app(scope, receive, send)
 
 
-def _drop_timeout(layer: Any) -> None:
-    """BentoML never cancels its timer, so it would keep some of every request in memory until `traffic.timeout`."""
+def _lighten(layer: Any) -> None:
     while inner := getattr(layer, "app", None):
+        # BentoML never cancels its timer, so it would keep some of every request in memory until `traffic.timeout`.
         if isinstance(inner, TimeoutMiddleware):
             layer.app = inner.app
+        # A span for each piece of a stream would take a quarter of the event loop's time. The request keeps its own.
+        if isinstance(layer, OpenTelemetryMiddleware):
+            layer.exclude_send_span = layer.exclude_receive_span = True
         layer = layer.app
 
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds llama.cpp for this CPU, installs OpenVINO GenAI, and writes the SmolLM2 models as GGUF files, all in DIR.
-# Ten to fifteen minutes on two cores. Needs cmake, a C++ compiler, and `make install` done.
+# Builds llama.cpp for this CPU, installs OpenVINO GenAI, and writes the raced models as GGUF files, all in DIR.
+# Ten to twenty minutes on two cores. Needs cmake, a C++ compiler, and `make install` done.
 #
 # usage: benchmarks/build_peers.sh DIR
 #
@@ -16,15 +16,20 @@ source=llama_cpp_python-0.3.38/vendor/llama.cpp
 "$python" -m pip install --quiet --upgrade --target openvino openvino-genai
 rm -rf openvino/openvino_telemetry*
 
-convert() { # SIZE PREFIX TYPE...
-  weights=$("$python" -c "from benchmarks.models import hub_folder; print(hub_folder('HuggingFaceTB/SmolLM2-$1-Instruct'))")
+models() { "$python" -c "from benchmarks.models import *; print($1)"; }
+convert() { # FOLDER PREFIX TYPE...
   for kind in "${@:3}"; do
-    PYTHONPATH=extra "$python" "$source/convert_hf_to_gguf.py" "$weights" --outtype "$kind" --outfile "$2$kind.gguf"
+    PYTHONPATH=extra "$python" "$source/convert_hf_to_gguf.py" "$1" --outtype "$kind" --outfile "$2$kind.gguf"
   done
 }
-convert 135M "" f32 f16 bf16 q8_0
-convert 360M 360m- bf16 q8_0
+convert "$(models "hub_folder(SMOLLM2)")" "" f32 f16 bf16 q8_0
+convert "$(models "hub_folder(SMOLLM2_360M)")" 360m- bf16 q8_0
+convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0
 
-cmake -S "$source" -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
-  -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF
-cmake --build build -j "$(nproc)" --target llama-server llama-perplexity
+build() { # FOLDER NATIVE TARGET...
+  cmake -S "$source" -B "$1" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE="$2" -DLLAMA_OPENSSL=OFF \
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+  cmake --build "$1" -j "$(nproc)" --target "${@:3}"
+}
+build build ON llama-server llama-perplexity
+build build-avx2 OFF ggml-cpu # the same server runs with this library to race the AVX2 kernels

@@ -16,7 +16,7 @@ from runners.native.jit import kernel
 from runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers
 
 CHAINS = 12  # of dependent instructions: enough to hide their latency, and few enough for AVX2's registers
-ROUNDS = 10_000_000
+ROUNDS = 5_000_000
 
 
 def _seconds(work: Callable[[int], object]) -> float:
@@ -38,8 +38,8 @@ def bytes_per_second(passes: int = 2) -> float:
 
 
 @kernel
-def _in_shorts(inputs: Vector, _: Vector, total: Vector) -> Vector:
-    return narrow.add_shorts(total, narrow.byte_pair_products(total, inputs))
+def _in_shorts(inputs: Vector, weights: Vector, total: Vector) -> Vector:
+    return narrow.add_shorts(total, narrow.byte_pair_products(weights, inputs))
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def _spinner(accumulate: Any) -> Any:
             sums[chain] = splat(value + chain)
         for _ in range(rounds):
             for chain in range(CHAINS):
-                sums[chain] = accumulate(splat(value), splat(value), sums[chain])
+                sums[chain] = accumulate(sums[chain], splat(value), sums[chain])
         for chain in range(CHAINS):
             total += sums[chain]
         return lane_sum(total)
@@ -68,4 +68,4 @@ def products_per_second(format: int) -> float:
     elif format == BFLOAT16 and narrow.HAS_BFLOAT16_DOT:
         accumulate, products = narrow.bfloat16_dot, 2 * LANES
     spin = _spinner(accumulate)
-    return THREADS * ROUNDS * CHAINS * products / _seconds(lambda _: spin(ROUNDS, 0.5))
+    return THREADS * ROUNDS * CHAINS * products / min(_seconds(lambda _: spin(ROUNDS, 0.5)) for _ in range(3))

@@ -1,5 +1,6 @@
 """The models that are measured, and the engine without a server."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from engine.model import Model
 from engine.requests import Request
@@ -16,6 +17,7 @@ from engine.specs import ModelSpec
 from runners.base import RunnerOptions
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 THREADS = len(os.sched_getaffinity(0))
 
 
@@ -69,6 +71,16 @@ def save_random(shape: str, folder: Path) -> Path:
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def save_random_for_chat(shape: str, folder: Path) -> Path:
+    """With SmolLM2's tokenizer and template, which llama.cpp knows, filled up to the shape's vocabulary."""
+    AutoTokenizer.from_pretrained(hub_folder(SMOLLM2)).save_pretrained(save_random(shape, folder))
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    known = tokenizer["model"]["vocab"]
+    known |= {f"Ġw{token}": token for token in range(len(known), SHAPES[shape][1]["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
 
 

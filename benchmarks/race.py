@@ -5,33 +5,28 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.loads import UNITS, lead, one_round
-from benchmarks.models import SMOLLM2
+from benchmarks.models import SMOLLM2, SMOLLM2_360M
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
 
 PAIRS = {"bfloat16": "bf16", "int8": "q8_0"}
-PEER_SETTINGS = (("-fa", "on"), ("-fa", "off"))  # which is faster depends on the load; the peer is given its best
-AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+PEER_SETTINGS = ("-fa on", "-fa off")  # which is faster depends on the load; the peer is given its best
 
 
-def race(peers: Path, title: str, source: str, prefix: str, rounds: int, avx2_too: bool = False) -> dict[str, Figures]:
-    """Returns how many times better Kobento is, by precision and load."""
+def race(peers: Path, title: str, source: str, prefix: str, rounds: int, **environment: str) -> dict[str, Figures]:
+    """Returns how many times better Kobento is, by precision and load. Speculation has a section of its own."""
     leads: dict[str, Figures] = {}
     figures: dict[str, Figures] = {}
     for weights, kind in PAIRS.items():
         with ExitStack() as servers:
-            ours = {f"Kobento {weights}": servers.enter_context(kobento(source, weights))}
-            if avx2_too:
-                ours[f"Kobento {weights}, AVX2 kernels"] = servers.enter_context(kobento(source, weights, **AVX2))
-            theirs = [
-                servers.enter_context(llama_server(peers, peers / f"{prefix}{kind}.gguf", *f)) for f in PEER_SETTINGS
-            ]
-            endpoints = ours | {endpoint.name: endpoint for endpoint in theirs}
-            figures |= in_turns({name: partial(one_round, endpoint) for name, endpoint in endpoints.items()}, rounds)
-        for name in ours:
-            leads[name] = {
-                load: min(lead(load, figures[name][load], figures[p.name][load]) for p in theirs) for load in UNITS
-            }
+            ours = servers.enter_context(kobento(source, weights, KOBENTO_SPECULATION="false", **environment))
+            gguf = peers / f"{prefix}{kind}.gguf"
+            theirs = [servers.enter_context(llama_server(peers, gguf, flags, **environment)) for flags in PEER_SETTINGS]
+            figures |= in_turns({server.name: partial(one_round, server) for server in (ours, *theirs)}, rounds)
+        leads[ours.name] = {
+            load: min(lead(load, figures[ours.name][load], figures[peer.name][load]) for peer in theirs)
+            for load in UNITS
+        }
     rows = ([name, *values.values()] for name, values in figures.items())
     print_table(title, ["", *(f"{load}, {unit}" for load, unit in UNITS.items())], rows)
     print_figures(f"{title}: times better than the peer's best", leads)
@@ -39,16 +34,19 @@ def race(peers: Path, title: str, source: str, prefix: str, rounds: int, avx2_to
 
 
 def smollm2(peers: Path) -> None:
-    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, "", rounds=5)
+    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, "", rounds=9)
     _chart(leads, ROOT / "docs" / "benchmarks.svg")
 
 
 def avx2(peers: Path) -> None:
-    race(peers, "SmolLM2-135M-Instruct, with the AVX2 path", SMOLLM2, "", rounds=1, avx2_too=True)
+    ours = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    theirs = {"LD_LIBRARY_PATH": str(peers / "build-avx2/bin")}
+    race(peers, "SmolLM2-135M-Instruct, both with AVX2 alone", SMOLLM2, "", 3, **ours, **theirs)
 
 
 def larger(peers: Path) -> None:
-    race(peers, "SmolLM2-360M-Instruct", SMOLLM2.replace("135M", "360M"), "360m-", rounds=1)
+    race(peers, "SmolLM2-360M-Instruct", SMOLLM2_360M, "360m-", rounds=3)
+    race(peers, "A random Gemma 3 270M", str(peers / "gemma"), "gemma-", rounds=3)
 
 
 def _chart(leads: dict[str, Figures], file: Path) -> None:

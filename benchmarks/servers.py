@@ -52,11 +52,12 @@ _CLIENT = httpx.Client(timeout=START_SECONDS)
 
 @contextlib.contextmanager
 def bentoml_serve(**environment: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+    """From when its worker answers. A request that comes before the model is loaded waits for it."""
     port = free_port()
     command = [sys.executable, "-m", "bentoml", "serve", "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as home:
         private = {"BENTOML_HOME": home, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
-        with running(command, f"http://127.0.0.1:{port}/readyz", private | environment) as process:
+        with running(command, f"http://127.0.0.1:{port}/livez", private | environment) as process:
             yield port, process
 
 
@@ -67,22 +68,12 @@ def kobento(source: str, weights: str, **environment: str) -> Iterator[Endpoint]
 
 
 @contextlib.contextmanager
-def llama_server(peers: Path, gguf: Path, *flags: str) -> Iterator[Endpoint]:
-    port, threads = free_port(), str(len(os.sched_getaffinity(0)))
-    command = [
-        str(peers / "build/bin/llama-server"),
-        "-m",
-        str(gguf),
-        "-t",
-        threads,
-        "-np",
-        "16",
-        "-c",
-        "32768",
-        *flags,
-    ]
-    with running([*command, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}/health", {}):
-        yield _warmed(Endpoint(" ".join(["llama-server", gguf.stem.upper(), *flags]), port))
+def llama_server(peers: Path, gguf: Path, flags: str, **environment: str) -> Iterator[Endpoint]:
+    port, threads = free_port(), len(os.sched_getaffinity(0))
+    options = f"-t {threads} -np 16 -c 32768 --swa-full {flags} --host 127.0.0.1 --port {port}".split()
+    command = [str(peers / "build/bin/llama-server"), "-m", str(gguf), *options]
+    with running(command, f"http://127.0.0.1:{port}/health", environment):
+        yield _warmed(Endpoint(f"llama-server {gguf.stem.upper()} {flags}", port))
 
 
 def _warmed(endpoint: Endpoint) -> Endpoint:

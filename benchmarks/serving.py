@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -88,18 +89,19 @@ def start(_: Path) -> None:
     folder = str(hub_folder(SMOLLM2))
 
     def script(_: int) -> Figures:
-        began = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, "-c", _SCRIPT, folder], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        ) as run:
+        began, command = time.perf_counter(), [sys.executable, "-c", _SCRIPT, folder]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
             assert run.stdout and run.stdout.readline()
-            return {"seconds": time.perf_counter() - began}
+            return {"before torch is imported": 0.0, "in all": time.perf_counter() - began}
 
-    def server(_: int) -> Figures:
+    def server(_: int, **environment: str) -> Figures:
         began = time.perf_counter()
-        with kobento(folder, "auto"):
-            return {"seconds": time.perf_counter() - began}
+        with bentoml_serve(MODEL_ID=folder, **environment) as (port, _process):
+            serving = time.perf_counter() - began
+            chat(Endpoint("Kobento", port), [user("Warm up.")], 16)
+            return {"before torch is imported": serving, "in all": time.perf_counter() - began}
 
-    print_figures(
-        "From nothing to a 16-token answer", in_turns({"Kobento": server, "a transformers script": script}, 3)
-    )
+    results = in_turns({"Kobento": server, "a transformers script": script}, rounds=5)
+    with tempfile.TemporaryDirectory() as empty:
+        results["Kobento, the very first time"] = server(0, XDG_CACHE_HOME=empty)
+    print_figures("From nothing to a 16-token answer, in seconds", results)

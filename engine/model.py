@@ -1,5 +1,6 @@
 """A model that is ready to answer: its runner, its tokenizer, and its rules for prompts and defaults."""
 
+import ctypes
 import logging
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class Model:
                 *(spec.name, self.context, context),
             )
         self.batcher = Batcher(self.chosen.runner, self.vocab_size, options.speculate)
+        ctypes.CDLL(None).malloc_trim(0)  # loading frees tens of megabytes that the C library would keep
 
     def facts(self) -> dict[str, Any]:
         runner = self.chosen.runner
