@@ -65,7 +65,7 @@ class Builder:
         target = self.buffer(target, width) if isinstance(target, str) else target
         source = self._encoded(source, weights[0].shape[1])
         parts = min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
-        self.emit(Matmul(source, target, matrix, bias, accumulate, parts))
+        self.emit(Matmul(source, target, matrix, bias, accumulate, parts, self.threads))
         return target
 
     def _encoded(self, rows: Rows, width: int) -> Rows:

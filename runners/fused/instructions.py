@@ -88,17 +88,17 @@ def count_tasks(program: Program, index: int) -> int:
 
 
 @kernel
-def run_task(program: Program, index: int, remaining: int, thread: int) -> None:
-    """Tasks are claimed as `remaining` counts down to 0. Later tokens attend for longer, so they come first."""
+def run_task(program: Program, index: int, task: int, thread: int) -> None:
+    """Tasks are in the order of their rows, in every kind of instruction."""
     operations, length, over = _instruction(program.instructions[index])
     batch, rows = program.batch, program.batch.counts[over]
     if operations[0] == _MATMUL:
-        matmul(_matmul(operations[1]), rows, count_tasks(program, index) - 1 - remaining)
+        matmul(_matmul(operations[1]), rows, task)
     elif operations[0] == _ATTEND:
         op = _attend(operations[1])
-        attend(op, batch, remaining // op.cache.heads, remaining % op.cache.heads, thread)
+        attend(op, batch, task // op.cache.heads, task % op.cache.heads, thread)
     else:
-        for row in range(remaining * ROWWISE_ROWS, min((remaining + 1) * ROWWISE_ROWS, rows)):
+        for row in range(task * ROWWISE_ROWS, min((task + 1) * ROWWISE_ROWS, rows)):
             for i in range(length):
                 _run_rowwise(operations[2 * i], operations[2 * i + 1], batch, row)
 

@@ -18,6 +18,7 @@ from runners.native.simd import LANES, TILE_ROWS, load, splat, store, tile_memor
 
 STREAM_AHEAD = 1024  # words; far enough to cover the memory's latency
 ROWS_PER_SPLIT = 32
+BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
 
 
 class Matrix(NamedTuple):
@@ -37,28 +38,38 @@ class Matmul(NamedTuple):
     bias: Floats
     accumulate: bool
     parts: int  # tasks, when there are few rows
+    threads: int
+
+
+@kernel
+def _bands(op: Matmul, rows: int) -> int:
+    """Many rows are cut into a band for each thread. That reads the weights again, but no row changes cores."""
+    return max(1, min(op.threads, rows // BAND_ROWS))
 
 
 @kernel
 def count_parts(op: Matmul, rows: int) -> int:
     """More rows make more tasks, so that no thread waits long for another's last one."""
-    return op.parts * ((rows + ROWS_PER_SPLIT - 1) // ROWS_PER_SPLIT)
+    return op.parts * _bands(op, rows) * -(-rows // (_bands(op, rows) * ROWS_PER_SPLIT))
 
 
 @kernel
-def matmul(op: Matmul, rows: int, part: int) -> None:
-    """The tiles are numbered down each panel in turn, and a part is a run of them."""
+def matmul(op: Matmul, rows: int, task: int) -> None:
+    """A band's tiles are numbered down each panel in turn, and a task is a run of them."""
     words, panels, lines, format, _ = op.matrix
-    size, tiles, sums = lines * PANEL, (rows + TILE_ROWS - 1) // TILE_ROWS, Rows(tile_memory(), PANEL)
-    parts = count_parts(op, rows)
+    size, sums, bands, all_tiles = lines * PANEL, Rows(tile_memory(), PANEL), _bands(op, rows), -(-rows // TILE_ROWS)
+    parts = count_parts(op, rows) // bands
+    band, part = divmod(task, parts)
+    above = all_tiles * band // bands
+    tiles = all_tiles * (band + 1) // bands - above
     for number in range(panels * tiles * part // parts, panels * tiles * (part + 1) // parts):
-        index, tile = number // tiles, number % tiles
+        index, tile = divmod(number, tiles)
         panel = one_page(words[index * size :], words[index * size + LANES :], PANEL, lines)
         # The tiles pass over a panel that is already cached, and each fetches a share of the next.
         ahead = Lookahead(size + size * tile // tiles, (STEP_LINES * PANEL + tiles - 1) // tiles)
         if rows <= STREAMING_ROWS:
             ahead = Lookahead(STREAM_AHEAD, STEP_LINES * PANEL)
-        first = tile * TILE_ROWS
+        first = (above + tile) * TILE_ROWS
         multiply(format, rows - first, corner(op.source, first, 0), panel, sums, ahead)
         _finish(op, sums, first, min(TILE_ROWS, rows - first), index * PANEL)
 

@@ -20,10 +20,10 @@ def atomic_store(builder: ir.IRBuilder, word: ir.Value, value: ir.Value) -> None
     builder.store_atomic(value, word, "release", 8)
 
 
-@primitive(types.int64, INT_POINTER)
-def atomic_decrement(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
+@primitive(types.int64, INT_POINTER, types.int64)
+def atomic_subtract(builder: ir.IRBuilder, word: ir.Value, amount: ir.Value) -> ir.Value:
     """Returns the new value."""
-    return builder.sub(builder.atomic_rmw("sub", word, _I64(1), "acq_rel"), _I64(1))
+    return builder.sub(builder.atomic_rmw("sub", word, amount, "acq_rel"), amount)
 
 
 @primitive(types.boolean, INT_POINTER, types.int64, types.int64)
