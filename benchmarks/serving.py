@@ -55,8 +55,13 @@ def features(_: Path) -> None:
 
 
 def growth(_: Path) -> None:
+    for weights in ("bfloat16", "int8"):
+        _grow(weights)
+
+
+def _grow(weights: str) -> None:
     rng, rows = random.Random(0), []
-    with bentoml_serve(MODEL_ID=SMOLLM2) as (port, process):
+    with bentoml_serve(MODEL_ID=SMOLLM2, KOBENTO_WEIGHTS=weights) as (port, process):
         server, worker = Endpoint("Kobento", port), psutil.Process(process.pid).children()[-1]
 
         def note(what: str, figure: str) -> None:
@@ -82,7 +87,7 @@ def growth(_: Path) -> None:
             "a stream beside a 4,000-token prefill",
             f"longest pause {pause:.2f} s, {pause / prefill:.0%} of the prefill",
         )
-    print_table("Growth, in bfloat16", ["", "", "resident MB afterwards"], rows)
+    print_table(f"Growth, in {weights}", ["", "", "resident MB afterwards"], rows)
 
 
 def start(_: Path) -> None:

@@ -40,6 +40,7 @@ class StepLimits:
     tokens: int = MAX_BATCH_TOKENS
     sequences: int = MAX_BATCH_SEQUENCES
     outputs: int = MAX_BATCH_OUTPUTS
+    deep: int = 1024  # past this position a prompt's tokens cost more, so beside others it gets half a step's
 
 
 class Scheduler:
@@ -75,7 +76,8 @@ class Scheduler:
             elif not (tokens and outputs and self._admit_next()):
                 return plan
             sequence = self.running[len(plan)]
-            chunk = _next_chunk(sequence, tokens, outputs)
+            halved = sequence.computed >= self._limits.deep and len(self.running) > 1
+            chunk = _next_chunk(sequence, min(tokens, self._limits.tokens // 2) if halved else tokens, outputs)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
             plan.append((sequence, chunk))
 

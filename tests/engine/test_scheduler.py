@@ -15,7 +15,7 @@ from engine.scheduler import StepLimits
 from runners.base import BLOCK_SIZE, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96
-LIMITS = StepLimits(tokens=24, sequences=4, outputs=12)
+LIMITS = StepLimits(tokens=24, sequences=4, outputs=12, deep=40)
 
 
 def next_token(tokens):
@@ -139,7 +139,14 @@ def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
     batcher.step()
     batcher.add(job_for([2] * 60, 1))
     finish(batcher)
-    assert batcher.runner.steps[1:5] == [[1, 23], [1, 23], [1, 14], [1]]
+    assert batcher.runner.steps[1:6] == [[1, 23], [1, 23], [1, 12], [1, 2], [1]]
+
+
+def test_a_long_prompt_that_is_alone_gets_whole_steps():
+    batcher = batcher_with(20)
+    batcher.add(job_for([2] * 90, 1))
+    finish(batcher)
+    assert batcher.runner.steps == [[24], [24], [24], [18]]
 
 
 def test_the_newest_sequence_is_the_one_paused():

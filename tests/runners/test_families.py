@@ -77,6 +77,7 @@ def test_narrow_weights_stay_within_their_tolerance(family, precision):
 def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, precision):
     ids = tokens(120)
     alone, runner = whole(fused(family, precision, threads=1), ids), fused(family, precision, threads=3)
+    assert np.array_equal(whole(runner, ids), alone)
     for seed in range(2):
         assert np.array_equal(among_others(runner, ids, seed), alone)
 
