@@ -127,6 +127,8 @@ class Batcher:
         if not isinstance(error, RequestError):
             logger.error("A request failed.", exc_info=error)
             error = GenerationFailed("Generation failed. The server's log says why.")
+        for choice in job.unfinished:
+            self.scheduler.distrust(choice.sequence)
         self.end(job, Ended(error))
 
     def _retire(self, choice: Choice, how: Ended) -> None:

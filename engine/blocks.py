@@ -59,9 +59,14 @@ class BlockPool:
         self._holders[block] = self._holders.get(block, 0) + 1
 
     def publish(self, block: int, key: bytes) -> None:
-        """The block is full and computed. If a twin was published first, that one stays."""
+        """The block is computed, as far as its key says. If a twin was published first, that one stays."""
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
+
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Undoes `publish` for blocks that are held."""
+        for block in self._keys.keys() & blocks:
+            del self._by_key[self._keys.pop(block)]
 
     def leave_tail(self, block: int, previous: bytes, tokens: list[int]) -> None:
         """A block that is about to be released holds these few tokens after the prefix `previous`.

@@ -40,7 +40,7 @@ class StepLimits:
     tokens: int = MAX_BATCH_TOKENS
     sequences: int = MAX_BATCH_SEQUENCES
     outputs: int = MAX_BATCH_OUTPUTS
-    deep: int = 1024  # past this position a prompt's tokens cost more, so beside others it gets half a step's
+    deep: int = 1024  # beside others, a prompt past this position gets only half a step's tokens
 
 
 class Scheduler:
@@ -87,6 +87,11 @@ class Scheduler:
         while sequence.shareable and len(sequence.keys) < sequence.computed // BLOCK_SIZE:
             sequence.keys.append(sequence.next_key())
             self.pool.publish(sequence.blocks[len(sequence.keys) - 1], sequence.keys[-1])
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Keep its blocks from later prompts: one NaN spoils the keys and values of the tokens before it too."""
+        sequence.shareable = False
+        self.pool.withdraw(sequence.blocks)
 
     def slide(self, sequence: Sequence) -> None:
         """Drop the first token. That renumbers every position, so the sequence queues up to be computed anew."""

@@ -89,7 +89,7 @@ def count_tasks(program: Program, index: int) -> int:
 
 @kernel
 def run_task(program: Program, index: int, task: int, thread: int) -> None:
-    """Tasks are in the order of their rows, in every kind of instruction."""
+    """Tasks are numbered in the order of their rows, and a matmul's band by band."""
     operations, length, over = _instruction(program.instructions[index])
     batch, rows = program.batch, program.batch.counts[over]
     if operations[0] == _MATMUL:

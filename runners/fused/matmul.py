@@ -43,7 +43,7 @@ class Matmul(NamedTuple):
 
 @kernel
 def _bands(op: Matmul, rows: int) -> int:
-    """Many rows are cut into a band for each thread. That reads the weights again, but no row changes cores."""
+    """A band for each thread, if there are rows enough. Each reads all the weights, but its rows stay on one core."""
     return max(1, min(op.threads, rows // BAND_ROWS))
 
 

@@ -1,9 +1,9 @@
 """The threads that run a program.
 
-An instruction's tasks are dealt out in order, a share to each thread. So a thread meets the same rows each time, and
-they stay in its core's cache. No thread waits for another, only for tasks: one that has done its share takes from the
-others', and the one that finishes the last task opens the next instruction. So when the event loop takes a core, the
-threads that still have one do its work.
+An instruction's tasks are dealt out in order, a share to each thread. So in a prefill a thread mostly meets the same
+rows each time, and they stay in its core's cache. No thread waits for another, only for tasks: one that has done its
+share takes from the others', and the one that finishes the last task opens the next instruction. So when the event loop
+takes a core, the threads that still have one do its work.
 
 Between steps the helpers block on a pipe, in compiled code, so that they use no CPU when idle and never
 queue for the GIL.

@@ -132,7 +132,7 @@ def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @primitive(types.float32, VECTOR)
 def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Unspecified if a lane is NaN. LLVM's own reduction minds that, and so takes the lanes one by one."""
+    """Unspecified if a lane is NaN. LLVM's own reduction handles NaN, which makes it serial and slow."""
     for level in reversed(range(LANES.bit_length() - 1)):
         partners = _partners(builder, value, 1 << level)
         value = builder.select(builder.fcmp_ordered("<", value, partners), partners, value)

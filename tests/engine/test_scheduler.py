@@ -1,6 +1,7 @@
 """The scheduler and the block pool against a fake runner, under arrivals, cancellations and too few blocks."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -131,6 +132,26 @@ def test_a_last_block_that_is_not_full_is_reused_as_far_as_it_is_the_same():
         batcher.add(job := job_for(tokens, 1))
         assert finish(batcher)[0][1].text == str(next_token(tokens))
         assert job.usage.cached_tokens == cached
+
+
+class SpoilingRunner(FakeRunner):
+    """As in real attention, where 0 * NaN is NaN, a bad token spoils the KV of those before it in its chunk."""
+
+    def forward(self, chunks):
+        (chunk,) = chunks
+        tokens = [POISON + 1] * len(chunk.tokens) if POISON in chunk.tokens else chunk.tokens
+        logits = super().forward([replace(chunk, tokens=tokens)])
+        spoiled = {block for (block, slot), token in self.slots.items() if slot == 0 and token > POISON}
+        return logits * np.nan if spoiled & set(chunk.blocks) else logits
+
+
+@pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
+def test_a_request_that_fails_leaves_no_prefix_behind(shared):
+    batcher, ends = Batcher(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS), []
+    for last in (POISON, 1):
+        batcher.add(job_for([2] * shared + [last], 2))
+        ends.append(finish(batcher)[-1][1])
+    assert [bool(end.error) for end in ends] == [True, False]
 
 
 def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
