@@ -59,7 +59,7 @@ def bandwidth(_: Path) -> None:
     """A plain read, on the same threads, against the weights that each token reads."""
 
     def read(_: int) -> Figures:
-        return {"GB/s": bytes_per_second(passes=10) / 1e9}
+        return {"GB/s": bytes_per_second(passes=20) / 1e9}
 
     def decode(model: Any, number: int) -> Figures:
         weight_bytes = model.chosen.parameters * model.chosen.dtype.itemsize
@@ -68,7 +68,7 @@ def bandwidth(_: Path) -> None:
     decoders = {
         f"{weights} decoding": partial(decode, load(hub_folder(SMOLLM2), weights)) for weights in ("bfloat16", "int8")
     }
-    results = in_turns({"plain read": read, **decoders}, rounds=7)
+    results = in_turns({"plain read": read, **decoders}, rounds=31)
     print_figures(
         "Solo decoding", {n: v | {"share": v["GB/s"] / results["plain read"]["GB/s"]} for n, v in results.items()}
     )

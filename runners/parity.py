@@ -32,7 +32,9 @@ class _Float32Arithmetic(TorchFunctionMode):
             return function(*args, **kwargs).float()
         if function is functional.linear:
             inputs, weight, bias = args[0], args[1], args[2] if args[2:] else kwargs.get("bias")
-            outputs = torch.cat([function(inputs, slab.float()) for slab in weight.split(WIDENED_ROWS)], dim=-1)
+            # One buffer for all slabs: the heap would not reuse freed ones that lie between the outputs.
+            slabs, wide = weight.split(WIDENED_ROWS), torch.empty_like(weight[:WIDENED_ROWS], dtype=torch.float32)
+            outputs = torch.cat([function(inputs, wide[: len(slab)].copy_(slab)) for slab in slabs], dim=-1)
             return outputs if bias is None else outputs + bias
         if function in (torch.addmm, functional.layer_norm):
             args, kwargs = [_widen(value) for value in args], {key: _widen(value) for key, value in kwargs.items()}
