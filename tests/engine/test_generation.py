@@ -86,8 +86,9 @@ def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path)
 
 def test_pauses_for_want_of_blocks_change_no_text(tiny_folder):
     requests = [ask("x" * (10 + seed), seed=seed, **STORY | {"max_tokens": 60}) for seed in range(6)]
-    roomy, cramped = load(tiny_folder), load(tiny_folder, kv_bytes=150_000)
-    assert cramped.batcher.runner.block_count < 10
+    roomy = load(tiny_folder)  # a token's bytes depend on the CPU, as heads are padded to its vectors
+    cramped = load(tiny_folder, kv_bytes=8 * BLOCK_SIZE * roomy.batcher.runner.token_bytes)
+    assert cramped.batcher.runner.block_count == 8
     assert list(map(text_of, run(cramped, *requests))) == [answer(roomy, request) for request in requests]
 
 
