@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import httpx
 import kubernetes_validate
@@ -85,10 +84,10 @@ def test_two_replicas_behind_nginx(tmp_path):
         for _ in range(30):
             ask("the")
         assert min(before := served()) > 0
-        turns = [ask("one long conversation " * turn, **{"x-conversation-id": "42"}).json() for turn in range(1, 6)]
+        # An answer of one token is never cached, so it can't happen to match the next prompt.
+        turns = [ask("one long conversation " * turn, 1, **{"x-conversation-id": "42"}).json() for turn in range(1, 6)]
         assert sorted(b - a for a, b in zip(before, served(), strict=True)) == [0, 5]
-        for earlier, later in pairwise(turn["usage"] for turn in turns):  # the answer may begin as the next prompt does
-            assert earlier["prompt_tokens"] <= later["prompt_tokens_details"]["cached_tokens"] < earlier["total_tokens"]
+        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 21, 43, 65, 87]
 
         done = threading.Event()
 
