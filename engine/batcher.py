@@ -112,7 +112,8 @@ class Batcher:
         """Returns whether the sequence is still running."""
         job = choice.job
         ranking = None if job.logprobs is None else self.picker.ranking(row, choice)
-        delta = choice.accept(self.picker.token(row, choice) if choice.max_tokens else None, ranking)
+        token = self.picker.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
+        delta = choice.accept(token if choice.max_tokens else None, ranking)
         self._events.append((job, delta))
         if delta.finish_reason:
             self._retire(choice, Ended())

@@ -145,11 +145,12 @@ class SpoilingRunner(FakeRunner):
         return logits * np.nan if spoiled & set(chunk.blocks) else logits
 
 
+@pytest.mark.parametrize("max_tokens", [0, 2])
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
-def test_a_request_that_fails_leaves_no_prefix_behind(shared):
+def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
     batcher, ends = Batcher(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS), []
-    for last in (POISON, 1):
-        batcher.add(job_for([2] * shared + [last], 2))
+    for last, count in ((POISON, max_tokens), (1, 2)):
+        batcher.add(job_for([2] * shared + [last], count))
         ends.append(finish(batcher)[-1][1])
     assert [bool(end.error) for end in ends] == [True, False]
 
