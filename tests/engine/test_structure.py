@@ -97,6 +97,15 @@ def test_a_character_vocabulary_obeys_what_it_can_spell():
     assert "can't spell" in str(run(model, constrained("regex", "[ab][0-9]"))[0][-1].error)
 
 
+def test_a_grammar_that_fails_in_mid_answer_spares_its_neighbour():
+    model, innocent = load(folder_to_serve(str(DEMO), "demo")), constrained("regex", "[a-z]{20}")
+    alone = answer(model, innocent)
+    doomed, neighbour = run(model, constrained("regex", "[ab]{3}[0-9]"), innocent)
+    assert re.fullmatch("[ab]{3}", "".join(delta.text for delta in doomed[:-1]))
+    assert isinstance(doomed[-1].error, InvalidRequest)
+    assert text_of(neighbour) == alone == answer(model, innocent)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_required_calls_always_fit_their_schema(seed, tiny_model):
     tools = Tools(FUNCTIONS, required=True, only="greet" if seed == 0 else None, parallel=seed > 1)
