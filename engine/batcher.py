@@ -26,7 +26,7 @@ class Batcher:
         self, runner: Runner, vocab_size: int, speculate: bool = True, limits: StepLimits | None = None
     ) -> None:
         self.runner, self._speculate = runner, speculate and runner.exact
-        self.scheduler = Scheduler(BlockPool(runner.block_count), runner.release, limits)
+        self.scheduler = Scheduler(runner, limits)
         on_device = runner.paged and runner.device == "cuda"
         self.picker: Picker = DevicePicker(vocab_size) if on_device else HostPicker(vocab_size)
         self._choices: dict[Sequence, Choice] = {}  # those in the scheduler: each job's first unfinished ones

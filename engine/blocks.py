@@ -1,28 +1,36 @@
 """Who holds which KV block, and which blocks hold a known prefix. Only numbers: the runner has the memory."""
 
+import bisect
 import hashlib
 import operator
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import takewhile
+from typing import NamedTuple
 
 from runners.base import blocks_for
 
 IDLE_PREFIX_BLOCKS = blocks_for(16384)
 
 
-def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
-    """Names a full block by its tokens and, through `previous`, all the tokens before them."""
-    return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=20).digest()
+class Content(NamedTuple):
+    """What a block holds. It need not be full."""
 
+    previous: bytes  # the key of the block before it
+    tokens: tuple[int, ...]
 
-def _tail_key(previous: bytes) -> bytes:
-    return previous + b" tail"
+    def key(self) -> bytes:
+        """Stands for its tokens and all the tokens before them."""
+        return hashlib.blake2b(self.previous + array("q", self.tokens).tobytes(), digest_size=20).digest()
+
+    def tokens_shared_with(self, other: "Content") -> int:
+        same = takewhile(bool, map(operator.eq, self.tokens, other.tokens))
+        return sum(same) if self.previous == other.previous else 0
 
 
 class BlockPool:
-    """A block is held (by one or more sequences), idle (not held, but its prefix can be found) or free.
+    """A block is held (by one or more sequences), idle (not held, but its content can be found) or free.
 
     Free blocks are reused last in, first out, and only so many stay idle. So a large pool touches no more
     memory than its busiest moment needed, plus the idle prefixes.
@@ -33,9 +41,9 @@ class BlockPool:
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
-        self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
-        self._tails: dict[int, list[int]] = {}  # the tokens of the idle blocks that aren't full
+        self._by_content: dict[Content, int] = {}
+        self._contents: dict[int, Content] = {}
+        self._sorted: list[Content] = []  # so that the closest to any content is next to its place
 
     @property
     def available(self) -> int:
@@ -46,60 +54,49 @@ class BlockPool:
 
     def allocate(self) -> int:
         if not self._free:
-            self._forget(next(iter(self._idle)))
+            self._evict()
         block = self._free.pop()
         self._holders[block] = 1
         return block
 
-    def find(self, key: bytes) -> int | None:
-        return self._by_key.get(key)
+    def find(self, content: Content) -> int | None:
+        return self._by_content.get(content)
+
+    def closest(self, content: Content) -> tuple[int, int]:
+        """How many of these tokens some block starts with, at most, and that block unless it is none."""
+        place = bisect.bisect(self._sorted, content)
+        neighbours = self._sorted[max(0, place - 1) : place + 1]
+        return max(((content.tokens_shared_with(n), self._by_content[n]) for n in neighbours), default=(0, 0))
 
     def share(self, block: int) -> None:
         self._idle.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 
-    def publish(self, block: int, key: bytes) -> None:
-        """The block is computed, as far as its key says. If a twin was published first, that one stays."""
-        if self._by_key.setdefault(key, block) == block:
-            self._keys[block] = key
+    def publish(self, block: int, content: Content) -> None:
+        """The block is computed, and won't change while it is held. If a twin was published first, that one stays."""
+        if content not in self._by_content:
+            self._by_content[content], self._contents[block] = block, content
+            bisect.insort(self._sorted, content)
 
     def withdraw(self, blocks: Iterable[int]) -> None:
-        """Undoes `publish` for blocks that are held."""
-        for block in self._keys.keys() & blocks:
-            del self._by_key[self._keys.pop(block)]
-
-    def leave_tail(self, block: int, previous: bytes, tokens: list[int]) -> None:
-        """A block that is about to be released holds these few tokens after the prefix `previous`.
-
-        The next turn of a conversation goes on from there. A prefix keeps only its latest tail.
-        """
-        if (older := self.find(_tail_key(previous))) is not None:
-            self._forget(older)
-        self.publish(block, _tail_key(previous))
-        self._tails[block] = tokens
-
-    def take_tail(self, previous: bytes, tokens: list[int]) -> tuple[list[int], int]:
-        """The tail that starts as `tokens` do, if there is one, and how many are the same. It is the taker's alone."""
-        block = self.find(_tail_key(previous))
-        if block is None or self._tails[block][:1] != tokens[:1]:
-            return [], 0
-        same = sum(takewhile(bool, map(operator.eq, self._tails[block], tokens)))
-        self._forget(block)
-        return [self.allocate()], same  # the block that was freed last
+        """Undoes `publish` for blocks that aren't idle."""
+        for block in blocks:
+            if content := self._contents.pop(block, None):
+                del self._by_content[content], self._sorted[bisect.bisect_left(self._sorted, content)]
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 del self._holders[block]
-                if block in self._keys:
+                if block in self._contents:
                     self._idle[block] = None
                 else:
                     self._free.append(block)
         while len(self._idle) > self._most_idle:
-            self._forget(next(iter(self._idle)))
+            self._evict()
 
-    def _forget(self, block: int) -> None:
-        del self._idle[block], self._by_key[self._keys.pop(block)]
-        self._tails.pop(block, None)
+    def _evict(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        self.withdraw([block])
         self._free.append(block)

@@ -2,11 +2,10 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.blocks import BlockPool, prefix_key
-from runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+from engine.blocks import BlockPool, Content
+from runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, Runner, blocks_for
 
 _ids = itertools.count()
 
@@ -26,13 +25,10 @@ class Sequence:
     def __post_init__(self) -> None:
         self.wanted = len(self.tokens) - 1
 
-    def open_block(self, stop: int) -> tuple[bytes, list[int]]:
-        """The key of its full blocks, and the next block's tokens up to position `stop`."""
+    def open_block(self, stop: int) -> Content:
+        """The first block that has no key yet, up to position `stop`."""
         start = len(self.keys) * BLOCK_SIZE
-        return self.keys[-1] if self.keys else b"", self.tokens[start : min(stop, start + BLOCK_SIZE)]
-
-    def next_key(self) -> bytes:
-        return prefix_key(*self.open_block(len(self.tokens)))
+        return Content(self.keys[-1] if self.keys else b"", tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)]))
 
 
 @dataclass(frozen=True)
@@ -49,12 +45,12 @@ class Scheduler:
     When blocks run out, the newest sequence is paused and later computed again. The pool must fit any one sequence.
     """
 
-    def __init__(self, pool: BlockPool, forget: Callable[[int], None], limits: StepLimits | None = None) -> None:
-        """`forget` is told the id of every sequence that loses its blocks."""
-        self.pool = pool
+    def __init__(self, runner: Runner, limits: StepLimits | None = None) -> None:
+        """The runner is only told which blocks to copy, and which sequences have lost theirs."""
+        self.pool = BlockPool(runner.block_count)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self._forget, self._limits = forget, limits or StepLimits()
+        self._runner, self._limits = runner, limits or StepLimits()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -85,8 +81,8 @@ class Scheduler:
         """Its first `length` tokens are in its blocks, and their logits have been used."""
         sequence.computed, sequence.wanted = length, max(sequence.wanted, length)
         while sequence.shareable and len(sequence.keys) < sequence.computed // BLOCK_SIZE:
-            sequence.keys.append(sequence.next_key())
-            self.pool.publish(sequence.blocks[len(sequence.keys) - 1], sequence.keys[-1])
+            self.pool.publish(sequence.blocks[len(sequence.keys)], content := sequence.open_block(length))
+            sequence.keys.append(content.key())
 
     def distrust(self, sequence: Sequence) -> None:
         """Keep its blocks from later prompts: one NaN spoils the keys and values of the tokens before it too."""
@@ -123,9 +119,11 @@ class Scheduler:
             return False
         for block in cached:
             self.pool.share(block)
-        tail, in_tail = self.pool.take_tail(*sequence.open_block(sequence.wanted if sequence.shareable else 0))
-        sequence.blocks = cached + tail + [self.pool.allocate() for _ in range(needed - len(cached) - len(tail))]
-        sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE + in_tail
+        copied, source = self.pool.closest(sequence.open_block(sequence.wanted if sequence.shareable else 0))
+        sequence.blocks = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
+        if copied:  # the source may have just been evicted, but nothing has been written to it since
+            self._runner.copy_block(source, sequence.blocks[len(cached)])
+        sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE + copied
         self.running.append(self.waiting.popleft())
         return True
 
@@ -133,20 +131,20 @@ class Scheduler:
         """Also fills in the sequence's keys. Tokens whose logits are wanted are left to compute."""
         blocks: list[int] = []
         while sequence.shareable and len(blocks) < sequence.wanted // BLOCK_SIZE:
-            key = sequence.next_key()
-            if (block := self.pool.find(key)) is None:
+            content = sequence.open_block(sequence.wanted)
+            if (block := self.pool.find(content)) is None:
                 break
-            sequence.keys.append(key)
+            sequence.keys.append(content.key())
             blocks.append(block)
         return blocks
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if sequence.shareable and sequence.computed % BLOCK_SIZE:
-            self.pool.leave_tail(sequence.blocks[len(sequence.keys)], *sequence.open_block(sequence.computed))
+            self.pool.publish(sequence.blocks[len(sequence.keys)], sequence.open_block(sequence.computed))
         self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
         sequence.blocks, sequence.keys, sequence.draft, sequence.computed = [], [], [], 0
-        self._forget(sequence.id)
+        self._runner.release(sequence.id)
 
 
 def _next_chunk(sequence: Sequence, most_tokens: int, most_outputs: int) -> Chunk:

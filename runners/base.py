@@ -70,6 +70,9 @@ class Runner(Protocol):
         A paged runner on a GPU leaves it there, as a tensor.
         """
 
+    def copy_block(self, source: int, target: int) -> None:
+        """Between two steps of a paged runner. The two may be the same."""
+
     def release(self, sequence_id: int) -> None:
         """Forget a sequence. If it comes back, it starts again."""
 

@@ -57,6 +57,9 @@ class JuliaGPTRunner:
             return logits
         return logits + (self._bias if isinstance(logits, np.ndarray) else logits.new_tensor(self._bias))
 
+    def copy_block(self, source: int, target: int) -> None:
+        self._inner.copy_block(source, target)
+
     def release(self, sequence_id: int) -> None:
         self._inner.release(sequence_id)
 

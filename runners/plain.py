@@ -56,6 +56,9 @@ class PlainRunner:
         logits: Logits = output.logits[0, -1].float().cpu().numpy()
         return logits
 
+    def copy_block(self, source: int, target: int) -> None:
+        """Its blocks only count tokens."""
+
     def release(self, sequence_id: int) -> None:
         self._states.pop(sequence_id, None)
 

@@ -21,6 +21,7 @@ class KVPool:
         self.token_bytes = 4 * stride // BLOCK_SIZE
         self.block_count = pool_blocks(budget_bytes, self.token_bytes, context)
         words = aligned_floats(self.block_count * stride)
+        self.blocks = words.reshape(self.block_count, stride)
         self.layers = {
             layer: LayerCache(Rows(words[offset:], stride), heads, size, whole_panels(size), format, pages[layer])
             for (layer, (heads, size)), offset in zip(shapes.items(), offsets, strict=False)

@@ -25,7 +25,7 @@ class FusedRunner:
         self.block_count = decoder.kv_pool.block_count
         self.token_bytes: int | None = decoder.kv_pool.token_bytes
         self._buffer = BatchBuffer(vocab_size, context, self.block_count)
-        self._prologue = decoder.prologue
+        self._prologue, self._blocks = decoder.prologue, decoder.kv_pool.blocks
         self._program = AssembledProgram(decoder.operations, self._buffer.batch)
         self._logits = decoder.logits.data.reshape(-1, decoder.logits.stride)[:, :vocab_size]
         self._team = team_of(options.threads)
@@ -34,6 +34,9 @@ class FusedRunner:
         self._prologue(self._buffer.fill(chunks))
         self._team.run(self._program)
         return self._logits[: self._buffer.batch.counts[OUTPUTS]]
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
 
     def release(self, sequence_id: int) -> None:
         """All of a sequence's state is in its blocks."""

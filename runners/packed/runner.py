@@ -1,5 +1,6 @@
 """A stock model with paged KV, behind the Runner protocol."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,25 +29,23 @@ class PackedRunner:
         self.block_count = pool_blocks(_kv_budget(options, device), values * stock.dtype.itemsize, context)
         self._buffer = BatchBuffer(stock.config.vocab_size, context, self.block_count)
         self._pages: dict[int, Pages] = {}
+        self._stacks: list[torch.Tensor] = []  # [page, slot, KV head, size]: all the pages of one shape
         self._awake = False
         stock.config._attn_implementation = PACKED
 
     def _wake(self) -> None:
         """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
-        self._pages = {}  # those of a wake that failed later on
+        self._pages, self._stacks = {}, []  # those of a wake that failed later on
         self._stock.to(self.device)
         slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
-
-        def pages(heads: int, size: int) -> torch.Tensor:
-            return torch.empty(slots, heads, size, dtype=self._dtype, device=self.device)
-
-        self._pages = {
-            index: Pages(pages(call.kv_heads, call.key_size), pages(call.kv_heads, call.value_size))
-            for index, call in self._stores.items()
-        }
+        shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._stores.items()}
+        counts = Counter(shape for pair in shapes.values() for shape in pair)
+        self._stacks = [torch.empty(n, slots, *s, dtype=self._dtype, device=self.device) for s, n in counts.items()]
+        unused = dict(zip(counts, map(iter, self._stacks), strict=True))
+        self._pages = {index: Pages(*(next(unused[shape]) for shape in pair)) for index, pair in shapes.items()}
 
     def park(self) -> None:
-        self._pages, self._awake = {}, False
+        self._pages, self._stacks, self._awake = {}, [], False
         self._stock.to("cpu")
         torch.cuda.empty_cache()
 
@@ -71,6 +70,11 @@ class PackedRunner:
         tokens, positions, rows = step.batch.tokens[None], step.batch.positions[None], step.batch.output_rows
         output = self._stock(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
         return output.logits[0].float()
+
+    def copy_block(self, source: int, target: int) -> None:
+        for stack in self._stacks:
+            blocks = stack.unflatten(1, (-1, BLOCK_SIZE))
+            blocks[:, target] = blocks[:, source]
 
     def release(self, sequence_id: int) -> None:
         """All of a sequence's state is in its blocks."""

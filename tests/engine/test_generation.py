@@ -65,7 +65,7 @@ def test_a_seed_gives_the_same_text_alone_in_a_crowd_and_from_the_cache(smollm2)
 def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path):
     model, stock = load(tiny.save(tmp_path, family)), tiny.model(family)
     long = list(range(20, 60))
-    for prompt, cached in ((long, 0), (long, 39), (long[:20] + [9] * 20, 16), (long[:7], 0), (long[:9], 7)):
+    for prompt, cached in ((long, 0), (long, 39), (long[:20] + [9] * 20, 20), (long[:7], 6), (long[:9], 8)):
         job = model.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
         model.batcher.add(job)
         top = [logprob for _, logprob in drain(model)[job][0].logprobs[0].top]
@@ -203,4 +203,4 @@ def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
             model.batcher.end(job, Ended(cancelled=True))
     drain(model)
     assert pool.count * BLOCK_SIZE * model.chosen.runner.token_bytes <= 400_000
-    assert len(pool._by_key) <= pool.available == pool.count
+    assert len(pool._by_content) == len(pool._sorted) <= pool.available == pool.count

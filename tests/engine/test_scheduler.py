@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.batcher import CHOICES_AT_ONCE, Batcher
-from engine.blocks import BlockPool
+from engine.blocks import BlockPool, Content
 from engine.jobs import Choice, Ended, Job
 from engine.requests import Delta, Sampling, Usage
 from engine.scheduler import StepLimits
@@ -55,6 +55,9 @@ class FakeRunner:
             seen = [self.slots[place] for place in places]
             rows += [np.eye(VOCAB)[next_token(seen[: end + 1])] for end in range(stop - chunk.outputs, stop)]
         return np.array(rows, np.float32).reshape(-1, VOCAB)
+
+    def copy_block(self, source, target):
+        self.slots |= {(target, slot): token for (block, slot), token in self.slots.items() if block == source}
 
     def release(self, sequence_id):
         pass
@@ -126,12 +129,29 @@ def test_a_shared_prefix_is_computed_once():
     assert batcher.runner.steps == [[24], [24], [1], [1]]
 
 
-def test_a_last_block_that_is_not_full_is_reused_as_far_as_it_is_the_same():
-    batcher, prompt = batcher_with(20), [1, 2, 3, 4] * 6
-    for tokens, cached in ((prompt, 0), ([*prompt[:20], 0, 0, 0], 20), ([*prompt[:16], 0, 0], 16)):
-        batcher.add(job := job_for(tokens, 1))
-        assert finish(batcher)[0][1].text == str(next_token(tokens))
-        assert job.usage.cached_tokens == cached
+@given(seed=st.integers(0, 2**32))
+def test_a_prompt_reuses_the_longest_start_that_it_shares_with_any_earlier_one(seed):
+    rng, batcher, earlier = random.Random(seed), batcher_with(60), [[]]
+    for _ in range(8):
+        prompt = rng.choice(earlier)[: rng.randint(0, 60)] + rng.choices(range(3), k=rng.randint(1, 20))
+        batcher.add(job := job_for(prompt, 1))
+        assert finish(batcher)[0][1].text == str(next_token(prompt))
+        assert job.usage.cached_tokens == max(n for n in range(len(prompt)) for p in earlier if p[:n] == prompt[:n])
+        earlier.append(prompt)
+
+
+def test_part_of_a_running_sequences_block_is_reused_without_disturbing_it():
+    batcher, first = batcher_with(20), [1, 2, 3, 4] * 5
+    prompts = first, [*first[:9], 0, 0], [*first[:9], 3, 3]
+    jobs = [job_for(prompt, 10) for prompt in prompts]
+    for job in jobs:
+        batcher.add(job)
+        batcher.step()
+    events = finish(batcher)
+    assert [job.usage.cached_tokens for job in jobs] == [0, 9, 9]
+    for job, prompt in zip(jobs, prompts, strict=True):
+        text = "".join(event.text for owner, event in events if owner is job and isinstance(event, Delta))
+        assert text == "".join(map(str, expected(prompt, 10, CONTEXT)))
 
 
 class SpoilingRunner(FakeRunner):
@@ -195,7 +215,7 @@ def test_only_so_many_idle_prefixes_are_kept(most_idle):
     pool = BlockPool(10, most_idle)
     blocks = [pool.allocate() for _ in range(4)]
     for block in blocks:
-        pool.publish(block, bytes([block]))
+        pool.publish(block, Content(b"", (block,)))
     pool.release(blocks)
-    assert [block for block in blocks if pool.find(bytes([block])) is not None] == blocks[4 - most_idle :]
+    assert [block for block in blocks if pool.find(Content(b"", (block,))) is not None] == blocks[4 - most_idle :]
     assert pool.allocate() in blocks  # memory that was touched comes first

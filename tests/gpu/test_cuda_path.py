@@ -87,7 +87,7 @@ def test_a_parked_runner_returns():
     stock, runner = build("llama", fused=True)
     before = error(runner, stock, tokens(5), 2)
     runner.park()
-    assert (runner._stock.device.type, runner._pages) == ("cpu", {})
+    assert (runner._stock.device.type, runner._pages, runner._stacks) == ("cpu", {}, [])
     assert error(runner, stock, tokens(5), 2) == before < 1e-4
 
 
