@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from runners.fused.rowwise import GELU_ERF, GELU_TANH, SILU
+from runners.fused.activations import GELU_ERF, GELU_TANH, SILU
 from runners.packed.attention import Pages
 
 _SILU, _GELU_TANH, _GELU_ERF = map(tl.constexpr, (SILU, GELU_TANH, GELU_ERF))

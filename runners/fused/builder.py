@@ -9,13 +9,14 @@ from torch import nn
 
 from runners.base import MAX_BATCH_TOKENS
 from runners.batch import OUTPUTS, TOKENS
+from runners.fused.activations import Activate
 from runners.fused.encoding import Encode
 from runners.fused.families import epsilon_of, joined_bias, weight_of
-from runners.fused.matmul import Embed, Matmul, Matrix
+from runners.fused.matmul import UNGATED, Embed, Matmul, Matrix
 from runners.fused.mixing import MIX, mix_of, padded
-from runners.fused.packing import Packer, as_floats, discard, whole_panels
+from runners.fused.packing import Packer, as_floats, discard, interleaved, whole_panels
 from runners.fused.quantizing import Quantize
-from runners.fused.rowwise import Activate, Normalize, Select
+from runners.fused.rowwise import Normalize, Select
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, STEP_LINES
 from runners.native.memory import Rows, aligned_floats
 from runners.native.narrow import HAS_BFLOAT16_DOT
@@ -26,6 +27,10 @@ ROW_SLACK = 48  # words: a loop may run a panel past a row's end, and a tile's r
 
 def columns(rows: Rows, start: int) -> Rows:
     return Rows(rows.data[start:], rows.stride)
+
+
+class _Encoded(Rows):
+    """Rows that the tile can take as they are."""
 
 
 class Builder:
@@ -64,12 +69,28 @@ class Builder:
             discard(weight)
         target = self.buffer(target, width) if isinstance(target, str) else target
         source = self._encoded(source, weights[0].shape[1])
-        parts = min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
-        self.emit(Matmul(source, target, matrix, bias, accumulate, parts, self.threads))
+        self.emit(Matmul(source, target, matrix, bias, accumulate, UNGATED, self._parts(matrix), self.threads))
         return target
+
+    def gate(self, source: Rows, modules: Sequence[Any], activation: int) -> Rows:
+        """activation(first layer's outputs) * second's. Neither is stored: in a prefill they would overflow L2."""
+        weights = [weight_of(module) for module in modules]
+        width, inputs = weights[0].shape
+        bias = as_floats(interleaved(*joined_bias(modules).chunk(2)))
+        matrix, target = self._packer.pack(interleaved(*weights), self.format), self.buffer("gated", width)
+        for weight in weights:
+            discard(weight)
+        source = self._encoded(source, inputs)
+        self.emit(Matmul(source, target, matrix, bias, False, activation, self._parts(matrix), self.threads))
+        return target if self.format == INT8 else _Encoded(*target)
+
+    def _parts(self, matrix: Matrix) -> int:
+        return min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
 
     def _encoded(self, rows: Rows, width: int) -> Rows:
         """As the format's tile takes them."""
+        if isinstance(rows, _Encoded):
+            return rows
         if self.format == INT8:
             if width % MIX:
                 self.emit(Encode(rows, rows := self.buffer("padded", width), width, FLOAT32))

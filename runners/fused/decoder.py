@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from runners.base import MAX_BATCH_OUTPUTS, RunnerOptions
+from runners.fused.activations import SCALE, SOFT_CAP
 from runners.fused.attention import Attend, LayerCache, Remember, scratch_words
 from runners.fused.builder import Builder, columns
 from runners.fused.families import ACTIVATIONS, FAMILIES, part, qkv_projections, rope_of, weight_of
 from runners.fused.kv_pool import KVPool
 from runners.fused.matmul import Embed
 from runners.fused.packing import FORMATS, as_floats
-from runners.fused.rowwise import SCALE, SOFT_CAP, Angles, Rotate
+from runners.fused.rowwise import Angles, Rotate
 from runners.fused.tile import BFLOAT16, FLOAT32
 from runners.native.memory import Rows
 
@@ -149,11 +150,10 @@ class Decoder:
 
     def _mlp(self, layer: Any, source: Rows) -> Rows:
         projections = [part(layer, path) for path in self._family.mlp_in]
+        if len(projections) == 2:
+            return self._build.gate(source, projections, self._activation)
         width = len(weight_of(projections[0]))
-        inner = self._build.project(source, projections, "mlp")
-        return self._build.apply(
-            self._activation, inner, width, times=columns(inner, width) if projections[1:] else None
-        )
+        return self._build.apply(self._activation, self._build.project(source, projections, "mlp"), width)
 
     def _per_layer_gate(self, inputs: Rows, index: int, layer: Any, source: Rows) -> Rows:
         width = layer.hidden_size_per_layer_input

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from runners.fused.rowwise import GELU_ERF, GELU_TANH, RELU, SILU
+from runners.fused.activations import GELU_ERF, GELU_TANH, RELU, SILU
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runners.batch import QUERY_GROUPS, Batch
+from runners.fused.activations import Activate, activate
 from runners.fused.attention import Attend, Remember, attend, remember
 from runners.fused.encoding import Encode, encode
 from runners.fused.matmul import Embed, Matmul, count_parts, embed, matmul
 from runners.fused.mixing import Mix, mix
 from runners.fused.quantizing import Quantize, quantize
-from runners.fused.rowwise import (
-    Activate,
-    Angles,
-    Normalize,
-    Rotate,
-    Select,
-    activate,
-    angles,
-    normalize,
-    rotate,
-    select,
-)
+from runners.fused.rowwise import Angles, Normalize, Rotate, Select, angles, normalize, rotate, select
 from runners.native.jit import kernel
 from runners.native.memory import Ints, Struct, reader
 

@@ -9,16 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from runners.batch import Batch
+from runners.fused.activations import activated
+from runners.fused.encoding import put_inputs
 from runners.fused.quantizing import WEIGHT_ZERO
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES, STREAMING_ROWS, Lookahead, multiply, one_page
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, corner, row_of
 from runners.native.narrow import get_bfloat16, get_uint8, int32_to_float
-from runners.native.simd import LANES, TILE_ROWS, load, splat, store, tile_memory
+from runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_memory
 
 STREAM_AHEAD = 1024  # words; far enough to cover the memory's latency
 ROWS_PER_SPLIT = 32
 BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
+
+UNGATED = -1
 
 
 class Matrix(NamedTuple):
@@ -37,6 +41,7 @@ class Matmul(NamedTuple):
     matrix: Matrix
     bias: Floats
     accumulate: bool
+    gate: int  # UNGATED, or an activation: a panel gives activation(left vector) * right vector, as `encode` would
     parts: int  # tasks, when there are few rows
     threads: int
 
@@ -76,16 +81,23 @@ def matmul(op: Matmul, rows: int, task: int) -> None:
 
 @kernel
 def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
-    target, factors = corner(op.target, first, column), corner(op.source, first, op.matrix.lines * INT8)
-    for i in range(0, PANEL, LANES):
-        bias = load(op.bias, column + i)
-        scales = load(op.matrix.scales, column + i) if op.matrix.format == INT8 else bias
-        for row in range(height):
-            value, outputs = load(row_of(sums, row), i), row_of(target, row)
-            if op.matrix.format == INT8:
-                scale, offset = splat(row_of(factors, row)[0]), splat(row_of(factors, row)[1])
-                value = (int32_to_float(value) + offset) * (scale * scales)
-            store(outputs, i, load(outputs, i) + (value + bias) if op.accumulate else value + bias)
+    for row in range(height):
+        left = _output(op, load(row_of(sums, row), 0), first + row, column)
+        right = _output(op, load(row_of(sums, row), LANES), first + row, column + LANES)
+        target = row_of(op.target, first + row)
+        if op.gate != UNGATED:
+            put_inputs(target, column // 2, activated(left, op.gate, 0.0) * right, op.matrix.format)
+        else:
+            store(target, column, load(target, column) + left if op.accumulate else left)
+            store(target, column + LANES, load(target, column + LANES) + right if op.accumulate else right)
+
+
+@kernel
+def _output(op: Matmul, sums: Vector, row: int, column: int) -> Vector:
+    if op.matrix.format == INT8:
+        factors = row_of(op.source, row)[op.matrix.lines * INT8 :]
+        sums = (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * load(op.matrix.scales, column))
+    return sums + load(op.bias, column)
 
 
 class Embed(NamedTuple):

@@ -11,6 +11,7 @@ from runners.fused.mixing import MIX, mixed_weights
 from runners.fused.quantizing import quantized_weights
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
 from runners.native.memory import Floats, aligned_floats
+from runners.native.simd import LANES
 
 ARENA_WORDS = 1 << 24  # numpy asks for huge pages for large arrays only, so small matrices share one
 SLAB_VALUES = 1 << 20  # that are packed at a time
@@ -25,6 +26,13 @@ def whole_panels(width: int) -> int:
 def as_floats(values: torch.Tensor, length: int = 0) -> Floats:
     """A float32 copy, padded with zeros to `length`."""
     return np.pad(values.detach().float().numpy(), (0, max(0, length - len(values))))
+
+
+def interleaved(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Their outputs, LANES at a time in turn, so that each fills one vector of every panel."""
+    if len(left) % LANES:
+        left, right = (torch.cat([side, side.new_zeros(-len(side) % LANES, *side.shape[1:])]) for side in (left, right))
+    return torch.stack([left.unflatten(0, (-1, LANES)), right.unflatten(0, (-1, LANES))], dim=1).flatten(0, 2)
 
 
 class Packer:

@@ -1,6 +1,6 @@
-"""The operations that work on one row at a time: norms, rotary positions and activations.
+"""The operations that work on one row at a time: norms, rotary positions and the choice of outputs.
 
-Rows are padded to whole vectors, so a loop may read, and an activation write, a little past their width.
+Rows are padded to whole vectors, so a loop may read a little past their width.
 """
 
 import math
@@ -11,20 +11,7 @@ import numpy as np
 from runners.batch import Batch
 from runners.native.jit import kernel
 from runners.native.memory import Floats, Rows, row_of
-from runners.native.simd import (
-    LANES,
-    Vector,
-    exp,
-    keep_lanes,
-    lane_sum,
-    load,
-    maximum,
-    multiply_add,
-    soft_cap,
-    splat,
-    store,
-    where_less,
-)
+from runners.native.simd import LANES, keep_lanes, lane_sum, load, multiply_add, splat, store
 
 
 class Normalize(NamedTuple):
@@ -95,56 +82,6 @@ def rotate(op: Rotate, row: int) -> None:
         high = low[op.pairs :]
         for i in range(op.pairs):
             low[i], high[i] = low[i] * cosines[i] - high[i] * sines[i], high[i] * cosines[i] + low[i] * sines[i]
-
-
-SILU, GELU_TANH, GELU_ERF, RELU, SCALE, SOFT_CAP = range(6)
-
-
-class Activate(NamedTuple):
-    """rows = function(rows), times `factors` if it is gated."""
-
-    rows: Rows
-    width: int
-    function: int
-    parameter: float  # of SCALE and SOFT_CAP
-    gated: bool
-    factors: Rows
-
-
-@kernel
-def activate(op: Activate, row: int) -> None:
-    values, factors = row_of(op.rows, row), row_of(op.factors, row)
-    for i in range(0, op.width, LANES):
-        x = load(values, i)
-        if op.function == SILU:
-            x *= _sigmoid(x)
-        elif op.function == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
-            x *= _sigmoid(splat(2 * math.sqrt(2 / math.pi)) * multiply_add(splat(0.044715) * x * x, x, x))
-        elif op.function == GELU_ERF:
-            x *= _normal_cdf(x)
-        elif op.function == RELU:
-            x = maximum(x, splat(0))
-        elif op.function == SCALE:
-            x *= splat(op.parameter)
-        else:
-            x = soft_cap(x, op.parameter)
-        store(values, i, x * load(factors, i) if op.gated else x)
-
-
-@kernel
-def _sigmoid(x: Vector) -> Vector:
-    return splat(1) / (splat(1) + exp(splat(0) - x))
-
-
-@kernel
-def _normal_cdf(x: Vector) -> Vector:
-    """Through formula 7.1.26 of Abramowitz and Stegun for erfc, whose error is under 1.5e-7."""
-    z = maximum(x, splat(0) - x) * splat(math.sqrt(0.5))
-    t, series = splat(1) / multiply_add(z, splat(0.3275911), splat(1)), splat(0)
-    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = (series + splat(coefficient)) * t
-    tail = splat(0.5) * series * exp(splat(0) - z * z)
-    return where_less(x, splat(0), tail, splat(1) - tail)
 
 
 class Select(NamedTuple):
