@@ -1,5 +1,6 @@
-"""Random models of real shapes: their speed, and their memory while loading. Each runs in a process of its own."""
+"""Models' memory and speed, up to the largest shapes. Each runs in a process of its own."""
 
+import ctypes
 import multiprocessing
 import random
 import tempfile
@@ -7,13 +8,24 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models import load, save_random, seconds_for
+from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, print_figures
+from engine.guides import Spelling
+from engine.model_files import listed_end_ids
+from runners.stock import load_tokenizer
 
 
 def _megabytes(field: str) -> float:
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) / 1024
+
+
+def _tokenizer_megabytes(folder: Path) -> float:
+    """With llguidance's table of it. Neither's size is Kobento's to choose."""
+    before, tokenizer = _megabytes("VmRSS"), load_tokenizer(folder)
+    _kept = Spelling(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids(folder, tokenizer)))
+    ctypes.CDLL(None).malloc_trim(0)
+    return _megabytes("VmRSS") - before
 
 
 def _measure(folder: Path, weights: str, tokens: int) -> Figures:
@@ -26,6 +38,7 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
         "runtime, MB": runtime,
         "peak above it, MB": _megabytes("VmHWM") - runtime,
         "resident above it, MB": _megabytes("VmRSS") - runtime,
+        "the tokenizer, MB": _tokenizer_megabytes(folder),
     }
 
     def prompts(count: int, length: int) -> list[Any]:
@@ -45,9 +58,10 @@ def _apart(function: Any, *arguments: Any) -> Any:
 
 def gemmas(_: Path) -> None:
     """Gemma 4 E2B needs 10 GB of disk, and as much memory while it is written."""
-    results: dict[str, Figures] = {}
-    for shape, precisions, tokens in (("Gemma 3 270M", ("bfloat16", "int8"), 64), ("Gemma 4 E2B", ("bfloat16",), 16)):
+    both = ("bfloat16", "int8")
+    results = {f"SmolLM2-135M, {weights}": _apart(_measure, hub_folder(SMOLLM2), weights, 64) for weights in both}
+    for shape, precisions, tokens in (("Gemma 3 270M", both, 64), ("Gemma 4 E2B", both[:1], 16)):
         with tempfile.TemporaryDirectory() as scratch:
             folder = _apart(save_random, shape, Path(scratch))
             results |= {f"{shape}, {weights}": _apart(_measure, folder, weights, tokens) for weights in precisions}
-    print_figures("Random models, in-process", results)
+    print_figures("In-process; the Gemmas have random weights", results)

@@ -16,6 +16,7 @@ from benchmarks.loads import Endpoint, chat, user
 
 ROOT = Path(__file__).parents[1]
 START_SECONDS = 600
+CLIENT = httpx.Client(timeout=START_SECONDS)
 
 
 def free_port() -> int:
@@ -42,19 +43,16 @@ def running(command: list[str], ready_url: str, environment: dict[str, str]) -> 
 
 def _answers(url: str) -> bool:
     try:
-        return _CLIENT.get(url).is_success
+        return CLIENT.get(url).is_success
     except httpx.TransportError:
         return False
 
 
-_CLIENT = httpx.Client(timeout=START_SECONDS)
-
-
 @contextlib.contextmanager
-def bentoml_serve(**environment: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+def bentoml_serve(service: str = ".", /, **environment: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
     """From when its worker answers. A request that comes before the model is loaded waits for it."""
     port = free_port()
-    command = [sys.executable, "-m", "bentoml", "serve", "--host", "127.0.0.1", "--port", str(port)]
+    command = [sys.executable, "-m", "bentoml", "serve", service, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as home:
         private = {"BENTOML_HOME": home, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
         with running(command, f"http://127.0.0.1:{port}/livez", private | environment) as process:

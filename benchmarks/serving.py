@@ -1,9 +1,6 @@
-"""What features cost, how the server grows with its load, and how it starts."""
+"""What features cost, and how the server grows with its load."""
 
 import random
-import subprocess
-import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.loads import Endpoint, chat, long_prompt, throughput, user
-from benchmarks.models import SMOLLM2, hub_folder
+from benchmarks.models import SMOLLM2
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import bentoml_serve, kobento
 
@@ -29,15 +26,6 @@ FEATURES = {
     "a JSON schema": {"response_format": _SCHEMA},
     "top_logprobs: 5": {"logprobs": True, "top_logprobs": 5},
 }
-
-_SCRIPT = """
-import sys
-from transformers import AutoModelForCausalLM, AutoTokenizer
-prompt = AutoTokenizer.from_pretrained(sys.argv[1]).apply_chat_template(
-    [{"role": "user", "content": "Warm up."}], add_generation_prompt=True, return_tensors="pt")
-AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(**prompt, min_new_tokens=16, max_new_tokens=16)
-print(flush=True)
-"""
 
 
 def features(_: Path) -> None:
@@ -88,25 +76,3 @@ def _grow(weights: str) -> None:
             f"longest pause {pause:.2f} s, {pause / prefill:.0%} of the prefill",
         )
     print_table(f"Growth, in {weights}", ["", "", "resident MB afterwards"], rows)
-
-
-def start(_: Path) -> None:
-    folder = str(hub_folder(SMOLLM2))
-
-    def script(_: int) -> Figures:
-        began, command = time.perf_counter(), [sys.executable, "-c", _SCRIPT, folder]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-            assert run.stdout and run.stdout.readline()
-            return {"before torch is imported": 0.0, "in all": time.perf_counter() - began}
-
-    def server(_: int, **environment: str) -> Figures:
-        began = time.perf_counter()
-        with bentoml_serve(MODEL_ID=folder, **environment) as (port, _process):
-            serving = time.perf_counter() - began
-            chat(Endpoint("Kobento", port), [user("Warm up.")], 16)
-            return {"before torch is imported": serving, "in all": time.perf_counter() - began}
-
-    results = in_turns({"Kobento": server, "a transformers script": script}, rounds=5)
-    with tempfile.TemporaryDirectory() as empty:
-        results["Kobento, the very first time"] = server(0, XDG_CACHE_HOME=empty)
-    print_figures("From nothing to a 16-token answer, in seconds", results)
