@@ -1,7 +1,7 @@
 """Attention over paged keys and values.
 
 A block holds BLOCK_SIZE positions of every layer. Within it, each KV head of a layer has two pages of
-panels (see tile.py), in FLOAT32 or BFLOAT16:
+strips (see tile.py), in FLOAT32 or BFLOAT16:
 
     keys     lines run along the head, and a column is a position:   scores = queries @ keys
     values   lines run along the positions:                          output = weights @ values
@@ -17,7 +17,7 @@ import numpy as np
 from runners.base import BLOCK_SIZE
 from runners.batch import QUERY_GROUP, TOKENS, Batch
 from runners.fused.encoding import put_inputs
-from runners.fused.tile import BFLOAT16, FLOAT32, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page
+from runners.fused.tile import BFLOAT16, FLOAT32, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
 from runners.native.jit import kernel
 from runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from runners.native.narrow import round_to_bfloat16, set_bfloat16
@@ -50,8 +50,13 @@ class LayerCache(NamedTuple):
 
 
 @kernel
-def _keys(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+def _pages(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
     return row_of(cache.blocks, table[position // BLOCK_SIZE])[2 * head * cache.page_words :]
+
+
+@kernel
+def _key_column(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+    return _pages(cache, table, head, position)[word_at(0, position % BLOCK_SIZE, cache.page_words // BLOCK_SIZE) :]
 
 
 class Remember(NamedTuple):
@@ -65,7 +70,7 @@ class Remember(NamedTuple):
 @kernel
 def remember(op: Remember, batch: Batch, row: int) -> None:
     table, position, cache = batch.tables[batch.table_starts[row] :], batch.positions[row], op.cache
-    slot, size = position % BLOCK_SIZE, cache.head_size
+    slot, size, value_lines = position % BLOCK_SIZE, cache.head_size, BLOCK_SIZE // cache.format
     is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
     if cache.format == BFLOAT16:
         for rows in (op.keys, op.values):
@@ -73,20 +78,19 @@ def remember(op: Remember, batch: Batch, row: int) -> None:
                 store(row_of(rows, row), i, round_to_bfloat16(load(row_of(rows, row), i)))
     for head in range(cache.heads):
         key, value = row_of(op.keys, row)[head * size :], row_of(op.values, row)[head * size :]
-        keys = _keys(cache, table, head, position)
-        values = Rows(keys[cache.page_words :], cache.padded_size)
+        keys = _key_column(cache, table, head, position)
+        values = _pages(cache, table, head, position)[cache.page_words :]
         if is_last:  # the rest of the tile's last step will weigh 0, but must not be a stale NaN
-            unused, stop = (slot + cache.format - 1) // cache.format, lines_for(slot + 1, cache.format)
-            for i in range(unused * values.stride, stop * values.stride, LANES):
-                store(values.data, i, splat(0))
-        line = row_of(values, slot // cache.format)
+            for line in range((slot + cache.format - 1) // cache.format, lines_for(slot + 1, cache.format)):
+                for column in range(0, size, LANES):
+                    store(values, word_at(line, column, value_lines), splat(0))
         if cache.format == FLOAT32:
             for i in range(size):
-                keys[i * BLOCK_SIZE + slot], line[i] = key[i], value[i]
+                keys[i * LANES], values[word_at(slot, i, value_lines)] = key[i], value[i]
         else:
             for i in range(size):
-                set_bfloat16(keys, ((i >> 1) * BLOCK_SIZE + slot) * 2 + (i & 1), key[i])
-                set_bfloat16(line, 2 * i + (slot & 1), value[i])
+                set_bfloat16(keys[(i >> 1) * LANES :], i & 1, key[i])
+                set_bfloat16(values[word_at(slot >> 1, i, value_lines) :], slot & 1, value[i])
 
 
 class Attend(NamedTuple):
@@ -142,12 +146,11 @@ def _score(
     lines, fetched = lines_for(cache.head_size, cache.format), begin
     for key in range(begin, end, PANEL):
         while fetched < min(end, key + FETCH_AHEAD):  # the CPU can't guess where the next page is
-            pages, fetched = _keys(cache, table, head, fetched), fetched + BLOCK_SIZE
+            pages, fetched = _pages(cache, table, head, fetched), fetched + BLOCK_SIZE
             for i in range(0, 2 * cache.page_words, CACHE_WORDS):
                 prefetch_to_l2(pages, i)
         second = key + LANES if key + LANES < end else key  # past the end there may be no block
-        left = _keys(cache, table, head, key)[key % BLOCK_SIZE :]
-        panel = one_page(left, _keys(cache, table, head, second)[second % BLOCK_SIZE :], BLOCK_SIZE, lines)
+        panel = one_page(_key_column(cache, table, head, key), _key_column(cache, table, head, second), lines)
         for row in range(0, rows, TILE_ROWS):
             multiply(
                 cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), NO_LOOKAHEAD
@@ -184,7 +187,7 @@ def _mix(cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: 
     lines, page_lines = lines_for(end - begin, cache.format), BLOCK_SIZE // cache.format
     pages = table[begin // BLOCK_SIZE :]
     for column in range(0, cache.padded_size, PANEL):
-        values = cache.blocks.data[(2 * head + 1) * cache.page_words + column :]
-        panel = Panel(values, values[LANES:], cache.padded_size, lines, page_lines, cache.blocks.stride, pages)
+        values = cache.blocks.data[(2 * head + 1) * cache.page_words + column * page_lines :]
+        panel = Panel(values, values[LANES * page_lines :], lines, page_lines, cache.blocks.stride, pages)
         for row in range(0, rows, TILE_ROWS):
             multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), NO_LOOKAHEAD)

@@ -14,7 +14,7 @@ from runners.fused.encoding import Encode
 from runners.fused.families import epsilon_of, joined_bias, weight_of
 from runners.fused.matmul import UNGATED, Embed, Matmul, Matrix
 from runners.fused.mixing import MIX, mix_of, padded
-from runners.fused.packing import Packer, as_floats, discard, interleaved, whole_panels
+from runners.fused.packing import Packer, as_floats, discard, side_by_side, whole_panels
 from runners.fused.quantizing import Quantize
 from runners.fused.rowwise import Normalize, Select
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, STEP_LINES
@@ -76,8 +76,8 @@ class Builder:
         """activation(first layer's outputs) * second's. Neither is stored: in a prefill they would overflow L2."""
         weights = [weight_of(module) for module in modules]
         width, inputs = weights[0].shape
-        bias = as_floats(interleaved(*joined_bias(modules).chunk(2)))
-        matrix, target = self._packer.pack(interleaved(*weights), self.format), self.buffer("gated", width)
+        bias = as_floats(side_by_side(*joined_bias(modules).chunk(2)))
+        matrix, target = self._packer.pack(side_by_side(*weights), self.format), self.buffer("gated", width)
         for weight in weights:
             discard(weight)
         source = self._encoded(source, inputs)

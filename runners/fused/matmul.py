@@ -1,7 +1,8 @@
 """Packed weight matrices, and the two operations that read them.
 
-A matrix is cut into panels (see tile.py) that are stored one after another, [panel][line][PANEL] words,
-so that a thread reads its share of the weights as one stream.
+A matrix is cut into strips (see tile.py) that are stored one after another, [strip][line][LANES] words. The first
+half are the panels' left strips, and the second half their right ones. So a thread reads its share of the weights as
+two streams, which is faster than one.
 """
 
 from typing import NamedTuple
@@ -12,13 +13,24 @@ from runners.batch import Batch
 from runners.fused.activations import activated
 from runners.fused.encoding import put_inputs
 from runners.fused.quantizing import WEIGHT_ZERO
-from runners.fused.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES, STREAMING_ROWS, Lookahead, multiply, one_page
+from runners.fused.tile import (
+    BFLOAT16,
+    FLOAT32,
+    INT8,
+    PANEL,
+    STEP_WORDS,
+    STREAMING_ROWS,
+    Lookahead,
+    multiply,
+    one_page,
+    word_at,
+)
 from runners.native.jit import kernel
-from runners.native.memory import Floats, Rows, corner, row_of
+from runners.native.memory import Floats, Rows, corner, prefetch_to_l2, row_of
 from runners.native.narrow import get_bfloat16, get_uint8, int32_to_float
 from runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_memory
 
-STREAM_AHEAD = 1024  # words; far enough to cover the memory's latency
+STREAM_AHEAD = 512  # words; far enough to cover the memory's latency
 ROWS_PER_SPLIT = 32
 BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
 
@@ -41,7 +53,7 @@ class Matmul(NamedTuple):
     matrix: Matrix
     bias: Floats
     accumulate: bool
-    gate: int  # UNGATED, or an activation: a panel gives activation(left vector) * right vector, as `encode` would
+    gate: int  # UNGATED, or an activation: a panel gives activation(left strip) * right strip, as `encode` would
     parts: int  # tasks, when there are few rows
     threads: int
 
@@ -62,34 +74,38 @@ def count_parts(op: Matmul, rows: int) -> int:
 def matmul(op: Matmul, rows: int, task: int) -> None:
     """A band's tiles are numbered down each panel in turn, and a task is a run of them."""
     words, panels, lines, format, _ = op.matrix
-    size, sums, bands, all_tiles = lines * PANEL, Rows(tile_memory(), PANEL), _bands(op, rows), -(-rows // TILE_ROWS)
+    size, sums, bands, all_tiles = lines * LANES, Rows(tile_memory(), PANEL), _bands(op, rows), -(-rows // TILE_ROWS)
     parts = count_parts(op, rows) // bands
     band, part = divmod(task, parts)
     above = all_tiles * band // bands
     tiles = all_tiles * (band + 1) // bands - above
     for number in range(panels * tiles * part // parts, panels * tiles * (part + 1) // parts):
         index, tile = divmod(number, tiles)
-        panel = one_page(words[index * size :], words[index * size + LANES :], PANEL, lines)
+        panel = one_page(words[index * size :], words[(panels + index) * size :], lines)
         # The tiles pass over a panel that is already cached, and each fetches a share of the next.
-        ahead = Lookahead(size + size * tile // tiles, (STEP_LINES * PANEL + tiles - 1) // tiles)
+        ahead = Lookahead(size + size * tile // tiles, (STEP_WORDS + tiles - 1) // tiles)
         if rows <= STREAMING_ROWS:
-            ahead = Lookahead(STREAM_AHEAD, STEP_LINES * PANEL)
+            ahead = Lookahead(STREAM_AHEAD, STEP_WORDS)
         first = (above + tile) * TILE_ROWS
+        for column in (index * LANES, (panels + index) * LANES):  # what `_finish` would wait for
+            prefetch_to_l2(op.bias, column)
+            prefetch_to_l2(op.matrix.scales, column)
         multiply(format, rows - first, corner(op.source, first, 0), panel, sums, ahead)
-        _finish(op, sums, first, min(TILE_ROWS, rows - first), index * PANEL)
+        _finish(op, sums, first, min(TILE_ROWS, rows - first), index * LANES)
 
 
 @kernel
 def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
+    opposite = column + op.matrix.panels * LANES
     for row in range(height):
         left = _output(op, load(row_of(sums, row), 0), first + row, column)
-        right = _output(op, load(row_of(sums, row), LANES), first + row, column + LANES)
+        right = _output(op, load(row_of(sums, row), LANES), first + row, opposite)
         target = row_of(op.target, first + row)
         if op.gate != UNGATED:
-            put_inputs(target, column // 2, activated(left, op.gate, 0.0) * right, op.matrix.format)
+            put_inputs(target, column, activated(left, op.gate, 0.0) * right, op.matrix.format)
         else:
             store(target, column, load(target, column) + left if op.accumulate else left)
-            store(target, column + LANES, load(target, column + LANES) + right if op.accumulate else right)
+            store(target, opposite, load(target, opposite) + right if op.accumulate else right)
 
 
 @kernel
@@ -112,9 +128,9 @@ class Embed(NamedTuple):
 def embed(op: Embed, batch: Batch, row: int) -> None:
     words, _, lines, format, scales = op.table
     entry = batch.positions[row] if op.by_position else batch.tokens[row]
-    column, target = words[entry // PANEL * lines * PANEL + entry % PANEL :], row_of(op.target, row)
+    column, target = words[word_at(0, entry, lines) :], row_of(op.target, row)
     for line in range(lines):
-        word = column[line * PANEL :]
+        word = column[line * LANES :]
         for i in range(format):
             if format == FLOAT32:
                 value = word[0]

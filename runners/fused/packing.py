@@ -1,4 +1,4 @@
-"""torch weights to the panels that matmul.py describes."""
+"""torch weights to the strips that matmul.py describes."""
 
 import ctypes
 import mmap
@@ -28,11 +28,10 @@ def as_floats(values: torch.Tensor, length: int = 0) -> Floats:
     return np.pad(values.detach().float().numpy(), (0, max(0, length - len(values))))
 
 
-def interleaved(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Their outputs, LANES at a time in turn, so that each fills one vector of every panel."""
-    if len(left) % LANES:
-        left, right = (torch.cat([side, side.new_zeros(-len(side) % LANES, *side.shape[1:])]) for side in (left, right))
-    return torch.stack([left.unflatten(0, (-1, LANES)), right.unflatten(0, (-1, LANES))], dim=1).flatten(0, 2)
+def side_by_side(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Their outputs, padded so that each has one strip of every panel."""
+    padding = left.new_zeros(-len(left) % LANES, *left.shape[1:])
+    return torch.cat([left, padding, right, padding])
 
 
 class Packer:
@@ -45,7 +44,7 @@ class Packer:
         panels, padding = whole_panels(outputs) // PANEL, -inputs % (MIX if format == INT8 else STEP_LINES * format)
         lines, scales = (inputs + padding) // format, np.zeros(panels * PANEL if format == INT8 else 0, np.float32)
         words = self._allocate(panels * lines * PANEL)
-        packed = torch.from_numpy(words).view(torch.int32).view(panels, lines, PANEL)
+        strips = torch.from_numpy(words).view(torch.int32).view(-1, lines, LANES)
         step = whole_panels(SLAB_VALUES // inputs + 1)
         for start in range(0, outputs, step):
             slab = weight[start : start + step]
@@ -53,7 +52,7 @@ class Packer:
             values = (torch.nn.functional.pad(slab, margins) if any(margins) else slab).contiguous()
             if format == INT8:
                 values, scales[start : start + step] = quantized_weights(mixed_weights(values))
-            packed[start // PANEL :][: step // PANEL] = values.view(torch.int32).view(-1, PANEL, lines).transpose(1, 2)
+            strips[start // LANES :][: step // LANES] = values.view(torch.int32).view(-1, LANES, lines).transpose(1, 2)
             discard(slab)
         discard(weight.T)
         return Matrix(words, panels, lines, format, scales)

@@ -53,7 +53,9 @@ def _open(board: Board, program: Program, start: int, thread: int) -> None:
     """An empty share is never written: the instruction could be over by then, and the share another's."""
     for index in range(start, program.length):
         tasks = count_tasks(program, index)
-        if tasks:
+        if tasks == 1:  # quicker done than handed over
+            run_task(program, index, 0, thread)
+        elif tasks:
             atomic_store(board.unfinished, tasks)
             for other in range(thread + 1, thread + 1 + board.threads):
                 owner = other % board.threads

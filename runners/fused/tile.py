@@ -1,7 +1,8 @@
 """The one inner loop: a few rows times a panel of PANEL columns, with the sums in registers.
 
-A panel is a run of lines. A line has one 32-bit word for each column, and a word holds that column's next
-1, 2 or 4 values, by the format. Lines are taken STEP_LINES at a time, so panels and pages are padded to that.
+A panel is two strips of LANES columns, a left and a right one, and a strip is a run of lines. A line is a vector:
+it has one 32-bit word for each column, and a word holds that column's next 1, 2 or 4 values, by the format.
+Lines are taken STEP_LINES at a time, so strips and pages are padded to that.
 Each output is a single chain of multiply-adds down the lines, whatever the tile's height.
 """
 
@@ -9,25 +10,25 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runners.native import narrow
-from runners.native.jit import kernel, macro
+from runners.native.jit import CPU_NAME, kernel, macro
 from runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
 from runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
-from runners.native.simd import LANES, TILE_ROWS, Vector, load, multiply_add, splat, store, tile_registers
+from runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_registers
 
 PANEL = 2 * LANES
 STREAMING_ROWS = 2  # up to here, a tile only waits for memory
 STEP_LINES = 4
-_STEP_CACHE_LINES = STEP_LINES * PANEL // CACHE_WORDS
+STEP_WORDS = STEP_LINES * LANES  # of each strip
+_STEP_CACHE_LINES = STEP_WORDS // CACHE_WORDS
 
 FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # a format is the number of values in a word
 
 
 class Panel(NamedTuple):
-    """A line's left and right vectors need not be neighbours, and the lines may be spread over pages."""
+    """The two strips need not be neighbours, and their lines may be spread over pages."""
 
     left: Floats
     right: Floats
-    stride: int  # words from a line to the next
     lines: int
     page_lines: int
     page_stride: int  # page p starts `pages[p] * page_stride` words after `left` and `right`
@@ -40,18 +41,42 @@ def lines_for(values: int, format: int) -> int:
 
 
 @kernel
-def one_page(left: Floats, right: Floats, stride: int, lines: int) -> Panel:
-    return Panel(left, right, stride, lines, lines, 0, ints_at(0))
+def word_at(line: int, column: int, lines: int) -> int:
+    """Among strips of `lines` lines that are stored one after another."""
+    return (column // LANES * lines + line) * LANES + column % LANES
+
+
+@kernel
+def one_page(left: Floats, right: Floats, lines: int) -> Panel:
+    return Panel(left, right, lines, lines, 0, ints_at(0))
 
 
 class Lookahead(NamedTuple):
-    """Each step fetches the next `words` of the memory from `offset` words after the panel's start."""
+    """Each step fetches the next `words` of the memory from `offset` words after each strip's start."""
 
     offset: int
     words: int
 
 
 NO_LOOKAHEAD = Lookahead(0, 0)
+
+
+def _fetcher(prefetch: Any) -> Any:
+    @kernel
+    def fetch(left: Floats, right: Floats, words: int) -> None:
+        prefetch(left, 0)
+        prefetch(right, 0)
+        if words > CACHE_WORDS:  # a loop of constant length is far cheaper
+            for i in range(1, _STEP_CACHE_LINES):
+                prefetch(left, i * words // _STEP_CACHE_LINES)
+                prefetch(right, i * words // _STEP_CACHE_LINES)
+
+    return fetch
+
+
+# A tall tile needs L1 for its inputs. A stream is about a tenth faster through L1 on Ice Lake, and through L2 on Zen 4.
+_fetch_panel = _fetcher(prefetch_to_l2)
+_fetch_stream = _fetch_panel if CPU_NAME.startswith("znver") else _fetcher(prefetch_to_l1)
 
 
 class Arithmetic(NamedTuple):
@@ -66,7 +91,7 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
     @macro
     def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
         for index in range(STEP_LINES * passes):
-            at, half = index // passes * panel.stride, index % passes
+            at, half = index // passes * LANES, index % passes
             left, right = load_weights(lefts, at, half), load_weights(rights, at, half)
             for row in range(height):
                 value = splat(inputs.data[row * inputs.stride + index])
@@ -85,8 +110,8 @@ def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights:
         left = right = splat(words[panel.lines])
         for line in range(STEP_LINES):
             value = splat(words[line])
-            left = add_shorts(left, byte_pair_products(load(lefts, line * PANEL), value))
-            right = add_shorts(right, byte_pair_products(load(rights, line * PANEL), value))
+            left = add_shorts(left, byte_pair_products(load(lefts, line * LANES), value))
+            right = add_shorts(right, byte_pair_products(load(rights, line * LANES), value))
         sums[2 * row] = add_words(sums[2 * row], short_pair_products(left, ones))
         sums[2 * row + 1] = add_words(sums[2 * row + 1], short_pair_products(right, ones))
 
@@ -96,8 +121,8 @@ def _load_whole(words: Floats, index: int, _: int) -> Vector:
     return load(words, index)
 
 
-_FLOAT32 = _word_by_word("float32", 1, _load_whole, multiply_add)
-_BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, multiply_add)
+_FLOAT32 = _word_by_word("float32", 1, _load_whole, narrow.float32_dot)
+_BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, narrow.float32_dot)
 _INT8 = Arithmetic("int8_in_shorts", 1, _step_in_shorts)
 if narrow.HAS_BFLOAT16_DOT:
     _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
@@ -108,22 +133,21 @@ if narrow.HAS_INT8_DOT:
 def _tile(height: int, arithmetic: Arithmetic) -> Any:
     """The height must be a constant for the sums to stay in registers, so each height is a function of its own."""
     name, input_words, step = arithmetic
-    prefetch = prefetch_to_l1 if height <= STREAMING_ROWS else prefetch_to_l2  # a tall tile needs L1 for its inputs
+    fetch = _fetch_stream if height <= STREAMING_ROWS else _fetch_panel
 
     def tile(source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-        sums, page, done, upcoming = tile_registers(), 0, 0, panel.left[ahead.offset :]
+        sums, inputs, upcoming = tile_registers(), source.data, ahead.offset
+        page, done = 0, 0
         for index in range(2 * height):
             sums[index] = splat(0)
         while done < panel.lines:
             start = panel.pages[page] * panel.page_stride if panel.page_stride else 0
             lefts, rights = panel.left[start:], panel.right[start:]
-            for k in range(0, min(panel.page_lines, panel.lines - done), STEP_LINES):
-                prefetch(upcoming, 0)
-                if ahead.words > CACHE_WORDS:  # a loop of constant length is far cheaper
-                    for i in range(1, _STEP_CACHE_LINES):
-                        prefetch(upcoming, i * ahead.words // _STEP_CACHE_LINES)
-                inputs, upcoming = Rows(source.data[(done + k) * input_words :], source.stride), upcoming[ahead.words :]
-                step(height, sums, inputs, lefts[k * panel.stride :], rights[k * panel.stride :], panel)
+            for _ in range(min(panel.page_lines, panel.lines - done) // STEP_LINES):
+                fetch(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
+                step(height, sums, Rows(inputs, source.stride), lefts, rights, panel)
+                lefts, rights = lefts[STEP_WORDS:], rights[STEP_WORDS:]
+                inputs, upcoming = inputs[STEP_LINES * input_words :], upcoming + ahead.words
             page, done = page + 1, done + panel.page_lines
         for index in range(2 * height):
             store(target.data, index // 2 * target.stride + index % 2 * LANES, sums[index])

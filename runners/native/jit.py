@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, InTreeCacheLocator
 from numba.core.registry import cpu_target
@@ -25,6 +25,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # This machine's CPU, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe.
 TRIPLE, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 CPU_FEATURES = frozenset(_features.split(","))
+
+# A tile's step is a loop of constant length. By default LLVM leaves the longest rolled up, and a third slower.
+binding.set_option("", "-unroll-threshold=2000")
 
 
 def _fingerprint() -> str:

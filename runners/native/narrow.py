@@ -8,7 +8,7 @@ from numba import types
 
 from runners.native.jit import CPU_FEATURES, call, primitive
 from runners.native.memory import FLOAT_POINTER, I32
-from runners.native.simd import FLOATS, LANES, VECTOR, WORDS, broadcast
+from runners.native.simd import FLOATS, LANES, VECTOR, WORDS, broadcast, multiply_add
 
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
 HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES
@@ -20,9 +20,9 @@ binding.initialize_native_asmparser()
 
 
 def _dot_instruction(name: str) -> Callable[..., ir.Value]:
-    """As assembly, because LLVM's intrinsics for these change their types from release to release.
+    """As assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its start.
 
-    The "side effect" keeps LLVM from moving a whole step's loads to its start, where they don't fit in the registers.
+    They would not fit in the registers. Also, LLVM's intrinsics for these change their types from release to release.
     """
 
     def dot(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
@@ -32,7 +32,8 @@ def _dot_instruction(name: str) -> Callable[..., ir.Value]:
     return primitive(VECTOR, VECTOR, VECTOR, VECTOR)(dot)
 
 
-# Each adds a lane's products to its total: two of bfloat16, or four of signed inputs and unsigned weights.
+# Each adds a lane's products to its total: one float32, two bfloat16, or four of signed inputs and unsigned weights.
+float32_dot = _dot_instruction("vfmadd231ps") if "+fma" in CPU_FEATURES else multiply_add
 bfloat16_dot, int8_dot = _dot_instruction("vdpbf16ps"), _dot_instruction("vpdpbusd")
 
 
@@ -79,17 +80,10 @@ def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
     return broadcast(builder, builder.bitcast(word, ir.FloatType()))
 
 
-def _reload(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.VectorType) -> ir.Value:
-    """A load that LLVM can't merge with an earlier one: keeping that one's value would cost AVX2 a register."""
-    barrier = ir.FunctionType(pointer.type, [pointer.type])
-    opaque = builder.asm(barrier, "", "=r,0", [pointer], side_effect=True)
-    return builder.load(builder.bitcast(builder.gep(opaque, [index]), kind.as_pointer()), align=4)
-
-
 @primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
 def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
     """The first or second bfloat16 of each word, as float32."""
-    words = _reload(builder, pointer, index, WORDS)
+    words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
     first, second = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-1 << 16] * LANES))
     return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), second, first), FLOATS)
 

@@ -52,7 +52,7 @@ def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     product = build.operations[-1][0]
     encoded, (words, panels, lines, _, scales) = taken(product.source), product.matrix
     inputs = encoded.view(np.int8)[:, :count].astype(np.int64)
-    weights = words.reshape(panels, lines, -1).transpose(0, 2, 1).copy().view(np.uint8).reshape(-1, count)
+    weights = words.reshape(2 * panels, lines, -1).transpose(0, 2, 1).copy().view(np.uint8).reshape(-1, count)
     exact = inputs @ (weights.astype(np.int64) - WEIGHT_ZERO).T * encoded[:, count, None] * scales
     got, lengths = taken(target)[:, : len(rows)], rows.norm(dim=1).numpy()
     assert (np.abs(got - exact[:, : len(rows)]) <= 1e-5 * np.outer(lengths, lengths)).all()
