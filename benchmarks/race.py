@@ -1,5 +1,8 @@
 """Kobento against llama-server, over HTTP."""
 
+import os
+import subprocess
+import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -42,6 +45,7 @@ def avx2(peers: Path) -> None:
     ours = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     theirs = {"LD_LIBRARY_PATH": str(peers / "build-avx2/bin")}
     race(peers, "SmolLM2-135M-Instruct, both with AVX2 alone", SMOLLM2, "", 3, **ours, **theirs)
+    subprocess.run([sys.executable, "-m", "benchmarks", peers, "steps"], cwd=ROOT, env=os.environ | ours, check=True)
 
 
 def larger(peers: Path) -> None:

@@ -44,6 +44,7 @@ class _Profile:
         decoder = Decoder(stock, precision, CONTEXT, RunnerOptions(threads=THREADS))
         self._buffer = BatchBuffer(stock.config.vocab_size, CONTEXT, decoder.kv_pool.block_count)
         self._products = [(op.matrix, over) for op, over in decoder.operations if isinstance(op, Matmul)]
+        self._attentions = [op for op, _ in decoder.operations if isinstance(op, Attend)]
         self._programs = {
             name: AssembledProgram([entry for entry in decoder.operations if wanted(entry[0])], self._buffer.batch)
             for name, wanted in PARTS.items()
@@ -58,9 +59,12 @@ class _Profile:
         weights, products = sum(matrix.words.nbytes for matrix, _ in self._products), 0
         for matrix, over in self._products:
             products += len(matrix.words) * matrix.format * int(self._buffer.batch.counts[over])
+        seen = sum(chunk.start + index + 1 for chunk in chunks for index in range(len(chunk.tokens)))
+        attended = sum(2 * seen * op.sharing * op.cache.heads * op.cache.head_size for op in self._attentions)
         return parts | {
             "least to read the weights": 1e3 * weights / bytes_per_second(),
             "least to multiply them": 1e3 * products / products_per_second(self._products[0][0].format),
+            "least to attend": 1e3 * attended / products_per_second(self._attentions[0].cache.format),
         }
 
     @staticmethod
