@@ -8,7 +8,7 @@ import torch
 from engine import speculation
 from engine.blocks import BlockPool
 from engine.device_picking import DevicePicker
-from engine.errors import GenerationFailed, RequestError
+from engine.errors import GenerationFailed, NotFinite, RequestError
 from engine.jobs import Choice, Ended, Event, Job
 from engine.picking import HostPicker, Picker
 from engine.scheduler import Scheduler, Sequence, StepLimits
@@ -93,7 +93,10 @@ class Batcher:
                 try:
                     self._absorb(choice, chunk, row)
                 except Exception as error:
-                    self._fail(choice.job, error)
+                    if isinstance(error, NotFinite) and choice.sequence.reused:  # the NaN may be another prompt's
+                        self.scheduler.restart_cold(choice.sequence)
+                    else:
+                        self._fail(choice.job, error)
 
     def _absorb(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
         """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""

@@ -79,10 +79,13 @@ class BlockPool:
             bisect.insort(self._sorted, content)
 
     def withdraw(self, blocks: Iterable[int]) -> None:
-        """Undoes `publish` for blocks that aren't idle."""
+        """Undoes `publish`."""
         for block in blocks:
             if content := self._contents.pop(block, None):
                 del self._by_content[content], self._sorted[bisect.bisect_left(self._sorted, content)]
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -97,6 +100,4 @@ class BlockPool:
             self._evict()
 
     def _evict(self) -> None:
-        block, _ = self._idle.popitem(last=False)
-        self.withdraw([block])
-        self._free.append(block)
+        self.withdraw([next(iter(self._idle))])

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from engine.errors import NotFinite
 from engine.jobs import Choice
 from engine.picking import Ranked, Work, barred_ids, chance_of
-from engine.sampler import LOWEST_LOGPROB, not_finite
+from engine.sampler import LOWEST_LOGPROB
 from runners.native.draw import COLDEST
 
 
@@ -81,7 +82,7 @@ class DevicePicker:
         if row in self._failures:
             raise self._failures[row]
         if not self._results[row][1]:
-            raise not_finite()
+            raise NotFinite
         return self._results[row]
 
     def ranking(self, row: int, choice: Choice) -> Ranked:

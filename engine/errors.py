@@ -29,6 +29,11 @@ class GenerationFailed(RequestError):
     code = "generation_failed"
 
 
+class NotFinite(GenerationFailed):
+    def __init__(self) -> None:
+        super().__init__("The model's logits are not finite numbers.")
+
+
 class Overloaded(RequestError):
     code = "queue_full"
 

@@ -8,6 +8,7 @@ from engine.requests import Delta, Logprob, Sampling, Usage
 from engine.scheduler import Sequence
 from engine.speculation import PromptLookup
 from engine.text import StopFilter
+from runners.base import BLOCK_SIZE
 
 if TYPE_CHECKING:
     from engine.guides import Guide, Spelling
@@ -63,7 +64,8 @@ class Choice:
         """None ends an answer that may have no tokens."""
         job, delta = self.job, Delta(self.index)
         if not self.generated and self.index % job.sampling.n == 0:
-            job.usage.cached_tokens += self.sequence.reused
+            # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
+            job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
         if token is not None:
             self._take(token, ranking, delta)
         if not delta.finish_reason and len(self.generated) == self.max_tokens:

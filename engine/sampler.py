@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from engine.errors import GenerationFailed
+from engine.errors import NotFinite
 from engine.requests import Sampling
 from runners.base import Logits
 from runners.native.draw import NOT_FINITE, PADDING, draw
@@ -41,7 +41,7 @@ class Ranking:
         best = np.zeros(max(1, min(count, len(logits))), np.int64)
         self._logits, self._total = logits, rank(logits, best)
         if not math.isfinite(self._total):
-            raise not_finite()
+            raise NotFinite
         self.top = [(token, self.logprob(token)) for token in best[:count].tolist()]
 
     def logprob(self, token: int) -> float:
@@ -63,9 +63,5 @@ class Sampler:
         filters = float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p)
         token = draw(logits, self._weights, self._ids, *filters, chance)
         if token == NOT_FINITE:
-            raise not_finite()
+            raise NotFinite
         return token
-
-
-def not_finite() -> GenerationFailed:
-    return GenerationFailed("The model's logits are not finite numbers.")

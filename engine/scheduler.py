@@ -19,6 +19,7 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
     shareable: bool = True
     reused: int = 0  # tokens that it found in the cache when it last started
+    copied_from: int | None = None  # the block that the last of those came from, which it does not hold
     wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
     draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
 
@@ -88,6 +89,15 @@ class Scheduler:
         """Keep its blocks from later prompts: one NaN spoils the keys and values of the tokens before it too."""
         sequence.shareable = False
         self.pool.withdraw(sequence.blocks)
+        if sequence.copied_from is not None:
+            self.pool.withdraw([sequence.copied_from])
+
+    def restart_cold(self, sequence: Sequence) -> None:
+        """Compute its latest logits again, with nothing from the cache."""
+        sequence.wanted = sequence.computed - 1
+        self.distrust(sequence)
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
 
     def slide(self, sequence: Sequence) -> None:
         """Drop the first token. That renumbers every position, so the sequence queues up to be computed anew."""
@@ -123,6 +133,7 @@ class Scheduler:
         sequence.blocks = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
         if copied:  # the source may have just been evicted, but nothing has been written to it since
             self._runner.copy_block(source, sequence.blocks[len(cached)])
+        sequence.copied_from = source if copied else None
         sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE + copied
         self.running.append(self.waiting.popleft())
         return True

@@ -9,7 +9,7 @@ class TokenCounts(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    cached_tokens: int = Field(description="Of the prompt's tokens, those that were not computed again.")
+    cached_tokens: int = Field(description="Of the prompt's tokens, those not computed again, in blocks of 16.")
 
 
 class Completion(BaseModel):

@@ -68,8 +68,9 @@ def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path
     for prompt, cached in ((long, 0), (long, 39), (long[:20] + [9] * 20, 20), (long[:7], 6), (long[:9], 8)):
         job = model.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
         model.batcher.add(job)
+        sequence = job.unfinished[0].sequence
         top = [logprob for _, logprob in drain(model)[job][0].logprobs[0].top]
-        assert job.usage.cached_tokens == cached
+        assert sequence.reused == cached
         assert top == pytest.approx(
             stock(torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(5)[0].tolist(), abs=1e-4
         )

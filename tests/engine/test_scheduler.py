@@ -122,10 +122,9 @@ def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, s
 
 def test_a_shared_prefix_is_computed_once():
     batcher, prompt = batcher_with(20), [1, 2, 3, 4] * 12 + [0]
-    for job in (job_for(prompt, 1), second := job_for([*prompt, 1], 1)):
+    for job in (job_for(prompt, 1), job_for([*prompt, 1], 1)):
         batcher.add(job)
         finish(batcher)
-    assert second.usage.cached_tokens == 49
     assert batcher.runner.steps == [[24], [24], [1], [1]]
 
 
@@ -135,8 +134,11 @@ def test_a_prompt_reuses_the_longest_start_that_it_shares_with_any_earlier_one(s
     for _ in range(8):
         prompt = rng.choice(earlier)[: rng.randint(0, 60)] + rng.choices(range(3), k=rng.randint(1, 20))
         batcher.add(job := job_for(prompt, 1))
+        batcher.runner.steps.clear()
         assert finish(batcher)[0][1].text == str(next_token(prompt))
-        assert job.usage.cached_tokens == max(n for n in range(len(prompt)) for p in earlier if p[:n] == prompt[:n])
+        shared = max(n for n in range(len(prompt)) for p in earlier if p[:n] == prompt[:n])
+        assert sum(map(sum, batcher.runner.steps)) == len(prompt) - shared
+        assert job.usage.cached_tokens == shared - shared % BLOCK_SIZE
         earlier.append(prompt)
 
 
@@ -147,8 +149,8 @@ def test_part_of_a_running_sequences_block_is_reused_without_disturbing_it():
     for job in jobs:
         batcher.add(job)
         batcher.step()
+    assert [job.unfinished[0].sequence.reused for job in jobs] == [0, 9, 9]
     events = finish(batcher)
-    assert [job.usage.cached_tokens for job in jobs] == [0, 9, 9]
     for job, prompt in zip(jobs, prompts, strict=True):
         text = "".join(event.text for owner, event in events if owner is job and isinstance(event, Delta))
         assert text == "".join(map(str, expected(prompt, 10, CONTEXT)))
@@ -159,6 +161,8 @@ class SpoilingRunner(FakeRunner):
 
     def forward(self, chunks):
         (chunk,) = chunks
+        for block in chunk.blocks[blocks_for(chunk.start) :]:  # whatever was there is about to be overwritten
+            self.slots.pop((block, 0), None)
         tokens = [POISON + 1] * len(chunk.tokens) if POISON in chunk.tokens else chunk.tokens
         logits = super().forward([replace(chunk, tokens=tokens)])
         spoiled = {block for (block, slot), token in self.slots.items() if slot == 0 and token > POISON}
@@ -173,6 +177,22 @@ def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
         batcher.add(job_for([2] * shared + [last], count))
         ends.append(finish(batcher)[-1][1])
     assert [bool(end.error) for end in ends] == [True, False]
+
+
+@pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
+def test_a_prefix_that_a_cancelled_request_spoiled_fails_nobody_and_is_replaced(shared):
+    batcher = Batcher(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS)
+    batcher.add(bad := job_for([2] * shared + [POISON] + [0] * 40, 1))
+    batcher.step()
+    batcher.end(bad, Ended(cancelled=True))
+    batcher.take_events()
+    for _ in range(3):
+        batcher.runner.steps.clear()
+        batcher.add(job := job_for(prompt := [2] * shared + [1], 1))
+        (_, delta), end = finish(batcher)
+        assert (delta.text, end) == (str(next_token(prompt)), (job, Ended()))
+    assert batcher.runner.steps == [[1]]
+    assert batcher.scheduler.pool.available == batcher.scheduler.pool.count
 
 
 def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():

@@ -56,7 +56,7 @@ def test_an_answer_with_its_reason_and_usage(chat, smollm2):
     assert reply.usage.prompt_tokens == len(prompt)
     assert reply.usage.completion_tokens == len(smollm2.tokenizer.encode(text(reply))) + 1
     assert reply.usage.total_tokens == reply.usage.prompt_tokens + reply.usage.completion_tokens
-    assert chat(question).usage.prompt_tokens_details.cached_tokens == len(prompt) - 1
+    assert chat(question).usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16 > 0
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])

@@ -87,7 +87,7 @@ def test_two_replicas_behind_nginx(tmp_path):
         # An answer of one token is never cached, so it can't happen to match the next prompt.
         turns = [ask("one long conversation " * turn, 1, **{"x-conversation-id": "42"}).json() for turn in range(1, 6)]
         assert sorted(b - a for a, b in zip(before, served(), strict=True)) == [0, 5]
-        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 21, 43, 65, 87]
+        assert [turn["usage"]["prompt_tokens_details"]["cached_tokens"] for turn in turns] == [0, 16, 32, 64, 80]
 
         done = threading.Event()
 
