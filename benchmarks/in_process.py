@@ -115,4 +115,9 @@ def juliagpt(_: Path) -> None:
                 ("1 at once, characters/s", "16 at once, characters/s"), 200 / (time.perf_counter() - began)
             )
 
-        print_figures("The full-size JuliaGPT", in_turns({"Kobento": ours, "recomputing in torch": theirs}, rounds=3))
+        def only_reading(_: int) -> Figures:
+            steps = bytes_per_second(passes=10) / (model.chosen.parameters * model.chosen.dtype.itemsize)
+            return {f"{n} at once, characters/s": n * steps for n in (1, 16)}
+
+        contenders = {"Kobento": ours, "recomputing in torch": theirs, "only reading the weights": only_reading}
+        print_figures("The full-size JuliaGPT", in_turns(contenders, rounds=7))

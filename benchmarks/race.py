@@ -45,7 +45,8 @@ def avx2(peers: Path) -> None:
     ours = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     theirs = {"LD_LIBRARY_PATH": str(peers / "build-avx2/bin")}
     race(peers, "SmolLM2-135M-Instruct, both with AVX2 alone", SMOLLM2, "", 3, **ours, **theirs)
-    subprocess.run([sys.executable, "-m", "benchmarks", peers, "steps"], cwd=ROOT, env=os.environ | ours, check=True)
+    in_process = [sys.executable, "-m", "benchmarks", str(peers), "steps", "accuracy"]
+    subprocess.run(in_process, cwd=ROOT, env=os.environ | ours, check=True)
 
 
 def larger(peers: Path) -> None:
