@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.ceilings import bytes_per_second
 from benchmarks.loads import long_prompt, story_prompts
-from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
+from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, in_turns, print_figures
 from runners.stock import load_stock
 
@@ -62,8 +62,7 @@ def bandwidth(_: Path) -> None:
         return {"GB/s": bytes_per_second(passes=20) / 1e9}
 
     def decode(model: Any, number: int) -> Figures:
-        weight_bytes = model.chosen.parameters * model.chosen.dtype.itemsize
-        return {"GB/s": 64 * weight_bytes / seconds_for(model, [[number + 5]], 64) / 1e9}
+        return {"GB/s": 64 * weight_bytes(model) / seconds_for(model, [[number + 5]], 64) / 1e9}
 
     decoders = {
         f"{weights} decoding": partial(decode, load(hub_folder(SMOLLM2), weights)) for weights in ("bfloat16", "int8")
@@ -116,7 +115,7 @@ def juliagpt(_: Path) -> None:
             )
 
         def only_reading(_: int) -> Figures:
-            steps = bytes_per_second(passes=10) / (model.chosen.parameters * model.chosen.dtype.itemsize)
+            steps = bytes_per_second(passes=10) / weight_bytes(model)
             return {f"{n} at once, characters/s": n * steps for n in (1, 16)}
 
         contenders = {"Kobento": ours, "recomputing in torch": theirs, "only reading the weights": only_reading}

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
+from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, print_figures
 from engine.guides import Spelling
 from engine.model_files import listed_end_ids
@@ -34,7 +34,7 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     runtime, model, rng = _megabytes("VmRSS"), load(folder, weights), random.Random(0)
     assert model.chosen.runner.name == "fused", model.chosen.reason
     memory = {
-        "weights, MB": model.chosen.parameters * model.chosen.dtype.itemsize / 2**20,
+        "weights, MB": weight_bytes(model) / 2**20,
         "runtime, MB": runtime,
         "peak above it, MB": _megabytes("VmHWM") - runtime,
         "resident above it, MB": _megabytes("VmRSS") - runtime,

@@ -89,6 +89,10 @@ def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
     return Model(folder, ModelSpec(folder.name, str(folder)), options)
 
 
+def weight_bytes(model: Model) -> int:
+    return model.chosen.parameters * model.chosen.dtype.itemsize
+
+
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:
     """All the prompts at once, each continued by exactly `tokens`, greedily unless `options` say otherwise."""
     start, options = time.perf_counter(), {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options

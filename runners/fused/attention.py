@@ -187,7 +187,7 @@ def _mix(cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: 
     lines, page_lines = lines_for(end - begin, cache.format), BLOCK_SIZE // cache.format
     pages = table[begin // BLOCK_SIZE :]
     for column in range(0, cache.padded_size, PANEL):
-        values = cache.blocks.data[(2 * head + 1) * cache.page_words + column * page_lines :]
-        panel = Panel(values, values[LANES * page_lines :], lines, page_lines, cache.blocks.stride, pages)
+        values = cache.blocks.data[(2 * head + 1) * cache.page_words + word_at(0, column, page_lines) :]
+        panel = Panel(values, values[word_at(0, LANES, page_lines) :], lines, page_lines, cache.blocks.stride, pages)
         for row in range(0, rows, TILE_ROWS):
             multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), NO_LOOKAHEAD)

@@ -18,7 +18,7 @@ from runners.fused.packing import Packer, as_floats, discard, side_by_side, whol
 from runners.fused.quantizing import Quantize
 from runners.fused.rowwise import Normalize, Select
 from runners.fused.tile import BFLOAT16, FLOAT32, INT8, STEP_LINES
-from runners.native.memory import Rows, aligned_floats
+from runners.native.memory import Floats, Rows, aligned_floats
 from runners.native.narrow import HAS_BFLOAT16_DOT
 
 TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
@@ -65,27 +65,35 @@ class Builder:
         width = sum(len(weight) for weight in weights)
         bias = as_floats(joined_bias(modules), whole_panels(width))
         matrix = self.matrix(weights[0]) if len(weights) == 1 else self._packer.pack(torch.cat(weights), self.format)
-        for weight in weights:
-            discard(weight)
         target = self.buffer(target, width) if isinstance(target, str) else target
-        source = self._encoded(source, weights[0].shape[1])
-        self.emit(Matmul(source, target, matrix, bias, accumulate, UNGATED, self._parts(matrix), self.threads))
+        self._multiply(source, weights, matrix, bias, target, accumulate=accumulate)
         return target
 
     def gate(self, source: Rows, modules: Sequence[Any], activation: int) -> Rows:
         """activation(first layer's outputs) * second's. Neither is stored: in a prefill they would overflow L2."""
         weights = [weight_of(module) for module in modules]
-        width, inputs = weights[0].shape
         bias = as_floats(side_by_side(*joined_bias(modules).chunk(2)))
-        matrix, target = self._packer.pack(side_by_side(*weights), self.format), self.buffer("gated", width)
-        for weight in weights:
-            discard(weight)
-        source = self._encoded(source, inputs)
-        self.emit(Matmul(source, target, matrix, bias, False, activation, self._parts(matrix), self.threads))
+        matrix, target = self._packer.pack(side_by_side(*weights), self.format), self.buffer("gated", len(weights[0]))
+        self._multiply(source, weights, matrix, bias, target, gate=activation)
         return target if self.format == INT8 else _Encoded(*target)
 
-    def _parts(self, matrix: Matrix) -> int:
-        return min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
+    def _multiply(
+        self,
+        source: Rows,
+        weights: list[torch.Tensor],
+        matrix: Matrix,
+        bias: Floats,
+        target: Rows,
+        *,
+        accumulate: bool = False,
+        gate: int = UNGATED,
+    ) -> None:
+        """Uses up the `weights` that `matrix` was packed from."""
+        for weight in weights:
+            discard(weight)
+        source = self._encoded(source, weights[0].shape[1])
+        parts = min(matrix.panels, self.threads * -(-len(matrix.words) // (TASK_WORDS * self.threads)))
+        self.emit(Matmul(source, target, matrix, bias, accumulate, gate, parts, self.threads))
 
     def _encoded(self, rows: Rows, width: int) -> Rows:
         """As the format's tile takes them."""
