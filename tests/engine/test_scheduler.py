@@ -122,9 +122,10 @@ def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, s
 
 def test_a_shared_prefix_is_computed_once():
     batcher, prompt = batcher_with(20), [1, 2, 3, 4] * 12 + [0]
-    for job in (job_for(prompt, 1), job_for([*prompt, 1], 1)):
+    for job in (job_for(prompt, 1), second := job_for([*prompt, 1], 1)):
         batcher.add(job)
         finish(batcher)
+    assert second.usage.cached_tokens == 48  # the 49 that were reused, in whole blocks
     assert batcher.runner.steps == [[24], [24], [1], [1]]
 
 
@@ -202,6 +203,15 @@ def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
     batcher.add(job_for([2] * 60, 1))
     finish(batcher)
     assert batcher.runner.steps[1:6] == [[1, 23], [1, 23], [1, 12], [1, 2], [1]]
+
+
+@pytest.mark.parametrize(("streams", "guesses"), [(1, True), (LIMITS.sequences, False)])
+def test_speculation_steps_aside_in_a_full_batch(streams, guesses):
+    batcher = batcher_with(40)
+    for _ in range(streams):
+        batcher.add(job_for([1, 2, 3], 60))
+    finish(batcher)
+    assert any(tokens > 1 for step in batcher.runner.steps[1:] for tokens in step) == guesses
 
 
 def test_a_long_prompt_that_is_alone_gets_whole_steps():
