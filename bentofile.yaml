@@ -1,20 +1,16 @@
-service: service:Kobento
+service: kobento.service:Kobento
 name: kobento
 include:
   - /service.py
-  - /settings.py
-  - /models_file.py
-  - /image.py
   - /models.yaml
-  - /api/
   - /converters/
   - /demo/
-  - /engine/
   - /kobento/
   - /runners/
   - /wheels/
 exclude:
   - __pycache__/
+  - /kobento/service.py # a link
 envs:
   - { name: BENTOML_DO_NOT_TRACK, value: "true" }
   - { name: GRADIO_ANALYTICS_ENABLED, value: "False" }

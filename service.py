@@ -1,4 +1,4 @@
-"""The BentoML service. Wiring only: api/ translates, and engine/ generates."""
+"""The BentoML service. Wiring only: kobento.server translates, and kobento.engine generates."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -6,18 +6,19 @@ from typing import Any
 
 import bentoml
 
-from api import catalog, methods, startup, supervisor
-from api.access import set_up_logging
-from api.app import app
-from api.layers import add_layers
-from api.metrics import Metrics
-from image import BuildArguments
+from kobento.image import BuildArguments
 from kobento.replies import Completion, ModelCard
+from kobento.server import methods, startup, supervisor
+from kobento.server.app import app
+from kobento.server.metrics import Metrics
+from kobento.server.middleware.access_log import set_up_logging
+from kobento.server.openai import models
+from kobento.server.stack import add_layers
 
 settings = startup.settings_or_exit()
 build = bentoml.use_arguments(BuildArguments)
 
-# Above any of the engine's deadlines. api/outermost.py takes it out of this server, but a Bento also declares it.
+# Above any of the engine's deadlines. bentoml_patches.py takes it out of this server, but a Bento also declares it.
 TRAFFIC_SECONDS = 7 * 24 * 60 * 60
 
 
@@ -75,7 +76,7 @@ class Kobento:
     @bentoml.api
     async def list_models(self) -> list[ModelCard]:
         """The served models. The first is the default."""
-        return catalog.cards(self.engine)
+        return models.cards(self.engine)
 
 
 add_layers(Kobento, settings)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks import accuracy, conversion, in_process, large_shapes, race, serving, starting, steps
 from benchmarks.models import THREADS
-from runners.native.jit import CPU_NAME
-from runners.native.simd import INSTRUCTION_SET
+from kobento.runners.native.jit import CPU_NAME
+from kobento.runners.native.simd import INSTRUCTION_SET
 
 SECTIONS = {
     section.__name__: section

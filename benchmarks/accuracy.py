@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.models import SMOLLM2, hub_folder, load
 from benchmarks.report import print_table
-from engine.model import Model
-from runners.base import Chunk, blocks_for
+from kobento.engine.models.model import Model
+from kobento.runners.base import Chunk, blocks_for
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "types", "exceptions"))  # from Python's own manual
 CHUNKS, LENGTH = 8, 512  # as llama-perplexity does, only the second half of each chunk is scored

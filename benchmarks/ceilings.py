@@ -10,10 +10,10 @@ import numba
 import numpy as np
 
 from benchmarks.models import THREADS
-from runners.fused.tile import BFLOAT16, INT8
-from runners.native import narrow
-from runners.native.jit import kernel
-from runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers
+from kobento.runners.cpu.tile import BFLOAT16, INT8
+from kobento.runners.native import narrow
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers
 
 CHAINS = 12  # of dependent instructions: enough to hide their latency, and few enough for AVX2's registers
 ROUNDS = 5_000_000

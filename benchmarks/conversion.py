@@ -14,8 +14,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.report import Figures, in_turns, print_figures
-from converters.conversion import ImportOptions
-from converters.juliagpt import convert
+from kobento.converters.conversion import ImportOptions
+from kobento.converters.juliagpt import convert
 from tests.converters.rewrite import read_tree, write_tree
 
 

@@ -39,7 +39,7 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
     from transformers import GenerationConfig
 
     from benchmarks.models import load, save_random, seconds_for
-    from runners.stock import load_stock
+    from kobento.runners.hf.loading import load_stock
 
     with tempfile.TemporaryDirectory() as scratch:
         model, rng = load(save_random(shape, Path(scratch))), random.Random(0)

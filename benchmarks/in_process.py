@@ -15,7 +15,7 @@ from benchmarks.ceilings import bytes_per_second
 from benchmarks.loads import long_prompt, story_prompts
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, in_turns, print_figures
-from runners.stock import load_stock
+from kobento.runners.hf.loading import load_stock
 
 _PASSAGE = (
     "The old ferry left the harbour at dawn, carrying letters, lamps and two sleepy goats to the island. Its captain "

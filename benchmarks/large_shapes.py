@@ -10,9 +10,9 @@ from typing import Any
 
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, print_figures
-from engine.guides import Spelling
-from engine.model_files import listed_end_ids
-from runners.stock import load_tokenizer
+from kobento.engine.inputs.model_files import listed_end_ids
+from kobento.engine.structured.guide import Spelling
+from kobento.runners.hf.loading import load_tokenizer
 
 
 def _megabytes(field: str) -> float:

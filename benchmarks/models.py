@@ -11,10 +11,10 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from engine.model import Model
-from engine.requests import Request
-from engine.specs import ModelSpec
-from runners.base import RunnerOptions
+from kobento.engine.models.model import Model
+from kobento.engine.requests import Request
+from kobento.engine.specs import ModelSpec
+from kobento.runners.base import RunnerOptions
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

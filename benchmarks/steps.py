@@ -11,14 +11,14 @@ import torch
 from benchmarks.ceilings import bytes_per_second, products_per_second
 from benchmarks.models import SMOLLM2, THREADS, hub_folder
 from benchmarks.report import Figures, in_turns, print_figures
-from runners.base import Chunk, RunnerOptions
-from runners.batch import BatchBuffer
-from runners.fused.attention import Attend
-from runners.fused.decoder import Decoder
-from runners.fused.instructions import AssembledProgram
-from runners.fused.matmul import Matmul
-from runners.fused.team import team_of
-from runners.stock import load_stock
+from kobento.runners.base import Chunk, RunnerOptions
+from kobento.runners.batch import BatchBuffer
+from kobento.runners.cpu.attention import Attend
+from kobento.runners.cpu.decoder import Decoder
+from kobento.runners.cpu.instructions import AssembledProgram
+from kobento.runners.cpu.matmul import Matmul
+from kobento.runners.cpu.thread_pool import team_of
+from kobento.runners.hf.loading import load_stock
 
 CONTEXT = 1024
 _BLOCKS = list(range(128))

@@ -11,10 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.conversion import ImportOptions, Report
-from converters.flux_tree import MAX_DIMENSION, check_sizes, checked_shape, find_model, has_array, number_at, required
-from converters.jld2 import Node
-from runners.base import ModelError
+from kobento.converters.conversion import ImportOptions, Report
+from kobento.converters.flux_tree import (
+    MAX_DIMENSION,
+    check_sizes,
+    checked_shape,
+    find_model,
+    has_array,
+    number_at,
+    required,
+)
+from kobento.converters.jld2 import Node
+from kobento.runners.base import ModelError
 
 Array = NDArray[np.float32]
 

@@ -2,9 +2,9 @@
 
 import math
 
-from converters.conversion import Report
-from converters.jld2 import Node
-from runners.base import ModelError
+from kobento.converters.conversion import Report
+from kobento.converters.jld2 import Node
+from kobento.runners.base import ModelError
 
 MAX_PARAMETERS = 2_000_000_000
 MAX_DIMENSION = 1 << 20

@@ -14,8 +14,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from converters.signatures import GGUF_ADVICE
-from runners.base import ModelError
+from kobento.converters.signatures import GGUF_ADVICE
+from kobento.runners.base import ModelError
 
 
 class HubUnreachable(ModelError):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from converters import layout
-from converters.conversion import Conversion, ImportOptions, Report, digest_of
-from converters.signatures import first_bytes
-from converters.weights import check_finite, check_readable
-from runners.base import ModelError
+from kobento.converters import layout
+from kobento.converters.conversion import Conversion, ImportOptions, Report, digest_of
+from kobento.converters.signatures import first_bytes
+from kobento.converters.weights import check_finite, check_readable
+from kobento.runners.base import ModelError
 
 Files = dict[str, Path]  # by their names in the finished folder
 
@@ -86,7 +86,7 @@ def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, optio
     tokenizer = _required(tokenizer or parts.tokenizer or base.tokenizer, source)
 
     def write(folder: Path) -> Report:
-        from converters.lora import merge_adapter  # slow to import
+        from kobento.converters.lora import merge_adapter  # slow to import
 
         for file in (*parts.model.values(), *base.model.values()):
             check_finite(file)
@@ -119,7 +119,7 @@ def _digest(files: Files) -> Callable[[], str]:
 
 def verify(folder: Path, options: ImportOptions) -> Report:
     """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
-    from runners.stock import inspect_stock, load_tokenizer  # slow to import
+    from kobento.runners.hf.loading import inspect_stock, load_tokenizer  # slow to import
 
     for name in layout.weight_files(names_in(folder)):
         check_finite(folder / name)

@@ -18,8 +18,8 @@ import hdf5plugin  # noqa: F401  (registers the zstd filter)
 import numpy as np
 from numpy.typing import NDArray
 
-from converters.signatures import require_jld2
-from runners.base import ModelError
+from kobento.converters.signatures import require_jld2
+from kobento.runners.base import ModelError
 
 MAX_NESTING = 32
 MAX_NODES = 100_000

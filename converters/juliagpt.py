@@ -5,12 +5,12 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from converters.conversion import Conversion, ImportOptions, Report, digest_of, write_json
-from converters.flux import HEAD_BIAS, FluxGPT
-from converters.jld2 import open_jld2
-from converters.signatures import require_jld2
-from converters.vocabulary import choose_tokenizer, lower_case_if_needed, read_vocabulary, vocabulary_files
-from runners.juliagpt import HEAD_BIAS_FILE
+from kobento.converters.conversion import Conversion, ImportOptions, Report, digest_of, write_json
+from kobento.converters.flux import HEAD_BIAS, FluxGPT
+from kobento.converters.jld2 import open_jld2
+from kobento.converters.signatures import require_jld2
+from kobento.converters.vocabulary import choose_tokenizer, lower_case_if_needed, read_vocabulary, vocabulary_files
+from kobento.runners.juliagpt import HEAD_BIAS_FILE
 
 
 def from_checkpoint(source: str, checkpoint: Path, options: ImportOptions) -> Conversion:

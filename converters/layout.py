@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from fnmatch import fnmatch
 
-from converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
-from runners.juliagpt import HEAD_BIAS_FILE
+from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
+from kobento.runners.juliagpt import HEAD_BIAS_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
 USUAL_CHECKPOINT = "best_model.jld2"

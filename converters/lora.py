@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
 
-from runners import parity
-from runners.base import ModelError
-from runners.stock import context_of, load_stock, load_tokenizer
+from kobento.runners import parity
+from kobento.runners.base import ModelError
+from kobento.runners.hf.loading import context_of, load_stock, load_tokenizer
 
 MERGE_TOLERANCE = 1e-3
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import bentoml
 
-from converters import hub, huggingface, juliagpt, layout, store
-from converters.conversion import Conversion, ImportOptions
-from runners.base import ModelError
+from kobento.converters import hub, huggingface, juliagpt, layout, store
+from kobento.converters.conversion import Conversion, ImportOptions
+from kobento.runners.base import ModelError
 
 logger = logging.getLogger(__name__)
 

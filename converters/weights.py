@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from converters.signatures import first_bytes
-from runners.base import ModelError
+from kobento.converters.signatures import first_bytes
+from kobento.runners.base import ModelError
 
 CHUNK_BYTES = 1 << 22
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from kobento.bundle import BUNDLE, PACKAGE
 from kobento.errors import (
     AuthenticationError,
     BadRequestError,
@@ -11,11 +12,16 @@ from kobento.errors import (
     OverloadedError,
     UnreachableError,
 )
+from kobento.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kobento.client import AsyncClient, Client
 
-__version__ = "0.1.0"
+# service.py, runners/ and converters/ stand beside this folder. A checkout links them in and a wheel holds them, but
+# `bentoml build` follows no link.
+if not (PACKAGE / "runners").is_dir():
+    __path__.append(str(BUNDLE))
+
 __all__ = [
     "AsyncClient",
     "AuthenticationError",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
-from runners.native.memory import Ints
+from kobento.runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+from kobento.runners.native.memory import Ints
 
 # Each indexes Batch.counts. The first three are what an operation can range over.
 TOKENS, OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES = range(4)

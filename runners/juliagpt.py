@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from runners.base import Chunk, Logits, Runner
+from kobento.runners.base import Chunk, Logits, Runner
 
 HEAD_BIAS_FILE = "head_bias.safetensors"
 EMPTY_PROMPT = 0  # the id that stands for a prompt with no known character

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from runners.base import Chunk, Logits, Runner, blocks_for
+from kobento.runners.base import Chunk, Logits, Runner, blocks_for
 
 PROBE_TOKENS = 20  # more than a block
 DECODED_TOKENS = 3  # its last tokens are fed one at a time

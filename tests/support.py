@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from engine.jobs import Ended
-from engine.model import Model
-from engine.requests import Delta, Request
-from engine.specs import ModelSpec
-from runners.base import RunnerOptions
+from kobento.engine.jobs import Ended
+from kobento.engine.models.model import Model
+from kobento.engine.requests import Delta, Request
+from kobento.engine.specs import ModelSpec
+from kobento.runners.base import RunnerOptions
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"

@@ -6,10 +6,10 @@ import inspect
 import typer
 
 import kobento
-from api.app import app
-from engine.specs import ModelSpec
 from kobento import cli
-from service import Kobento
+from kobento.engine.specs import ModelSpec
+from kobento.server.app import app
+from kobento.service import Kobento
 from tests.support import ROOT
 from tests.test_settings import variables
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from models_file import SettingsError, read_models
-from settings import Settings, read_settings
+from kobento.models_file import SettingsError, read_models
+from kobento.settings import Settings, read_settings
 from tests.support import DEMO, ROOT
 
 
@@ -95,7 +95,7 @@ def variables():
 
 
 def test_every_setting_is_documented():
-    from engine.specs import ModelSpec
+    from kobento.engine.specs import ModelSpec
 
     page = (ROOT / "docs" / "configuration.md").read_text()
     assert [name for name in (*variables(), *ModelSpec.__annotations__) if f"| `{name}` |" not in page] == []

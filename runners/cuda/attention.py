@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from runners.base import BLOCK_SIZE
-from runners.batch import QUERY_GROUP
-from runners.packed.attention import DeviceBatch, Pages, Scoring
+from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.batch import QUERY_GROUP
+from kobento.runners.hf.attention import DeviceBatch, Pages, Scoring
 
 ROWS = 16  # (token, query head) pairs in one program; the least that tl.dot takes
 NO_WINDOW = 1 << 30

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from runners.cuda.rowwise import Norm, activate, add_and_normalize, place_heads
-from runners.fused.families import (
+from kobento.runners.cpu.families import (
     ACTIVATIONS,
     FAMILIES,
     epsilon_of,
@@ -18,7 +17,8 @@ from runners.fused.families import (
     weight_of,
     why_not_fused,
 )
-from runners.packed.attention import Scoring, Step
+from kobento.runners.cuda.rowwise import Norm, activate, add_and_normalize, place_heads
+from kobento.runners.hf.attention import Scoring, Step
 
 
 def why_not_fused_on_gpu(stock: Any) -> str | None:

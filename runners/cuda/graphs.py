@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from runners.base import MAX_BATCH_SEQUENCES
-from runners.batch import TABLE_ENTRIES, TOKENS, Batch
-from runners.packed.attention import DeviceBatch
+from kobento.runners.base import MAX_BATCH_SEQUENCES
+from kobento.runners.batch import TABLE_ENTRIES, TOKENS, Batch
+from kobento.runners.hf.attention import DeviceBatch
 
 SIZES = (1, 2, 4, 8, 16, 32, MAX_BATCH_SEQUENCES)
 _ROWS = MAX_BATCH_SEQUENCES

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from runners.fused.activations import GELU_ERF, GELU_TANH, SILU
-from runners.packed.attention import Pages
+from kobento.runners.cpu.activations import GELU_ERF, GELU_TANH, SILU
+from kobento.runners.hf.attention import Pages
 
 _SILU, _GELU_TANH, _GELU_ERF = map(tl.constexpr, (SILU, GELU_TANH, GELU_ERF))
 ACTIVATION_WIDTH = 1024

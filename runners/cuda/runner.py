@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from runners.base import RunnerOptions
-from runners.batch import OUTPUTS, QUERY_GROUPS, TOKENS, Batch
-from runners.cuda.attention import triton_attention
-from runners.cuda.decoder import FusedDecoder
-from runners.cuda.graphs import DecodeSteps
-from runners.packed.attention import Step
-from runners.packed.runner import PackedRunner
+from kobento.runners.base import RunnerOptions
+from kobento.runners.batch import OUTPUTS, QUERY_GROUPS, TOKENS, Batch
+from kobento.runners.cuda.attention import triton_attention
+from kobento.runners.cuda.decoder import FusedDecoder
+from kobento.runners.cuda.graphs import DecodeSteps
+from kobento.runners.hf.attention import Step
+from kobento.runners.hf.packed import PackedRunner
 
 
 class CudaRunner(PackedRunner):

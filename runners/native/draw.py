@@ -6,9 +6,20 @@ are the first `count` of `weights` and `ids`, always in id order, followed by ze
 
 import numpy as np
 
-from runners.native.jit import entry_point, kernel
-from runners.native.memory import Floats, Ints, floats_at, ints_at
-from runners.native.simd import LANES, all_less, exp, lane_max, lane_sum, load, maximum, splat, store, where_less
+from kobento.runners.native.jit import entry_point, kernel
+from kobento.runners.native.memory import Floats, Ints, floats_at, ints_at
+from kobento.runners.native.simd import (
+    LANES,
+    all_less,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    where_less,
+)
 
 Float32 = float | np.float32
 

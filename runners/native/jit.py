@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
-from runners.base import CACHE_HOME
+from kobento.runners.base import CACHE_HOME
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def _fingerprint() -> str:
         hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode()),
         Path(__file__).parents[1],
     )
-    for source in sorted([*runners.glob("native/*.py"), *runners.glob("fused/*.py"), *runners.glob("ba*.py")]):
+    for source in sorted([*runners.glob("native/*.py"), *runners.glob("cpu/*.py"), *runners.glob("ba*.py")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from runners.native.jit import entry_point
-from runners.native.memory import Floats, Ints, floats_at
-from runners.native.simd import LANES, all_less, exp, lane_sum, load, splat
+from kobento.runners.native.jit import entry_point
+from kobento.runners.native.memory import Floats, Ints, floats_at
+from kobento.runners.native.simd import LANES, all_less, exp, lane_sum, load, splat
 
 
 @entry_point(release_gil=False)

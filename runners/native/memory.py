@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
-from runners.native.jit import call, kernel, primitive
+from kobento.runners.native.jit import call, kernel, primitive
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]

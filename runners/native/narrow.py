@@ -6,9 +6,9 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 
-from runners.native.jit import CPU_FEATURES, call, primitive
-from runners.native.memory import FLOAT_POINTER, I32
-from runners.native.simd import FLOATS, LANES, VECTOR, WORDS, broadcast, multiply_add
+from kobento.runners.native.jit import CPU_FEATURES, call, primitive
+from kobento.runners.native.memory import FLOAT_POINTER, I32
+from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, broadcast, multiply_add
 
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
 HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES

@@ -13,8 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from runners.native.jit import CPU_FEATURES, call, kernel, primitive
-from runners.native.memory import FLOAT_POINTER, I32
+from kobento.runners.native.jit import CPU_FEATURES, call, kernel, primitive
+from kobento.runners.native.memory import FLOAT_POINTER, I32
 
 # A tile keeps TILE_ROWS x 2 vectors of sums in registers, beside two of weights and one of inputs.
 if "+avx512f" in CPU_FEATURES:

@@ -4,8 +4,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from runners.native.jit import TRIPLE, call, primitive
-from runners.native.memory import I32, INT_POINTER
+from kobento.runners.native.jit import TRIPLE, call, primitive
+from kobento.runners.native.memory import I32, INT_POINTER
 
 _I64 = ir.IntType(64)
 

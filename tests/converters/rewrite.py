@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 
-from converters.jld2 import open_jld2
+from kobento.converters.jld2 import open_jld2
 
 
 def read_tree(file, key="model_state"):

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import SMOLLM2, hub_folder
-from converters import hub, layout
-from converters.sources import folder_to_serve
-from runners import parity
+from kobento.converters import hub, layout
+from kobento.converters.sources import folder_to_serve
+from kobento.runners import parity
 from tests import tiny
 from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
@@ -211,8 +211,8 @@ def test_importing_a_folder_never_holds_its_weights_in_memory(tmp_path):
     script = """
 import resource, sys
 from transformers import LlamaForCausalLM
-import runners.stock
-from kobento.importing import ImportOptions, import_model
+import kobento.runners.hf.loading
+from kobento.cli.models import ImportOptions, import_model
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 import_model(sys.argv[1], "m", ImportOptions())
 print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)

@@ -11,14 +11,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from converters.conversion import ImportOptions
-from converters.juliagpt import convert
-from converters.vocabulary import BUILT_IN
-from engine.errors import InvalidRequest
-from engine.requests import Request
-from runners import parity
-from runners.base import ModelError
-from runners.juliagpt import head_bias
+from kobento.converters.conversion import ImportOptions
+from kobento.converters.juliagpt import convert
+from kobento.converters.vocabulary import BUILT_IN
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Request
+from kobento.runners import parity
+from kobento.runners.base import ModelError
+from kobento.runners.juliagpt import head_bias
 from tests.converters.rewrite import read_tree, write_tree
 from tests.support import CHECKPOINTS, DEMO, ask, drain, load, run
 

@@ -8,9 +8,9 @@ import sys
 import bentoml
 import pytest
 
-from converters import juliagpt, store
-from converters.sources import folder_to_serve
-from runners.base import ModelError
+from kobento.converters import juliagpt, store
+from kobento.converters.sources import folder_to_serve
+from kobento.runners.base import ModelError
 from tests.converters.test_jld2 import assert_equals_flux, checkpoint
 from tests.support import ROOT
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from engine.engine import Engine, Policy
-from engine.errors import DeadlineExceeded, GenerationFailed, ModelUnavailable, Overloaded, UnknownModel
-from engine.generation import Deadlines
-from engine.loading import FolderLoader
-from engine.requests import Request
-from engine.specs import ModelSpec
-from runners.base import ModelError, RunnerOptions
-from runners.stock import weight_bytes
+from kobento.engine.errors import DeadlineExceeded, GenerationFailed, ModelUnavailable, Overloaded, UnknownModel
+from kobento.engine.models.loading import FolderLoader
+from kobento.engine.requests import Request
+from kobento.engine.serving.async_engine import Engine, Policy
+from kobento.engine.serving.generation import Deadlines
+from kobento.engine.specs import ModelSpec
+from kobento.runners.base import ModelError, RunnerOptions
+from kobento.runners.hf.loading import weight_bytes
 from tests.support import user
 
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)

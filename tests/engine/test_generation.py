@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.models import SMOLLM2, hub_folder
-from engine.errors import ContextExceeded, GenerationFailed
-from engine.jobs import Ended
-from engine.requests import Request
-from runners.base import BLOCK_SIZE
+from kobento.engine.errors import ContextExceeded, GenerationFailed
+from kobento.engine.jobs import Ended
+from kobento.engine.requests import Request
+from kobento.runners.base import BLOCK_SIZE
 from tests import tiny
 from tests.support import answer, ask, drain, edit_json, load, run, text_of, user
 

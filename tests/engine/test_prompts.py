@@ -1,8 +1,8 @@
 import pytest
 
-from engine.errors import InvalidRequest
-from engine.prompts import ChatPrompter
-from engine.requests import Request, Tools
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.inputs.prompts import ChatPrompter
+from kobento.engine.requests import Request, Tools
 from tests import tiny
 from tests.support import user
 

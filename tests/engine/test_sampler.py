@@ -11,9 +11,9 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from engine.errors import GenerationFailed
-from engine.requests import Sampling
-from engine.sampler import Ranking, Sampler, penalize, uniform
+from kobento.engine.errors import GenerationFailed
+from kobento.engine.requests import Sampling
+from kobento.engine.sampler.logits import Ranking, Sampler, penalize, uniform
 
 
 def row(size, seed=0):

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.batcher import CHOICES_AT_ONCE, Batcher
-from engine.blocks import BlockPool, Content
-from engine.jobs import Choice, Ended, Job
-from engine.requests import Delta, Sampling, Usage
-from engine.scheduler import StepLimits
-from runners.base import BLOCK_SIZE, blocks_for
+from kobento.engine.core import CHOICES_AT_ONCE, Batcher
+from kobento.engine.jobs import Choice, Ended, Job
+from kobento.engine.kv_cache import BlockPool, Content
+from kobento.engine.requests import Delta, Sampling, Usage
+from kobento.engine.scheduler import StepLimits
+from kobento.runners.base import BLOCK_SIZE, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96
 LIMITS = StepLimits(tokens=24, sequences=4, outputs=12, deep=40)

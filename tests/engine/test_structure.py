@@ -6,9 +6,9 @@ import re
 import jsonschema
 import pytest
 
-from converters.sources import folder_to_serve
-from engine.errors import InvalidRequest
-from engine.requests import Constraint, Delta, Request, ToolCall, Tools
+from kobento.converters.sources import folder_to_serve
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Delta, Request, ToolCall, Tools
 from tests import tiny
 from tests.support import DEMO, answer, ask, load, run, text_of, user
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from engine.text import Detokenizer, StopFilter
+from kobento.engine.outputs.detokenizer import Detokenizer, StopFilter
 from tests import tiny
 
 BYTES = tiny.tokenizer().backend_tokenizer

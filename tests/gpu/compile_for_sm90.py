@@ -5,8 +5,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from runners.base import Chunk, RunnerOptions
-from runners.cuda.runner import CudaRunner
+from kobento.runners.base import Chunk, RunnerOptions
+from kobento.runners.cuda.runner import CudaRunner
 from tests import tiny
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64"}

@@ -8,21 +8,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.device_picking import DevicePicker
-from engine.picking import HostPicker
-from engine.requests import Constraint, Request, Tools
-from runners import choice as choosing
-from runners import parity
-from runners.base import Chunk, RunnerOptions
-from runners.packed import runner as packed
+from kobento.engine.requests import Constraint, Request, Tools
+from kobento.engine.sampler.device import DevicePicker
+from kobento.engine.sampler.host import HostPicker
+from kobento.runners import parity, select
+from kobento.runners.base import Chunk, RunnerOptions
+from kobento.runners.hf import packed
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
 from tests.support import ROOT, answer, ask, load, run, user
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
-from runners.cuda.graphs import SIZES
-from runners.cuda.runner import CudaRunner
+from kobento.runners.cuda.graphs import SIZES
+from kobento.runners.cuda.runner import CudaRunner
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = RunnerOptions(kv_bytes=1 << 24, gpu_kv_fraction=0.01)
@@ -162,16 +161,16 @@ def test_the_pool_is_a_fair_share_of_the_free_memory(monkeypatch):
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_fastest_path_that_passes_the_check_is_taken(broken, tmp_path, monkeypatch):
-    candidates = choosing._candidates
+    candidates = select._candidates
 
     def of_a_gpu(_, *rest):
         for candidate in candidates("cuda", *rest):
             candidate.build.keywords["device"] = DEVICE
             yield candidate
 
-    monkeypatch.setattr(choosing, "_candidates", of_a_gpu)
+    monkeypatch.setattr(select, "_candidates", of_a_gpu)
     if broken:
-        monkeypatch.setattr("runners.cuda.runner.DecodeSteps", None)
+        monkeypatch.setattr("kobento.runners.cuda.runner.DecodeSteps", None)
     chosen = choose(tiny.save(tmp_path), OPTIONS)
     assert chosen.runner.name == ("packed+triton" if broken else "packed+triton+graphs+fused")
     assert ("not packed+triton+graphs, as TypeError" in chosen.reason) == broken

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from runners import parity
-from runners.base import Chunk, ModelError, RunnerOptions, blocks_for
-from runners.choice import choose_runner
-from runners.fused.runner import FusedRunner
-from runners.packed.runner import PackedRunner
-from runners.stock import choose_dtype, context_of, load_stock, read_config, weight_bytes
+from kobento.runners import parity
+from kobento.runners.base import Chunk, ModelError, RunnerOptions, blocks_for
+from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.hf.loading import choose_dtype, context_of, load_stock, read_config, weight_bytes
+from kobento.runners.hf.packed import PackedRunner
+from kobento.runners.select import choose_runner
 from tests import tiny
 
 PRECISIONS = [torch.float32, torch.bfloat16, torch.int8]

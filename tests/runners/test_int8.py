@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from runners.base import Chunk
-from runners.batch import TOKENS, BatchBuffer
-from runners.fused.builder import Builder
-from runners.fused.instructions import AssembledProgram
-from runners.fused.mixing import mixed_weights, padded
-from runners.fused.quantizing import WEIGHT_ZERO
-from runners.fused.team import team_of
-from runners.fused.tile import INT8
+from kobento.runners.base import Chunk
+from kobento.runners.batch import TOKENS, BatchBuffer
+from kobento.runners.cpu.builder import Builder
+from kobento.runners.cpu.hadamard import mixed_weights, padded
+from kobento.runners.cpu.instructions import AssembledProgram
+from kobento.runners.cpu.quantizing import WEIGHT_ZERO
+from kobento.runners.cpu.thread_pool import team_of
+from kobento.runners.cpu.tile import INT8
 
 WIDTHS = [7, 64, 576, 1536, 2432]
 

@@ -10,11 +10,18 @@ import numpy as np
 import pytest
 import torch
 
-from runners import batch
-from runners.base import MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, RunnerOptions, blocks_for
-from runners.fused import builder, decoder, kv_pool, packing
-from runners.fused.runner import FusedRunner
-from runners.native.jit import CPU_FEATURES
+from kobento.runners import batch
+from kobento.runners.base import (
+    MAX_BATCH_OUTPUTS,
+    MAX_BATCH_SEQUENCES,
+    MAX_BATCH_TOKENS,
+    Chunk,
+    RunnerOptions,
+    blocks_for,
+)
+from kobento.runners.cpu import builder, decoder, kv_pool, repack
+from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.native.jit import CPU_FEATURES
 from tests import tiny
 from tests.support import ROOT
 
@@ -55,7 +62,9 @@ def test_each_x86_target_runs_or_at_least_compiles(target):
         files = ("tests/runners/test_families.py", "tests/runners/test_int8.py", "tests/engine/test_sampler.py")
         assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", SOME_TESTS, **cpu)
     else:
-        script = "from runners.fused import team; team.compile_kernels(); print(len(team._take_part.signatures))"
+        script = (
+            "from kobento.runners.cpu import thread_pool as t; t.compile_kernels(); print(len(t._take_part.signatures))"
+        )
         assert python("-c", script, **cpu).strip() == "1"
 
 
@@ -81,10 +90,10 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
         copy[:] = array
         return copy
 
-    as_floats, make_batch, context = packing.as_floats, batch.Batch, 299
-    monkeypatch.setattr(packing, "ARENA_WORDS", 0)
+    as_floats, make_batch, context = repack.as_floats, batch.Batch, 299
+    monkeypatch.setattr(repack, "ARENA_WORDS", 0)
     monkeypatch.setattr(batch, "Batch", lambda **arrays: make_batch(**{name: moved(a) for name, a in arrays.items()}))
-    for module in (builder, kv_pool, packing):
+    for module in (builder, kv_pool, repack):
         monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
     for module in (builder, decoder):
         monkeypatch.setattr(module, "as_floats", lambda *arguments: moved(as_floats(*arguments)))
@@ -107,7 +116,8 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
 
 def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
     script = (
-        "import logging, numpy as np; logging.basicConfig(level='INFO'); from runners.native.logits import forbid\n"
+        "import logging, numpy as np; logging.basicConfig(level='INFO')\n"
+        "from kobento.runners.native.logits import forbid\n"
     )
     script += "row = np.zeros(2, 'f4'); forbid(row, np.arange(2, dtype='u1')); print(row.tolist())"
 

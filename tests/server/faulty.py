@@ -4,9 +4,9 @@ import json
 import time
 from dataclasses import asdict
 
-from engine.engine import Engine
-from engine.jobs import Choice
-from service import Kobento
+from kobento.engine.jobs import Choice
+from kobento.engine.serving.async_engine import Engine
+from kobento.service import Kobento
 
 __all__ = ["Kobento"]
 

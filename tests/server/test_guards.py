@@ -12,7 +12,7 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from schemathesis import GenerationMode
 
-from api.guard import MAX_BODY_BYTES
+from kobento.server.middleware.guard import MAX_BODY_BYTES
 from tests.server.conftest import KEY
 from tests.server.process import until
 from tests.support import user
@@ -24,8 +24,8 @@ GRADIO = ["/config", "/gradio_api/queue/join", "/gradio_api/queue/data", "/gradi
 
 def every_path():
     """BentoML's own routes, and those that the service mounts."""
-    from api.app import PATHS
-    from service import Kobento
+    from kobento.server.app import PATHS
+    from kobento.service import Kobento
 
     paths = {*PATHS, *(route.path for route in Kobento.to_asgi().routes)}
     return sorted(re.sub(r"\{.*\}", "x", path) or "/" for path in paths)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from api import startup
+from kobento.server import startup
 from tests.server.process import Server, until
 from tests.server.test_clients import KOBENTO
 from tests.support import DEMO, ROOT, user
@@ -80,7 +80,7 @@ def test_listening_beyond_loopback_with_no_key_logs_a_warning(address, key, warn
 @pytest.mark.parametrize(("gpus", "resources", "workers"), [("", {"gpu": 1}, 1), ("0", {}, 1), ("4", {"gpu": 4}, 4)])
 def test_the_service_declares_its_gpus_and_stays_light(gpus, resources, workers, monkeypatch):
     monkeypatch.setenv("KOBENTO_GPUS", gpus)
-    script = "import json, sys, service; c = service.Kobento.config\n"
+    script = "import json, sys; from kobento import service; c = service.Kobento.config\n"
     script += "heavy = [name for name in ('torch', 'numba', 'gradio') if name in sys.modules]\n"
     script += "print(json.dumps([c['resources'], c['workers'], heavy]))"
     assert json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) == [resources, workers, []]

@@ -10,7 +10,7 @@ import tomllib
 import pytest
 import yaml
 
-from image import BuildArguments
+from kobento.image import BuildArguments
 from tests import tiny
 from tests.server.conftest import settings_file
 from tests.server.process import BENTOML_SERVE, Server
@@ -31,7 +31,9 @@ def call(*command, cwd, **environment):
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("clone") / "kobento", ignore=shutil.ignore_patterns(".*"))
+    folder = shutil.copytree(
+        ROOT, tmp_path_factory.mktemp("clone") / "kobento", symlinks=True, ignore=shutil.ignore_patterns(".*")
+    )
     shutil.copy(ROOT / ".gitignore", folder)
     for command in (
         ["init", "-q"],

@@ -1,0 +1,1 @@
+"""From a request to the prompt ids and limits of a job."""

@@ -1,0 +1,101 @@
+"""An accepted request, as the compute thread sees it."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from kobento.engine.errors import RequestError
+from kobento.engine.outputs.detokenizer import StopFilter
+from kobento.engine.requests import Delta, Logprob, Sampling, Usage
+from kobento.engine.scheduler import Sequence
+from kobento.engine.speculation import PromptLookup
+from kobento.runners.base import BLOCK_SIZE
+
+if TYPE_CHECKING:
+    from kobento.engine.outputs.parsers import Reader
+    from kobento.engine.sampler.host import Ranked
+    from kobento.engine.structured.guide import Guide, Spelling
+
+
+@dataclass
+class Ended:
+    """Every job's last event, exactly once."""
+
+    error: RequestError | None = None
+    cancelled: bool = False
+
+
+Event = Delta | Ended
+
+
+@dataclass(eq=False)
+class Job:
+    sampling: Sampling
+    usage: Usage
+    end_ids: frozenset[int]
+    context: int  # a sequence that outgrows this slides
+    logprobs: int | None
+    spelling: "Spelling"
+    unfinished: list["Choice"] = field(default_factory=list)
+
+
+class Choice:
+    def __init__(
+        self, job: Job, index: int, prompt: list[int], max_tokens: int, reader: "Reader", guide: "Guide | None"
+    ) -> None:
+        self.job, self.index, self.max_tokens, self.guide = job, index, max_tokens, guide
+        self.sequence = Sequence(prompt[-job.context :])
+        self.generated: list[int] = []
+        self.lookup = PromptLookup()
+        self._reader, self._stops, self._called = reader, StopFilter(job.sampling.stop), False
+        self._echo: Delta | None = None
+
+    def echo(self, text: str) -> None:
+        """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
+        self._echo = Delta(self.index, text)
+        if self.job.logprobs is not None:
+            self._echo.logprobs.append(Logprob(self.job.spelling.bytes_of(self.sequence.tokens[0]), None, []))
+            self.sequence.wanted = 0
+
+    def score(self, token: int, ranking: "Ranked") -> None:
+        assert self._echo is not None
+        self._echo.logprobs.append(self._logprob(token, ranking))
+
+    def accept(self, token: int | None, ranking: "Ranked | None") -> Delta:
+        """None ends an answer that may have no tokens."""
+        job, delta = self.job, Delta(self.index)
+        if not self.generated and self.index % job.sampling.n == 0:
+            # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
+            job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
+        if token is not None:
+            self._take(token, ranking, delta)
+        if not delta.finish_reason and len(self.generated) == self.max_tokens:
+            delta.finish_reason = "length"
+        if delta.finish_reason:
+            self._reader.finish(delta)
+        if len(self.generated) >= job.sampling.min_tokens:
+            delta.text = self._stops.add(delta.text, last=bool(delta.finish_reason))
+        self._called |= bool(delta.tool_calls)
+        if self._stops.stopped or delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls" if self._called else "stop"
+        if self._echo:
+            self._echo.extend(delta)
+            delta, self._echo = self._echo, None
+        return delta
+
+    def _take(self, token: int, ranking: "Ranked | None", delta: Delta) -> None:
+        self.job.usage.completion_tokens += 1
+        self.generated.append(token)
+        self.sequence.tokens.append(token)
+        if ranking:
+            delta.logprobs.append(self._logprob(token, ranking))
+        if token in self.job.end_ids:
+            delta.finish_reason = "stop"
+            return
+        self._reader.add(token, delta)
+        if self.guide:
+            self.guide.accept(token)
+            delta.finish_reason = "stop" if self.guide.finished else None
+
+    def _logprob(self, token: int, ranking: "Ranked") -> Logprob:
+        spell = self.job.spelling.bytes_of
+        return Logprob(spell(token), ranking.logprob(token), [(spell(other), value) for other, value in ranking.top])

@@ -1,0 +1,103 @@
+"""Who holds which KV block, and which blocks hold a known prefix. Only numbers: the runner has the memory."""
+
+import bisect
+import hashlib
+import operator
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import NamedTuple
+
+from kobento.runners.base import blocks_for
+
+IDLE_PREFIX_BLOCKS = blocks_for(16384)
+
+
+class Content(NamedTuple):
+    """What a block holds. It need not be full."""
+
+    previous: bytes  # the key of the block before it
+    tokens: tuple[int, ...]
+
+    def key(self) -> bytes:
+        """Stands for its tokens and all the tokens before them."""
+        return hashlib.blake2b(self.previous + array("q", self.tokens).tobytes(), digest_size=20).digest()
+
+    def tokens_shared_with(self, other: "Content") -> int:
+        same = takewhile(bool, map(operator.eq, self.tokens, other.tokens))
+        return sum(same) if self.previous == other.previous else 0
+
+
+class BlockPool:
+    """A block is held (by one or more sequences), idle (not held, but its content can be found) or free.
+
+    Free blocks are reused last in, first out, and only so many stay idle. So a large pool touches no more
+    memory than its busiest moment needed, plus the idle prefixes.
+    """
+
+    def __init__(self, count: int, most_idle: int = IDLE_PREFIX_BLOCKS) -> None:
+        self.count, self._most_idle = count, most_idle
+        self._free = list(reversed(range(count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders: dict[int, int] = {}
+        self._by_content: dict[Content, int] = {}
+        self._contents: dict[int, Content] = {}
+        self._sorted: list[Content] = []  # so that the closest to any content is next to its place
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
+
+    def allocate(self) -> int:
+        if not self._free:
+            self._evict()
+        block = self._free.pop()
+        self._holders[block] = 1
+        return block
+
+    def find(self, content: Content) -> int | None:
+        return self._by_content.get(content)
+
+    def closest(self, content: Content) -> tuple[int, int]:
+        """How many of these tokens some block starts with, at most, and that block unless it is none."""
+        place = bisect.bisect(self._sorted, content)
+        neighbours = self._sorted[max(0, place - 1) : place + 1]
+        return max(((content.tokens_shared_with(n), self._by_content[n]) for n in neighbours), default=(0, 0))
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+
+    def publish(self, block: int, content: Content) -> None:
+        """The block is computed, and won't change while it is held. If a twin was published first, that one stays."""
+        if content not in self._by_content:
+            self._by_content[content], self._contents[block] = block, content
+            bisect.insort(self._sorted, content)
+
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Undoes `publish`."""
+        for block in blocks:
+            if content := self._contents.pop(block, None):
+                del self._by_content[content], self._sorted[bisect.bisect_left(self._sorted, content)]
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
+
+    def release(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._contents:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+        while len(self._idle) > self._most_idle:
+            self._evict()
+
+    def _evict(self) -> None:
+        self.withdraw([next(iter(self._idle))])

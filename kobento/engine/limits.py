@@ -1,0 +1,28 @@
+"""The limits on one request. docs/reliability.md lists them."""
+
+from kobento.engine.errors import InvalidRequest
+
+MESSAGES = 4096
+PROMPTS = 256
+CHOICES = 128  # `n`
+ALL_CHOICES = 1024  # prompts x n
+STOP_STRINGS = 256
+STOP_LENGTH = 1024
+TOKEN_IDS = 1024  # in logit_bias, and in stop_token_ids
+TOP_LOGPROBS = 20
+TOOLS = 128
+SCHEMA_CHARACTERS = 256 * 1024
+MAX_TOKENS = 256 * 1024
+# Tokens over all choices, each counted once more for every alternative in its logprobs. It bounds the
+# memory of an answer, also when the client stops reading.
+OUTPUT_ENTRIES = 1024 * 1024
+
+
+def prompt_characters(context: int) -> int:
+    """Far more than any real text has in `context` tokens. A longer prompt is refused without being tokenised."""
+    return max(256 * 1024, 16 * context)
+
+
+def check(field: str, size: int, limit: int, unit: str = "entries") -> None:
+    if size > limit:
+        raise InvalidRequest(f"{field} has {size:,} {unit}, past the limit of {limit:,}.", field)

@@ -1,0 +1,1 @@
+"""A loaded model: its inputs, its runner and its core together."""

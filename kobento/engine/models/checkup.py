@@ -1,0 +1,175 @@
+"""Will a model behave here as it did in training?"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from kobento.engine.errors import RequestError
+from kobento.engine.inputs.model_files import listed_end_ids
+from kobento.engine.inputs.prompts import QUESTION, ChatPrompter
+from kobento.engine.jobs import Ended
+from kobento.engine.models.model import Model
+from kobento.engine.requests import Delta, Request
+from kobento.engine.specs import ModelSpec
+from kobento.runners import parity
+from kobento.runners.base import RunnerOptions
+from kobento.runners.hf.loading import load_stock, weight_bytes
+from kobento.runners.juliagpt import head_bias
+
+SAMPLE_TOKENS = 32
+FLOAT16_MAX = 65504
+USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "problem"]  # a problem: the files are broken, or contradict each other
+    message: str
+
+
+@dataclass
+class Checkup:
+    facts: dict[str, Any] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.status != "problem" for finding in self.findings)
+
+
+def examine(folder: Path, options: RunnerOptions) -> Checkup:
+    """Raises ModelError if the model can't load at all."""
+    model = Model(folder, ModelSpec("model", str(folder), trust_remote_code=options.trust_remote_code), options)
+    facts = {"architecture": model.config.model_type, "parameters": model.chosen.parameters, "context": model.context}
+    facts |= {"runner": model.chosen.runner.name, "runner_reason": model.chosen.reason}
+    facts |= {"device": model.chosen.runner.device, "dtype": str(model.chosen.dtype)}
+    facts |= {"weights_mb": round(weight_bytes(folder, options) / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
+    findings = [Finding("weights", "ok", "None is missing."), _vocabulary(model)]
+    if isinstance(model.prompter, ChatPrompter):
+        findings += _conversation(model, model.prompter, folder)
+    try:
+        findings += _numbers(model, folder, options)
+        facts |= _sample(model)
+    except RequestError as error:
+        findings.append(Finding("sample", "problem", str(error)))
+    return Checkup(facts, findings)
+
+
+def _kv_mb(model: Model) -> float | None:
+    """None where the model keeps a cache of its own."""
+    token_bytes = model.chosen.runner.token_bytes
+    return None if token_bytes is None else round(token_bytes * model.context / 2**20, 1)
+
+
+def _vocabulary(model: Model) -> Finding:
+    tokens, rows = len(model.tokenizer), model.config.get_text_config().vocab_size
+    sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
+    if tokens > rows:
+        return Finding("vocabulary", "problem", f"{sizes}. Were tokens added without `resize_token_embeddings`?")
+    if rows - tokens > min(USUAL_PADDING, rows // 10):
+        return Finding("vocabulary", "problem", f"{sizes}. Is this the tokenizer that it was trained with?")
+    return Finding(
+        "vocabulary", "ok", f"{sizes}{'; the rest are padding, and never sampled' if rows > tokens else ''}."
+    )
+
+
+def _conversation(model: Model, prompter: ChatPrompter, folder: Path) -> Iterator[Finding]:
+    if prompter.template is None:
+        yield Finding("chat template", "warning", "There is no chat template, so chats use the `Human:` format.")
+        return
+    if not prompter.accepts(QUESTION):
+        yield Finding("chat template", "problem", "The chat template fails on a single user message, or loses it.")
+        return
+    if prompter.accepts([{"role": "system", "content": "Answer in one line."}, *QUESTION]):
+        yield Finding("chat template", "ok", "It takes system, user and assistant turns.")
+    else:
+        message = "The chat template refuses or drops a system message, so that text goes into the first user turn."
+        yield Finding("chat template", "warning", message)
+    yield _turn_end(model, prompter, folder)
+    yield _bos(model, prompter)
+
+
+def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
+    turn_end, listed = prompter.turn_end_id(), listed_end_ids(folder, model.tokenizer)
+    if turn_end is not None and turn_end not in listed:
+        token = model.tokenizer.convert_ids_to_tokens(turn_end)
+        return Finding(
+            "turn end",
+            "problem",
+            f"The template ends a turn with {token} (id {turn_end}), which no config lists. Kobento stops there, "
+            "but other tools won't: add it to eos_token_id in generation_config.json.",
+        )
+    if not listed:
+        return Finding("turn end", "problem", "No file lists a turn-end token, so every answer runs to its limit.")
+    return Finding("turn end", "ok", f"Answers end at the ids {sorted(listed)}.")
+
+
+def _bos(model: Model, prompter: ChatPrompter) -> Finding:
+    bos, start = model.tokenizer.bos_token_id, prompter.render(QUESTION, return_dict=False)[:2]
+    if start == [bos, bos]:
+        return Finding(
+            "BOS", "problem", "The chat template writes a doubled BOS. Kobento sends one; was it trained on two?"
+        )
+    if prompter.bos and start[0] != bos:
+        message = (
+            "BOS is missing from the chat template, though the tokenizer adds one. Kobento sends one; did training?"
+        )
+        return Finding("BOS", "problem", message)
+    if prompter.bos:
+        message = "Both the template and the tokenizer add BOS. Kobento sends one. Training saw it doubled if it "
+        return Finding("BOS", "warning", f"{message}tokenised the template's text without add_special_tokens=False.")
+    if model.config.model_type.startswith("gemma") and start[0] != bos:
+        return Finding("BOS", "problem", "BOS is missing: Gemma needs one, and neither template nor tokenizer adds it.")
+    return Finding("BOS", "ok", "The template and the tokenizer agree.")
+
+
+def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
+    runner, dtype = model.chosen.runner, model.chosen.dtype
+    tokens = model.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
+    stock, peaks = load_stock(folder, torch.float32, options.trust_remote_code), [0.0]
+
+    def record_peak(_module: Any, _inputs: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
+            peaks.append(float(output.abs().max()))
+
+    for module in stock.modules():
+        module.register_forward_hook(record_peak)
+    expected = parity.stock_logits(stock, tokens, widen=False) + head_bias(folder)
+    error = parity.relative_error(parity.runner_logits(runner, tokens), expected)
+    stored = model.config.get_text_config().dtype
+    tolerance = parity.TOLERANCES[dtype]
+    difference = (
+        f"They differ from plain transformers in float32 by {error:.1e} of the largest (allowed: {tolerance:g})."
+    )
+    return [
+        Finding("logits", "ok" if error <= tolerance else "problem", difference),
+        _float16(max(peaks), torch.float16 in (stored, dtype)),
+    ]
+
+
+def _float16(peak: float, in_use: bool) -> Finding:
+    if peak <= FLOAT16_MAX:
+        return Finding("float16", "ok", f"Activations reach {peak:,.0f} on the sample, within float16's range.")
+    message = f"Activations reach {peak:,.0f} and would overflow float16. Train and serve in bfloat16 or float32."
+    return Finding("float16", "problem" if in_use else "warning", message)
+
+
+def _sample(model: Model) -> dict[str, Any]:
+    job = model.prepare(Request(QUESTION, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))
+    model.batcher.add(job)
+    text, times = "", []
+    while model.batcher.busy:
+        model.batcher.step()
+        for _, event in model.batcher.take_events():
+            if isinstance(event, Delta):
+                text += event.text
+                times.append(time.perf_counter())
+            elif isinstance(event, Ended) and event.error:
+                raise event.error
+    speed = round((len(times) - 1) / (times[-1] - times[0]), 1) if times[1:] else None
+    return {"prompt": QUESTION[0]["content"], "sample": text, "tokens_per_second": speed}

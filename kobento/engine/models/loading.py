@@ -1,0 +1,41 @@
+"""Turns a spec into a Model. torch and transformers are imported on first use, so a server starts at once."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kobento.engine.specs import ModelSpec
+from kobento.runners.base import RunnerOptions
+
+if TYPE_CHECKING:
+    from kobento.engine.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+class FolderLoader:
+    def __init__(self, fetch: Callable[[ModelSpec], Path], options: RunnerOptions) -> None:
+        self._fetch, self._options = fetch, options
+
+    def _options_for(self, spec: ModelSpec) -> RunnerOptions:
+        weights = spec.weights or self._options.weights
+        return replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
+
+    def locate(self, spec: ModelSpec) -> tuple[Path, int]:
+        folder = self._fetch(spec)
+        from kobento.runners.hf.loading import weight_bytes
+
+        return folder, weight_bytes(folder, self._options_for(spec))
+
+    def load(self, spec: ModelSpec, folder: Path) -> "Model":
+        from kobento.engine.models.model import Model
+
+        model = Model(folder, spec, self._options_for(spec))
+        chosen, runner = model.chosen, model.chosen.runner
+        logger.info(
+            "Loaded %s: %s runner on %s, %s, context %d; %s.",
+            *(spec.name, runner.name, runner.device, chosen.dtype, model.context, chosen.reason),
+        )
+        return model

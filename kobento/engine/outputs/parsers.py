@@ -1,0 +1,117 @@
+"""Readers sort a choice's tokens into answer text, thinking and tool calls."""
+
+import contextlib
+import json
+from typing import Any, Protocol
+
+from kobento.engine.outputs.detokenizer import Detokenizer, StopFilter
+from kobento.engine.requests import Delta, ToolCall
+from kobento.engine.structured.tool_calls import CALL_OPEN, call_head
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+class Reader(Protocol):
+    def add(self, token: int, delta: Delta) -> None: ...
+
+    def finish(self, delta: Delta) -> None: ...
+
+
+class TextReader:
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
+
+    def add(self, token: int, delta: Delta) -> None:
+        delta.text += self._detokenizer.add(token)
+
+    def finish(self, delta: Delta) -> None:
+        delta.text += self._detokenizer.flush()
+
+
+class CallReader:
+    """For the calls that Kobento's own grammar writes. A call that the token limit cuts off is dropped."""
+
+    def __init__(self, detokenizer: Detokenizer, required: bool) -> None:
+        self._detokenizer, self._until_tag = detokenizer, StopFilter([CALL_OPEN])
+        self._calls: str | None = "" if required else None  # the unread text, once the calls have begun
+
+    def add(self, token: int, delta: Delta) -> None:
+        text = self._detokenizer.add(token)
+        if self._calls is None:
+            delta.text += self._until_tag.add(text)
+            self._calls = self._until_tag.rest if self._until_tag.stopped else None
+            return
+        self._calls += text
+        if "}" in text:
+            with contextlib.suppress(ValueError):  # it isn't complete yet
+                start = self._calls.index("{")
+                call, stop = json.JSONDecoder().raw_decode(self._calls, start)
+                arguments = self._calls[start + len(call_head(call["name"])) : stop - 1]
+                delta.tool_calls.append(ToolCall(call["name"], arguments))
+                self._calls = self._calls[stop:]
+
+    def finish(self, delta: Delta) -> None:
+        if self._calls is None:
+            delta.text += self._until_tag.add(self._detokenizer.flush(), last=True)
+
+
+class ParsedReader:
+    """For a model's own format, through transformers' response parser. From a malformed call on, all is text."""
+
+    def __init__(self, parser: Any, detokenizer: Detokenizer) -> None:
+        self._parser, self._plain = parser, TextReader(detokenizer)
+        self._raw_call = ""
+        self._at_start = bool(parser.initial_events)  # of a part, where blank lines are only layout
+
+    def add(self, token: int, delta: Delta) -> None:
+        if self._parser is None:
+            self._plain.add(token, delta)
+        else:
+            self._parse([token], delta)
+
+    def finish(self, delta: Delta) -> None:
+        if self._parser is None:
+            self._plain.finish(delta)
+        else:
+            self._parse(None, delta)
+
+    def _parse(self, tokens: list[int] | None, delta: Delta) -> None:
+        try:
+            for event in self._parser.feed(tokens) if tokens else self._parser.finalize()[1]:
+                self._sort(event, delta)
+        except (ValueError, KeyError, TypeError):
+            delta.text += self._raw_call
+            self._parser = None
+
+    def _sort(self, event: dict[str, Any], delta: Delta) -> None:
+        field, text = event["field"], event.get("text", "")
+        if field == "tool_calls":
+            self._raw_call += text
+            if event["type"] == "region_close":
+                for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
+                    function = call.get("function", call)
+                    arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+                    delta.tool_calls.append(ToolCall(str(function["name"]), arguments))
+                self._raw_call = ""
+        elif text := text.lstrip() if self._at_start else text:
+            self._at_start = False
+            if field in _REASONING_FIELDS:
+                delta.reasoning += text
+            else:
+                delta.text += text
+        if event["type"] != "region_chunk" and field != "content":
+            self._at_start = True
+
+
+def response_template(tokenizer: Any, chat_template: str, answer_start: str) -> dict[str, Any] | None:
+    """The model's own, or else the one of transformers' that has the markers in its chat template."""
+    if tokenizer.response_template:
+        return dict(tokenizer.response_template)
+    markers = {"<|channel>": "gemma4", "<function=": "qwen3_5", "<tool_call>": "qwen3", "<think>": "qwen3"}
+    if not (family := next((family for marker, family in markers.items() if marker in chat_template), None)):
+        return None
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as known  # slow to import
+
+    template = next(template for families, template in known.items() if family in families)
+    anchor = answer_start.partition("<think>")[0]
+    return template if family == "gemma4" or not anchor else template | {"start_anchor": anchor}

@@ -1,0 +1,137 @@
+"""The one request type that every route translates to, and what comes back."""
+
+import math
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kobento.engine import limits
+from kobento.engine.errors import InvalidRequest
+
+Message = dict[str, Any]  # as chat templates take it: a role, content that is a string, and perhaps tool_calls
+Options = dict[str, Any]  # some fields of Sampling
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+_RANGES = {
+    "max_tokens": (0, limits.MAX_TOKENS),
+    "min_tokens": (0, limits.MAX_TOKENS),
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, math.inf),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 10),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "n": (1, limits.CHOICES),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults here hold where neither the model's settings, the route nor the generation config has one."""
+
+    max_tokens: int = 512
+    min_tokens: int = 0
+    temperature: float = 0.7  # 0 is greedy
+    top_p: float = 0.95
+    top_k: int = 50  # 0 and -1 turn it off
+    min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    n: int = 1
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in _RANGES.items():
+            if not lowest <= getattr(self, name) <= highest:
+                allowed = f"at least {lowest}" if highest == math.inf else f"from {lowest} to the limit of {highest:,}"
+                raise InvalidRequest(f"{name} must be {allowed}.", name)
+        limits.check("stop", len(self.stop), limits.STOP_STRINGS)
+        limits.check("stop", max(map(len, self.stop), default=0), limits.STOP_LENGTH, "characters in a string")
+        limits.check("stop_token_ids", len(self.stop_token_ids), limits.TOKEN_IDS)
+        limits.check("logit_bias", len(self.logit_bias), limits.TOKEN_IDS)
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise InvalidRequest("Each value of logit_bias must be from -100 to 100.", "logit_bias")
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """The answer must be JSON that fits a schema, match a regex, or be one of some strings."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any
+    field: str  # as the client named it
+
+
+@dataclass(frozen=True)
+class Tools:
+    functions: list[dict[str, Any]]  # each with a name, and perhaps a description and parameters
+    required: bool = False
+    only: str | None = None  # the one that must be called
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: list[Message] = field(default_factory=list)
+    model: str | None = None
+    options: Options = field(default_factory=dict)  # what the client asked for
+    route: str | None = None  # a model may claim the requests of a route that name no model
+    route_defaults: Options = field(default_factory=dict)
+    prompts: list[str | list[int]] | None = None  # text or ids to continue as they are, in place of messages
+    echo: bool = False  # each answer starts with its prompt
+    logprobs: int | None = None  # how many alternatives to give beside each token's log-probability
+    constraint: Constraint | None = None
+    tools: Tools | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+
+
+@dataclass(slots=True)
+class Logprob:
+    """Of the model's own distribution, before penalties, filters and temperature."""
+
+    token: bytes
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[bytes, float]]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one token adds to a choice. Its text is empty while a character or a stop string is incomplete."""
+
+    choice: int
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.reasoning += later.reasoning
+        self.tool_calls += later.tool_calls
+        self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens

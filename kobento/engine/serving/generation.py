@@ -1,0 +1,91 @@
+"""An accepted request, as the event loop sees it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+
+from kobento.engine.errors import DeadlineExceeded
+from kobento.engine.jobs import Ended, Event, Job
+from kobento.engine.requests import Delta
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    waiting: float = 300  # seconds until the first token
+    generating: float = 1800  # and from then until the last
+
+
+class Generation:
+    """Leaving its `with` block, or its stream, cancels whatever work is left."""
+
+    def __init__(self, model: str, job: Job, stop: Callable[[Ended], None], began: float, deadlines: Deadlines) -> None:
+        self.model, self.usage, self.choices = model, job.usage, len(job.unfinished)
+        self.loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Ended] = self.loop.create_future()
+        self.began = began  # these are time.monotonic()
+        self.first_token: float | None = None
+        self.last_token = began
+        self._stop, self._deadlines = stop, deadlines
+        self._timer = self._expire(began + deadlines.waiting - time.monotonic(), waited_too_long(deadlines))
+        self._unread: list[Delta] = []
+        self._news = asyncio.Event()
+
+    def _expire(self, seconds: float, error: DeadlineExceeded) -> asyncio.TimerHandle:
+        return self.loop.call_later(seconds, self._stop, Ended(error))
+
+    def receive(self, event: Event) -> None:
+        self._news.set()
+        if isinstance(event, Ended):
+            self._timer.cancel()
+            self.ended.set_result(event)
+            return
+        self._unread.append(event)
+        self.last_token = time.monotonic()
+        if self.first_token is None:
+            self.first_token, seconds = self.last_token, self._deadlines.generating
+            self._timer.cancel()
+            self._timer = self._expire(
+                seconds, DeadlineExceeded(f"The answer took longer than the limit of {seconds:g} s.")
+            )
+
+    @property
+    def outcome(self) -> str:
+        """To a reader that has left, one that hasn't ended is as good as cancelled."""
+        if not self.ended.done() or self.ended.result().cancelled:
+            return "cancelled"
+        return "failed" if self.ended.result().error else "finished"
+
+    def cancel(self) -> None:
+        if not self.ended.done():
+            self._stop(Ended(cancelled=True))
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """All that has come since the last read, so a slow reader catches up. A failure is raised at the end."""
+        with self:
+            while self._unread or not self.ended.done():
+                await self._news.wait()
+                self._news.clear()
+                if self._unread:
+                    deltas, self._unread = self._unread, []
+                    yield deltas
+            if error := self.ended.result().error:
+                raise error
+
+    async def answers(self) -> list[Delta]:
+        """The stream, added up for each choice."""
+        answers = [Delta(index) for index in range(self.choices)]
+        async for deltas in self.deltas():
+            for delta in deltas:
+                answers[delta.choice].extend(delta)
+        return answers
+
+
+def waited_too_long(deadlines: Deadlines) -> DeadlineExceeded:
+    return DeadlineExceeded(f"The request waited longer than the limit of {deadlines.waiting:g} s for its first token.")

@@ -1,0 +1,145 @@
+"""Which models are in memory. They load on first use, and leave when idle or when another needs the room.
+
+All state here belongs to the event loop. Only fetching and loading run in threads.
+"""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from kobento.engine.errors import ModelUnavailable
+from kobento.engine.specs import ModelSpec
+from kobento.runners.base import ModelError
+
+if TYPE_CHECKING:
+    from kobento.engine.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+WAIT_FOR_ROOM_SECONDS = 120
+
+
+class Loader(Protocol):
+    def locate(self, spec: ModelSpec) -> tuple[Path, int]:
+        """The model's folder, fetched if need be, and the bytes that its weights will take."""
+
+    def load(self, spec: ModelSpec, folder: Path) -> "Model": ...
+
+
+class NoRoom(ModelError):
+    """Its message has sizes and no paths, so clients may read it."""
+
+
+@dataclass(eq=False)
+class Slot:
+    spec: ModelSpec
+    model: "Model | None" = None
+    loading: "asyncio.Task[None] | None" = None
+    size: int = 0  # bytes, while it is loaded
+    facts: dict[str, Any] = field(default_factory=dict)  # from its last load
+    users: int = 0
+    last_used: float = 0
+    timers: list[asyncio.TimerHandle] = field(default_factory=list)
+
+
+class Residency:
+    def __init__(self, slots: list[Slot], loader: Loader, budget_bytes: int) -> None:
+        self._slots, self._loader, self._budget = slots, loader, budget_bytes
+        self._idle_actions: list[tuple[float, Callable[[Slot], None]]] = []
+        self._one_load = asyncio.Lock()  # so that two loads never count on the same room
+        self._released = asyncio.Event()
+
+    def when_idle(self, seconds: float | None, action: Callable[[Slot], None]) -> None:
+        if seconds is not None:
+            self._idle_actions.append((seconds, action))
+
+    def hold(self, slot: Slot) -> None:
+        slot.users += 1
+
+    async def acquire(self, slot: Slot) -> "Model":
+        """The model stays loaded until `release`. If it can't load, the error's cause says why."""
+        self.hold(slot)
+        try:
+            if slot.model is None:
+                slot.loading = slot.loading or asyncio.create_task(self._load(slot))
+                await asyncio.shield(slot.loading)  # others may be waiting for the same load
+            assert slot.model is not None
+            return slot.model
+        except BaseException:
+            self.release(slot)
+            raise
+
+    def release(self, slot: Slot) -> None:
+        slot.users -= 1
+        slot.last_used = time.monotonic()
+        self._released.set()
+        self._restart_timers(slot)
+
+    def _restart_timers(self, slot: Slot) -> None:
+        for timer in slot.timers:
+            timer.cancel()
+        slot.timers = [asyncio.get_running_loop().call_later(after, act, slot) for after, act in self._idle_actions]
+
+    async def _load(self, slot: Slot) -> None:
+        spec = slot.spec
+        try:
+            folder, size = await _in_thread(lambda: self._loader.locate(spec))
+            async with self._one_load:
+                await self._make_room(size)
+                slot.model, slot.size = await _in_thread(lambda: self._loader.load(spec, folder)), size
+                slot.facts = slot.model.facts()
+            self._restart_timers(slot)
+        except Exception as error:
+            cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
+            logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause)
+            told = str(error) if isinstance(error, NoRoom) else "The server's log says why."
+            raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
+        finally:
+            slot.loading = None
+
+    async def _make_room(self, size: int) -> None:
+        needs = f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {self._budget / 2**20:,.0f} MB"
+        if size > self._budget:
+            raise NoRoom(f"{needs} (KOBENTO_MEMORY_MB).")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
+                while sum(slot.size for slot in self._slots) + size > self._budget:
+                    if idle := [slot for slot in self._slots if slot.model and not slot.users]:
+                        self.unload(min(idle, key=lambda slot: slot.last_used))
+                    else:
+                        self._released.clear()
+                        await self._released.wait()
+                return
+        raise NoRoom(f"{needs}, and the models that hold the rest are busy.")
+
+    def unload(self, slot: Slot) -> None:
+        if slot.model and not slot.users:
+            slot.model, slot.size = None, 0
+            gc.unfreeze()
+            gc.collect()  # a stock model refers to itself
+            logger.info("Unloaded %s.", slot.spec.name)
+
+
+async def _in_thread(function: Callable[[], Result]) -> Result:
+    """In a daemon thread, unlike `asyncio.to_thread`, so that a long download doesn't hold up a shutdown."""
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="kobento-loader", daemon=True).start()
+    return await asyncio.wrap_future(future)

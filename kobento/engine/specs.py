@@ -1,0 +1,34 @@
+"""What the settings can say about one model."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kobento.engine.requests import Options
+
+Weights = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+
+HUMAN_FORMAT = "human"  # as a chat template: "Human: ...", then "Assistant:"
+ROUTES = (
+    "/generate",
+    "/v1/chat",
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/api/generate",
+    "/health",
+    "/api/health",
+    "/",
+)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    source: str
+    aliases: tuple[str, ...] = ()
+    routes: tuple[str, ...] = ()  # it answers these when a request names no model
+    defaults: Options = field(default_factory=dict)
+    system_prompt: str | None = None  # for conversations that bring none
+    chat_template: str | None = None  # Jinja, or HUMAN_FORMAT
+    weights: Weights | None = None
+    context: int | None = None
+    trust_remote_code: bool = False

@@ -1,0 +1,121 @@
+"""The models to serve, from a models.yaml or from bare SOURCEs."""
+
+import difflib
+import os
+from collections import Counter
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Sampling
+from kobento.engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec
+
+MAX_FILE_BYTES = 1 << 20
+
+
+class SettingsError(Exception):
+    """The message names the setting and what is wrong with it."""
+
+
+def anchor(source: str, folder: Path) -> str:
+    """A SOURCE that is a path becomes absolute. `owner/name` is a path only if it exists."""
+    path = folder / os.path.expanduser(source)
+    is_path = source.startswith((".", "/", "~")) or source.endswith((".jld2", ".gguf")) or source.count("/") > 1
+    if source.startswith("bento:") or not (os.path.exists(path) or (is_path and "@" not in source)):
+        return source
+    return os.path.abspath(path)  # not resolved: a symlink keeps its name and its neighbours
+
+
+def spec_for(source: str) -> ModelSpec:
+    """A model that is named after its source."""
+    source = anchor(source, Path.cwd())
+    if not (path := Path(source)).is_absolute():
+        return ModelSpec(source.split(":")[1] if source.startswith("bento:") else source.partition("@")[0], source)
+    name = path.parent.name if path.name == "best_model.jld2" else path.name.removesuffix(".jld2")
+    return ModelSpec(name or "model", source)
+
+
+class _ModelsFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    models: Annotated[list[ModelSpec], Field(min_length=1)]
+
+
+class _NoRepeatedKeys(yaml.SafeLoader):
+    """A forgotten dash would otherwise let one model silently replace another."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_models(file: Path) -> list[ModelSpec]:
+    file = file.expanduser().absolute()
+    try:
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise SettingsError(f"{file} is larger than the limit of 1 MB for a settings file.")
+        content = yaml.load(file.read_bytes(), _NoRepeatedKeys)
+        if not isinstance(content, dict):
+            raise SettingsError(f"{file} must have a `models:` list, whose entries each have a name and a source.")
+        specs = [_resolved(spec, file.parent) for spec in _ModelsFile.model_validate(content).models]
+    except OSError as error:
+        raise SettingsError(f"{error.filename} can't be read: {error.strerror}.") from error
+    except ValidationError as error:
+        raise SettingsError(f"{file}: {_describe(error)}") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SettingsError(f"{file}, line {line}: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{file}: {' '.join(str(error).split())}") from error
+    return distinct(specs, str(file))
+
+
+def _describe(error: ValidationError) -> str:
+    """A mistyped key comes first, since it also shows up as a missing one."""
+    problems = error.errors()
+    unknown = [problem for problem in problems if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
+    *parents, key = (unknown or problems)[0]["loc"]
+    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in (*parents, key)).lstrip(".")
+    if not unknown:
+        return f"{where}: {problems[0]['msg']}."
+    return (
+        f"{where}: {_unknown('key', str(key), [field.name for field in fields(ModelSpec)] if parents else ['models'])}"
+    )
+
+
+def _unknown(kind: str, word: str, known: list[str]) -> str:
+    return f"unknown {kind} {word!r}. Did you mean {difflib.get_close_matches(word.lower(), known, 1, 0)[0]!r}?"
+
+
+def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
+    """With its values checked, and its paths taken from the settings file's folder."""
+    options = [field.name for field in fields(Sampling) if field.name != "n"]  # most routes have room for one answer
+    for kind, words, known in (("default", spec.defaults, options), ("route", spec.routes, list(ROUTES))):
+        if strange := [word for word in words if word not in known]:
+            raise ValueError(f"{spec.name}: {_unknown(kind, strange[0], known)}")
+    if not spec.name.strip() or not spec.source.strip() or (spec.context is not None and spec.context < 2):
+        raise ValueError(f"{spec.name!r} needs a name, a source and, if it has a context, one of at least 2.")
+    try:
+        sampling = TypeAdapter(Sampling).validate_python(spec.defaults)
+    except (ValidationError, InvalidRequest) as error:
+        problem = _describe(error) if isinstance(error, ValidationError) else error
+        raise ValueError(f"the defaults of {spec.name}: {problem}") from error
+    template = spec.chat_template
+    if template and template != HUMAN_FORMAT and "{" not in template:
+        template = (folder / Path(template).expanduser()).read_text(encoding="utf-8-sig")
+    defaults = {name: getattr(sampling, name) for name in spec.defaults}
+    return replace(spec, source=anchor(spec.source.strip(), folder), chat_template=template, defaults=defaults)
+
+
+def distinct(specs: list[ModelSpec], where: str) -> list[ModelSpec]:
+    claims = Counter(claim for spec in specs for claim in {spec.name, *spec.aliases, *spec.routes})
+    if repeated := [claim for claim, count in claims.items() if count > 1]:
+        raise SettingsError(f"Two models in {where} both have {repeated[0]!r} as their name, an alias or a route.")
+    return specs

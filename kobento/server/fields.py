@@ -1,0 +1,119 @@
+"""The fields that the API methods and the OpenAI routes share. Their ranges are the engine's to check."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import from_json
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Message, Options, Sampling
+
+Item = TypeVar("Item")
+ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class ContentPart(Body):
+    type: str = "text"
+    text: str = ""
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+    def for_engine(self) -> dict[str, Any]:
+        """Chat templates take the arguments as an object."""
+        try:
+            arguments = from_json(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
+        except ValueError as error:
+            raise InvalidRequest("A tool call in messages has arguments that are not JSON.", "messages") from error
+        return {"name": self.name, "arguments": arguments}
+
+
+class EarlierCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | ListOf[ContentPart] = ""
+    name: str | None = None
+    tool_calls: ListOf[EarlierCall] = Field([])
+    function_call: CalledFunction | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+    def for_engine(self) -> Message:
+        parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
+        if other := next((part.type for part in parts if part.type != "text"), None):
+            raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
+        message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
+        if calls := [EarlierCall(function=self.function_call)] if self.function_call else self.tool_calls:
+            message["tool_calls"] = [
+                {"id": c.id, "type": "function", "function": c.function.for_engine()} for c in calls
+            ]
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        return {"role": role, "content": "\n".join(part.text for part in parts), **message}
+
+
+def optional(description: str, **constraints: Any) -> Any:
+    return Field(None, description=description, **constraints)
+
+
+class SamplingFields(Body):
+    model: str | None = optional("A served model's name or alias. Without it, the default model answers.")
+    max_tokens: int | None = optional("The most tokens to generate. The end of the context also ends the answer.")
+    temperature: float | None = optional("0 to 2. 0 always takes the likeliest token.")
+    top_p: float | None = optional("0 to 1. Keeps the likeliest tokens whose probabilities add up to this.")
+    top_k: int | None = optional("Keeps this many of the likeliest tokens. 0 keeps all.")
+    min_p: float | None = optional("0 to 1. Drops tokens less likely than this share of the likeliest.")
+    repetition_penalty: float | None = optional("Above 1, discourages every token of the prompt and the answer.")
+    presence_penalty: float | None = optional("-2 to 2. Subtracted from the logit of each token in the answer.")
+    frequency_penalty: float | None = optional("-2 to 2. Likewise, for each time that the token occurs.")
+    seed: int | None = optional("The same seed gives the same text.")
+    stop: str | ListOf[str] | None = optional("The answer ends before the first of these strings.")
+    ignore_eos: bool | None = optional("Go on past the end of the model's turn.")
+
+    def options(self) -> Options:
+        options = {name: value for name, value in self if name in Sampling.__annotations__ and value is not None}
+        if self.stop is not None:
+            options["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return options
+
+
+Messages = Annotated[
+    ListOf[ChatMessage],
+    Field(
+        description="The conversation so far, each with a role and content.",
+        examples=[[{"role": "user", "content": "What is a bento?"}]],
+    ),
+]
+
+
+def example(**body: Any) -> ConfigDict:
+    """For the OpenAPI page."""
+    return ConfigDict(json_schema_extra={"example": body})
+
+
+def one_constraint(*offered: Constraint) -> Constraint | None:
+    given = [constraint for constraint in offered if constraint.value is not None]
+    if given[1:]:
+        raise InvalidRequest(f"Give {given[0].field} or {given[1].field}, not both.", given[1].field)
+    return given[0] if given else None
+
+
+def user_turn(prompt: str, system_prompt: str | None = None) -> list[Message]:
+    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    return [*system, {"role": "user", "content": prompt}]

@@ -1,0 +1,138 @@
+"""The routes of the one-file servers that Kobento replaces. docs/migrating.md says whose each is."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi import Request as HTTPRequest
+from pydantic import Field
+from starlette.responses import Response
+
+from kobento.engine.errors import RequestError
+from kobento.engine.requests import Options, Request
+from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.generation import Generation
+from kobento.server.fields import Body, example, user_turn
+from kobento.server.middleware.exchange import submit
+from kobento.server.sse import event, event_stream
+from kobento.version import __version__
+
+router = APIRouter()
+
+
+class _LegacyBody(Body):
+    def options(self, *names: str) -> Options:
+        """Only what the client sent, so that a model's own defaults come before the route's."""
+        return {_engine_name(name): getattr(self, name) for name in names if name in self.model_fields_set}
+
+    def defaults(self, *names: str) -> Options:
+        return {_engine_name(name): type(self).model_fields[name].default for name in names}
+
+
+def _engine_name(name: str) -> str:
+    return "max_tokens" if name == "max_new_tokens" else name
+
+
+class ChatBody(_LegacyBody):
+    model_config = example(message="What is a bento?")
+
+    message: str
+    max_new_tokens: int = Field(128, ge=1)
+    temperature: float = 0.7
+    top_p: float = 0.9
+
+    def request(self) -> Request:
+        names = "max_new_tokens", "temperature", "top_p"
+        return Request(user_turn(self.message), None, self.options(*names), "/v1/chat", self.defaults(*names))
+
+
+class PlaygroundBody(_LegacyBody):
+    model_config = example(prompt="What is a bento?")
+
+    prompt: str = Field(min_length=1, max_length=4096)
+    system_prompt: str | None = Field(None, max_length=1024)
+    max_new_tokens: int = Field(128, ge=1, le=512)
+    temperature: float = Field(0.7, ge=0.01, le=2)
+    top_p: float = Field(0.9, ge=0, le=1)
+    top_k: int = Field(50, ge=0, le=200)
+    do_sample: bool = True
+
+    def request(self) -> Request:
+        names = "max_new_tokens", "temperature", "top_p", "top_k"
+        options = self.options(*names) | ({} if self.do_sample else {"temperature": 0})
+        defaults = self.defaults(*names) | {"repetition_penalty": 1.1}
+        return Request(user_turn(self.prompt, self.system_prompt), None, options, "/api/generate", defaults)
+
+
+@router.post("/v1/chat")
+async def chat(body: ChatBody, http: HTTPRequest) -> dict[str, str]:
+    generation = await submit(http.app.state.engine, body.request())
+    return {"response": (await generation.answers())[0].text}
+
+
+@router.post("/api/generate")
+async def generate(body: PlaygroundBody, http: HTTPRequest) -> dict[str, Any]:
+    start = time.perf_counter()
+    generation = await submit(http.app.state.engine, body.request())
+    text = (await generation.answers())[0].text
+    tokens = generation.usage.completion_tokens
+    return {"generated_text": text, "completion_tokens": tokens, "latency_ms": _since(start), "model": generation.model}
+
+
+@router.post("/api/generate/stream")
+async def generate_stream(body: PlaygroundBody, http: HTTPRequest) -> Response:
+    start = time.perf_counter()
+    return event_stream(_token_events(await submit(http.app.state.engine, body.request()), start))
+
+
+async def _token_events(generation: Generation, start: float) -> AsyncIterator[str]:
+    count = 0
+    try:
+        async for deltas in generation.deltas():
+            yield "".join(event({"token": d.text, "token_index": i}) for i, d in enumerate(deltas, start=count + 1))
+            count += len(deltas)
+    except RequestError as error:
+        yield event({"error": str(error)})
+    else:
+        yield event({"done": True, "total_tokens": count, "latency_ms": _since(start)})
+
+
+def _since(start: float) -> float:
+    return round((time.perf_counter() - start) * 1000, 2)
+
+
+@router.get("/health")
+@router.get("/api/health")
+async def health(http: HTTPRequest) -> dict[str, Any]:
+    engine: Engine = http.app.state.engine
+    slot = engine.find(route=http.scope["path"])
+    weights = slot.spec.weights or "auto"
+    # Asking doesn't load the model. Until it has loaded, this is what the settings and the default model tell.
+    device = slot.facts.get("device") or engine.slots[0].facts.get("device", "unknown")
+    dtype = slot.facts.get("dtype") or (weights if weights == "auto" else f"torch.{weights}")
+    return {"status": "ok", "model": slot.spec.name, "device": device, "dtype": dtype}
+
+
+async def describe_server(engine: Engine) -> dict[str, Any]:
+    """`GET /` for any client but a browser. Two servers gave `endpoints` different shapes, so the model decides."""
+    slot = engine.find(route="/")
+    summary = {"name": slot.spec.name, "version": __version__, "status": "online"}
+    async with engine.using(slot) as model:
+        config = model.config
+        if not model.is_juliagpt:
+            return summary | {"endpoints": {"chat": "POST /v1/chat", "health": "GET /health", "docs": "GET /docs"}}
+        return summary | {
+            "description": "A JuliaGPT trained with Flux.jl, served by Kobento",
+            "architecture": "GPT-2 style" if config.model_type == "gpt2" else "Llama style",
+            "endpoints": ["/v1/models", "/v1/chat/completions"],
+            "features": ["streaming", "OpenAI-compatible"],
+            "model": {
+                "vocab_size": config.vocab_size,
+                "n_embd": config.hidden_size,
+                "n_layer": config.num_hidden_layers,
+                "n_head": config.num_attention_heads,
+                "block_size": model.context,
+                "params": config.juliagpt["parameters"],
+            },
+        }

@@ -1,0 +1,56 @@
+"""Kobento's part of /metrics. Labels hold only names from the settings."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.generation import Generation
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    """BentoML sums the counters over its workers. The gauges are read at each scrape, from the worker that answers."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._gauges = engine, CollectorRegistry()
+        self._gauges.register(self)
+        self._requests = Counter("kobento_requests", "Requests by outcome", ["model", "outcome"])
+        self._tokens = {
+            kind: Counter(f"kobento_{kind}_tokens", f"{kind.capitalize()} tokens", ["model"])
+            for kind in ("prompt", "cached", "generated")
+        }
+        self._first = Histogram("kobento_time_to_first_token_seconds", "Queue included", ["model"], buckets=_SECONDS)
+        self._next = Histogram("kobento_time_per_token_seconds", "A request's mean", ["model"], buckets=_SECONDS)
+        engine.on_end, engine.on_refusal = self._ended, lambda model: self._requests.labels(model, "refused").inc()
+
+    def _ended(self, generation: Generation) -> None:
+        model, usage = generation.model, generation.usage
+        self._requests.labels(model, generation.outcome).inc()
+        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+        for counter, count in zip(self._tokens.values(), counts, strict=True):
+            counter.labels(model).inc(count)
+        if generation.first_token is not None:
+            self._first.labels(model).observe(generation.first_token - generation.began)
+            if (later_tokens := usage.completion_tokens / generation.choices - 1) > 0:
+                self._next.labels(model).observe((generation.last_token - generation.first_token) / later_tokens)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        waiting = GaugeMetricFamily("kobento_requests_waiting", "Requests with no token yet", labels=["model"])
+        running = GaugeMetricFamily("kobento_requests_running", "Requests that are generating", labels=["model"])
+        held = GaugeMetricFamily("kobento_kv_blocks_used", "KV blocks that requests hold", labels=["model"])
+        total = GaugeMetricFamily("kobento_kv_blocks_total", "KV blocks in the pool", labels=["model"])
+        for slot in self._engine.slots:
+            name, pool = slot.spec.name, slot.model and slot.model.batcher.scheduler.pool
+            started = sum(g.model == name and g.first_token is not None for g in self._engine.generations)
+            running.add_metric([name], started)
+            waiting.add_metric([name], slot.users - started)
+            held.add_metric([name], pool.count - pool.available if pool else 0)
+            total.add_metric([name], pool.count if pool else 0)
+        yield from (waiting, running, held, total)
+
+    def gauges(self) -> str:
+        return generate_latest(self._gauges).decode()

@@ -1,0 +1,55 @@
+"""Mends the layers that BentoML puts outside all middleware that a service can add.
+
+Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, and
+its tracing is made lighter.
+"""
+
+from typing import Any
+
+from bentoml._internal.server.http.traffic import TimeoutMiddleware
+from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kobento.server.middleware.access_log import AccessLog
+
+_REAL_PATH = "kobento.path"  # a key of the ASGI scope
+
+
+class Outermost:
+    """At start-up it wraps the whole stack, BentoML's layers included. Afterwards it restores the hidden paths."""
+
+    def __init__(self, app: ASGIApp, known_paths: frozenset[str]) -> None:
+        self._app, self._known_paths = app, known_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            server = scope["app"]
+            known = self._known_paths | {getattr(route, "path", "") for route in server.routes}
+            _lighten(server.middleware_stack)
+            server.middleware_stack = AccessLog(_hiding_paths(server.middleware_stack, known))
+        elif _REAL_PATH in scope:
+            scope["path"] = scope[_REAL_PATH]
+        await self._app(scope, receive, send)
+
+
+def _lighten(layer: Any) -> None:
+    while inner := getattr(layer, "app", None):
+        # BentoML never cancels its timer, so it would keep some of every request in memory until `traffic.timeout`.
+        if isinstance(inner, TimeoutMiddleware):
+            layer.app = inner.app
+        # A span for each piece of a stream would take a quarter of the event loop's time. The request keeps its own.
+        if isinstance(layer, OpenTelemetryMiddleware):
+            layer.exclude_send_span = layer.exclude_receive_span = True
+        layer = layer.app
+
+
+def _hiding_paths(app: ASGIApp, known_paths: frozenset[str]) -> ASGIApp:
+    async def hide(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})  # no route takes one
+            return
+        path = scope[_REAL_PATH] = scope["path"]
+        scope["path"] = path if path in known_paths else "/other"
+        await app(scope, receive, send)
+
+    return hide

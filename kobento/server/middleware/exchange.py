@@ -1,0 +1,72 @@
+"""Ties a request's generations to its connection, on every route.
+
+Neither BentoML nor FastAPI stops a handler whose client has gone before the answer starts, and BentoML ends a
+stream that fails as if it had finished. This middleware mends both.
+"""
+
+import asyncio
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kobento.engine.requests import Request
+from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.generation import Generation
+from kobento.server.errors import client_gone
+from kobento.server.middleware.access_log import GENERATIONS
+
+
+@dataclass
+class Exchange:
+    generations: list[Generation]
+    broken: bool = False  # the stream has failed, and has no way to say so but to break off
+    started: bool = False
+    answered: bool = False
+
+
+current_exchange: ContextVar[Exchange] = ContextVar("exchange")
+
+
+async def submit(engine: Engine, request: Request) -> Generation:
+    """The work is cancelled when the HTTP exchange ends, however it ends."""
+    generation = await engine.submit(request)
+    current_exchange.get().generations.append(generation)
+    return generation
+
+
+class ExchangeMiddleware:
+    """Sits inside the guard, which has read the body: the first message received is all of it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            await self._app(scope, receive, send)
+            return
+        exchange, body = Exchange(scope.get(GENERATIONS, [])), [await receive()]
+        hang_up = asyncio.ensure_future(receive())
+
+        async def replay() -> Message:
+            return body.pop() if body else await asyncio.shield(hang_up)
+
+        async def forward(message: Message) -> None:
+            exchange.started = True
+            exchange.answered = message["type"] == "http.response.body" and not message.get("more_body")
+            if not (exchange.answered and exchange.broken):
+                await send(message)
+
+        current_exchange.set(exchange)
+        handler = asyncio.ensure_future(self._app(scope, replay, forward))
+        try:
+            await asyncio.wait([handler, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if handler.done() or exchange.answered:
+                await handler
+        finally:
+            for generation in exchange.generations:
+                generation.cancel()
+            handler.cancel()
+            hang_up.cancel()
+        if not exchange.started:
+            await client_gone(scope, receive, send)

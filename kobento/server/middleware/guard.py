@@ -1,0 +1,105 @@
+"""What every request must pass, whichever route it is for: the API key, and a body of bounded JSON."""
+
+import hmac
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.server.errors import BodyTooLarge, NotJSON, Unauthorized, client_gone, error_response
+from kobento.server.ui.gateway import is_for_page
+
+MAX_BODY_BYTES = 4 << 20
+MAX_NESTING = 64
+MAX_CONTAINERS = 50_000  # objects and arrays; each costs the event loop some microseconds
+
+OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
+_COOKIE = "kobento_page"
+_SIGN_IN_PAGE = Path(__file__).parents[1] / "ui" / "sign_in.html"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None, open_metrics: bool) -> None:
+        self._app, self._key = app, (api_key or "").encode()
+        self._open_paths = (*OPEN_PATHS, "/metrics") if open_metrics else OPEN_PATHS
+        self._pass = hmac.new(self._key, b"page", "sha256").hexdigest()  # the cookie opens the page, and hides the key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        try:
+            answer = self._check_key(request) or self._app
+            unread = [await _json_body(request)] if request.method == "POST" else []
+        except RequestError as error:
+            answer, unread = error_response(scope["path"], error), []
+        except ClientDisconnect:
+            answer, unread = client_gone, []
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        await answer(scope, replay, send)
+
+    def _check_key(self, request: Request) -> Response | None:
+        """Signing in is answered here."""
+        path = request.scope["path"]
+        if not self._key or path in self._open_paths:
+            return None
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key):
+            return self._signed_in(request) if path == "/sign-in" else None
+        if is_for_page(request.scope):
+            if hmac.compare_digest(request.cookies.get(_COOKIE, "").encode(), self._pass.encode()):
+                return None
+            if path == "/":
+                return HTMLResponse(_SIGN_IN_PAGE.read_bytes(), headers={"cache-control": "no-store"})
+        raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY`.")
+
+    def _signed_in(self, request: Request) -> Response:
+        response = Response(status_code=204)
+        response.set_cookie(
+            _COOKIE, self._pass, httponly=True, samesite="strict", secure=request.scope["scheme"] == "https"
+        )
+        return response
+
+
+async def _json_body(request: Request) -> bytes:
+    """Other types are refused because any web page can send them without a CORS preflight."""
+    too_large = BodyTooLarge(f"The request's body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type != "application/json" and (media_type or "origin" in request.headers):
+        raise NotJSON("Send the body as JSON, with `Content-Type: application/json`.")
+    try:
+        content = from_json(body or b"{}", allow_inf_nan=False)  # this parser also refuses lone surrogates
+    except ValueError as error:
+        cause = f"it nests deeper than the limit of {MAX_NESTING} levels" if "recursion" in str(error) else error
+        raise InvalidRequest(f"The body is not valid JSON: {cause}.") from error
+    _check_nesting(content)
+    return bytes(body)
+
+
+def _check_nesting(content: Any) -> None:
+    level, count = [content], 0
+    for _ in range(MAX_NESTING + 1):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        if not containers:
+            return
+        if (count := count + len(containers)) > MAX_CONTAINERS:
+            raise InvalidRequest(f"The body has more than the limit of {MAX_CONTAINERS:,} objects and arrays.")
+        level = [item for container in containers for item in container]
+    raise InvalidRequest(f"The body nests deeper than the limit of {MAX_NESTING} levels.")

@@ -1,0 +1,107 @@
+"""The fields that the chat and completion routes have in common."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Request
+from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.generation import Generation
+from kobento.server.fields import Body, ListOf, SamplingFields, one_constraint
+from kobento.server.middleware.exchange import submit
+
+Json = dict[str, Any]
+
+# Known fields that Kobento doesn't honour, each with the values that ask for nothing.
+REFUSED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "modalities": ([], ["text"]),
+    "web_search_options": (),
+    "suffix": ("",),
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "grammar": ("",),
+    "guided_grammar": (),
+    "chat_template": (),
+    "prompt_logprobs": (),
+    "truncate_prompt_tokens": (),
+}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class NamedSchema(Body):
+    content: Json = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def wanted_schema(self) -> Json | None:
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise InvalidRequest("response_format.json_schema is missing.", "response_format")
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class StructuredOutputs(Body):
+    model_config = ConfigDict(extra="forbid")  # a kind of constraint that is ignored would not be enforced
+
+    json_schema: Json | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: ListOf[str] | None = None
+
+
+class OpenAIBody(SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
+    max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
+    n: int | None = None
+    min_tokens: int | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    stop_token_ids: ListOf[int] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | None = None
+    guided_regex: str | None = None
+    guided_choice: ListOf[str] | None = None
+
+    @abstractmethod
+    def request(self) -> Request: ...
+
+    async def submit_to(self, engine: Engine) -> Generation:
+        """A refusal names the token limit as the client did."""
+        try:
+            return await submit(engine, self.request())
+        except InvalidRequest as error:
+            if error.field != "max_tokens" or self.max_completion_tokens is None:
+                raise
+            field = "max_completion_tokens"
+            raise InvalidRequest(str(error).replace("max_tokens", field), field) from None
+
+    def shared_fields(self) -> Json:
+        """Of a Request."""
+        for name, value in (self.model_extra or {}).items():
+            if name in REFUSED and value not in REFUSED[name]:
+                raise InvalidRequest(f"{name} is not supported.", name)
+        options = self.options()
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        constraint = one_constraint(
+            Constraint("json", self.response_format.wanted_schema(), "response_format"),
+            Constraint("json", self.structured_outputs.json_schema, "structured_outputs.json"),
+            Constraint("regex", self.structured_outputs.regex, "structured_outputs.regex"),
+            Constraint("choice", self.structured_outputs.choice, "structured_outputs.choice"),
+            Constraint("json", self.guided_json, "guided_json"),
+            Constraint("regex", self.guided_regex, "guided_regex"),
+            Constraint("choice", self.guided_choice, "guided_choice"),
+        )
+        return {"model": self.model, "options": options, "constraint": constraint}

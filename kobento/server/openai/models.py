@@ -1,0 +1,38 @@
+"""What the server says about its models. Asking never loads one."""
+
+import time
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel
+
+from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.residency import Slot
+from kobento.replies import ModelCard
+
+router = APIRouter()
+
+_STARTED = int(time.time())
+
+
+def card_of(slot: Slot) -> ModelCard:
+    name, aliases = slot.spec.name, list(slot.spec.aliases)
+    return ModelCard(id=name, created=_STARTED, aliases=aliases, loaded=slot.model is not None, **slot.facts)
+
+
+def cards(engine: Engine) -> list[ModelCard]:
+    return [card_of(slot) for slot in engine.slots]
+
+
+class ModelList(BaseModel):
+    object: str = "list"
+    data: list[ModelCard]
+
+
+@router.get("/v1/models")
+async def list_models(http: Request) -> ModelList:
+    return ModelList(data=cards(http.app.state.engine))
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(name: str, http: Request) -> ModelCard:
+    return card_of(http.app.state.engine.find(name))

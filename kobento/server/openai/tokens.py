@@ -1,0 +1,61 @@
+"""A model's tokenizer, for clients that count or score tokens themselves."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi import Request as HTTPRequest
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Request
+from kobento.engine.serving.async_engine import Engine
+from kobento.server.fields import Body, ChatMessage, ListOf, example
+
+router = APIRouter()
+
+
+class TokenizeBody(Body):
+    model_config = example(prompt="A bento is")
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: ListOf[ChatMessage] | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    model_config = example(tokens=[20, 21, 22])
+
+    model: str | None = None
+    tokens: ListOf[int]
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequest("Give either prompt or messages.", "prompt")
+    engine: Engine = http.app.state.engine
+    async with engine.admitted(engine.find(body.model)) as model:
+        if body.prompt is not None:
+            model.check_characters("prompt", len(body.prompt))
+            tokens = await asyncio.to_thread(model.prompter.encode_text, body.prompt, body.add_special_tokens)
+        else:
+            request = Request([message.for_engine() for message in body.messages or []])
+            model.check_messages(request.messages)
+            tokens = await asyncio.to_thread(model.prompter.encode, request)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
+    engine: Engine = http.app.state.engine
+    async with engine.admitted(engine.find(body.model)) as model:
+        return {"prompt": await asyncio.to_thread(model.detokenize, body.tokens)}
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(http: HTTPRequest, model: str | None = None) -> dict[str, Any]:
+    engine: Engine = http.app.state.engine
+    async with engine.admitted(engine.find(model)) as loaded:
+        tokens = {name: getattr(loaded.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
+        return tokens | {"chat_template": loaded.prompter.template, "vocab_size": loaded.vocab_size}

@@ -1,0 +1,88 @@
+"""Builds and starts the engine in a worker."""
+
+import gc
+import ipaddress
+import logging
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from kobento.engine.errors import ModelUnavailable
+from kobento.engine.models.loading import FolderLoader
+from kobento.engine.serving.async_engine import Engine
+from kobento.engine.specs import ModelSpec
+from kobento.models_file import SettingsError
+from kobento.server import supervisor
+from kobento.server.openai.models import cards
+from kobento.settings import ANNOUNCE_URL, Settings, read_settings
+
+logger = logging.getLogger(__name__)
+
+
+def settings_or_exit() -> Settings:
+    try:
+        settings = read_settings()
+        settings.models()
+    except SettingsError as error:
+        sys.exit(f"Error: {error}")
+    return settings
+
+
+def _fetch(spec: ModelSpec) -> Path:
+    from kobento.converters.sources import folder_to_serve  # the supervisor never needs it
+
+    return folder_to_serve(spec.source, spec.name, spec.trust_remote_code)
+
+
+def take_own_gpu(worker: int, gpus: int) -> None:
+    """BentoML shows every worker all the service's cards. This must come before torch looks for them."""
+    if not gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif len(visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[(worker - 1) % len(visible)]
+
+
+def build_engine(settings: Settings) -> Engine:
+    specs = [replace(spec, weights=spec.weights or settings.weights) for spec in settings.models()]
+    return Engine(specs, FolderLoader(_fetch, replace(settings.runner_options(), models=len(specs))), settings.policy())
+
+
+async def start_or_stop(engine: Engine, has_key: bool) -> None:
+    _warn_if_exposed(has_key)
+    gc.disable()  # the imports make a million objects that stay for good: scanning them would slow every start and step
+    try:
+        await engine.start()
+    except ModelUnavailable:  # the engine has logged why
+        supervisor.report_failure()
+    else:
+        if url := os.environ.get(ANNOUNCE_URL):
+            print(_welcome(engine, url, has_key), flush=True)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _warn_if_exposed(has_key: bool) -> None:
+    """BentoML hands a worker its socket, not its address."""
+    listening = [c.laddr.ip for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+    if not has_key and any(not ipaddress.ip_address(address).is_loopback for address in listening):
+        logger.warning(
+            "Listening beyond loopback with no key: anyone who can reach this port can use it. Set KOBENTO_API_KEY."
+        )
+
+
+def _welcome(engine: Engine, url: str, has_key: bool) -> str:
+    width = max(len(slot.spec.name) for slot in engine.slots)
+    models = [
+        f"  {card.id:{width}}  "
+        + (f"{card.runner} runner, {card.device}, {card.dtype}" if card.loaded else "loads on first use")
+        for card in cards(engine)
+    ]
+    key = ' -H "Authorization: Bearer $KOBENTO_API_KEY"' if has_key else ""
+    request = (
+        f"  curl -N {url}/generate{key} -H 'Content-Type: application/json' -d '{{\"prompt\": \"What is a bento?\"}}'"
+    )
+    return "\n".join(["", f"Kobento is ready at {url}", "", *models, "", "Try:", request, ""])

@@ -1,0 +1,68 @@
+"""Sends a browser's requests to the Gradio app, which is built on the first visit because Gradio is slow to import.
+
+Only the endpoints that the page needs are let through. Gradio's file, upload and proxy routes don't exist here.
+"""
+
+import asyncio
+import importlib
+import re
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kobento.engine.serving.async_engine import Engine
+
+_NEEDED = re.compile(
+    r"/(assets|static|svelte)/[-\w/@]+(\.[-\w]+)+|/(config|theme\.css|favicon\.ico)"
+    r"|/gradio_api/(queue/join|queue/data|cancel|heartbeat/\w+|app_id)",
+    re.ASCII,
+)
+_ONLY_THIS_HOST = "default-src 'self' 'unsafe-inline' data: blob:; form-action 'none'; base-uri 'self'"
+_FROM_OTHER_HOSTS = re.compile(rb'<(link|script)\b[^<>]*\b(?:href|src)="https?://[^<>]*>(\s*</script>)?')
+
+
+def is_for_page(scope: Scope) -> bool:
+    if scope["path"] == "/":
+        return scope["method"] == "GET" and "text/html" in Headers(scope=scope).get("accept", "")
+    return _NEEDED.fullmatch(scope["path"]) is not None
+
+
+class PageGateway:
+    def __init__(self, app: ASGIApp, engine: Callable[[], Engine], needs_key: bool) -> None:
+        self._app, self._engine, self._needs_key = app, engine, needs_key
+        self._page: asyncio.Task[ASGIApp] | None = None
+        self._running = AsyncExitStack()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not is_for_page(scope):
+            await self._app(scope, receive, send)
+            return
+        self._page = self._page or asyncio.create_task(self._start())
+        page = await asyncio.shield(self._page)
+        await page(scope, receive, _self_contained(send) if scope["path"] == "/" else send)
+
+    async def _start(self) -> ASGIApp:
+        layout = await asyncio.to_thread(importlib.import_module, "kobento.server.ui.layout")
+        page = layout.build_page(self._engine(), self._needs_key)
+        await self._running.enter_async_context(page.router.lifespan_context(page))
+        return page
+
+
+def _self_contained(send: Send) -> Send:
+    """Gradio's index links to a font host and a CDN whatever its settings are."""
+    body = bytearray()
+
+    async def rewrite(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            del headers["content-length"]
+            headers.update({"content-security-policy": _ONLY_THIS_HOST, "vary": "accept"})
+            await send(message)
+        elif message["type"] == "http.response.body":
+            body.extend(message.get("body", b""))
+            if not message.get("more_body"):
+                await send({"type": "http.response.body", "body": _FROM_OTHER_HOSTS.sub(b"", body)})
+
+    return rewrite

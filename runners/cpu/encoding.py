@@ -1,0 +1,33 @@
+"""A row of float32 inputs, padded with zeros, and narrowed if the BFLOAT16 tile takes it so."""
+
+from typing import NamedTuple
+
+from kobento.runners.cpu.hadamard import MIX
+from kobento.runners.cpu.tile import BFLOAT16
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Rows, row_of
+from kobento.runners.native.narrow import HAS_BFLOAT16_DOT, store_bfloat16
+from kobento.runners.native.simd import LANES, Vector, keep_lanes, load, splat, store
+
+
+class Encode(NamedTuple):
+    source: Rows
+    target: Rows
+    width: int
+    format: int
+
+
+@kernel
+def encode(op: Encode, row: int) -> None:
+    source, target = row_of(op.source, row), row_of(op.target, row)
+    for i in range(0, (op.width + MIX - 1) // MIX * MIX, LANES):
+        put_inputs(target, i, keep_lanes(load(source, i), 0, op.width - i, 0) if i < op.width else splat(0), op.format)
+
+
+@kernel
+def put_inputs(row: Floats, index: int, values: Vector, format: int) -> None:
+    """Without its dot instruction, the BFLOAT16 tile takes float32 as it is."""
+    if HAS_BFLOAT16_DOT and format == BFLOAT16:
+        store_bfloat16(row, index, values)
+    else:
+        store(row, index, values)

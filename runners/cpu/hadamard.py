@@ -1,0 +1,90 @@
+"""The rotation that INT8 inputs and weights both go through.
+
+It leaves their products unchanged and spreads an outlier over the whole row. One scale for a row, and one for a
+column, is then as exact as one for every 32 values is without it, and the inner loop is integer arithmetic alone.
+
+A row, padded to a multiple of MIX, is an odd number of runs whose length is a power of two. A Hartley transform goes
+across the runs, and a Hadamard transform along each. Both are symmetric, so the rotation is its own inverse.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Rows, row_of
+from kobento.runners.native.simd import LANES, Vector, lane_hadamard, load, multiply_add, splat, store
+
+MIX = 64
+
+
+def padded(width: int) -> int:
+    return -(-width // MIX) * MIX
+
+
+def _run_length(width: int) -> int:
+    return padded(width) & -padded(width)
+
+
+@functools.cache
+def _hartley(width: int) -> torch.Tensor:
+    """Scaled so that the whole rotation keeps lengths."""
+    runs = torch.arange(padded(width) // _run_length(width), dtype=torch.float64)
+    angles = torch.outer(runs, runs) * (2 * torch.pi / len(runs))
+    return ((angles.cos() + angles.sin()) / padded(width) ** 0.5).float()
+
+
+@functools.cache
+def _hadamard(size: int) -> torch.Tensor:
+    return torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
+
+
+def mixed_weights(weights: torch.Tensor) -> torch.Tensor:
+    """What `mix` does to each row, in torch. The rows are padded already."""
+    count, width = weights.shape
+    across = torch.kron(_hartley(width), _hadamard(_run_length(width) // MIX))
+    return (across @ (weights.float().view(count, -1, MIX) @ _hadamard(MIX))).view(count, width)
+
+
+class Mix(NamedTuple):
+    source: Rows  # padded with zeros
+    target: Rows
+    run: int
+    runs: int
+    hartley: Floats  # [runs, runs]
+
+
+def mix_of(source: Rows, target: Rows, width: int) -> Mix:
+    return Mix(source, target, _run_length(width), len(_hartley(width)), _hartley(width).flatten().numpy())
+
+
+@kernel
+def mix(op: Mix, row: int) -> None:
+    source, target, count = row_of(op.source, row), row_of(op.target, row), op.run * op.runs
+    for run in range(op.runs):
+        for column in range(0, op.run, 4 * LANES):
+            a = b = c = d = splat(0)
+            for other in range(op.runs):
+                share, values = splat(op.hartley[run * op.runs + other]), source[other * op.run + column :]
+                a, b = multiply_add(share, load(values, 0), a), multiply_add(share, load(values, LANES), b)
+                c, d = multiply_add(share, load(values, 2 * LANES), c), multiply_add(share, load(values, 3 * LANES), d)
+            _store_hadamard(target[run * op.run + column :], a, b, c, d)
+    distance = 4 * LANES
+    while distance < op.run:
+        for i in range(0, count // 2, LANES):
+            at = i + (i & -distance)  # i, with a zero bit put in at `distance`
+            low, high = load(target, at), load(target, at + distance)
+            store(target, at, low + high)
+            store(target, at + distance, low - high)
+        distance *= 2
+
+
+@kernel
+def _store_hadamard(target: Floats, a: Vector, b: Vector, c: Vector, d: Vector) -> None:
+    """The transform of four vectors, end to end."""
+    a, b, c, d = a + b, a - b, c + d, c - d
+    store(target, 0, lane_hadamard(a + c))
+    store(target, LANES, lane_hadamard(b + d))
+    store(target, 2 * LANES, lane_hadamard(a - c))
+    store(target, 3 * LANES, lane_hadamard(b - d))

@@ -1,0 +1,117 @@
+"""A program in memory, and how each of its instructions splits into tasks that any thread can run."""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kobento.runners.batch import QUERY_GROUPS, Batch
+from kobento.runners.cpu.activations import Activate, activate
+from kobento.runners.cpu.attention import Attend, Remember, attend, remember
+from kobento.runners.cpu.encoding import Encode, encode
+from kobento.runners.cpu.hadamard import Mix, mix
+from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
+from kobento.runners.cpu.quantizing import Quantize, quantize
+from kobento.runners.cpu.rowwise import Angles, Normalize, Rotate, Select, angles, normalize, rotate, select
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Ints, Struct, reader
+
+_OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Mix, Quantize, Angles, Rotate, Remember, Activate, Select)
+_KINDS, _READ = range(len(_OPERATIONS)), [reader(operation) for operation in _OPERATIONS]
+_MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _MIX, _QUANTIZE, _ANGLES, _ROTATE, _REMEMBER, _ACTIVATE, _SELECT = _KINDS
+_matmul, _attend, _embed, _normalize, _encode, _mix, _quantize, _angles, _rotate, _remember, _activate, _select = _READ
+
+ROWWISE_ROWS = 8
+
+
+class Instruction(NamedTuple):
+    """A matmul, an attention, or a run of row-wise operations, which need no barrier between them."""
+
+    operations: Ints  # [length, 2]: the kind and the address of each
+    length: int
+    over: int  # TOKENS, OUTPUTS or QUERY_GROUPS: what its rows are
+
+
+class Program(NamedTuple):
+    batch: Batch
+    instructions: Ints  # their addresses
+    length: int
+
+
+_instruction, read_program = reader(Instruction), reader(Program)
+
+
+class AssembledProgram:
+    """Keeps a program, and all the memory that it points to, alive."""
+
+    def __init__(self, operations: list[tuple[Any, int]], batch: Batch) -> None:
+        self._operations = [(Struct(operation), over) for operation, over in operations]
+        self._instructions = [
+            Struct(_instruction_for([struct for struct, _ in run], over))
+            for (_, over), run in groupby(self._operations, _barrier)
+        ]
+        addresses = np.array([instruction.address for instruction in self._instructions], np.int64)
+        self._program = Struct(Program(batch, addresses, len(addresses)))
+        self.address = self._program.address
+
+
+def _barrier(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
+    """Neighbours for which this is equal share an instruction."""
+    struct, over = entry
+    return struct if isinstance(struct.fields, Matmul | Attend) else None, over
+
+
+def _instruction_for(run: list[Struct], over: int) -> Instruction:
+    table = np.array([(_OPERATIONS.index(type(struct.fields)), struct.address) for struct in run], np.int64)
+    return Instruction(table, len(run), QUERY_GROUPS if isinstance(run[0].fields, Attend) else over)
+
+
+@kernel
+def count_tasks(program: Program, index: int) -> int:
+    operations, _, over = _instruction(program.instructions[index])
+    rows = program.batch.counts[over]
+    if operations[0] == _MATMUL:
+        return count_parts(_matmul(operations[1]), rows)
+    if operations[0] == _ATTEND:
+        return rows * _attend(operations[1]).cache.heads
+    return (rows + ROWWISE_ROWS - 1) // ROWWISE_ROWS
+
+
+@kernel
+def run_task(program: Program, index: int, task: int, thread: int) -> None:
+    """Tasks are numbered in the order of their rows, and a matmul's band by band."""
+    operations, length, over = _instruction(program.instructions[index])
+    batch, rows = program.batch, program.batch.counts[over]
+    if operations[0] == _MATMUL:
+        matmul(_matmul(operations[1]), rows, task)
+    elif operations[0] == _ATTEND:
+        op = _attend(operations[1])
+        attend(op, batch, task // op.cache.heads, task % op.cache.heads, thread)
+    else:
+        for row in range(task * ROWWISE_ROWS, min((task + 1) * ROWWISE_ROWS, rows)):
+            for i in range(length):
+                _run_rowwise(operations[2 * i], operations[2 * i + 1], batch, row)
+
+
+@kernel
+def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
+    if kind == _EMBED:
+        embed(_embed(address), batch, row)
+    elif kind == _NORMALIZE:
+        normalize(_normalize(address), row)
+    elif kind == _ENCODE:
+        encode(_encode(address), row)
+    elif kind == _MIX:
+        mix(_mix(address), row)
+    elif kind == _QUANTIZE:
+        quantize(_quantize(address), row)
+    elif kind == _ANGLES:
+        angles(_angles(address), batch, row)
+    elif kind == _ROTATE:
+        rotate(_rotate(address), row)
+    elif kind == _REMEMBER:
+        remember(_remember(address), batch, row)
+    elif kind == _ACTIVATE:
+        activate(_activate(address), row)
+    elif kind == _SELECT:
+        select(_select(address), batch, row)

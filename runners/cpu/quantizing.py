@@ -1,0 +1,117 @@
+"""Mixed inputs and weights as bytes. Inputs are signed, and weights are stored unsigned, WEIGHT_ZERO too high.
+
+Without a dot instruction, the quickest way to multiply bytes gives int16 sums of neighbouring products, and the tile
+adds up STEP_LINES of those before it widens them. So a GROUP of 16 values makes two sums of 8 products: one of the
+first two bytes in each word, and one of the last two. Three things keep that exact:
+
+- Two neighbouring inputs add up to at most 128, so the instruction never saturates: 128 * 255 < 2^15.
+- A sum starts from its `offset`, which is -WEIGHT_ZERO times its inputs. It may wrap round on the way.
+- Its 8 inputs, and its 8 weights, are each a vector no longer than 181, so it ends inside int16: 181^2 < 2^15.
+
+A scale is raised until these hold. Mixed values are nearly Gaussian, so that costs less than half a bit.
+
+An encoded row of n values has its bytes in the first n / 4 words, and then as many words of offsets. Word n is its
+scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from kobento.runners.cpu.tile import INT8, STEP_LINES
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Rows, row_of
+from kobento.runners.native.narrow import (
+    HAS_INT8_DOT,
+    add_shorts,
+    byte_pair_products,
+    splat_bits,
+    store_low_bytes,
+    subtract_shorts,
+)
+from kobento.runners.native.simd import (
+    LANES,
+    Vector,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    multiply_add,
+    partners_at,
+    splat,
+    store,
+)
+
+WEIGHT_ZERO = 128
+LEVELS = 127
+GROUP = STEP_LINES * INT8
+LONGEST = 179.5  # rounding 8 values can lengthen their vector by sqrt(8) / 2
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves round(x) in the low bits
+_HALVES = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES)  # which sum each value of a group is in
+_next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
+
+
+def quantized_weights(mixed: torch.Tensor) -> tuple[torch.Tensor, Floats]:
+    """Unsigned bytes, and a scale for each row."""
+    scales = mixed.abs().amax(dim=1).clamp(min=1e-30) / LEVELS
+    if not HAS_INT8_DOT:
+        squares = (mixed.square().view(-1, GROUP) @ _HALVES).view(len(mixed), -1)
+        scales = torch.maximum(scales, squares.amax(dim=1).sqrt() / LONGEST)
+    return mixed.div_(scales[:, None]).round_().add_(WEIGHT_ZERO).to(torch.uint8), scales.numpy()
+
+
+class Quantize(NamedTuple):
+    """In place."""
+
+    rows: Rows
+    width: int  # a multiple of MIX
+
+
+@kernel
+def quantize(op: Quantize, row: int) -> None:
+    values, total = row_of(op.rows, row), splat(0)
+    scale = _scale(values, op.width)
+    for i in range(0, op.width, LANES):
+        rounded = multiply_add(load(values, i), splat(1 / scale), splat(_ROUNDER))
+        total += rounded - splat(_ROUNDER)
+        store_low_bytes(values, i, rounded)
+    values[op.width], values[op.width + 1] = scale, -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
+    if not HAS_INT8_DOT:
+        _write_offsets(values, op.width // INT8)
+
+
+@kernel
+def _magnitude(values: Vector) -> Vector:
+    return maximum(values, splat(0) - values)
+
+
+@kernel
+def _scale(values: Floats, count: int) -> float:
+    largest, longest, poison = splat(1e-30), splat(0), splat(0)
+    for group in range(0, count, GROUP):
+        squares = splat(0)
+        for i in range(group, group + GROUP, LANES):
+            value = load(values, i)
+            largest = maximum(_magnitude(value), largest)
+            poison = multiply_add(value, splat(0), poison)  # NaN if any value is NaN or Inf, which integers would hide
+            if not HAS_INT8_DOT:
+                largest = maximum(_magnitude(value + _next(value)), largest)
+                squares = multiply_add(value, value, squares)
+        squares += _next(squares)
+        if LANES > 4:
+            squares += _four_on(squares)
+        if LANES > 8:
+            squares += _eight_on(squares)
+        longest = maximum(squares, longest)
+    return max(lane_max(largest) / LEVELS, math.sqrt(lane_max(longest)) / LONGEST) + lane_sum(poison)
+
+
+@kernel
+def _write_offsets(words: Floats, lines: int) -> None:
+    """Each of a group's words gets both the group's offsets."""
+    for line in range(0, lines, LANES):
+        sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, line))
+        sums = add_shorts(sums, _next(sums))
+        store(words, lines + line, subtract_shorts(splat(0), add_shorts(sums, _two_on(sums))))

@@ -1,0 +1,99 @@
+"""The operations that work on one row at a time: norms, rotary positions and the choice of outputs.
+
+Rows are padded to whole vectors, so a loop may read a little past their width.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kobento.runners.batch import Batch
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Rows, row_of
+from kobento.runners.native.simd import LANES, keep_lanes, lane_sum, load, multiply_add, splat, store
+
+
+class Normalize(NamedTuple):
+    """LayerNorm or RMSNorm, over each of `heads` neighbouring runs of `width` values."""
+
+    source: Rows
+    target: Rows
+    heads: int
+    width: int
+    weight: Floats
+    bias: Floats
+    epsilon: float
+    centered: bool
+    accumulate: bool
+
+
+@kernel
+def normalize(op: Normalize, row: int) -> None:
+    width = np.float32(op.width)
+    for head in range(op.heads):
+        source, target = row_of(op.source, row)[head * op.width :], row_of(op.target, row)[head * op.width :]
+        total, squares = splat(0), splat(0)
+        if op.centered:
+            for i in range(0, op.width, LANES):
+                total += keep_lanes(load(source, i), 0, op.width - i, 0)
+        mean = lane_sum(total) / width
+        for i in range(0, op.width, LANES):
+            deviation = keep_lanes(load(source, i) - splat(mean), 0, op.width - i, 0)
+            squares = multiply_add(deviation, deviation, squares)
+        scale = np.float32(1 / math.sqrt(lane_sum(squares) / width + op.epsilon))
+        for i in range(op.width):
+            value = (source[i] - mean) * scale * op.weight[i] + op.bias[i]
+            target[i] = target[i] + value if op.accumulate else value
+
+
+class Angles(NamedTuple):
+    """The cosines, then the sines, by which a token's position turns each pair of a head's values."""
+
+    frequencies: Floats
+    pairs: int
+    scale: float
+    target: Rows
+
+
+@kernel
+def angles(op: Angles, batch: Batch, row: int) -> None:
+    target = row_of(op.target, row)
+    for i in range(op.pairs):
+        angle = np.float32(batch.positions[row]) * op.frequencies[i]  # rounded to float32, as transformers does
+        target[i], target[op.pairs + i] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
+
+
+class Rotate(NamedTuple):
+    """RoPE in place. Value i of a head pairs with value i + pairs."""
+
+    rows: Rows
+    heads: int
+    pairs: int
+    angles: Rows
+
+
+@kernel
+def rotate(op: Rotate, row: int) -> None:
+    cosines = row_of(op.angles, row)
+    sines = cosines[op.pairs :]
+    for head in range(op.heads):
+        low = row_of(op.rows, row)[2 * head * op.pairs :]
+        high = low[op.pairs :]
+        for i in range(op.pairs):
+            low[i], high[i] = low[i] * cosines[i] - high[i] * sines[i], high[i] * cosines[i] + low[i] * sines[i]
+
+
+class Select(NamedTuple):
+    """Copies the rows whose logits are wanted to the top of `target`."""
+
+    source: Rows
+    target: Rows
+    width: int
+
+
+@kernel
+def select(op: Select, batch: Batch, output: int) -> None:
+    source, target = row_of(op.source, batch.output_rows[output]), row_of(op.target, output)
+    for i in range(0, op.width, LANES):
+        store(target, i, load(source, i))

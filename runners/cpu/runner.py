@@ -1,0 +1,45 @@
+"""The fused decoder behind the Runner protocol."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kobento.runners.base import Chunk, Logits, RunnerOptions
+from kobento.runners.batch import OUTPUTS, BatchBuffer
+from kobento.runners.cpu.decoder import Decoder
+from kobento.runners.cpu.instructions import AssembledProgram
+from kobento.runners.cpu.thread_pool import team_of
+
+
+class FusedRunner:
+    name = "fused"
+    device = "cpu"
+    paged = True
+    exact = True
+
+    def __init__(self, stock: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
+        """Uses up the weights of `stock`."""
+        vocab_size = stock.config.vocab_size
+        decoder = Decoder(stock, precision, context, options)
+        self.block_count = decoder.kv_pool.block_count
+        self.token_bytes: int | None = decoder.kv_pool.token_bytes
+        self._buffer = BatchBuffer(vocab_size, context, self.block_count)
+        self._prologue, self._blocks = decoder.prologue, decoder.kv_pool.blocks
+        self._program = AssembledProgram(decoder.operations, self._buffer.batch)
+        self._logits = decoder.logits.data.reshape(-1, decoder.logits.stride)[:, :vocab_size]
+        self._team = team_of(options.threads)
+
+    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+        self._prologue(self._buffer.fill(chunks))
+        self._team.run(self._program)
+        return self._logits[: self._buffer.batch.counts[OUTPUTS]]
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._blocks[target] = self._blocks[source]
+
+    def release(self, sequence_id: int) -> None:
+        """All of a sequence's state is in its blocks."""
+
+    def park(self) -> None:
+        """It is in host memory already."""

@@ -1,0 +1,134 @@
+"""The threads that run a program.
+
+An instruction's tasks are dealt out in order, a share to each thread. So in a prefill a thread mostly meets the same
+rows each time, and they stay in its core's cache. No thread waits for another, only for tasks: one that has done its
+share takes from the others', and the one that finishes the last task opens the next instruction. So when the event loop
+takes a core, the threads that still have one do its work.
+
+Between steps the helpers block on a pipe, in compiled code, so that they use no CPU when idle and never
+queue for the GIL.
+"""
+
+import functools
+import os
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from kobento.runners.cpu.instructions import AssembledProgram, Program, count_tasks, read_program, run_task
+from kobento.runners.native.jit import entry_point, kernel
+from kobento.runners.native.memory import Ints, Struct, reader
+from kobento.runners.native.threads import (
+    atomic_load,
+    atomic_store,
+    atomic_subtract,
+    await_ring,
+    compare_and_swap,
+    nap,
+    ring,
+    spin,
+)
+
+_NO_PROGRAM = 0
+_TASK_BITS = 32
+_APART = 16  # words, so that two counters never share a cache line, or a pair of them
+_SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that a task's thread has lost its core
+
+
+class Board(NamedTuple):
+    shares: Ints  # [thread * _APART]: instruction << _TASK_BITS | unclaimed tasks
+    unfinished: Ints  # tasks of that instruction
+    program: Ints  # its address while a step is running, or _NO_PROGRAM
+    threads: int
+    bell_out: int
+    bell_in: int
+
+
+_read_board = reader(Board)
+
+
+@kernel
+def _open(board: Board, program: Program, start: int, thread: int) -> None:
+    """An empty share is never written: the instruction could be over by then, and the share another's."""
+    for index in range(start, program.length):
+        tasks = count_tasks(program, index)
+        if tasks == 1:  # quicker done than handed over
+            run_task(program, index, 0, thread)
+        elif tasks:
+            atomic_store(board.unfinished, tasks)
+            for other in range(thread + 1, thread + 1 + board.threads):
+                owner = other % board.threads
+                count = tasks * (owner + 1) // board.threads - tasks * owner // board.threads
+                if count:
+                    atomic_store(board.shares[owner * _APART :], index << _TASK_BITS | count)
+            return
+    atomic_store(board.program, _NO_PROGRAM)
+
+
+@kernel
+def _work(board: Board, owner: int, thread: int) -> bool:
+    """On all of the thread's own share, or on one task of another's. Returns whether there was any."""
+    share, done, index = board.shares[owner * _APART :], 0, 0
+    while owner == thread or not done:
+        entry = atomic_load(share)
+        unclaimed = entry & (1 << _TASK_BITS) - 1
+        if not unclaimed:
+            break
+        if compare_and_swap(share, entry, entry - 1):  # which proves that the step is still running
+            program, index, done = read_program(board.program[0]), entry >> _TASK_BITS, done + 1
+            run_task(program, index, count_tasks(program, index) * (owner + 1) // board.threads - unclaimed, thread)
+    if done and atomic_subtract(board.unfinished, done) == 0:
+        _open(board, read_program(board.program[0]), index + 1, thread)
+    return done > 0
+
+
+@entry_point(release_gil=True)
+def _take_part(board_address: int, thread: int) -> None:
+    """Thread 0 starts a step and returns at its end. The helpers never return."""
+    board, misses = _read_board(board_address), 0
+    if thread == 0:
+        _open(board, read_program(board.program[0]), 0, thread)
+        for _ in range(1, board.threads):
+            ring(board.bell_in)
+    while True:
+        if atomic_load(board.program) == _NO_PROGRAM:
+            if thread == 0:
+                return
+            await_ring(board.bell_out)
+            misses = 0
+        elif _work(board, (thread + misses) % board.threads, thread):
+            misses = 0
+        else:
+            misses += 1
+            if misses % board.threads == 0:
+                spin() if misses < _SPINS_BEFORE_NAP * board.threads else nap()
+
+
+class Team:
+    def __init__(self, threads: int) -> None:
+        counters = np.zeros((2 + threads, _APART), np.int64)
+        self._program = counters[0]
+        self._board = Struct(Board(counters[2:], counters[1], self._program, threads, *os.pipe()))
+        self._lock = threading.Lock()  # a model that is loading is checked while another one serves
+        compile_kernels()
+        for thread in range(1, threads):
+            threading.Thread(target=self._help, args=(thread,), name=f"kobento-helper-{thread}", daemon=True).start()
+
+    def _help(self, thread: int) -> None:
+        _take_part(self._board.address, thread)
+
+    def run(self, program: AssembledProgram) -> None:
+        with self._lock:
+            self._program[0] = program.address
+            _take_part(self._board.address, 0)
+
+
+def compile_kernels() -> None:
+    _take_part.compile("(int64, int64)")  # type: ignore[attr-defined]
+
+
+@functools.cache
+def team_of(threads: int) -> Team:
+    """Models take turns on the CPU, so they share their threads."""
+    return Team(threads)

@@ -1,0 +1,183 @@
+"""The one inner loop: a few rows times a panel of PANEL columns, with the sums in registers.
+
+A panel is two strips of LANES columns, a left and a right one, and a strip is a run of lines. A line is a vector:
+it has one 32-bit word for each column, and a word holds that column's next 1, 2 or 4 values, by the format.
+Lines are taken STEP_LINES at a time, so strips and pages are padded to that.
+Each output is a single chain of multiply-adds down the lines, whatever the tile's height.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kobento.runners.native import narrow
+from kobento.runners.native.jit import CPU_NAME, kernel, macro
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
+from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
+from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_registers
+
+PANEL = 2 * LANES
+STREAMING_ROWS = 2  # up to here, a tile only waits for memory
+STEP_LINES = 4
+STEP_WORDS = STEP_LINES * LANES  # of each strip
+_STEP_CACHE_LINES = STEP_WORDS // CACHE_WORDS
+
+FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # a format is the number of values in a word
+
+
+class Panel(NamedTuple):
+    """The two strips need not be neighbours, and their lines may be spread over pages."""
+
+    left: Floats
+    right: Floats
+    lines: int
+    page_lines: int
+    page_stride: int  # page p starts `pages[p] * page_stride` words after `left` and `right`
+    pages: Ints
+
+
+@kernel
+def lines_for(values: int, format: int) -> int:
+    return (values + STEP_LINES * format - 1) // (STEP_LINES * format) * STEP_LINES
+
+
+@kernel
+def word_at(line: int, column: int, lines: int) -> int:
+    """Among strips of `lines` lines that are stored one after another."""
+    return (column // LANES * lines + line) * LANES + column % LANES
+
+
+@kernel
+def one_page(left: Floats, right: Floats, lines: int) -> Panel:
+    return Panel(left, right, lines, lines, 0, ints_at(0))
+
+
+class Lookahead(NamedTuple):
+    """Each step fetches the next `words` of the memory from `offset` words after each strip's start."""
+
+    offset: int
+    words: int
+
+
+NO_LOOKAHEAD = Lookahead(0, 0)
+
+
+def _fetcher(prefetch: Any) -> Any:
+    @kernel
+    def fetch(left: Floats, right: Floats, words: int) -> None:
+        prefetch(left, 0)
+        prefetch(right, 0)
+        if words > CACHE_WORDS:  # a loop of constant length is far cheaper
+            for i in range(1, _STEP_CACHE_LINES):
+                prefetch(left, i * words // _STEP_CACHE_LINES)
+                prefetch(right, i * words // _STEP_CACHE_LINES)
+
+    return fetch
+
+
+# A tall tile needs L1 for its inputs. A stream is about a tenth faster through L1 on Ice Lake, and through L2 on Zen 4.
+_fetch_panel = _fetcher(prefetch_to_l2)
+_fetch_stream = _fetch_panel if CPU_NAME.startswith("znver") else _fetcher(prefetch_to_l1)
+
+
+class Arithmetic(NamedTuple):
+    name: str
+    input_words: int  # of a row, for each line
+    step: Callable[..., None]  # adds the products of STEP_LINES lines to the sums of `height` rows
+
+
+def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
+    """Where no instruction takes a whole word, it is widened in two passes."""
+
+    @macro
+    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
+        for index in range(STEP_LINES * passes):
+            at, half = index // passes * LANES, index % passes
+            left, right = load_weights(lefts, at, half), load_weights(rights, at, half)
+            for row in range(height):
+                value = splat(inputs.data[row * inputs.stride + index])
+                sums[2 * row] = accumulate(value, left, sums[2 * row])
+                sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
+
+    return Arithmetic(name, passes, step)
+
+
+@macro
+def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
+    """Sums its lines in int16 before it widens them. quantizing.py explains why they fit."""
+    ones = splat_bits(0x0001_0001)
+    for row in range(height):
+        words = inputs.data[row * inputs.stride :]
+        left = right = splat(words[panel.lines])
+        for line in range(STEP_LINES):
+            value = splat(words[line])
+            left = add_shorts(left, byte_pair_products(load(lefts, line * LANES), value))
+            right = add_shorts(right, byte_pair_products(load(rights, line * LANES), value))
+        sums[2 * row] = add_words(sums[2 * row], short_pair_products(left, ones))
+        sums[2 * row + 1] = add_words(sums[2 * row + 1], short_pair_products(right, ones))
+
+
+@kernel
+def _load_whole(words: Floats, index: int, _: int) -> Vector:
+    return load(words, index)
+
+
+_FLOAT32 = _word_by_word("float32", 1, _load_whole, narrow.float32_dot)
+_BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, narrow.float32_dot)
+_INT8 = Arithmetic("int8_in_shorts", 1, _step_in_shorts)
+if narrow.HAS_BFLOAT16_DOT:
+    _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
+if narrow.HAS_INT8_DOT:
+    _INT8 = _word_by_word("int8_dot", 1, _load_whole, narrow.int8_dot)
+
+
+def _tile(height: int, arithmetic: Arithmetic) -> Any:
+    """The height must be a constant for the sums to stay in registers, so each height is a function of its own."""
+    name, input_words, step = arithmetic
+    fetch = _fetch_stream if height <= STREAMING_ROWS else _fetch_panel
+
+    def tile(source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+        sums, inputs, upcoming = tile_registers(), source.data, ahead.offset
+        page, done = 0, 0
+        for index in range(2 * height):
+            sums[index] = splat(0)
+        while done < panel.lines:
+            start = panel.pages[page] * panel.page_stride if panel.page_stride else 0
+            lefts, rights = panel.left[start:], panel.right[start:]
+            for _ in range(min(panel.page_lines, panel.lines - done) // STEP_LINES):
+                fetch(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
+                step(height, sums, Rows(inputs, source.stride), lefts, rights, panel)
+                lefts, rights = lefts[STEP_WORDS:], rights[STEP_WORDS:]
+                inputs, upcoming = inputs[STEP_LINES * input_words :], upcoming + ahead.words
+            page, done = page + 1, done + panel.page_lines
+        for index in range(2 * height):
+            store(target.data, index // 2 * target.stride + index % 2 * LANES, sums[index])
+
+    tile.__qualname__ = f"tile_{name}_{height}"  # the symbol that profilers show
+    return kernel(tile)
+
+
+def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
+    tallest, shorter = _tile(height, arithmetic), _tiles_up_to(height - 1, arithmetic) if height > 1 else None
+
+    @macro
+    def by_height(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+        if shorter is not None and rows < height:
+            shorter(rows, source, panel, target, ahead)
+        else:
+            tallest(source, panel, target, ahead)
+
+    return by_height
+
+
+_float32_tile, _bfloat16_tile, _int8_tile = (_tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _INT8))
+
+
+@kernel
+def multiply(format: int, rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+    """The first min(rows, TILE_ROWS) rows of source @ panel. The source is encoded for the format; INT8 gives int32."""
+    if format == FLOAT32:
+        _float32_tile(rows, source, panel, target, ahead)
+    elif format == BFLOAT16:
+        _bfloat16_tile(rows, source, panel, target, ahead)
+    else:
+        _int8_tile(rows, source, panel, target, ahead)

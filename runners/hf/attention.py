@@ -1,0 +1,94 @@
+"""The attention function that stock models call in a packed step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AttentionInterface
+
+from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.hf.survey import AttentionCall
+
+PACKED = "kobento_packed"
+
+
+class DeviceBatch(NamedTuple):
+    """A Batch as tensors, cut to the rows of one step."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    table_starts: torch.Tensor
+    tables: torch.Tensor
+    query_groups: torch.Tensor
+    output_rows: torch.Tensor
+
+
+class Pages(NamedTuple):
+    """[block * BLOCK_SIZE + slot, KV head, size]"""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None
+    cap: float | None
+    sinks: torch.Tensor | None  # [head]: a score that takes a share of the softmax, and has no value
+
+
+Kernel = Callable[[torch.Tensor, Pages, DeviceBatch, Scoring], torch.Tensor]
+
+
+@dataclass
+class Step:
+    batch: DeviceBatch
+    slots: torch.Tensor  # [row]: where its keys and values go
+    calls: Iterator[tuple[int, AttentionCall]]
+    pages: dict[int, Pages]
+    kernel: Kernel
+
+
+def _attend(
+    _module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: None, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    """The inputs are [1, head, row, size], and the output is [1, row, head, size]."""
+    step: Step = kwargs["kobento_step"]
+    index, call = next(step.calls)
+    pages = step.pages[call.store]
+    if call.store == index:
+        pages.keys[step.slots] = key[0].transpose(0, 1).to(pages.keys.dtype)
+        pages.values[step.slots] = value[0].transpose(0, 1).to(pages.values.dtype)
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    scoring = Scoring(scale, call.window, kwargs.get("softcap"), kwargs.get("s_aux"))
+    return step.kernel(query[0].transpose(0, 1), pages, step.batch, scoring)[None], None
+
+
+AttentionInterface.register(PACKED, _attend)
+
+
+def torch_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, scoring: Scoring) -> torch.Tensor:
+    """A query group at a time, in float32. `queries` is [row, head, size]."""
+    (rows, heads, size), (_, kv_heads, value_size) = queries.shape, pages.values.shape
+    output = queries.new_zeros(rows, heads, value_size)
+    bounds, positions, starts = (part.tolist() for part in (batch.query_groups, batch.positions, batch.table_starts))
+    for first, stop in pairwise(bounds):
+        if first == stop:
+            continue
+        begin = max(0, positions[first] + 1 - scoring.window) if scoring.window else 0
+        seen = torch.arange(begin, positions[stop - 1] + 1, device=queries.device)
+        slots = batch.tables[starts[first] + seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
+        grouped = queries[first:stop].reshape(stop - first, kv_heads, -1, size).float()
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, pages.keys[slots].float()) * scoring.scale
+        if scoring.cap:
+            scores = torch.tanh(scores / scoring.cap) * scoring.cap
+        distance = batch.positions[first:stop, None] - seen
+        scores = scores.masked_fill((distance < 0) | (distance >= (scoring.window or torch.inf)), -torch.inf)
+        total = scores.logsumexp(dim=-1, keepdim=True)
+        if scoring.sinks is not None:
+            total = torch.logaddexp(total, scoring.sinks.float().view(kv_heads, -1, 1, 1))
+        mixed = torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), pages.values[slots].float())
+        output[first:stop] = mixed.flatten(1, 2)
+    return output

@@ -1,0 +1,95 @@
+"""A stock model with paged KV, behind the Runner protocol."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, pool_blocks
+from kobento.runners.batch import Batch, BatchBuffer
+from kobento.runners.hf.attention import PACKED, DeviceBatch, Kernel, Pages, Step, torch_attention
+from kobento.runners.hf.survey import survey
+
+
+class PackedRunner:
+    name = "packed"
+    paged = True
+    exact = False
+
+    def __init__(
+        self, stock: Any, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
+    ) -> None:
+        self.device, self._stock, self._kernel = device, stock.to(device), kernel
+        self._calls = survey(stock)
+        self._stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
+        values = sum(call.kv_heads * (call.key_size + call.value_size) for call in self._stores.values())
+        self.token_bytes: int | None = values * stock.dtype.itemsize
+        self._dtype = stock.dtype
+        self.block_count = pool_blocks(_kv_budget(options, device), values * stock.dtype.itemsize, context)
+        self._buffer = BatchBuffer(stock.config.vocab_size, context, self.block_count)
+        self._pages: dict[int, Pages] = {}
+        self._stacks: list[torch.Tensor] = []  # [page, slot, KV head, size]: all the pages of one shape
+        self._awake = False
+        stock.config._attn_implementation = PACKED
+
+    def _wake(self) -> None:
+        """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
+        self._pages, self._stacks = {}, []  # those of a wake that failed later on
+        self._stock.to(self.device)
+        slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
+        shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._stores.items()}
+        counts = Counter(shape for pair in shapes.values() for shape in pair)
+        self._stacks = [torch.empty(n, slots, *s, dtype=self._dtype, device=self.device) for s, n in counts.items()]
+        unused = dict(zip(counts, map(iter, self._stacks), strict=True))
+        self._pages = {index: Pages(*(next(unused[shape]) for shape in pair)) for index, pair in shapes.items()}
+
+    def park(self) -> None:
+        self._pages, self._stacks, self._awake = {}, [], False
+        self._stock.to("cpu")
+        torch.cuda.empty_cache()
+
+    def forward(self, chunks: Sequence[Chunk]) -> Any:
+        if not self._awake:
+            self._wake()
+            self._awake = True  # only now, so that a wake that ran out of memory is tried again
+        self._buffer.fill(chunks)
+        logits = self._run(self._buffer.batch)
+        return logits.numpy() if logits.is_cpu else logits
+
+    def _run(self, batch: Batch) -> torch.Tensor:
+        return self._compute(_on_device(batch, self.device))
+
+    @torch.inference_mode()
+    def _compute(self, batch: DeviceBatch) -> torch.Tensor:
+        blocks = batch.tables[batch.table_starts + batch.positions // BLOCK_SIZE]
+        slots = blocks * BLOCK_SIZE + batch.positions % BLOCK_SIZE
+        return self._logits(Step(batch, slots, enumerate(self._calls), self._pages, self._kernel))
+
+    def _logits(self, step: Step) -> torch.Tensor:
+        tokens, positions, rows = step.batch.tokens[None], step.batch.positions[None], step.batch.output_rows
+        output = self._stock(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
+        return output.logits[0].float()
+
+    def copy_block(self, source: int, target: int) -> None:
+        for stack in self._stacks:
+            blocks = stack.unflatten(1, (-1, BLOCK_SIZE))
+            blocks[:, target] = blocks[:, source]
+
+    def release(self, sequence_id: int) -> None:
+        """All of a sequence's state is in its blocks."""
+
+
+def _kv_budget(options: RunnerOptions, device: str) -> int:
+    """On a GPU, an equal share for each model of the settings, if that much is free."""
+    if device == "cpu":
+        return options.kv_bytes
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return int(min(free, total / options.models) * options.gpu_kv_fraction)
+
+
+def _on_device(batch: Batch, device: str) -> DeviceBatch:
+    rows, outputs, groups, tables = batch.counts
+    lengths = rows, rows, rows, tables, groups + 1, outputs
+    return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:], lengths, strict=True)))

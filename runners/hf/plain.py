@@ -1,0 +1,67 @@
+"""Any causal model, through its stock class and its own cache, one sequence at a time."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from kobento.runners.base import Chunk, Logits, blocks_for
+
+FULL_CONTEXTS = 8  # the models' own caches hold about this many sequences of full length between them
+
+
+@dataclass
+class _State:
+    unseen: list[int] = field(default_factory=list)  # tokens that the cache doesn't cover
+    cache: Any = None
+
+
+class PlainRunner:
+    name = "plain"
+    paged = False
+    exact = False
+    token_bytes: int | None = None
+
+    def __init__(self, stock: Any, context: int, device: str) -> None:
+        self.device = device
+        self.block_count = FULL_CONTEXTS * blocks_for(context)
+        self._stock = stock.to(device)
+        self._states: dict[int, _State] = {}
+        trims_logits = "logits_to_keep" in inspect.signature(stock.forward).parameters
+        self._options = {"use_cache": True, **({"logits_to_keep": 1} if trims_logits else {})}
+
+    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+        """A prompt is run whole, as `generate` runs it: not every recurrent cache can take one in pieces."""
+        if self._stock.device.type != self.device:
+            self._stock.to(self.device)
+        rows = []
+        for chunk in chunks:
+            state, silent = self._states.setdefault(chunk.sequence_id, _State()), len(chunk.tokens) - chunk.outputs
+            state.unseen += chunk.tokens[:silent]
+            for token in chunk.tokens[silent:]:
+                state.unseen.append(token)
+                rows.append(self._advance(state))
+        return np.array(rows, np.float32)
+
+    @torch.inference_mode()
+    def _advance(self, state: _State) -> Logits:
+        carried = {} if state.cache is None else {"cache": state.cache}
+        output = self._stock(torch.tensor([state.unseen], device=self.device), **carried, **self._options)
+        state.cache = output.get("cache")
+        if state.cache is not None:
+            state.unseen = []
+        logits: Logits = output.logits[0, -1].float().cpu().numpy()
+        return logits
+
+    def copy_block(self, source: int, target: int) -> None:
+        """Its blocks only count tokens."""
+
+    def release(self, sequence_id: int) -> None:
+        self._states.pop(sequence_id, None)
+
+    def park(self) -> None:
+        self._stock.to("cpu")
+        torch.cuda.empty_cache()

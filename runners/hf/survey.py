@@ -1,0 +1,73 @@
+"""Finds out what a stock model asks of its attention function, by running it on two tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from kobento.runners.base import UnsuitableRunner
+
+_SURVEY = "kobento_survey"
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_UNDERSTOOD = ("position_ids", "s_aux", "survey")  # the tensors that an attention call may bring
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    store: int  # the call that writes its keys and values: itself, or an earlier one that it shares with
+    kv_heads: int
+    key_size: int
+    value_size: int
+    window: int | None
+
+
+@dataclass
+class _Mask:
+    """Stands in for a mask. Some models give their window only to the mask's builder."""
+
+    window: int | None
+
+
+def _record(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[torch.Tensor, None]:
+    strange = [name for name, item in kwargs.items() if isinstance(item, torch.Tensor) and name not in _UNDERSTOOD]
+    if strange or not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
+        raise UnsuitableRunner(f"its attention needs {', '.join(strange) or 'a mask of its own'}")
+    calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = kwargs["survey"]
+    store = next((call.store for call, k, v in calls if k is key and v is value), len(calls))
+    calls.append((AttentionCall(store, key.shape[1], key.shape[3], value.shape[3], attention_mask.window), key, value))
+    return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+
+
+AttentionInterface.register(_SURVEY, _record)
+AttentionMaskInterface.register(_SURVEY, lambda local_size=None, **_: _Mask(local_size))
+
+
+def why_not_packed(stock: Any) -> str | None:
+    config = stock.config
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    convolves = any(isinstance(module, torch.nn.Conv1d) for module in stock.modules())
+    if set(kinds) - _ATTENTION_LAYERS or convolves or getattr(stock, "_is_stateful", False):
+        return "it mixes tokens outside plain attention"
+    if config.get_text_config() is not config:
+        return "it is a multimodal model"
+    return None
+
+
+@torch.inference_mode()
+def survey(stock: Any) -> list[AttentionCall]:
+    """One entry for each call of a forward pass, in order."""
+    calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = []
+    usual, stock.config._attn_implementation = stock.config._attn_implementation, _SURVEY
+    try:
+        zeros = torch.zeros(2, dtype=torch.long, device=stock.device)
+        stock(zeros[None], use_cache=False, logits_to_keep=zeros, survey=calls)
+    except (TypeError, AttributeError, KeyError, ValueError) as error:
+        raise UnsuitableRunner("it doesn't leave attention to a replaceable function") from error
+    finally:
+        stock.config._attn_implementation = usual
+    if len(calls) < stock.config.num_hidden_layers:
+        raise UnsuitableRunner("not all its layers use a replaceable attention function")
+    return [call for call, _, _ in calls]
