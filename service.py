@@ -13,7 +13,7 @@ from kobento.server.app import app
 from kobento.server.metrics import Metrics
 from kobento.server.middleware.access_log import set_up_logging
 from kobento.server.openai import models
-from kobento.server.stack import add_layers
+from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()
 build = bentoml.use_arguments(BuildArguments)
@@ -79,4 +79,4 @@ class Kobento:
         return models.cards(self.engine)
 
 
-add_layers(Kobento, settings)
+add_middleware(Kobento, settings)

@@ -22,7 +22,7 @@ def _logprobs(model: Model, ids: list[int]) -> torch.Tensor:
     for first in range(0, CHUNKS * LENGTH, LENGTH):
         for start in range(0, LENGTH, 128):
             chunk = Chunk(0, ids[first + start : first + start + 128], start, blocks, 128 * (start >= LENGTH // 2))
-            rows.append(torch.tensor(model.chosen.runner.forward([chunk])))
+            rows.append(torch.tensor(model.selected.runner.forward([chunk])))
     return torch.cat(rows).view(CHUNKS, LENGTH // 2, -1)[:, :-1].log_softmax(-1)
 
 

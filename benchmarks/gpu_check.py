@@ -39,37 +39,37 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
     from transformers import GenerationConfig
 
     from benchmarks.models import load, save_random, seconds_for
-    from kobento.runners.hf.loading import load_stock
+    from kobento.runners.hf.loading import load_hf_model
 
     with tempfile.TemporaryDirectory() as scratch:
         model, rng = load(save_random(shape, Path(scratch))), random.Random(0)
         runner, dtype, weight_bytes = (
-            model.chosen.runner.name,
-            model.chosen.dtype,
-            model.chosen.parameters * model.chosen.dtype.itemsize,
+            model.selected.runner.name,
+            model.selected.dtype,
+            model.selected.parameters * model.selected.dtype.itemsize,
         )
-        print(f"{shape}: {runner}; {model.chosen.reason}", flush=True)
+        print(f"{shape}: {runner}; {model.selected.reason}", flush=True)
 
         def prompts(count: int) -> list[list[int]]:
             return [rng.choices(range(3, 38), k=PROMPT) for _ in range(count)]
 
         solo = tokens / _seconds(lambda: seconds_for(model, prompts(1), tokens, repetition_penalty=1))
         crowd = STREAMS * tokens / _seconds(lambda: seconds_for(model, prompts(STREAMS), tokens, repetition_penalty=1))
-        model.batcher.park()
+        model.core.park()
 
-        stock = load_stock(Path(scratch), dtype).to(device)
-        stock.generation_config = config = GenerationConfig(
+        hf_model = load_hf_model(Path(scratch), dtype).to(device)
+        hf_model.generation_config = config = GenerationConfig(
             max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
         )
-        generate = tokens / _seconds(lambda: stock.generate(torch.tensor(prompts(1), device=device)).tolist())
-        batching = STREAMS * tokens / _seconds(lambda: _batched(stock, prompts(STREAMS), config))
+        generate = tokens / _seconds(lambda: hf_model.generate(torch.tensor(prompts(1), device=device)).tolist())
+        batching = STREAMS * tokens / _seconds(lambda: _batched(hf_model, prompts(STREAMS), config))
     gigabyte = torch.ones(1 << 28, device=device)
     bandwidth = 10 * gigabyte.nbytes / _seconds(lambda: [gigabyte.sum().item() for _ in range(10)])
     return [shape, runner, solo, solo / generate, crowd, crowd / batching, solo * weight_bytes / bandwidth]
 
 
-def _batched(stock: Any, prompts: list[list[int]], config: Any) -> None:
-    results = stock.generate_batch(prompts, generation_config=config, progress_bar=False, persistent_manager=True)
+def _batched(hf_model: Any, prompts: list[list[int]], config: Any) -> None:
+    results = hf_model.generate_batch(prompts, generation_config=config, progress_bar=False, persistent_manager=True)
     assert [len(result.generated_tokens) for result in results.values()] == [config.max_new_tokens] * len(prompts)
 
 

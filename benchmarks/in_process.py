@@ -15,7 +15,7 @@ from benchmarks.ceilings import bytes_per_second
 from benchmarks.loads import long_prompt, story_prompts
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, in_turns, print_figures
-from kobento.runners.hf.loading import load_stock
+from kobento.runners.hf.loading import load_hf_model
 
 _PASSAGE = (
     "The old ferry left the harbour at dawn, carrying letters, lamps and two sleepy goats to the island. Its captain "
@@ -88,14 +88,14 @@ def speculation(_: Path) -> None:
 def juliagpt(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = save_random("JuliaGPT", Path(scratch))
-        model, stock = load(folder), load_stock(folder, torch.float32)
+        model, hf_model = load(folder), load_hf_model(folder, torch.float32)
 
         @torch.inference_mode()
         def old_server(prompt: list[int]) -> None:
             """It computes the whole context again for every character, and serves one request at a time."""
             ids = torch.tensor([prompt])
             for _ in range(200):
-                logits = stock(ids[:, -256:], use_cache=False).logits[:, -1]
+                logits = hf_model(ids[:, -256:], use_cache=False).logits[:, -1]
                 ids = torch.cat([ids, torch.multinomial((logits / 0.8).softmax(-1), 1)], dim=1)
 
         def prompts(count: int, number: int) -> list[list[int]]:

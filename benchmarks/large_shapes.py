@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, print_figures
 from kobento.engine.inputs.model_files import listed_end_ids
-from kobento.engine.structured.guide import Spelling
+from kobento.engine.structured.guide import TokenBytes
 from kobento.runners.hf.loading import load_tokenizer
 
 
@@ -23,7 +23,7 @@ def _megabytes(field: str) -> float:
 def _tokenizer_megabytes(folder: Path) -> float:
     """With llguidance's table of it. Neither's size is Kobento's to choose."""
     before, tokenizer = _megabytes("VmRSS"), load_tokenizer(folder)
-    _kept = Spelling(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids(folder, tokenizer)))
+    _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids(folder, tokenizer)))
     ctypes.CDLL(None).malloc_trim(0)
     return _megabytes("VmRSS") - before
 
@@ -32,7 +32,7 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:  # what the runtime takes is known once a model has run
         seconds_for(load(save_random("tiny", Path(scratch)), weights), [[5]], 2)
     runtime, model, rng = _megabytes("VmRSS"), load(folder, weights), random.Random(0)
-    assert model.chosen.runner.name == "fused", model.chosen.reason
+    assert model.selected.runner.name == "fused", model.selected.reason
     memory = {
         "weights, MB": weight_bytes(model) / 2**20,
         "runtime, MB": runtime,

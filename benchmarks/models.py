@@ -90,7 +90,7 @@ def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
 
 
 def weight_bytes(model: Model) -> int:
-    return model.chosen.parameters * model.chosen.dtype.itemsize
+    return model.selected.parameters * model.selected.dtype.itemsize
 
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:
@@ -98,9 +98,9 @@ def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -
     start, options = time.perf_counter(), {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
     jobs = [model.prepare(Request(prompts=[prompt], options=options)) for prompt in prompts]
     for job in jobs:
-        model.batcher.add(job)
-    while model.batcher.busy:
-        model.batcher.step()
-        model.batcher.take_events()
+        model.core.add(job)
+    while model.core.busy:
+        model.core.step()
+        model.core.take_events()
     assert sum(job.usage.completion_tokens for job in jobs) == tokens * len(prompts)
     return time.perf_counter() - start

@@ -17,8 +17,8 @@ from kobento.runners.cpu.attention import Attend
 from kobento.runners.cpu.decoder import Decoder
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.matmul import Matmul
-from kobento.runners.cpu.thread_pool import team_of
-from kobento.runners.hf.loading import load_stock
+from kobento.runners.cpu.thread_pool import shared_thread_pool
+from kobento.runners.hf.loading import load_hf_model
 
 CONTEXT = 1024
 _BLOCKS = list(range(128))
@@ -40,9 +40,9 @@ class _Profile:
     """Each part is the step's program with only those operations."""
 
     def __init__(self, precision: torch.dtype) -> None:
-        stock = load_stock(hub_folder(SMOLLM2), torch.bfloat16)
-        decoder = Decoder(stock, precision, CONTEXT, RunnerOptions(threads=THREADS))
-        self._buffer = BatchBuffer(stock.config.vocab_size, CONTEXT, decoder.kv_pool.block_count)
+        hf_model = load_hf_model(hub_folder(SMOLLM2), torch.bfloat16)
+        decoder = Decoder(hf_model, precision, CONTEXT, RunnerOptions(threads=THREADS))
+        self._buffer = BatchBuffer(hf_model.config.vocab_size, CONTEXT, decoder.kv_pool.block_count)
         self._products = [(op.matrix, over) for op, over in decoder.operations if isinstance(op, Matmul)]
         self._attentions = [op for op, _ in decoder.operations if isinstance(op, Attend)]
         self._programs = {
@@ -60,7 +60,7 @@ class _Profile:
         for matrix, over in self._products:
             products += len(matrix.words) * matrix.format * int(self._buffer.batch.counts[over])
         seen = sum(chunk.start + index + 1 for chunk in chunks for index in range(len(chunk.tokens)))
-        attended = sum(2 * seen * op.sharing * op.cache.heads * op.cache.head_size for op in self._attentions)
+        attended = sum(2 * seen * op.gqa_group_size * op.cache.heads * op.cache.head_size for op in self._attentions)
         return parts | {
             "least to read the weights": 1e3 * weights / bytes_per_second(),
             "least to multiply them": 1e3 * products / products_per_second(self._products[0][0].format),
@@ -72,7 +72,7 @@ class _Profile:
         times = []
         for _ in range(3):
             began = time.perf_counter()
-            team_of(THREADS).run(program)
+            shared_thread_pool(THREADS).run(program)
             times.append(time.perf_counter() - began)
         return 1e3 * statistics.median(times)
 

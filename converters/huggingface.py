@@ -119,11 +119,11 @@ def _digest(files: Files) -> Callable[[], str]:
 
 def verify(folder: Path, options: ImportOptions) -> Report:
     """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
-    from kobento.runners.hf.loading import inspect_stock, load_tokenizer  # slow to import
+    from kobento.runners.hf.loading import inspect_hf_model, load_tokenizer  # slow to import
 
     for name in layout.weight_files(names_in(folder)):
         check_finite(folder / name)
-    shell, unused = inspect_stock(folder, options.trust_remote_code)
+    shell, unused = inspect_hf_model(folder, options.trust_remote_code)
     load_tokenizer(folder, options.trust_remote_code)
     report = Report([f"{type(shell).__name__} with {shell.num_parameters():,} parameters."])
     if unused:

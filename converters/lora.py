@@ -8,7 +8,7 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_wei
 
 from kobento.runners import parity
 from kobento.runners.base import ModelError
-from kobento.runners.hf.loading import context_of, load_stock, load_tokenizer
+from kobento.runners.hf.loading import context_of, load_hf_model, load_tokenizer
 
 MERGE_TOLERANCE = 1e-3
 
@@ -18,7 +18,7 @@ def merge_adapter(adapter: Path, base_folder: Path, folder: Path, trust_remote_c
     config = PeftConfig.from_pretrained(str(adapter))
     if config.is_prompt_learning:
         raise ModelError(f"{adapter} is a learned prompt, which can't be merged into weights. Train a LoRA instead.")
-    base = load_stock(base_folder, torch.float32, trust_remote_code)
+    base = load_hf_model(base_folder, torch.float32, trust_remote_code)
     saved = load_peft_weights(str(adapter), device="cpu")
     _fit_vocabulary(base, saved, len(load_tokenizer(folder, trust_remote_code)))
     try:
@@ -29,9 +29,9 @@ def merge_adapter(adapter: Path, base_folder: Path, folder: Path, trust_remote_c
     _refuse_partial(model, saved)
 
     tokens = parity.probe_tokens(len(base.get_input_embeddings().weight), context_of(base.config))
-    expected = parity.stock_logits(model.eval(), tokens, widen=False)
+    expected = parity.hf_logits(model.eval(), tokens, widen=False)
     merged = _merge_untied(model)
-    error_size = parity.relative_error(parity.stock_logits(merged, tokens, widen=False), expected)
+    error_size = parity.relative_error(parity.hf_logits(merged, tokens, widen=False), expected)
     if not error_size <= MERGE_TOLERANCE:
         raise ModelError(f"Merging this adapter changes its logits by {error_size:.1e}, so it can't be served merged.")
     merged.save_pretrained(folder)

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Sampling
+from kobento.engine.requests import SamplingParams
 from kobento.engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec
 
 MAX_FILE_BYTES = 1 << 20
@@ -96,14 +96,14 @@ def _unknown(kind: str, word: str, known: list[str]) -> str:
 
 def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
     """With its values checked, and its paths taken from the settings file's folder."""
-    options = [field.name for field in fields(Sampling) if field.name != "n"]  # most routes have room for one answer
+    options = [f.name for f in fields(SamplingParams) if f.name != "n"]  # most routes have room for one answer
     for kind, words, known in (("default", spec.defaults, options), ("route", spec.routes, list(ROUTES))):
         if strange := [word for word in words if word not in known]:
             raise ValueError(f"{spec.name}: {_unknown(kind, strange[0], known)}")
     if not spec.name.strip() or not spec.source.strip() or (spec.context is not None and spec.context < 2):
         raise ValueError(f"{spec.name!r} needs a name, a source and, if it has a context, one of at least 2.")
     try:
-        sampling = TypeAdapter(Sampling).validate_python(spec.defaults)
+        sampling = TypeAdapter(SamplingParams).validate_python(spec.defaults)
     except (ValidationError, InvalidRequest) as error:
         problem = _describe(error) if isinstance(error, ValidationError) else error
         raise ValueError(f"the defaults of {spec.name}: {problem}") from error

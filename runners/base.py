@@ -32,7 +32,7 @@ class RunnerOptions:
     weights: str = "auto"
     threads: int = 1
     kv_bytes: int = 1 << 30
-    cache_dir: Path | None = None  # where the verdicts of the check against the stock model are kept
+    cache_dir: Path | None = None  # where the verdicts of the check against the transformers model are kept
     speculate: bool = True
     gpu_kv_fraction: float = 0.7
     models: int = 1  # that may share a GPU
@@ -58,7 +58,7 @@ class Runner(Protocol):
     name: str
     device: str
     block_count: int
-    token_bytes: int | None  # of KV memory for each position; None if the model keeps a cache of its own
+    kv_bytes_per_token: int | None  # None if the model keeps a cache of its own
     # A paged runner keeps all its state in the blocks that a chunk names. So chunks can share a
     # step and a prefix, and a step that failed can be run again.
     paged: bool
@@ -84,6 +84,6 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def pool_blocks(budget_bytes: int, token_bytes: int, context: int) -> int:
-    """As many as fit and can be used, and at least the two that the check against the stock model needs."""
-    return max(2, min(budget_bytes // (token_bytes * BLOCK_SIZE), MAX_BATCH_SEQUENCES * blocks_for(context)))
+def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int) -> int:
+    """As many as fit and can be used, and at least the two that the check against the transformers model needs."""
+    return max(2, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), MAX_BATCH_SEQUENCES * blocks_for(context)))

@@ -48,7 +48,7 @@ class JuliaGPTRunner:
 
     def __init__(self, inner: Runner, folder: Path) -> None:
         self.name, self.device, self.block_count, self.paged = inner.name, inner.device, inner.block_count, inner.paged
-        self.token_bytes, self.exact = inner.token_bytes, inner.exact
+        self.kv_bytes_per_token, self.exact = inner.kv_bytes_per_token, inner.exact
         self._inner, self._bias = inner, head_bias(folder)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:

@@ -1,4 +1,4 @@
-"""Compares a runner with the stock forward pass on a short prompt, before it first serves a model."""
+"""Compares a runner with the transformers forward pass on a short prompt, before it first serves a model."""
 
 import random
 from collections.abc import Callable
@@ -46,10 +46,10 @@ def _widen(value: Any) -> Any:
 
 
 @torch.inference_mode()
-def stock_logits(stock: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
+def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
     """[last, vocabulary]. With `widen`, in float32 arithmetic whatever the weights are stored in."""
     with _Float32Arithmetic() if widen else torch.no_grad():
-        output = stock(torch.tensor([tokens], device=stock.device), use_cache=False)
+        output = hf_model(torch.tensor([tokens], device=hf_model.device), use_cache=False)
     logits: Logits = output.logits[0, -last:].float().cpu().numpy()
     return logits
 

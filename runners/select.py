@@ -17,7 +17,7 @@ from kobento.runners import parity
 from kobento.runners.base import ModelError, Runner, RunnerOptions, UnsuitableRunner
 from kobento.runners.cpu.families import why_not_fused
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.hf.loading import choose_dtype, default_device, load_stock
+from kobento.runners.hf.loading import choose_dtype, default_device, load_hf_model
 from kobento.runners.hf.packed import PackedRunner
 from kobento.runners.hf.plain import PlainRunner
 from kobento.runners.hf.survey import why_not_packed
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ChosenRunner:
+class SelectedRunner:
     runner: Runner
     reason: str
     dtype: torch.dtype
@@ -39,39 +39,39 @@ class ChosenRunner:
 class _Candidate:
     name: str
     dtype: torch.dtype
-    objection: Callable[[Any], str | None]  # given the stock model
+    objection: Callable[[Any], str | None]  # given the transformers model
     build: Callable[[Any], Runner]
 
 
-def choose_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> ChosenRunner:
+def select_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> SelectedRunner:
     torch.set_num_threads(options.threads)
     device = default_device()
     dtype = choose_dtype(config, options.weights, device)
-    stock = load_stock(folder, dtype, options.trust_remote_code)
-    parameters = stock.num_parameters()
+    hf_model = load_hf_model(folder, dtype, options.trust_remote_code)
+    parameters = hf_model.num_parameters()
     reasons: list[str] = []
 
-    def chosen(runner: Runner, dtype: torch.dtype) -> ChosenRunner:
+    def selected(runner: Runner, dtype: torch.dtype) -> SelectedRunner:
         runner = JuliaGPTRunner(runner, folder) if is_juliagpt(config) else runner
-        return ChosenRunner(runner, "; ".join(reasons), dtype, parameters)
+        return SelectedRunner(runner, "; ".join(reasons), dtype, parameters)
 
     for candidate in _candidates(device, dtype, context, options):
-        stock = stock.to(device)
-        if objection := _rope_objection(stock.config) or candidate.objection(stock):
+        hf_model = hf_model.to(device)
+        if objection := _rope_objection(hf_model.config) or candidate.objection(hf_model):
             reasons.append(f"not {candidate.name}, as {objection}")
             continue
         try:
-            runner = _checked(candidate, stock, context, _verdict_file(folder, candidate, options))
+            runner = _checked(candidate, hf_model, context, _verdict_file(folder, candidate, options))
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelError(f"There is not enough memory for it on the {device}: {error}") from error
         except Exception as error:
             reasons.append(f"not {candidate.name}, as {error if isinstance(error, UnsuitableRunner) else repr(error)}")
             logger.warning("Trying a simpler runner: %s.", reasons[-1])
-            stock = load_stock(folder, dtype, options.trust_remote_code)  # the attempt has used it up
+            hf_model = load_hf_model(folder, dtype, options.trust_remote_code)  # the attempt has used it up
         else:
-            reasons.append("it matches the stock forward pass")
-            return chosen(runner, candidate.dtype)
-    return chosen(PlainRunner(stock, context, device), dtype)
+            reasons.append("it matches the transformers forward pass")
+            return selected(runner, candidate.dtype)
+    return selected(PlainRunner(hf_model, context, device), dtype)
 
 
 def _candidates(device: str, dtype: torch.dtype, context: int, options: RunnerOptions) -> Iterator[_Candidate]:
@@ -98,20 +98,20 @@ def _rope_objection(config: Any) -> str | None:
     return None
 
 
-def _checked(candidate: _Candidate, stock: Any, context: int, verdict: Path | None) -> Runner:
-    """The reference comes first, because building may use up the stock model's weights."""
+def _checked(candidate: _Candidate, hf_model: Any, context: int, verdict: Path | None) -> Runner:
+    """The reference comes first, because building may use up the transformers model's weights."""
     if verdict and verdict.exists():
-        return candidate.build(stock)
-    tokens = parity.probe_tokens(stock.config.vocab_size, context)
-    reference, tolerance = parity.stock_logits(stock, tokens, widen=False), parity.TOLERANCES[candidate.dtype]
-    if candidate.name == "fused" and stock.dtype != torch.float32:
-        # Most of its arithmetic is float32. A model that rounding upsets is allowed what the stock class suffers.
-        rounded, reference = reference, parity.stock_logits(stock, tokens)
-        tolerance *= max(1, 2 * parity.relative_error(rounded, reference) / parity.TOLERANCES[stock.dtype])
-    runner = candidate.build(stock)
+        return candidate.build(hf_model)
+    tokens = parity.probe_tokens(hf_model.config.vocab_size, context)
+    reference, tolerance = parity.hf_logits(hf_model, tokens, widen=False), parity.TOLERANCES[candidate.dtype]
+    if candidate.name == "fused" and hf_model.dtype != torch.float32:
+        # Most of its arithmetic is float32. A model that rounding upsets is allowed what the transformers class suffers.
+        rounded, reference = reference, parity.hf_logits(hf_model, tokens)
+        tolerance *= max(1, 2 * parity.relative_error(rounded, reference) / parity.TOLERANCES[hf_model.dtype])
+    runner = candidate.build(hf_model)
     error = parity.relative_error(parity.runner_logits(runner, tokens), reference)
     if not error <= tolerance:
-        raise UnsuitableRunner(f"its logits differ from the stock forward pass by {error:.1e}")
+        raise UnsuitableRunner(f"its logits differ from the transformers forward pass by {error:.1e}")
     if verdict:
         with contextlib.suppress(OSError):  # without a cache, the check just runs again
             verdict.parent.mkdir(parents=True, exist_ok=True)

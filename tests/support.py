@@ -30,18 +30,18 @@ def drain(model):
     """Steps until all jobs have ended. Returns each job's events."""
     events = {}
     while True:
-        for job, event in model.batcher.take_events():
+        for job, event in model.core.take_events():
             events.setdefault(job, []).append(event)
-        if not model.batcher.busy:
+        if not model.core.busy:
             return events
-        model.batcher.step()
+        model.core.step()
 
 
 def run(model, *requests):
     """All at once. Returns the events of each."""
     jobs = [model.prepare(request) for request in requests]
     for job in jobs:
-        model.batcher.add(job)
+        model.core.add(job)
     events = drain(model)
     return [events[job] for job in jobs]
 

@@ -9,26 +9,26 @@ from kobento.engine import speculation
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
 from kobento.engine.jobs import Choice, Ended, Event, Job
 from kobento.engine.kv_cache import BlockPool
-from kobento.engine.sampler.device import DevicePicker
-from kobento.engine.sampler.host import HostPicker, Picker
+from kobento.engine.sampler.device import DeviceSampler
+from kobento.engine.sampler.host import HostSampler, Sampler
 from kobento.engine.scheduler import Scheduler, Sequence, StepLimits
 from kobento.runners.base import Chunk, Runner
 
 logger = logging.getLogger(__name__)
 
-Plan = list[tuple[Sequence, Chunk]]
+Schedule = list[tuple[Sequence, Chunk]]
 
 CHOICES_AT_ONCE = 16  # of one job, so that it can't take every place in the batch
 
 
-class Batcher:
+class EngineCore:
     def __init__(
         self, runner: Runner, vocab_size: int, speculate: bool = True, limits: StepLimits | None = None
     ) -> None:
         self.runner, self._speculate = runner, speculate and runner.exact
         self.scheduler = Scheduler(runner, limits)
         on_device = runner.paged and runner.device == "cuda"
-        self.picker: Picker = DevicePicker(vocab_size) if on_device else HostPicker(vocab_size)
+        self.sampler: Sampler = DeviceSampler(vocab_size) if on_device else HostSampler(vocab_size)
         self._choices: dict[Sequence, Choice] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[Job, Event]] = []
 
@@ -59,14 +59,14 @@ class Batcher:
 
     def step(self) -> None:
         self._draft()
-        plan = self.scheduler.plan()
-        if self.runner.paged and len(plan) > 1:
+        schedule = self.scheduler.schedule()
+        if self.runner.paged and len(schedule) > 1:
             try:
-                self._run(plan)
+                self._run(schedule)
                 return
             except Exception:
                 logger.exception("A step failed. Its sequences now run one by one, to find the cause.")
-        for sequence, chunk in plan:
+        for sequence, chunk in schedule:
             if choice := self._choices.get(sequence):
                 try:
                     self._run([(sequence, chunk)])
@@ -82,11 +82,11 @@ class Batcher:
                     room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))
                     sequence.draft = choice.lookup.draft(sequence.tokens, room)
 
-    def _run(self, plan: Plan) -> None:
+    def _run(self, schedule: Schedule) -> None:
         """If this raises, no sequence has changed."""
-        logits = self.runner.forward([chunk for _, chunk in plan])
-        work = [(self._choices[sequence], chunk) for sequence, chunk in plan]
-        self.picker.begin(logits, work)
+        logits = self.runner.forward([chunk for _, chunk in schedule])
+        work = [(self._choices[sequence], chunk) for sequence, chunk in schedule]
+        self.sampler.begin(logits, work)
         first_rows = accumulate((chunk.outputs for _, chunk in work), initial=0)
         for (choice, chunk), row in zip(work, first_rows, strict=False):
             if choice.sequence in self._choices:  # unless another choice has just failed its job
@@ -107,15 +107,15 @@ class Batcher:
                 return
             self.scheduler.mark_computed(sequence, position + 1)
             if position + 1 < len(sequence.tokens):
-                choice.score(sequence.tokens[position + 1], self.picker.ranking(row, choice))
+                choice.score(sequence.tokens[position + 1], self.sampler.ranking(row, choice))
             elif not self._generate(choice, row):
                 return
 
     def _generate(self, choice: Choice, row: int) -> bool:
         """Returns whether the sequence is still running."""
         job = choice.job
-        ranking = None if job.logprobs is None else self.picker.ranking(row, choice)
-        token = self.picker.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
+        ranking = None if job.logprobs is None else self.sampler.ranking(row, choice)
+        token = self.sampler.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
         delta = choice.accept(token if choice.max_tokens else None, ranking)
         self._events.append((job, delta))
         if delta.finish_reason:
@@ -132,7 +132,7 @@ class Batcher:
             logger.error("A request failed.", exc_info=error)
             error = GenerationFailed("Generation failed. The server's log says why.")
         for choice in job.unfinished:
-            self.scheduler.distrust(choice.sequence)
+            self.scheduler.invalidate(choice.sequence)
         self.end(job, Ended(error))
 
     def _retire(self, choice: Choice, how: Ended) -> None:

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 from kobento.engine.errors import RequestError
 from kobento.engine.outputs.detokenizer import StopFilter
-from kobento.engine.requests import Delta, Logprob, Sampling, Usage
+from kobento.engine.requests import Delta, Logprob, SamplingParams, Usage
 from kobento.engine.scheduler import Sequence
 from kobento.engine.speculation import PromptLookup
 from kobento.runners.base import BLOCK_SIZE
 
 if TYPE_CHECKING:
-    from kobento.engine.outputs.parsers import Reader
+    from kobento.engine.outputs.parsers import OutputParser
     from kobento.engine.sampler.host import Ranked
-    from kobento.engine.structured.guide import Guide, Spelling
+    from kobento.engine.structured.guide import Guide, TokenBytes
 
 
 @dataclass
@@ -29,31 +29,31 @@ Event = Delta | Ended
 
 @dataclass(eq=False)
 class Job:
-    sampling: Sampling
+    sampling: SamplingParams
     usage: Usage
     end_ids: frozenset[int]
     context: int  # a sequence that outgrows this slides
     logprobs: int | None
-    spelling: "Spelling"
+    token_bytes: "TokenBytes"
     unfinished: list["Choice"] = field(default_factory=list)
 
 
 class Choice:
     def __init__(
-        self, job: Job, index: int, prompt: list[int], max_tokens: int, reader: "Reader", guide: "Guide | None"
+        self, job: Job, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser", guide: "Guide | None"
     ) -> None:
         self.job, self.index, self.max_tokens, self.guide = job, index, max_tokens, guide
         self.sequence = Sequence(prompt[-job.context :])
         self.generated: list[int] = []
         self.lookup = PromptLookup()
-        self._reader, self._stops, self._called = reader, StopFilter(job.sampling.stop), False
+        self._parser, self._stops, self._called = parser, StopFilter(job.sampling.stop), False
         self._echo: Delta | None = None
 
     def echo(self, text: str) -> None:
         """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
         self._echo = Delta(self.index, text)
         if self.job.logprobs is not None:
-            self._echo.logprobs.append(Logprob(self.job.spelling.bytes_of(self.sequence.tokens[0]), None, []))
+            self._echo.logprobs.append(Logprob(self.job.token_bytes.bytes_of(self.sequence.tokens[0]), None, []))
             self.sequence.wanted = 0
 
     def score(self, token: int, ranking: "Ranked") -> None:
@@ -71,7 +71,7 @@ class Choice:
         if not delta.finish_reason and len(self.generated) == self.max_tokens:
             delta.finish_reason = "length"
         if delta.finish_reason:
-            self._reader.finish(delta)
+            self._parser.finish(delta)
         if len(self.generated) >= job.sampling.min_tokens:
             delta.text = self._stops.add(delta.text, last=bool(delta.finish_reason))
         self._called |= bool(delta.tool_calls)
@@ -91,11 +91,11 @@ class Choice:
         if token in self.job.end_ids:
             delta.finish_reason = "stop"
             return
-        self._reader.add(token, delta)
+        self._parser.add(token, delta)
         if self.guide:
             self.guide.accept(token)
             delta.finish_reason = "stop" if self.guide.finished else None
 
     def _logprob(self, token: int, ranking: "Ranked") -> Logprob:
-        spell = self.job.spelling.bytes_of
+        spell = self.job.token_bytes.bytes_of
         return Logprob(spell(token), ranking.logprob(token), [(spell(other), value) for other, value in ranking.top])

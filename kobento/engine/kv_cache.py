@@ -14,7 +14,7 @@ from kobento.runners.base import blocks_for
 IDLE_PREFIX_BLOCKS = blocks_for(16384)
 
 
-class Content(NamedTuple):
+class BlockContent(NamedTuple):
     """What a block holds. It need not be full."""
 
     previous: bytes  # the key of the block before it
@@ -24,7 +24,7 @@ class Content(NamedTuple):
         """Stands for its tokens and all the tokens before them."""
         return hashlib.blake2b(self.previous + array("q", self.tokens).tobytes(), digest_size=20).digest()
 
-    def tokens_shared_with(self, other: "Content") -> int:
+    def tokens_shared_with(self, other: "BlockContent") -> int:
         same = takewhile(bool, map(operator.eq, self.tokens, other.tokens))
         return sum(same) if self.previous == other.previous else 0
 
@@ -41,9 +41,9 @@ class BlockPool:
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
-        self._by_content: dict[Content, int] = {}
-        self._contents: dict[int, Content] = {}
-        self._sorted: list[Content] = []  # so that the closest to any content is next to its place
+        self._by_content: dict[BlockContent, int] = {}
+        self._contents: dict[int, BlockContent] = {}
+        self._sorted: list[BlockContent] = []  # so that the closest to any content is next to its place
 
     @property
     def available(self) -> int:
@@ -59,10 +59,10 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def find(self, content: Content) -> int | None:
+    def find(self, content: BlockContent) -> int | None:
         return self._by_content.get(content)
 
-    def closest(self, content: Content) -> tuple[int, int]:
+    def closest(self, content: BlockContent) -> tuple[int, int]:
         """How many of these tokens some block starts with, at most, and that block unless it is none."""
         place = bisect.bisect(self._sorted, content)
         neighbours = self._sorted[max(0, place - 1) : place + 1]
@@ -72,7 +72,7 @@ class BlockPool:
         self._idle.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 
-    def publish(self, block: int, content: Content) -> None:
+    def publish(self, block: int, content: BlockContent) -> None:
         """The block is computed, and won't change while it is held. If a twin was published first, that one stays."""
         if content not in self._by_content:
             self._by_content[content], self._contents[block] = block, content

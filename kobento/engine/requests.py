@@ -9,7 +9,7 @@ from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 
 Message = dict[str, Any]  # as chat templates take it: a role, content that is a string, and perhaps tool_calls
-Options = dict[str, Any]  # some fields of Sampling
+Options = dict[str, Any]  # some fields of SamplingParams
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 _RANGES = {
@@ -27,7 +27,7 @@ _RANGES = {
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The defaults here hold where neither the model's settings, the route nor the generation config has one."""
 
     max_tokens: int = 512

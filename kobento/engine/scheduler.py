@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from kobento.engine.kv_cache import BlockPool, Content
+from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.runners.base import (
     BLOCK_SIZE,
     MAX_BATCH_OUTPUTS,
@@ -34,10 +34,12 @@ class Sequence:
     def __post_init__(self) -> None:
         self.wanted = len(self.tokens) - 1
 
-    def open_block(self, stop: int) -> Content:
+    def open_block(self, stop: int) -> BlockContent:
         """The first block that has no key yet, up to position `stop`."""
         start = len(self.keys) * BLOCK_SIZE
-        return Content(self.keys[-1] if self.keys else b"", tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)]))
+        return BlockContent(
+            self.keys[-1] if self.keys else b"", tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)])
+        )
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class StepLimits:
 class Scheduler:
     """First come, first served. Every running sequence that can decode does, and prefills get the rest of the step.
 
-    When blocks run out, the newest sequence is paused and later computed again. The pool must fit any one sequence.
+    When blocks run out, the newest sequence is preempted and later computed again. The pool must fit any one sequence.
     """
 
     def __init__(self, runner: Runner, limits: StepLimits | None = None) -> None:
@@ -70,21 +72,21 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def plan(self) -> list[tuple[Sequence, Chunk]]:
-        self._grow()
+    def schedule(self) -> list[tuple[Sequence, Chunk]]:
+        self._allocate_or_preempt()
         # Every running sequence is owed one token, so that none is starved by a long prompt before it.
         tokens, outputs = self._limits.tokens - len(self.running), self._limits.outputs - len(self.running)
-        plan: list[tuple[Sequence, Chunk]] = []
+        schedule: list[tuple[Sequence, Chunk]] = []
         while True:
-            if len(plan) < len(self.running):
+            if len(schedule) < len(self.running):
                 tokens, outputs = tokens + 1, outputs + 1
             elif not (tokens and outputs and self._admit_next()):
-                return plan
-            sequence = self.running[len(plan)]
+                return schedule
+            sequence = self.running[len(schedule)]
             halved = sequence.computed >= self._limits.deep and len(self.running) > 1
             chunk = _next_chunk(sequence, min(tokens, self._limits.tokens // 2) if halved else tokens, outputs)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
-            plan.append((sequence, chunk))
+            schedule.append((sequence, chunk))
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Its first `length` tokens are in its blocks, and their logits have been used."""
@@ -93,7 +95,7 @@ class Scheduler:
             self.pool.publish(sequence.blocks[len(sequence.keys)], content := sequence.open_block(length))
             sequence.keys.append(content.key())
 
-    def distrust(self, sequence: Sequence) -> None:
+    def invalidate(self, sequence: Sequence) -> None:
         """Keep its blocks from later prompts: one NaN spoils the keys and values of the tokens before it too."""
         sequence.shareable = False
         self.pool.withdraw(sequence.blocks)
@@ -103,7 +105,7 @@ class Scheduler:
     def restart_cold(self, sequence: Sequence) -> None:
         """Compute its latest logits again, with nothing from the cache."""
         sequence.wanted = sequence.computed - 1
-        self.distrust(sequence)
+        self.invalidate(sequence)
         self._stop(sequence)
         self.waiting.appendleft(sequence)
 
@@ -114,15 +116,15 @@ class Scheduler:
         sequence.shareable, sequence.wanted = False, len(sequence.tokens) - 1
         self.waiting.append(sequence)
 
-    def _grow(self) -> None:
-        for sequence in self.running:  # pausing shortens the list from its end only
+    def _allocate_or_preempt(self) -> None:
+        for sequence in self.running:  # preempting shortens the list from its end only
             if len(sequence.blocks) < blocks_for(len(sequence.tokens)):
                 while not self.pool.available and sequence.blocks:
                     self.waiting.appendleft(self.running[-1])
                     self._stop(self.running[-1])
                 if sequence.blocks:
                     sequence.blocks.append(self.pool.allocate())
-        for sequence in self.running:  # a draft is never worth a pause
+        for sequence in self.running:  # a draft is never worth a preemption
             if len(sequence.blocks) < blocks_for(len(sequence.tokens) + len(sequence.draft)) and self.pool.available:
                 sequence.blocks.append(self.pool.allocate())
 

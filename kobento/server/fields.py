@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Message, Options, Sampling
+from kobento.engine.requests import Constraint, Message, Options, SamplingParams
 
 Item = TypeVar("Item")
 ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
@@ -87,7 +87,7 @@ class SamplingFields(Body):
     ignore_eos: bool | None = optional("Go on past the end of the model's turn.")
 
     def options(self) -> Options:
-        options = {name: value for name, value in self if name in Sampling.__annotations__ and value is not None}
+        options = {name: value for name, value in self if name in SamplingParams.__annotations__ and value is not None}
         if self.stop is not None:
             options["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         return options

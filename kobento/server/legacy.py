@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from kobento.engine.errors import RequestError
 from kobento.engine.requests import Options, Request
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 from kobento.server.fields import Body, example, user_turn
 from kobento.server.middleware.exchange import submit
@@ -105,20 +105,20 @@ def _since(start: float) -> float:
 @router.get("/health")
 @router.get("/api/health")
 async def health(http: HTTPRequest) -> dict[str, Any]:
-    engine: Engine = http.app.state.engine
-    slot = engine.find(route=http.scope["path"])
-    weights = slot.spec.weights or "auto"
+    engine: AsyncEngine = http.app.state.engine
+    served = engine.find(route=http.scope["path"])
+    weights = served.spec.weights or "auto"
     # Asking doesn't load the model. Until it has loaded, this is what the settings and the default model tell.
-    device = slot.facts.get("device") or engine.slots[0].facts.get("device", "unknown")
-    dtype = slot.facts.get("dtype") or (weights if weights == "auto" else f"torch.{weights}")
-    return {"status": "ok", "model": slot.spec.name, "device": device, "dtype": dtype}
+    device = served.facts.get("device") or engine.models[0].facts.get("device", "unknown")
+    dtype = served.facts.get("dtype") or (weights if weights == "auto" else f"torch.{weights}")
+    return {"status": "ok", "model": served.spec.name, "device": device, "dtype": dtype}
 
 
-async def describe_server(engine: Engine) -> dict[str, Any]:
+async def describe_server(engine: AsyncEngine) -> dict[str, Any]:
     """`GET /` for any client but a browser. Two servers gave `endpoints` different shapes, so the model decides."""
-    slot = engine.find(route="/")
-    summary = {"name": slot.spec.name, "version": __version__, "status": "online"}
-    async with engine.using(slot) as model:
+    served = engine.find(route="/")
+    summary = {"name": served.spec.name, "version": __version__, "status": "online"}
+    async with engine.using(served) as model:
         config = model.config
         if not model.is_juliagpt:
             return summary | {"endpoints": {"chat": "POST /v1/chat", "health": "GET /health", "docs": "GET /docs"}}

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.engine.requests import Constraint, Message, Options, Request
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.replies import Completion, TokenCounts
 from kobento.server.errors import error_response
 from kobento.server.fields import (
@@ -80,7 +80,7 @@ class CompleteInput(_Options, _Either):
         return self.request_for(messages if self.prompt is None else user_turn(self.prompt))
 
 
-async def stream(engine: Engine, given: GenerateInput | ChatInput, context: Any) -> AsyncGenerator[str, None]:
+async def stream(engine: AsyncEngine, given: GenerateInput | ChatInput, context: Any) -> AsyncGenerator[str, None]:
     """BentoML sends `context`'s status and headers with the first piece, so until then an error can be the answer."""
     context.response.headers.update({"content-type": "text/plain; charset=utf-8", "x-accel-buffering": "no"})
     exchange, started = current_exchange.get(), False
@@ -99,7 +99,7 @@ async def stream(engine: Engine, given: GenerateInput | ChatInput, context: Any)
             yield bytes(refusal.body).decode()
 
 
-async def complete(engine: Engine, given: CompleteInput) -> Any:
+async def complete(engine: AsyncEngine, given: CompleteInput) -> Any:
     """A Completion, or an error's Response: BentoML would hide the message of an exception."""
     try:
         generation = await submit(engine, given.request())

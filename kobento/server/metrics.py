@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -15,7 +15,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 class Metrics(Collector):
     """BentoML sums the counters over its workers. The gauges are read at each scrape, from the worker that answers."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AsyncEngine) -> None:
         self._engine, self._gauges = engine, CollectorRegistry()
         self._gauges.register(self)
         self._requests = Counter("kobento_requests", "Requests by outcome", ["model", "outcome"])
@@ -43,11 +43,11 @@ class Metrics(Collector):
         running = GaugeMetricFamily("kobento_requests_running", "Requests that are generating", labels=["model"])
         held = GaugeMetricFamily("kobento_kv_blocks_used", "KV blocks that requests hold", labels=["model"])
         total = GaugeMetricFamily("kobento_kv_blocks_total", "KV blocks in the pool", labels=["model"])
-        for slot in self._engine.slots:
-            name, pool = slot.spec.name, slot.model and slot.model.batcher.scheduler.pool
+        for served in self._engine.models:
+            name, pool = served.spec.name, served.model and served.model.core.scheduler.pool
             started = sum(g.model == name and g.first_token is not None for g in self._engine.generations)
             running.add_metric([name], started)
-            waiting.add_metric([name], slot.users - started)
+            waiting.add_metric([name], served.users - started)
             held.add_metric([name], pool.count - pool.available if pool else 0)
             total.add_metric([name], pool.count if pool else 0)
         yield from (waiting, running, held, total)

@@ -5,18 +5,18 @@ from typing import Any
 from starlette.middleware.cors import CORSMiddleware
 
 from kobento.server.app import PATHS, app
-from kobento.server.middleware.bentoml_patches import Outermost
+from kobento.server.middleware.bentoml_patches import BentoMLPatches
 from kobento.server.middleware.exchange import ExchangeMiddleware
 from kobento.server.middleware.guard import Guard
 from kobento.server.ui.gateway import PageGateway
 from kobento.settings import Settings
 
 
-def add_layers(service: Any, settings: Settings) -> None:
+def add_middleware(service: Any, settings: Settings) -> None:
     key = settings.api_key.get_secret_value().strip() if settings.api_key else None
     origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
     everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
-    service.add_asgi_middleware(Outermost, known_paths=PATHS)
+    service.add_asgi_middleware(BentoMLPatches, known_paths=PATHS)
     service.add_asgi_middleware(CORSMiddleware, allow_origins=origins, **everything)
     service.add_asgi_middleware(Guard, api_key=key, open_metrics=settings.open_metrics)
     service.add_asgi_middleware(PageGateway, engine=lambda: app.state.engine, needs_key=bool(key))

@@ -12,7 +12,7 @@ import psutil
 
 from kobento.engine.errors import ModelUnavailable
 from kobento.engine.models.loading import FolderLoader
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.specs import ModelSpec
 from kobento.models_file import SettingsError
 from kobento.server import supervisor
@@ -45,12 +45,13 @@ def take_own_gpu(worker: int, gpus: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[(worker - 1) % len(visible)]
 
 
-def build_engine(settings: Settings) -> Engine:
+def build_engine(settings: Settings) -> AsyncEngine:
     specs = [replace(spec, weights=spec.weights or settings.weights) for spec in settings.models()]
-    return Engine(specs, FolderLoader(_fetch, replace(settings.runner_options(), models=len(specs))), settings.policy())
+    options = replace(settings.runner_options(), models=len(specs))
+    return AsyncEngine(specs, FolderLoader(_fetch, options), settings.policy())
 
 
-async def start_or_stop(engine: Engine, has_key: bool) -> None:
+async def start_or_stop(engine: AsyncEngine, has_key: bool) -> None:
     _warn_if_exposed(has_key)
     gc.disable()  # the imports make a million objects that stay for good: scanning them would slow every start and step
     try:
@@ -74,8 +75,8 @@ def _warn_if_exposed(has_key: bool) -> None:
         )
 
 
-def _welcome(engine: Engine, url: str, has_key: bool) -> str:
-    width = max(len(slot.spec.name) for slot in engine.slots)
+def _welcome(engine: AsyncEngine, url: str, has_key: bool) -> str:
+    width = max(len(served.spec.name) for served in engine.models)
     models = [
         f"  {card.id:{width}}  "
         + (f"{card.runner} runner, {card.device}, {card.dtype}" if card.loaded else "loads on first use")

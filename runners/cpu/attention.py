@@ -69,7 +69,7 @@ def _key_column(cache: LayerCache, table: Ints, head: int, position: int) -> Flo
     return _pages(cache, table, head, position)[word_at(0, position % BLOCK_SIZE, cache.page_words // BLOCK_SIZE) :]
 
 
-class Remember(NamedTuple):
+class StoreKV(NamedTuple):
     """Writes each token's keys and values to its block."""
 
     keys: Rows
@@ -78,7 +78,7 @@ class Remember(NamedTuple):
 
 
 @kernel
-def remember(op: Remember, batch: Batch, row: int) -> None:
+def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
     table, position, cache = batch.tables[batch.table_starts[row] :], batch.positions[row], op.cache
     slot, size, value_lines = position % BLOCK_SIZE, cache.head_size, BLOCK_SIZE // cache.format
     is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
@@ -107,46 +107,54 @@ class Attend(NamedTuple):
     queries: Rows
     target: Rows
     cache: LayerCache
-    sharing: int  # query heads for each KV head
+    gqa_group_size: int  # query heads for each KV head
     scale: float
     cap: float  # the soft cap on scores, or 0
     window: int  # a token sees this many positions, its own included
     scratch: Rows  # a row of `scratch_words` for each thread
 
 
-def scratch_words(sharing: int, padded_size: int, context: int) -> int:
-    return QUERY_GROUP * sharing * (2 * padded_size + context + 3 * SPAN)
+def scratch_words(gqa_group_size: int, padded_size: int, context: int) -> int:
+    return QUERY_GROUP * gqa_group_size * (2 * padded_size + context + 3 * SPAN)
 
 
 @kernel
 def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None:
-    """One group of tokens against one KV head. Scratch row r is token r // sharing, query head r % sharing."""
+    """One group of tokens against one KV head. Scratch row r is token r // gqa_group_size, query head r % gqa_group_size."""
     first, size, padded = batch.query_groups[group], op.cache.head_size, op.cache.padded_size
     tokens = batch.query_groups[group + 1] - first
-    rows, table, position = tokens * op.sharing, batch.tables[batch.table_starts[first] :], batch.positions[first]
+    rows, table, position = (
+        tokens * op.gqa_group_size,
+        batch.tables[batch.table_starts[first] :],
+        batch.positions[first],
+    )
     begin, end = max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens
     span = (end - begin + SPAN - 1) // SPAN * SPAN
 
     scratch = row_of(op.scratch, thread)
-    queries, mixed = Rows(scratch, padded), Rows(scratch[rows * padded :], padded)
+    queries, attended = Rows(scratch, padded), Rows(scratch[rows * padded :], padded)
     scores = Rows(scratch[2 * rows * padded :], span + LANES)  # a row's total is kept after its weights
     for row in range(rows):
-        query = row_of(op.queries, first + row // op.sharing)[(head * op.sharing + row % op.sharing) * size :]
+        query = row_of(op.queries, first + row // op.gqa_group_size)[
+            (head * op.gqa_group_size + row % op.gqa_group_size) * size :
+        ]
         for i in range(0, padded, LANES):
             put_inputs(row_of(queries, row), i, keep_lanes(load(query, i), 0, size - i, 0), op.cache.format)
 
     _score(op.cache, table, head, begin, end, rows, queries, scores)
     for row in range(rows):
-        stop = position + row // op.sharing + 1 - begin
+        stop = position + row // op.gqa_group_size + 1 - begin
         weights = row_of(scores, row)
-        weights[span] = _soften(op, weights, span, stop)
-    _mix(op.cache, table, head, begin, end, rows, scores, mixed)
+        weights[span] = _softmax(op, weights, span, stop)
+    _weighted_sum(op.cache, table, head, begin, end, rows, scores, attended)
 
     for row in range(rows):
-        target = row_of(op.target, first + row // op.sharing)[(head * op.sharing + row % op.sharing) * size :]
+        target = row_of(op.target, first + row // op.gqa_group_size)[
+            (head * op.gqa_group_size + row % op.gqa_group_size) * size :
+        ]
         share = np.float32(1) / row_of(scores, row)[span]
         for i in range(size):
-            target[i] = mixed.data[row * padded + i] * share
+            target[i] = attended.data[row * padded + i] * share
 
 
 @kernel
@@ -168,7 +176,7 @@ def _score(
 
 
 @kernel
-def _soften(op: Attend, scores: Floats, span: int, stop: int) -> float:
+def _softmax(op: Attend, scores: Floats, span: int, stop: int) -> float:
     """Replace the window's scores by unnormalised softmax weights, and the others by 0, encoded for the tile.
 
     Returns their sum.
@@ -193,7 +201,9 @@ def _soften(op: Attend, scores: Floats, span: int, stop: int) -> float:
 
 
 @kernel
-def _mix(cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, out: Rows) -> None:
+def _weighted_sum(
+    cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, out: Rows
+) -> None:
     lines, page_lines = lines_for(end - begin, cache.format), BLOCK_SIZE // cache.format
     pages = table[begin // BLOCK_SIZE :]
     for column in range(0, cache.padded_size, PANEL):

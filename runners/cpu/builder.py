@@ -12,10 +12,10 @@ from kobento.runners.batch import OUTPUTS, TOKENS
 from kobento.runners.cpu.activations import Activate
 from kobento.runners.cpu.encoding import Encode
 from kobento.runners.cpu.families import epsilon_of, joined_bias, weight_of
-from kobento.runners.cpu.hadamard import MIX, mix_of, padded
+from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, hadamard_of, padded
 from kobento.runners.cpu.matmul import UNGATED, Embed, Matmul, Matrix
 from kobento.runners.cpu.quantizing import Quantize
-from kobento.runners.cpu.repack import Packer, as_floats, discard, side_by_side, whole_panels
+from kobento.runners.cpu.repack import Repacker, as_floats, discard, side_by_side, whole_panels
 from kobento.runners.cpu.rowwise import Normalize, Select
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, INT8, STEP_LINES
 from kobento.runners.native.memory import Floats, Rows, aligned_floats
@@ -41,7 +41,7 @@ class Builder:
         self._norm_offset = norm_offset
         self._buffers: dict[tuple[str, int], Rows] = {}
         self._matrices: dict[int, Matrix] = {}
-        self._packer = Packer()
+        self._repacker = Repacker()
 
     def emit(self, operation: Any) -> None:
         self.operations.append((operation, self.over))
@@ -56,7 +56,7 @@ class Builder:
     def matrix(self, weight: torch.Tensor, format: int = 0) -> Matrix:
         """Tied weights are packed once."""
         if weight.data_ptr() not in self._matrices:
-            self._matrices[weight.data_ptr()] = self._packer.pack(weight, format or self.format)
+            self._matrices[weight.data_ptr()] = self._repacker.pack(weight, format or self.format)
         return self._matrices[weight.data_ptr()]
 
     def project(self, source: Rows, modules: Sequence[Any], target: Rows | str, *, accumulate: bool = False) -> Rows:
@@ -64,7 +64,7 @@ class Builder:
         weights = [weight_of(module) for module in modules]
         width = sum(len(weight) for weight in weights)
         bias = as_floats(joined_bias(modules), whole_panels(width))
-        matrix = self.matrix(weights[0]) if len(weights) == 1 else self._packer.pack(torch.cat(weights), self.format)
+        matrix = self.matrix(weights[0]) if len(weights) == 1 else self._repacker.pack(torch.cat(weights), self.format)
         target = self.buffer(target, width) if isinstance(target, str) else target
         self._multiply(source, weights, matrix, bias, target, accumulate=accumulate)
         return target
@@ -73,7 +73,7 @@ class Builder:
         """activation(first layer's outputs) * second's. Neither is stored: in a prefill they would overflow L2."""
         weights = [weight_of(module) for module in modules]
         bias = as_floats(side_by_side(*joined_bias(modules).chunk(2)))
-        matrix, target = self._packer.pack(side_by_side(*weights), self.format), self.buffer("gated", len(weights[0]))
+        matrix, target = self._repacker.pack(side_by_side(*weights), self.format), self.buffer("gated", len(weights[0]))
         self._multiply(source, weights, matrix, bias, target, gate=activation)
         return target if self.format == INT8 else _Encoded(*target)
 
@@ -100,9 +100,9 @@ class Builder:
         if isinstance(rows, _Encoded):
             return rows
         if self.format == INT8:
-            if width % MIX:
+            if width % HADAMARD_BLOCK:
                 self.emit(Encode(rows, rows := self.buffer("padded", width), width, FLOAT32))
-            self.emit(mix_of(rows, rows := self.buffer("encoded", width), width))
+            self.emit(hadamard_of(rows, rows := self.buffer("encoded", width), width))
             self.emit(Quantize(rows, padded(width)))
         elif (self.format == BFLOAT16 and HAS_BFLOAT16_DOT) or width % (STEP_LINES * self.format):
             self.emit(Encode(rows, rows := self.buffer("encoded", width), width, self.format))
@@ -110,10 +110,10 @@ class Builder:
 
     def embed(self, table: torch.Tensor, target: Rows) -> None:
         width = table.shape[1]
-        rows = self.buffer("mixed embeddings", width) if self.format == INT8 else target
+        rows = self.buffer("rotated embeddings", width) if self.format == INT8 else target
         self.emit(Embed(self.matrix(table), rows, by_position=False))
         if self.format == INT8:
-            self.emit(mix_of(rows, target, width))
+            self.emit(hadamard_of(rows, target, width))
 
     def select(self, rows: Rows, width: int, name: str) -> Rows:
         """From here on, only the rows whose logits are wanted are computed."""

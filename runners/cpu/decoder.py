@@ -8,13 +8,13 @@ import torch
 
 from kobento.runners.base import MAX_BATCH_OUTPUTS, RunnerOptions
 from kobento.runners.cpu.activations import SCALE, SOFT_CAP
-from kobento.runners.cpu.attention import Attend, LayerCache, Remember, scratch_words
+from kobento.runners.cpu.attention import Attend, LayerCache, StoreKV, scratch_words
 from kobento.runners.cpu.builder import Builder, columns
 from kobento.runners.cpu.families import ACTIVATIONS, FAMILIES, part, qkv_projections, rope_of, weight_of
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.matmul import Embed
 from kobento.runners.cpu.repack import FORMATS, as_floats
-from kobento.runners.cpu.rowwise import Angles, Rotate
+from kobento.runners.cpu.rowwise import Angles, Rope
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
 from kobento.runners.native.memory import Rows
 
@@ -26,12 +26,12 @@ def embedding_scale(embedding: Any) -> float:
 
 
 class Decoder:
-    """Uses up the weights of `stock`, a transformers causal model."""
+    """Uses up the weights of `hf_model`, a transformers causal model."""
 
-    def __init__(self, stock: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
-        self._config, self._family = stock.config, FAMILIES[stock.config.model_type]
-        self._body, self._width, self._context = part(stock, self._family.body), stock.config.hidden_size, context
-        self._activation = ACTIVATIONS[getattr(stock.config, self._family.activation)]
+    def __init__(self, hf_model: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
+        self._config, self._family = hf_model.config, FAMILIES[hf_model.config.model_type]
+        self._body, self._width, self._context = part(hf_model, self._family.body), hf_model.config.hidden_size, context
+        self._activation = ACTIVATIONS[getattr(hf_model.config, self._family.activation)]
         self._build = Builder(options.threads, FORMATS[precision], self._family.norm_offset)
         self._hidden = self._build.buffer("residual stream", self._width)
         self._angles: dict[str, Rows] = {}
@@ -47,7 +47,7 @@ class Decoder:
         self._embed()
         for index, layer in enumerate(layers):
             self._layer(index, layer)
-        self.logits = self._head(stock.lm_head)
+        self.logits = self._head(hf_model.lm_head)
         self.operations = self._build.operations
 
     def _kv_shape(self, attention: Any) -> tuple[int, int]:
@@ -119,17 +119,19 @@ class Decoder:
             if norm := part(attention, name):
                 build.normalize(norm, rows, rows, size, count)
         if not self._family.positions:
-            build.emit(Rotate(queries, heads + (kv_heads if cache else 0), size // 2, self._angles_for(attention)))
+            build.emit(Rope(queries, heads + (kv_heads if cache else 0), size // 2, self._angles_for(attention)))
         if cache:
-            build.emit(Remember(keys, values, cache))
+            build.emit(StoreKV(keys, values, cache))
             self._latest_cache[kind] = cache
         cache = self._latest_cache[kind]  # a layer without its own shares that of the last layer of its kind
 
-        sharing, target = heads // kv_heads, build.buffer("attended", heads * size)
+        gqa_group_size, target = heads // kv_heads, build.buffer("attended", heads * size)
         cap = part(self._config, self._family.attention_cap) or 0
         window = part(self._config, self._family.window) or part(attention, "sliding_window") or self._context
-        scratch = build.buffer("scratch", scratch_words(sharing, cache.padded_size, self._context), build.threads)
-        build.emit(Attend(queries, target, cache, sharing, attention.scaling, cap, window, scratch))
+        scratch = build.buffer(
+            "scratch", scratch_words(gqa_group_size, cache.padded_size, self._context), build.threads
+        )
+        build.emit(Attend(queries, target, cache, gqa_group_size, attention.scaling, cap, window, scratch))
         return self._keep_outputs(target, heads * size) if index == self._config.num_hidden_layers - 1 else target
 
     def _keep_outputs(self, attended: Rows, width: int) -> Rows:

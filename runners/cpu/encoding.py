@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kobento.runners.cpu.hadamard import MIX
+from kobento.runners.cpu.hadamard import HADAMARD_BLOCK
 from kobento.runners.cpu.tile import BFLOAT16
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
@@ -20,7 +20,7 @@ class Encode(NamedTuple):
 @kernel
 def encode(op: Encode, row: int) -> None:
     source, target = row_of(op.source, row), row_of(op.target, row)
-    for i in range(0, (op.width + MIX - 1) // MIX * MIX, LANES):
+    for i in range(0, (op.width + HADAMARD_BLOCK - 1) // HADAMARD_BLOCK * HADAMARD_BLOCK, LANES):
         put_inputs(target, i, keep_lanes(load(source, i), 0, op.width - i, 0) if i < op.width else splat(0), op.format)
 
 

@@ -1,4 +1,4 @@
-"""The model families of the fused decoder, as data: where each one's stock class keeps its parts.
+"""The model families of the fused decoder, as data: where each one's transformers class keeps its parts.
 
 Sizes, biases, epsilons, scales and RoPE frequencies are read from those parts, so they can't differ from
 what transformers would use. A part that a model lacks is skipped.
@@ -141,8 +141,8 @@ def rope_of(body: Any, attention: Any) -> Rope:
     return Rope(f"{prefix}angles", part(rotary, f"{prefix}inv_freq"), part(rotary, f"{prefix}attention_scaling"))
 
 
-def why_not_fused(stock: Any) -> str | None:
-    config, lacks = stock.config, "the fused decoder lacks"
+def why_not_fused(hf_model: Any) -> str | None:
+    config, lacks = hf_model.config, "the fused decoder lacks"
     if (family := FAMILIES.get(config.model_type)) is None:
         return f"{lacks} the family {config.model_type}"
     if (activation := getattr(config, family.activation)) not in ACTIVATIONS:

@@ -3,7 +3,7 @@
 It leaves their products unchanged and spreads an outlier over the whole row. One scale for a row, and one for a
 column, is then as exact as one for every 32 values is without it, and the inner loop is integer arithmetic alone.
 
-A row, padded to a multiple of MIX, is an odd number of runs whose length is a power of two. A Hartley transform goes
+A row, padded to a multiple of HADAMARD_BLOCK, is an odd number of runs whose length is a power of two. A Hartley transform goes
 across the runs, and a Hadamard transform along each. Both are symmetric, so the rotation is its own inverse.
 """
 
@@ -16,11 +16,11 @@ from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.simd import LANES, Vector, lane_hadamard, load, multiply_add, splat, store
 
-MIX = 64
+HADAMARD_BLOCK = 64
 
 
 def padded(width: int) -> int:
-    return -(-width // MIX) * MIX
+    return -(-width // HADAMARD_BLOCK) * HADAMARD_BLOCK
 
 
 def _run_length(width: int) -> int:
@@ -36,18 +36,18 @@ def _hartley(width: int) -> torch.Tensor:
 
 
 @functools.cache
-def _hadamard(size: int) -> torch.Tensor:
+def _sylvester(size: int) -> torch.Tensor:
     return torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
 
 
-def mixed_weights(weights: torch.Tensor) -> torch.Tensor:
-    """What `mix` does to each row, in torch. The rows are padded already."""
+def rotated_weights(weights: torch.Tensor) -> torch.Tensor:
+    """What `hadamard` does to each row, in torch. The rows are padded already."""
     count, width = weights.shape
-    across = torch.kron(_hartley(width), _hadamard(_run_length(width) // MIX))
-    return (across @ (weights.float().view(count, -1, MIX) @ _hadamard(MIX))).view(count, width)
+    across = torch.kron(_hartley(width), _sylvester(_run_length(width) // HADAMARD_BLOCK))
+    return (across @ (weights.float().view(count, -1, HADAMARD_BLOCK) @ _sylvester(HADAMARD_BLOCK))).view(count, width)
 
 
-class Mix(NamedTuple):
+class Hadamard(NamedTuple):
     source: Rows  # padded with zeros
     target: Rows
     run: int
@@ -55,12 +55,12 @@ class Mix(NamedTuple):
     hartley: Floats  # [runs, runs]
 
 
-def mix_of(source: Rows, target: Rows, width: int) -> Mix:
-    return Mix(source, target, _run_length(width), len(_hartley(width)), _hartley(width).flatten().numpy())
+def hadamard_of(source: Rows, target: Rows, width: int) -> Hadamard:
+    return Hadamard(source, target, _run_length(width), len(_hartley(width)), _hartley(width).flatten().numpy())
 
 
 @kernel
-def mix(op: Mix, row: int) -> None:
+def hadamard(op: Hadamard, row: int) -> None:
     source, target, count = row_of(op.source, row), row_of(op.target, row), op.run * op.runs
     for run in range(op.runs):
         for column in range(0, op.run, 4 * LANES):

@@ -7,19 +7,23 @@ import numpy as np
 
 from kobento.runners.batch import QUERY_GROUPS, Batch
 from kobento.runners.cpu.activations import Activate, activate
-from kobento.runners.cpu.attention import Attend, Remember, attend, remember
+from kobento.runners.cpu.attention import Attend, StoreKV, attend, store_kv
 from kobento.runners.cpu.encoding import Encode, encode
-from kobento.runners.cpu.hadamard import Mix, mix
+from kobento.runners.cpu.hadamard import Hadamard, hadamard
 from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
 from kobento.runners.cpu.quantizing import Quantize, quantize
-from kobento.runners.cpu.rowwise import Angles, Normalize, Rotate, Select, angles, normalize, rotate, select
+from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 
-_OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Mix, Quantize, Angles, Rotate, Remember, Activate, Select)
+_OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Hadamard, Quantize, Angles, Rope, StoreKV, Activate, Select)
 _KINDS, _READ = range(len(_OPERATIONS)), [reader(operation) for operation in _OPERATIONS]
-_MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _MIX, _QUANTIZE, _ANGLES, _ROTATE, _REMEMBER, _ACTIVATE, _SELECT = _KINDS
-_matmul, _attend, _embed, _normalize, _encode, _mix, _quantize, _angles, _rotate, _remember, _activate, _select = _READ
+_MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _HADAMARD, _QUANTIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _SELECT = (
+    _KINDS
+)
+_matmul, _attend, _embed, _normalize, _encode, _hadamard, _quantize, _angles, _rope, _store_kv, _activate, _select = (
+    _READ
+)
 
 ROWWISE_ROWS = 8
 
@@ -101,16 +105,16 @@ def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
         normalize(_normalize(address), row)
     elif kind == _ENCODE:
         encode(_encode(address), row)
-    elif kind == _MIX:
-        mix(_mix(address), row)
+    elif kind == _HADAMARD:
+        hadamard(_hadamard(address), row)
     elif kind == _QUANTIZE:
         quantize(_quantize(address), row)
     elif kind == _ANGLES:
         angles(_angles(address), batch, row)
-    elif kind == _ROTATE:
-        rotate(_rotate(address), row)
-    elif kind == _REMEMBER:
-        remember(_remember(address), batch, row)
+    elif kind == _ROPE:
+        rope(_rope(address), row)
+    elif kind == _STORE_KV:
+        store_kv(_store_kv(address), batch, row)
     elif kind == _ACTIVATE:
         activate(_activate(address), row)
     elif kind == _SELECT:

@@ -18,8 +18,8 @@ class KVPool:
         pages = {layer: BLOCK_SIZE * whole_panels(size) // format for layer, (_, size) in shapes.items()}
         offsets = list(accumulate((2 * heads * pages[layer] for layer, (heads, _) in shapes.items()), initial=0))
         stride = offsets[-1] + SKEW
-        self.token_bytes = 4 * stride // BLOCK_SIZE
-        self.block_count = pool_blocks(budget_bytes, self.token_bytes, context)
+        self.kv_bytes_per_token = 4 * stride // BLOCK_SIZE
+        self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context)
         words = aligned_floats(self.block_count * stride)
         self.blocks = words.reshape(self.block_count, stride)
         self.layers = {

@@ -120,7 +120,7 @@ class Embed(NamedTuple):
     """Reads embeddings as columns of a packed matrix, so that a tied output head needs no second copy."""
 
     table: Matrix
-    target: Rows  # INT8 embeddings are still mixed
+    target: Rows  # INT8 embeddings are still rotated
     by_position: bool  # add the position's embedding, which is never INT8, rather than write the token's
 
 

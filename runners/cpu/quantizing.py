@@ -1,4 +1,4 @@
-"""Mixed inputs and weights as bytes. Inputs are signed, and weights are stored unsigned, WEIGHT_ZERO too high.
+"""Rotated inputs and weights as bytes. Inputs are signed, and weights are stored unsigned, WEIGHT_ZERO too high.
 
 Without a dot instruction, the quickest way to multiply bytes gives int16 sums of neighbouring products, and the tile
 adds up STEP_LINES of those before it widens them. So a GROUP of 16 values makes two sums of 8 products: one of the
@@ -8,7 +8,7 @@ first two bytes in each word, and one of the last two. Three things keep that ex
 - A sum starts from its `offset`, which is -WEIGHT_ZERO times its inputs. It may wrap round on the way.
 - Its 8 inputs, and its 8 weights, are each a vector no longer than 181, so it ends inside int16: 181^2 < 2^15.
 
-A scale is raised until these hold. Mixed values are nearly Gaussian, so that costs less than half a bit.
+A scale is raised until these hold. Rotated values are nearly Gaussian, so that costs less than half a bit.
 
 An encoded row of n values has its bytes in the first n / 4 words, and then as many words of offsets. Word n is its
 scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
@@ -53,20 +53,20 @@ _HALVES = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES)  # which
 _next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
 
 
-def quantized_weights(mixed: torch.Tensor) -> tuple[torch.Tensor, Floats]:
+def quantized_weights(rotated: torch.Tensor) -> tuple[torch.Tensor, Floats]:
     """Unsigned bytes, and a scale for each row."""
-    scales = mixed.abs().amax(dim=1).clamp(min=1e-30) / LEVELS
+    scales = rotated.abs().amax(dim=1).clamp(min=1e-30) / LEVELS
     if not HAS_INT8_DOT:
-        squares = (mixed.square().view(-1, GROUP) @ _HALVES).view(len(mixed), -1)
+        squares = (rotated.square().view(-1, GROUP) @ _HALVES).view(len(rotated), -1)
         scales = torch.maximum(scales, squares.amax(dim=1).sqrt() / LONGEST)
-    return mixed.div_(scales[:, None]).round_().add_(WEIGHT_ZERO).to(torch.uint8), scales.numpy()
+    return rotated.div_(scales[:, None]).round_().add_(WEIGHT_ZERO).to(torch.uint8), scales.numpy()
 
 
 class Quantize(NamedTuple):
     """In place."""
 
     rows: Rows
-    width: int  # a multiple of MIX
+    width: int  # a multiple of HADAMARD_BLOCK
 
 
 @kernel

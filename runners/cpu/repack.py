@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import torch
 
-from kobento.runners.cpu.hadamard import MIX, mixed_weights
+from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, rotated_weights
 from kobento.runners.cpu.matmul import Matrix
 from kobento.runners.cpu.quantizing import quantized_weights
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
@@ -34,14 +34,17 @@ def side_by_side(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return torch.cat([left, padding, right, padding])
 
 
-class Packer:
+class Repacker:
     def __init__(self) -> None:
         self._arena = aligned_floats(0)
 
     def pack(self, weight: torch.Tensor, format: int) -> Matrix:
         """`weight` is [outputs, inputs]. It is used up, so that no model is in memory twice."""
         outputs, inputs = weight.shape
-        panels, padding = whole_panels(outputs) // PANEL, -inputs % (MIX if format == INT8 else STEP_LINES * format)
+        panels, padding = (
+            whole_panels(outputs) // PANEL,
+            -inputs % (HADAMARD_BLOCK if format == INT8 else STEP_LINES * format),
+        )
         lines, scales = (inputs + padding) // format, np.zeros(panels * PANEL if format == INT8 else 0, np.float32)
         words = self._allocate(panels * lines * PANEL)
         strips = torch.from_numpy(words).view(torch.int32).view(-1, lines, LANES)
@@ -51,7 +54,7 @@ class Packer:
             margins = (0, padding, 0, -len(slab) % PANEL)
             values = (torch.nn.functional.pad(slab, margins) if any(margins) else slab).contiguous()
             if format == INT8:
-                values, scales[start : start + step] = quantized_weights(mixed_weights(values))
+                values, scales[start : start + step] = quantized_weights(rotated_weights(values))
             strips[start // LANES :][: step // LANES] = values.view(torch.int32).view(-1, LANES, lines).transpose(1, 2)
             discard(slab)
         discard(weight.T)

@@ -64,7 +64,7 @@ def angles(op: Angles, batch: Batch, row: int) -> None:
         target[i], target[op.pairs + i] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
 
 
-class Rotate(NamedTuple):
+class Rope(NamedTuple):
     """RoPE in place. Value i of a head pairs with value i + pairs."""
 
     rows: Rows
@@ -74,7 +74,7 @@ class Rotate(NamedTuple):
 
 
 @kernel
-def rotate(op: Rotate, row: int) -> None:
+def rope(op: Rope, row: int) -> None:
     cosines = row_of(op.angles, row)
     sines = cosines[op.pairs :]
     for head in range(op.heads):

@@ -9,7 +9,7 @@ from kobento.runners.base import Chunk, Logits, RunnerOptions
 from kobento.runners.batch import OUTPUTS, BatchBuffer
 from kobento.runners.cpu.decoder import Decoder
 from kobento.runners.cpu.instructions import AssembledProgram
-from kobento.runners.cpu.thread_pool import team_of
+from kobento.runners.cpu.thread_pool import shared_thread_pool
 
 
 class FusedRunner:
@@ -18,21 +18,21 @@ class FusedRunner:
     paged = True
     exact = True
 
-    def __init__(self, stock: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
-        """Uses up the weights of `stock`."""
-        vocab_size = stock.config.vocab_size
-        decoder = Decoder(stock, precision, context, options)
+    def __init__(self, hf_model: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
+        """Uses up the weights of `hf_model`."""
+        vocab_size = hf_model.config.vocab_size
+        decoder = Decoder(hf_model, precision, context, options)
         self.block_count = decoder.kv_pool.block_count
-        self.token_bytes: int | None = decoder.kv_pool.token_bytes
+        self.kv_bytes_per_token: int | None = decoder.kv_pool.kv_bytes_per_token
         self._buffer = BatchBuffer(vocab_size, context, self.block_count)
         self._prologue, self._blocks = decoder.prologue, decoder.kv_pool.blocks
         self._program = AssembledProgram(decoder.operations, self._buffer.batch)
         self._logits = decoder.logits.data.reshape(-1, decoder.logits.stride)[:, :vocab_size]
-        self._team = team_of(options.threads)
+        self._thread_pool = shared_thread_pool(options.threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         self._prologue(self._buffer.fill(chunks))
-        self._team.run(self._program)
+        self._thread_pool.run(self._program)
         return self._logits[: self._buffer.batch.counts[OUTPUTS]]
 
     def copy_block(self, source: int, target: int) -> None:

@@ -36,7 +36,7 @@ _APART = 16  # words, so that two counters never share a cache line, or a pair o
 _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that a task's thread has lost its core
 
 
-class Board(NamedTuple):
+class TaskBoard(NamedTuple):
     shares: Ints  # [thread * _APART]: instruction << _TASK_BITS | unclaimed tasks
     unfinished: Ints  # tasks of that instruction
     program: Ints  # its address while a step is running, or _NO_PROGRAM
@@ -45,11 +45,11 @@ class Board(NamedTuple):
     bell_in: int
 
 
-_read_board = reader(Board)
+_read_board = reader(TaskBoard)
 
 
 @kernel
-def _open(board: Board, program: Program, start: int, thread: int) -> None:
+def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
     """An empty share is never written: the instruction could be over by then, and the share another's."""
     for index in range(start, program.length):
         tasks = count_tasks(program, index)
@@ -67,7 +67,7 @@ def _open(board: Board, program: Program, start: int, thread: int) -> None:
 
 
 @kernel
-def _work(board: Board, owner: int, thread: int) -> bool:
+def _work(board: TaskBoard, owner: int, thread: int) -> bool:
     """On all of the thread's own share, or on one task of another's. Returns whether there was any."""
     share, done, index = board.shares[owner * _APART :], 0, 0
     while owner == thread or not done:
@@ -105,11 +105,11 @@ def _take_part(board_address: int, thread: int) -> None:
                 spin() if misses < _SPINS_BEFORE_NAP * board.threads else nap()
 
 
-class Team:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         counters = np.zeros((2 + threads, _APART), np.int64)
         self._program = counters[0]
-        self._board = Struct(Board(counters[2:], counters[1], self._program, threads, *os.pipe()))
+        self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
         self._lock = threading.Lock()  # a model that is loading is checked while another one serves
         compile_kernels()
         for thread in range(1, threads):
@@ -129,6 +129,6 @@ def compile_kernels() -> None:
 
 
 @functools.cache
-def team_of(threads: int) -> Team:
+def shared_thread_pool(threads: int) -> ThreadPool:
     """Models take turns on the CPU, so they share their threads."""
-    return Team(threads)
+    return ThreadPool(threads)

@@ -16,23 +16,26 @@ NO_WINDOW = 1 << 30
 def _attend(
     queries, keys, values, output, sinks, positions, table_starts, tables, groups,
     token_stride, head_stride, scale, cap, window,
-    KV_HEADS: tl.constexpr, SHARING: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GQA_GROUP_SIZE: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_PADDED: tl.constexpr, VALUE_PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, CAPPED: tl.constexpr, HAS_SINKS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some rows of one query group against one KV head, with a running softmax over the keys."""
     first, stop, kv_head = tl.load(groups + tl.program_id(0)), tl.load(groups + tl.program_id(0) + 1), tl.program_id(1)
-    if tl.program_id(2) * ROWS < (stop - first) * SHARING:
+    if tl.program_id(2) * ROWS < (stop - first) * GQA_GROUP_SIZE:
         pair = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
-        real = first + pair // SHARING < stop
-        token, head = tl.minimum(first + pair // SHARING, stop - 1), kv_head * SHARING + pair % SHARING
+        real = first + pair // GQA_GROUP_SIZE < stop
+        token, head = (
+            tl.minimum(first + pair // GQA_GROUP_SIZE, stop - 1),
+            kv_head * GQA_GROUP_SIZE + pair % GQA_GROUP_SIZE,
+        )
         along_key, along_value = tl.arange(0, KEY_PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
         position, table = tl.load(positions + token), tables + tl.load(table_starts + first)
         query_at = queries + (token * token_stride + head * head_stride)[:, None] + along_key
         query = tl.load(query_at, mask=along_key < KEY_SIZE, other=0.0).to(keys.dtype.element_ty)
 
         highest, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-        mixed = tl.zeros([ROWS, VALUE_PADDED], tl.float32)
+        attended = tl.zeros([ROWS, VALUE_PADDED], tl.float32)
         if HAS_SINKS:
             highest, total = tl.load(sinks + head).to(tl.float32), total + 1
         start, end = tl.maximum(tl.min(position) + 1 - window, 0), tl.max(position) + 1
@@ -54,11 +57,11 @@ def _attend(
             value = tl.load(
                 values + slot * VALUE_SIZE + along_value, mask=written & (along_value < VALUE_SIZE), other=0.0
             )
-            mixed = mixed * decay[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+            attended = attended * decay[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
             highest, total = raised, total * decay + tl.sum(weights, 1)
             start += KEYS
-        output_at = output + ((token * KV_HEADS * SHARING + head) * VALUE_SIZE)[:, None] + along_value
-        tl.store(output_at, mixed / total[:, None], mask=real[:, None] & (along_value < VALUE_SIZE))
+        output_at = output + ((token * KV_HEADS * GQA_GROUP_SIZE + head) * VALUE_SIZE)[:, None] + along_value
+        tl.store(output_at, attended / total[:, None], mask=real[:, None] & (along_value < VALUE_SIZE))
 
 
 def triton_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, scoring: Scoring) -> torch.Tensor:
@@ -67,13 +70,13 @@ def triton_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, sc
     (rows, heads, key_size), (_, kv_heads, value_size) = queries.shape, pages.values.shape
     output, groups = queries.new_empty(rows, heads, value_size), len(batch.query_groups) - 1
     key_padded, value_padded = (max(16, triton.next_power_of_2(size)) for size in (key_size, value_size))
-    tokens_in_group, sharing = 1 if groups == rows else QUERY_GROUP, heads // kv_heads
+    tokens_in_group, gqa_group_size = 1 if groups == rows else QUERY_GROUP, heads // kv_heads
     keys_at_once = max(16, min(64, 16384 // (key_padded * pages.keys.element_size())))  # to fit shared memory
-    _attend[groups, kv_heads, triton.cdiv(tokens_in_group * sharing, ROWS)](
+    _attend[groups, kv_heads, triton.cdiv(tokens_in_group * gqa_group_size, ROWS)](
         queries, *pages, output, queries if scoring.sinks is None else scoring.sinks,
         batch.positions, batch.table_starts, batch.tables, batch.query_groups,
         *queries.stride()[:2], float(scoring.scale), float(scoring.cap or 0), scoring.window or NO_WINDOW,
-        kv_heads, sharing, key_size, value_size, key_padded, value_padded, ROWS, keys_at_once,
+        kv_heads, gqa_group_size, key_size, value_size, key_padded, value_padded, ROWS, keys_at_once,
         BLOCK_SIZE, bool(scoring.cap), scoring.sinks is not None,
     )  # fmt: skip
     return output

@@ -17,14 +17,14 @@ from kobento.runners.cpu.families import (
     weight_of,
     why_not_fused,
 )
-from kobento.runners.cuda.rowwise import Norm, activate, add_and_normalize, place_heads
+from kobento.runners.cuda.rowwise import Norm, activate, add_and_normalize, rope_and_store_kv
 from kobento.runners.hf.attention import Scoring, Step
 
 
-def why_not_fused_on_gpu(stock: Any) -> str | None:
-    if getattr(stock.config, "do_layer_norm_before", True) is False:
+def why_not_fused_on_gpu(hf_model: Any) -> str | None:
+    if getattr(hf_model.config, "do_layer_norm_before", True) is False:
         return "its norms come after its branches"
-    return why_not_fused(stock)
+    return why_not_fused(hf_model)
 
 
 def _joined(modules: list[Any]) -> nn.Linear:
@@ -39,13 +39,13 @@ def _joined(modules: list[Any]) -> nn.Linear:
 
 
 class FusedDecoder:
-    """Rewrites `stock`, which still holds every weight and so moves them between devices."""
+    """Rewrites `hf_model`, which still holds every weight and so moves them between devices."""
 
-    def __init__(self, stock: Any) -> None:
-        self._stock, self._config, self._family = stock, stock.config, FAMILIES[stock.config.model_type]
-        self._body, self._dtype = part(stock, self._family.body), stock.dtype
+    def __init__(self, hf_model: Any) -> None:
+        self._hf_model, self._config, self._family = hf_model, hf_model.config, FAMILIES[hf_model.config.model_type]
+        self._body, self._dtype = part(hf_model, self._family.body), hf_model.dtype
         self._layers = part(self._body, self._family.layers)
-        self._activation = ACTIVATIONS[getattr(stock.config, self._family.activation)]
+        self._activation = ACTIVATIONS[getattr(hf_model.config, self._family.activation)]
         self._norms: dict[tuple[Any, ...], Norm] = {}
         for layer in self._layers:
             layer.joined_qkv = _joined(qkv_projections(self._family, layer))
@@ -54,7 +54,7 @@ class FusedDecoder:
     def _norm(self, width: int, *modules: Any) -> Norm:
         """Made on the first pass, so before any graph is captured. Several modules give a row of weights each."""
         if modules not in self._norms:
-            ones, first = torch.ones(width, device=self._stock.device), modules[0]
+            ones, first = torch.ones(width, device=self._hf_model.device), modules[0]
             weights = [
                 ones if part(m, "weight") is None else m.weight.float() + self._family.norm_offset for m in modules
             ]
@@ -111,7 +111,7 @@ class FusedDecoder:
         norms = norms and norms._replace(weight=norms.weight.view(-1, call.key_size))
         turns = None if self._family.positions else self._angles(attention, step, angles)
         pages, heads = step.pages[call.store], self._config.num_attention_heads
-        queries = place_heads(layer.joined_qkv(source), heads, pages, step.slots, turns, norms)
+        queries = rope_and_store_kv(layer.joined_qkv(source), heads, pages, step.slots, turns, norms)
         scoring = Scoring(attention.scaling, call.window, part(self._config, self._family.attention_cap), None)
         return step.kernel(queries, pages, step.batch, scoring).flatten(1)
 
@@ -124,6 +124,6 @@ class FusedDecoder:
 
     def _head(self, rows: torch.Tensor) -> torch.Tensor:
         rows = self._body.project_out(rows) if part(self._body, "project_out") else rows
-        logits = functional.linear(rows, self._stock.lm_head.weight).float()
+        logits = functional.linear(rows, self._hf_model.lm_head.weight).float()
         cap = part(self._config, self._family.logit_cap)
         return torch.tanh(logits / cap) * cap if cap else logits

@@ -51,7 +51,7 @@ def add_and_normalize(
 
 
 @triton.jit
-def _place_heads(
+def _rope_and_store_kv(
     qkv, keys, values, slots, angles, norms, epsilon, row_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     NORMED: tl.constexpr, ROTATES: tl.constexpr,
@@ -80,7 +80,7 @@ def _place_heads(
     tl.store(target + half + i, high, mask=in_high)
 
 
-def place_heads(
+def rope_and_store_kv(
     qkv: torch.Tensor, heads: int, pages: Pages, slots: torch.Tensor, angles: torch.Tensor | None, norms: Norm | None
 ) -> torch.Tensor:
     """Normalises and rotates the heads, writes keys and values to their slots, and returns the queries.
@@ -89,7 +89,7 @@ def place_heads(
     """
     _, kv_heads, size = pages.keys.shape
     unused = qkv.new_empty(0, dtype=torch.float32)
-    _place_heads[len(qkv), qkv.shape[1] // size](
+    _rope_and_store_kv[len(qkv), qkv.shape[1] // size](
         qkv, *pages, slots, unused if angles is None else angles, norms.weight if norms else unused,
         norms.epsilon if norms else 0.0, qkv.stride(0), heads, kv_heads, size, triton.next_power_of_2((size + 1) // 2),
         len(norms.weight) if norms else 0, int(angles is not None),

@@ -15,11 +15,11 @@ from kobento.runners.hf.packed import PackedRunner
 
 class CudaRunner(PackedRunner):
     def __init__(
-        self, stock: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool, fused: bool
+        self, hf_model: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool, fused: bool
     ) -> None:
-        super().__init__(stock, context, options, device, triton_attention)
+        super().__init__(hf_model, context, options, device, triton_attention)
         self.name = runner_name(graphs=graphs, fused=fused)
-        self._decoder, self._graphs = FusedDecoder(stock) if fused else None, graphs
+        self._decoder, self._graphs = FusedDecoder(hf_model) if fused else None, graphs
         self._decode_steps: DecodeSteps | None = None
 
     def _wake(self) -> None:

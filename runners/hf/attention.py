@@ -1,4 +1,4 @@
-"""The attention function that stock models call in a packed step."""
+"""The attention function that transformers models call in a packed step."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -89,6 +89,6 @@ def torch_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, sco
         total = scores.logsumexp(dim=-1, keepdim=True)
         if scoring.sinks is not None:
             total = torch.logaddexp(total, scoring.sinks.float().view(kv_heads, -1, 1, 1))
-        mixed = torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), pages.values[slots].float())
-        output[first:stop] = mixed.flatten(1, 2)
+        attended = torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), pages.values[slots].float())
+        output[first:stop] = attended.flatten(1, 2)
     return output

@@ -1,4 +1,4 @@
-"""Loads a folder into its stock transformers class, in the right precision."""
+"""Loads a folder into its transformers class, in the right precision."""
 
 import threading
 from pathlib import Path
@@ -92,12 +92,12 @@ def weight_bytes(folder: Path, options: RunnerOptions) -> int:
     return count * (1 if quantised else choose_dtype(config, options.weights, default_device()).itemsize)
 
 
-def load_stock(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+def load_hf_model(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
     """The model on the CPU. Tensors that need no conversion stay memory-mapped."""
     return _from_pretrained(folder, trust_remote_code, dtype=dtype)[0]
 
 
-def inspect_stock(folder: Path, trust_remote_code: bool = False) -> tuple[Any, list[str]]:
+def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any, list[str]]:
     """The model without its weights' values, and the names of the stored tensors that it doesn't use."""
     return _from_pretrained(folder, trust_remote_code, device_map="meta")
 

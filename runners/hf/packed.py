@@ -1,4 +1,4 @@
-"""A stock model with paged KV, behind the Runner protocol."""
+"""A transformers model with paged KV, behind the Runner protocol."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,25 +18,25 @@ class PackedRunner:
     exact = False
 
     def __init__(
-        self, stock: Any, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
+        self, hf_model: Any, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
     ) -> None:
-        self.device, self._stock, self._kernel = device, stock.to(device), kernel
-        self._calls = survey(stock)
+        self.device, self._hf_model, self._kernel = device, hf_model.to(device), kernel
+        self._calls = survey(hf_model)
         self._stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
         values = sum(call.kv_heads * (call.key_size + call.value_size) for call in self._stores.values())
-        self.token_bytes: int | None = values * stock.dtype.itemsize
-        self._dtype = stock.dtype
-        self.block_count = pool_blocks(_kv_budget(options, device), values * stock.dtype.itemsize, context)
-        self._buffer = BatchBuffer(stock.config.vocab_size, context, self.block_count)
+        self.kv_bytes_per_token: int | None = values * hf_model.dtype.itemsize
+        self._dtype = hf_model.dtype
+        self.block_count = pool_blocks(_kv_budget(options, device), values * hf_model.dtype.itemsize, context)
+        self._buffer = BatchBuffer(hf_model.config.vocab_size, context, self.block_count)
         self._pages: dict[int, Pages] = {}
         self._stacks: list[torch.Tensor] = []  # [page, slot, KV head, size]: all the pages of one shape
         self._awake = False
-        stock.config._attn_implementation = PACKED
+        hf_model.config._attn_implementation = PACKED
 
     def _wake(self) -> None:
         """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
         self._pages, self._stacks = {}, []  # those of a wake that failed later on
-        self._stock.to(self.device)
+        self._hf_model.to(self.device)
         slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
         shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._stores.items()}
         counts = Counter(shape for pair in shapes.values() for shape in pair)
@@ -46,7 +46,7 @@ class PackedRunner:
 
     def park(self) -> None:
         self._pages, self._stacks, self._awake = {}, [], False
-        self._stock.to("cpu")
+        self._hf_model.to("cpu")
         torch.cuda.empty_cache()
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
@@ -68,7 +68,7 @@ class PackedRunner:
 
     def _logits(self, step: Step) -> torch.Tensor:
         tokens, positions, rows = step.batch.tokens[None], step.batch.positions[None], step.batch.output_rows
-        output = self._stock(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
+        output = self._hf_model(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
         return output.logits[0].float()
 
     def copy_block(self, source: int, target: int) -> None:

@@ -1,4 +1,4 @@
-"""Any causal model, through its stock class and its own cache, one sequence at a time."""
+"""Any causal model, through its transformers class and its own cache, one sequence at a time."""
 
 import inspect
 from collections.abc import Sequence
@@ -23,20 +23,20 @@ class PlainRunner:
     name = "plain"
     paged = False
     exact = False
-    token_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
 
-    def __init__(self, stock: Any, context: int, device: str) -> None:
+    def __init__(self, hf_model: Any, context: int, device: str) -> None:
         self.device = device
         self.block_count = FULL_CONTEXTS * blocks_for(context)
-        self._stock = stock.to(device)
+        self._hf_model = hf_model.to(device)
         self._states: dict[int, _State] = {}
-        trims_logits = "logits_to_keep" in inspect.signature(stock.forward).parameters
+        trims_logits = "logits_to_keep" in inspect.signature(hf_model.forward).parameters
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if trims_logits else {})}
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """A prompt is run whole, as `generate` runs it: not every recurrent cache can take one in pieces."""
-        if self._stock.device.type != self.device:
-            self._stock.to(self.device)
+        if self._hf_model.device.type != self.device:
+            self._hf_model.to(self.device)
         rows = []
         for chunk in chunks:
             state, silent = self._states.setdefault(chunk.sequence_id, _State()), len(chunk.tokens) - chunk.outputs
@@ -49,7 +49,7 @@ class PlainRunner:
     @torch.inference_mode()
     def _advance(self, state: _State) -> Logits:
         carried = {} if state.cache is None else {"cache": state.cache}
-        output = self._stock(torch.tensor([state.unseen], device=self.device), **carried, **self._options)
+        output = self._hf_model(torch.tensor([state.unseen], device=self.device), **carried, **self._options)
         state.cache = output.get("cache")
         if state.cache is not None:
             state.unseen = []
@@ -63,5 +63,5 @@ class PlainRunner:
         self._states.pop(sequence_id, None)
 
     def park(self) -> None:
-        self._stock.to("cpu")
+        self._hf_model.to("cpu")
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Finds out what a stock model asks of its attention function, by running it on two tokens."""
+"""Finds out what a transformers model asks of its attention function, by running it on two tokens."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -45,11 +45,11 @@ AttentionInterface.register(_SURVEY, _record)
 AttentionMaskInterface.register(_SURVEY, lambda local_size=None, **_: _Mask(local_size))
 
 
-def why_not_packed(stock: Any) -> str | None:
-    config = stock.config
+def why_not_packed(hf_model: Any) -> str | None:
+    config = hf_model.config
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    convolves = any(isinstance(module, torch.nn.Conv1d) for module in stock.modules())
-    if set(kinds) - _ATTENTION_LAYERS or convolves or getattr(stock, "_is_stateful", False):
+    convolves = any(isinstance(module, torch.nn.Conv1d) for module in hf_model.modules())
+    if set(kinds) - _ATTENTION_LAYERS or convolves or getattr(hf_model, "_is_stateful", False):
         return "it mixes tokens outside plain attention"
     if config.get_text_config() is not config:
         return "it is a multimodal model"
@@ -57,17 +57,17 @@ def why_not_packed(stock: Any) -> str | None:
 
 
 @torch.inference_mode()
-def survey(stock: Any) -> list[AttentionCall]:
+def survey(hf_model: Any) -> list[AttentionCall]:
     """One entry for each call of a forward pass, in order."""
     calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = []
-    usual, stock.config._attn_implementation = stock.config._attn_implementation, _SURVEY
+    usual, hf_model.config._attn_implementation = hf_model.config._attn_implementation, _SURVEY
     try:
-        zeros = torch.zeros(2, dtype=torch.long, device=stock.device)
-        stock(zeros[None], use_cache=False, logits_to_keep=zeros, survey=calls)
+        zeros = torch.zeros(2, dtype=torch.long, device=hf_model.device)
+        hf_model(zeros[None], use_cache=False, logits_to_keep=zeros, survey=calls)
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise UnsuitableRunner("it doesn't leave attention to a replaceable function") from error
     finally:
-        stock.config._attn_implementation = usual
-    if len(calls) < stock.config.num_hidden_layers:
+        hf_model.config._attn_implementation = usual
+    if len(calls) < hf_model.config.num_hidden_layers:
         raise UnsuitableRunner("not all its layers use a replaceable attention function")
     return [call for call, _, _ in calls]

@@ -20,8 +20,8 @@ from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
 
 def assert_serves_like(folder, reference, tokens=(5, 9, 200, 31)):
-    served = parity.runner_logits(load(folder).chosen.runner, list(tokens))
-    assert parity.relative_error(served, parity.stock_logits(reference.eval(), list(tokens), widen=False)) < 1e-4
+    served = parity.runner_logits(load(folder).selected.runner, list(tokens))
+    assert parity.relative_error(served, parity.hf_logits(reference.eval(), list(tokens), widen=False)) < 1e-4
 
 
 def trained(model, **lora):
@@ -232,6 +232,6 @@ def test_two_adapters_of_one_base_never_share_a_cache(tiny_folder, tmp_path):
     first, second = map(load, folders)
     run(first, request)
     job = second.prepare(request)
-    second.batcher.add(job)
+    second.core.add(job)
     assert drain(second)[job] == run(load(folders[1]), request)[0]
     assert (job.usage.cached_tokens, folders[0] != folders[1]) == (0, True)

@@ -31,21 +31,21 @@ def checkpoint(name):
 
 def assert_equals_flux(folder, name):
     model, expected = load(folder), json.loads((CHECKPOINTS / name / "expected.json").read_text())
-    stock = AutoModelForCausalLM.from_pretrained(folder)
-    assert (model.chosen.runner.name, model.context) == ("fused", expected["block_size"])
+    hf_model = AutoModelForCausalLM.from_pretrained(folder)
+    assert (model.selected.runner.name, model.context) == ("fused", expected["block_size"])
     for case in expected["cases"]:
         window = case["prompt_ids"][-model.context :]
-        np.testing.assert_allclose(parity.runner_logits(model.chosen.runner, window, 1)[0], case["logits"], atol=1e-4)
-        plain = stock(torch.tensor([window])).logits[0, -1].detach().numpy() + head_bias(folder)
+        np.testing.assert_allclose(parity.runner_logits(model.selected.runner, window, 1)[0], case["logits"], atol=1e-4)
+        plain = hf_model(torch.tensor([window])).logits[0, -1].detach().numpy() + head_bias(folder)
         np.testing.assert_allclose(plain, case["logits"], atol=1e-4)
-    model.batcher.park()  # the lines above wrote to blocks behind the scheduler's back
+    model.core.park()  # the lines above wrote to blocks behind the scheduler's back
 
     prompts = [case["prompt_ids"] for case in expected["cases"]]
     job = model.prepare(Request(prompts=prompts, options={"temperature": 0, "repetition_penalty": 1}))
     choices = list(job.unfinished)
     for choice in choices:
         choice.max_tokens = model.context + 8  # past what a request is clamped to
-    model.batcher.add(job)
+    model.core.add(job)
     drain(model)
     assert [choice.generated for choice in choices] == [case["greedy_ids"] for case in expected["cases"]]
 

@@ -11,7 +11,7 @@ import pytest
 from kobento.engine.errors import DeadlineExceeded, GenerationFailed, ModelUnavailable, Overloaded, UnknownModel
 from kobento.engine.models.loading import FolderLoader
 from kobento.engine.requests import Request
-from kobento.engine.serving.async_engine import Engine, Policy
+from kobento.engine.serving.async_engine import AsyncEngine, Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import ModelError, RunnerOptions
@@ -23,7 +23,7 @@ OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
 
 def engine_of(folder, fetch=lambda spec: Path(spec.source), **policy):
     specs = [ModelSpec("a", str(folder)), ModelSpec("b", str(folder), aliases=("bee",), routes=("/generate",))]
-    return Engine(specs, FolderLoader(fetch, OPTIONS), Policy(**policy))
+    return AsyncEngine(specs, FolderLoader(fetch, OPTIONS), Policy(**policy))
 
 
 def request(model=None, tokens=4):
@@ -38,12 +38,12 @@ async def finish(engine, model=None):
 
 
 def loaded(engine):
-    return [slot.spec.name for slot in engine.slots if slot.model]
+    return [served.spec.name for served in engine.models if served.model]
 
 
-def gate(engine, slot=0):
+def gate(engine, served=0):
     """Each of the model's steps needs a release of the returned semaphore."""
-    runner, permits = engine.slots[slot].model.batcher.runner, threading.Semaphore(0)
+    runner, permits = engine.models[served].model.core.runner, threading.Semaphore(0)
     forward = runner.forward
     runner.forward = lambda chunks: permits.acquire() and forward(chunks)
     return permits
@@ -55,7 +55,7 @@ def test_a_request_finds_its_model(tiny_folder):
     assert [engine.find(*pair).spec.name for pair in asked] == ["a", "a", "b", "b", "a"]
     with pytest.raises(UnknownModel, match="This server has: a, b"):
         engine.find("c")
-    del engine.slots[1]
+    del engine.models[1]
     assert engine.find("anything").spec.name == "a"
 
 
@@ -82,19 +82,19 @@ async def test_a_load_that_fails_or_hangs_touches_only_its_own_requests(tiny_fol
 async def test_an_idle_model_is_unloaded_freed_and_loaded_again(tiny_folder):
     engine = engine_of(tiny_folder, idle_seconds=0.05)
     await finish(engine)
-    runner = weakref.ref(engine.slots[0].model.batcher.runner)
+    runner = weakref.ref(engine.models[0].model.core.runner)
     async with asyncio.timeout(10):
         while loaded(engine):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
     gc.collect()
     assert runner() is None
     await finish(engine)
-    assert engine.slots[0].model
+    assert engine.models[0].model
 
 
 async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder):
     engine = engine_of(tiny_folder, memory_bytes=weight_bytes(tiny_folder, OPTIONS) * 3 // 2, idle_seconds=0.01)
-    async with engine.using(engine.slots[0]):
+    async with engine.using(engine.models[0]):
         permits, running = gate(engine), await engine.submit(request("a"))
     second = asyncio.create_task(finish(engine, "b"))
     await asyncio.sleep(0.5)
@@ -125,7 +125,7 @@ async def test_the_queue_is_bounded_and_cancelling_frees_a_place(tiny_folder):
     permits.release(100)
     assert all(end.cancelled for end in await asyncio.gather(*(generation.ended for generation in held)))
     await finish(engine)
-    pool = engine.slots[0].model.batcher.scheduler.pool
+    pool = engine.models[0].model.core.scheduler.pool
     assert (pool.available, engine.generations, len(held) >= 256) == (pool.count, set(), True)
 
 
@@ -149,7 +149,7 @@ async def test_a_fault_in_the_engine_itself_ends_its_requests_and_fails_readines
     assert not engine.ready
     await engine.start()
     assert engine.ready
-    engine.slots[0].model.batcher.scheduler.plan = None
+    engine.models[0].model.core.scheduler.schedule = None
     with pytest.raises(GenerationFailed):
         await finish(engine)
     assert not engine.ready

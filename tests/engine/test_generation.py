@@ -22,7 +22,7 @@ STORY = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
 def generated(model, request):
     job = model.prepare(request)
     choice = job.unfinished[0]
-    model.batcher.add(job)
+    model.core.add(job)
     assert drain(model)[job][-1] == Ended()
     return choice.generated
 
@@ -30,26 +30,26 @@ def generated(model, request):
 @pytest.mark.parametrize("repo", [SMOLLM2, "distilbert/distilgpt2"])
 def test_float32_greedy_text_equals_generate(repo):
     model = load(hub_folder(repo), "float32")
-    stock = AutoModelForCausalLM.from_pretrained(hub_folder(repo), dtype=torch.float32)
-    assert model.chosen.runner.name == "fused"
+    hf_model = AutoModelForCausalLM.from_pretrained(hub_folder(repo), dtype=torch.float32)
+    assert model.selected.runner.name == "fused"
     for text in ("What is a bento?", "List three rivers, and say where each one is."):
         ids = model.prompter.encode(ask(text))
-        wanted = stock.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
+        wanted = hf_model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
         got = answer(model, Request(prompts=[ids], options={"temperature": 0, "max_tokens": 32}))
         assert got == model.tokenizer.decode(wanted, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("family", tiny.PLAIN)
 def test_the_plain_runner_interleaves_and_equals_generate(family, tmp_path):
-    model, stock = load(tiny.save(tmp_path, family)), tiny.model(family)
+    model, hf_model = load(tiny.save(tmp_path, family)), tiny.model(family)
     prompts = [list(range(10, 10 + length)) for length in (3, 40)] + [[7] * 300]
     options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
     job = model.prepare(Request(prompts=prompts, options=options))
     choices = list(job.unfinished)
-    model.batcher.add(job)
+    model.core.add(job)
     drain(model)
     for prompt, choice in zip(prompts, choices, strict=True):
-        wanted = stock.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6, eos_token_id=None)
+        wanted = hf_model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=6, eos_token_id=None)
         assert choice.generated == wanted[0, len(prompt) :].tolist()
 
 
@@ -63,16 +63,16 @@ def test_a_seed_gives_the_same_text_alone_in_a_crowd_and_from_the_cache(smollm2)
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral", "phi3"])
 def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path):
-    model, stock = load(tiny.save(tmp_path, family)), tiny.model(family)
+    model, hf_model = load(tiny.save(tmp_path, family)), tiny.model(family)
     long = list(range(20, 60))
     for prompt, cached in ((long, 0), (long, 39), (long[:20] + [9] * 20, 20), (long[:7], 6), (long[:9], 8)):
         job = model.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
-        model.batcher.add(job)
+        model.core.add(job)
         sequence = job.unfinished[0].sequence
         top = [logprob for _, logprob in drain(model)[job][0].logprobs[0].top]
         assert sequence.reused == cached
         assert top == pytest.approx(
-            stock(torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(5)[0].tolist(), abs=1e-4
+            hf_model(torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(5)[0].tolist(), abs=1e-4
         )
 
 
@@ -85,21 +85,21 @@ def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path)
         assert [entry.logprob for entry in echo.logprobs] == [None, *(pytest.approx(x, abs=1e-4) for x in wanted)]
 
 
-def test_pauses_for_want_of_blocks_change_no_text(tiny_folder):
+def test_preemptions_for_want_of_blocks_change_no_text(tiny_folder):
     requests = [ask("x" * (10 + seed), seed=seed, **STORY | {"max_tokens": 60}) for seed in range(6)]
     roomy = load(tiny_folder)  # a token's bytes depend on the CPU, as heads are padded to its vectors
-    cramped = load(tiny_folder, kv_bytes=8 * BLOCK_SIZE * roomy.batcher.runner.token_bytes)
-    assert cramped.batcher.runner.block_count == 8
+    cramped = load(tiny_folder, kv_bytes=8 * BLOCK_SIZE * roomy.core.runner.kv_bytes_per_token)
+    assert cramped.core.runner.block_count == 8
     assert list(map(text_of, run(cramped, *requests))) == [answer(roomy, request) for request in requests]
 
 
 def test_speculation_saves_steps_and_changes_no_text(smollm2, monkeypatch):
     passage = "The old ferry left the harbour at dawn, carrying letters, lamps and two sleepy goats to the island."
     request = Request(prompts=[f"{passage}\n{passage}\nThe old ferry"], options={"seed": 1, "max_tokens": 40})
-    steps, forward = [], smollm2.batcher.runner.forward
-    monkeypatch.setattr(smollm2.batcher.runner, "forward", lambda chunks: steps.append(1) or forward(chunks))
+    steps, forward = [], smollm2.core.runner.forward
+    monkeypatch.setattr(smollm2.core.runner, "forward", lambda chunks: steps.append(1) or forward(chunks))
     guessed, guessed_steps = generated(smollm2, request), len(steps)
-    monkeypatch.setattr(smollm2.batcher, "_speculate", False)
+    monkeypatch.setattr(smollm2.core, "_speculate", False)
     assert generated(smollm2, request) == guessed
     assert guessed_steps < len(guessed) * 0.7
 
@@ -149,10 +149,10 @@ def test_defaults_come_from_the_settings_then_the_route_then_the_generation_conf
     assert (sampling.min_p, sampling.temperature, sampling.top_p, sampling.top_k) == (0.25, 1.5, 0.9, 3)
 
 
-@pytest.mark.parametrize("fault", ["exception", "nan", "reader"])
+@pytest.mark.parametrize("fault", ["exception", "nan", "parser"])
 def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypatch):
     innocent = ask("a fine day", seed=1, **STORY)
-    alone, forward = answer(tiny_model, innocent), tiny_model.batcher.runner.forward
+    alone, forward = answer(tiny_model, innocent), tiny_model.core.runner.forward
     jobs = [tiny_model.prepare(request) for request in (ask("doomed", **STORY), innocent)]
     doomed = jobs[0].unfinished[0]
 
@@ -163,13 +163,13 @@ def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypat
                 raise RuntimeError("/secret/path")
             if fault == "nan":
                 logits[0, 5] = np.nan
-            doomed._reader = None
+            doomed._parser = None
         return logits
 
-    monkeypatch.setattr(tiny_model.batcher.runner, "forward", faulty)
+    monkeypatch.setattr(tiny_model.core.runner, "forward", faulty)
     for job in jobs:
-        tiny_model.batcher.add(job)
-    events, pool = drain(tiny_model), tiny_model.batcher.scheduler.pool
+        tiny_model.core.add(job)
+    events, pool = drain(tiny_model), tiny_model.core.scheduler.pool
     assert isinstance(events[jobs[0]][-1].error, GenerationFailed)
     assert "secret" not in str(events[jobs[0]][-1].error)
     assert text_of(events[jobs[1]]) == alone == answer(tiny_model, innocent)
@@ -180,13 +180,13 @@ def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypat
 def test_a_parked_model_returns_on_demand(family, tmp_path):
     model, request = load(tiny.save(tmp_path, family)), ask("a prompt of more than one block", seed=1, **STORY)
     before = answer(model, request)
-    model.batcher.park()
+    model.core.park()
     assert answer(model, request) == before
 
 
 def test_an_ended_job_is_not_kept(tiny_model):
     job = tiny_model.prepare(ask("hi", **STORY))
-    tiny_model.batcher.add(job)
+    tiny_model.core.add(job)
     drain(tiny_model)
     reference = weakref.ref(job)
     del job
@@ -196,12 +196,12 @@ def test_an_ended_job_is_not_kept(tiny_model):
 
 def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
     model = load(tiny.save(tmp_path, "gemma4"), kv_bytes=400_000)
-    pool = model.batcher.scheduler.pool
+    pool = model.core.scheduler.pool
     for number in range(500):
-        model.batcher.add(job := model.prepare(ask(f"{number} and then some more words", max_tokens=3)))
-        model.batcher.step()
+        model.core.add(job := model.prepare(ask(f"{number} and then some more words", max_tokens=3)))
+        model.core.step()
         if number % 2:
-            model.batcher.end(job, Ended(cancelled=True))
+            model.core.end(job, Ended(cancelled=True))
     drain(model)
-    assert pool.count * BLOCK_SIZE * model.chosen.runner.token_bytes <= 400_000
+    assert pool.count * BLOCK_SIZE * model.selected.runner.kv_bytes_per_token <= 400_000
     assert len(pool._by_content) == len(pool._sorted) <= pool.available == pool.count

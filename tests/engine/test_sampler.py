@@ -12,8 +12,8 @@ from transformers import (
 )
 
 from kobento.engine.errors import GenerationFailed
-from kobento.engine.requests import Sampling
-from kobento.engine.sampler.logits import Ranking, Sampler, penalize, uniform
+from kobento.engine.requests import SamplingParams
+from kobento.engine.sampler.logits import Ranking, RowSampler, penalize, uniform
 
 
 def row(size, seed=0):
@@ -33,7 +33,7 @@ def test_it_draws_from_the_distribution_that_transformers_gives(size, seed, temp
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)):
         scores = warper(None, scores)
     probabilities = MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0].numpy()
-    sampling, sampler = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p), Sampler(size)
+    sampling, sampler = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p), RowSampler(size)
     for chance in (0.0, 0.13, 0.5, 0.87, 1 - 2**-53):
         token = sampler.sample(row(size, seed), sampling, chance)
         assert probabilities[token] > 0
@@ -42,7 +42,7 @@ def test_it_draws_from_the_distribution_that_transformers_gives(size, seed, temp
 
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1e-9])
 def test_a_cold_draw_takes_the_best(temperature):
-    assert Sampler(1001).sample(row(1001), Sampling(temperature=temperature), 0.9) == row(1001).argmax()
+    assert RowSampler(1001).sample(row(1001), SamplingParams(temperature=temperature), 0.9) == row(1001).argmax()
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -51,7 +51,7 @@ def test_logits_that_are_not_finite_are_an_error(bad, temperature):
     logits = row(38)
     logits[37] = bad
     with pytest.raises(GenerationFailed):
-        Sampler(38).sample(logits, Sampling(temperature=temperature), 0.5)
+        RowSampler(38).sample(logits, SamplingParams(temperature=temperature), 0.5)
     with pytest.raises(GenerationFailed):
         Ranking(logits, 1)
 
@@ -60,7 +60,7 @@ def test_penalties():
     logits, visible = row(10), [1, 2, 2, 3, 3, 3]
     wanted = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([visible]), torch.tensor(logits)[None])[0].numpy()
     wanted[[2, 3, 9]] += [-0.25 - 0.5, -0.75 - 0.5, 7]
-    sampling = Sampling(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=0.5, logit_bias={9: 7})
+    sampling = SamplingParams(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=0.5, logit_bias={9: 7})
     penalize(logits, sampling, visible, generated=[2, 3, 3, 3])
     np.testing.assert_allclose(logits, wanted, rtol=1e-6)
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kobento.engine.core import CHOICES_AT_ONCE, Batcher
+from kobento.engine.core import CHOICES_AT_ONCE, EngineCore
 from kobento.engine.jobs import Choice, Ended, Job
-from kobento.engine.kv_cache import BlockPool, Content
-from kobento.engine.requests import Delta, Sampling, Usage
+from kobento.engine.kv_cache import BlockContent, BlockPool
+from kobento.engine.requests import Delta, SamplingParams, Usage
 from kobento.engine.scheduler import StepLimits
 from kobento.runners.base import BLOCK_SIZE, blocks_for
 
@@ -72,24 +72,24 @@ class Digits:
 
 
 def job_for(prompt, count, n=1, context=CONTEXT):
-    job = Job(Sampling(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, None)
+    job = Job(SamplingParams(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, None)
     job.unfinished = [Choice(job, index, prompt, count, Digits(), None) for index in range(n)]
     return job
 
 
-def batcher_with(blocks):
-    return Batcher(FakeRunner(blocks), VOCAB, limits=LIMITS)
+def core_with(blocks):
+    return EngineCore(FakeRunner(blocks), VOCAB, limits=LIMITS)
 
 
-def finish(batcher):
-    while batcher.busy:
-        batcher.step()
-    return batcher.take_events()
+def finish(core):
+    while core.busy:
+        core.step()
+    return core.take_events()
 
 
 @given(seed=st.integers(0, 2**32), spare_blocks=st.sampled_from([0, 1, 3, 40]), jobs=st.integers(1, 12))
 def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, spare_blocks, jobs):
-    rng, batcher = random.Random(seed), batcher_with(blocks_for(CONTEXT) + spare_blocks)
+    rng, core = random.Random(seed), core_with(blocks_for(CONTEXT) + spare_blocks)
     stem, wanted, cancelled = rng.choices(range(POISON), k=50), {}, set()
     for _ in range(jobs):
         prompt = stem[: rng.randint(0, 50)] + rng.choices(range(POISON), k=rng.randint(1, 8))
@@ -97,15 +97,15 @@ def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, s
         count, context = rng.randint(1, CONTEXT - len(prompt)), rng.choice([CONTEXT, CONTEXT, 20])
         job = job_for(prompt, count, rng.choice([1, 1, 3]), context)
         wanted[job] = None if POISON in prompt else "".join(map(str, expected(prompt, count, context)))
-        batcher.add(job)
+        core.add(job)
         for _ in range(rng.randint(0, 8)):
-            if batcher.busy:
-                batcher.step()
+            if core.busy:
+                core.step()
         if rng.random() < 0.3:
             cancelled.add(victim := rng.choice(list(wanted)))
-            batcher.end(victim, Ended(cancelled=True))
+            core.end(victim, Ended(cancelled=True))
 
-    events = finish(batcher)
+    events = finish(core)
     for job, text in wanted.items():
         *deltas, end = [event for owner, event in events if owner is job]
         assert isinstance(end, Ended)
@@ -115,43 +115,43 @@ def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, s
         for choice in range(job.sampling.n if text else 0):
             got = "".join(delta.text for delta in deltas if delta.choice == choice)
             assert text.startswith(got) if end.cancelled else got == text
-    assert batcher.scheduler.pool.available == batcher.scheduler.pool.count
-    assert not batcher.scheduler.running
-    assert not batcher.scheduler.waiting
+    assert core.scheduler.pool.available == core.scheduler.pool.count
+    assert not core.scheduler.running
+    assert not core.scheduler.waiting
 
 
 def test_a_shared_prefix_is_computed_once():
-    batcher, prompt = batcher_with(20), [1, 2, 3, 4] * 12 + [0]
+    core, prompt = core_with(20), [1, 2, 3, 4] * 12 + [0]
     for job in (job_for(prompt, 1), second := job_for([*prompt, 1], 1)):
-        batcher.add(job)
-        finish(batcher)
+        core.add(job)
+        finish(core)
     assert second.usage.cached_tokens == 48  # the 49 that were reused, in whole blocks
-    assert batcher.runner.steps == [[24], [24], [1], [1]]
+    assert core.runner.steps == [[24], [24], [1], [1]]
 
 
 @given(seed=st.integers(0, 2**32))
 def test_a_prompt_reuses_the_longest_start_that_it_shares_with_any_earlier_one(seed):
-    rng, batcher, earlier = random.Random(seed), batcher_with(60), [[]]
+    rng, core, earlier = random.Random(seed), core_with(60), [[]]
     for _ in range(8):
         prompt = rng.choice(earlier)[: rng.randint(0, 60)] + rng.choices(range(3), k=rng.randint(1, 20))
-        batcher.add(job := job_for(prompt, 1))
-        batcher.runner.steps.clear()
-        assert finish(batcher)[0][1].text == str(next_token(prompt))
+        core.add(job := job_for(prompt, 1))
+        core.runner.steps.clear()
+        assert finish(core)[0][1].text == str(next_token(prompt))
         shared = max(n for n in range(len(prompt)) for p in earlier if p[:n] == prompt[:n])
-        assert sum(map(sum, batcher.runner.steps)) == len(prompt) - shared
+        assert sum(map(sum, core.runner.steps)) == len(prompt) - shared
         assert job.usage.cached_tokens == shared - shared % BLOCK_SIZE
         earlier.append(prompt)
 
 
 def test_part_of_a_running_sequences_block_is_reused_without_disturbing_it():
-    batcher, first = batcher_with(20), [1, 2, 3, 4] * 5
+    core, first = core_with(20), [1, 2, 3, 4] * 5
     prompts = first, [*first[:9], 0, 0], [*first[:9], 3, 3]
     jobs = [job_for(prompt, 10) for prompt in prompts]
     for job in jobs:
-        batcher.add(job)
-        batcher.step()
+        core.add(job)
+        core.step()
     assert [job.unfinished[0].sequence.reused for job in jobs] == [0, 9, 9]
-    events = finish(batcher)
+    events = finish(core)
     for job, prompt in zip(jobs, prompts, strict=True):
         text = "".join(event.text for owner, event in events if owner is job and isinstance(event, Delta))
         assert text == "".join(map(str, expected(prompt, 10, CONTEXT)))
@@ -173,67 +173,67 @@ class SpoilingRunner(FakeRunner):
 @pytest.mark.parametrize("max_tokens", [0, 2])
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
 def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
-    batcher, ends = Batcher(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS), []
+    core, ends = EngineCore(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS), []
     for last, count in ((POISON, max_tokens), (1, 2)):
-        batcher.add(job_for([2] * shared + [last], count))
-        ends.append(finish(batcher)[-1][1])
+        core.add(job_for([2] * shared + [last], count))
+        ends.append(finish(core)[-1][1])
     assert [bool(end.error) for end in ends] == [True, False]
 
 
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
 def test_a_prefix_that_a_cancelled_request_spoiled_fails_nobody_and_is_replaced(shared):
-    batcher = Batcher(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS)
-    batcher.add(bad := job_for([2] * shared + [POISON] + [0] * 40, 1))
-    batcher.step()
-    batcher.end(bad, Ended(cancelled=True))
-    batcher.take_events()
+    core = EngineCore(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS)
+    core.add(bad := job_for([2] * shared + [POISON] + [0] * 40, 1))
+    core.step()
+    core.end(bad, Ended(cancelled=True))
+    core.take_events()
     for _ in range(3):
-        batcher.runner.steps.clear()
-        batcher.add(job := job_for(prompt := [2] * shared + [1], 1))
-        (_, delta), end = finish(batcher)
+        core.runner.steps.clear()
+        core.add(job := job_for(prompt := [2] * shared + [1], 1))
+        (_, delta), end = finish(core)
         assert (delta.text, end) == (str(next_token(prompt)), (job, Ended()))
-    assert batcher.runner.steps == [[1]]
-    assert batcher.scheduler.pool.available == batcher.scheduler.pool.count
+    assert core.runner.steps == [[1]]
+    assert core.scheduler.pool.available == core.scheduler.pool.count
 
 
 def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
-    batcher = Batcher(FakeRunner(20), VOCAB, speculate=False, limits=LIMITS)
-    batcher.add(job_for([1], 30))
-    batcher.step()
-    batcher.add(job_for([2] * 60, 1))
-    finish(batcher)
-    assert batcher.runner.steps[1:6] == [[1, 23], [1, 23], [1, 12], [1, 2], [1]]
+    core = EngineCore(FakeRunner(20), VOCAB, speculate=False, limits=LIMITS)
+    core.add(job_for([1], 30))
+    core.step()
+    core.add(job_for([2] * 60, 1))
+    finish(core)
+    assert core.runner.steps[1:6] == [[1, 23], [1, 23], [1, 12], [1, 2], [1]]
 
 
 @pytest.mark.parametrize(("streams", "guesses"), [(1, True), (LIMITS.sequences, False)])
 def test_speculation_steps_aside_in_a_full_batch(streams, guesses):
-    batcher = batcher_with(40)
+    core = core_with(40)
     for _ in range(streams):
-        batcher.add(job_for([1, 2, 3], 60))
-    finish(batcher)
-    assert any(tokens > 1 for step in batcher.runner.steps[1:] for tokens in step) == guesses
+        core.add(job_for([1, 2, 3], 60))
+    finish(core)
+    assert any(tokens > 1 for step in core.runner.steps[1:] for tokens in step) == guesses
 
 
 def test_a_long_prompt_that_is_alone_gets_whole_steps():
-    batcher = batcher_with(20)
-    batcher.add(job_for([2] * 90, 1))
-    finish(batcher)
-    assert batcher.runner.steps == [[24], [24], [24], [18]]
+    core = core_with(20)
+    core.add(job_for([2] * 90, 1))
+    finish(core)
+    assert core.runner.steps == [[24], [24], [24], [18]]
 
 
-def test_the_newest_sequence_is_the_one_paused():
-    batcher, older, newer = batcher_with(2), job_for([1] * 15, 10), job_for([2] * 8, 20)
-    batcher.add(older), batcher.add(newer)
+def test_the_newest_sequence_is_the_one_preempted():
+    core, older, newer = core_with(2), job_for([1] * 15, 10), job_for([2] * 8, 20)
+    core.add(older), core.add(newer)
     sequences = [job.unfinished[0].sequence for job in (older, newer)]
     for _ in range(3):
-        batcher.step()
-    assert (batcher.scheduler.running, list(batcher.scheduler.waiting)) == (sequences[:1], sequences[1:])
+        core.step()
+    assert (core.scheduler.running, list(core.scheduler.waiting)) == (sequences[:1], sequences[1:])
 
 
 def test_a_job_with_many_choices_lets_a_later_one_in():
-    batcher, crowd, single = batcher_with(40), job_for([1], 3, n=128), job_for([2], 3)
-    batcher.add(crowd), batcher.add(single)
-    events = finish(batcher)
+    core, crowd, single = core_with(40), job_for([1], 3, n=128), job_for([2], 3)
+    core.add(crowd), core.add(single)
+    events = finish(core)
     before = events[: events.index((single, Ended()))]
     assert (
         sum(job is crowd and bool(event.finish_reason) for job, event in before) <= CHOICES_AT_ONCE + LIMITS.sequences
@@ -245,7 +245,7 @@ def test_only_so_many_idle_prefixes_are_kept(most_idle):
     pool = BlockPool(10, most_idle)
     blocks = [pool.allocate() for _ in range(4)]
     for block in blocks:
-        pool.publish(block, Content(b"", (block,)))
+        pool.publish(block, BlockContent(b"", (block,)))
     pool.release(blocks)
-    assert [block for block in blocks if pool.find(Content(b"", (block,))) is not None] == blocks[4 - most_idle :]
+    assert [block for block in blocks if pool.find(BlockContent(b"", (block,))) is not None] == blocks[4 - most_idle :]
     assert pool.allocate() in blocks  # memory that was touched comes first

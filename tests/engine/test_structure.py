@@ -40,13 +40,13 @@ def whole(events):
 
 def scripted(model, request, text, monkeypatch):
     """The model is made to want `text`, then to end its turn."""
-    script, sample = iter([*model.prompter.encode_text(text, False), tiny.END]), model.batcher.picker._sampler.sample
+    script, sample = iter([*model.prompter.encode_text(text, False), tiny.END]), model.core.sampler._rows.sample
 
     def follow(logits, *rest):
         logits[next(script, tiny.END)] += 1000
         return sample(logits, *rest)
 
-    monkeypatch.setattr(model.batcher.picker._sampler, "sample", follow)
+    monkeypatch.setattr(model.core.sampler._rows, "sample", follow)
     return whole(run(model, request)[0])
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from kobento.engine.requests import Constraint, Request, Tools
-from kobento.engine.sampler.device import DevicePicker
-from kobento.engine.sampler.host import HostPicker
+from kobento.engine.sampler.device import DeviceSampler
+from kobento.engine.sampler.host import HostSampler
 from kobento.runners import parity, select
 from kobento.runners.base import Chunk, RunnerOptions
 from kobento.runners.hf import packed
@@ -30,43 +30,43 @@ NARROW = [torch.float16, pytest.param(torch.bfloat16, marks=needs_cuda)]  # the 
 
 
 def build(family, *, fused, dtype=torch.float32, **changes):
-    stock = tiny.model(family, **changes)
-    stock.config._attn_implementation = "eager"
-    return stock, CudaRunner(tiny.model(family, **changes).to(dtype), 640, OPTIONS, DEVICE, graphs=True, fused=fused)
+    hf_model = tiny.model(family, **changes)
+    hf_model.config._attn_implementation = "eager"
+    return hf_model, CudaRunner(tiny.model(family, **changes).to(dtype), 640, OPTIONS, DEVICE, graphs=True, fused=fused)
 
 
-def error(runner, stock, ids, last):
+def error(runner, hf_model, ids, last):
     return parity.relative_error(
-        parity.runner_logits(runner, ids, last), parity.stock_logits(stock, ids, last, widen=False)
+        parity.runner_logits(runner, ids, last), parity.hf_logits(hf_model, ids, last, widen=False)
     )
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FUSED if family != "opt-350m"])
-def test_the_fused_decoder_matches_the_stock_class(family):
-    stock, runner = build(family, fused=True)
-    assert error(runner, stock, tokens(tiny.WINDOW + 11), 3) < 1e-4
+def test_the_fused_decoder_matches_the_hf_class(family):
+    hf_model, runner = build(family, fused=True)
+    assert error(runner, hf_model, tokens(tiny.WINDOW + 11), 3) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "phi3", "gemma2", "gemma4", "opt-350m", "gpt_oss"])
-def test_triton_attention_in_a_stock_class(family):
-    stock = tiny.model(family)
-    stock.config._attn_implementation = "eager"
+def test_triton_attention_in_a_hf_class(family):
+    hf_model = tiny.model(family)
+    hf_model.config._attn_implementation = "eager"
     runner = CudaRunner(tiny.model(family), 640, OPTIONS, DEVICE, graphs=False, fused=False)
-    reference = parity.stock_logits(stock, tokens(80), 80, widen=False)
+    reference = parity.hf_logits(hf_model, tokens(80), 80, widen=False)
     assert parity.relative_error(among_others(runner, tokens(80), 1), reference) < 1e-4
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("fused", [False, True])
 def test_sixteen_bits(dtype, fused):
-    stock, runner = build("qwen3", fused=fused, dtype=dtype)
-    assert error(runner, stock, tokens(19), 3) < parity.TOLERANCES[dtype]
+    hf_model, runner = build("qwen3", fused=fused, dtype=dtype)
+    assert error(runner, hf_model, tokens(19), 3) < parity.TOLERANCES[dtype]
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_decode_steps_of_every_size_with_padding_and_reused_blocks(fused):
     small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": None}
-    stock, runner = build("mistral", fused=fused, **small)
+    hf_model, runner = build("mistral", fused=fused, **small)
     if DEVICE == "cpu" and not fused:
         runner._kernel = packed.torch_attention  # quick enough for every count
     counts = range(SIZES[-1], 0, -1) if DEVICE == "cuda" or not fused else (1, 3, 9)
@@ -78,19 +78,19 @@ def test_decode_steps_of_every_size_with_padding_and_reused_blocks(fused):
             logits = runner.forward(
                 [Chunk(i, [text[step]], 16 + step, [0, count - i], 1) for i, text in enumerate(texts)]
             )
-        expected = stock(torch.tensor([prefix + text for text in texts])).logits[:, -1].detach().numpy()
+        expected = hf_model(torch.tensor([prefix + text for text in texts])).logits[:, -1].detach().numpy()
         assert parity.relative_error(parity.on_host(logits), expected) < 1e-4
 
 
 def test_a_parked_runner_returns():
-    stock, runner = build("llama", fused=True)
-    before = error(runner, stock, tokens(5), 2)
+    hf_model, runner = build("llama", fused=True)
+    before = error(runner, hf_model, tokens(5), 2)
     runner.park()
-    assert (runner._stock.device.type, runner._pages, runner._stacks) == ("cpu", {}, [])
-    assert error(runner, stock, tokens(5), 2) == before < 1e-4
+    assert (runner._hf_model.device.type, runner._pages, runner._stacks) == ("cpu", {}, [])
+    assert error(runner, hf_model, tokens(5), 2) == before < 1e-4
 
 
-def test_the_device_picks_what_the_host_picks_with_one_transfer_a_step(tmp_path, monkeypatch):
+def test_the_device_samples_what_the_host_samples_with_one_transfer_a_step(tmp_path, monkeypatch):
     model, hot = load(tiny.save(tmp_path, "gpt_neox"), "float32"), {"temperature": 1.3, "max_tokens": 12}
     settings = [
         {"temperature": 0},
@@ -104,7 +104,7 @@ def test_the_device_picks_what_the_host_picks_with_one_transfer_a_step(tmp_path,
     requests += [replace(requests[1], constraint=Constraint("regex", "[a-f]{3}[0-9]+", "regex"), logprobs=3)]
     requests += [Request([user("hi")], options=hot | {"seed": 1}, tools=Tools([{"name": "f"}], required=True))]
     requests += [Request(prompts=[tokens(30)], options=hot | {"seed": 1}, echo=True, logprobs=2)]
-    forward, tolist, counts = model.batcher.runner.forward, torch.Tensor.tolist, {"steps": 0, "transfers": 0}
+    forward, tolist, counts = model.core.runner.forward, torch.Tensor.tolist, {"steps": 0, "transfers": 0}
 
     def on_device(chunks):
         counts["steps"] += any(chunk.outputs for chunk in chunks)
@@ -114,12 +114,12 @@ def test_the_device_picks_what_the_host_picks_with_one_transfer_a_step(tmp_path,
         counts["transfers"] += tensor.dtype == torch.float64
         return tolist(tensor)
 
-    model.batcher.picker, model.batcher.runner.forward = (
-        HostPicker(model.vocab_size),
+    model.core.sampler, model.core.runner.forward = (
+        HostSampler(model.vocab_size),
         lambda c: parity.on_host(forward(c)),
     )
     by_host = run(model, *requests)
-    model.batcher.picker, model.batcher.runner.forward = DevicePicker(model.vocab_size), on_device
+    model.core.sampler, model.core.runner.forward = DeviceSampler(model.vocab_size), on_device
     monkeypatch.setattr(torch.Tensor, "tolist", counted)
     for ours, theirs in zip(run(model, *requests), by_host, strict=True):
         assert [(d.text, d.finish_reason) for d in ours[:-1]] == [(d.text, d.finish_reason) for d in theirs[:-1]]
@@ -144,11 +144,11 @@ def test_running_out_of_memory_fails_a_request_and_a_broken_context_fails_the_en
         return fail
 
     with monkeypatch.context() as patch:
-        patch.setattr(model.batcher.runner, "forward", failing(torch.OutOfMemoryError()))
+        patch.setattr(model.core.runner, "forward", failing(torch.OutOfMemoryError()))
         assert run(model, ask("hi"))[0][-1].error
     assert isinstance(answer(model, ask("hi", max_tokens=2)), str)
-    monkeypatch.setattr(model.batcher.runner, "forward", failing(RuntimeError("an illegal memory access")))
-    monkeypatch.setattr(model.batcher.runner, "device", "cuda")
+    monkeypatch.setattr(model.core.runner, "forward", failing(RuntimeError("an illegal memory access")))
+    monkeypatch.setattr(model.core.runner, "device", "cuda")
     monkeypatch.setattr(torch.cuda, "synchronize", failing(RuntimeError("the context is broken")))
     with pytest.raises(RuntimeError, match="context is broken"):
         run(model, ask("hi"))
@@ -181,7 +181,7 @@ def test_the_fastest_path_that_passes_the_check_is_taken(broken, tmp_path, monke
 def test_a_model_goes_to_the_gpu_without_any_setting(tmp_path):
     model = load(tiny.save(tmp_path))
     assert (model.facts()["device"], model.facts()["dtype"]) == ("cuda", "torch.bfloat16")
-    assert isinstance(model.batcher.picker, DevicePicker)
+    assert isinstance(model.core.sampler, DeviceSampler)
     request = ask("hi", seed=1, max_tokens=20)
     assert answer(model, request) == answer(model, request)
 
@@ -191,4 +191,4 @@ def test_the_kernels_compile_for_an_h100():
     command = [sys.executable, "-m", "tests.gpu.compile_for_sm90"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == {"_attend", "_add_and_normalize", "_place_heads", "_activate"}
+    assert set(done.stdout.split()) == {"_attend", "_add_and_normalize", "_rope_and_store_kv", "_activate"}

@@ -1,4 +1,4 @@
-"""The first two laws: batched equals alone, cached equals cold, and every runner agrees with the stock class."""
+"""The first two laws: batched equals alone, cached equals cold, and every runner agrees with the transformers class."""
 
 import random
 
@@ -9,9 +9,9 @@ import torch
 from kobento.runners import parity
 from kobento.runners.base import Chunk, ModelError, RunnerOptions, blocks_for
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.hf.loading import choose_dtype, context_of, load_stock, read_config, weight_bytes
+from kobento.runners.hf.loading import choose_dtype, context_of, load_hf_model, read_config, weight_bytes
 from kobento.runners.hf.packed import PackedRunner
-from kobento.runners.select import choose_runner
+from kobento.runners.select import select_runner
 from tests import tiny
 
 PRECISIONS = [torch.float32, torch.bfloat16, torch.int8]
@@ -24,12 +24,12 @@ def tokens(count, seed=0):
 
 def choose(folder, options=OPTIONS):
     config = read_config(folder)
-    return choose_runner(folder, config, context_of(config), options)
+    return select_runner(folder, config, context_of(config), options)
 
 
 def fused(family, precision, threads=2):
-    stock = tiny.model(family).to(torch.float32 if precision == torch.float32 else torch.bfloat16)
-    return FusedRunner(stock, precision, 640, RunnerOptions(threads=threads, kv_bytes=1 << 24))
+    hf_model = tiny.model(family).to(torch.float32 if precision == torch.float32 else torch.bfloat16)
+    return FusedRunner(hf_model, precision, 640, RunnerOptions(threads=threads, kv_bytes=1 << 24))
 
 
 def whole(runner, ids):
@@ -54,21 +54,21 @@ def among_others(runner, ids, seed):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_gets_its_runner_and_matches_the_stock_class(family, tmp_path):
+def test_each_family_gets_its_runner_and_matches_the_hf_class(family, tmp_path):
     choice = choose(tiny.save(tmp_path, family))
     expected = "fused" if family in tiny.FUSED else "packed" if family in tiny.PACKED else "plain"
     assert choice.runner.name == expected, choice.reason
-    stock = load_stock(tmp_path, torch.float32)
+    hf_model = load_hf_model(tmp_path, torch.float32)
     for length in (1, tiny.WINDOW - 1, tiny.WINDOW, tiny.WINDOW + 1, 70):
         for decoded in (1, min(length, 12)):
-            reference = parity.stock_logits(stock, tokens(length), decoded, widen=False)
+            reference = parity.hf_logits(hf_model, tokens(length), decoded, widen=False)
             assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length), decoded), reference) < 2e-5
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[1:], ids=str)
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_narrow_weights_stay_within_their_tolerance(family, precision):
-    reference = parity.stock_logits(tiny.model(family).bfloat16(), tokens(70), 70)
+    reference = parity.hf_logits(tiny.model(family).bfloat16(), tokens(70), 70)
     assert parity.relative_error(whole(fused(family, precision), tokens(70)), reference) < parity.TOLERANCES[precision]
 
 
@@ -83,21 +83,21 @@ def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, 
 
 
 @pytest.mark.parametrize("family", [*tiny.PACKED, "gemma2", "gemma4", "opt-350m", "gpt2"])
-def test_packed_logits_agree_with_the_stock_class_in_any_batch(family):
-    stock = tiny.model(family)
-    stock.config._attn_implementation = "eager"
-    reference = parity.stock_logits(stock, tokens(60), 60, widen=False)
-    runner = PackedRunner(stock, 640, OPTIONS, "cpu")
+def test_packed_logits_agree_with_the_hf_class_in_any_batch(family):
+    hf_model = tiny.model(family)
+    hf_model.config._attn_implementation = "eager"
+    reference = parity.hf_logits(hf_model, tokens(60), 60, widen=False)
+    runner = PackedRunner(hf_model, 640, OPTIONS, "cpu")
     assert parity.relative_error(among_others(runner, tokens(60), 0), reference) < 2e-5
 
 
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)
 def test_a_nan_left_in_a_block_never_reaches_its_next_user(precision):
-    stock = tiny.model("llama", tie_word_embeddings=False).to(
+    hf_model = tiny.model("llama", tie_word_embeddings=False).to(
         torch.float32 if precision == torch.float32 else torch.bfloat16
     )
-    stock.model.embed_tokens.weight.data[7] = torch.nan
-    runner = FusedRunner(stock, precision, 640, OPTIONS)
+    hf_model.model.embed_tokens.weight.data[7] = torch.nan
+    runner = FusedRunner(hf_model, precision, 640, OPTIONS)
     clean = whole(runner, [8] * 5)
     assert np.isnan(whole(runner, [7] * 40)).all()
     assert np.array_equal(whole(runner, [8] * 5), clean)
@@ -131,10 +131,8 @@ def test_a_runner_that_disagrees_is_replaced_and_the_reason_is_given(tiny_folder
 
 def test_the_verdict_is_kept_until_the_files_change(tmp_path, monkeypatch):
     folder, options, checks = tiny.save(tmp_path / "m"), RunnerOptions(cache_dir=tmp_path / "cache"), []
-    stock_logits = parity.stock_logits
-    monkeypatch.setattr(
-        parity, "stock_logits", lambda *args, **kwargs: checks.append(1) or stock_logits(*args, **kwargs)
-    )
+    hf_logits = parity.hf_logits
+    monkeypatch.setattr(parity, "hf_logits", lambda *args, **kwargs: checks.append(1) or hf_logits(*args, **kwargs))
     choose(folder, options), choose(folder, options)
     assert len(checks) == 1
     choose(tiny.save(folder, "qwen3"), options)
@@ -179,14 +177,14 @@ def test_a_multimodal_gemma_loads_its_language_model_alone(family, tmp_path):
     choice = choose(tmp_path)
     assert choice.runner.name == "fused"
     assert choice.parameters == tiny.model(family).num_parameters() < full.num_parameters()
-    reference = parity.stock_logits(full, tokens(20), widen=False)
+    reference = parity.hf_logits(full, tokens(20), widen=False)
     assert parity.relative_error(parity.runner_logits(choice.runner, tokens(20)), reference) < 2e-5
 
 
 def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
-    stock = load_stock(tiny.save(tmp_path, "gemma4"), torch.float32)
-    address = stock.model.embed_tokens_per_layer.weight.data_ptr()
-    runner = FusedRunner(stock, torch.float32, 640, OPTIONS)
+    hf_model = load_hf_model(tiny.save(tmp_path, "gemma4"), torch.float32)
+    address = hf_model.model.embed_tokens_per_layer.weight.data_ptr()
+    runner = FusedRunner(hf_model, torch.float32, 640, OPTIONS)
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
     assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)

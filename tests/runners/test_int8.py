@@ -7,17 +7,17 @@ import torch
 from kobento.runners.base import Chunk
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder
-from kobento.runners.cpu.hadamard import mixed_weights, padded
+from kobento.runners.cpu.hadamard import padded, rotated_weights
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO
-from kobento.runners.cpu.thread_pool import team_of
+from kobento.runners.cpu.thread_pool import shared_thread_pool
 from kobento.runners.cpu.tile import INT8
 
 WIDTHS = [7, 64, 576, 1536, 2432]
 
 
 def extremes(width):
-    """Rows that are, once mixed, as long as can be in each way that a sum could overflow."""
+    """Rows that are, once rotated, as long as can be in each way that a sum could overflow."""
     index = torch.arange(width)
     runs = [(index // length % 2 * 2 - 1) for length in (1, 2, 4, 16, width)]
     lone = [index < count for count in (1, 2, 4, 8, 16)] + [(index < 16) & (index % 4 < 2), index % 4 == 0]
@@ -26,17 +26,17 @@ def extremes(width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_mixing_keeps_products_and_undoes_itself(width):
+def test_the_rotation_keeps_products_and_undoes_itself(width):
     rows = extremes(padded(width))
-    mixed = mixed_weights(rows)
-    torch.testing.assert_close(mixed @ mixed.T, rows @ rows.T, rtol=1e-4, atol=1e-2)
-    torch.testing.assert_close(mixed_weights(mixed), rows, rtol=0, atol=1e-4)
+    rotated = rotated_weights(rows)
+    torch.testing.assert_close(rotated @ rotated.T, rows @ rows.T, rtol=1e-4, atol=1e-2)
+    torch.testing.assert_close(rotated_weights(rotated), rows, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     count = padded(width)
-    rows = mixed_weights(extremes(count))[:, :width].contiguous()
+    rows = rotated_weights(extremes(count))[:, :width].contiguous()
     layer, build = torch.nn.Linear(width, len(rows), bias=False), Builder(1, INT8, 0)
     layer.weight.data = rows.clone()
     source = build.buffer("source", width)
@@ -44,7 +44,7 @@ def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     target = build.project(source, [layer], "target")
     buffer = BatchBuffer(1, 64, 4)
     buffer.fill([Chunk(0, [0] * len(rows), 0, [0, 1, 2, 3], 0)])
-    team_of(1).run(AssembledProgram(build.operations, buffer.batch))
+    shared_thread_pool(1).run(AssembledProgram(build.operations, buffer.batch))
 
     def taken(buffer_rows):
         return buffer_rows.data.reshape(-1, buffer_rows.stride)[: buffer.batch.counts[TOKENS]]

@@ -97,10 +97,10 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
         monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
     for module in (builder, decoder):
         monkeypatch.setattr(module, "as_floats", lambda *arguments: moved(as_floats(*arguments)))
-    stock = tiny.model(family, max_position_embeddings=context).to(
+    hf_model = tiny.model(family, max_position_embeddings=context).to(
         torch.float32 if precision == torch.float32 else torch.bfloat16
     )
-    runner = FusedRunner(stock, precision, context, RunnerOptions(threads=3))
+    runner = FusedRunner(hf_model, precision, context, RunnerOptions(threads=3))
 
     top, last = tiny.VOCAB - 1, list(range(runner.block_count))[-blocks_for(context) :]
     steps = [

@@ -5,12 +5,12 @@ import time
 from dataclasses import asdict
 
 from kobento.engine.jobs import Choice
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.service import Kobento
 
 __all__ = ["Kobento"]
 
-_submit, _accept = Engine.submit, Choice.accept
+_submit, _accept = AsyncEngine.submit, Choice.accept
 
 
 async def submit(self, request):
@@ -30,4 +30,4 @@ def accept(self, token, ranking):
     return _accept(self, token, ranking)
 
 
-Engine.submit, Choice.accept = submit, accept
+AsyncEngine.submit, Choice.accept = submit, accept

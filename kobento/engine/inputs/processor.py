@@ -9,8 +9,8 @@ from kobento.engine.errors import ContextExceeded, InvalidRequest
 from kobento.engine.inputs.prompts import uses_own_tools
 from kobento.engine.jobs import Choice, Job
 from kobento.engine.outputs.detokenizer import Detokenizer
-from kobento.engine.outputs.parsers import CallReader, ParsedReader, Reader, TextReader
-from kobento.engine.requests import Request, Sampling, Usage
+from kobento.engine.outputs.parsers import OutputParser, ResponseTemplateParser, TextParser, ToolCallParser
+from kobento.engine.requests import Request, SamplingParams, Usage
 from kobento.runners import juliagpt
 
 if TYPE_CHECKING:
@@ -27,20 +27,20 @@ def admit(model: "Model", request: Request) -> Job:
 
     sampling = replace(sampling, min_tokens=min(sampling.min_tokens, sampling.max_tokens))
     end_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else model.end_ids)
-    job = Job(sampling, Usage(sum(map(len, prompts))), end_ids, model.context, request.logprobs, model.spelling)
+    job = Job(sampling, Usage(sum(map(len, prompts))), end_ids, model.context, request.logprobs, model.token_bytes)
     guided_tools = request.tools if _guides_tools(model, request) else None
-    guide = model.spelling.guide(request.constraint, guided_tools) if request.constraint or guided_tools else None
+    guide = model.token_bytes.guide(request.constraint, guided_tools) if request.constraint or guided_tools else None
     for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
         for _ in range(sampling.n):
-            reader = _reader(model, request, prompt)
-            job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, reader, guide and guide.copy()))
+            parser = _parser(model, request, prompt)
+            job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, parser, guide and guide.copy()))
             if request.echo and request.prompts:
                 given = request.prompts[number]
                 job.unfinished[-1].echo(given if isinstance(given, str) else model.detokenize(prompt))
     return job
 
 
-def _sampling(model: "Model", request: Request) -> Sampling:
+def _sampling(model: "Model", request: Request) -> SamplingParams:
     if model.is_juliagpt:
         options = juliagpt.clamp_options(request.options, model.spec.defaults, model.context, model.vocab_size)
         if request.prompts is not None and request.options.get("max_tokens") == 0:
@@ -51,13 +51,13 @@ def _sampling(model: "Model", request: Request) -> Sampling:
         options["stop"] = (*options.get("stop", ()), *model.prompter.stop)
         if options.get("max_tokens", 1) < 1:
             raise InvalidRequest("max_tokens must be at least 1.", "max_tokens")
-    sampling = Sampling(**options)
+    sampling = SamplingParams(**options)
     model.check_ids("logit_bias", list(sampling.logit_bias))
     model.check_ids("stop_token_ids", list(sampling.stop_token_ids))
     return sampling
 
 
-def _check_sizes(model: "Model", request: Request, sampling: Sampling) -> None:
+def _check_sizes(model: "Model", request: Request, sampling: SamplingParams) -> None:
     model.check_messages(request.messages)
     limits.check("prompt", len(request.prompts or ()), limits.PROMPTS)
     limits.check("n", sampling.n * len(request.prompts or ()), limits.ALL_CHOICES, "choices over all prompts")
@@ -104,15 +104,15 @@ def _guides_tools(model: "Model", request: Request) -> bool:
     return request.tools is not None and (request.tools.required or not uses_own_tools(model.prompter, request))
 
 
-def _reader(model: "Model", request: Request, prompt: list[int]) -> Reader:
+def _parser(model: "Model", request: Request, prompt: list[int]) -> OutputParser:
     continues = request.prompts is not None or request.continue_final_message or model.is_juliagpt
     detokenizer = Detokenizer(
         model.tokenizer.backend_tokenizer, model.a_word if continues or request.constraint else []
     )
     if request.tools and _guides_tools(model, request):
-        return CallReader(detokenizer, request.tools.required)
+        return ToolCallParser(detokenizer, request.tools.required)
     if request.prompts is None and not request.constraint and (template := model.prompter.response_template):
         tools = request.tools and request.tools.functions
-        parser = model.tokenizer.get_response_parser(template, prefix=prompt, tools=tools, token_ids=True)
-        return ParsedReader(parser, detokenizer)
-    return TextReader(detokenizer)
+        response_parser = model.tokenizer.get_response_parser(template, prefix=prompt, tools=tools, token_ids=True)
+        return ResponseTemplateParser(response_parser, detokenizer)
+    return TextParser(detokenizer)

@@ -17,7 +17,7 @@ from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners import parity
 from kobento.runners.base import RunnerOptions
-from kobento.runners.hf.loading import load_stock, weight_bytes
+from kobento.runners.hf.loading import load_hf_model, weight_bytes
 from kobento.runners.juliagpt import head_bias
 
 SAMPLE_TOKENS = 32
@@ -45,9 +45,9 @@ class Checkup:
 def examine(folder: Path, options: RunnerOptions) -> Checkup:
     """Raises ModelError if the model can't load at all."""
     model = Model(folder, ModelSpec("model", str(folder), trust_remote_code=options.trust_remote_code), options)
-    facts = {"architecture": model.config.model_type, "parameters": model.chosen.parameters, "context": model.context}
-    facts |= {"runner": model.chosen.runner.name, "runner_reason": model.chosen.reason}
-    facts |= {"device": model.chosen.runner.device, "dtype": str(model.chosen.dtype)}
+    facts = {"architecture": model.config.model_type, "parameters": model.selected.parameters, "context": model.context}
+    facts |= {"runner": model.selected.runner.name, "runner_reason": model.selected.reason}
+    facts |= {"device": model.selected.runner.device, "dtype": str(model.selected.dtype)}
     facts |= {"weights_mb": round(weight_bytes(folder, options) / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
     findings = [Finding("weights", "ok", "None is missing."), _vocabulary(model)]
     if isinstance(model.prompter, ChatPrompter):
@@ -62,8 +62,8 @@ def examine(folder: Path, options: RunnerOptions) -> Checkup:
 
 def _kv_mb(model: Model) -> float | None:
     """None where the model keeps a cache of its own."""
-    token_bytes = model.chosen.runner.token_bytes
-    return None if token_bytes is None else round(token_bytes * model.context / 2**20, 1)
+    kv_bytes_per_token = model.selected.runner.kv_bytes_per_token
+    return None if kv_bytes_per_token is None else round(kv_bytes_per_token * model.context / 2**20, 1)
 
 
 def _vocabulary(model: Model) -> Finding:
@@ -129,17 +129,17 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
 
 
 def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
-    runner, dtype = model.chosen.runner, model.chosen.dtype
+    runner, dtype = model.selected.runner, model.selected.dtype
     tokens = model.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
-    stock, peaks = load_stock(folder, torch.float32, options.trust_remote_code), [0.0]
+    hf_model, peaks = load_hf_model(folder, torch.float32, options.trust_remote_code), [0.0]
 
     def record_peak(_module: Any, _inputs: Any, output: Any) -> None:
         if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
             peaks.append(float(output.abs().max()))
 
-    for module in stock.modules():
+    for module in hf_model.modules():
         module.register_forward_hook(record_peak)
-    expected = parity.stock_logits(stock, tokens, widen=False) + head_bias(folder)
+    expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(folder)
     error = parity.relative_error(parity.runner_logits(runner, tokens), expected)
     stored = model.config.get_text_config().dtype
     tolerance = parity.TOLERANCES[dtype]
@@ -161,11 +161,11 @@ def _float16(peak: float, in_use: bool) -> Finding:
 
 def _sample(model: Model) -> dict[str, Any]:
     job = model.prepare(Request(QUESTION, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))
-    model.batcher.add(job)
+    model.core.add(job)
     text, times = "", []
-    while model.batcher.busy:
-        model.batcher.step()
-        for _, event in model.batcher.take_events():
+    while model.core.busy:
+        model.core.step()
+        for _, event in model.core.take_events():
             if isinstance(event, Delta):
                 text += event.text
                 times.append(time.perf_counter())

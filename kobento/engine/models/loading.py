@@ -33,9 +33,9 @@ class FolderLoader:
         from kobento.engine.models.model import Model
 
         model = Model(folder, spec, self._options_for(spec))
-        chosen, runner = model.chosen, model.chosen.runner
+        selected, runner = model.selected, model.selected.runner
         logger.info(
             "Loaded %s: %s runner on %s, %s, context %d; %s.",
-            *(spec.name, runner.name, runner.device, chosen.dtype, model.context, chosen.reason),
+            *(spec.name, runner.name, runner.device, selected.dtype, model.context, selected.reason),
         )
         return model

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kobento.engine import limits
-from kobento.engine.core import Batcher
+from kobento.engine.core import EngineCore
 from kobento.engine.errors import ContextExceeded, InvalidRequest
 from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids
 from kobento.engine.inputs.processor import admit
@@ -14,11 +14,11 @@ from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompt
 from kobento.engine.jobs import Job
 from kobento.engine.requests import Message, Request
 from kobento.engine.specs import ModelSpec
-from kobento.engine.structured.guide import Spelling
+from kobento.engine.structured.guide import TokenBytes
 from kobento.runners import juliagpt
 from kobento.runners.base import BLOCK_SIZE, RunnerOptions
 from kobento.runners.hf.loading import context_of, load_tokenizer, read_config
-from kobento.runners.select import choose_runner
+from kobento.runners.select import select_runner
 
 logger = logging.getLogger(__name__)
 
@@ -40,26 +40,26 @@ class Model:
             self.prompter = ChatPrompter(self.tokenizer, spec.chat_template, spec.system_prompt)
             ends = listed_end_ids(folder, self.tokenizer) | {self.prompter.turn_end_id()}
             self.end_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
-        self.spelling = Spelling(self.tokenizer.backend_tokenizer, self.vocab_size, self.end_ids)
+        self.token_bytes = TokenBytes(self.tokenizer.backend_tokenizer, self.vocab_size, self.end_ids)
         self.a_word = self.prompter.encode_text("a", add_special_tokens=False)
 
         context = min(context_of(self.config), spec.context or context_of(self.config))
-        self.chosen = choose_runner(folder, self.config, context, options)
-        self.context = min(context, self.chosen.runner.block_count * BLOCK_SIZE)
+        self.selected = select_runner(folder, self.config, context, options)
+        self.context = min(context, self.selected.runner.block_count * BLOCK_SIZE)
         if self.context < context:
             logger.warning(
                 "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that.",
                 *(spec.name, self.context, context),
             )
-        self.batcher = Batcher(self.chosen.runner, self.vocab_size, options.speculate)
+        self.core = EngineCore(self.selected.runner, self.vocab_size, options.speculate)
         ctypes.CDLL(None).malloc_trim(0)  # loading frees tens of megabytes that the C library would keep
 
     def facts(self) -> dict[str, Any]:
-        runner = self.chosen.runner
+        runner = self.selected.runner
         return {
             "runner": runner.name,
             "device": runner.device,
-            "dtype": str(self.chosen.dtype),
+            "dtype": str(self.selected.dtype),
             "max_model_len": self.context,
         }
 

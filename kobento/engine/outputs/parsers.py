@@ -1,4 +1,4 @@
-"""Readers sort a choice's tokens into answer text, thinking and tool calls."""
+"""Parsers sort a choice's tokens into answer text, thinking and tool calls."""
 
 import contextlib
 import json
@@ -11,13 +11,13 @@ from kobento.engine.structured.tool_calls import CALL_OPEN, call_head
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
-class Reader(Protocol):
+class OutputParser(Protocol):
     def add(self, token: int, delta: Delta) -> None: ...
 
     def finish(self, delta: Delta) -> None: ...
 
 
-class TextReader:
+class TextParser:
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
 
@@ -28,7 +28,7 @@ class TextReader:
         delta.text += self._detokenizer.flush()
 
 
-class CallReader:
+class ToolCallParser:
     """For the calls that Kobento's own grammar writes. A call that the token limit cuts off is dropped."""
 
     def __init__(self, detokenizer: Detokenizer, required: bool) -> None:
@@ -55,11 +55,11 @@ class CallReader:
             delta.text += self._until_tag.add(self._detokenizer.flush(), last=True)
 
 
-class ParsedReader:
+class ResponseTemplateParser:
     """For a model's own format, through transformers' response parser. From a malformed call on, all is text."""
 
     def __init__(self, parser: Any, detokenizer: Detokenizer) -> None:
-        self._parser, self._plain = parser, TextReader(detokenizer)
+        self._parser, self._plain = parser, TextParser(detokenizer)
         self._raw_call = ""
         self._at_start = bool(parser.initial_events)  # of a part, where blank lines are only layout
 

@@ -1,4 +1,4 @@
-"""The same choices as picking.py makes, for all rows at once on a GPU, with one transfer back to the host."""
+"""The same choices as host.py makes, for all rows at once on a GPU, with one transfer back to the host."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 
 from kobento.engine.errors import NotFinite
 from kobento.engine.jobs import Choice
-from kobento.engine.sampler.host import Ranked, Work, barred_ids, chance_of
+from kobento.engine.sampler.host import Ranked, Work, barred_ids, uniform_for
 from kobento.engine.sampler.logits import LOWEST_LOGPROB
 from kobento.runners.native.draw import COLDEST
 
@@ -22,7 +22,7 @@ class _Ranking:
         return self.own
 
 
-class DevicePicker:
+class DeviceSampler:
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._failures: dict[int, Exception] = {}
@@ -115,7 +115,7 @@ def _draw(logits: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
         return best[:, 0]
     counts = [min(s.top_k, size) if s.top_k > 0 else size for s in samplings]
     settings = [
-        (s.temperature, k, s.top_p, s.min_p, chance_of(c)) for s, k, c in zip(samplings, counts, choices, strict=True)
+        (s.temperature, k, s.top_p, s.min_p, uniform_for(c)) for s, k, c in zip(samplings, counts, choices, strict=True)
     ]
     columns = torch.tensor(settings, dtype=torch.float64, device=logits.device).T[..., None]
     temperature, top_k, top_p, min_p, chance = columns

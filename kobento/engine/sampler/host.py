@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kobento.engine.jobs import Choice
-from kobento.engine.sampler.logits import Ranking, Sampler, penalize, uniform
+from kobento.engine.sampler.logits import Ranking, RowSampler, penalize, uniform
 from kobento.runners.base import Chunk
 
 Work = list[tuple[Choice, Chunk]]  # a step, in the order of its rows of logits
@@ -17,7 +17,7 @@ class Ranked(Protocol):
     def logprob(self, token: int) -> float: ...
 
 
-class Picker(Protocol):
+class Sampler(Protocol):
     def begin(self, logits: Any, work: Work) -> None: ...
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
@@ -27,7 +27,7 @@ class Picker(Protocol):
         """Raises if this row, and it alone, has failed."""
 
 
-def chance_of(choice: Choice) -> float:
+def uniform_for(choice: Choice) -> float:
     return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.generated))
 
 
@@ -35,12 +35,12 @@ def barred_ids(choice: Choice) -> list[int]:
     return list(choice.job.end_ids) if len(choice.generated) < choice.job.sampling.min_tokens else []
 
 
-class HostPicker:
+class HostSampler:
     """Works only when asked, so a row after a right guess sees the tokens before it."""
 
     def __init__(self, vocab_size: int) -> None:
         """Ids from `vocab_size` on, which pad some models' output, are never chosen."""
-        self._vocab_size, self._sampler = vocab_size, Sampler(vocab_size)
+        self._vocab_size, self._rows = vocab_size, RowSampler(vocab_size)
         self._unchanged = np.zeros(vocab_size, np.float32)  # the ranked row, before penalties and masks
 
     def begin(self, logits: Any, work: Work) -> None:
@@ -57,4 +57,4 @@ class HostPicker:
             logits[barred] = -np.inf
         if choice.guide:
             choice.guide.restrict(logits)
-        return self._sampler.sample(logits, choice.job.sampling, chance_of(choice))
+        return self._rows.sample(logits, choice.job.sampling, uniform_for(choice))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from kobento.engine.errors import NotFinite
-from kobento.engine.requests import Sampling
+from kobento.engine.requests import SamplingParams
 from kobento.runners.base import Logits
 from kobento.runners.native.draw import NOT_FINITE, PADDING, draw
 from kobento.runners.native.logits import forbid, rank
@@ -15,12 +15,12 @@ LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """In [0, 1). It has no state, so neither the load, a pause nor speculation can change a text."""
+    """In [0, 1). It has no state, so neither the load, a preemption nor speculation can change a text."""
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def penalize(logits: Logits, sampling: Sampling, visible: list[int], generated: list[int]) -> None:
+def penalize(logits: Logits, sampling: SamplingParams, visible: list[int], generated: list[int]) -> None:
     """The repetition penalty covers all that the model sees, as in transformers. OpenAI's two cover the answer."""
     if (penalty := sampling.repetition_penalty) != 1:
         ids = np.array(visible)
@@ -48,17 +48,17 @@ class Ranking:
         return max(self._logits.item(token) - self._total, LOWEST_LOGPROB)
 
 
-class Sampler:
+class RowSampler:
     def __init__(self, vocab_size: int) -> None:
         """Its rows must have `vocab_size` logits."""
         self._weights = np.zeros(vocab_size + PADDING, np.float32)
         self._ids = np.zeros(vocab_size, np.int64)
         row = np.zeros(vocab_size, np.float32)  # compile now, and not on the compute thread
-        self.sample(row, Sampling(), 0.0)
+        self.sample(row, SamplingParams(), 0.0)
         Ranking(row, 1)
         forbid(row, np.frombuffer(bytes(vocab_size), np.uint8))
 
-    def sample(self, logits: Logits, sampling: Sampling, chance: float) -> int:
+    def sample(self, logits: Logits, sampling: SamplingParams, chance: float) -> int:
         top_k = max(0, min(sampling.top_k, len(logits)))
         filters = float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p)
         token = draw(logits, self._weights, self._ids, *filters, chance)

@@ -41,7 +41,7 @@ class NoRoom(ModelError):
 
 
 @dataclass(eq=False)
-class Slot:
+class ServedModel:
     spec: ModelSpec
     model: "Model | None" = None
     loading: "asyncio.Task[None] | None" = None
@@ -53,59 +53,59 @@ class Slot:
 
 
 class Residency:
-    def __init__(self, slots: list[Slot], loader: Loader, budget_bytes: int) -> None:
-        self._slots, self._loader, self._budget = slots, loader, budget_bytes
-        self._idle_actions: list[tuple[float, Callable[[Slot], None]]] = []
+    def __init__(self, models: list[ServedModel], loader: Loader, budget_bytes: int) -> None:
+        self._models, self._loader, self._budget = models, loader, budget_bytes
+        self._idle_actions: list[tuple[float, Callable[[ServedModel], None]]] = []
         self._one_load = asyncio.Lock()  # so that two loads never count on the same room
         self._released = asyncio.Event()
 
-    def when_idle(self, seconds: float | None, action: Callable[[Slot], None]) -> None:
+    def when_idle(self, seconds: float | None, action: Callable[[ServedModel], None]) -> None:
         if seconds is not None:
             self._idle_actions.append((seconds, action))
 
-    def hold(self, slot: Slot) -> None:
-        slot.users += 1
+    def hold(self, served: ServedModel) -> None:
+        served.users += 1
 
-    async def acquire(self, slot: Slot) -> "Model":
+    async def acquire(self, served: ServedModel) -> "Model":
         """The model stays loaded until `release`. If it can't load, the error's cause says why."""
-        self.hold(slot)
+        self.hold(served)
         try:
-            if slot.model is None:
-                slot.loading = slot.loading or asyncio.create_task(self._load(slot))
-                await asyncio.shield(slot.loading)  # others may be waiting for the same load
-            assert slot.model is not None
-            return slot.model
+            if served.model is None:
+                served.loading = served.loading or asyncio.create_task(self._load(served))
+                await asyncio.shield(served.loading)  # others may be waiting for the same load
+            assert served.model is not None
+            return served.model
         except BaseException:
-            self.release(slot)
+            self.release(served)
             raise
 
-    def release(self, slot: Slot) -> None:
-        slot.users -= 1
-        slot.last_used = time.monotonic()
+    def release(self, served: ServedModel) -> None:
+        served.users -= 1
+        served.last_used = time.monotonic()
         self._released.set()
-        self._restart_timers(slot)
+        self._restart_timers(served)
 
-    def _restart_timers(self, slot: Slot) -> None:
-        for timer in slot.timers:
+    def _restart_timers(self, served: ServedModel) -> None:
+        for timer in served.timers:
             timer.cancel()
-        slot.timers = [asyncio.get_running_loop().call_later(after, act, slot) for after, act in self._idle_actions]
+        served.timers = [asyncio.get_running_loop().call_later(after, act, served) for after, act in self._idle_actions]
 
-    async def _load(self, slot: Slot) -> None:
-        spec = slot.spec
+    async def _load(self, served: ServedModel) -> None:
+        spec = served.spec
         try:
             folder, size = await _in_thread(lambda: self._loader.locate(spec))
             async with self._one_load:
                 await self._make_room(size)
-                slot.model, slot.size = await _in_thread(lambda: self._loader.load(spec, folder)), size
-                slot.facts = slot.model.facts()
-            self._restart_timers(slot)
+                served.model, served.size = await _in_thread(lambda: self._loader.load(spec, folder)), size
+                served.facts = served.model.facts()
+            self._restart_timers(served)
         except Exception as error:
             cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
             logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause)
             told = str(error) if isinstance(error, NoRoom) else "The server's log says why."
             raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
         finally:
-            slot.loading = None
+            served.loading = None
 
     async def _make_room(self, size: int) -> None:
         needs = f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {self._budget / 2**20:,.0f} MB"
@@ -113,21 +113,21 @@ class Residency:
             raise NoRoom(f"{needs} (KOBENTO_MEMORY_MB).")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
-                while sum(slot.size for slot in self._slots) + size > self._budget:
-                    if idle := [slot for slot in self._slots if slot.model and not slot.users]:
-                        self.unload(min(idle, key=lambda slot: slot.last_used))
+                while sum(served.size for served in self._models) + size > self._budget:
+                    if idle := [served for served in self._models if served.model and not served.users]:
+                        self.unload(min(idle, key=lambda served: served.last_used))
                     else:
                         self._released.clear()
                         await self._released.wait()
                 return
         raise NoRoom(f"{needs}, and the models that hold the rest are busy.")
 
-    def unload(self, slot: Slot) -> None:
-        if slot.model and not slot.users:
-            slot.model, slot.size = None, 0
+    def unload(self, served: ServedModel) -> None:
+        if served.model and not served.users:
+            served.model, served.size = None, 0
             gc.unfreeze()
-            gc.collect()  # a stock model refers to itself
-            logger.info("Unloaded %s.", slot.spec.name)
+            gc.collect()  # a transformers model refers to itself
+            logger.info("Unloaded %s.", served.spec.name)
 
 
 async def _in_thread(function: Callable[[], Result]) -> Result:

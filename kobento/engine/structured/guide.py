@@ -13,7 +13,7 @@ from kobento.runners.base import Logits
 from kobento.runners.native.logits import forbid
 
 
-class Spelling:
+class TokenBytes:
     """The bytes of each token, which are what a grammar is matched against."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:

@@ -15,7 +15,7 @@ from kobento.server.middleware.access_log import AccessLog
 _REAL_PATH = "kobento.path"  # a key of the ASGI scope
 
 
-class Outermost:
+class BentoMLPatches:
     """At start-up it wraps the whole stack, BentoML's layers included. Afterwards it restores the hidden paths."""
 
     def __init__(self, app: ASGIApp, known_paths: frozenset[str]) -> None:

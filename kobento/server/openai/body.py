@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Request
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 from kobento.server.fields import Body, ListOf, SamplingFields, one_constraint
 from kobento.server.middleware.exchange import submit
@@ -77,7 +77,7 @@ class OpenAIBody(SamplingFields):
     @abstractmethod
     def request(self) -> Request: ...
 
-    async def submit_to(self, engine: Engine) -> Generation:
+    async def submit_to(self, engine: AsyncEngine) -> Generation:
         """A refusal names the token limit as the client did."""
         try:
             return await submit(engine, self.request())

@@ -5,8 +5,8 @@ import time
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from kobento.engine.serving.async_engine import Engine
-from kobento.engine.serving.residency import Slot
+from kobento.engine.serving.async_engine import AsyncEngine
+from kobento.engine.serving.residency import ServedModel
 from kobento.replies import ModelCard
 
 router = APIRouter()
@@ -14,13 +14,13 @@ router = APIRouter()
 _STARTED = int(time.time())
 
 
-def card_of(slot: Slot) -> ModelCard:
-    name, aliases = slot.spec.name, list(slot.spec.aliases)
-    return ModelCard(id=name, created=_STARTED, aliases=aliases, loaded=slot.model is not None, **slot.facts)
+def card_of(served: ServedModel) -> ModelCard:
+    name, aliases = served.spec.name, list(served.spec.aliases)
+    return ModelCard(id=name, created=_STARTED, aliases=aliases, loaded=served.model is not None, **served.facts)
 
 
-def cards(engine: Engine) -> list[ModelCard]:
-    return [card_of(slot) for slot in engine.slots]
+def cards(engine: AsyncEngine) -> list[ModelCard]:
+    return [card_of(served) for served in engine.models]
 
 
 class ModelList(BaseModel):

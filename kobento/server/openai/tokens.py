@@ -8,7 +8,7 @@ from fastapi import Request as HTTPRequest
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Request
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.server.fields import Body, ChatMessage, ListOf, example
 
 router = APIRouter()
@@ -34,7 +34,7 @@ class DetokenizeBody(Body):
 async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
-    engine: Engine = http.app.state.engine
+    engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(body.model)) as model:
         if body.prompt is not None:
             model.check_characters("prompt", len(body.prompt))
@@ -48,14 +48,14 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
-    engine: Engine = http.app.state.engine
+    engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(body.model)) as model:
         return {"prompt": await asyncio.to_thread(model.detokenize, body.tokens)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(http: HTTPRequest, model: str | None = None) -> dict[str, Any]:
-    engine: Engine = http.app.state.engine
+    engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(model)) as loaded:
         tokens = {name: getattr(loaded.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
         return tokens | {"chat_template": loaded.prompter.template, "vocab_size": loaded.vocab_size}

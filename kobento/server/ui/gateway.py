@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 
 _NEEDED = re.compile(
     r"/(assets|static|svelte)/[-\w/@]+(\.[-\w]+)+|/(config|theme\.css|favicon\.ico)"
@@ -30,7 +30,7 @@ def is_for_page(scope: Scope) -> bool:
 
 
 class PageGateway:
-    def __init__(self, app: ASGIApp, engine: Callable[[], Engine], needs_key: bool) -> None:
+    def __init__(self, app: ASGIApp, engine: Callable[[], AsyncEngine], needs_key: bool) -> None:
         self._app, self._engine, self._needs_key = app, engine, needs_key
         self._page: asyncio.Task[ASGIApp] | None = None
         self._running = AsyncExitStack()

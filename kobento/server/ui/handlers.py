@@ -11,7 +11,7 @@ from typing import Any
 
 from kobento.engine.errors import RequestError
 from kobento.engine.requests import Message, Request
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.server.fields import user_turn
 from kobento.server.openai.chat import DEFAULTS, PATH
 
@@ -26,7 +26,7 @@ class Update:
 
 
 class Handlers:
-    def __init__(self, engine: Engine, needs_key: bool) -> None:
+    def __init__(self, engine: AsyncEngine, needs_key: bool) -> None:
         self._engine, self._needs_key = engine, needs_key
 
     async def answer(

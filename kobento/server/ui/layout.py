@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
-from kobento.engine.serving.async_engine import Engine
+from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.server.ui.handlers import Handlers, bubble, conversation
 
 _STYLE = """
@@ -17,8 +17,8 @@ _STYLE = """
 """
 
 
-def build_page(engine: Engine, needs_key: bool) -> FastAPI:
-    handlers, names = Handlers(engine, needs_key), [slot.spec.name for slot in engine.slots]
+def build_page(engine: AsyncEngine, needs_key: bool) -> FastAPI:
+    handlers, names = Handlers(engine, needs_key), [served.spec.name for served in engine.models]
     with gr.Blocks(title="Kobento", analytics_enabled=False, fill_width=True) as blocks:
         gr.Markdown("# Kobento")
         with gr.Row():

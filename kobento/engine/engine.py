@@ -15,7 +15,7 @@ from kobento.engine.jobs import Ended, Event, Job
 from kobento.engine.serving.generation import Generation
 
 if TYPE_CHECKING:
-    from kobento.engine.core import Batcher
+    from kobento.engine.core import EngineCore
 
 logger = logging.getLogger(__name__)
 
@@ -24,33 +24,33 @@ HELD_TOKENS = 4
 HELD_SECONDS = 0.04
 
 
-class ComputeThread:
+class Engine:
     def __init__(self) -> None:
-        self._inbox: queue.SimpleQueue[tuple[Batcher, Callable[[], None]]] = queue.SimpleQueue()
-        self._active: dict[Batcher, None] = {}
+        self._inbox: queue.SimpleQueue[tuple[EngineCore, Callable[[], None]]] = queue.SimpleQueue()
+        self._active: dict[EngineCore, None] = {}
         self._readers: dict[Job, Generation] = {}
         self._undelivered: list[tuple[Job, Event]] = []
         self._delivered_at = 0.0
         self.healthy = True
         threading.Thread(target=self._run, name="kobento-compute", daemon=True).start()
 
-    def submit(self, batcher: "Batcher", job: Job, reader: Generation) -> None:
+    def submit(self, core: "EngineCore", job: Job, reader: Generation) -> None:
         def start() -> None:
             self._readers[job] = reader
-            batcher.add(job)
+            core.add(job)
 
-        self.call(batcher, start)
+        self.call(core, start)
 
-    def call(self, batcher: "Batcher", action: Callable[[], None]) -> None:
+    def call(self, core: "EngineCore", action: Callable[[], None]) -> None:
         """Between two steps."""
-        self._inbox.put((batcher, action))
+        self._inbox.put((core, action))
 
     def _run(self) -> None:
         while True:
             try:
                 self._read_inbox()
                 self._step_each()
-            except Exception:  # a batcher contains its requests' faults, so this is a fault of the engine itself
+            except Exception:  # a core contains its requests' faults, so this is a fault of the engine itself
                 logger.exception("The engine failed.")
                 self.healthy = False
                 self._active.clear()
@@ -59,17 +59,17 @@ class ComputeThread:
     def _read_inbox(self) -> None:
         """Sleeps here when there is no work."""
         while not self._active or not self._inbox.empty():
-            batcher, action = self._inbox.get()
-            self._active[batcher] = None
+            core, action = self._inbox.get()
+            self._active[core] = None
             action()
 
     def _step_each(self) -> None:
-        for batcher in list(self._active):
-            if batcher.busy:
-                batcher.step()
-            self._undelivered += batcher.take_events()
-            if not batcher.busy:
-                del self._active[batcher]
+        for core in list(self._active):
+            if core.busy:
+                core.step()
+            self._undelivered += core.take_events()
+            if not core.busy:
+                del self._active[core]
             if not self._can_wait():
                 events, self._undelivered, self._delivered_at = self._undelivered, [], time.monotonic()
                 self._deliver(events)
