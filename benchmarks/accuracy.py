@@ -14,11 +14,13 @@ from kobento.engine.models.model import Model
 from kobento.runners.base import Chunk, blocks_for
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "types", "exceptions"))  # from Python's own manual
-CHUNKS, LENGTH = 8, 512  # as llama-perplexity does, only the second half of each chunk is scored
+CHUNKS = 8
+LENGTH = 512  # as llama-perplexity does, only the second half of each chunk is scored
 
 
 def _logprobs(model: Model, ids: list[int]) -> torch.Tensor:
-    rows, blocks = [], list(range(blocks_for(LENGTH)))
+    rows = []
+    blocks = list(range(blocks_for(LENGTH)))
     for first in range(0, CHUNKS * LENGTH, LENGTH):
         for start in range(0, LENGTH, 128):
             chunk = Chunk(0, ids[first + start : first + start + 128], start, blocks, 128 * (start >= LENGTH // 2))
@@ -30,13 +32,12 @@ def accuracy(peers: Path) -> None:
     exact = load(hub_folder(SMOLLM2), "float32")
     ids = exact.prompter.encode_text(TEXT)
     targets = torch.tensor(ids[: CHUNKS * LENGTH]).view(CHUNKS, LENGTH, 1)[:, LENGTH // 2 + 1 :]
-    reference, rows = _logprobs(exact, ids), []
+    reference = _logprobs(exact, ids)
+    rows = []
     for weights in ("bfloat16", "int8"):
         ours = _logprobs(load(hub_folder(SMOLLM2), weights), ids)
-        divergence, ratio = (
-            (reference.exp() * (reference - ours)).sum(-1).mean(),
-            (reference - ours).gather(2, targets).mean().exp(),
-        )
+        divergence = (reference.exp() * (reference - ours)).sum(-1).mean()
+        ratio = (reference - ours).gather(2, targets).mean().exp()
         rows.append((f"Kobento {weights}", f"{divergence:.5f}", f"{ratio:.4f}"))
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -46,7 +46,8 @@ def _in_shorts(inputs: Vector, weights: Vector, total: Vector) -> Vector:
 def _spinner(accumulate: Any) -> Any:
     @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
     def spin(rounds: int, value: float) -> float:
-        sums, total = tile_registers(), splat(0)
+        sums = tile_registers()
+        total = splat(0)
         for chain in range(CHAINS):
             sums[chain] = splat(value + chain)
         for _ in range(rounds):
@@ -62,10 +63,13 @@ def _spinner(accumulate: Any) -> Any:
 
 def products_per_second(format: int) -> float:
     """With the format's multiplying instruction alone, on values that are in registers already."""
-    accumulate, products = multiply_add, LANES
+    accumulate = multiply_add
+    products = LANES
     if format == INT8:
-        accumulate, products = narrow.int8_dot if narrow.HAS_INT8_DOT else _in_shorts, 4 * LANES
+        accumulate = narrow.int8_dot if narrow.HAS_INT8_DOT else _in_shorts
+        products = 4 * LANES
     elif format == BFLOAT16 and narrow.HAS_BFLOAT16_DOT:
-        accumulate, products = narrow.bfloat16_dot, 2 * LANES
+        accumulate = narrow.bfloat16_dot
+        products = 2 * LANES
     spin = _spinner(accumulate)
     return THREADS * ROUNDS * CHAINS * products / min(_seconds(lambda _: spin(ROUNDS, 0.5)) for _ in range(3))

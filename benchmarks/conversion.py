@@ -50,7 +50,8 @@ def _widened(node: Any) -> Any:
 
 def conversion(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        full, rng = Path(scratch, "full.jld2"), np.random.default_rng(0)
+        full = Path(scratch, "full.jld2")
+        rng = np.random.default_rng(0)
         full.write_bytes(lzma.decompress(Path(__file__).with_name("full-size-zeros.jld2.xz").read_bytes()))
         with h5py.File(full, "r+") as file:
             for reference in _references(file["model_state"][()]):

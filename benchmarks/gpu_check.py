@@ -14,7 +14,8 @@ from typing import Any
 NEEDED = {"torch": "", "triton": "", "numba": "", "pytest": "", "transformers": "5.27", "llguidance": "1.9"}
 WHEELS = "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
 GPU_SHAPES = ("SmolLM2-360M", "Gemma 3 270M", "Llama 1B", "JuliaGPT")
-STREAMS, PROMPT = 64, 32
+STREAMS = 64
+PROMPT = 32
 
 
 def _missing() -> list[str]:
@@ -42,12 +43,11 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
     from kobento.runners.hf.loading import load_hf_model
 
     with tempfile.TemporaryDirectory() as scratch:
-        model, rng = load(save_random(shape, Path(scratch))), random.Random(0)
-        runner, dtype, weight_bytes = (
-            model.selected.runner.name,
-            model.selected.dtype,
-            model.selected.parameters * model.selected.dtype.itemsize,
-        )
+        model = load(save_random(shape, Path(scratch)))
+        rng = random.Random(0)
+        runner = model.selected.runner.name
+        dtype = model.selected.dtype
+        weight_bytes = model.selected.parameters * model.selected.dtype.itemsize
         print(f"{shape}: {runner}; {model.selected.reason}", flush=True)
 
         def prompts(count: int) -> list[list[int]]:

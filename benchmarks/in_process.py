@@ -75,7 +75,8 @@ def bandwidth(_: Path) -> None:
 
 def speculation(_: Path) -> None:
     def speeds(model: Any, number: int) -> Figures:
-        copying, story = f"{number}\n{_PASSAGE}\n\nAgain:\n{_PASSAGE[:40]}", story_prompts(random.Random(number), 1)
+        copying = f"{number}\n{_PASSAGE}\n\nAgain:\n{_PASSAGE[:40]}"
+        story = story_prompts(random.Random(number), 1)
         return {
             "copying, tokens/s": 80 / seconds_for(model, [copying], 80),
             "a story, tokens/s": 128 / seconds_for(model, story, 128, temperature=0.7, seed=number),
@@ -88,7 +89,8 @@ def speculation(_: Path) -> None:
 def juliagpt(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = save_random("JuliaGPT", Path(scratch))
-        model, hf_model = load(folder), load_hf_model(folder, torch.float32)
+        model = load(folder)
+        hf_model = load_hf_model(folder, torch.float32)
 
         @torch.inference_mode()
         def old_server(prompt: list[int]) -> None:

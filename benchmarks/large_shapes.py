@@ -22,7 +22,8 @@ def _megabytes(field: str) -> float:
 
 def _tokenizer_megabytes(folder: Path) -> float:
     """With llguidance's table of it. Neither's size is Kobento's to choose."""
-    before, tokenizer = _megabytes("VmRSS"), load_tokenizer(folder)
+    before = _megabytes("VmRSS")
+    tokenizer = load_tokenizer(folder)
     _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids(folder, tokenizer)))
     ctypes.CDLL(None).malloc_trim(0)
     return _megabytes("VmRSS") - before
@@ -31,7 +32,9 @@ def _tokenizer_megabytes(folder: Path) -> float:
 def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:  # what the runtime takes is known once a model has run
         seconds_for(load(save_random("tiny", Path(scratch)), weights), [[5]], 2)
-    runtime, model, rng = _megabytes("VmRSS"), load(folder, weights), random.Random(0)
+    runtime = _megabytes("VmRSS")
+    model = load(folder, weights)
+    rng = random.Random(0)
     assert model.selected.runner.name == "fused", model.selected.reason
     memory = {
         "weights, MB": weight_bytes(model) / 2**20,

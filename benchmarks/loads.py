@@ -59,7 +59,8 @@ def long_prompt(rng: random.Random, words: int = 960) -> str:
 
 
 def throughput(endpoint: Endpoint, rng: random.Random, clients: int, tokens: int) -> float:
-    prompts, start = story_prompts(rng, clients), time.perf_counter()
+    prompts = story_prompts(rng, clients)
+    start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         replies = list(pool.map(lambda prompt: chat(endpoint, [user(prompt)], tokens), prompts))
     return sum(reply.tokens for reply in replies) / (time.perf_counter() - start)

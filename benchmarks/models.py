@@ -95,7 +95,8 @@ def weight_bytes(model: Model) -> int:
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:
     """All the prompts at once, each continued by exactly `tokens`, greedily unless `options` say otherwise."""
-    start, options = time.perf_counter(), {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
+    start = time.perf_counter()
+    options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
     jobs = [model.prepare(Request(prompts=[prompt], options=options)) for prompt in prompts]
     for job in jobs:
         model.core.add(job)

@@ -67,7 +67,8 @@ def kobento(source: str, weights: str, **environment: str) -> Iterator[Endpoint]
 
 @contextlib.contextmanager
 def llama_server(peers: Path, gguf: Path, flags: str, **environment: str) -> Iterator[Endpoint]:
-    port, threads = free_port(), len(os.sched_getaffinity(0))
+    port = free_port()
+    threads = len(os.sched_getaffinity(0))
     options = f"-t {threads} -np 16 -c 32768 --swa-full {flags} --host 127.0.0.1 --port {port}".split()
     command = [str(peers / "build/bin/llama-server"), "-m", str(gguf), *options]
     with running(command, f"http://127.0.0.1:{port}/health", environment):

@@ -48,9 +48,11 @@ def growth(_: Path) -> None:
 
 
 def _grow(weights: str) -> None:
-    rng, rows = random.Random(0), []
+    rng = random.Random(0)
+    rows = []
     with bentoml_serve(MODEL_ID=SMOLLM2, KOBENTO_WEIGHTS=weights) as (port, process):
-        server, worker = Endpoint("Kobento", port), psutil.Process(process.pid).children()[-1]
+        server = Endpoint("Kobento", port)
+        worker = psutil.Process(process.pid).children()[-1]
 
         def note(what: str, figure: str) -> None:
             rows.append((what, figure, worker.memory_info().rss / 2**20))

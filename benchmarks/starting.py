@@ -16,7 +16,8 @@ def start(_: Path) -> None:
     folder = str(hub_folder(SMOLLM2))
 
     def script(_: int) -> Figures:
-        began, command = time.perf_counter(), [sys.executable, "-m", "benchmarks.plain_script", folder]
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "benchmarks.plain_script", folder]
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
             assert run.stdout and run.stdout.readline()
             return {"until it listens": 0.0, "in all": time.perf_counter() - began}

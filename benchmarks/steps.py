@@ -56,7 +56,8 @@ class _Profile:
     def measure(self, chunks: list[Chunk], _: int) -> Figures:
         self._buffer.fill(chunks)
         parts = {name: self._milliseconds(program) for name, program in self._programs.items()}
-        weights, products = sum(matrix.words.nbytes for matrix, _ in self._products), 0
+        weights = sum(matrix.words.nbytes for matrix, _ in self._products)
+        products = 0
         for matrix, over in self._products:
             products += len(matrix.words) * matrix.format * int(self._buffer.batch.counts[over])
         seen = sum(chunk.start + index + 1 for chunk in chunks for index in range(len(chunk.tokens)))

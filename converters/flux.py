@@ -36,7 +36,9 @@ class FluxGPT:
     """Checks every shape first. `tensors` then reads them."""
 
     def __init__(self, root: Node, options: ImportOptions, report: Report) -> None:
-        self._root, self._options, self._report = root, options, report
+        self._root = root
+        self._options = options
+        self._report = report
         self._model = model = find_model(root, options.key, report)
         self._readers: dict[str, Callable[[], Array]] = {}
         self._used: set[Node] = set()
@@ -68,7 +70,9 @@ class FluxGPT:
         return {name: np.ascontiguousarray(read()) for name, read in self._readers.items()}
 
     def _gpt2(self) -> dict[str, Any]:
-        model, width, inner = self._model, self._width, None
+        model = self._model
+        width = self._width
+        inner = None
         self._take("transformer.wte.weight", model, "wte.weight", None, width)
         context, _ = self._take("transformer.wpe.weight", model, "wpe.weight", None, width)
         for index, block in enumerate(self._blocks):
@@ -107,7 +111,9 @@ class FluxGPT:
 
     def _llama(self) -> dict[str, Any]:
         """Flux pairs the two halves of a head for RoPE, as transformers does, so q and k are not permuted."""
-        model, width, inner = self._model, self._width, None
+        model = self._model
+        width = self._width
+        inner = None
         kv_heads = self._count("attn.n_kv_head", dividing=self._heads)
         kv_width = width // self._heads * kv_heads
         if width // self._heads % 2:

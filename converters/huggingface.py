@@ -39,9 +39,12 @@ class Parts:
 
 
 def find_parts(root: Path, with_code: bool) -> Parts:
-    folder, names, notes = root, names_in(root), []
+    folder = root
+    names = names_in(root)
+    notes = []
     if not layout.weight_files(names) and (newest := layout.newest_trainer_checkpoint(names)):
-        folder, names = root / newest, layout.within(names, newest)
+        folder = root / newest
+        names = layout.within(names, newest)
         notes.append(f"The weights are only in checkpoint folders. Took the newest, {newest}.")
     if not (weights := layout.weight_files(names)):
         for stray in sorted(root.glob("*.gguf")):

@@ -30,7 +30,9 @@ class Node:
     """A struct, tuple, dictionary or group (it has children), an array of numbers, or a number."""
 
     def __init__(self, reader: "_Reader", value: Any, path: tuple[str, ...]) -> None:
-        self._reader, self._stored, self.path = reader, value, path
+        self._reader = reader
+        self._stored = value
+        self.path = path
         reader.admit(self)
 
     @cached_property
@@ -111,7 +113,9 @@ class _Reader:
     """Follows references within the limits, which also end cycles."""
 
     def __init__(self, file: h5py.File) -> None:
-        self._file, self._nodes, self._heaps_checked = file, 0, False
+        self._file = file
+        self._nodes = 0
+        self._heaps_checked = False
 
     def admit(self, node: Node) -> None:
         self._nodes += 1
@@ -154,7 +158,8 @@ def _check_heaps(filename: str) -> None:
     with open(filename, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         start = -1
         while 0 <= (start := content.find(b"GCOL\1", start + 1)) <= len(content) - 16:
-            position, end = start + 16, start + struct.unpack_from("<Q", content, start + 8)[0]
+            position = start + 16
+            end = start + struct.unpack_from("<Q", content, start + 8)[0]
             while position + 16 <= end <= len(content):
                 index, size = struct.unpack_from("<H6xQ", content, position)
                 room = 16 + -(-size // 8) * 8 if index else size  # object 0 is the free space

@@ -48,7 +48,8 @@ def _fit_vocabulary(base: Any, saved: dict[str, torch.Tensor], tokenizer_size: i
         for key, tensor in saved.items()
         if key.endswith((f"{name}.weight", f"{name}.base_layer.weight"))
     }
-    size, before = max(sizes.values(), default=tokenizer_size), len(ends["input"].weight)
+    size = max(sizes.values(), default=tokenizer_size)
+    before = len(ends["input"].weight)
     tied = ends["input"].weight is ends["output"].weight
     if size > before and not (len(sizes) == 2 or (tied and "input" in sizes)):
         raise ModelError(
@@ -75,7 +76,8 @@ def _merge_untied(model: Any) -> Any:
     if isinstance(head, torch.nn.Linear):
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
     merged = model.merge_and_unload()
-    embedding, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    embedding = merged.get_input_embeddings()
+    head = merged.get_output_embeddings()
     merged.config.tie_word_embeddings = torch.equal(embedding.weight, head.weight)
     if merged.config.tie_word_embeddings:
         head.weight = embedding.weight

@@ -41,7 +41,8 @@ def find(source: str, options: ImportOptions) -> Conversion:
             raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
         return juliagpt.from_checkpoint(source, path / checkpoints[0], options)
 
-    parts, tokenizer = huggingface.find_parts(path, options.trust_remote_code), {}
+    parts = huggingface.find_parts(path, options.trust_remote_code)
+    tokenizer = {}
     if options.tokenizer and not (
         tokenizer := huggingface.tokenizer_in(_fetch(options.tokenizer, layout.tokenizer_files))
     ):

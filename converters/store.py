@@ -84,7 +84,8 @@ def save(name: str, conversion: Conversion, digest: str) -> tuple[bentoml.Model,
     """
     if not _NAME.fullmatch(name := name.lower()):
         raise ModelError(f"{name!r} can't name a model: use up to 63 letters, digits, '-', '_' and '.'.")
-    version, staging = digest[:VERSION_LENGTH], _root().parent / "tmp" / "kobento-import"
+    version = digest[:VERSION_LENGTH]
+    staging = _root().parent / "tmp" / "kobento-import"
     try:
         staging.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(staging.with_suffix(".lock")):
@@ -108,7 +109,8 @@ def save(name: str, conversion: Conversion, digest: str) -> tuple[bentoml.Model,
 
 
 def _stage(tag: str, conversion: Conversion, digest: str, staging: Path) -> Path:
-    folder, scratch_store = staging / "model", staging / "store"
+    folder = staging / "model"
+    scratch_store = staging / "store"
     folder.mkdir()
     scratch_store.mkdir()
     report = conversion.write(folder)

@@ -48,7 +48,8 @@ def _bad_in_safetensors(file: Path) -> str | None:
         (header_bytes,) = struct.unpack("<Q", stream.read(8))
         for name, entry in json.loads(stream.read(header_bytes)).items():
             if _is_learned(name) and entry["dtype"] in _EXPONENTS:
-                (word, exponent), (start, stop) = _EXPONENTS[entry["dtype"]], entry["data_offsets"]
+                (word, exponent) = _EXPONENTS[entry["dtype"]]
+                (start, stop) = entry["data_offsets"]
                 stream.seek(8 + header_bytes + start)
                 for offset in range(start, stop, CHUNK_BYTES):
                     bits = np.frombuffer(stream.read(min(CHUNK_BYTES, stop - offset)), word)

@@ -53,10 +53,12 @@ class _Base:
         try:
             yield
         except BentoMLException as error:
-            status, body = int(error.error_code), error.message
+            status = int(error.error_code)
+            body = error.message
             if body.startswith("Failed to fetch schema"):  # BentoML doesn't say why
                 reply = httpx.get(f"{self.url.rstrip('/')}/schema.json")
-                status, body = reply.status_code, reply.text
+                status = reply.status_code
+                body = reply.text
             raise error_for(status, body) from error
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol) as error:
             raise UnreachableError(f"No Kobento answers at {self.url} ({error}). Is it running?") from error

@@ -29,7 +29,9 @@ class BatchBuffer:
     """Owns a Batch's arrays. The kernels check nothing, so every index is checked here."""
 
     def __init__(self, vocab_size: int, context: int, block_count: int) -> None:
-        self._vocab_size, self._context, self._block_count = vocab_size, context, block_count
+        self._vocab_size = vocab_size
+        self._context = context
+        self._block_count = block_count
         self.batch = Batch(
             counts=np.zeros(4, np.int64),
             tokens=np.zeros(MAX_BATCH_TOKENS, np.int64),
@@ -49,7 +51,8 @@ class BatchBuffer:
         query_groups: list[int] = []
         output_rows: list[int] = []
         for chunk in chunks:
-            count, stop = len(chunk.tokens), chunk.start + len(chunk.tokens)
+            count = len(chunk.tokens)
+            stop = chunk.start + len(chunk.tokens)
             if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
                 raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
             query_groups += range(len(tokens), len(tokens) + count, _even_share(count))

@@ -47,9 +47,14 @@ class JuliaGPTRunner:
     """Adds the head's bias to another runner's logits."""
 
     def __init__(self, inner: Runner, folder: Path) -> None:
-        self.name, self.device, self.block_count, self.paged = inner.name, inner.device, inner.block_count, inner.paged
-        self.kv_bytes_per_token, self.exact = inner.kv_bytes_per_token, inner.exact
-        self._inner, self._bias = inner, head_bias(folder)
+        self.name = inner.name
+        self.device = inner.device
+        self.block_count = inner.block_count
+        self.paged = inner.paged
+        self.kv_bytes_per_token = inner.kv_bytes_per_token
+        self.exact = inner.exact
+        self._inner = inner
+        self._bias = head_bias(folder)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         logits = self._inner.forward(chunks)

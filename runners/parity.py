@@ -31,13 +31,17 @@ class _Float32Arithmetic(TorchFunctionMode):
         if function is functional.embedding:
             return function(*args, **kwargs).float()
         if function is functional.linear:
-            inputs, weight, bias = args[0], args[1], args[2] if args[2:] else kwargs.get("bias")
+            inputs = args[0]
+            weight = args[1]
+            bias = args[2] if args[2:] else kwargs.get("bias")
             # One buffer for all slabs: the heap would not reuse freed ones that lie between the outputs.
-            slabs, wide = weight.split(WIDENED_ROWS), torch.empty_like(weight[:WIDENED_ROWS], dtype=torch.float32)
+            slabs = weight.split(WIDENED_ROWS)
+            wide = torch.empty_like(weight[:WIDENED_ROWS], dtype=torch.float32)
             outputs = torch.cat([function(inputs, wide[: len(slab)].copy_(slab)) for slab in slabs], dim=-1)
             return outputs if bias is None else outputs + bias
         if function in (torch.addmm, functional.layer_norm):
-            args, kwargs = [_widen(value) for value in args], {key: _widen(value) for key, value in kwargs.items()}
+            args = [_widen(value) for value in args]
+            kwargs = {key: _widen(value) for key, value in kwargs.items()}
         return function(*args, **kwargs)
 
 
@@ -60,7 +64,8 @@ def on_host(logits: Any) -> Logits:
 
 def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS + 1) -> Logits:
     """The same rows from an idle runner: a prefill, then single tokens."""
-    blocks, prefill = list(range(blocks_for(len(tokens)))), max(1, len(tokens) - last + 1)
+    blocks = list(range(blocks_for(len(tokens))))
+    prefill = max(1, len(tokens) - last + 1)
     spans = [(0, prefill), *((start, start + 1) for start in range(prefill, len(tokens)))]
     try:
         return np.array([on_host(runner.forward([Chunk(-1, tokens[a:b], a, blocks, 1)]))[0] for a, b in spans])

@@ -103,10 +103,12 @@ def _checked(candidate: _Candidate, hf_model: Any, context: int, verdict: Path |
     if verdict and verdict.exists():
         return candidate.build(hf_model)
     tokens = parity.probe_tokens(hf_model.config.vocab_size, context)
-    reference, tolerance = parity.hf_logits(hf_model, tokens, widen=False), parity.TOLERANCES[candidate.dtype]
+    reference = parity.hf_logits(hf_model, tokens, widen=False)
+    tolerance = parity.TOLERANCES[candidate.dtype]
     if candidate.name == "fused" and hf_model.dtype != torch.float32:
-        # Most of its arithmetic is float32. A model that rounding upsets is allowed what the transformers class suffers.
-        rounded, reference = reference, parity.hf_logits(hf_model, tokens)
+        # Most of its arithmetic is float32. A model that rounding upsets is allowed what transformers suffers.
+        rounded = reference
+        reference = parity.hf_logits(hf_model, tokens)
         tolerance *= max(1, 2 * parity.relative_error(rounded, reference) / parity.TOLERANCES[hf_model.dtype])
     runner = candidate.build(hf_model)
     error = parity.relative_error(parity.runner_logits(runner, tokens), reference)

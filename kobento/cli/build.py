@@ -47,7 +47,8 @@ def build(given: list[str], name: str, torch: str, flavour: str | None, base_ima
 
 def _pinned(given: list[str]) -> list[ModelSpec]:
     settings = read_settings()
-    specs, pinned = settings.model_copy(update={"sources": given or settings.sources}).models(), []
+    specs = settings.model_copy(update={"sources": given or settings.sources}).models()
+    pinned = []
     for spec in specs:
         try:
             pinned.append(replace(spec, source=f"{sources.STORE_PREFIX}{_imported(spec).tag}"))

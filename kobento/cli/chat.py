@@ -31,7 +31,8 @@ def _read() -> str | None:
 
 def _turn(client: Client, messages: list[dict[str, str]], text: str, options: Options) -> list[dict[str, str]]:
     """The conversation afterwards. A turn that fails is left out of it."""
-    asked, answer = [*messages, {"role": "user", "content": text}], ""
+    asked = [*messages, {"role": "user", "content": text}]
+    answer = ""
     try:
         for piece in client.chat(asked, **options):
             answer += piece

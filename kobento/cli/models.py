@@ -41,7 +41,8 @@ def list_models() -> None:
         if entry is None:
             rows.append((tag, "damaged", "", "", "import it again to mend it"))
         else:
-            metadata, imported = store.metadata_of(entry), f"{entry.creation_time.astimezone():%Y-%m-%d %H:%M}"
+            metadata = store.metadata_of(entry)
+            imported = f"{entry.creation_time.astimezone():%Y-%m-%d %H:%M}"
             size = f"{sum(metadata['files'].values()) / 2**20:,.1f} MB"
             rows.append((tag, metadata["kind"], size, imported, metadata["source"]))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -72,7 +73,8 @@ def check_model(source: str, options: ImportOptions, as_json: bool) -> bool:
             json.dumps({"source": source, "ok": checkup.ok, **checkup.facts, "findings": asdict(checkup)["findings"]})
         )
         return checkup.ok
-    facts, findings = Table.grid(padding=(0, 2)), Table("Check", "Result", "", box=None, pad_edge=False)
+    facts = Table.grid(padding=(0, 2))
+    findings = Table("Check", "Result", "", box=None, pad_edge=False)
     for name, value in checkup.facts.items():
         shown = f"{value:,}" if isinstance(value, int) else repr(value) if name in ("prompt", "sample") else str(value)
         facts.add_row(name.replace("_", " "), Text(shown))

@@ -33,7 +33,8 @@ def model_environment(sources: list[str]) -> dict[str, str]:
     from kobento.models_file import anchor
     from kobento.settings import read_settings
 
-    settings, here = read_settings(), Path.cwd()
+    settings = read_settings()
+    here = Path.cwd()
     named = {"MODEL_ID": settings.model_id, "HF_REPO": settings.hf_repo}
     environment = {name: anchor(source, here) for name, source in named.items() if source}
     if sources := sources or settings.sources:

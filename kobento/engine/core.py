@@ -25,7 +25,8 @@ class EngineCore:
     def __init__(
         self, runner: Runner, vocab_size: int, speculate: bool = True, limits: StepLimits | None = None
     ) -> None:
-        self.runner, self._speculate = runner, speculate and runner.exact
+        self.runner = runner
+        self._speculate = speculate and runner.exact
         self.scheduler = Scheduler(runner, limits)
         on_device = runner.paged and runner.device == "cuda"
         self.sampler: Sampler = DeviceSampler(vocab_size) if on_device else HostSampler(vocab_size)
@@ -54,7 +55,8 @@ class EngineCore:
             self.scheduler.pool = BlockPool(self.runner.block_count)
 
     def take_events(self) -> list[tuple[Job, Event]]:
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def step(self) -> None:
@@ -100,7 +102,8 @@ class EngineCore:
 
     def _absorb(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
         """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""
-        sequence, positions = choice.sequence, chunk.output_positions
+        sequence = choice.sequence
+        positions = chunk.output_positions
         self.scheduler.mark_computed(sequence, positions.start)
         for row, position in enumerate(positions, start=first_row):
             if sequence.tokens[position] != chunk.tokens[position - chunk.start]:

@@ -71,7 +71,9 @@ class Engine:
             if not core.busy:
                 del self._active[core]
             if not self._can_wait():
-                events, self._undelivered, self._delivered_at = self._undelivered, [], time.monotonic()
+                events = self._undelivered
+                self._undelivered = []
+                self._delivered_at = time.monotonic()
                 self._deliver(events)
 
     def _can_wait(self) -> bool:

@@ -42,11 +42,16 @@ class Choice:
     def __init__(
         self, job: Job, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser", guide: "Guide | None"
     ) -> None:
-        self.job, self.index, self.max_tokens, self.guide = job, index, max_tokens, guide
+        self.job = job
+        self.index = index
+        self.max_tokens = max_tokens
+        self.guide = guide
         self.sequence = Sequence(prompt[-job.context :])
         self.generated: list[int] = []
         self.lookup = PromptLookup()
-        self._parser, self._stops, self._called = parser, StopFilter(job.sampling.stop), False
+        self._parser = parser
+        self._stops = StopFilter(job.sampling.stop)
+        self._called = False
         self._echo: Delta | None = None
 
     def echo(self, text: str) -> None:
@@ -62,7 +67,8 @@ class Choice:
 
     def accept(self, token: int | None, ranking: "Ranked | None") -> Delta:
         """None ends an answer that may have no tokens."""
-        job, delta = self.job, Delta(self.index)
+        job = self.job
+        delta = Delta(self.index)
         if not self.generated and self.index % job.sampling.n == 0:
             # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
             job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
@@ -79,7 +85,8 @@ class Choice:
             delta.finish_reason = "tool_calls" if self._called else "stop"
         if self._echo:
             self._echo.extend(delta)
-            delta, self._echo = self._echo, None
+            delta = self._echo
+            self._echo = None
         return delta
 
     def _take(self, token: int, ranking: "Ranked | None", delta: Delta) -> None:

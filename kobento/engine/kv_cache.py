@@ -37,7 +37,8 @@ class BlockPool:
     """
 
     def __init__(self, count: int, most_idle: int = IDLE_PREFIX_BLOCKS) -> None:
-        self.count, self._most_idle = count, most_idle
+        self.count = count
+        self._most_idle = most_idle
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
@@ -75,7 +76,8 @@ class BlockPool:
     def publish(self, block: int, content: BlockContent) -> None:
         """The block is computed, and won't change while it is held. If a twin was published first, that one stays."""
         if content not in self._by_content:
-            self._by_content[content], self._contents[block] = block, content
+            self._by_content[content] = block
+            self._contents[block] = content
             bisect.insort(self._sorted, content)
 
     def withdraw(self, blocks: Iterable[int]) -> None:

@@ -61,7 +61,8 @@ class Scheduler:
         self.pool = BlockPool(runner.block_count)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self._runner, self._limits = runner, limits or StepLimits()
+        self._runner = runner
+        self._limits = limits or StepLimits()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -75,22 +76,26 @@ class Scheduler:
     def schedule(self) -> list[tuple[Sequence, Chunk]]:
         self._allocate_or_preempt()
         # Every running sequence is owed one token, so that none is starved by a long prompt before it.
-        tokens, outputs = self._limits.tokens - len(self.running), self._limits.outputs - len(self.running)
+        tokens = self._limits.tokens - len(self.running)
+        outputs = self._limits.outputs - len(self.running)
         schedule: list[tuple[Sequence, Chunk]] = []
         while True:
             if len(schedule) < len(self.running):
-                tokens, outputs = tokens + 1, outputs + 1
+                tokens = tokens + 1
+                outputs = outputs + 1
             elif not (tokens and outputs and self._admit_next()):
                 return schedule
             sequence = self.running[len(schedule)]
             halved = sequence.computed >= self._limits.deep and len(self.running) > 1
             chunk = _next_chunk(sequence, min(tokens, self._limits.tokens // 2) if halved else tokens, outputs)
-            tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
+            tokens = tokens - len(chunk.tokens)
+            outputs = outputs - chunk.outputs
             schedule.append((sequence, chunk))
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Its first `length` tokens are in its blocks, and their logits have been used."""
-        sequence.computed, sequence.wanted = length, max(sequence.wanted, length)
+        sequence.computed = length
+        sequence.wanted = max(sequence.wanted, length)
         while sequence.shareable and len(sequence.keys) < sequence.computed // BLOCK_SIZE:
             self.pool.publish(sequence.blocks[len(sequence.keys)], content := sequence.open_block(length))
             sequence.keys.append(content.key())
@@ -113,7 +118,8 @@ class Scheduler:
         """Drop the first token. That renumbers every position, so the sequence queues up to be computed anew."""
         self._stop(sequence)
         del sequence.tokens[0]
-        sequence.shareable, sequence.wanted = False, len(sequence.tokens) - 1
+        sequence.shareable = False
+        sequence.wanted = len(sequence.tokens) - 1
         self.waiting.append(sequence)
 
     def _allocate_or_preempt(self) -> None:
@@ -133,7 +139,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.sequences:
             return False
         sequence = self.waiting[0]
-        cached, needed = self._cached_prefix(sequence), blocks_for(len(sequence.tokens))
+        cached = self._cached_prefix(sequence)
+        needed = blocks_for(len(sequence.tokens))
         if needed - sum(map(self.pool.is_held, cached)) > self.pool.available:
             sequence.keys = []
             return False
@@ -164,14 +171,20 @@ class Scheduler:
         if sequence.shareable and sequence.computed % BLOCK_SIZE:
             self.pool.publish(sequence.blocks[len(sequence.keys)], sequence.open_block(sequence.computed))
         self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
-        sequence.blocks, sequence.keys, sequence.draft, sequence.computed = [], [], [], 0
+        sequence.blocks = []
+        sequence.keys = []
+        sequence.draft = []
+        sequence.computed = 0
         self._runner.release(sequence.id)
 
 
 def _next_chunk(sequence: Sequence, most_tokens: int, most_outputs: int) -> Chunk:
-    start, known, draft = sequence.computed, len(sequence.tokens), sequence.draft
+    start = sequence.computed
+    known = len(sequence.tokens)
+    draft = sequence.draft
     stop = min(
         known + len(draft), start + most_tokens, sequence.wanted + most_outputs, len(sequence.blocks) * BLOCK_SIZE
     )
-    tokens, sequence.draft = sequence.tokens[start:stop] + draft[: max(0, stop - known)], []
+    tokens = sequence.tokens[start:stop] + draft[: max(0, stop - known)]
+    sequence.draft = []
     return Chunk(sequence.id, tokens, start, sequence.blocks, outputs=max(0, stop - sequence.wanted))

@@ -83,7 +83,8 @@ class CompleteInput(_Options, _Either):
 async def stream(engine: AsyncEngine, given: GenerateInput | ChatInput, context: Any) -> AsyncGenerator[str, None]:
     """BentoML sends `context`'s status and headers with the first piece, so until then an error can be the answer."""
     context.response.headers.update({"content-type": "text/plain; charset=utf-8", "x-accel-buffering": "no"})
-    exchange, started = current_exchange.get(), False
+    exchange = current_exchange.get()
+    started = False
     try:
         async for deltas in (await submit(engine, given.request())).deltas():
             text = "".join(delta.text for delta in deltas)

@@ -16,7 +16,8 @@ class Metrics(Collector):
     """BentoML sums the counters over its workers. The gauges are read at each scrape, from the worker that answers."""
 
     def __init__(self, engine: AsyncEngine) -> None:
-        self._engine, self._gauges = engine, CollectorRegistry()
+        self._engine = engine
+        self._gauges = CollectorRegistry()
         self._gauges.register(self)
         self._requests = Counter("kobento_requests", "Requests by outcome", ["model", "outcome"])
         self._tokens = {
@@ -25,10 +26,12 @@ class Metrics(Collector):
         }
         self._first = Histogram("kobento_time_to_first_token_seconds", "Queue included", ["model"], buckets=_SECONDS)
         self._next = Histogram("kobento_time_per_token_seconds", "A request's mean", ["model"], buckets=_SECONDS)
-        engine.on_end, engine.on_refusal = self._ended, lambda model: self._requests.labels(model, "refused").inc()
+        engine.on_end = self._ended
+        engine.on_refusal = lambda model: self._requests.labels(model, "refused").inc()
 
     def _ended(self, generation: Generation) -> None:
-        model, usage = generation.model, generation.usage
+        model = generation.model
+        usage = generation.usage
         self._requests.labels(model, generation.outcome).inc()
         counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
         for counter, count in zip(self._tokens.values(), counts, strict=True):
@@ -44,7 +47,8 @@ class Metrics(Collector):
         held = GaugeMetricFamily("kobento_kv_blocks_used", "KV blocks that requests hold", labels=["model"])
         total = GaugeMetricFamily("kobento_kv_blocks_total", "KV blocks in the pool", labels=["model"])
         for served in self._engine.models:
-            name, pool = served.spec.name, served.model and served.model.core.scheduler.pool
+            name = served.spec.name
+            pool = served.model and served.model.core.scheduler.pool
             started = sum(g.model == name and g.first_token is not None for g in self._engine.generations)
             running.add_metric([name], started)
             waiting.add_metric([name], served.users - started)

@@ -35,7 +35,8 @@ class Activate(NamedTuple):
 @kernel
 def activate(op: Activate, row: int) -> None:
     """Rows are padded to whole vectors, so it may write a little past their width."""
-    values, factors = row_of(op.rows, row), row_of(op.factors, row)
+    values = row_of(op.rows, row)
+    factors = row_of(op.factors, row)
     for i in range(0, op.width, LANES):
         x = activated(load(values, i), op.function, op.parameter)
         store(values, i, x * load(factors, i) if op.gated else x)
@@ -63,7 +64,8 @@ def _sigmoid(x: Vector) -> Vector:
 def _normal_cdf(x: Vector) -> Vector:
     """Through formula 7.1.26 of Abramowitz and Stegun for erfc, whose error is under 1.5e-7."""
     z = maximum(x, splat(0) - x) * splat(math.sqrt(0.5))
-    t, series = splat(1) / multiply_add(z, splat(0.3275911), splat(1)), splat(0)
+    t = splat(1) / multiply_add(z, splat(0.3275911), splat(1))
+    series = splat(0)
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = (series + splat(coefficient)) * t
     tail = splat(0.5) * series * exp(splat(0) - z * z)

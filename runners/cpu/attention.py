@@ -79,8 +79,12 @@ class StoreKV(NamedTuple):
 
 @kernel
 def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
-    table, position, cache = batch.tables[batch.table_starts[row] :], batch.positions[row], op.cache
-    slot, size, value_lines = position % BLOCK_SIZE, cache.head_size, BLOCK_SIZE // cache.format
+    table = batch.tables[batch.table_starts[row] :]
+    position = batch.positions[row]
+    cache = op.cache
+    slot = position % BLOCK_SIZE
+    size = cache.head_size
+    value_lines = BLOCK_SIZE // cache.format
     is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
     if cache.format == BFLOAT16:
         for rows in (op.keys, op.values):
@@ -96,7 +100,8 @@ def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
                     store(values, word_at(line, column, value_lines), splat(0))
         if cache.format == FLOAT32:
             for i in range(size):
-                keys[i * LANES], values[word_at(slot, i, value_lines)] = key[i], value[i]
+                keys[i * LANES] = key[i]
+                values[word_at(slot, i, value_lines)] = value[i]
         else:
             for i in range(size):
                 set_bfloat16(keys[(i >> 1) * LANES :], i & 1, key[i])
@@ -120,19 +125,20 @@ def scratch_words(gqa_group_size: int, padded_size: int, context: int) -> int:
 
 @kernel
 def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None:
-    """One group of tokens against one KV head. Scratch row r is token r // gqa_group_size, query head r % gqa_group_size."""
-    first, size, padded = batch.query_groups[group], op.cache.head_size, op.cache.padded_size
+    """One group of tokens against one KV head. The scratch has a row for each query head of each token."""
+    first = batch.query_groups[group]
+    size = op.cache.head_size
+    padded = op.cache.padded_size
     tokens = batch.query_groups[group + 1] - first
-    rows, table, position = (
-        tokens * op.gqa_group_size,
-        batch.tables[batch.table_starts[first] :],
-        batch.positions[first],
-    )
+    rows = tokens * op.gqa_group_size
+    table = batch.tables[batch.table_starts[first] :]
+    position = batch.positions[first]
     begin, end = max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens
     span = (end - begin + SPAN - 1) // SPAN * SPAN
 
     scratch = row_of(op.scratch, thread)
-    queries, attended = Rows(scratch, padded), Rows(scratch[rows * padded :], padded)
+    queries = Rows(scratch, padded)
+    attended = Rows(scratch[rows * padded :], padded)
     scores = Rows(scratch[2 * rows * padded :], span + LANES)  # a row's total is kept after its weights
     for row in range(rows):
         query = row_of(op.queries, first + row // op.gqa_group_size)[
@@ -161,10 +167,12 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
 def _score(
     cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, queries: Rows, out: Rows
 ) -> None:
-    lines, fetched = lines_for(cache.head_size, cache.format), begin
+    lines = lines_for(cache.head_size, cache.format)
+    fetched = begin
     for key in range(begin, end, PANEL):
         while fetched < min(end, key + FETCH_AHEAD):  # the CPU can't guess where the next page is
-            pages, fetched = _pages(cache, table, head, fetched), fetched + BLOCK_SIZE
+            pages = _pages(cache, table, head, fetched)
+            fetched = fetched + BLOCK_SIZE
             for i in range(0, 2 * cache.page_words, CACHE_WORDS):
                 prefetch_to_l2(pages, i)
         second = key + LANES if key + LANES < end else key  # past the end there may be no block
@@ -181,7 +189,10 @@ def _softmax(op: Attend, scores: Floats, span: int, stop: int) -> float:
 
     Returns their sum.
     """
-    first, scale, highest, total = stop - op.window, op.scale, splat(-np.inf), splat(0)
+    first = stop - op.window
+    scale = op.scale
+    highest = splat(-np.inf)
+    total = splat(0)
     if op.cap:
         for i in range(0, span, LANES):
             store(scores, i, soft_cap(load(scores, i) * splat(scale), op.cap))
@@ -204,7 +215,8 @@ def _softmax(op: Attend, scores: Floats, span: int, stop: int) -> float:
 def _weighted_sum(
     cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, out: Rows
 ) -> None:
-    lines, page_lines = lines_for(end - begin, cache.format), BLOCK_SIZE // cache.format
+    lines = lines_for(end - begin, cache.format)
+    page_lines = BLOCK_SIZE // cache.format
     pages = table[begin // BLOCK_SIZE :]
     for column in range(0, cache.padded_size, PANEL):
         values = cache.blocks.data[(2 * head + 1) * cache.page_words + word_at(0, column, page_lines) :]

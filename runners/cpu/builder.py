@@ -37,7 +37,8 @@ class Builder:
     def __init__(self, threads: int, format: int, norm_offset: float) -> None:
         self.operations: list[tuple[Any, int]] = []
         self.over = TOKENS  # what the next operations' rows are
-        self.threads, self.format = threads, format
+        self.threads = threads
+        self.format = format
         self._norm_offset = norm_offset
         self._buffers: dict[tuple[str, int], Rows] = {}
         self._matrices: dict[int, Matrix] = {}
@@ -73,7 +74,8 @@ class Builder:
         """activation(first layer's outputs) * second's. Neither is stored: in a prefill they would overflow L2."""
         weights = [weight_of(module) for module in modules]
         bias = as_floats(side_by_side(*joined_bias(modules).chunk(2)))
-        matrix, target = self._repacker.pack(side_by_side(*weights), self.format), self.buffer("gated", len(weights[0]))
+        matrix = self._repacker.pack(side_by_side(*weights), self.format)
+        target = self.buffer("gated", len(weights[0]))
         self._multiply(source, weights, matrix, bias, target, gate=activation)
         return target if self.format == INT8 else _Encoded(*target)
 
@@ -122,7 +124,8 @@ class Builder:
         return self.buffer(name, width)
 
     def normalization(self, norm: Any, source: Rows, target: Rows, width: int, heads: int = 1) -> Normalize:
-        weight, bias = getattr(norm, "weight", None), getattr(norm, "bias", None)
+        weight = getattr(norm, "weight", None)
+        bias = getattr(norm, "bias", None)
         return Normalize(
             source,
             target,

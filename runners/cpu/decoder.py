@@ -29,8 +29,11 @@ class Decoder:
     """Uses up the weights of `hf_model`, a transformers causal model."""
 
     def __init__(self, hf_model: Any, precision: torch.dtype, context: int, options: RunnerOptions) -> None:
-        self._config, self._family = hf_model.config, FAMILIES[hf_model.config.model_type]
-        self._body, self._width, self._context = part(hf_model, self._family.body), hf_model.config.hidden_size, context
+        self._config = hf_model.config
+        self._family = FAMILIES[hf_model.config.model_type]
+        self._body = part(hf_model, self._family.body)
+        self._width = hf_model.config.hidden_size
+        self._context = context
         self._activation = ACTIVATIONS[getattr(hf_model.config, self._family.activation)]
         self._build = Builder(options.threads, FORMATS[precision], self._family.norm_offset)
         self._hidden = self._build.buffer("residual stream", self._width)
@@ -54,7 +57,8 @@ class Decoder:
         return self._config.num_attention_heads // (part(attention, "num_key_value_groups") or 1), attention.head_dim
 
     def _embed(self) -> None:
-        build, embedding = self._build, part(self._body, self._family.embedding)
+        build = self._build
+        embedding = part(self._body, self._family.embedding)
         widen = part(self._body, "project_in")
         narrow = build.buffer("embeddings", embedding.embedding_dim) if widen else self._hidden
         build.embed(weight_of(embedding), narrow)
@@ -70,7 +74,9 @@ class Decoder:
 
     def _embed_per_layer(self, table: Any) -> None:
         """Gemma 4: (the token's row of a huge table + a normalised projection of its embedding) * a constant."""
-        body, build, width = self._body, self._build, self._config.hidden_size_per_layer_input
+        body = self._body
+        build = self._build
+        width = self._config.hidden_size_per_layer_input
         inputs = self._per_layer_inputs = build.buffer("per-layer inputs", table.embedding_dim)
         projected = build.project(self._hidden, [body.per_layer_model_projection], "per-layer projection")
         build.apply(SCALE, projected, table.embedding_dim, body.per_layer_model_projection_scale)
@@ -94,7 +100,9 @@ class Decoder:
 
     def _branch(self, layer: Any, norms: tuple[str | None, ...], inner: Callable[[Rows], Rows], out: str) -> None:
         """hidden += after(out(inner(before(hidden)))). OPT-350M instead applies `before` to the sum."""
-        build, width, source = self._build, self._width, self._hidden
+        build = self._build
+        width = self._width
+        source = self._hidden
         before, after = (part(layer, path) for path in norms)
         norm_last = part(layer, "do_layer_norm_before") is False
         if before and not norm_last:
@@ -109,9 +117,12 @@ class Decoder:
             build.normalize(before, self._hidden, self._hidden, width)
 
     def _attention(self, index: int, layer: Any, source: Rows) -> Rows:
-        build, attention = self._build, part(layer, self._family.attention)
-        heads, (kv_heads, size) = self._config.num_attention_heads, self._kv_shape(attention)
-        kind, cache = part(attention, "layer_type"), self.kv_pool.layers.get(index)
+        build = self._build
+        attention = part(layer, self._family.attention)
+        heads = self._config.num_attention_heads
+        (kv_heads, size) = self._kv_shape(attention)
+        kind = part(attention, "layer_type")
+        cache = self.kv_pool.layers.get(index)
 
         queries = build.project(source, qkv_projections(self._family, layer), "qkv")
         keys, values = columns(queries, heads * size), columns(queries, (heads + kv_heads) * size)
@@ -125,7 +136,8 @@ class Decoder:
             self._latest_cache[kind] = cache
         cache = self._latest_cache[kind]  # a layer without its own shares that of the last layer of its kind
 
-        gqa_group_size, target = heads // kv_heads, build.buffer("attended", heads * size)
+        gqa_group_size = heads // kv_heads
+        target = build.buffer("attended", heads * size)
         cap = part(self._config, self._family.attention_cap) or 0
         window = part(self._config, self._family.window) or part(attention, "sliding_window") or self._context
         scratch = build.buffer(
@@ -163,7 +175,10 @@ class Decoder:
         return self._build.apply(self._activation, gate, width, times=columns(inputs, index * width))
 
     def _head(self, head: Any) -> Rows:
-        build, rows, width, vocabulary = self._build, self._hidden, self._width, len(head.weight)
+        build = self._build
+        rows = self._hidden
+        width = self._width
+        vocabulary = len(head.weight)
         if norm := part(self._body, self._family.final_norm):
             build.normalize(norm, rows, rows, width)
         if narrow := part(self._body, "project_out"):

@@ -19,7 +19,8 @@ class Encode(NamedTuple):
 
 @kernel
 def encode(op: Encode, row: int) -> None:
-    source, target = row_of(op.source, row), row_of(op.target, row)
+    source = row_of(op.source, row)
+    target = row_of(op.target, row)
     for i in range(0, (op.width + HADAMARD_BLOCK - 1) // HADAMARD_BLOCK * HADAMARD_BLOCK, LANES):
         put_inputs(target, i, keep_lanes(load(source, i), 0, op.width - i, 0) if i < op.width else splat(0), op.format)
 

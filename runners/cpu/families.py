@@ -142,7 +142,8 @@ def rope_of(body: Any, attention: Any) -> Rope:
 
 
 def why_not_fused(hf_model: Any) -> str | None:
-    config, lacks = hf_model.config, "the fused decoder lacks"
+    config = hf_model.config
+    lacks = "the fused decoder lacks"
     if (family := FAMILIES.get(config.model_type)) is None:
         return f"{lacks} the family {config.model_type}"
     if (activation := getattr(config, family.activation)) not in ACTIVATIONS:

@@ -3,8 +3,9 @@
 It leaves their products unchanged and spreads an outlier over the whole row. One scale for a row, and one for a
 column, is then as exact as one for every 32 values is without it, and the inner loop is integer arithmetic alone.
 
-A row, padded to a multiple of HADAMARD_BLOCK, is an odd number of runs whose length is a power of two. A Hartley transform goes
-across the runs, and a Hadamard transform along each. Both are symmetric, so the rotation is its own inverse.
+A row, padded to a multiple of HADAMARD_BLOCK, is an odd number of runs whose length is a power of two. A Hartley
+transform goes across the runs, and a Hadamard transform along each. Both are symmetric, so the rotation is its own
+inverse.
 """
 
 import functools
@@ -61,12 +62,15 @@ def hadamard_of(source: Rows, target: Rows, width: int) -> Hadamard:
 
 @kernel
 def hadamard(op: Hadamard, row: int) -> None:
-    source, target, count = row_of(op.source, row), row_of(op.target, row), op.run * op.runs
+    source = row_of(op.source, row)
+    target = row_of(op.target, row)
+    count = op.run * op.runs
     for run in range(op.runs):
         for column in range(0, op.run, 4 * LANES):
             a = b = c = d = splat(0)
             for other in range(op.runs):
-                share, values = splat(op.hartley[run * op.runs + other]), source[other * op.run + column :]
+                share = splat(op.hartley[run * op.runs + other])
+                values = source[other * op.run + column :]
                 a, b = multiply_add(share, load(values, 0), a), multiply_add(share, load(values, LANES), b)
                 c, d = multiply_add(share, load(values, 2 * LANES), c), multiply_add(share, load(values, 3 * LANES), d)
             _store_hadamard(target[run * op.run + column :], a, b, c, d)

@@ -17,7 +17,8 @@ from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 
 _OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Hadamard, Quantize, Angles, Rope, StoreKV, Activate, Select)
-_KINDS, _READ = range(len(_OPERATIONS)), [reader(operation) for operation in _OPERATIONS]
+_KINDS = range(len(_OPERATIONS))
+_READ = [reader(operation) for operation in _OPERATIONS]
 _MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _HADAMARD, _QUANTIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _SELECT = (
     _KINDS
 )
@@ -42,7 +43,8 @@ class Program(NamedTuple):
     length: int
 
 
-_instruction, read_program = reader(Instruction), reader(Program)
+_instruction = reader(Instruction)
+read_program = reader(Program)
 
 
 class AssembledProgram:
@@ -85,7 +87,8 @@ def count_tasks(program: Program, index: int) -> int:
 def run_task(program: Program, index: int, task: int, thread: int) -> None:
     """Tasks are numbered in the order of their rows, and a matmul's band by band."""
     operations, length, over = _instruction(program.instructions[index])
-    batch, rows = program.batch, program.batch.counts[over]
+    batch = program.batch
+    rows = program.batch.counts[over]
     if operations[0] == _MATMUL:
         matmul(_matmul(operations[1]), rows, task)
     elif operations[0] == _ATTEND:

@@ -74,7 +74,10 @@ def count_parts(op: Matmul, rows: int) -> int:
 def matmul(op: Matmul, rows: int, task: int) -> None:
     """A band's tiles are numbered down each panel in turn, and a task is a run of them."""
     words, panels, lines, format, _ = op.matrix
-    size, sums, bands, all_tiles = lines * LANES, Rows(tile_memory(), PANEL), _bands(op, rows), -(-rows // TILE_ROWS)
+    size = lines * LANES
+    sums = Rows(tile_memory(), PANEL)
+    bands = _bands(op, rows)
+    all_tiles = -(-rows // TILE_ROWS)
     parts = count_parts(op, rows) // bands
     band, part = divmod(task, parts)
     above = all_tiles * band // bands
@@ -128,7 +131,8 @@ class Embed(NamedTuple):
 def embed(op: Embed, batch: Batch, row: int) -> None:
     words, _, lines, format, scales = op.table
     entry = batch.positions[row] if op.by_position else batch.tokens[row]
-    column, target = words[word_at(0, entry, lines) :], row_of(op.target, row)
+    column = words[word_at(0, entry, lines) :]
+    target = row_of(op.target, row)
     for line in range(lines):
         word = column[line * LANES :]
         for i in range(format):

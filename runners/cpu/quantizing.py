@@ -71,13 +71,15 @@ class Quantize(NamedTuple):
 
 @kernel
 def quantize(op: Quantize, row: int) -> None:
-    values, total = row_of(op.rows, row), splat(0)
+    values = row_of(op.rows, row)
+    total = splat(0)
     scale = _scale(values, op.width)
     for i in range(0, op.width, LANES):
         rounded = multiply_add(load(values, i), splat(1 / scale), splat(_ROUNDER))
         total += rounded - splat(_ROUNDER)
         store_low_bytes(values, i, rounded)
-    values[op.width], values[op.width + 1] = scale, -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
+    values[op.width] = scale
+    values[op.width + 1] = -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
     if not HAS_INT8_DOT:
         _write_offsets(values, op.width // INT8)
 
@@ -89,7 +91,9 @@ def _magnitude(values: Vector) -> Vector:
 
 @kernel
 def _scale(values: Floats, count: int) -> float:
-    largest, longest, poison = splat(1e-30), splat(0), splat(0)
+    largest = splat(1e-30)
+    longest = splat(0)
+    poison = splat(0)
     for group in range(0, count, GROUP):
         squares = splat(0)
         for i in range(group, group + GROUP, LANES):

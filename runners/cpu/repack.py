@@ -41,11 +41,10 @@ class Repacker:
     def pack(self, weight: torch.Tensor, format: int) -> Matrix:
         """`weight` is [outputs, inputs]. It is used up, so that no model is in memory twice."""
         outputs, inputs = weight.shape
-        panels, padding = (
-            whole_panels(outputs) // PANEL,
-            -inputs % (HADAMARD_BLOCK if format == INT8 else STEP_LINES * format),
-        )
-        lines, scales = (inputs + padding) // format, np.zeros(panels * PANEL if format == INT8 else 0, np.float32)
+        panels = whole_panels(outputs) // PANEL
+        padding = -inputs % (HADAMARD_BLOCK if format == INT8 else STEP_LINES * format)
+        lines = (inputs + padding) // format
+        scales = np.zeros(panels * PANEL if format == INT8 else 0, np.float32)
         words = self._allocate(panels * lines * PANEL)
         strips = torch.from_numpy(words).view(torch.int32).view(-1, lines, LANES)
         step = whole_panels(SLAB_VALUES // inputs + 1)
@@ -63,7 +62,8 @@ class Repacker:
     def _allocate(self, count: int) -> Floats:
         if count > len(self._arena):
             self._arena = aligned_floats(max(count, ARENA_WORDS))
-        words, self._arena = self._arena[:count], self._arena[count:]
+        words = self._arena[:count]
+        self._arena = self._arena[count:]
         return words
 
 

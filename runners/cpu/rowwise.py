@@ -32,8 +32,10 @@ class Normalize(NamedTuple):
 def normalize(op: Normalize, row: int) -> None:
     width = np.float32(op.width)
     for head in range(op.heads):
-        source, target = row_of(op.source, row)[head * op.width :], row_of(op.target, row)[head * op.width :]
-        total, squares = splat(0), splat(0)
+        source = row_of(op.source, row)[head * op.width :]
+        target = row_of(op.target, row)[head * op.width :]
+        total = splat(0)
+        squares = splat(0)
         if op.centered:
             for i in range(0, op.width, LANES):
                 total += keep_lanes(load(source, i), 0, op.width - i, 0)
@@ -61,7 +63,8 @@ def angles(op: Angles, batch: Batch, row: int) -> None:
     target = row_of(op.target, row)
     for i in range(op.pairs):
         angle = np.float32(batch.positions[row]) * op.frequencies[i]  # rounded to float32, as transformers does
-        target[i], target[op.pairs + i] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
+        target[i] = math.cos(angle) * op.scale
+        target[op.pairs + i] = math.sin(angle) * op.scale
 
 
 class Rope(NamedTuple):
@@ -94,6 +97,7 @@ class Select(NamedTuple):
 
 @kernel
 def select(op: Select, batch: Batch, output: int) -> None:
-    source, target = row_of(op.source, batch.output_rows[output]), row_of(op.target, output)
+    source = row_of(op.source, batch.output_rows[output])
+    target = row_of(op.target, output)
     for i in range(0, op.width, LANES):
         store(target, i, load(source, i))

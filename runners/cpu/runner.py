@@ -25,7 +25,8 @@ class FusedRunner:
         self.block_count = decoder.kv_pool.block_count
         self.kv_bytes_per_token: int | None = decoder.kv_pool.kv_bytes_per_token
         self._buffer = BatchBuffer(vocab_size, context, self.block_count)
-        self._prologue, self._blocks = decoder.prologue, decoder.kv_pool.blocks
+        self._prologue = decoder.prologue
+        self._blocks = decoder.kv_pool.blocks
         self._program = AssembledProgram(decoder.operations, self._buffer.batch)
         self._logits = decoder.logits.data.reshape(-1, decoder.logits.stride)[:, :vocab_size]
         self._thread_pool = shared_thread_pool(options.threads)

@@ -69,14 +69,18 @@ def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
 @kernel
 def _work(board: TaskBoard, owner: int, thread: int) -> bool:
     """On all of the thread's own share, or on one task of another's. Returns whether there was any."""
-    share, done, index = board.shares[owner * _APART :], 0, 0
+    share = board.shares[owner * _APART :]
+    done = 0
+    index = 0
     while owner == thread or not done:
         entry = atomic_load(share)
         unclaimed = entry & (1 << _TASK_BITS) - 1
         if not unclaimed:
             break
         if compare_and_swap(share, entry, entry - 1):  # which proves that the step is still running
-            program, index, done = read_program(board.program[0]), entry >> _TASK_BITS, done + 1
+            program = read_program(board.program[0])
+            index = entry >> _TASK_BITS
+            done = done + 1
             run_task(program, index, count_tasks(program, index) * (owner + 1) // board.threads - unclaimed, thread)
     if done and atomic_subtract(board.unfinished, done) == 0:
         _open(board, read_program(board.program[0]), index + 1, thread)
@@ -86,7 +90,8 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
 @entry_point(release_gil=True)
 def _take_part(board_address: int, thread: int) -> None:
     """Thread 0 starts a step and returns at its end. The helpers never return."""
-    board, misses = _read_board(board_address), 0
+    board = _read_board(board_address)
+    misses = 0
     if thread == 0:
         _open(board, read_program(board.program[0]), 0, thread)
         for _ in range(1, board.threads):

@@ -91,7 +91,8 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
     @macro
     def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
         for index in range(STEP_LINES * passes):
-            at, half = index // passes * LANES, index % passes
+            at = index // passes * LANES
+            half = index % passes
             left, right = load_weights(lefts, at, half), load_weights(rights, at, half)
             for row in range(height):
                 value = splat(inputs.data[row * inputs.stride + index])
@@ -136,8 +137,11 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
     fetch = _fetch_stream if height <= STREAMING_ROWS else _fetch_panel
 
     def tile(source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-        sums, inputs, upcoming = tile_registers(), source.data, ahead.offset
-        page, done = 0, 0
+        sums = tile_registers()
+        inputs = source.data
+        upcoming = ahead.offset
+        page = 0
+        done = 0
         for index in range(2 * height):
             sums[index] = splat(0)
         while done < panel.lines:
@@ -147,8 +151,10 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
                 fetch(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
                 step(height, sums, Rows(inputs, source.stride), lefts, rights, panel)
                 lefts, rights = lefts[STEP_WORDS:], rights[STEP_WORDS:]
-                inputs, upcoming = inputs[STEP_LINES * input_words :], upcoming + ahead.words
-            page, done = page + 1, done + panel.page_lines
+                inputs = inputs[STEP_LINES * input_words :]
+                upcoming = upcoming + ahead.words
+            page = page + 1
+            done = done + panel.page_lines
         for index in range(2 * height):
             store(target.data, index // 2 * target.stride + index % 2 * LANES, sums[index])
 
@@ -157,7 +163,8 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
 
 
 def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
-    tallest, shorter = _tile(height, arithmetic), _tiles_up_to(height - 1, arithmetic) if height > 1 else None
+    tallest = _tile(height, arithmetic)
+    shorter = _tiles_up_to(height - 1, arithmetic) if height > 1 else None
 
     @macro
     def by_height(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:

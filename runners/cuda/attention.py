@@ -21,31 +21,32 @@ def _attend(
     BLOCK_SIZE: tl.constexpr, CAPPED: tl.constexpr, HAS_SINKS: tl.constexpr,
 ):  # fmt: skip
     """A program takes some rows of one query group against one KV head, with a running softmax over the keys."""
-    first, stop, kv_head = tl.load(groups + tl.program_id(0)), tl.load(groups + tl.program_id(0) + 1), tl.program_id(1)
+    first = tl.load(groups + tl.program_id(0))
+    stop = tl.load(groups + tl.program_id(0) + 1)
+    kv_head = tl.program_id(1)
     if tl.program_id(2) * ROWS < (stop - first) * GQA_GROUP_SIZE:
         pair = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
         real = first + pair // GQA_GROUP_SIZE < stop
-        token, head = (
-            tl.minimum(first + pair // GQA_GROUP_SIZE, stop - 1),
-            kv_head * GQA_GROUP_SIZE + pair % GQA_GROUP_SIZE,
-        )
+        token = tl.minimum(first + pair // GQA_GROUP_SIZE, stop - 1)
+        head = kv_head * GQA_GROUP_SIZE + pair % GQA_GROUP_SIZE
         along_key, along_value = tl.arange(0, KEY_PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
-        position, table = tl.load(positions + token), tables + tl.load(table_starts + first)
+        position = tl.load(positions + token)
+        table = tables + tl.load(table_starts + first)
         query_at = queries + (token * token_stride + head * head_stride)[:, None] + along_key
         query = tl.load(query_at, mask=along_key < KEY_SIZE, other=0.0).to(keys.dtype.element_ty)
 
-        highest, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+        highest = tl.full([ROWS], -1e30, tl.float32)
+        total = tl.zeros([ROWS], tl.float32)
         attended = tl.zeros([ROWS, VALUE_PADDED], tl.float32)
         if HAS_SINKS:
-            highest, total = tl.load(sinks + head).to(tl.float32), total + 1
+            highest = tl.load(sinks + head).to(tl.float32)
+            total = total + 1
         start, end = tl.maximum(tl.min(position) + 1 - window, 0), tl.max(position) + 1
         while start < end:
             seen = start + tl.arange(0, KEYS)
             block = tl.load(table + seen // BLOCK_SIZE, mask=seen < end, other=0)
-            slot, written = (
-                ((block * BLOCK_SIZE + seen % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None],
-                (seen < end)[:, None],
-            )
+            slot = ((block * BLOCK_SIZE + seen % BLOCK_SIZE) * KV_HEADS + kv_head)[:, None]
+            written = (seen < end)[:, None]
             key = tl.load(keys + slot * KEY_SIZE + along_key, mask=written & (along_key < KEY_SIZE), other=0.0)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
             if CAPPED:
@@ -53,12 +54,14 @@ def _attend(
             distance = position[:, None] - seen[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
-            weights, decay = tl.exp(scores - raised[:, None]), tl.exp(highest - raised)
+            weights = tl.exp(scores - raised[:, None])
+            decay = tl.exp(highest - raised)
             value = tl.load(
                 values + slot * VALUE_SIZE + along_value, mask=written & (along_value < VALUE_SIZE), other=0.0
             )
             attended = attended * decay[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-            highest, total = raised, total * decay + tl.sum(weights, 1)
+            highest = raised
+            total = total * decay + tl.sum(weights, 1)
             start += KEYS
         output_at = output + ((token * KV_HEADS * GQA_GROUP_SIZE + head) * VALUE_SIZE)[:, None] + along_value
         tl.store(output_at, attended / total[:, None], mask=real[:, None] & (along_value < VALUE_SIZE))
@@ -67,10 +70,13 @@ def _attend(
 def triton_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, scoring: Scoring) -> torch.Tensor:
     """`queries` is [row, head, size]."""
     queries = queries if queries.stride(2) == 1 else queries.contiguous()
-    (rows, heads, key_size), (_, kv_heads, value_size) = queries.shape, pages.values.shape
-    output, groups = queries.new_empty(rows, heads, value_size), len(batch.query_groups) - 1
+    (rows, heads, key_size) = queries.shape
+    (_, kv_heads, value_size) = pages.values.shape
+    output = queries.new_empty(rows, heads, value_size)
+    groups = len(batch.query_groups) - 1
     key_padded, value_padded = (max(16, triton.next_power_of_2(size)) for size in (key_size, value_size))
-    tokens_in_group, gqa_group_size = 1 if groups == rows else QUERY_GROUP, heads // kv_heads
+    tokens_in_group = 1 if groups == rows else QUERY_GROUP
+    gqa_group_size = heads // kv_heads
     keys_at_once = max(16, min(64, 16384 // (key_padded * pages.keys.element_size())))  # to fit shared memory
     _attend[groups, kv_heads, triton.cdiv(tokens_in_group * gqa_group_size, ROWS)](
         queries, *pages, output, queries if scoring.sinks is None else scoring.sinks,

@@ -42,8 +42,11 @@ class FusedDecoder:
     """Rewrites `hf_model`, which still holds every weight and so moves them between devices."""
 
     def __init__(self, hf_model: Any) -> None:
-        self._hf_model, self._config, self._family = hf_model, hf_model.config, FAMILIES[hf_model.config.model_type]
-        self._body, self._dtype = part(hf_model, self._family.body), hf_model.dtype
+        self._hf_model = hf_model
+        self._config = hf_model.config
+        self._family = FAMILIES[hf_model.config.model_type]
+        self._body = part(hf_model, self._family.body)
+        self._dtype = hf_model.dtype
         self._layers = part(self._body, self._family.layers)
         self._activation = ACTIVATIONS[getattr(hf_model.config, self._family.activation)]
         self._norms: dict[tuple[Any, ...], Norm] = {}
@@ -54,7 +57,8 @@ class FusedDecoder:
     def _norm(self, width: int, *modules: Any) -> Norm:
         """Made on the first pass, so before any graph is captured. Several modules give a row of weights each."""
         if modules not in self._norms:
-            ones, first = torch.ones(width, device=self._hf_model.device), modules[0]
+            ones = torch.ones(width, device=self._hf_model.device)
+            first = modules[0]
             weights = [
                 ones if part(m, "weight") is None else m.weight.float() + self._family.norm_offset for m in modules
             ]
@@ -71,10 +75,14 @@ class FusedDecoder:
 
     def __call__(self, step: Step) -> torch.Tensor:
         """The residual stream is float32. A branch's output is `pending` until the next norm adds it in."""
-        family, body, batch = self._family, self._body, step.batch
+        family = self._family
+        body = self._body
+        batch = step.batch
         embedded = part(body, family.embedding)(batch.tokens)
         embedded = body.project_in(embedded) if part(body, "project_in") else embedded
-        stream, table, pending = embedded.float(), part(body, family.positions), None
+        stream = embedded.float()
+        table = part(body, family.positions)
+        pending = None
         if table:
             stream = stream + table.weight[batch.positions + (part(table, "offset") or 0)]
         per_layer = None
@@ -97,7 +105,8 @@ class FusedDecoder:
                 )
                 pending = self._output(layer, "per_layer_projection", "post_per_layer_input_norm", gate)
             if (scalar := part(layer, "layer_scalar")) is not None:
-                stream, pending = (stream + pending) * scalar, None
+                stream = (stream + pending) * scalar
+                pending = None
         return self._head(self._normalize(part(body, family.final_norm), stream, pending)[batch.output_rows])
 
     def _output(self, layer: Any, projection: str, norm: str | None, inner: torch.Tensor) -> torch.Tensor:
@@ -105,12 +114,14 @@ class FusedDecoder:
         return self._normalize(part(layer, norm), output) if norm else output
 
     def _attention(self, layer: Any, source: torch.Tensor, step: Step, angles: dict[str, torch.Tensor]) -> torch.Tensor:
-        attention, (_, call) = part(layer, self._family.attention), next(step.calls)
+        attention = part(layer, self._family.attention)
+        (_, call) = next(step.calls)
         modules = [norm for name in ("q_norm", "k_norm", "v_norm") if (norm := part(attention, name))]
         norms = self._norm(call.key_size, *modules) if modules else None
         norms = norms and norms._replace(weight=norms.weight.view(-1, call.key_size))
         turns = None if self._family.positions else self._angles(attention, step, angles)
-        pages, heads = step.pages[call.store], self._config.num_attention_heads
+        pages = step.pages[call.store]
+        heads = self._config.num_attention_heads
         queries = rope_and_store_kv(layer.joined_qkv(source), heads, pages, step.slots, turns, norms)
         scoring = Scoring(attention.scaling, call.window, part(self._config, self._family.attention_cap), None)
         return step.kernel(queries, pages, step.batch, scoring).flatten(1)

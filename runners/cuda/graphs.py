@@ -22,7 +22,8 @@ class DecodeSteps:
     def __init__(self, compute: Compute, table_length: int, spare_block: int, device: str) -> None:
         self._host = torch.zeros(_TABLES + 1 + table_length, dtype=torch.int64, pin_memory=device == "cuda")
         self._host[_TABLES] = spare_block
-        self._inputs, self._counting = self._host.to(device, copy=True), torch.arange(_ROWS + 1, device=device)
+        self._inputs = self._host.to(device, copy=True)
+        self._counting = torch.arange(_ROWS + 1, device=device)
         self._steps = {size: partial(compute, self._batch(size)) for size in SIZES}
         self._replays: dict[int, Callable[[], torch.Tensor]] = dict(self._steps)
         if device == "cuda":
@@ -37,7 +38,9 @@ class DecodeSteps:
 
     def run(self, batch: Batch) -> torch.Tensor:
         """`batch` has one token, and one output, for each sequence."""
-        rows, table_length, host = int(batch.counts[TOKENS]), int(batch.counts[TABLE_ENTRIES]), self._host.numpy()
+        rows = int(batch.counts[TOKENS])
+        table_length = int(batch.counts[TABLE_ENTRIES])
+        host = self._host.numpy()
         host[:_TABLES] = 0
         columns = batch.tokens[:rows], batch.positions[:rows], batch.table_starts[:rows] + 1
         host[:_TABLES].reshape(3, _ROWS)[:, :rows] = columns
@@ -49,7 +52,8 @@ class DecodeSteps:
 
 def _captured(step: Callable[[], torch.Tensor], pool: tuple[int, int]) -> Callable[[], torch.Tensor]:
     """The first run compiles the kernels. Another model may be serving meanwhile, from another thread."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()

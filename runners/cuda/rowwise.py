@@ -26,7 +26,8 @@ def _add_and_normalize(
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ADDS: tl.constexpr, CENTERED: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
+    at = tl.program_id(0) * WIDTH + column
+    inside = column < WIDTH
     x = tl.load(stream + at, mask=inside, other=0.0).to(tl.float32)
     if ADDS:
         x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
@@ -41,7 +42,8 @@ def add_and_normalize(
     stream: torch.Tensor, addend: torch.Tensor | None, norm: Norm, dtype: torch.dtype
 ) -> torch.Tensor:
     """stream += addend, and returns norm(stream). Both are contiguous."""
-    output, width = torch.empty_like(stream, dtype=dtype), len(norm.weight)
+    output = torch.empty_like(stream, dtype=dtype)
+    width = len(norm.weight)
     if stream.numel():
         _add_and_normalize[(stream.numel() // width,)](
             stream, stream if addend is None else addend, output, norm.weight, norm.bias, norm.epsilon,
@@ -57,9 +59,12 @@ def _rope_and_store_kv(
     NORMED: tl.constexpr, ROTATES: tl.constexpr,
 ):  # fmt: skip
     """A program takes one head of one token, as two halves. Kind 0 is a query, 1 a key and 2 a value."""
-    row, head = tl.program_id(0), tl.program_id(1)
-    kind, half = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32), (SIZE + 1) // 2
-    i, source = tl.arange(0, PADDED), qkv + row * row_stride + head * SIZE
+    row = tl.program_id(0)
+    head = tl.program_id(1)
+    kind = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)
+    half = (SIZE + 1) // 2
+    i = tl.arange(0, PADDED)
+    source = qkv + row * row_stride + head * SIZE
     in_low, in_high = i < half, half + i < SIZE
     low = tl.load(source + i, mask=in_low, other=0.0).to(tl.float32)
     high = tl.load(source + half + i, mask=in_high, other=0.0).to(tl.float32)
@@ -102,7 +107,8 @@ def _activate(
     source, factors, output, source_stride, factor_stride, width,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    row, column = tl.program_id(0), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    row = tl.program_id(0)
+    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     x = tl.load(source + row * source_stride + column, mask=column < width, other=0.0).to(tl.float32)
     if FUNCTION == _SILU:
         x *= tl.sigmoid(x)
@@ -119,7 +125,8 @@ def _activate(
 
 def activate(function: int, source: torch.Tensor, factors: torch.Tensor | None = None) -> torch.Tensor:
     """function(source), times `factors` if there are any."""
-    (rows, width), other = source.shape, source if factors is None else factors
+    (rows, width) = source.shape
+    other = source if factors is None else factors
     output = source.new_empty(rows, width)
     _activate[rows, triton.cdiv(width, ACTIVATION_WIDTH)](
         source, other, output, source.stride(0), other.stride(0), width, function, factors is not None, ACTIVATION_WIDTH

@@ -19,7 +19,8 @@ class CudaRunner(PackedRunner):
     ) -> None:
         super().__init__(hf_model, context, options, device, triton_attention)
         self.name = runner_name(graphs=graphs, fused=fused)
-        self._decoder, self._graphs = FusedDecoder(hf_model) if fused else None, graphs
+        self._decoder = FusedDecoder(hf_model) if fused else None
+        self._graphs = graphs
         self._decode_steps: DecodeSteps | None = None
 
     def _wake(self) -> None:

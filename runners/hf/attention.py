@@ -71,7 +71,8 @@ AttentionInterface.register(PACKED, _attend)
 
 def torch_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, scoring: Scoring) -> torch.Tensor:
     """A query group at a time, in float32. `queries` is [row, head, size]."""
-    (rows, heads, size), (_, kv_heads, value_size) = queries.shape, pages.values.shape
+    (rows, heads, size) = queries.shape
+    (_, kv_heads, value_size) = pages.values.shape
     output = queries.new_zeros(rows, heads, value_size)
     bounds, positions, starts = (part.tolist() for part in (batch.query_groups, batch.positions, batch.table_starts))
     for first, stop in pairwise(bounds):

@@ -106,7 +106,8 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
     config = read_config(folder, trust_remote_code)
     text = config.get_text_config()
     if text_only := text is not config and text.model_type in _TEXT_MODELS:
-        config, options["key_mapping"] = text, _TEXT_NAMES
+        config = text
+        options["key_mapping"] = _TEXT_NAMES
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub

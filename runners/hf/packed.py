@@ -20,7 +20,9 @@ class PackedRunner:
     def __init__(
         self, hf_model: Any, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
     ) -> None:
-        self.device, self._hf_model, self._kernel = device, hf_model.to(device), kernel
+        self.device = device
+        self._hf_model = hf_model.to(device)
+        self._kernel = kernel
         self._calls = survey(hf_model)
         self._stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
         values = sum(call.kv_heads * (call.key_size + call.value_size) for call in self._stores.values())
@@ -35,7 +37,8 @@ class PackedRunner:
 
     def _wake(self) -> None:
         """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
-        self._pages, self._stacks = {}, []  # those of a wake that failed later on
+        self._pages = {}
+        self._stacks = []  # those of a wake that failed later on
         self._hf_model.to(self.device)
         slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
         shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._stores.items()}
@@ -45,7 +48,9 @@ class PackedRunner:
         self._pages = {index: Pages(*(next(unused[shape]) for shape in pair)) for index, pair in shapes.items()}
 
     def park(self) -> None:
-        self._pages, self._stacks, self._awake = {}, [], False
+        self._pages = {}
+        self._stacks = []
+        self._awake = False
         self._hf_model.to("cpu")
         torch.cuda.empty_cache()
 
@@ -67,7 +72,9 @@ class PackedRunner:
         return self._logits(Step(batch, slots, enumerate(self._calls), self._pages, self._kernel))
 
     def _logits(self, step: Step) -> torch.Tensor:
-        tokens, positions, rows = step.batch.tokens[None], step.batch.positions[None], step.batch.output_rows
+        tokens = step.batch.tokens[None]
+        positions = step.batch.positions[None]
+        rows = step.batch.output_rows
         output = self._hf_model(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
         return output.logits[0].float()
 

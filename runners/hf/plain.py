@@ -39,7 +39,8 @@ class PlainRunner:
             self._hf_model.to(self.device)
         rows = []
         for chunk in chunks:
-            state, silent = self._states.setdefault(chunk.sequence_id, _State()), len(chunk.tokens) - chunk.outputs
+            state = self._states.setdefault(chunk.sequence_id, _State())
+            silent = len(chunk.tokens) - chunk.outputs
             state.unseen += chunk.tokens[:silent]
             for token in chunk.tokens[silent:]:
                 state.unseen.append(token)

@@ -60,7 +60,8 @@ def why_not_packed(hf_model: Any) -> str | None:
 def survey(hf_model: Any) -> list[AttentionCall]:
     """One entry for each call of a forward pass, in order."""
     calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = []
-    usual, hf_model.config._attn_implementation = hf_model.config._attn_implementation, _SURVEY
+    usual = hf_model.config._attn_implementation
+    hf_model.config._attn_implementation = _SURVEY
     try:
         zeros = torch.zeros(2, dtype=torch.long, device=hf_model.device)
         hf_model(zeros[None], use_cache=False, logits_to_keep=zeros, survey=calls)

@@ -42,11 +42,14 @@ def draw(
     min_p: float,
     chance: float,
 ) -> int:
-    row, weights, kept = floats_at(logits.ctypes.data), floats_at(scratch.ctypes.data), ints_at(ids.ctypes.data)
+    row = floats_at(logits.ctypes.data)
+    weights = floats_at(scratch.ctypes.data)
+    kept = ints_at(ids.ctypes.data)
     floor = _floor_of_best(row, len(logits), 1 if temperature == 0 else top_k)
     count = _gather(row, len(logits), floor, weights, kept)
     store(weights, count, splat(-np.inf))
-    best, not_a_number = _highest(weights, count), False
+    best = _highest(weights, count)
+    not_a_number = False
     for i in range(count):
         not_a_number |= weights[i] != weights[i]
     if not_a_number or not np.isfinite(best):
@@ -90,7 +93,8 @@ def _gather(row: Floats, count: int, floor: float, logits: Floats, ids: Ints) ->
     for start in range(0, count, LANES):
         if start + LANES > count or not all_less(load(row, start), splat(floor)):
             for i in range(start, min(start + LANES, count)):
-                logits[kept], ids[kept] = row[i], i
+                logits[kept] = row[i]
+                ids[kept] = i
                 kept += not row[i] < floor
     return kept
 
@@ -114,7 +118,8 @@ def _first_at(values: Floats, wanted: float) -> int:
 @kernel
 def _measure(weights: Floats, count: int, threshold: Float32) -> tuple[float, float]:
     """How many weights are at or above the threshold, and their sum."""
-    number, mass = splat(0), splat(0)
+    number = splat(0)
+    mass = splat(0)
     for i in range(0, count, LANES):
         weight = load(weights, i)
         number += where_less(weight, splat(threshold), splat(0), splat(1))
@@ -129,7 +134,8 @@ def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> in
         if not all_less(load(weights, start), splat(threshold)):
             for i in range(start, min(start + LANES, count)):
                 weight = weights[i]
-                weights[kept], ids[kept] = weight, ids[i]
+                weights[kept] = weight
+                ids[kept] = ids[i]
                 kept += weight >= threshold
     store(weights, kept, splat(0))
     return kept
@@ -157,7 +163,8 @@ def _pick(weights: Floats, count: int, chance: float) -> int:
     total = 0.0
     for i in range(count):
         total += weights[i]
-    passed, index = np.float64(weights[0]), 0
+    passed = np.float64(weights[0])
+    index = 0
     while passed <= chance * total and passed < total:
         index += 1
         passed += weights[index]

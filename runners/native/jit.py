@@ -32,10 +32,8 @@ binding.set_option("", "-unroll-threshold=2000")
 
 def _fingerprint() -> str:
     """numba checks only an entry point's own file for edits, so the cache is keyed by every file that it may call."""
-    digest, runners = (
-        hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode()),
-        Path(__file__).parents[1],
-    )
+    digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode())
+    runners = Path(__file__).parents[1]
     for source in sorted([*runners.glob("native/*.py"), *runners.glob("cpu/*.py"), *runners.glob("ba*.py")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -13,8 +13,11 @@ from kobento.runners.native.simd import LANES, all_less, exp, lane_sum, load, sp
 @entry_point(release_gil=False)
 def rank(logits: Floats, best: Ints) -> float:
     """Fills `best`, which isn't empty, with the ids of the highest logits in order. Returns log(sum(exp(logits)))."""
-    row, count, found = floats_at(logits.ctypes.data), len(logits), 0
-    whole, lowest = count // LANES * LANES, -np.inf
+    row = floats_at(logits.ctypes.data)
+    count = len(logits)
+    found = 0
+    whole = count // LANES * LANES
+    lowest = -np.inf
     for start in range(0, count, LANES):
         if found < len(best) or start == whole or not all_less(load(row, start), splat(lowest)):
             for token in range(start, min(start + LANES, count)):
@@ -26,7 +29,9 @@ def rank(logits: Floats, best: Ints) -> float:
                         place -= 1
                     best[place] = token
                     lowest = row[best[found - 1]]
-    highest, totals, total = row[best[0]], splat(0), 0.0
+    highest = row[best[0]]
+    totals = splat(0)
+    total = 0.0
     for start in range(0, whole, LANES):
         totals += exp(load(row, start) - splat(highest))
     for token in range(whole, count):

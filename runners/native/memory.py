@@ -97,7 +97,8 @@ def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 def _prefetch(locality: int, builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
     """A hint, so any address will do."""
     line = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
-    reading, data_cache = I32(0), I32(1)
+    reading = I32(0)
+    data_cache = I32(1)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, I32(locality), data_cache)
 
 

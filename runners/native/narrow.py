@@ -39,7 +39,8 @@ bfloat16_dot, int8_dot = _dot_instruction("vdpbf16ps"), _dot_instruction("vpdpbu
 
 def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) -> Callable[..., ir.Value]:
     """Multiplies narrow integers, and adds neighbouring products. `x86` names the instruction for each LANES."""
-    count, wide = 32 * LANES // narrow.width, ir.IntType(2 * narrow.width)
+    count = 32 * LANES // narrow.width
+    wide = ir.IntType(2 * narrow.width)
 
     def multiply(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
         a, b = (builder.bitcast(value, ir.VectorType(narrow, count)) for value in (first, second))

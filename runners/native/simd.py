@@ -185,7 +185,8 @@ def rough_exp(x: Vector, scale: float) -> Vector:
     """e^(x * scale) to four digits, which is enough beside bfloat16. For x <= 0, and exactly 0 below -88."""
     x = maximum(x * splat(scale * _LOG2_E), splat(-127))
     rounded = x + splat(_ROUNDER)
-    r, series = x - (rounded - splat(_ROUNDER)), splat(_ROUGH_TAYLOR[0])
+    r = x - (rounded - splat(_ROUNDER))
+    series = splat(_ROUGH_TAYLOR[0])
     for coefficient in _ROUGH_TAYLOR[1:]:
         series = multiply_add(series, r, splat(coefficient))
     return series * shift_bits_left(rounded, 23)

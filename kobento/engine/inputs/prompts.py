@@ -35,7 +35,8 @@ class JuliaGPTPrompter:
     has_own_tools = False
 
     def __init__(self, tokenizer: Any, config: Any) -> None:
-        self._tokenizer, self._config = tokenizer, config
+        self._tokenizer = tokenizer
+        self._config = config
 
     def encode(self, request: Request) -> list[int]:
         if not request.messages or not (text := request.messages[-1]["content"].strip()):
@@ -50,7 +51,8 @@ class ChatPrompter:
     """Control-token text in a message stays text, and a prompt starts with one BOS if the model uses one."""
 
     def __init__(self, tokenizer: Any, template: str | None = None, system_prompt: str | None = None) -> None:
-        self._tokenizer, self._system_prompt = tokenizer, system_prompt
+        self._tokenizer = tokenizer
+        self._system_prompt = system_prompt
         self._lock = threading.Lock()  # each call sets a flag on the shared tokenizer
         own = tokenizer.get_chat_template() if tokenizer.chat_template else None
         self.template: str | None = None if template == HUMAN_FORMAT else template or own
@@ -68,7 +70,8 @@ class ChatPrompter:
         self.has_own_tools = shows_tools and "tool_calls" in (self.response_template or {}).get("fields", ())
 
     def encode(self, request: Request) -> list[int]:
-        messages, options = request.messages, self._template_options(request)
+        messages = request.messages
+        options = self._template_options(request)
         if not messages:
             raise InvalidRequest("messages must hold at least one message.", "messages")
         if self._system_prompt and all(message["role"] != "system" for message in messages):

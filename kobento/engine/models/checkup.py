@@ -67,7 +67,8 @@ def _kv_mb(model: Model) -> float | None:
 
 
 def _vocabulary(model: Model) -> Finding:
-    tokens, rows = len(model.tokenizer), model.config.get_text_config().vocab_size
+    tokens = len(model.tokenizer)
+    rows = model.config.get_text_config().vocab_size
     sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
     if tokens > rows:
         return Finding("vocabulary", "problem", f"{sizes}. Were tokens added without `resize_token_embeddings`?")
@@ -95,7 +96,8 @@ def _conversation(model: Model, prompter: ChatPrompter, folder: Path) -> Iterato
 
 
 def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
-    turn_end, listed = prompter.turn_end_id(), listed_end_ids(folder, model.tokenizer)
+    turn_end = prompter.turn_end_id()
+    listed = listed_end_ids(folder, model.tokenizer)
     if turn_end is not None and turn_end not in listed:
         token = model.tokenizer.convert_ids_to_tokens(turn_end)
         return Finding(
@@ -110,7 +112,8 @@ def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
 
 
 def _bos(model: Model, prompter: ChatPrompter) -> Finding:
-    bos, start = model.tokenizer.bos_token_id, prompter.render(QUESTION, return_dict=False)[:2]
+    bos = model.tokenizer.bos_token_id
+    start = prompter.render(QUESTION, return_dict=False)[:2]
     if start == [bos, bos]:
         return Finding(
             "BOS", "problem", "The chat template writes a doubled BOS. Kobento sends one; was it trained on two?"
@@ -129,9 +132,11 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
 
 
 def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
-    runner, dtype = model.selected.runner, model.selected.dtype
+    runner = model.selected.runner
+    dtype = model.selected.dtype
     tokens = model.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
-    hf_model, peaks = load_hf_model(folder, torch.float32, options.trust_remote_code), [0.0]
+    hf_model = load_hf_model(folder, torch.float32, options.trust_remote_code)
+    peaks = [0.0]
 
     def record_peak(_module: Any, _inputs: Any, output: Any) -> None:
         if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
@@ -162,7 +167,8 @@ def _float16(peak: float, in_use: bool) -> Finding:
 def _sample(model: Model) -> dict[str, Any]:
     job = model.prepare(Request(QUESTION, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))
     model.core.add(job)
-    text, times = "", []
+    text = ""
+    times = []
     while model.core.busy:
         model.core.step()
         for _, event in model.core.take_events():

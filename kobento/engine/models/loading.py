@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 class FolderLoader:
     def __init__(self, fetch: Callable[[ModelSpec], Path], options: RunnerOptions) -> None:
-        self._fetch, self._options = fetch, options
+        self._fetch = fetch
+        self._options = options
 
     def _options_for(self, spec: ModelSpec) -> RunnerOptions:
         weights = spec.weights or self._options.weights
@@ -33,7 +34,8 @@ class FolderLoader:
         from kobento.engine.models.model import Model
 
         model = Model(folder, spec, self._options_for(spec))
-        selected, runner = model.selected, model.selected.runner
+        selected = model.selected
+        runner = model.selected.runner
         logger.info(
             "Loaded %s: %s runner on %s, %s, context %d; %s.",
             *(spec.name, runner.name, runner.device, selected.dtype, model.context, selected.reason),

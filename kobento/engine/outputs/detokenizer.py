@@ -27,7 +27,8 @@ class Detokenizer:
         return text or ""
 
     def flush(self) -> str:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         return self._tokenizer.decode(held) if held else ""
 
 
@@ -43,7 +44,8 @@ class StopFilter:
     def add(self, text: str, *, last: bool = False) -> str:
         text = self._held + text
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self.rest = True, text[min(found) :]
+            self.stopped = True
+            self.rest = text[min(found) :]
             return text[: min(found)]
         safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]

@@ -32,7 +32,8 @@ class ToolCallParser:
     """For the calls that Kobento's own grammar writes. A call that the token limit cuts off is dropped."""
 
     def __init__(self, detokenizer: Detokenizer, required: bool) -> None:
-        self._detokenizer, self._until_tag = detokenizer, StopFilter([CALL_OPEN])
+        self._detokenizer = detokenizer
+        self._until_tag = StopFilter([CALL_OPEN])
         self._calls: str | None = "" if required else None  # the unread text, once the calls have begun
 
     def add(self, token: int, delta: Delta) -> None:
@@ -59,7 +60,8 @@ class ResponseTemplateParser:
     """For a model's own format, through transformers' response parser. From a malformed call on, all is text."""
 
     def __init__(self, parser: Any, detokenizer: Detokenizer) -> None:
-        self._parser, self._plain = parser, TextParser(detokenizer)
+        self._parser = parser
+        self._plain = TextParser(detokenizer)
         self._raw_call = ""
         self._at_start = bool(parser.initial_events)  # of a part, where blank lines are only layout
 
@@ -84,7 +86,8 @@ class ResponseTemplateParser:
             self._parser = None
 
     def _sort(self, event: dict[str, Any], delta: Delta) -> None:
-        field, text = event["field"], event.get("text", "")
+        field = event["field"]
+        text = event.get("text", "")
         if field == "tool_calls":
             self._raw_call += text
             if event["type"] == "region_close":

@@ -30,7 +30,8 @@ class DeviceSampler:
 
     @torch.inference_mode()
     def begin(self, logits: torch.Tensor, work: Work) -> None:
-        self._failures, purposes = {}, list(_purposes(work))
+        self._failures = {}
+        purposes = list(_purposes(work))
         if not purposes:
             return
         raw = logits[:, : self._vocab_size]
@@ -109,7 +110,8 @@ def _sparse(entries: list[tuple[int, int, float]], like: torch.Tensor) -> tuple[
 
 def _draw(logits: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
     """Each filter is a threshold on the weights. The token is then found by its place in id order, as on the host."""
-    samplings, size = [choice.job.sampling for choice in choices], logits.shape[1]
+    samplings = [choice.job.sampling for choice in choices]
+    size = logits.shape[1]
     highest, best = logits.max(dim=1, keepdim=True)
     if not any(sampling.temperature for sampling in samplings):
         return best[:, 0]

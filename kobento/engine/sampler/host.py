@@ -40,7 +40,8 @@ class HostSampler:
 
     def __init__(self, vocab_size: int) -> None:
         """Ids from `vocab_size` on, which pad some models' output, are never chosen."""
-        self._vocab_size, self._rows = vocab_size, RowSampler(vocab_size)
+        self._vocab_size = vocab_size
+        self._rows = RowSampler(vocab_size)
         self._unchanged = np.zeros(vocab_size, np.float32)  # the ranked row, before penalties and masks
 
     def begin(self, logits: Any, work: Work) -> None:

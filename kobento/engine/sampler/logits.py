@@ -39,7 +39,8 @@ class Ranking:
 
     def __init__(self, logits: Logits, count: int) -> None:
         best = np.zeros(max(1, min(count, len(logits))), np.int64)
-        self._logits, self._total = logits, rank(logits, best)
+        self._logits = logits
+        self._total = rank(logits, best)
         if not math.isfinite(self._total):
             raise NotFinite
         self.top = [(token, self.logprob(token)) for token in best[:count].tolist()]

@@ -35,7 +35,9 @@ class AsyncEngine:
         self.generations: set[Generation] = set()  # that have not ended
         self.on_end: Callable[[Generation], None] = lambda _: None
         self.on_refusal: Callable[[str], None] = lambda _: None  # given the model's name
-        self._policy, self._engine, self._started = policy, Engine(), False
+        self._policy = policy
+        self._engine = Engine()
+        self._started = False
         self._residency = Residency(self.models, loader, policy.memory_bytes)
         self._residency.when_idle(policy.idle_seconds, self._residency.unload)
         self._residency.when_idle(policy.park_seconds, self._park)
@@ -87,7 +89,8 @@ class AsyncEngine:
 
     async def submit(self, request: Request) -> Generation:
         """A request that can't be answered raises a RequestError here, before any of its answer exists."""
-        served, began = self.find(request.model, request.route), time.monotonic()
+        served = self.find(request.model, request.route)
+        began = time.monotonic()
         async with self.admitted(served) as model:
             job = await asyncio.to_thread(model.prepare, request)
             self._residency.hold(served)

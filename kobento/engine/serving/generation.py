@@ -20,13 +20,16 @@ class Generation:
     """Leaving its `with` block, or its stream, cancels whatever work is left."""
 
     def __init__(self, model: str, job: Job, stop: Callable[[Ended], None], began: float, deadlines: Deadlines) -> None:
-        self.model, self.usage, self.choices = model, job.usage, len(job.unfinished)
+        self.model = model
+        self.usage = job.usage
+        self.choices = len(job.unfinished)
         self.loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Ended] = self.loop.create_future()
         self.began = began  # these are time.monotonic()
         self.first_token: float | None = None
         self.last_token = began
-        self._stop, self._deadlines = stop, deadlines
+        self._stop = stop
+        self._deadlines = deadlines
         self._timer = self._expire(began + deadlines.waiting - time.monotonic(), waited_too_long(deadlines))
         self._unread: list[Delta] = []
         self._news = asyncio.Event()
@@ -43,7 +46,8 @@ class Generation:
         self._unread.append(event)
         self.last_token = time.monotonic()
         if self.first_token is None:
-            self.first_token, seconds = self.last_token, self._deadlines.generating
+            self.first_token = self.last_token
+            seconds = self._deadlines.generating
             self._timer.cancel()
             self._timer = self._expire(
                 seconds, DeadlineExceeded(f"The answer took longer than the limit of {seconds:g} s.")
@@ -73,7 +77,8 @@ class Generation:
                 await self._news.wait()
                 self._news.clear()
                 if self._unread:
-                    deltas, self._unread = self._unread, []
+                    deltas = self._unread
+                    self._unread = []
                     yield deltas
             if error := self.ended.result().error:
                 raise error

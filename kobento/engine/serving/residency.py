@@ -54,7 +54,9 @@ class ServedModel:
 
 class Residency:
     def __init__(self, models: list[ServedModel], loader: Loader, budget_bytes: int) -> None:
-        self._models, self._loader, self._budget = models, loader, budget_bytes
+        self._models = models
+        self._loader = loader
+        self._budget = budget_bytes
         self._idle_actions: list[tuple[float, Callable[[ServedModel], None]]] = []
         self._one_load = asyncio.Lock()  # so that two loads never count on the same room
         self._released = asyncio.Event()
@@ -96,7 +98,8 @@ class Residency:
             folder, size = await _in_thread(lambda: self._loader.locate(spec))
             async with self._one_load:
                 await self._make_room(size)
-                served.model, served.size = await _in_thread(lambda: self._loader.load(spec, folder)), size
+                served.model = await _in_thread(lambda: self._loader.load(spec, folder))
+                served.size = size
                 served.facts = served.model.facts()
             self._restart_timers(served)
         except Exception as error:
@@ -124,7 +127,8 @@ class Residency:
 
     def unload(self, served: ServedModel) -> None:
         if served.model and not served.users:
-            served.model, served.size = None, 0
+            served.model = None
+            served.size = 0
             gc.unfreeze()
             gc.collect()  # a transformers model refers to itself
             logger.info("Unloaded %s.", served.spec.name)

@@ -41,7 +41,8 @@ def _closed(schema: Any) -> Any:
         return [_closed(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if properties is not None and schema.keys() & {"anyOf", "oneOf", "$ref"}:
         return schema  # its parts each name only some of its properties
     closed = schema | {key: _closed(schema[key]) for key in _SUBSCHEMAS if key in schema}

@@ -18,7 +18,8 @@ class TokenBytes:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         """Made when a model loads: it holds the GIL for a moment, which would stall streams later."""
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._bytes: dict[int, bytes] = {}
         self._has_every_byte = bool(end_ids) and '"Byte' in str(tokenizer.decoder and tokenizer.decoder.__getstate__())
         if self._has_every_byte:
@@ -75,7 +76,8 @@ class Guide:
     """One choice's place in a grammar."""
 
     def __init__(self, matcher: LLMatcher, field: str) -> None:
-        self._matcher, self._field = matcher, field
+        self._matcher = matcher
+        self._field = field
 
     def copy(self) -> "Guide":
         return Guide(self._matcher.deep_copy(), self._field)

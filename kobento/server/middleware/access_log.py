@@ -35,7 +35,9 @@ class AccessLog:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        path, start, status = scope["path"], time.perf_counter(), "-"
+        path = scope["path"]
+        start = time.perf_counter()
+        status = "-"
         generations: list[Generation] = scope.setdefault(GENERATIONS, [])
 
         async def watch(message: Message) -> None:
@@ -47,7 +49,8 @@ class AccessLog:
             await self._app(scope, receive, watch)
         finally:
             if not path.startswith(_UNLOGGED):
-                milliseconds, work = (time.perf_counter() - start) * 1e3, "".join(map(_summary, generations))
+                milliseconds = (time.perf_counter() - start) * 1e3
+                work = "".join(map(_summary, generations))
                 logger.info("%s %s %s %.0f ms%s", scope["method"], quote(path[:200]), status, milliseconds, work)
 
 

@@ -19,7 +19,8 @@ class BentoMLPatches:
     """At start-up it wraps the whole stack, BentoML's layers included. Afterwards it restores the hidden paths."""
 
     def __init__(self, app: ASGIApp, known_paths: frozenset[str]) -> None:
-        self._app, self._known_paths = app, known_paths
+        self._app = app
+        self._known_paths = known_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -45,7 +45,8 @@ class ExchangeMiddleware:
         if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
-        exchange, body = Exchange(scope.get(GENERATIONS, [])), [await receive()]
+        exchange = Exchange(scope.get(GENERATIONS, []))
+        body = [await receive()]
         hang_up = asyncio.ensure_future(receive())
 
         async def replay() -> Message:

@@ -24,7 +24,8 @@ _SIGN_IN_PAGE = Path(__file__).parents[1] / "ui" / "sign_in.html"
 
 class Guard:
     def __init__(self, app: ASGIApp, api_key: str | None, open_metrics: bool) -> None:
-        self._app, self._key = app, (api_key or "").encode()
+        self._app = app
+        self._key = (api_key or "").encode()
         self._open_paths = (*OPEN_PATHS, "/metrics") if open_metrics else OPEN_PATHS
         self._pass = hmac.new(self._key, b"page", "sha256").hexdigest()  # the cookie opens the page, and hides the key
 
@@ -37,9 +38,11 @@ class Guard:
             answer = self._check_key(request) or self._app
             unread = [await _json_body(request)] if request.method == "POST" else []
         except RequestError as error:
-            answer, unread = error_response(scope["path"], error), []
+            answer = error_response(scope["path"], error)
+            unread = []
         except ClientDisconnect:
-            answer, unread = client_gone, []
+            answer = client_gone
+            unread = []
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()
@@ -92,7 +95,8 @@ async def _json_body(request: Request) -> bytes:
 
 
 def _check_nesting(content: Any) -> None:
-    level, count = [content], 0
+    level = [content]
+    count = 0
     for _ in range(MAX_NESTING + 1):
         containers = [
             item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)

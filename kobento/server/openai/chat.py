@@ -83,7 +83,8 @@ class ChatCompletionBody(OpenAIBody):
         functions = self.functions or [tool.function for tool in self.tools]
         choice = self.function_call if self.functions else self.tool_choice
         named = choice.function if isinstance(choice, NamedTool) else choice
-        only, names = named.name if isinstance(named, FunctionName) else None, [f.name for f in functions]
+        only = named.name if isinstance(named, FunctionName) else None
+        names = [f.name for f in functions]
         if len(set(names)) < len(names):
             raise InvalidRequest("Two tools have the same name.", "tools")
         if (only and only not in names) or (choice == "required" and not names):
@@ -98,7 +99,8 @@ class _Choices:
     """Deltas in the chat API's shapes."""
 
     def __init__(self, body: ChatCompletionBody) -> None:
-        self._with_logprobs, self._older_calls = body.logprobs, bool(body.functions)
+        self._with_logprobs = body.logprobs
+        self._older_calls = bool(body.functions)
         self._calls: Counter[int] = Counter()  # so far, by choice
 
     def whole(self, answer: Delta) -> Json:
@@ -143,7 +145,8 @@ def _logprobs(logprobs: list[Logprob]) -> Json:
 
 @router.post(PATH)
 async def chat_completions(body: ChatCompletionBody, http: HTTPRequest) -> Response:
-    generation, choices = await body.submit_to(http.app.state.engine), _Choices(body)
+    generation = await body.submit_to(http.app.state.engine)
+    choices = _Choices(body)
     if not body.stream:
         return await Reply(body, generation, "chatcmpl", "chat.completion").whole(choices.whole)
     role = {"role": "assistant", "content": ""}

@@ -15,7 +15,8 @@ _STARTED = int(time.time())
 
 
 def card_of(served: ServedModel) -> ModelCard:
-    name, aliases = served.spec.name, list(served.spec.aliases)
+    name = served.spec.name
+    aliases = list(served.spec.aliases)
     return ModelCard(id=name, created=_STARTED, aliases=aliases, loaded=served.model is not None, **served.facts)
 
 

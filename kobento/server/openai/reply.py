@@ -19,7 +19,8 @@ class Reply:
     """The envelope round a generation's choices, whole or streamed."""
 
     def __init__(self, body: OpenAIBody, generation: Generation, prefix: str, kind: str) -> None:
-        self._generation, self._include_usage = generation, body.stream_options.include_usage
+        self._generation = generation
+        self._include_usage = body.stream_options.include_usage
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "object": kind,

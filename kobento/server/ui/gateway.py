@@ -31,7 +31,9 @@ def is_for_page(scope: Scope) -> bool:
 
 class PageGateway:
     def __init__(self, app: ASGIApp, engine: Callable[[], AsyncEngine], needs_key: bool) -> None:
-        self._app, self._engine, self._needs_key = app, engine, needs_key
+        self._app = app
+        self._engine = engine
+        self._needs_key = needs_key
         self._page: asyncio.Task[ASGIApp] | None = None
         self._running = AsyncExitStack()
 

@@ -27,13 +27,15 @@ class Update:
 
 class Handlers:
     def __init__(self, engine: AsyncEngine, needs_key: bool) -> None:
-        self._engine, self._needs_key = engine, needs_key
+        self._engine = engine
+        self._needs_key = needs_key
 
     async def answer(
         self, messages: list[Message], model: str, options: dict[str, Any]
     ) -> AsyncGenerator[Update, None]:
         """Closing this stops the work."""
-        text, shown = "", 0.0
+        text = ""
+        shown = 0.0
         try:
             request = Request(messages, model, options, PATH, DEFAULTS)
             with await self._engine.submit(request) as generation:
@@ -82,6 +84,7 @@ def _text_of(turn: dict[str, Any]) -> str:
 
 
 def _speed(generation: Any) -> str:
-    tokens, seconds = generation.usage.completion_tokens, generation.last_token - generation.first_token
+    tokens = generation.usage.completion_tokens
+    seconds = generation.last_token - generation.first_token
     rate = f" · {(tokens - 1) / seconds:,.0f} tokens/s" if seconds > 0 else ""
     return f"{tokens} tokens{rate} · first token in {(generation.first_token - generation.began) * 1e3:,.0f} ms"

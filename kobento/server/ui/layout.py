@@ -18,7 +18,8 @@ _STYLE = """
 
 
 def build_page(engine: AsyncEngine, needs_key: bool) -> FastAPI:
-    handlers, names = Handlers(engine, needs_key), [served.spec.name for served in engine.models]
+    handlers = Handlers(engine, needs_key)
+    names = [served.spec.name for served in engine.models]
     with gr.Blocks(title="Kobento", analytics_enabled=False, fill_width=True) as blocks:
         gr.Markdown("# Kobento")
         with gr.Row():
@@ -68,7 +69,8 @@ class _Controls:
 def _wire(label: str, box: gr.Textbox, run: Callable[..., Any], inputs: list[Any], outputs: list[Any]) -> Any:
     """A tab's buttons and status line. Returns its running event."""
     with gr.Row():
-        go, stop = gr.Button(label, variant="primary", min_width=80), gr.Button("Stop", min_width=80)
+        go = gr.Button(label, variant="primary", min_width=80)
+        stop = gr.Button("Stop", min_width=80)
     status = gr.Textbox(label=f"{label} status", container=False, interactive=False, elem_classes="status")
     running = gr.on(
         [go.click, box.submit], run, inputs, [*outputs, status], show_progress="hidden", api_visibility="private"
