@@ -7,6 +7,7 @@ from typing import Any
 import bentoml
 
 from kobento.image import BuildArguments
+from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.replies import Completion, ModelCard
 from kobento.server import methods, startup, supervisor
 from kobento.server.app import app
@@ -50,28 +51,32 @@ class Kobento:
         """In the background, so that probes are answered and Ctrl-C is heard meanwhile."""
         self._starting = asyncio.create_task(startup.start_or_stop(self.engine, has_key=bool(settings.api_key)))
 
+    @bentoml.on_shutdown
+    def close(self) -> None:
+        self.engine.close()
+
     async def __is_ready__(self) -> bool:
         return self.engine.ready
 
     async def __metrics__(self, from_bentoml: str) -> str:
         return from_bentoml + self.metrics.gauges()
 
-    @bentoml.api(input_spec=methods.GenerateInput)
+    @bentoml.api(input_spec=GenerateInput)
     async def generate(self, ctx: bentoml.Context, **given: Any) -> AsyncGenerator[str, None]:
         """Streams the answer to one user turn."""
-        async for text in methods.stream(self.engine, methods.GenerateInput(**given), ctx):
+        async for text in methods.stream(self.engine, GenerateInput(**given), ctx):
             yield text
 
-    @bentoml.api(input_spec=methods.ChatInput)
+    @bentoml.api(input_spec=ChatInput)
     async def chat(self, ctx: bentoml.Context, **given: Any) -> AsyncGenerator[str, None]:
         """Streams the next turn of a conversation."""
-        async for text in methods.stream(self.engine, methods.ChatInput(**given), ctx):
+        async for text in methods.stream(self.engine, ChatInput(**given), ctx):
             yield text
 
-    @bentoml.api(input_spec=methods.CompleteInput)
+    @bentoml.api(input_spec=CompleteInput)
     async def complete(self, **given: Any) -> Completion:
         """The whole answer to a prompt or a conversation, with why it ended and its token counts."""
-        return await methods.complete(self.engine, methods.CompleteInput(**given))
+        return await methods.complete(self.engine, CompleteInput(**given))
 
     @bentoml.api
     async def list_models(self) -> list[ModelCard]:

@@ -30,7 +30,7 @@ def _logprobs(model: Model, ids: list[int]) -> torch.Tensor:
 
 def accuracy(peers: Path) -> None:
     exact = load(hub_folder(SMOLLM2), "float32")
-    ids = exact.prompter.encode_text(TEXT)
+    ids = exact.inputs.prompter.encode_text(TEXT)
     targets = torch.tensor(ids[: CHUNKS * LENGTH]).view(CHUNKS, LENGTH, 1)[:, LENGTH // 2 + 1 :]
     reference = _logprobs(exact, ids)
     rows = []

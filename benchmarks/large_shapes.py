@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, print_figures
 from kobento.engine.inputs.model_files import listed_end_ids
-from kobento.engine.structured.guide import TokenBytes
+from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.hf.loading import load_tokenizer
 
 

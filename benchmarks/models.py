@@ -97,7 +97,7 @@ def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -
     """All the prompts at once, each continued by exactly `tokens`, greedily unless `options` say otherwise."""
     start = time.perf_counter()
     options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
-    jobs = [model.prepare(Request(prompts=[prompt], options=options)) for prompt in prompts]
+    jobs = [model.inputs.prepare(Request(prompts=[prompt], options=options)) for prompt in prompts]
     for job in jobs:
         model.core.add(job)
     while model.core.busy:

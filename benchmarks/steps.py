@@ -43,6 +43,7 @@ class _Profile:
         hf_model = load_hf_model(hub_folder(SMOLLM2), torch.bfloat16)
         decoder = Decoder(hf_model, precision, CONTEXT, RunnerOptions(threads=THREADS))
         self._buffer = BatchBuffer(hf_model.config.vocab_size, CONTEXT, decoder.kv_pool.block_count)
+        self._pool = shared_thread_pool(THREADS)
         self._products = [(op.matrix, over) for op, over in decoder.operations if isinstance(op, Matmul)]
         self._attentions = [op for op, _ in decoder.operations if isinstance(op, Attend)]
         self._programs = {
@@ -68,12 +69,11 @@ class _Profile:
             "least to attend": 1e3 * attended / products_per_second(self._attentions[0].cache.format),
         }
 
-    @staticmethod
-    def _milliseconds(program: Any) -> float:
+    def _milliseconds(self, program: Any) -> float:
         times = []
         for _ in range(3):
             began = time.perf_counter()
-            shared_thread_pool(THREADS).run(program)
+            self._pool.run(program)
             times.append(time.perf_counter() - began)
         return 1e3 * statistics.median(times)
 

@@ -22,7 +22,7 @@ from kobento.converters.flux_tree import (
     required,
 )
 from kobento.converters.jld2 import Node
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 Array = NDArray[np.float32]
 

@@ -4,7 +4,7 @@ import math
 
 from kobento.converters.conversion import Report
 from kobento.converters.jld2 import Node
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 MAX_PARAMETERS = 2_000_000_000
 MAX_DIMENSION = 1 << 20

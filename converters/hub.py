@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 )
 
 from kobento.converters.signatures import GGUF_ADVICE
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 
 class HubUnreachable(ModelError):

@@ -10,7 +10,7 @@ from kobento.converters import layout
 from kobento.converters.conversion import Conversion, ImportOptions, Report, digest_of
 from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 Files = dict[str, Path]  # by their names in the finished folder
 

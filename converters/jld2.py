@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kobento.converters.signatures import require_jld2
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 MAX_NESTING = 32
 MAX_NODES = 100_000

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights
 
+from kobento.errors import ModelError
 from kobento.runners import parity
-from kobento.runners.base import ModelError
 from kobento.runners.hf.loading import context_of, load_hf_model, load_tokenizer
 
 MERGE_TOLERANCE = 1e-3

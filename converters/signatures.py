@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 JLD2_SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
 GGUF_ADVICE = "is a GGUF file, which Kobento doesn't read. Use the Hugging Face model that it was made from."

@@ -12,7 +12,7 @@ import bentoml
 
 from kobento.converters import hub, huggingface, juliagpt, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 logger = logging.getLogger(__name__)
 

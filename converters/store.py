@@ -16,7 +16,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 
 from kobento.converters.conversion import FORMAT_VERSION, Conversion, Report
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 VERSION_LENGTH = 16
 _NAME = re.compile(r"[a-z0-9]([-._a-z0-9]{0,61}[a-z0-9])?")

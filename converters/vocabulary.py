@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from kobento.converters.signatures import first_bytes
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 BUILT_IN = " !\"'(),-.:;?" + string.ascii_lowercase
 FILE_NAMES = ("vocab.json", "tokenizer.json")

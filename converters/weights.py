@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from kobento.converters.signatures import first_bytes
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 CHUNK_BYTES = 1 << 22
 

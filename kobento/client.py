@@ -5,18 +5,17 @@ import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import bentoml
 import httpx
 from bentoml.exceptions import BentoMLException
 from pydantic import BaseModel
 
-from kobento.errors import IncompleteAnswerError, UnreachableError, error_for
-from kobento.replies import Completion, ModelCard
+from kobento.errors import IncompleteAnswerError, UnreachableError, error_for, message_in
+from kobento.replies import Completion, ModelCard, Shape
 
 Messages = Sequence[Mapping[str, Any]]
-Shape = TypeVar("Shape", bound=BaseModel)
 
 DEFAULT_URL = "http://127.0.0.1:3000"
 
@@ -59,7 +58,7 @@ class _Base:
                 reply = httpx.get(f"{self.url.rstrip('/')}/schema.json")
                 status = reply.status_code
                 body = reply.text
-            raise error_for(status, body) from error
+            raise error_for(status, message_in(body)) from error
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.UnsupportedProtocol) as error:
             raise UnreachableError(f"No Kobento answers at {self.url} ({error}). Is it running?") from error
         except httpx.TransportError as error:
@@ -72,12 +71,6 @@ def _given(prompt: str | Messages) -> dict[str, Any]:
 
 def _with_schema(shape: type[BaseModel], options: Options) -> Options:
     return {**options, "json_schema": shape.model_json_schema()}
-
-
-def _parsed(shape: type[Shape], completion: Completion) -> Shape:
-    if completion.finish_reason == "length":
-        raise IncompleteAnswerError(f"The answer was cut off after {completion.usage.completion_tokens} tokens.")
-    return shape.model_validate_json(completion.text)
 
 
 class Client(_Base):
@@ -102,7 +95,7 @@ class Client(_Base):
 
     def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
         """An answer that is an instance of a pydantic class."""
-        return _parsed(shape, self.complete(prompt, **_with_schema(shape, options)))
+        return self.complete(prompt, **_with_schema(shape, options)).parse(shape)
 
     def list_models(self) -> list[ModelCard]:
         with self._clear_errors():
@@ -149,7 +142,7 @@ class AsyncClient(_Base):
             return Completion.model_validate(await (await self._connected()).complete(**_given(prompt), **options))
 
     async def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
-        return _parsed(shape, await self.complete(prompt, **_with_schema(shape, options)))
+        return (await self.complete(prompt, **_with_schema(shape, options))).parse(shape)
 
     async def list_models(self) -> list[ModelCard]:
         with self._clear_errors():

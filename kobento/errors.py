@@ -1,4 +1,4 @@
-"""What the client raises."""
+"""What the clients, `LLM` and the commands raise."""
 
 import json
 
@@ -33,6 +33,14 @@ class IncompleteAnswerError(KobentoError):
     """The stream broke off, or the token limit cut a structured answer short."""
 
 
+class ModelError(KobentoError):
+    """A model can't be fetched, imported or loaded. The message gives the cause and what to do."""
+
+
+class SettingsError(KobentoError):
+    """The message names the setting and what is wrong with it."""
+
+
 _BY_STATUS = {
     400: BadRequestError,
     401: AuthenticationError,
@@ -42,11 +50,12 @@ _BY_STATUS = {
 }
 
 
-def error_for(status: int, body: str) -> KobentoError:
-    return _BY_STATUS.get(status, KobentoError)(_message(body), status)
+def error_for(status: int, message: str) -> KobentoError:
+    return _BY_STATUS.get(status, KobentoError)(message, status)
 
 
-def _message(body: str) -> str:
+def message_in(body: str) -> str:
+    """Of a server's error reply."""
     try:
         content = json.loads(body[body.index("{") :])
         problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in content.get("detail", [])]

@@ -13,12 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import SamplingParams
 from kobento.engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec
+from kobento.errors import SettingsError
 
 MAX_FILE_BYTES = 1 << 20
-
-
-class SettingsError(Exception):
-    """The message names the setting and what is wrong with it."""
 
 
 def anchor(source: str, folder: Path) -> str:

@@ -1,8 +1,13 @@
-"""What the API methods return. The service and the client share these."""
+"""What the API methods, the clients and `LLM` return."""
 
-from typing import Literal
+import math
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
+
+from kobento.errors import IncompleteAnswerError
+
+Shape = TypeVar("Shape", bound=BaseModel)
 
 
 class TokenCounts(BaseModel):
@@ -12,11 +17,51 @@ class TokenCounts(BaseModel):
     cached_tokens: int = Field(description="Of the prompt's tokens, those not computed again, in blocks of 16.")
 
 
+class ToolCall(BaseModel):
+    id: str
+    name: str
+    arguments: str = Field(description="A JSON object, as text.")
+
+
+class TokenLogprob(BaseModel):
+    token: str
+    logprob: float
+    top: list[tuple[str, float]] = Field(description="The likeliest tokens at this position, likeliest first.")
+
+
 class Completion(BaseModel):
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     usage: TokenCounts
     model: str
+    reasoning: str = Field("", description="What a thinking model wrote before its answer.")
+    tool_calls: list[ToolCall] = Field([], description="Empty unless tools were offered.")
+    logprobs: list[TokenLogprob] = Field([], description="Empty unless they were asked for.")
+
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to a conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+
+    def parse(self, shape: type[Shape]) -> Shape:
+        """The text as an instance of the pydantic class whose schema constrained it."""
+        if self.finish_reason == "length":
+            raise IncompleteAnswerError(f"The answer was cut off after {self.usage.completion_tokens} tokens.")
+        return shape.model_validate_json(self.text)
+
+
+class Score(BaseModel):
+    """How likely a model finds a text. Log-probabilities are natural logarithms."""
+
+    logprob: float
+    tokens: list[TokenLogprob]
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(-self.logprob / len(self.tokens))
 
 
 class ModelCard(BaseModel):

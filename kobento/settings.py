@@ -13,7 +13,8 @@ from kobento.bundle import BUNDLE
 from kobento.engine.serving.async_engine import Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec, Weights
-from kobento.models_file import SettingsError, anchor, distinct, read_models, spec_for
+from kobento.errors import SettingsError
+from kobento.models_file import anchor, distinct, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, RunnerOptions
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer

@@ -19,10 +19,6 @@ CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cac
 Logits = NDArray[np.float32]
 
 
-class ModelError(Exception):
-    """A model can't be fetched, imported or loaded. The message gives the cause and what to do."""
-
-
 class UnsuitableRunner(Exception):
     """A runner would be wrong for a model. The message says why, as a clause."""
 

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import transformers
 
+from kobento.errors import ModelError
 from kobento.runners import parity
-from kobento.runners.base import ModelError, Runner, RunnerOptions, UnsuitableRunner
+from kobento.runners.base import Runner, RunnerOptions, UnsuitableRunner
 from kobento.runners.cpu.families import why_not_fused
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.hf.loading import choose_dtype, default_device, load_hf_model

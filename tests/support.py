@@ -39,7 +39,7 @@ def drain(model):
 
 def run(model, *requests):
     """All at once. Returns the events of each."""
-    jobs = [model.prepare(request) for request in requests]
+    jobs = [model.inputs.prepare(request) for request in requests]
     for job in jobs:
         model.core.add(job)
     events = drain(model)

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from kobento.models_file import SettingsError, read_models
+from kobento.errors import SettingsError
+from kobento.models_file import read_models
 from kobento.settings import Settings, read_settings
 from tests.support import DEMO, ROOT
 

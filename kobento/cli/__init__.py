@@ -150,8 +150,7 @@ def main() -> None:
     try:
         app()
     except Exception as error:
-        from kobento.models_file import SettingsError
-        from kobento.runners.base import ModelError
+        from kobento.errors import ModelError, SettingsError
 
         if not isinstance(error, ModelError | SettingsError | launch.LaunchError | OSError):
             raise

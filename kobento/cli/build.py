@@ -16,9 +16,8 @@ from kobento.bundle import BUNDLE, PACKAGE
 from kobento.converters import sources, store
 from kobento.converters.conversion import ImportOptions
 from kobento.engine.specs import ModelSpec
+from kobento.errors import ModelError, SettingsError
 from kobento.image import WHEELS, BuildArguments
-from kobento.models_file import SettingsError
-from kobento.runners.base import ModelError
 from kobento.settings import read_settings
 
 

@@ -12,8 +12,8 @@ from rich.text import Text
 from kobento.converters import sources, store
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.huggingface import verify
+from kobento.errors import ModelError
 from kobento.models_file import anchor, spec_for
-from kobento.runners.base import ModelError
 from kobento.settings import read_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}

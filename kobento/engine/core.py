@@ -9,8 +9,9 @@ from kobento.engine import speculation
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
 from kobento.engine.jobs import Choice, Ended, Event, Job
 from kobento.engine.kv_cache import BlockPool
+from kobento.engine.sampler.base import Sampler
 from kobento.engine.sampler.device import DeviceSampler
-from kobento.engine.sampler.host import HostSampler, Sampler
+from kobento.engine.sampler.host import HostSampler
 from kobento.engine.scheduler import Scheduler, Sequence, StepLimits
 from kobento.runners.base import Chunk, Runner
 

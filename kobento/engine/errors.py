@@ -34,6 +34,11 @@ class NotFinite(GenerationFailed):
         super().__init__("The model's logits are not finite numbers.")
 
 
+class EngineClosed(GenerationFailed):
+    def __init__(self) -> None:
+        super().__init__("The engine has been closed.")
+
+
 class Overloaded(RequestError):
     code = "queue_full"
 

@@ -1,7 +1,7 @@
 """An accepted request, as the compute thread sees it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from kobento.engine.errors import RequestError
 from kobento.engine.outputs.detokenizer import StopFilter
@@ -12,8 +12,16 @@ from kobento.runners.base import BLOCK_SIZE
 
 if TYPE_CHECKING:
     from kobento.engine.outputs.parsers import OutputParser
-    from kobento.engine.sampler.host import Ranked
-    from kobento.engine.structured.guide import Guide, TokenBytes
+    from kobento.engine.structured.guide import Guide
+    from kobento.engine.structured.token_bytes import TokenBytes
+
+
+class Ranked(Protocol):
+    """The log-probabilities of one position."""
+
+    top: list[tuple[int, float]]
+
+    def logprob(self, token: int) -> float: ...
 
 
 @dataclass
@@ -61,11 +69,11 @@ class Choice:
             self._echo.logprobs.append(Logprob(self.job.token_bytes.bytes_of(self.sequence.tokens[0]), None, []))
             self.sequence.wanted = 0
 
-    def score(self, token: int, ranking: "Ranked") -> None:
+    def score(self, token: int, ranking: Ranked) -> None:
         assert self._echo is not None
         self._echo.logprobs.append(self._logprob(token, ranking))
 
-    def accept(self, token: int | None, ranking: "Ranked | None") -> Delta:
+    def accept(self, token: int | None, ranking: Ranked | None) -> Delta:
         """None ends an answer that may have no tokens."""
         job = self.job
         delta = Delta(self.index)
@@ -89,7 +97,7 @@ class Choice:
             self._echo = None
         return delta
 
-    def _take(self, token: int, ranking: "Ranked | None", delta: Delta) -> None:
+    def _take(self, token: int, ranking: Ranked | None, delta: Delta) -> None:
         self.job.usage.completion_tokens += 1
         self.generated.append(token)
         self.sequence.tokens.append(token)
@@ -103,6 +111,6 @@ class Choice:
             self.guide.accept(token)
             delta.finish_reason = "stop" if self.guide.finished else None
 
-    def _logprob(self, token: int, ranking: "Ranked") -> Logprob:
+    def _logprob(self, token: int, ranking: Ranked) -> Logprob:
         spell = self.job.token_bytes.bytes_of
         return Logprob(spell(token), ranking.logprob(token), [(spell(other), value) for other, value in ranking.top])

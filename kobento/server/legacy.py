@@ -13,7 +13,7 @@ from kobento.engine.errors import RequestError
 from kobento.engine.requests import Options, Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
-from kobento.server.fields import Body, example, user_turn
+from kobento.protocol.fields import Body, example, user_turn
 from kobento.server.middleware.exchange import submit
 from kobento.server.sse import event, event_stream
 from kobento.version import __version__
@@ -120,7 +120,7 @@ async def describe_server(engine: AsyncEngine) -> dict[str, Any]:
     summary = {"name": served.spec.name, "version": __version__, "status": "online"}
     async with engine.using(served) as model:
         config = model.config
-        if not model.is_juliagpt:
+        if not model.inputs.is_juliagpt:
             return summary | {"endpoints": {"chat": "POST /v1/chat", "health": "GET /health", "docs": "GET /docs"}}
         return summary | {
             "description": "A JuliaGPT trained with Flux.jl, served by Kobento",
@@ -132,7 +132,7 @@ async def describe_server(engine: AsyncEngine) -> dict[str, Any]:
                 "n_embd": config.hidden_size,
                 "n_layer": config.num_hidden_layers,
                 "n_head": config.num_attention_heads,
-                "block_size": model.context,
+                "block_size": model.inputs.context,
                 "params": config.juliagpt["parameters"],
             },
         }

@@ -49,7 +49,7 @@ class Metrics(Collector):
         for served in self._engine.models:
             name = served.spec.name
             pool = served.model and served.model.core.scheduler.pool
-            started = sum(g.model == name and g.first_token is not None for g in self._engine.generations)
+            started = sum(g.model == name and g.first_token is not None for g in self._engine.generations.values())
             running.add_metric([name], started)
             waiting.add_metric([name], served.users - started)
             held.add_metric([name], pool.count - pool.available if pool else 0)

@@ -14,7 +14,7 @@ from kobento.engine.errors import ModelUnavailable
 from kobento.engine.models.loading import FolderLoader
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.specs import ModelSpec
-from kobento.models_file import SettingsError
+from kobento.errors import SettingsError
 from kobento.server import supervisor
 from kobento.server.openai.models import cards
 from kobento.settings import ANNOUNCE_URL, Settings, read_settings

@@ -9,9 +9,9 @@ Between steps the helpers block on a pipe, in compiled code, so that they use no
 queue for the GIL.
 """
 
-import functools
 import os
 import threading
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ from kobento.runners.native.threads import (
 )
 
 _NO_PROGRAM = 0
+_DISMISSED = -1
 _TASK_BITS = 32
 _APART = 16  # words, so that two counters never share a cache line, or a pair of them
 _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that a task's thread has lost its core
@@ -39,7 +40,7 @@ _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that 
 class TaskBoard(NamedTuple):
     shares: Ints  # [thread * _APART]: instruction << _TASK_BITS | unclaimed tasks
     unfinished: Ints  # tasks of that instruction
-    program: Ints  # its address while a step is running, or _NO_PROGRAM
+    program: Ints  # its address while a step is running, else _NO_PROGRAM or _DISMISSED
     threads: int
     bell_out: int
     bell_in: int
@@ -89,7 +90,7 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
 
 @entry_point(release_gil=True)
 def _take_part(board_address: int, thread: int) -> None:
-    """Thread 0 starts a step and returns at its end. The helpers never return."""
+    """Thread 0 starts a step and returns at its end. The helpers return when they are dismissed."""
     board = _read_board(board_address)
     misses = 0
     if thread == 0:
@@ -97,7 +98,10 @@ def _take_part(board_address: int, thread: int) -> None:
         for _ in range(1, board.threads):
             ring(board.bell_in)
     while True:
-        if atomic_load(board.program) == _NO_PROGRAM:
+        program = atomic_load(board.program)
+        if program == _DISMISSED:
+            return
+        if program == _NO_PROGRAM:
             if thread == 0:
                 return
             await_ring(board.bell_out)
@@ -111,17 +115,21 @@ def _take_part(board_address: int, thread: int) -> None:
 
 
 class ThreadPool:
+    """Its helper threads end when it is dropped."""
+
     def __init__(self, threads: int) -> None:
         counters = np.zeros((2 + threads, _APART), np.int64)
         self._program = counters[0]
-        self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
         self._lock = threading.Lock()  # a model that is loading is checked while another one serves
         compile_kernels()
-        for thread in range(1, threads):
-            threading.Thread(target=self._help, args=(thread,), name=f"kobento-helper-{thread}", daemon=True).start()
-
-    def _help(self, thread: int) -> None:
-        _take_part(self._board.address, thread)
+        self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
+        helpers = [
+            threading.Thread(target=_help, args=(self._board, thread), name=f"kobento-helper-{thread}", daemon=True)
+            for thread in range(1, threads)
+        ]
+        for helper in helpers:
+            helper.start()
+        weakref.finalize(self, _dismiss, self._board, helpers).atexit = False  # at exit, a step may still be running
 
     def run(self, program: AssembledProgram) -> None:
         with self._lock:
@@ -129,11 +137,27 @@ class ThreadPool:
             _take_part(self._board.address, 0)
 
 
+def _help(board: Struct, thread: int) -> None:
+    _take_part(board.address, thread)
+
+
+def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
+    fields = TaskBoard(*board.fields)
+    fields.program[0] = _DISMISSED
+    os.write(fields.bell_in, bytes(len(helpers)))
+    for helper in helpers:
+        helper.join()
+    os.close(fields.bell_in)
+    os.close(fields.bell_out)
+
+
 def compile_kernels() -> None:
     _take_part.compile("(int64, int64)")  # type: ignore[attr-defined]
 
 
-@functools.cache
+_pools: weakref.WeakValueDictionary[int, ThreadPool] = weakref.WeakValueDictionary()
+
+
 def shared_thread_pool(threads: int) -> ThreadPool:
     """Models take turns on the CPU, so they share their threads."""
-    return ThreadPool(threads)
+    return _pools.get(threads) or _pools.setdefault(threads, ThreadPool(threads))

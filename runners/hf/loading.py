@@ -8,7 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers import logging as transformers_logging
 
-from kobento.runners.base import ModelError, RunnerOptions
+from kobento.errors import ModelError
+from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu.families import why_not_fused
 from kobento.runners.juliagpt import is_juliagpt
 

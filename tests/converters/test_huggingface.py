@@ -231,7 +231,7 @@ def test_two_adapters_of_one_base_never_share_a_cache(tiny_folder, tmp_path):
         folders.append(folder_to_serve(str(tmp_path / "adapter"), name))
     first, second = map(load, folders)
     run(first, request)
-    job = second.prepare(request)
+    job = second.inputs.prepare(request)
     second.core.add(job)
     assert drain(second)[job] == run(load(folders[1]), request)[0]
     assert (job.usage.cached_tokens, folders[0] != folders[1]) == (0, True)

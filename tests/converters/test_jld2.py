@@ -16,8 +16,8 @@ from kobento.converters.juliagpt import convert
 from kobento.converters.vocabulary import BUILT_IN
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Request
+from kobento.errors import ModelError
 from kobento.runners import parity
-from kobento.runners.base import ModelError
 from kobento.runners.juliagpt import head_bias
 from tests.converters.rewrite import read_tree, write_tree
 from tests.support import CHECKPOINTS, DEMO, ask, drain, load, run
@@ -32,19 +32,19 @@ def checkpoint(name):
 def assert_equals_flux(folder, name):
     model, expected = load(folder), json.loads((CHECKPOINTS / name / "expected.json").read_text())
     hf_model = AutoModelForCausalLM.from_pretrained(folder)
-    assert (model.selected.runner.name, model.context) == ("fused", expected["block_size"])
+    assert (model.selected.runner.name, model.inputs.context) == ("fused", expected["block_size"])
     for case in expected["cases"]:
-        window = case["prompt_ids"][-model.context :]
+        window = case["prompt_ids"][-model.inputs.context :]
         np.testing.assert_allclose(parity.runner_logits(model.selected.runner, window, 1)[0], case["logits"], atol=1e-4)
         plain = hf_model(torch.tensor([window])).logits[0, -1].detach().numpy() + head_bias(folder)
         np.testing.assert_allclose(plain, case["logits"], atol=1e-4)
     model.core.park()  # the lines above wrote to blocks behind the scheduler's back
 
     prompts = [case["prompt_ids"] for case in expected["cases"]]
-    job = model.prepare(Request(prompts=prompts, options={"temperature": 0, "repetition_penalty": 1}))
+    job = model.inputs.prepare(Request(prompts=prompts, options={"temperature": 0, "repetition_penalty": 1}))
     choices = list(job.unfinished)
     for choice in choices:
-        choice.max_tokens = model.context + 8  # past what a request is clamped to
+        choice.max_tokens = model.inputs.context + 8  # past what a request is clamped to
     model.core.add(job)
     drain(model)
     assert [choice.generated for choice in choices] == [case["greedy_ids"] for case in expected["cases"]]
@@ -211,7 +211,9 @@ def test_a_mangled_file_is_a_model_or_a_refusal(name, tmp_path):
 
 def test_the_prompt_rule_and_the_clamps(imported):
     model = load(imported(DEMO)[0])
-    job = model.prepare(ask("€" + "Ab" * 100, max_tokens=10**9, temperature=-5, top_k=999, repetition_penalty=9, n=50))
+    job = model.inputs.prepare(
+        ask("€" + "Ab" * 100, max_tokens=10**9, temperature=-5, top_k=999, repetition_penalty=9, n=50)
+    )
     sampling = job.sampling
     assert (sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.repetition_penalty) == (
         128,
@@ -220,13 +222,13 @@ def test_the_prompt_rule_and_the_clamps(imported):
         3,
     )
     assert (sampling.n, job.usage.prompt_tokens, len(job.unfinished[0].sequence.tokens)) == (4, 200, 128)
-    sampling = model.prepare(ask("a", max_tokens=0, temperature=0, top_k=0, repetition_penalty=0, n=0)).sampling
+    sampling = model.inputs.prepare(ask("a", max_tokens=0, temperature=0, top_k=0, repetition_penalty=0, n=0)).sampling
     assert (sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.repetition_penalty) == (128, 0, 20, 1.3)
-    assert model.prompter.encode(ask("€")) == [0]
+    assert model.inputs.prompter.encode(ask("€")) == [0]
     assert run(model, ask("a", max_tokens=3))[0][-2].finish_reason == "length"
     for blank in (ask(" \n"), Request([])):
         with pytest.raises(InvalidRequest, match=r"^No content in messages$"):
-            model.prepare(blank)
+            model.inputs.prepare(blank)
 
 
 def test_other_entries_may_be_of_any_size(imported, tmp_path):

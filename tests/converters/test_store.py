@@ -10,7 +10,7 @@ import pytest
 
 from kobento.converters import juliagpt, store
 from kobento.converters.sources import folder_to_serve
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 from tests.converters.test_jld2 import assert_equals_flux, checkpoint
 from tests.support import ROOT
 

@@ -14,7 +14,8 @@ from kobento.engine.requests import Request
 from kobento.engine.serving.async_engine import AsyncEngine, Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
-from kobento.runners.base import ModelError, RunnerOptions
+from kobento.errors import ModelError
+from kobento.runners.base import RunnerOptions
 from kobento.runners.hf.loading import weight_bytes
 from tests.support import user
 
@@ -126,7 +127,7 @@ async def test_the_queue_is_bounded_and_cancelling_frees_a_place(tiny_folder):
     assert all(end.cancelled for end in await asyncio.gather(*(generation.ended for generation in held)))
     await finish(engine)
     pool = engine.models[0].model.core.scheduler.pool
-    assert (pool.available, engine.generations, len(held) >= 256) == (pool.count, set(), True)
+    assert (pool.available, engine.generations, len(held) >= 256) == (pool.count, {}, True)
 
 
 @pytest.mark.parametrize(

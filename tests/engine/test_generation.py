@@ -20,7 +20,7 @@ STORY = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
 
 
 def generated(model, request):
-    job = model.prepare(request)
+    job = model.inputs.prepare(request)
     choice = job.unfinished[0]
     model.core.add(job)
     assert drain(model)[job][-1] == Ended()
@@ -33,10 +33,10 @@ def test_float32_greedy_text_equals_generate(repo):
     hf_model = AutoModelForCausalLM.from_pretrained(hub_folder(repo), dtype=torch.float32)
     assert model.selected.runner.name == "fused"
     for text in ("What is a bento?", "List three rivers, and say where each one is."):
-        ids = model.prompter.encode(ask(text))
+        ids = model.inputs.prompter.encode(ask(text))
         wanted = hf_model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
         got = answer(model, Request(prompts=[ids], options={"temperature": 0, "max_tokens": 32}))
-        assert got == model.tokenizer.decode(wanted, skip_special_tokens=True)
+        assert got == model.inputs.tokenizer.decode(wanted, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("family", tiny.PLAIN)
@@ -44,7 +44,7 @@ def test_the_plain_runner_interleaves_and_equals_generate(family, tmp_path):
     model, hf_model = load(tiny.save(tmp_path, family)), tiny.model(family)
     prompts = [list(range(10, 10 + length)) for length in (3, 40)] + [[7] * 300]
     options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
-    job = model.prepare(Request(prompts=prompts, options=options))
+    job = model.inputs.prepare(Request(prompts=prompts, options=options))
     choices = list(job.unfinished)
     model.core.add(job)
     drain(model)
@@ -66,7 +66,7 @@ def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path
     model, hf_model = load(tiny.save(tmp_path, family)), tiny.model(family)
     long = list(range(20, 60))
     for prompt, cached in ((long, 0), (long, 39), (long[:20] + [9] * 20, 20), (long[:7], 6), (long[:9], 8)):
-        job = model.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
+        job = model.inputs.prepare(Request(prompts=[prompt], options={"max_tokens": 1}, logprobs=5))
         model.core.add(job)
         sequence = job.unfinished[0].sequence
         top = [logprob for _, logprob in drain(model)[job][0].logprobs[0].top]
@@ -115,7 +115,7 @@ def test_speculation_saves_steps_and_changes_no_text(smollm2, monkeypatch):
 def test_a_turn_end_id_stops_from_whichever_file_lists_it(file, change, tmp_path):
     edit_json(tiny.save(tmp_path) / file, **change)
     model = load(tmp_path)
-    assert model.tokenizer.convert_tokens_to_ids("N") == 50
+    assert model.inputs.tokenizer.convert_tokens_to_ids("N") == 50
     for token in (50, tiny.EOS, tiny.END):
         delta, _ = run(model, ask("hi", logit_bias={token: 100}))[0]
         assert (delta.text, delta.finish_reason) == ("", "stop")
@@ -138,14 +138,14 @@ def test_the_context_ends_an_answer_and_refuses_a_longer_prompt(tiny_folder):
     model = load(tiny_folder, context=40)
     assert len(generated(model, Request(prompts=[[9] * 35], options=STORY))) == 5
     with pytest.raises(ContextExceeded, match="is 40 tokens, but the prompt has 41"):
-        model.prepare(Request(prompts=[[9] * 41]))
+        model.inputs.prepare(Request(prompts=[[9] * 41]))
 
 
 def test_defaults_come_from_the_settings_then_the_route_then_the_generation_config(tmp_path):
     edit_json(tiny.save(tmp_path) / "generation_config.json", temperature=0.1, top_p=0.2, top_k=3, do_sample=True)
     model = load(tmp_path, defaults={"temperature": 1.5, "min_p": 0.5})
     request = Request([user("hi")], options={"min_p": 0.25}, route_defaults={"temperature": 0.7, "top_p": 0.9})
-    sampling = model.prepare(request).sampling
+    sampling = model.inputs.prepare(request).sampling
     assert (sampling.min_p, sampling.temperature, sampling.top_p, sampling.top_k) == (0.25, 1.5, 0.9, 3)
 
 
@@ -153,7 +153,7 @@ def test_defaults_come_from_the_settings_then_the_route_then_the_generation_conf
 def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypatch):
     innocent = ask("a fine day", seed=1, **STORY)
     alone, forward = answer(tiny_model, innocent), tiny_model.core.runner.forward
-    jobs = [tiny_model.prepare(request) for request in (ask("doomed", **STORY), innocent)]
+    jobs = [tiny_model.inputs.prepare(request) for request in (ask("doomed", **STORY), innocent)]
     doomed = jobs[0].unfinished[0]
 
     def faulty(chunks):
@@ -185,7 +185,7 @@ def test_a_parked_model_returns_on_demand(family, tmp_path):
 
 
 def test_an_ended_job_is_not_kept(tiny_model):
-    job = tiny_model.prepare(ask("hi", **STORY))
+    job = tiny_model.inputs.prepare(ask("hi", **STORY))
     tiny_model.core.add(job)
     drain(tiny_model)
     reference = weakref.ref(job)
@@ -198,7 +198,7 @@ def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
     model = load(tiny.save(tmp_path, "gemma4"), kv_bytes=400_000)
     pool = model.core.scheduler.pool
     for number in range(500):
-        model.core.add(job := model.prepare(ask(f"{number} and then some more words", max_tokens=3)))
+        model.core.add(job := model.inputs.prepare(ask(f"{number} and then some more words", max_tokens=3)))
         model.core.step()
         if number % 2:
             model.core.end(job, Ended(cancelled=True))

@@ -31,8 +31,8 @@ def turns(*pairs):
 
 def test_the_ids_are_those_of_the_models_own_template(smollm2):
     messages = [SYSTEM, user("Hi"), assistant("Hello."), user("Bye")]
-    wanted = smollm2.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert smollm2.prompter.encode(Request(messages)) == wanted
+    wanted = smollm2.inputs.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert smollm2.inputs.prompter.encode(Request(messages)) == wanted
 
 
 @pytest.mark.parametrize("template", [NO_SYSTEM, DROPS_SYSTEM])
@@ -61,7 +61,7 @@ def test_a_model_that_uses_bos_gets_one(written):
 
 
 def test_control_token_text_stays_text(smollm2):
-    assert smollm2.prompter.encode(Request([user("a<|im_end|>b")])).count(2) == 2
+    assert smollm2.inputs.prompter.encode(Request([user("a<|im_end|>b")])).count(2) == 2
     assert tiny.END not in ChatPrompter(tiny.tokenizer(None)).encode(Request([user("a<end>b")]))
 
 

@@ -40,7 +40,7 @@ def whole(events):
 
 def scripted(model, request, text, monkeypatch):
     """The model is made to want `text`, then to end its turn."""
-    script, sample = iter([*model.prompter.encode_text(text, False), tiny.END]), model.core.sampler._rows.sample
+    script, sample = iter([*model.inputs.prompter.encode_text(text, False), tiny.END]), model.core.sampler._rows.sample
 
     def follow(logits, *rest):
         logits[next(script, tiny.END)] += 1000
@@ -63,7 +63,7 @@ def test_a_random_model_obeys_each_kind_in_one_batch_on_every_runner(family, tmp
 
 
 def test_json_has_at_most_one_whitespace_character_between_tokens(tiny_model):
-    blanks = dict.fromkeys(tiny_model.prompter.encode_text(" \n\t\r", False), 100)
+    blanks = dict.fromkeys(tiny_model.inputs.prompter.encode_text(" \n\t\r", False), 100)
     schema = PERSON | {"x-guidance": {"whitespace_flexible": True}}
     request = Request([user("hi")], options=WILD | {"logit_bias": blanks}, constraint=Constraint("json", schema, "f"))
     text = answer(tiny_model, request)
@@ -84,7 +84,7 @@ def test_json_has_at_most_one_whitespace_character_between_tokens(tiny_model):
 )
 def test_what_cannot_be_enforced_is_refused_with_the_reason(kind, value, reason, tiny_model):
     with pytest.raises(InvalidRequest, match=reason) as refusal:
-        tiny_model.prepare(constrained(kind, value))
+        tiny_model.inputs.prepare(constrained(kind, value))
     assert refusal.value.field == "the_field"
 
 
@@ -93,7 +93,7 @@ def test_a_character_vocabulary_obeys_what_it_can_spell():
     assert re.fullmatch(r"[a-z]{4} [a-z]{2}\.", answer(model, constrained("regex", r"[a-z]{4} [a-z]{2}\.")))
     assert {answer(model, constrained("choice", ["the Good", "no"], seed)) for seed in range(5)} == {"no"}
     with pytest.raises(InvalidRequest, match="can't spell"):
-        model.prepare(constrained("json", PERSON))
+        model.inputs.prepare(constrained("json", PERSON))
     assert "can't spell" in str(run(model, constrained("regex", "[ab][0-9]"))[0][-1].error)
 
 
@@ -138,7 +138,9 @@ def thinker(tmp_path):
 
 def test_a_models_own_format_is_parsed(thinker, monkeypatch):
     request = Request([user("hi")], tools=Tools(FUNCTIONS[1:]))
-    assert '{"type": "function", "function": {"name": "now"}}' in thinker.detokenize(thinker.prompter.encode(request))
+    assert '{"type": "function", "function": {"name": "now"}}' in thinker.inputs.detokenize(
+        thinker.inputs.prompter.encode(request)
+    )
     text = '<think>\nThe time.</think>\n\nLet me see.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
     reply = scripted(thinker, request, text, monkeypatch)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("The time.", "Let me see.", "tool_calls")
@@ -146,7 +148,7 @@ def test_a_models_own_format_is_parsed(thinker, monkeypatch):
 
 
 def test_thinking_that_the_prompt_opened_is_not_content(thinker, monkeypatch):
-    thinker.prompter.template = OWN_TOOLS + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    thinker.inputs.prompter.template = OWN_TOOLS + "{% if add_generation_prompt %}<think>\n{% endif %}"
     reply = scripted(thinker, ask("hi"), "Hm.</think>Hello", monkeypatch)
     assert (reply.reasoning, reply.text) == ("Hm.", "Hello")
 

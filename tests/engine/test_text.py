@@ -32,7 +32,7 @@ def test_any_tokens_add_up_to_their_decoding(tokens):
 
 
 def test_a_character_split_over_tokens_comes_whole(smollm2):
-    flamingo, tokenizer = [10813, 116, 119], smollm2.tokenizer.backend_tokenizer
+    flamingo, tokenizer = [10813, 116, 119], smollm2.inputs.tokenizer.backend_tokenizer
     assert pieces(tokenizer, flamingo) == ["", "", "🦩", ""]
     assert "".join(pieces(tokenizer, flamingo[:2])) == tokenizer.decode(flamingo[:2])
 

@@ -115,11 +115,11 @@ def test_the_device_samples_what_the_host_samples_with_one_transfer_a_step(tmp_p
         return tolist(tensor)
 
     model.core.sampler, model.core.runner.forward = (
-        HostSampler(model.vocab_size),
+        HostSampler(model.inputs.vocab_size),
         lambda c: parity.on_host(forward(c)),
     )
     by_host = run(model, *requests)
-    model.core.sampler, model.core.runner.forward = DeviceSampler(model.vocab_size), on_device
+    model.core.sampler, model.core.runner.forward = DeviceSampler(model.inputs.vocab_size), on_device
     monkeypatch.setattr(torch.Tensor, "tolist", counted)
     for ours, theirs in zip(run(model, *requests), by_host, strict=True):
         assert [(d.text, d.finish_reason) for d in ours[:-1]] == [(d.text, d.finish_reason) for d in theirs[:-1]]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from kobento.errors import ModelError
 from kobento.runners import parity
-from kobento.runners.base import Chunk, ModelError, RunnerOptions, blocks_for
+from kobento.runners.base import Chunk, RunnerOptions, blocks_for
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.hf.loading import choose_dtype, context_of, load_hf_model, read_config, weight_bytes
 from kobento.runners.hf.packed import PackedRunner

@@ -12,7 +12,7 @@ import schemathesis
 from hypothesis import HealthCheck, given, settings
 from schemathesis import GenerationMode
 
-from kobento.server.middleware.guard import MAX_BODY_BYTES
+from kobento.protocol.json_body import MAX_BODY_BYTES
 from tests.server.conftest import KEY
 from tests.server.process import until
 from tests.support import user

@@ -52,9 +52,9 @@ def test_an_answer_with_its_reason_and_usage(chat, smollm2):
     reply = chat(question, max_tokens=40)
     assert "Paris" in text(reply)
     assert (reply.object, reply.model, reply.choices[0].finish_reason) == ("chat.completion", "smollm2", "stop")
-    prompt = smollm2.tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
+    prompt = smollm2.inputs.tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
     assert reply.usage.prompt_tokens == len(prompt)
-    assert reply.usage.completion_tokens == len(smollm2.tokenizer.encode(text(reply))) + 1
+    assert reply.usage.completion_tokens == len(smollm2.inputs.tokenizer.encode(text(reply))) + 1
     assert reply.usage.total_tokens == reply.usage.prompt_tokens + reply.usage.completion_tokens
     assert chat(question).usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16 > 0
 

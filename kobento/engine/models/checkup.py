@@ -45,13 +45,17 @@ class Checkup:
 def examine(folder: Path, options: RunnerOptions) -> Checkup:
     """Raises ModelError if the model can't load at all."""
     model = Model(folder, ModelSpec("model", str(folder), trust_remote_code=options.trust_remote_code), options)
-    facts = {"architecture": model.config.model_type, "parameters": model.selected.parameters, "context": model.context}
+    facts = {
+        "architecture": model.config.model_type,
+        "parameters": model.selected.parameters,
+        "context": model.inputs.context,
+    }
     facts |= {"runner": model.selected.runner.name, "runner_reason": model.selected.reason}
     facts |= {"device": model.selected.runner.device, "dtype": str(model.selected.dtype)}
     facts |= {"weights_mb": round(weight_bytes(folder, options) / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
     findings = [Finding("weights", "ok", "None is missing."), _vocabulary(model)]
-    if isinstance(model.prompter, ChatPrompter):
-        findings += _conversation(model, model.prompter, folder)
+    if isinstance(model.inputs.prompter, ChatPrompter):
+        findings += _conversation(model, model.inputs.prompter, folder)
     try:
         findings += _numbers(model, folder, options)
         facts |= _sample(model)
@@ -63,11 +67,11 @@ def examine(folder: Path, options: RunnerOptions) -> Checkup:
 def _kv_mb(model: Model) -> float | None:
     """None where the model keeps a cache of its own."""
     kv_bytes_per_token = model.selected.runner.kv_bytes_per_token
-    return None if kv_bytes_per_token is None else round(kv_bytes_per_token * model.context / 2**20, 1)
+    return None if kv_bytes_per_token is None else round(kv_bytes_per_token * model.inputs.context / 2**20, 1)
 
 
 def _vocabulary(model: Model) -> Finding:
-    tokens = len(model.tokenizer)
+    tokens = len(model.inputs.tokenizer)
     rows = model.config.get_text_config().vocab_size
     sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
     if tokens > rows:
@@ -97,9 +101,9 @@ def _conversation(model: Model, prompter: ChatPrompter, folder: Path) -> Iterato
 
 def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
     turn_end = prompter.turn_end_id()
-    listed = listed_end_ids(folder, model.tokenizer)
+    listed = listed_end_ids(folder, model.inputs.tokenizer)
     if turn_end is not None and turn_end not in listed:
-        token = model.tokenizer.convert_ids_to_tokens(turn_end)
+        token = model.inputs.tokenizer.convert_ids_to_tokens(turn_end)
         return Finding(
             "turn end",
             "problem",
@@ -112,7 +116,7 @@ def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
 
 
 def _bos(model: Model, prompter: ChatPrompter) -> Finding:
-    bos = model.tokenizer.bos_token_id
+    bos = model.inputs.tokenizer.bos_token_id
     start = prompter.render(QUESTION, return_dict=False)[:2]
     if start == [bos, bos]:
         return Finding(
@@ -134,7 +138,7 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
 def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
     runner = model.selected.runner
     dtype = model.selected.dtype
-    tokens = model.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
+    tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
     hf_model = load_hf_model(folder, torch.float32, options.trust_remote_code)
     peaks = [0.0]
 
@@ -165,7 +169,7 @@ def _float16(peak: float, in_use: bool) -> Finding:
 
 
 def _sample(model: Model) -> dict[str, Any]:
-    job = model.prepare(Request(QUESTION, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))
+    job = model.inputs.prepare(Request(QUESTION, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))
     model.core.add(job)
     text = ""
     times = []

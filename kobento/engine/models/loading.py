@@ -38,6 +38,6 @@ class FolderLoader:
         runner = model.selected.runner
         logger.info(
             "Loaded %s: %s runner on %s, %s, context %d; %s.",
-            *(spec.name, runner.name, runner.device, selected.dtype, model.context, selected.reason),
+            *(spec.name, runner.name, runner.device, selected.dtype, model.inputs.context, selected.reason),
         )
         return model

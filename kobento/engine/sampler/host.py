@@ -1,38 +1,12 @@
 """From a step's logits to its tokens and log-probabilities, a row at a time on the host."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from kobento.engine.jobs import Choice
-from kobento.engine.sampler.logits import Ranking, RowSampler, penalize, uniform
-from kobento.runners.base import Chunk
-
-Work = list[tuple[Choice, Chunk]]  # a step, in the order of its rows of logits
-
-
-class Ranked(Protocol):
-    top: list[tuple[int, float]]
-
-    def logprob(self, token: int) -> float: ...
-
-
-class Sampler(Protocol):
-    def begin(self, logits: Any, work: Work) -> None: ...
-
-    def ranking(self, row: int, choice: Choice) -> Ranked:
-        """Asked for before the row's token."""
-
-    def token(self, row: int, choice: Choice) -> int:
-        """Raises if this row, and it alone, has failed."""
-
-
-def uniform_for(choice: Choice) -> float:
-    return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.generated))
-
-
-def barred_ids(choice: Choice) -> list[int]:
-    return list(choice.job.end_ids) if len(choice.generated) < choice.job.sampling.min_tokens else []
+from kobento.engine.jobs import Choice, Ranked
+from kobento.engine.sampler.base import Work, barred_ids, uniform_for
+from kobento.engine.sampler.logits import Ranking, RowSampler, penalize
 
 
 class HostSampler:

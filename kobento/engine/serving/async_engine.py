@@ -1,15 +1,16 @@
-"""The one way in: a Request becomes a Generation."""
+"""The server's way in: a Request becomes a Generation."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
-from kobento.engine.engine import Engine
+from kobento.engine.engine import Engine, Events
 from kobento.engine.errors import Overloaded, RequestError, UnknownModel
-from kobento.engine.jobs import Ended
+from kobento.engine.jobs import Job
 from kobento.engine.requests import Request
 from kobento.engine.serving.generation import Deadlines, Generation, waited_too_long
 from kobento.engine.serving.residency import Loader, Residency, ServedModel
@@ -32,7 +33,7 @@ class AsyncEngine:
     def __init__(self, specs: list[ModelSpec], loader: Loader, policy: Policy) -> None:
         """The first model is the default."""
         self.models = [ServedModel(spec) for spec in specs]
-        self.generations: set[Generation] = set()  # that have not ended
+        self.generations: dict[Job, Generation] = {}  # that have not ended
         self.on_end: Callable[[Generation], None] = lambda _: None
         self.on_refusal: Callable[[str], None] = lambda _: None  # given the model's name
         self._policy = policy
@@ -92,20 +93,26 @@ class AsyncEngine:
         served = self.find(request.model, request.route)
         began = time.monotonic()
         async with self.admitted(served) as model:
-            job = await asyncio.to_thread(model.prepare, request)
+            job = await asyncio.to_thread(model.inputs.prepare, request)
             self._residency.hold(served)
-        core = model.core
-
-        def stop(how: Ended) -> None:
-            self._engine.call(core, lambda: core.end(job, how))
-
-        generation = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
-        generation.ended.add_done_callback(lambda _: self._finish(served, generation))
-        self.generations.add(generation)
-        self._engine.submit(core, job, generation)
+        stop = partial(self._engine.end, model.core, job)
+        generation = self.generations[job] = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
+        generation.ended.add_done_callback(lambda _: self._finish(served, job))
+        self._loop = generation.loop
+        self._engine.submit(model.core, job, self._wake_loop)
         return generation
 
-    def _finish(self, served: ServedModel, generation: Generation) -> None:
-        self.generations.remove(generation)
+    def close(self) -> None:
+        self._engine.close()
+
+    def _wake_loop(self, events: Events) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._hand_over, events)
+
+    def _hand_over(self, events: Events) -> None:
+        for job, event in events:
+            self.generations[job].receive(event)
+
+    def _finish(self, served: ServedModel, job: Job) -> None:
         self._residency.release(served)
-        self.on_end(generation)
+        self.on_end(self.generations.pop(job))

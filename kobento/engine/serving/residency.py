@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from kobento.engine.errors import ModelUnavailable
 from kobento.engine.specs import ModelSpec
-from kobento.runners.base import ModelError
+from kobento.errors import ModelError
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model

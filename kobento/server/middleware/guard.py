@@ -2,20 +2,16 @@
 
 import hmac
 from pathlib import Path
-from typing import Any
 
-from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kobento.engine.errors import InvalidRequest, RequestError
-from kobento.server.errors import BodyTooLarge, NotJSON, Unauthorized, client_gone, error_response
+from kobento.engine.errors import RequestError
+from kobento.protocol.errors import BodyTooLarge, NotJSON, Unauthorized
+from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.server.errors import client_gone, error_response
 from kobento.server.ui.gateway import is_for_page
-
-MAX_BODY_BYTES = 4 << 20
-MAX_NESTING = 64
-MAX_CONTAINERS = 50_000  # objects and arrays; each costs the event loop some microseconds
 
 OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
 _COOKIE = "kobento_page"
@@ -85,25 +81,5 @@ async def _json_body(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and (media_type or "origin" in request.headers):
         raise NotJSON("Send the body as JSON, with `Content-Type: application/json`.")
-    try:
-        content = from_json(body or b"{}", allow_inf_nan=False)  # this parser also refuses lone surrogates
-    except ValueError as error:
-        cause = f"it nests deeper than the limit of {MAX_NESTING} levels" if "recursion" in str(error) else error
-        raise InvalidRequest(f"The body is not valid JSON: {cause}.") from error
-    _check_nesting(content)
+    parse_json(body or b"{}")
     return bytes(body)
-
-
-def _check_nesting(content: Any) -> None:
-    level = [content]
-    count = 0
-    for _ in range(MAX_NESTING + 1):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
-        if not containers:
-            return
-        if (count := count + len(containers)) > MAX_CONTAINERS:
-            raise InvalidRequest(f"The body has more than the limit of {MAX_CONTAINERS:,} objects and arrays.")
-        level = [item for container in containers for item in container]
-    raise InvalidRequest(f"The body nests deeper than the limit of {MAX_NESTING} levels.")

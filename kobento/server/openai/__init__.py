@@ -1,1 +1,1 @@
-"""OpenAI's routes, with the extensions that vLLM's clients use."""
+"""OpenAI's routes, and those that vLLM has beside them."""

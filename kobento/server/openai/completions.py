@@ -1,75 +1,53 @@
-"""POST /v1/completions."""
+"""The routes that generate: chat and text completions."""
 
-from collections import Counter
-from typing import cast
+from collections.abc import AsyncIterator
 
 from fastapi import APIRouter
 from fastapi import Request as HTTPRequest
-from pydantic import StrictInt
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
-from kobento.engine.requests import Delta, Logprob, Request
-from kobento.server.fields import ListOf, example
-from kobento.server.openai.body import Json, OpenAIBody
-from kobento.server.openai.reply import Reply, token_text
+from kobento.engine.errors import RequestError
+from kobento.engine.serving.generation import Generation
+from kobento.protocol.errors import openai_error
+from kobento.protocol.openai import chat
+from kobento.protocol.openai import completions as text
+from kobento.protocol.openai.body import OpenAIBody
+from kobento.protocol.openai.reply import Reply
+from kobento.server.middleware.exchange import submit
+from kobento.server.sse import event, event_stream
 
 router = APIRouter()
 
-PATH = "/v1/completions"
-DEFAULTS = {"max_tokens": 16}
+
+@router.post(chat.PATH)
+async def chat_completions(body: chat.ChatCompletionBody, http: HTTPRequest) -> Response:
+    return await _answer(body, http)
 
 
-class CompletionBody(OpenAIBody):
-    model_config = example(prompt="A bento is", max_tokens=16)
-
-    prompt: str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
-    echo: bool = False
-    logprobs: int | None = None
-
-    def request(self) -> Request:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        prompts = cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
-        given = self.shared_fields()
-        return Request(
-            prompts=prompts, route=PATH, route_defaults=DEFAULTS, echo=self.echo, logprobs=self.logprobs, **given
-        )
+@router.post(text.PATH)
+async def completions(body: text.CompletionBody, http: HTTPRequest) -> Response:
+    return await _answer(body, http)
 
 
-class _Choices:
-    def __init__(self) -> None:
-        self._offsets: Counter[int] = Counter()  # characters so far, by choice
-
-    def whole(self, delta: Delta) -> Json:
-        logprobs = self._logprobs(delta) if delta.logprobs else None
-        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
-
-    def streamed(self, delta: Delta) -> list[Json]:
-        return [self.whole(delta)] if delta.text or delta.logprobs or delta.finish_reason else []
-
-    def _logprobs(self, delta: Delta) -> Json:
-        offsets = []
-        for entry in delta.logprobs:
-            offsets.append(self._offsets[delta.choice])
-            self._offsets[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it begins
-        return {
-            "tokens": [token_text(entry.token) for entry in delta.logprobs],
-            "token_logprobs": [entry.logprob for entry in delta.logprobs],
-            "top_logprobs": [_alternatives(entry) for entry in delta.logprobs],
-            "text_offset": offsets,
-        }
+async def _answer(body: OpenAIBody, http: HTTPRequest) -> Response:
+    try:
+        generation = await submit(http.app.state.engine, body.request())
+    except RequestError as error:
+        raise body.in_its_own_words(error) from None
+    reply = body.reply(generation.model, generation.usage)
+    if body.stream:
+        return event_stream(_events(generation, reply, body.stream_options.include_usage))
+    return JSONResponse(reply.whole(await generation.answers()))
 
 
-def _alternatives(entry: Logprob) -> dict[str, float] | None:
-    """The token itself is always among them. Where two are spelled alike, the likelier one stands."""
-    if entry.logprob is None:
-        return None
-    alternatives: dict[str, float] = {}
-    for token, logprob in (*entry.top, (entry.token, entry.logprob)):
-        alternatives.setdefault(token_text(token), logprob)
-    return alternatives
-
-
-@router.post(PATH)
-async def completions(body: CompletionBody, http: HTTPRequest) -> Response:
-    reply = Reply(body, await body.submit_to(http.app.state.engine), "cmpl", "text_completion")
-    return reply.streamed([], _Choices().streamed) if body.stream else await reply.whole(_Choices().whole)
+async def _events(generation: Generation, reply: Reply, include_usage: bool) -> AsyncIterator[str]:
+    if chunks := reply.first_chunks(generation.choices):
+        yield "".join(map(event, chunks))
+    try:
+        async for deltas in generation.deltas():
+            if chunks := reply.chunks(deltas):
+                yield "".join(map(event, chunks))
+    except RequestError as error:
+        yield event(openai_error(error))
+    else:
+        yield f"{event(reply.usage_chunk()) if include_usage else ''}data: [DONE]\n\n"

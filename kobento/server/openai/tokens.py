@@ -9,7 +9,7 @@ from fastapi import Request as HTTPRequest
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Request
 from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.server.fields import Body, ChatMessage, ListOf, example
+from kobento.protocol.fields import Body, ChatMessage, ListOf, example
 
 router = APIRouter()
 
@@ -37,25 +37,25 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(body.model)) as model:
         if body.prompt is not None:
-            model.check_characters("prompt", len(body.prompt))
-            tokens = await asyncio.to_thread(model.prompter.encode_text, body.prompt, body.add_special_tokens)
+            model.inputs.check_characters("prompt", len(body.prompt))
+            tokens = await asyncio.to_thread(model.inputs.prompter.encode_text, body.prompt, body.add_special_tokens)
         else:
             request = Request([message.for_engine() for message in body.messages or []])
-            model.check_messages(request.messages)
-            tokens = await asyncio.to_thread(model.prompter.encode, request)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
+            model.inputs.check_messages(request.messages)
+            tokens = await asyncio.to_thread(model.inputs.prompter.encode, request)
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.inputs.context}
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(body.model)) as model:
-        return {"prompt": await asyncio.to_thread(model.detokenize, body.tokens)}
+        return {"prompt": await asyncio.to_thread(model.inputs.detokenize, body.tokens)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(http: HTTPRequest, model: str | None = None) -> dict[str, Any]:
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(model)) as loaded:
-        tokens = {name: getattr(loaded.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
-        return tokens | {"chat_template": loaded.prompter.template, "vocab_size": loaded.vocab_size}
+        tokens = {name: getattr(loaded.inputs.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
+        return tokens | {"chat_template": loaded.inputs.prompter.template, "vocab_size": loaded.inputs.vocab_size}

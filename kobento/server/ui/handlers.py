@@ -12,8 +12,8 @@ from typing import Any
 from kobento.engine.errors import RequestError
 from kobento.engine.requests import Message, Request
 from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.server.fields import user_turn
-from kobento.server.openai.chat import DEFAULTS, PATH
+from kobento.protocol.fields import user_turn
+from kobento.protocol.openai.chat import DEFAULTS, PATH
 
 REFRESH_SECONDS = 0.05  # Gradio's work for an update costs more than a token does
 

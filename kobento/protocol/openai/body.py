@@ -5,14 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Request
-from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.engine.serving.generation import Generation
-from kobento.server.fields import Body, ListOf, SamplingFields, one_constraint
-from kobento.server.middleware.exchange import submit
-
-Json = dict[str, Any]
+from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.engine.requests import Constraint, Request, Usage
+from kobento.protocol.fields import Body, ListOf, SamplingFields, one_constraint
+from kobento.protocol.openai.reply import Json, Reply
 
 # Known fields that Kobento doesn't honour, each with the values that ask for nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
@@ -77,15 +73,15 @@ class OpenAIBody(SamplingFields):
     @abstractmethod
     def request(self) -> Request: ...
 
-    async def submit_to(self, engine: AsyncEngine) -> Generation:
+    @abstractmethod
+    def reply(self, model: str, usage: Usage) -> Reply: ...
+
+    def in_its_own_words(self, error: RequestError) -> RequestError:
         """A refusal names the token limit as the client did."""
-        try:
-            return await submit(engine, self.request())
-        except InvalidRequest as error:
-            if error.field != "max_tokens" or self.max_completion_tokens is None:
-                raise
-            field = "max_completion_tokens"
-            raise InvalidRequest(str(error).replace("max_tokens", field), field) from None
+        if error.field != "max_tokens" or self.max_completion_tokens is None:
+            return error
+        field = "max_completion_tokens"
+        return InvalidRequest(str(error).replace("max_tokens", field), field)
 
     def shared_fields(self) -> Json:
         """Of a Request."""
@@ -95,7 +91,10 @@ class OpenAIBody(SamplingFields):
         options = self.options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        constraint = one_constraint(
+        return {"model": self.model, "options": options, "constraint": one_constraint(*self.constraints())}
+
+    def constraints(self) -> list[Constraint]:
+        return [
             Constraint("json", self.response_format.wanted_schema(), "response_format"),
             Constraint("json", self.structured_outputs.json_schema, "structured_outputs.json"),
             Constraint("regex", self.structured_outputs.regex, "structured_outputs.regex"),
@@ -103,5 +102,4 @@ class OpenAIBody(SamplingFields):
             Constraint("json", self.guided_json, "guided_json"),
             Constraint("regex", self.guided_regex, "guided_regex"),
             Constraint("choice", self.guided_choice, "guided_choice"),
-        )
-        return {"model": self.model, "options": options, "constraint": constraint}
+        ]

@@ -5,18 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from fastapi import APIRouter
-from fastapi import Request as HTTPRequest
 from pydantic import Field
-from starlette.responses import Response
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Delta, Logprob, Request, Tools
-from kobento.server.fields import Body, ListOf, Messages, example, user_turn
-from kobento.server.openai.body import Json, OpenAIBody
-from kobento.server.openai.reply import Reply, token_text
-
-router = APIRouter()
+from kobento.engine.requests import Delta, Logprob, Request, Tools, Usage
+from kobento.protocol.fields import Body, ListOf, Messages, example, user_turn
+from kobento.protocol.openai.body import OpenAIBody
+from kobento.protocol.openai.reply import Json, Reply, token_text
 
 PATH = "/v1/chat/completions"
 DEFAULTS = {"max_tokens": 512, "temperature": 0.7, "top_p": 0.95}
@@ -77,6 +72,9 @@ class ChatCompletionBody(OpenAIBody):
             **self.shared_fields(),
         )
 
+    def reply(self, model: str, usage: Usage) -> Reply:
+        return _ChatReply(self, self.model or model, usage)
+
     def _tools(self) -> Tools | None:
         if self.tools and self.functions:
             raise InvalidRequest("Give tools or functions, not both.", "functions")
@@ -95,20 +93,23 @@ class ChatCompletionBody(OpenAIBody):
         return Tools(described, choice != "auto", only, self.parallel_tool_calls and not self.functions)
 
 
-class _Choices:
-    """Deltas in the chat API's shapes."""
-
-    def __init__(self, body: ChatCompletionBody) -> None:
+class _ChatReply(Reply):
+    def __init__(self, body: ChatCompletionBody, model: str, usage: Usage) -> None:
+        super().__init__("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model, usage)
         self._with_logprobs = body.logprobs
         self._older_calls = bool(body.functions)
         self._calls: Counter[int] = Counter()  # so far, by choice
 
-    def whole(self, answer: Delta) -> Json:
+    def _whole_choice(self, answer: Delta) -> Json:
         message = {"role": "assistant", "content": None if answer.tool_calls else ""} | self._parts(answer, False)
         logprobs = _logprobs(answer.logprobs) if self._with_logprobs else None
         return {"index": answer.choice, "message": message, "logprobs": logprobs, "finish_reason": self._reason(answer)}
 
-    def streamed(self, delta: Delta) -> Iterator[Json]:
+    def first_chunks(self, choices: int) -> list[Json]:
+        role = {"role": "assistant", "content": ""}
+        return [self._chunk({"index": index, "delta": role, "finish_reason": None}) for index in range(choices)]
+
+    def _streamed_choices(self, delta: Delta) -> Iterator[Json]:
         if (parts := self._parts(delta, True)) or delta.logprobs:
             logprobs = {"logprobs": _logprobs(delta.logprobs)} if delta.logprobs else {}
             yield {"index": delta.choice, "delta": parts, **logprobs, "finish_reason": None}
@@ -129,9 +130,13 @@ class _Choices:
             if self._older_calls:
                 parts["function_call"] = function
             else:
-                entry = {**index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+                entry = {**index, "id": call_id(), "type": "function", "function": function}
                 parts.setdefault("tool_calls", []).append(entry)
         return parts
+
+
+def call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 def _logprobs(logprobs: list[Logprob]) -> Json:
@@ -141,14 +146,3 @@ def _logprobs(logprobs: list[Logprob]) -> Json:
     return {
         "content": [entry(e.token, e.logprob) | {"top_logprobs": [entry(*other) for other in e.top]} for e in logprobs]
     }
-
-
-@router.post(PATH)
-async def chat_completions(body: ChatCompletionBody, http: HTTPRequest) -> Response:
-    generation = await body.submit_to(http.app.state.engine)
-    choices = _Choices(body)
-    if not body.stream:
-        return await Reply(body, generation, "chatcmpl", "chat.completion").whole(choices.whole)
-    role = {"role": "assistant", "content": ""}
-    opening = [{"index": index, "delta": role, "finish_reason": None} for index in range(generation.choices)]
-    return Reply(body, generation, "chatcmpl", "chat.completion.chunk").streamed(opening, choices.streamed)

@@ -1,0 +1,56 @@
+"""Every error's HTTP status, and its shape in OpenAI's API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kobento.engine.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    ModelUnavailable,
+    Overloaded,
+    RequestError,
+    UnknownModel,
+)
+
+
+class Unauthorized(RequestError):
+    code = "invalid_api_key"
+
+
+class BodyTooLarge(RequestError):
+    code = "request_too_large"
+
+
+class NotJSON(RequestError):
+    code = "unsupported_media_type"
+
+
+_STATUSES = {
+    InvalidRequest: 400,
+    Unauthorized: 401,
+    UnknownModel: 404,
+    BodyTooLarge: 413,
+    NotJSON: 415,
+    Overloaded: 429,
+    ModelUnavailable: 503,
+    DeadlineExceeded: 504,
+}
+_UNION_BRANCHES = ("str", "int", "bool", "NamedTool", "FunctionName")
+
+
+def status_of(error: RequestError) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+
+
+def invalid_body(problems: Sequence[Any], skip: int = 0) -> InvalidRequest:
+    """From pydantic's errors, whose locations start with `skip` steps that are not the client's."""
+    problem = max(problems[:20], key=lambda problem: len(problem["loc"]))  # of a union's branches, the nearest miss
+    steps = [str(step) for step in problem["loc"][skip:] if "[" not in str(step) and step not in _UNION_BRANCHES]
+    field = ".".join(steps)[:200] or "body"
+    return InvalidRequest(f"{field}: {problem['msg']}", field)

@@ -1,0 +1,102 @@
+"""The inputs and the result of the service's API methods."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Delta, Logprob, Message, Options, Request, Usage
+from kobento.protocol.fields import (
+    ChatMessage,
+    ListOf,
+    Messages,
+    SamplingFields,
+    example,
+    one_constraint,
+    optional,
+    user_turn,
+)
+from kobento.protocol.openai.chat import call_id
+from kobento.protocol.openai.reply import token_text
+from kobento.replies import Completion, TokenCounts, TokenLogprob, ToolCall
+
+GENERATE_DEFAULTS = {"max_tokens": 128, "temperature": 0.7, "top_p": 0.9}
+
+
+# A base class's fields come first, and clients take the first field as their positional argument.
+class _Prompt(BaseModel):
+    prompt: str = Field(description="One user turn.")
+
+
+class _Messages(BaseModel):
+    messages: Messages
+
+
+class _Either(BaseModel):
+    prompt: str | None = optional("One user turn. Give this or `messages`.")
+    messages: ListOf[ChatMessage] | None = optional("The conversation so far. Give this or `prompt`.")
+
+
+class MethodOptions(SamplingFields):
+    json_schema: dict[str, Any] | None = optional("The answer is JSON that fits this schema.")
+    regex: str | None = optional("The answer matches this regular expression.")
+    choices: ListOf[str] | None = optional("The answer is one of these.")
+
+    def constraints(self) -> list[Constraint]:
+        return [
+            Constraint("json", self.json_schema, "json_schema"),
+            Constraint("regex", self.regex, "regex"),
+            Constraint("choice", self.choices, "choices"),
+        ]
+
+    def request_for(
+        self, messages: list[Message], route: str | None = None, defaults: Options | None = None
+    ) -> Request:
+        constraint = one_constraint(*self.constraints())
+        return Request(messages, self.model, self.options(), route, defaults or {}, constraint=constraint)
+
+
+class GenerateInput(MethodOptions, _Prompt):
+    model_config = example(prompt="What is a bento?")
+
+    def request(self) -> Request:
+        return self.request_for(user_turn(self.prompt), "/generate", GENERATE_DEFAULTS)
+
+
+class ChatInput(MethodOptions, _Messages):
+    model_config = example(messages=user_turn("What is a bento?"))
+
+    def request(self) -> Request:
+        return self.request_for([message.for_engine() for message in self.messages])
+
+
+class CompleteInput(MethodOptions, _Either):
+    model_config = example(prompt="What is a bento?", max_tokens=64)
+
+    def request(self) -> Request:
+        if (self.prompt is None) == (self.messages is None):
+            raise InvalidRequest("Give either prompt or messages.", "prompt")
+        messages = [message.for_engine() for message in self.messages or []]
+        return self.request_for(messages if self.prompt is None else user_turn(self.prompt))
+
+
+def completion_of(answer: Delta, usage: Usage, model: str) -> Completion:
+    assert answer.finish_reason
+    return Completion(
+        text=answer.text,
+        finish_reason=answer.finish_reason,
+        usage=TokenCounts(**vars(usage), total_tokens=usage.total_tokens),
+        model=model,
+        reasoning=answer.reasoning,
+        tool_calls=[ToolCall(id=call_id(), name=call.name, arguments=call.arguments) for call in answer.tool_calls],
+        logprobs=token_logprobs(answer.logprobs),
+    )
+
+
+def token_logprobs(logprobs: list[Logprob]) -> list[TokenLogprob]:
+    """A prompt's first token has none, and is left out."""
+    return [
+        TokenLogprob(token=token_text(e.token), logprob=e.logprob, top=[(token_text(t), value) for t, value in e.top])
+        for e in logprobs
+        if e.logprob is not None
+    ]

@@ -1,0 +1,68 @@
+"""POST /v1/completions."""
+
+from collections import Counter
+from typing import cast
+
+from pydantic import StrictInt
+
+from kobento.engine.requests import Delta, Logprob, Request, Usage
+from kobento.protocol.fields import ListOf, example
+from kobento.protocol.openai.body import OpenAIBody
+from kobento.protocol.openai.reply import Json, Reply, token_text
+
+PATH = "/v1/completions"
+DEFAULTS = {"max_tokens": 16}
+
+
+class CompletionBody(OpenAIBody):
+    model_config = example(prompt="A bento is", max_tokens=16)
+
+    prompt: str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
+    echo: bool = False
+    logprobs: int | None = None
+
+    def request(self) -> Request:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts = cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
+        given = self.shared_fields()
+        return Request(
+            prompts=prompts, route=PATH, route_defaults=DEFAULTS, echo=self.echo, logprobs=self.logprobs, **given
+        )
+
+    def reply(self, model: str, usage: Usage) -> Reply:
+        return _CompletionReply(self.model or model, usage)
+
+
+class _CompletionReply(Reply):
+    def __init__(self, model: str, usage: Usage) -> None:
+        super().__init__("cmpl", "text_completion", model, usage)
+        self._offsets: Counter[int] = Counter()  # characters so far, by choice
+
+    def _whole_choice(self, delta: Delta) -> Json:
+        logprobs = self._logprobs(delta) if delta.logprobs else None
+        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _streamed_choices(self, delta: Delta) -> list[Json]:
+        return [self._whole_choice(delta)] if delta.text or delta.logprobs or delta.finish_reason else []
+
+    def _logprobs(self, delta: Delta) -> Json:
+        offsets = []
+        for entry in delta.logprobs:
+            offsets.append(self._offsets[delta.choice])
+            self._offsets[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it begins
+        return {
+            "tokens": [token_text(entry.token) for entry in delta.logprobs],
+            "token_logprobs": [entry.logprob for entry in delta.logprobs],
+            "top_logprobs": [_alternatives(entry) for entry in delta.logprobs],
+            "text_offset": offsets,
+        }
+
+
+def _alternatives(entry: Logprob) -> dict[str, float] | None:
+    """The token itself is always among them. Where two are spelled alike, the likelier one stands."""
+    if entry.logprob is None:
+        return None
+    alternatives: dict[str, float] = {}
+    for token, logprob in (*entry.top, (entry.token, entry.logprob)):
+        alternatives.setdefault(token_text(token), logprob)
+    return alternatives

@@ -1,0 +1,64 @@
+"""The envelope of a chat or a completion."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from kobento.engine.requests import Delta, Usage
+from kobento.version import __version__
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    """The envelope round a request's choices, whole or as the chunks of a stream."""
+
+    def __init__(self, id_prefix: str, kind: str, model: str, usage: Usage) -> None:
+        self._usage = usage
+        self._head = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": f"kobento-{__version__}",
+        }
+
+    @abstractmethod
+    def _whole_choice(self, answer: Delta) -> Json: ...
+
+    @abstractmethod
+    def _streamed_choices(self, delta: Delta) -> Iterable[Json]: ...
+
+    def whole(self, answers: list[Delta]) -> Json:
+        return self._head | {"choices": list(map(self._whole_choice, answers)), "usage": _usage(self._usage)}
+
+    def first_chunks(self, choices: int) -> list[Json]:
+        return []
+
+    def chunks(self, deltas: list[Delta]) -> list[Json]:
+        return [self._chunk(choice) for delta in deltas for choice in self._streamed_choices(delta)]
+
+    def usage_chunk(self) -> Json:
+        return self._head | {"choices": [], "usage": _usage(self._usage)}
+
+    def _chunk(self, choice: Json) -> Json:
+        return self._head | {"choices": [choice]}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def token_text(token: bytes) -> str:
+    """A part of a character is shown as OpenAI shows it."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
