@@ -26,7 +26,7 @@ container-test: install
 	bash tests/manual/container.sh
 
 benchmark: install
-	$(BIN)/python -m benchmarks $(PEERS) $(ARGS)
+	PYTHONPATH=$(PEERS)/openvino $(BIN)/python -m benchmarks $(PEERS) $(ARGS)
 
 soak: install
 	$(BIN)/python -m tests.manual.soak

@@ -27,6 +27,7 @@ python:
     - hdf5plugin==7.1.0
     - httpx>=0.28
     - huggingface_hub==2.8.0
+    - jinja2>=3.1
     - llguidance==1.9.1
     - llvmlite==0.50.0
     - numba==0.68.1
@@ -42,5 +43,6 @@ python:
     - starlette==1.11.2
     - tokenizers==0.23.3
     - torch==2.13.0
+    - tqdm>=4.66
     - transformers==5.27.1
     - typer==0.29.5

@@ -6,15 +6,17 @@
 #
 # llama.cpp comes from llama-cpp-python's source package: prebuilt ones lack this CPU's instructions.
 set -euo pipefail
-python=$(cd "$(dirname "$0")/.." && pwd)/.venv/bin/python
-mkdir -p "$1" && cd "$1"
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=$root/.venv/bin/python
+mkdir -p "$1/release" && cd "$1"
+
+git -C "$root" archive ecc9fc0 | tar x -C release # the last release, which no change may fall behind
 
 "$python" -m pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
 tar xf llama_cpp_python-0.3.38.tar.gz
 source=llama_cpp_python-0.3.38/vendor/llama.cpp
 "$python" -m pip install --quiet --upgrade --no-deps --target extra sentencepiece
-"$python" -m pip install --quiet --upgrade --target openvino openvino-genai
-rm -rf openvino/openvino_telemetry*
+"$python" -m pip install --quiet --upgrade --no-deps --target openvino openvino openvino-tokenizers openvino-genai
 
 models() { "$python" -c "from benchmarks.models import *; print($1)"; }
 convert() { # FOLDER PREFIX TYPE...

@@ -1,7 +1,6 @@
 """The engine without HTTP: beside OpenVINO GenAI, the memory's bandwidth, and JuliaGPT's old server."""
 
 import random
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -35,8 +34,7 @@ def three_loads(seconds: Callable[[list[str], int], float], number: int) -> Figu
 
 
 def openvino(peers: Path) -> None:
-    sys.path.append(str(peers / "openvino"))
-    import openvino_genai as genai
+    import openvino_genai as genai  # `make benchmark` names its folder in PYTHONPATH
 
     def peer_seconds(pipeline: Any, prompts: list[str], tokens: int) -> float:
         config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True, apply_chat_template=False)

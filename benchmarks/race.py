@@ -41,6 +41,20 @@ def smollm2(peers: Path) -> None:
     _chart(leads, ROOT / "docs" / "benchmarks.svg")
 
 
+def release(peers: Path) -> None:
+    """No change may make a load slower."""
+    leads: dict[str, Figures] = {}
+    for weights in PAIRS:
+        with (
+            kobento(SMOLLM2, weights, KOBENTO_SPECULATION="false") as ours,
+            kobento(SMOLLM2, weights, peers / "release", KOBENTO_SPECULATION="false") as theirs,
+        ):
+            figures = in_turns({server.name: partial(one_round, server) for server in (ours, theirs)}, rounds=15)
+        print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)
+        leads[weights] = {load: lead(load, figures[ours.name][load], figures[theirs.name][load]) for load in UNITS}
+    print_figures("Times better than the last release", leads)
+
+
 def avx2(peers: Path) -> None:
     ours = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     theirs = {"LD_LIBRARY_PATH": str(peers / "build-avx2/bin")}

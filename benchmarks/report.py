@@ -2,13 +2,15 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping
+from itertools import cycle
 
 Figures = dict[str, float]
 
 
 def in_turns(contenders: Mapping[str, Callable[[int], Figures]], rounds: int) -> dict[str, Figures]:
     """Each one's medians. They take turns, and get the round's number, so that a noisy minute hits them all."""
-    runs = [{name: measure(number) for name, measure in contenders.items()} for number in range(rounds)]
+    orders = cycle([list(contenders), list(reversed(list(contenders)))])
+    runs = [{name: contenders[name](number) for name in next(orders)} for number in range(rounds)]
     return {
         name: {key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]} for name in contenders
     }

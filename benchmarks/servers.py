@@ -25,9 +25,11 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def running(command: list[str], ready_url: str, environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def running(
+    command: list[str], ready_url: str, environment: dict[str, str], cwd: Path = ROOT
+) -> Iterator[subprocess.Popen[bytes]]:
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=cwd, env=os.environ | environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
             while not _answers(ready_url):
@@ -49,20 +51,22 @@ def _answers(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def bentoml_serve(service: str = ".", /, **environment: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+def bentoml_serve(
+    service: str = ".", checkout: Path = ROOT, /, **environment: str
+) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
     """From when its worker answers. A request that comes before the model is loaded waits for it."""
     port = free_port()
     command = [sys.executable, "-m", "bentoml", "serve", service, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as home:
         private = {"BENTOML_HOME": home, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
-        with running(command, f"http://127.0.0.1:{port}/livez", private | environment) as process:
+        with running(command, f"http://127.0.0.1:{port}/livez", private | environment, checkout) as process:
             yield port, process
 
 
 @contextlib.contextmanager
-def kobento(source: str, weights: str, **environment: str) -> Iterator[Endpoint]:
-    with bentoml_serve(MODEL_ID=source, KOBENTO_WEIGHTS=weights, **environment) as (port, _):
-        yield _warmed(Endpoint(f"Kobento {weights}", port))
+def kobento(source: str, weights: str, checkout: Path = ROOT, /, **environment: str) -> Iterator[Endpoint]:
+    with bentoml_serve(".", checkout, MODEL_ID=source, KOBENTO_WEIGHTS=weights, **environment) as (port, _):
+        yield _warmed(Endpoint(f"{'Kobento' if checkout == ROOT else 'The last release'} {weights}", port))
 
 
 @contextlib.contextmanager

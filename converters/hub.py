@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import get_token, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
@@ -16,6 +17,11 @@ from huggingface_hub.errors import (
 
 from kobento.converters.signatures import GGUF_ADVICE
 from kobento.errors import ModelError
+
+ADVICE = (
+    "Give the model's Hugging Face id as OWNER/NAME, such as HuggingFaceTB/SmolLM2-360M-Instruct or "
+    "meta-llama/Llama-3.2-1B-Instruct, or the folder that it was saved in."
+)
 
 
 class HubUnreachable(ModelError):
@@ -52,6 +58,8 @@ def _explain(source: str, error: Exception) -> ModelError:
         return ModelError(f"{source} is gated. Accept its terms on huggingface.co, and {token}.")
     if isinstance(error, RevisionNotFoundError):
         return ModelError(f"The revision in {source} doesn't exist. Check the branch, tag or commit.")
+    if "/" not in source and isinstance(error, HfHubHTTPError) and error.response.is_client_error:
+        return ModelError(f"{source} is no file or folder here, and no repo on the Hub. Is it an Ollama name? {ADVICE}")
     if isinstance(error, RepositoryNotFoundError | HFValidationError):
         return ModelError(
             f"{source} is no file or folder here, and no repo on the Hub. "

@@ -5,10 +5,9 @@ A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an o
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
-
-import bentoml
 
 from kobento.converters import hub, huggingface, juliagpt, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
@@ -17,16 +16,30 @@ from kobento.errors import ModelError
 logger = logging.getLogger(__name__)
 
 STORE_PREFIX = "bento:"
+_HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<repo>[-.\w]+/[-.\w]+)")
 
 
 def _fetch(source: str, choose: Callable[[list[str]], list[str]]) -> Path:
     if source.startswith(STORE_PREFIX):
-        return Path(store.get(source.removeprefix(STORE_PREFIX)).path)
+        return store.get(source.removeprefix(STORE_PREFIX)).folder
     if not Path(source).is_absolute():
+        _refuse_other_spellings(source)
         return hub.download(source, choose)
     if not Path(source).exists():
         raise ModelError(f"{source} doesn't exist. Check the path.")
     return Path(source)
+
+
+def _refuse_other_spellings(source: str) -> None:
+    """Of models, as other tools take them."""
+    if address := _HUB_ADDRESS.match(source):
+        raise ModelError(f"{source} is an address. Give the Hub id alone: {address['repo']}.")
+    if store.versions(source) and ":" in source:
+        raise ModelError(f"{source} is in the model store. Give it as {STORE_PREFIX}{source}.")
+    if "://" in source:
+        raise ModelError(f"{source} is an address. Download the model, and give its folder or its .jld2 file.")
+    if ":" in source.partition("@")[0]:
+        raise ModelError(f"{source} looks like an Ollama tag, and Kobento can't read Ollama's models. {hub.ADVICE}")
 
 
 def find(source: str, options: ImportOptions) -> Conversion:
@@ -71,10 +84,10 @@ def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> 
     try:
         conversion = find(source, ImportOptions(trust_remote_code=trust_remote_code))
     except hub.HubUnreachable:
-        imported = [entry for _, entry in store.entries() if entry and entry.info.metadata["source"] == source]
+        imported = [entry for _, entry in store.entries() if entry and entry.metadata["source"] == source]
         if not imported:
             raise
-        return _announced(max(imported, key=lambda entry: entry.creation_time), name)
+        return _announced(max(imported, key=lambda entry: entry.created), name)
     for note in conversion.notes:
         logger.info("%s: %s", name, note)
     if conversion.folder:
@@ -82,9 +95,9 @@ def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> 
     return _announced(store.find_or_save(name, conversion), name)
 
 
-def _announced(entry: bentoml.Model, name: str) -> Path:
-    report = store.report_of(entry)
+def _announced(entry: store.Entry, name: str) -> Path:
+    report = entry.report
     logger.info("%s is %s in the model store. %s", name, entry.tag, " ".join(report.notes))
     for warning in report.warnings:
         logger.warning("%s: %s", name, warning)
-    return Path(entry.path)
+    return entry.folder

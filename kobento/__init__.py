@@ -1,5 +1,6 @@
-"""Kobento's command line and Python client."""
+"""Serve a small language model, run it in this process, or call one that is served."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kobento.bundle import BUNDLE, PACKAGE
@@ -8,37 +9,45 @@ from kobento.errors import (
     BadRequestError,
     IncompleteAnswerError,
     KobentoError,
+    ModelError,
     ModelNotFoundError,
     OverloadedError,
+    SettingsError,
     UnreachableError,
 )
 from kobento.version import __version__ as __version__
-
-if TYPE_CHECKING:
-    from kobento.client import AsyncClient, Client
 
 # service.py, runners/ and converters/ stand beside this folder. A checkout links them in and a wheel holds them, but
 # `bentoml build` follows no link.
 if not (PACKAGE / "runners").is_dir():
     __path__.append(str(BUNDLE))
 
+if TYPE_CHECKING:
+    from kobento.client import AsyncClient, Client
+    from kobento.llm import LLM
+    from kobento.replies import Completion, Score
+
+_LAZY = {"AsyncClient": "client", "Client": "client", "Completion": "replies", "LLM": "llm", "Score": "replies"}
 __all__ = [
+    "LLM",
     "AsyncClient",
     "AuthenticationError",
     "BadRequestError",
     "Client",
+    "Completion",
     "IncompleteAnswerError",
     "KobentoError",
+    "ModelError",
     "ModelNotFoundError",
     "OverloadedError",
+    "Score",
+    "SettingsError",
     "UnreachableError",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """The client imports BentoML, which `kobento --help` shouldn't wait for."""
-    if name not in __all__:
+    """A client needs BentoML and `LLM` the engine. Neither waits for the other's imports, nor does `kobento --help`."""
+    if name not in _LAZY:
         raise AttributeError(f"module 'kobento' has no attribute {name!r}")
-    from kobento import client
-
-    return getattr(client, name)
+    return getattr(importlib.import_module(f"kobento.{_LAZY[name]}"), name)

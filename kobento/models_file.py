@@ -3,7 +3,9 @@
 import difflib
 import os
 from collections import Counter
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +19,33 @@ from kobento.errors import SettingsError
 
 MAX_FILE_BYTES = 1 << 20
 
+# What vLLM, llama.cpp, Ollama, TGI and transformers call our keys.
+_OTHER_NAMES = {
+    "context": ("max_model_len", "ctx_size", "n_ctx", "num_ctx", "context_length", "context_size", "max_total_tokens"),
+    "source": ("model", "model_id", "model_path", "model_name_or_path", "path", "hf_repo", "repo", "from"),
+    "name": ("served_model_name", "model_name", "id"),
+    "aliases": ("alias",),
+    "weights": ("dtype", "torch_dtype", "quantization", "quantize", "precision"),
+    "system_prompt": ("system",),
+    "chat_template": ("template", "chat_template_file"),
+    "defaults": ("parameters", "options", "sampling_params", "generation_config", "override_generation_config"),
+    "max_tokens": ("max_new_tokens", "max_completion_tokens", "num_predict", "n_predict"),
+    "repetition_penalty": ("repeat_penalty",),
+    "temperature": ("temp",),
+    "stop": ("stop_sequences", "stop_strings"),
+}
+_OUR_NAME = {theirs: ours for ours, names in _OTHER_NAMES.items() for theirs in names}
+_KEYS = [field.name for field in fields(ModelSpec)]
+_DEFAULTS = [field.name for field in fields(SamplingParams) if field.name != "n"]  # most routes give one answer
+
 
 def anchor(source: str, folder: Path) -> str:
     """A SOURCE that is a path becomes absolute. `owner/name` is a path only if it exists."""
     path = folder / os.path.expanduser(source)
     is_path = source.startswith((".", "/", "~")) or source.endswith((".jld2", ".gguf")) or source.count("/") > 1
-    if source.startswith("bento:") or not (os.path.exists(path) or (is_path and "@" not in source)):
+    if source.startswith(("bento:", "hf.co/", "huggingface.co/")) or "://" in source:
+        return source
+    if not (os.path.exists(path) or (is_path and "@" not in source)):
         return source
     return os.path.abspath(path)  # not resolved: a symlink keeps its name and its neighbours
 
@@ -55,48 +78,78 @@ class _NoRepeatedKeys(yaml.SafeLoader):
 
 def read_models(file: Path) -> list[ModelSpec]:
     file = file.expanduser().absolute()
-    try:
+    with _explained(str(file)):
         if file.stat().st_size > MAX_FILE_BYTES:
             raise SettingsError(f"{file} is larger than the limit of 1 MB for a settings file.")
         content = yaml.load(file.read_bytes(), _NoRepeatedKeys)
         if not isinstance(content, dict):
             raise SettingsError(f"{file} must have a `models:` list, whose entries each have a name and a source.")
-        specs = [_resolved(spec, file.parent) for spec in _ModelsFile.model_validate(content).models]
+        return distinct(_validated(content, file.parent), str(file))
+
+
+def overridden(specs: list[ModelSpec], keys: dict[str, Any]) -> list[ModelSpec]:
+    """Keys of the settings file, for every model. A name, aliases and routes go to the first alone."""
+    shared = {key: value for key, value in keys.items() if key not in ("name", "aliases", "routes")}
+    entries = [asdict(specs[0]) | keys, *(asdict(spec) | shared for spec in specs[1:])]
+    with _explained(""):
+        return distinct(_validated({"models": entries}, Path.cwd()), "the settings")
+
+
+def _validated(content: dict[str, Any], folder: Path) -> list[ModelSpec]:
+    return [_resolved(spec, folder) for spec in _ModelsFile.model_validate(content).models]
+
+
+@contextmanager
+def _explained(where: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise SettingsError(f"{error.filename} can't be read: {error.strerror}.") from error
     except ValidationError as error:
-        raise SettingsError(f"{file}: {_describe(error)}") from error
+        raise SettingsError(f"{where}: {_describe(error)}" if where else _describe(error).partition(".")[2]) from error
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise SettingsError(f"{file}, line {line}: {error.problem}.") from error
+        raise SettingsError(f"{where}, line {line}: {error.problem}.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise SettingsError(f"{file}: {' '.join(str(error).split())}") from error
-    return distinct(specs, str(file))
+        raise SettingsError(f"{where}: {' '.join(str(error).split())}".removeprefix(": ")) from error
 
 
 def _describe(error: ValidationError) -> str:
     """A mistyped key comes first, since it also shows up as a missing one."""
     problems = error.errors()
-    unknown = [problem for problem in problems if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
-    *parents, key = (unknown or problems)[0]["loc"]
+    strange = [problem for problem in problems if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
+    *parents, key = (strange or problems)[0]["loc"]
     where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in (*parents, key)).lstrip(".")
-    if not unknown:
+    if not strange:
         return f"{where}: {problems[0]['msg']}."
+    if not parents and _our_name(str(key)) in _KEYS:
+        return f"{where}: unknown key {key!r}. Did you mean {_our_name(str(key))!r}, in an entry of `models:`?"
+    if parents and _our_name(str(key)) in _DEFAULTS:
+        return f"{where}: unknown key {key!r}. Did you mean {_our_name(str(key))!r}, under `defaults:`?"
+    return f"{where}: {unknown('key', str(key), _KEYS if parents else ['models'])}"
+
+
+def _our_name(word: str) -> str:
+    word = word.lower().replace("-", "_")
+    return _OUR_NAME.get(word, word)
+
+
+def unknown(kind: str, word: str, known: list[str]) -> str:
+    return f"unknown {kind} {word!r}. Did you mean {difflib.get_close_matches(_our_name(word), known, 1, 0)[0]!r}?"
+
+
+def template_file(template: str | None, folder: Path) -> Path | None:
+    """None if the setting is no path."""
     return (
-        f"{where}: {_unknown('key', str(key), [field.name for field in fields(ModelSpec)] if parents else ['models'])}"
+        folder / Path(template).expanduser() if template and template != HUMAN_FORMAT and "{" not in template else None
     )
-
-
-def _unknown(kind: str, word: str, known: list[str]) -> str:
-    return f"unknown {kind} {word!r}. Did you mean {difflib.get_close_matches(word.lower(), known, 1, 0)[0]!r}?"
 
 
 def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
     """With its values checked, and its paths taken from the settings file's folder."""
-    options = [f.name for f in fields(SamplingParams) if f.name != "n"]  # most routes have room for one answer
-    for kind, words, known in (("default", spec.defaults, options), ("route", spec.routes, list(ROUTES))):
+    for kind, words, known in (("default", spec.defaults, _DEFAULTS), ("route", spec.routes, list(ROUTES))):
         if strange := [word for word in words if word not in known]:
-            raise ValueError(f"{spec.name}: {_unknown(kind, strange[0], known)}")
+            raise ValueError(f"{spec.name}: {unknown(kind, strange[0], known)}")
     if not spec.name.strip() or not spec.source.strip() or (spec.context is not None and spec.context < 2):
         raise ValueError(f"{spec.name!r} needs a name, a source and, if it has a context, one of at least 2.")
     try:
@@ -105,8 +158,8 @@ def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
         problem = _describe(error) if isinstance(error, ValidationError) else error
         raise ValueError(f"the defaults of {spec.name}: {problem}") from error
     template = spec.chat_template
-    if template and template != HUMAN_FORMAT and "{" not in template:
-        template = (folder / Path(template).expanduser()).read_text(encoding="utf-8-sig")
+    if file := template_file(template, folder):
+        template = file.read_text(encoding="utf-8-sig")
     defaults = {name: getattr(sampling, name) for name in spec.defaults}
     return replace(spec, source=anchor(spec.source.strip(), folder), chat_template=template, defaults=defaults)
 

@@ -2,19 +2,21 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import psutil
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kobento.bundle import BUNDLE
+from kobento.engine.models.loading import FolderLoader
 from kobento.engine.serving.async_engine import Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec, Weights
 from kobento.errors import SettingsError
-from kobento.models_file import anchor, distinct, read_models, spec_for
+from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, RunnerOptions
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
@@ -43,6 +45,12 @@ def usable_megabytes() -> int:
     return int(min([psutil.virtual_memory().total, *_cgroup("memory.max")]) // MEGABYTE)
 
 
+def _fetch(spec: ModelSpec) -> Path:
+    from kobento.converters.sources import folder_to_serve  # BentoML's supervisor never needs it
+
+    return folder_to_serve(spec.source, spec.name, spec.trust_remote_code)
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KOBENTO_", env_ignore_empty=True, protected_namespaces=())
 
@@ -50,6 +58,7 @@ class Settings(BaseSettings):
     model_id: str | None = Field(default=None, validation_alias="MODEL_ID")
     hf_repo: str | None = Field(default=None, validation_alias="HF_REPO")
     config: Path | None = None
+    overrides: dict[str, Any] = {}
     cpu_threads: Annotated[Positive, Field(le=256)] = Field(
         default_factory=usable_cores, validation_alias="CPU_THREADS"
     )
@@ -68,6 +77,14 @@ class Settings(BaseSettings):
     open_metrics: bool = False
     cors_origins: str = "*"
 
+    @field_validator("api_key")
+    @classmethod
+    def _stripped(cls, key: SecretStr | None) -> SecretStr | None:
+        """A secrets file ends with a new line."""
+        if key and not key.get_secret_value().strip():
+            raise ValueError("it is only whitespace, which would leave the server open")
+        return key and SecretStr(key.get_secret_value().strip())
+
     def runner_options(self) -> RunnerOptions:
         return RunnerOptions(
             self.weights,
@@ -76,7 +93,11 @@ class Settings(BaseSettings):
             CACHE_HOME,
             self.speculation,
             self.gpu_kv_fraction,
+            use_gpu=self.gpus > 0,
         )
+
+    def loader(self, models: int = 1) -> FolderLoader:
+        return FolderLoader(_fetch, replace(self.runner_options(), models=models))
 
     def policy(self) -> Policy:
         deadlines = Deadlines(self.wait_seconds, self.generate_seconds)
@@ -84,6 +105,9 @@ class Settings(BaseSettings):
 
     def models(self) -> list[ModelSpec]:
         """The first is the default."""
+        return overridden(self._listed_models(), self.overrides) if self.overrides else self._listed_models()
+
+    def _listed_models(self) -> list[ModelSpec]:
         if sources := self.sources or list(filter(None, [self.model_id])):
             return distinct([spec_for(source) for source in sources], "the sources")
         if self.hf_repo:
@@ -91,12 +115,15 @@ class Settings(BaseSettings):
         return read_models(self.config or BUNDLE / "models.yaml")
 
 
-def read_settings() -> Settings:
+def read_settings(**given: Any) -> Settings:
+    """What is given, and not None, comes before the environment."""
     try:
-        return Settings()
+        return Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        raise SettingsError(f"{name if name.isupper() else f'KOBENTO_{name.upper()}'}: {problem['msg']}.") from error
-    except ValueError as error:  # the only variable that is parsed as JSON
-        raise SettingsError("KOBENTO_SOURCES: it must be a JSON list.") from error
+        variable = name if name.isupper() else f"KOBENTO_{name.upper()}"
+        raise SettingsError(f"{variable}: {problem['msg'].removeprefix('Value error, ')}.") from error
+    except ValueError as error:  # from the two variables that are parsed as JSON
+        name, kind = ("SOURCES", "list") if '"sources"' in str(error) else ("OVERRIDES", "object")
+        raise SettingsError(f"KOBENTO_{name}: it must be a JSON {kind}.") from error

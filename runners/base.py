@@ -33,6 +33,7 @@ class RunnerOptions:
     gpu_kv_fraction: float = 0.7
     models: int = 1  # that may share a GPU
     trust_remote_code: bool = False
+    use_gpu: bool = True  # if there is one
 
 
 @dataclass(slots=True)

@@ -46,7 +46,7 @@ class _Candidate:
 
 def select_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> SelectedRunner:
     torch.set_num_threads(options.threads)
-    device = default_device()
+    device = default_device(options)
     dtype = choose_dtype(config, options.weights, device)
     hf_model = load_hf_model(folder, dtype, options.trust_remote_code)
     parameters = hf_model.num_parameters()
@@ -124,7 +124,7 @@ def _checked(candidate: _Candidate, hf_model: Any, context: int, verdict: Path |
 
 def _verdict_file(folder: Path, candidate: _Candidate, options: RunnerOptions) -> Path | None:
     """It exists if these files passed with this code on this CPU. A GPU is checked at every load."""
-    if options.cache_dir is None or default_device() != "cpu":
+    if options.cache_dir is None or default_device(options) != "cpu":
         return None
     files = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in folder.glob("*.*"))
     key = repr((files, candidate.name, candidate.dtype, FINGERPRINT, transformers.__version__))

@@ -17,6 +17,7 @@ if not torch.cuda.is_available():
 
 from benchmarks.models import SMOLLM2, hub_folder  # noqa: E402
 from tests import support, tiny  # noqa: E402
+from tests.server.process import Server, settings_file  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -40,3 +41,13 @@ def smollm2():
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A bare `bentoml serve` with real models, and one that can't be loaded."""
+    folder = tmp_path_factory.mktemp("server")
+    sources = {"smollm2": SMOLLM2, "juliagpt-demo": str(support.DEMO), "absent": "/secret/absent.jld2"}
+    models = [{"name": name, "source": source} for name, source in sources.items()]
+    with Server(folder, KOBENTO_CONFIG=settings_file(folder, models)) as running:
+        yield running

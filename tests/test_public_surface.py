@@ -14,6 +14,10 @@ from tests.support import ROOT
 from tests.test_settings import variables
 
 
+def is_our_function(member):
+    return inspect.isfunction(member) and member.__module__.startswith("kobento")
+
+
 def surface():
     specification = app.openapi()
     for path, methods in specification["paths"].items():
@@ -33,7 +37,7 @@ def surface():
     yield from (f"key {field.name}" for field in dataclasses.fields(ModelSpec))
     for name in kobento.__all__:
         yield f"class {name}"
-        members = inspect.getmembers(getattr(kobento, name), inspect.isfunction)
+        members = inspect.getmembers(getattr(kobento, name), is_our_function)
         yield from (f"function {name}.{member}" for member, _ in members if not member.startswith("_"))
 
 

@@ -57,6 +57,12 @@ def test_a_file_as_people_save_it(encoding, tmp_path, monkeypatch):
     ("text", "message"),
     [
         ("models: [{name: a, sorce: b}]", "models[0].sorce: unknown key 'sorce'. Did you mean 'source'?"),
+        ("models: [{name: a, source: b, max_model_len: 9}]", "unknown key 'max_model_len'. Did you mean 'context'?"),
+        ("models: [{name: a, source: b, dtype: half}]", "Did you mean 'weights'?"),
+        ("models: [{name: a, model: b}]", "Did you mean 'source'?"),
+        ("models: [{name: a, source: b, num_predict: 9}]", "Did you mean 'max_tokens', under `defaults:`?"),
+        ("models: [{name: a, source: b, defaults: {repeat_penalty: 1}}]", "Did you mean 'repetition_penalty'?"),
+        ("max-model-len: 9", "Did you mean 'context', in an entry of `models:`?"),
         ("modles: []", "Did you mean 'models'?"),
         ("models: [{name: a, source: b, defaults: {temprature: 1}}]", "Did you mean 'temperature'?"),
         ("models: [{name: a, source: b, defaults: {temperature: 3}}]", "temperature must be from 0"),
@@ -78,7 +84,14 @@ def test_a_mistake_is_named(text, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variable", "value"), [("KOBENTO_WEIGHTS", "fp8"), ("CPU_THREADS", "0"), ("KOBENTO_GPUS", "x")]
+    ("variable", "value"),
+    [
+        ("KOBENTO_WEIGHTS", "fp8"),
+        ("CPU_THREADS", "0"),
+        ("KOBENTO_GPUS", "x"),
+        ("KOBENTO_SOURCES", "a"),
+        ("KOBENTO_OVERRIDES", "a"),
+    ],
 )
 def test_a_bad_variable_is_named(variable, value, monkeypatch):
     monkeypatch.setenv(variable, value)

@@ -21,7 +21,7 @@ from kobento.image import WHEELS, BuildArguments
 from kobento.settings import read_settings
 
 
-def build(given: list[str], name: str, torch: str, flavour: str | None, base_image: str) -> None:
+def build_bento(given: list[str], name: str, torch: str, flavour: str | None, base_image: str) -> None:
     wheel = Path(torch).expanduser().absolute() if torch and "://" not in torch else None
     if wheel and not (wheel.is_file() and wheel.suffix == ".whl"):
         raise SettingsError(f"--torch must be a .whl file or an index's URL, and {torch} is neither.")
@@ -58,7 +58,7 @@ def _pinned(given: list[str]) -> list[ModelSpec]:
     return pinned
 
 
-def _imported(spec: ModelSpec) -> bentoml.Model:
+def _imported(spec: ModelSpec) -> store.Entry:
     if spec.source.startswith(sources.STORE_PREFIX):
         return store.get(spec.source.removeprefix(sources.STORE_PREFIX))
     conversion = sources.find(spec.source, ImportOptions(trust_remote_code=spec.trust_remote_code))

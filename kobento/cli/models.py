@@ -1,22 +1,22 @@
-"""The commands that look at models: import, check and models."""
+"""The commands that manage models: import, pull, list, models, ps and rm."""
 
-import json
-import tempfile
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from huggingface_hub import scan_cache_dir
+from huggingface_hub.errors import CacheNotFound
 
-from kobento.converters import sources, store
+from kobento.cli.chat import printable
+from kobento.converters import layout, sources, store
 from kobento.converters.conversion import ImportOptions
-from kobento.converters.huggingface import verify
 from kobento.errors import ModelError
-from kobento.models_file import anchor, spec_for
+from kobento.models_file import anchor, overridden, spec_for
 from kobento.settings import read_settings
 
-_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+Row = tuple[str, ...]
 
 
 def _from_here(options: ImportOptions) -> ImportOptions:
@@ -28,57 +28,110 @@ def import_model(source: str, name: str | None, options: ImportOptions) -> None:
     spec = spec_for(source)
     conversion = sources.find(spec.source, _from_here(options))
     entry, is_new = store.save(name or store.store_name(spec.name), conversion, conversion.digest())
-    report = store.report_of(entry)
+    report = entry.report
     print(f"Imported {entry.tag}" if is_new else f"{entry.tag} is already in the store")
     for line in (*conversion.notes, *report.notes, *(f"Warning: {warning}" for warning in report.warnings)):
         print(f"  {line}")
-    print(f"Serve it with: kobento serve bento:{entry.tag.name}")
+    print(f"Serve it with: kobento serve bento:{entry.folder.parent.name}")
 
 
-def list_models() -> None:
-    rows = [("MODEL", "KIND", "SIZE", "IMPORTED", "SOURCE")]
-    for tag, entry in store.entries():
-        if entry is None:
-            rows.append((tag, "damaged", "", "", "import it again to mend it"))
-        else:
-            metadata = store.metadata_of(entry)
-            imported = f"{entry.creation_time.astimezone():%Y-%m-%d %H:%M}"
-            size = f"{sum(metadata['files'].values()) / 2**20:,.1f} MB"
-            rows.append((tag, metadata["kind"], size, imported, metadata["source"]))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    print("\n".join(lines) if rows[1:] else "Nothing is imported yet. Try: kobento import SOURCE --name NAME")
+def pull_model(source: str, keys: dict[str, Any]) -> None:
+    """One load downloads and converts it, compiles the kernels, and checks the runner."""
+    (spec,) = overridden([spec_for(source)], keys)
+    read_settings().loader().open(spec)
+    print(f"{spec.name} is ready. Try it with `kobento run`, or serve it with `kobento serve`.")
 
 
-def check_model(source: str, options: ImportOptions, as_json: bool) -> bool:
-    """Leaves the store as it is: a source that needs converting goes to a temporary folder."""
-    from kobento.engine.models.checkup import Checkup, Finding, examine  # slow to import
+def list_imported() -> None:
+    header = ("MODEL", "KIND", "SIZE", "IMPORTED", "SOURCE")
+    _print_table(header, _imported_rows(""), "Nothing is imported yet. Try: kobento import SOURCE --name NAME")
 
-    runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code)
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            conversion = sources.find(anchor(source, Path.cwd()), _from_here(options))
-            folder = conversion.folder or Path(scratch)
-            report = verify(folder, options) if conversion.folder else conversion.write(folder)
-            checkup = examine(folder, runner_options)
-        if source.startswith(sources.STORE_PREFIX):
-            report = store.report_of(store.get(source.removeprefix(sources.STORE_PREFIX)))
-        checkup.findings += [Finding("import", "ok", note) for note in (*conversion.notes, *report.notes)]
-        checkup.findings += [Finding("import", "problem", warning) for warning in report.warnings]
-    except ModelError as error:
-        checkup = Checkup(findings=[Finding("load", "problem", str(error))])
 
-    if as_json:
-        print(
-            json.dumps({"source": source, "ok": checkup.ok, **checkup.facts, "findings": asdict(checkup)["findings"]})
+def list_on_disk() -> None:
+    downloaded = [
+        (repo.repo_id, "downloaded", _size(repo.size_on_disk), _time(datetime.fromtimestamp(repo.last_modified)), "")
+        for repo in _downloaded_repos()
+    ]
+    header = ("SOURCE", "KIND", "SIZE", "MODIFIED", "MADE FROM")
+    _print_table(
+        header, _imported_rows(sources.STORE_PREFIX) + downloaded, "No model is on disk. Try: kobento pull SOURCE"
+    )
+
+
+def list_loaded(url: str) -> None:
+    from kobento.client import Client
+
+    with Client(url) as client:
+        cards = [card for card in client.list_models() if card.loaded]
+    rows = [
+        (c.id, str(c.runner), str(c.device), str(c.dtype).removeprefix("torch."), str(c.max_model_len)) for c in cards
+    ]
+    _print_table(
+        ("MODEL", "RUNNER", "DEVICE", "PRECISION", "CONTEXT"), rows, f"The server at {url} has no model loaded."
+    )
+
+
+def remove_entries(tags: list[str], every_version: bool) -> None:
+    """Nothing is removed unless all can be."""
+    folders = dict.fromkeys(folder for tag in tags for folder in _removable(tag, every_version))
+    for folder in folders:
+        store.remove(folder)
+        print(f"Removed {store.tag_of(folder)}")
+
+
+def _removable(given: str, every_version: bool) -> list[Path]:
+    import bentoml
+
+    ours = [folder for folder, _ in store.entries()]
+    folders = [folder for folder in store.versions(given.removeprefix(sources.STORE_PREFIX)) if folder in ours]
+    if not folders and given in [repo.repo_id for repo in _downloaded_repos()]:
+        raise ModelError(
+            f"{given} is in Hugging Face's cache, which other programs share. Use: hf cache rm model/{given}"
         )
-        return checkup.ok
-    facts = Table.grid(padding=(0, 2))
-    findings = Table("Check", "Result", "", box=None, pad_edge=False)
-    for name, value in checkup.facts.items():
-        shown = f"{value:,}" if isinstance(value, int) else repr(value) if name in ("prompt", "sample") else str(value)
-        facts.add_row(name.replace("_", " "), Text(shown))
-    for finding in checkup.findings:
-        findings.add_row(finding.check, Text(finding.status, _COLOURS[finding.status]), Text(finding.message))
-    Console().print(facts, "", findings, "", "No problem found." if checkup.ok else "There is a problem.")
-    return checkup.ok
+    if not folders:
+        raise ModelError(f"{given} is not among Kobento's entries in the model store. `kobento list` shows them.")
+    tags = [store.tag_of(folder) for folder in folders]
+    if tags[1:] and not every_version:
+        raise ModelError(f"{given} may mean {' or '.join(tags)}. Name one, or add --all.")
+    for bento in bentoml.list():
+        if needed := [str(model.tag) for model in bento.info.all_models if str(model.tag) in tags]:
+            raise ModelError(f"The Bento {bento.tag} needs {needed[0]}. Remove that first: bentoml delete {bento.tag}")
+    return folders
+
+
+def _imported_rows(prefix: str) -> list[Row]:
+    rows: list[Row] = []
+    for folder, entry in store.entries():
+        size = _size(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
+        if entry is None:
+            rows.append((prefix + store.tag_of(folder), "damaged", size, "", "import it again to mend it"))
+        else:
+            rows.append(
+                (prefix + entry.tag, entry.metadata["kind"], size, _time(entry.created), entry.metadata["source"])
+            )
+    return rows
+
+
+def _downloaded_repos() -> list[Any]:
+    """The repos in Hugging Face's cache that have weights in a form that Kobento reads."""
+    try:
+        repos = [repo for repo in scan_cache_dir().repos if repo.repo_type == "model"]
+    except CacheNotFound:
+        return []
+    names = {repo: [file.file_name for revision in repo.revisions for file in revision.files] for repo in repos}
+    usable = [repo for repo in repos if layout.weight_files(names[repo]) or layout.checkpoint_files(names[repo])]
+    return sorted(usable, key=lambda repo: repo.repo_id)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MB"
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
+
+
+def _print_table(header: Row, rows: Sequence[Row], if_empty: str) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
+    print(printable("\n".join(lines)) if rows else if_empty)

@@ -1,20 +1,19 @@
-"""Hands this process over to `bentoml serve`, run on the bundle."""
+"""`kobento serve`: checks what it was given, then hands this process over to `bentoml serve`."""
 
 import json
 import os
 import socket
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kobento.bundle import BUNDLE
+from kobento.errors import SettingsError
+from kobento.models_file import anchor, template_file
+from kobento.settings import ANNOUNCE_URL, Settings, read_settings
 
 SERVICE = "kobento.service:Kobento"
 DRAIN_SECONDS = 30  # how long running streams may go on after SIGTERM or Ctrl-C
-
-
-class LaunchError(Exception):
-    pass
 
 
 def free_address(host: str, port: int) -> str:
@@ -24,36 +23,46 @@ def free_address(host: str, port: int) -> str:
         socket.create_server(address, family=family).close()
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise LaunchError(f"Can't listen on {host}:{port}: {reason}. Choose another --port or --host.") from error
+        raise SettingsError(f"Can't listen on {host}:{port}: {reason}. Choose another --port or --host.") from error
     return str(address[0])
 
 
-def model_environment(sources: list[str]) -> dict[str, str]:
-    """The server runs in the bundle's folder, so every path that the user gave is made absolute here."""
-    from kobento.models_file import anchor
-    from kobento.settings import read_settings
-
-    settings = read_settings()
-    here = Path.cwd()
-    named = {"MODEL_ID": settings.model_id, "HF_REPO": settings.hf_repo}
-    environment = {name: anchor(source, here) for name, source in named.items() if source}
-    if sources := sources or settings.sources:
-        environment["KOBENTO_SOURCES"] = json.dumps([anchor(source, here) for source in sources])
-    if settings.config:
-        environment["KOBENTO_CONFIG"] = str(settings.config.expanduser().absolute())
-    folders = ("BENTOML_HOME", "HF_HOME", "XDG_CACHE_HOME")
-    return environment | {
-        name: str(Path(os.environ[name]).expanduser().absolute()) for name in folders if os.environ.get(name)
-    }
-
-
-def serve(sources: list[str], host: str, port: int) -> NoReturn:
-    from kobento.settings import ANNOUNCE_URL
-
-    environment = model_environment(sources)
+def launch(
+    sources: list[str], config: Path | None, keys: dict[str, Any], api_key: str | None, host: str, port: int
+) -> NoReturn:
+    if sources and config:
+        raise SettingsError("Give either SOURCE or --config. A settings file names its own sources.")
+    if api_key == "":
+        raise SettingsError("--api-key is empty, which would leave the server open.")
+    settings = read_settings(sources=sources or None, api_key=api_key)
+    if config:  # a flag comes before every variable that names models
+        settings = settings.model_copy(update={"config": config, "sources": [], "model_id": None, "hf_repo": None})
+    settings.overrides |= keys
+    specs = settings.models()
     address = free_address(host, port)
+    for spec in specs if sources else specs[:1]:  # a settings file's other models may fail alone, on first use
+        settings.loader().check(spec, settings.policy().memory_bytes)
+
     shown = "127.0.0.1" if address in ("0.0.0.0", "::") else f"[{address}]" if ":" in address else address
+    environment = os.environ | _environment(settings) | {ANNOUNCE_URL: f"http://{shown}:{port}"}
     command = [sys.executable, "-m", "bentoml", "serve", SERVICE, "--host", address, "--port", str(port)]
     command += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS)]
-    os.chdir(BUNDLE)
-    os.execve(sys.executable, command, os.environ | environment | {ANNOUNCE_URL: f"http://{shown}:{port}"})
+    os.chdir(BUNDLE)  # BentoML imports from its folder, and reads the bentofile there
+    os.execve(sys.executable, command, environment)
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    """The server runs in another folder, so every path that the user gave is made absolute here."""
+    here = Path.cwd()
+    overrides = settings.overrides
+    if file := template_file(overrides.get("chat_template"), here):
+        overrides = overrides | {"chat_template": str(file)}
+    folders = {name: os.environ.get(name) for name in ("BENTOML_HOME", "HF_HOME", "XDG_CACHE_HOME")}
+    paths = folders | {"KOBENTO_CONFIG": settings.config}
+    return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path} | {
+        "MODEL_ID": anchor(settings.model_id, here) if settings.model_id else "",
+        "HF_REPO": anchor(settings.hf_repo, here) if settings.hf_repo else "",
+        "KOBENTO_SOURCES": json.dumps([anchor(source, here) for source in settings.sources]),
+        "KOBENTO_OVERRIDES": json.dumps(overrides),
+        "KOBENTO_API_KEY": settings.api_key.get_secret_value() if settings.api_key else "",
+    }

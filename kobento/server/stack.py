@@ -13,7 +13,7 @@ from kobento.settings import Settings
 
 
 def add_middleware(service: Any, settings: Settings) -> None:
-    key = settings.api_key.get_secret_value().strip() if settings.api_key else None
+    key = settings.api_key.get_secret_value() if settings.api_key else None
     origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
     everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
     service.add_asgi_middleware(BentoMLPatches, known_paths=PATHS)

@@ -6,14 +6,11 @@ import logging
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 
 from kobento.engine.errors import ModelUnavailable
-from kobento.engine.models.loading import FolderLoader
 from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.engine.specs import ModelSpec
 from kobento.errors import SettingsError
 from kobento.server import supervisor
 from kobento.server.openai.models import cards
@@ -31,12 +28,6 @@ def settings_or_exit() -> Settings:
     return settings
 
 
-def _fetch(spec: ModelSpec) -> Path:
-    from kobento.converters.sources import folder_to_serve  # the supervisor never needs it
-
-    return folder_to_serve(spec.source, spec.name, spec.trust_remote_code)
-
-
 def take_own_gpu(worker: int, gpus: int) -> None:
     """BentoML shows every worker all the service's cards. This must come before torch looks for them."""
     if not gpus:
@@ -47,8 +38,7 @@ def take_own_gpu(worker: int, gpus: int) -> None:
 
 def build_engine(settings: Settings) -> AsyncEngine:
     specs = [replace(spec, weights=spec.weights or settings.weights) for spec in settings.models()]
-    options = replace(settings.runner_options(), models=len(specs))
-    return AsyncEngine(specs, FolderLoader(_fetch, options), settings.policy())
+    return AsyncEngine(specs, settings.loader(len(specs)), settings.policy())
 
 
 async def start_or_stop(engine: AsyncEngine, has_key: bool) -> None:

@@ -1,6 +1,8 @@
 """Loads a folder into its transformers class, in the right precision."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +15,43 @@ from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu.families import why_not_fused
 from kobento.runners.juliagpt import is_juliagpt
 
-# transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence.
-transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-transformers_logging.set_verbosity_error()
-
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no limit
-LOADING = threading.Lock()  # transformers changes global state while it builds a model
+_LOADING = threading.RLock()
 
 # Multimodal checkpoints whose language model loads alone, once its tensors have their text-only names.
 _TEXT_MODELS = ("gemma3_text", "gemma4_text")
 _TEXT_NAMES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence.
+
+    It also changes global state while it builds a model, so loads take turns.
+    """
+    with _LOADING:
+        verbosity = transformers_logging.get_verbosity()
+        hook = transformers_logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+        transformers_logging.set_verbosity_error()
+        try:
+            yield
+        finally:
+            transformers_logging.set_tqdm_hook(hook)
+            transformers_logging.set_verbosity(verbosity)
+
+
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        with _quietly():
+            return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise _explain("config.json", error) from error
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        with _quietly():
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise _explain("tokenizer", error) from error
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -48,6 +65,8 @@ def _explain(part: str, error: Exception) -> ModelError:
             "This model runs Python code of its own. If you trust it, pass --trust-remote-code, "
             "or set `trust_remote_code: true` for it in models.yaml."
         )
+    if "Unrecognized configuration class" in str(error):
+        return ModelError("This is no causal language model, so it can't generate text. Kobento serves only those.")
     return ModelError(f"transformers can't load the model's {part}: {' '.join(str(error).split())[:300]}")
 
 
@@ -57,8 +76,8 @@ def context_of(config: Any) -> int:
     return int(stated) if stated and stated > 0 else UNSTATED_CONTEXT
 
 
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def default_device(options: RunnerOptions) -> str:
+    return "cuda" if options.use_gpu and torch.cuda.is_available() else "cpu"
 
 
 def choose_dtype(config: Any, weights: str, device: str) -> torch.dtype:
@@ -84,13 +103,16 @@ def weight_bytes(folder: Path, options: RunnerOptions) -> int:
     """What the weights will take once loaded, from the config alone. Gemma 4's per-layer table stays on disk."""
     config = read_config(folder, options.trust_remote_code)
     text = config.get_text_config()
-    with LOADING, torch.device("meta"):
-        shell = AutoModelForCausalLM.from_config(
-            text if text.model_type in _TEXT_MODELS else config, trust_remote_code=options.trust_remote_code
-        )
+    try:
+        with _quietly(), torch.device("meta"):
+            shell = AutoModelForCausalLM.from_config(
+                text if text.model_type in _TEXT_MODELS else config, trust_remote_code=options.trust_remote_code
+            )
+    except Exception as error:
+        raise _explain("config.json", error) from error
     count = sum(weight.numel() for name, weight in shell.named_parameters() if "embed_tokens_per_layer" not in name)
-    quantised = options.weights == "int8" and default_device() == "cpu" and not why_not_fused(shell)
-    return count * (1 if quantised else choose_dtype(config, options.weights, default_device()).itemsize)
+    quantised = options.weights == "int8" and default_device(options) == "cpu" and not why_not_fused(shell)
+    return count * (1 if quantised else choose_dtype(config, options.weights, default_device(options)).itemsize)
 
 
 def load_hf_model(folder: Path, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -114,7 +136,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        with LOADING:
+        with _quietly():
             model, report = AutoModelForCausalLM.from_pretrained(
                 folder, config=config, trust_remote_code=trust_remote_code, **options
             )

@@ -1,13 +1,16 @@
+import logging
+
 import pytest
 from bentoml._internal.configuration.containers import BentoMLContainer
 from bentoml._internal.models import ModelStore
 
 
 @pytest.fixture(autouse=True)
-def store_root(tmp_path_factory):
-    """An empty model store for each test."""
+def store_root(tmp_path_factory, monkeypatch):
+    """An empty model store for each test, which BentoML's own calls see too."""
     root, usual = tmp_path_factory.mktemp("home") / "models", BentoMLContainer.model_store.get()
     root.mkdir()
+    monkeypatch.setenv("BENTOML_HOME", str(root.parent))
     BentoMLContainer.model_store.set(ModelStore(root))
     yield root
     BentoMLContainer.model_store.set(usual)
@@ -17,6 +20,8 @@ def store_root(tmp_path_factory):
 def kobento(capsys, monkeypatch):
     """Runs the command line in this process. Returns its exit status and all that it printed."""
     from kobento.cli import main
+
+    monkeypatch.setattr(logging.getLogger("kobento"), "handlers", [])
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["kobento", *map(str, arguments)])

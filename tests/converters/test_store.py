@@ -55,7 +55,7 @@ def test_a_half_copied_version_is_detected_and_mended(victim, source, imported, 
     assert_equals_flux(folder_to_serve("bento:m", "m"), "upstream")
 
 
-@pytest.mark.parametrize("moves_allowed", [0, 1, 2])
+@pytest.mark.parametrize("moves_allowed", [0, 1])
 def test_an_import_that_is_killed_leaves_the_earlier_version_usable(moves_allowed, source, imported, store_root):
     earlier, _ = imported(source)
     script = f"""

@@ -12,8 +12,7 @@ from pathlib import Path
 import httpx
 
 from tests import tiny
-from tests.server.conftest import settings_file
-from tests.server.process import Server, until
+from tests.server.process import Server, settings_file, until
 from tests.support import DEMO, user
 
 REQUESTS, WARM_UP, CLIENTS, DEADLINE_SECONDS = 10_000, 3_000, 24, 1200

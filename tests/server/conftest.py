@@ -2,27 +2,11 @@ import pytest
 import yaml
 from openai import OpenAI
 
-from benchmarks.models import SMOLLM2
 from tests import tiny
-from tests.server.process import WITH_FAULTS, Server
+from tests.server.process import WITH_FAULTS, Server, settings_file
 from tests.support import DEMO, ROOT
 
 KEY = "sesame-123"
-
-
-def settings_file(folder, models):
-    (folder / "models.yaml").write_text(yaml.safe_dump({"models": models}))
-    return folder / "models.yaml"
-
-
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """A bare `bentoml serve` with real models, and one that can't be loaded."""
-    folder = tmp_path_factory.mktemp("server")
-    sources = {"smollm2": SMOLLM2, "juliagpt-demo": str(DEMO), "absent": "/secret/absent.jld2"}
-    models = [{"name": name, "source": source} for name, source in sources.items()]
-    with Server(folder, KOBENTO_CONFIG=settings_file(folder, models)) as running:
-        yield running
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import uuid
 
 import httpx
 import psutil
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.servers import free_port
@@ -24,6 +25,11 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return result
+
+
+def settings_file(folder, models):
+    (folder / "models.yaml").write_text(yaml.safe_dump({"models": models}))
+    return folder / "models.yaml"
 
 
 class Server:

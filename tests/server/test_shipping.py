@@ -12,8 +12,7 @@ import yaml
 
 from kobento.image import BuildArguments
 from tests import tiny
-from tests.server.conftest import settings_file
-from tests.server.process import BENTOML_SERVE, Server
+from tests.server.process import BENTOML_SERVE, Server, settings_file
 from tests.server.test_clients import KOBENTO
 from tests.support import CHECKPOINTS, DEMO, ROOT
 
@@ -45,7 +44,7 @@ def checkout(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_package_serves_from_any_folder(way, checkout, tmp_path):
+def test_an_installed_package_works_beside_a_users_own_service(way, checkout, tmp_path):
     """The new venv borrows this one's dependencies, but not its editable Kobento."""
     package, python = f"git+file://{checkout}", tmp_path / "venv/bin/python"
     if way == "wheel":
@@ -56,12 +55,22 @@ def test_an_installed_package_serves_from_any_folder(way, checkout, tmp_path):
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     assert {entry.name.partition("-")[0] for entry in packages.iterdir()} == {"kobento"}
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    script = "import importlib.util as u; print(u.find_spec('runners')); from kobento.service import Kobento"
-    assert call(python, "-c", script, cwd=tmp_path).startswith("None")
-
+    mine = {"service.py": "mine = True", "settings.py": "mine = True", "bentofile.yaml": "service: service:Mine"}
+    mine |= {f"{name}.py": "raise SystemExit('not for Kobento')" for name in ("api", "engine", "image", "runners")}
+    for name, content in mine.items():
+        (tmp_path / name).write_text(content)
     shutil.copy(DEMO, tmp_path / "model.jld2")
-    with Server(tmp_path, [python.with_name("kobento"), "serve", "model.jld2"], cwd=tmp_path) as server:
-        assert len(server.post("/generate", prompt="the", max_tokens=9).text) == 9
+    script = "import sys; path = list(sys.path); import service, kobento, kobento.service, settings\n"
+    script += (
+        "print(len(kobento.LLM('model.jld2').generate('the', max_tokens=9)[0].text), service.mine, settings.mine)\n"
+    )
+    script += "print(sys.path == path, kobento.__file__.startswith(sys.prefix))"
+    assert call(python, "-c", script, cwd=tmp_path).split() == ["9", "True", "True", "True", "True"]
+
+    by_bentoml = [python, *BENTOML_SERVE[1:], "kobento.service:Kobento"]
+    for command in ([python.with_name("kobento"), "serve", "model.jld2"], by_bentoml):
+        with Server(tmp_path, command, cwd=tmp_path, MODEL_ID="model.jld2") as server:
+            assert len(server.post("/generate", prompt="the", max_tokens=9).text) == 9
     assert "Built kobento:" in call(
         python.with_name("kobento"), "build", "model.jld2", cwd=tmp_path, BENTOML_HOME=tmp_path / "home"
     )
@@ -73,6 +82,10 @@ def test_bentoml_builds_a_bare_checkout(checkout, tmp_path):
     assert (bento / "src/demo/best_model.jld2").exists()
     assert not (bento / "src/tests").exists()
     assert "--find-links https://index.example/cpu/torch/" in (bento / "env/python/requirements.txt").read_text()
+    script = "import kobento.service, kobento.runners.base as b; print(kobento.service.__file__, b.__file__)"
+    assert call(sys.executable, "-c", script, cwd=bento / "src").split() == [
+        str(bento / "src" / name) for name in ("service.py", "runners/base.py")
+    ]
     assert "USER bentoml" in (bento / "env/docker/Dockerfile").read_text()
 
 
@@ -88,6 +101,8 @@ def test_a_bento_serves_the_versions_and_settings_it_was_built_with(tmp_path):
     assert "Warning: absent is left out" in call(KOBENTO, "build", cwd=tmp_path, BENTOML_HOME=home, **secrets)
     stored = [file.read_bytes() for file in home.rglob("*") if file.is_file()]
     assert not any(secret.encode() in content for secret in secrets.values() for content in stored)
+    with pytest.raises(AssertionError, match=r"The Bento kobento:.* needs tiny:"):
+        call(KOBENTO, "rm", "tiny", cwd=tmp_path, BENTOML_HOME=home)
     call(KOBENTO, "import", CHECKPOINTS / "upstream", "--name", "julia", cwd=tmp_path, BENTOML_HOME=home)
     shutil.rmtree(tmp_path / "tiny")
     call(*BENTOML, "export", "kobento:latest", "exported.bento", cwd=tmp_path, BENTOML_HOME=home)

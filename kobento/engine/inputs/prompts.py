@@ -4,11 +4,14 @@ import inspect
 import threading
 from typing import Any, Protocol
 
+from jinja2 import TemplateSyntaxError
+
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.outputs.parsers import response_template
 from kobento.engine.requests import Message, Request
 from kobento.engine.specs import HUMAN_FORMAT
 from kobento.engine.structured.tool_calls import as_plain_turn, with_descriptions
+from kobento.errors import ModelError
 from kobento.runners import juliagpt
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -144,6 +147,14 @@ class ChatPrompter:
         text = self._text(messages, **options)
         said = (message["content"].strip() for message in messages if message["role"] in ("system", "user"))
         return bool(text) and all(content in text for content in said)
+
+    def check_syntax(self) -> None:
+        try:
+            self.render(QUESTION, tokenize=False)
+        except TemplateSyntaxError as error:
+            raise ModelError(f"The chat template is not valid Jinja, at its line {error.lineno}: {error}") from error
+        except Exception:  # there is none, or it wants other messages
+            return
 
     def turn_end_id(self) -> int | None:
         """The special token that the template writes after an answer, whether or not a config lists it."""

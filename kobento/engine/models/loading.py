@@ -7,12 +7,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kobento.engine.specs import ModelSpec
+from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
 
 logger = logging.getLogger(__name__)
+
+
+class NoRoom(ModelError):
+    """Its message has sizes and no paths, so clients may read it."""
+
+    def __init__(self, size: int, budget: int, why: str) -> None:
+        super().__init__(
+            f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {budget / 2**20:,.0f} MB{why}."
+        )
+
+
+def check_room(size: int, budget: int) -> None:
+    if size > budget:
+        raise NoRoom(size, budget, " (KOBENTO_MEMORY_MB)")
 
 
 class FolderLoader:
@@ -29,6 +44,21 @@ class FolderLoader:
         from kobento.runners.hf.loading import weight_bytes
 
         return folder, weight_bytes(folder, self._options_for(spec))
+
+    def check(self, spec: ModelSpec, budget: int) -> None:
+        """Raises the ModelError that a load would, as far as that is known without reading the weights."""
+        folder, size = self.locate(spec)
+        check_room(size, budget)
+        from kobento.engine.inputs.prompts import ChatPrompter
+        from kobento.runners.hf.loading import inspect_hf_model, load_tokenizer
+
+        inspect_hf_model(folder, spec.trust_remote_code)
+        tokenizer = load_tokenizer(folder, spec.trust_remote_code)
+        if spec.chat_template:
+            ChatPrompter(tokenizer, spec.chat_template).check_syntax()
+
+    def open(self, spec: ModelSpec) -> "Model":
+        return self.load(spec, self._fetch(spec))
 
     def load(self, spec: ModelSpec, folder: Path) -> "Model":
         from kobento.engine.models.model import Model

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from kobento.engine.errors import ModelUnavailable
+from kobento.engine.models.loading import NoRoom, check_room
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 
@@ -34,10 +35,6 @@ class Loader(Protocol):
         """The model's folder, fetched if need be, and the bytes that its weights will take."""
 
     def load(self, spec: ModelSpec, folder: Path) -> "Model": ...
-
-
-class NoRoom(ModelError):
-    """Its message has sizes and no paths, so clients may read it."""
 
 
 @dataclass(eq=False)
@@ -111,9 +108,7 @@ class Residency:
             served.loading = None
 
     async def _make_room(self, size: int) -> None:
-        needs = f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {self._budget / 2**20:,.0f} MB"
-        if size > self._budget:
-            raise NoRoom(f"{needs} (KOBENTO_MEMORY_MB).")
+        check_room(size, self._budget)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
                 while sum(served.size for served in self._models) + size > self._budget:
@@ -123,7 +118,7 @@ class Residency:
                         self._released.clear()
                         await self._released.wait()
                 return
-        raise NoRoom(f"{needs}, and the models that hold the rest are busy.")
+        raise NoRoom(size, self._budget, ", and the models that hold the rest are busy")
 
     def unload(self, served: ServedModel) -> None:
         if served.model and not served.users:

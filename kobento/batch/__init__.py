@@ -1,0 +1,1 @@
+"""OpenAI's batch files, answered in this process."""

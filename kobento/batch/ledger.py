@@ -1,0 +1,157 @@
+"""Which lines of a batch have their row. It is kept in a temporary database, so memory doesn't grow with the file."""
+
+import hashlib
+import io
+import json
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.errors import KobentoError
+from kobento.protocol.errors import BodyTooLarge, openai_error, status_of
+from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.openai.reply import Json
+
+
+class Line(NamedTuple):
+    number: int
+    id: str  # a hash of the request and the model, so a row can't be taken for the answer to another
+    custom_id: str | int | None
+    request: Json
+
+
+class Ledger:
+    """Rows are appended to the output as they come, and put in the input's order when it closes."""
+
+    def __init__(self, requests: Path, output: Path, model: str) -> None:
+        """`model` stands for whatever changes the answers. Nothing is written until it is entered."""
+        if output.exists() and (not output.is_file() or output.samefile(requests)):
+            raise KobentoError(f"--output must be a file of its own, and {output} is not.")
+        self._output = output.resolve()
+        self._database = sqlite3.connect("")
+        self._database.execute(
+            "create table lines (number integer primary key, id unique, custom_id unique, request, row, failed)"
+        )
+        for number, text in _lines_of(requests):
+            self._add(number, text, model)
+        if not self.count():
+            raise KobentoError(f"{requests} holds no request.")
+        for number, text in _lines_of(output, limit=-1) if output.exists() else ():
+            self._take_earlier_row(number, text)
+
+    def _add(self, number: int, text: bytes, model: str) -> None:
+        line = Line(number, f"batch_req_line_{number}", None, {})
+        try:
+            if len(text) > MAX_BODY_BYTES:
+                raise BodyTooLarge(f"The line is longer than the limit of {MAX_BODY_BYTES:,} bytes.")
+            request = parse_json(text)
+            custom_id = request.get("custom_id") if isinstance(request, dict) else None
+            if type(custom_id) not in (str, int):
+                raise InvalidRequest("A line must be an object with a string as its custom_id.", "custom_id")
+            line = line._replace(custom_id=custom_id)
+            digest = hashlib.sha256(json.dumps([model, request], sort_keys=True).encode()).hexdigest()
+            values = number, f"batch_req_{digest[:32]}", json.dumps(custom_id), text
+            if not self._database.execute("insert or ignore into lines values (?, ?, ?, ?, null, 0)", values).rowcount:
+                raise InvalidRequest("An earlier line has the same custom_id.", "custom_id")
+        except RequestError as error:
+            self._database.execute(
+                "insert into lines (number, row, failed) values (?, ?, 1)", (number, _row(line, error))
+            )
+
+    def _take_earlier_row(self, number: int, text: bytes) -> None:
+        """An error is dropped, and so is a row that was cut off: their lines are tried again."""
+        try:
+            row = json.loads(text)
+            id, failed = str(row["id"]), row["error"] and str(row["id"]).startswith("batch_req_")
+        except (ValueError, KeyError, TypeError):
+            id, failed = "", not text.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)])
+        update = "update lines set row = ? where id = ?"
+        if not failed and not self._database.execute(update, (text.strip() + b"\n", id)).rowcount:
+            raise KobentoError(
+                f"Line {number} of {self._output} is not this model's answer to a request of the input. "
+                "Remove that line, or choose another --output."
+            )
+
+    def count(self, condition: str = "true") -> int:
+        return self._database.execute(f"select count(*) from lines where {condition}").fetchone()[0]
+
+    @property
+    def missing(self) -> int:
+        return self.count("row is null")
+
+    @property
+    def failed(self) -> int:
+        return self.count("failed")
+
+    def missing_lines(self) -> Iterator[Line]:
+        """One query for each, since rows are recorded in between."""
+        query = "select number, id, request from lines where number > ? and row is null order by number limit 1"
+        number = 0
+        while found := self._database.execute(query, (number,)).fetchone():
+            number, id, text = found
+            request = json.loads(text)
+            yield Line(number, id, request["custom_id"], request)
+
+    def record(self, line: Line, result: Json | RequestError) -> None:
+        values = _row(line, result), isinstance(result, RequestError), line.number
+        self._database.execute("update lines set row = ?, failed = ? where number = ?", values)
+        self._appending.write(values[0])
+        self._appending.flush()
+
+    def __enter__(self) -> "Ledger":
+        self._rewrite()
+        self._appending = self._output.open("ab")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._appending.close()
+        self._rewrite()
+
+    def _rewrite(self) -> None:
+        """The old file stays until the new one is whole."""
+        draft = self._output.with_name(f".{self._output.name}.draft")
+        try:
+            with draft.open("wb") as stream:
+                query = "select row from lines where row not null order by number"
+                stream.writelines(row for (row,) in self._database.execute(query))
+                stream.flush()
+                os.fsync(stream.fileno())
+            if self._output.exists():
+                draft.chmod(self._output.stat().st_mode)
+            draft.replace(self._output)
+        except OSError as error:
+            raise KobentoError(f"{self._output} can't be written: {error.strerror}.") from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+_ROW_START = b'{"id": "batch_req_'
+
+
+def _row(line: Line, result: Json | RequestError) -> bytes:
+    response: dict[str, Any] = {"status_code": 200, "request_id": line.id.removeprefix("batch_"), "body": result}
+    error = None
+    if isinstance(result, RequestError):
+        response |= {"status_code": status_of(result), "body": openai_error(result)}
+        error = {"code": result.code, "message": f"Line {line.number}: {result}"}
+    return (
+        json.dumps({"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}).encode() + b"\n"
+    )
+
+
+def _lines_of(file: Path, limit: int = MAX_BODY_BYTES + 1) -> Iterator[tuple[int, bytes]]:
+    """Those that aren't blank, as UTF-8, with their numbers. Only `limit` characters of each are kept."""
+    with file.open("rb") as raw:
+        stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")
+        try:
+            for number, text in enumerate(iter(lambda: stream.readline(limit), ""), start=1):
+                rest = text
+                while rest and not rest.endswith("\n"):
+                    rest = stream.readline(limit)
+                if text.strip():
+                    yield number, text.encode(errors="surrogateescape")
+        except UnicodeError as error:
+            raise KobentoError(f"{file} is not text ({error}). Save it as UTF-8.") from error

@@ -1,0 +1,248 @@
+"""The commands and their flags. Each command imports what it needs, so that --help answers at once."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from kobento.cli.model_flags import ChatTemplate, Dtype, MaxModelLen, Quantization, Trust, model_keys
+from kobento.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_SOURCE = "A Hub id (with @revision if you like), a folder, a .jld2 file, or bento:NAME[:VERSION]."
+Source = Annotated[str, typer.Argument(help=_SOURCE, metavar="SOURCE")]
+Sources = Annotated[
+    list[str] | None,
+    typer.Argument(help=f"{_SOURCE} Without any, models.yaml.", metavar="[SOURCE]...", show_default=False),
+]
+
+
+def _option(panel: str, description: str, min: int | None = None) -> object:
+    return typer.Option(help=description, rich_help_panel=panel, min=min)
+
+
+_JLD2, _HF = "JLD2 checkpoints", "Hugging Face models"
+Vocab = Annotated[Path | None, _option(_JLD2, "A vocab.json or tokenizer.json, if it isn't beside the checkpoint.")]
+Key = Annotated[str | None, _option(_JLD2, "Which entry to take, if the file holds several models.")]
+Activation = Annotated[
+    Literal["gelu", "gelu_erf", "relu", "swish"] | None,
+    _option(_JLD2, "By NNlib's name. The default is gelu, or swish for a Llama-style model."),
+]
+Epsilon = Annotated[
+    Literal["squared", "plain"], _option(_JLD2, "Flux 0.15 to 0.16.10 add ϵ² in LayerNorm, and later versions ϵ.")
+]
+RopeBase = Annotated[float | None, _option(_JLD2, "For a Llama-style model, if the file doesn't say.", min=1)]
+Context = Annotated[int | None, _option(_JLD2, "A Llama-style model's block size, if the file doesn't say.", min=1)]
+Revision = Annotated[str | None, _option(_HF, "A branch, tag or commit of a Hub repo.")]
+Base = Annotated[str | None, _option(_HF, "An adapter's base model, in place of the one that it names.")]
+Tokenizer = Annotated[str | None, _option(_HF, "A folder or repo to take the tokenizer from.")]
+Url = Annotated[str, typer.Option(help="A key is read from KOBENTO_API_KEY.")]
+System = Annotated[str | None, typer.Option(help="A system prompt.")]
+Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
+MaxTokens = Annotated[int | None, typer.Option(help="In one answer.")]
+LOCAL_URL = "http://127.0.0.1:3000"
+
+
+def _show_log() -> None:
+    """What a model is waiting for, such as the kernels' first compilation."""
+    logger = logging.getLogger("kobento")
+    logger.setLevel(logging.INFO)
+    logger.handlers = [logging.StreamHandler()]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kobento {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _kobento(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Serve a small language model."""
+
+
+@app.command()
+def serve(
+    sources: Sources = None,
+    host: Annotated[str, typer.Option(help="Use 0.0.0.0 to accept other machines.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, envvar="BENTOML_PORT")] = 3000,
+    api_key: Annotated[str | None, typer.Option(help="Clients must send it. The default is KOBENTO_API_KEY.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A settings file, in place of SOURCE.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="What requests call the first model. Repeat it to add aliases.")
+    ] = None,
+    max_model_len: MaxModelLen = None,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    chat_template: ChatTemplate = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Start the server."""
+    from kobento.cli.serve import launch
+
+    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code)
+    if served_model_name:
+        keys |= {"name": served_model_name[0], "aliases": served_model_name[1:]}
+    launch(sources or [], config, keys, api_key, host, port)
+
+
+@app.command()
+def run(
+    source: Source,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(help="Answer this and stop. Piped text follows it.", metavar="[PROMPT]")
+    ] = None,
+    system: System = None,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    max_model_len: MaxModelLen = None,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    chat_template: ChatTemplate = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Chat with a model in the terminal, with no server."""
+    from kobento.cli.chat import run_model
+
+    _show_log()
+    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code)
+    options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    run_model(source, keys, " ".join(prompt) if prompt else None, system, options)
+
+
+@app.command()
+def batch(
+    source: Source,
+    requests: Annotated[Path, typer.Option("--input", "-i", help="OpenAI's batch JSONL, with a request on each line.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The answers. Those that it has already are kept.")],
+    max_model_len: MaxModelLen = None,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    chat_template: ChatTemplate = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Answer a file of requests, with no server."""
+    from kobento.cli.batch import run_batch
+
+    _show_log()
+    run_batch(
+        source, model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code), requests, output
+    )
+
+
+@app.command()
+def pull(
+    source: Source, dtype: Dtype = None, quantization: Quantization = None, trust_remote_code: Trust = False
+) -> None:
+    """Download a model and prepare it, so that it starts quickly and without a network."""
+    from kobento.cli.models import pull_model
+
+    _show_log()
+    pull_model(source, model_keys(None, dtype, quantization, None, trust_remote_code))
+
+
+@app.command("import")
+def import_(
+    source: Source,
+    name: Annotated[str | None, typer.Option(help="Its name in the store. The default comes from SOURCE.")] = None,
+    vocab: Vocab = None,
+    key: Key = None,
+    activation: Activation = None,
+    layernorm_epsilon: Epsilon = "squared",
+    rope_base: RopeBase = None,
+    context: Context = None,
+    revision: Revision = None,
+    base: Base = None,
+    tokenizer: Tokenizer = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Convert a model and keep it in the Bento model store."""
+    from kobento.cli.models import import_model
+    from kobento.converters.conversion import ImportOptions
+
+    options = ImportOptions(
+        vocab, key, activation, layernorm_epsilon, rope_base, context, base, tokenizer, trust_remote_code
+    )
+    import_model(f"{source}@{revision}" if revision else source, name, options)
+
+
+@app.command()
+def check(
+    source: Source,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Tell whether a model will behave as it did in training. If it needs import options, import it first."""
+    from kobento.cli.check import check_model
+    from kobento.converters.conversion import ImportOptions
+
+    if not check_model(source, ImportOptions(trust_remote_code=trust_remote_code), as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def models() -> None:
+    """List the imported models."""
+    from kobento.cli.models import list_imported
+
+    list_imported()
+
+
+@app.command("list")
+def list_() -> None:
+    """List the models on disk, imported or downloaded, with their sizes."""
+    from kobento.cli.models import list_on_disk
+
+    list_on_disk()
+
+
+@app.command()
+def rm(
+    tags: Annotated[list[str], typer.Argument(help="As `kobento list` shows them.", metavar="NAME[:VERSION]...")],
+    every_version: Annotated[bool, typer.Option("--all", help="Remove every version of a NAME.")] = False,
+) -> None:
+    """Remove entries from the model store."""
+    from kobento.cli.models import remove_entries
+
+    remove_entries(tags, every_version)
+
+
+@app.command()
+def ps(url: Url = LOCAL_URL) -> None:
+    """Show the models that a running server has loaded."""
+    from kobento.cli.models import list_loaded
+
+    list_loaded(url)
+
+
+@app.command()
+def build(
+    sources: Sources = None,
+    name: Annotated[str, typer.Option(help="The Bento's name.")] = "kobento",
+    torch: Annotated[str, typer.Option(help="Where its image takes torch from: a .whl file or an index's URL.")] = "",
+    flavour: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="By default cpu if --torch is given.")] = None,
+    base_image: Annotated[str, typer.Option(help="In place of BentoML's. It must be Debian-based, with Python.")] = "",
+) -> None:
+    """Import the models, and build a Bento that carries exactly those versions."""
+    from kobento.cli.build import build_bento
+
+    build_bento(sources or [], name, torch, flavour, base_image)
+
+
+@app.command()
+def chat(
+    url: Url = LOCAL_URL,
+    model: Annotated[str | None, typer.Option(help="By default, the server's first.")] = None,
+    system: System = None,
+    temperature: Temperature = None,
+    max_tokens: MaxTokens = None,
+) -> None:
+    """Talk to a running server."""
+    from kobento.cli.chat import talk_to_server
+
+    talk_to_server(url, system, {"model": model, "temperature": temperature, "max_tokens": max_tokens})

@@ -1,0 +1,73 @@
+"""One model and its engine, for callers that block: `LLM` and batches. Several threads may call at once."""
+
+import queue
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, TypeVar
+
+from kobento.engine.engine import Engine, Events
+from kobento.engine.errors import EngineClosed, RequestError
+from kobento.engine.jobs import Ended, Job
+from kobento.engine.requests import Delta, Request, Usage
+from kobento.runners.base import MAX_BATCH_SEQUENCES
+
+if TYPE_CHECKING:
+    from kobento.engine.models.model import Model
+
+Key = TypeVar("Key")
+
+IN_FLIGHT = 2 * MAX_BATCH_SEQUENCES  # of one caller's requests: enough to keep every step full
+
+
+@dataclass
+class Answer:
+    choices: list[Delta]  # each one's deltas, added up
+    usage: Usage
+
+
+class OfflineEngine:
+    def __init__(self, model: "Model") -> None:
+        self._model: Model | None = model
+        self._engine = Engine()
+
+    @property
+    def model(self) -> "Model":
+        """Don't keep it: a traceback that held it would keep its memory after `close`."""
+        if self._model is None:
+            raise EngineClosed
+        return self._model
+
+    def close(self) -> None:
+        self._engine.close()
+        self._model = None
+
+    def run(self, requests: Iterable[tuple[Key, Request]]) -> Generator[tuple[Key, Delta | Answer | RequestError]]:
+        """Each request's deltas as they come, and then its Answer or its error. Closing this cancels the rest.
+
+        Requests are drawn as places come free, so there may be any number.
+        """
+        inbox: queue.SimpleQueue[Events] = queue.SimpleQueue()
+        running: dict[Job, tuple[Key, Answer]] = {}
+        waiting = iter(requests)
+        try:
+            while (drawn := list(islice(waiting, IN_FLIGHT - len(running)))) or running:
+                for key, request in drawn:
+                    try:
+                        job = self.model.inputs.prepare(request)
+                    except RequestError as error:
+                        yield key, error
+                    else:
+                        running[job] = key, Answer([Delta(choice.index) for choice in job.unfinished], job.usage)
+                        self._engine.submit(self.model.core, job, inbox.put)
+                for job, event in inbox.get() if running else ():
+                    key, answer = running[job]
+                    if isinstance(event, Ended):
+                        del running[job]
+                        yield key, event.error or answer
+                    else:
+                        answer.choices[event.choice].extend(event)
+                        yield key, event
+        finally:
+            for job in running if self._model else ():
+                self._engine.end(self.model.core, job, Ended(cancelled=True))

@@ -1,0 +1,171 @@
+"""The engine in the caller's own process."""
+
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+
+from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.engine.offline import IN_FLIGHT, Answer, OfflineEngine
+from kobento.engine.requests import Delta, Request
+from kobento.engine.specs import Weights
+from kobento.errors import error_for
+from kobento.models_file import overridden, spec_for, unknown
+from kobento.progress import Progress
+from kobento.protocol.errors import status_of
+from kobento.protocol.fields import user_turn
+from kobento.protocol.library import OPTION_NAMES, chat_request, text_request
+from kobento.protocol.methods import GENERATE_DEFAULTS, completion_of, token_logprobs
+from kobento.replies import Completion, Score, Shape
+from kobento.settings import read_settings
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A model in this process. Its methods take lists and batch them, and any number of threads may call them.
+
+    docs/library.md describes the options.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        weights: Weights | None = None,
+        threads: int | None = None,
+        kv_cache_mb: int | None = None,
+        progress: bool = True,
+        **keys: Any,
+    ) -> None:
+        """`keys` are those of a model in a settings file. What is not given comes from the environment."""
+        settings = read_settings(CPU_THREADS=threads, kv_cache_mb=kv_cache_mb)
+        (spec,) = overridden([spec_for(os.fspath(source))], keys | {"weights": weights})
+        self.name = spec.name
+        self._progress = progress
+        self._engine = OfflineEngine(settings.loader().open(spec))
+        self._close = weakref.finalize(self, self._engine.close)
+
+    def generate(self, prompts: str | Iterable[str], *, raw: bool = False, **options: Any) -> list[Completion]:
+        """Each prompt is one user turn or, with `raw`, plain text to continue."""
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        return self._complete(prompts, partial(_prompt_request, raw=raw, options=_known(options)))
+
+    def chat(self, conversations: Messages | Iterable[Messages], **options: Any) -> list[Completion]:
+        """The next turn of each conversation."""
+        return self._complete(_listed(conversations), partial(chat_request, options=_known(options), defaults={}))
+
+    def parse(
+        self, shape: type[Shape], prompts: str | Messages | Iterable[str | Messages], **options: Any
+    ) -> list[Shape]:
+        """For each prompt or conversation, an instance of a pydantic class."""
+        chats = [user_turn(given) if isinstance(given, str) else given for given in _listed(prompts)]
+        return [answer.parse(shape) for answer in self.chat(chats, json_schema=shape.model_json_schema(), **options)]
+
+    def stream(self, prompt: str | Messages, *, raw: bool = False, **options: Any) -> Iterator[str]:
+        """The answer to one prompt or conversation, as it comes. Closing the iterator stops the work."""
+        with _public_errors():
+            if isinstance(prompt, str) or raw:
+                request = _prompt_request(prompt, raw, _known(options))
+            else:
+                request = chat_request(prompt, _known(options), {})
+            if request.options.get("n", 1) != 1 or request.tools or request.logprobs is not None:
+                raise InvalidRequest("A stream is one answer's text. For n, tools or logprobs, use `chat`.")
+            with closing(self._engine.run([(0, request)])) as events:
+                for _, event in events:
+                    if isinstance(event, RequestError):
+                        raise event
+                    if isinstance(event, Delta) and event.text:
+                        yield event.text
+
+    def score(self, texts: str | Iterable[str], *, after: str = "", top_logprobs: int = 0) -> list[Score]:
+        """How likely each text is, with no chat template. `after` comes before each, and is not scored itself."""
+        with _public_errors():
+            encode = self._engine.model.inputs.prompter.encode_text
+            given = encode(after)
+        options = {"max_tokens": 0, "logprobs": True, "top_logprobs": top_logprobs}
+        starts: list[int] = []
+
+        def request_for(text: str) -> Request:
+            request = text_request(text, options, {})
+            self._engine.model.inputs.check_characters("prompt", len(after + text))
+            ids = encode(after + text)
+            shared = next((i for i, pair in enumerate(zip(given, ids, strict=False)) if pair[0] != pair[1]), len(given))
+            starts.append(max(1, shared))  # nothing predicts the first token
+            if len(ids) <= starts[-1]:
+                raise InvalidRequest("The text has no token to score. A first token needs some text to come `after`.")
+            return replace(request, prompts=[ids], echo=True)
+
+        answers = self._answers([texts] if isinstance(texts, str) else list(texts), request_for)
+        scored = [token_logprobs(a.choices[0].logprobs[start:]) for a, start in zip(answers, starts, strict=True)]
+        return [Score(logprob=sum(token.logprob for token in tokens), tokens=tokens) for tokens in scored]
+
+    def close(self) -> None:
+        """Frees its threads and its memory. Calls that are still running fail."""
+        self._close()
+        gc.collect()  # a transformers model refers to itself
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _complete(self, inputs: list[Any], request_for: Callable[[Any], Request]) -> list[Completion]:
+        answers = self._answers(inputs, request_for)
+        return [completion_of(choice, answer.usage, self.name) for answer in answers for choice in answer.choices]
+
+    def _answers(self, inputs: list[Any], request_for: Callable[[Any], Request]) -> list[Answer]:
+        requests: list[Request] = []
+        for index, given in enumerate(inputs):
+            with _public_errors(index if inputs[1:] else None):
+                requests.append(request_for(given))
+        for index, request in islice(enumerate(requests), IN_FLIGHT, None):
+            with _public_errors(index):  # so that a bad input late in a long list wastes no work
+                self._engine.model.inputs.prepare(request)
+        answers: dict[int, Answer] = {}
+        events = self._engine.run(enumerate(requests))
+        with _public_errors(), closing(events), Progress(len(requests), shown=self._progress) as bar:
+            for index, event in events:
+                if isinstance(event, RequestError):
+                    with _public_errors(index if inputs[1:] else None):
+                        raise event
+                if isinstance(event, Answer):
+                    answers[index] = event
+                bar.update(isinstance(event, Answer))
+        return [answers[index] for index in range(len(requests))]
+
+
+def _prompt_request(prompt: Any, raw: bool, options: dict[str, Any]) -> Request:
+    if not isinstance(prompt, str):
+        raise InvalidRequest(f"A prompt must be a string, not {type(prompt).__name__}. Give conversations to `chat`.")
+    if raw:
+        return text_request(prompt, options, GENERATE_DEFAULTS)
+    return chat_request(user_turn(prompt), options, GENERATE_DEFAULTS)
+
+
+def _listed(inputs: Any) -> list[Any]:
+    """A lone prompt or conversation is a list of one."""
+    listed = [inputs] if isinstance(inputs, str) else list(inputs)
+    return [listed] if listed and isinstance(listed[0], Mapping) else listed
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    """HTTP ignores an unknown field, but in Python it is a mistake."""
+    for name in options.keys() - OPTION_NAMES:
+        raise TypeError(unknown("option", name, OPTION_NAMES))
+    return options
+
+
+@contextmanager
+def _public_errors(index: int | None = None) -> Iterator[None]:
+    """Raises what a client would get from the server."""
+    try:
+        yield
+    except RequestError as error:
+        raise error_for(status_of(error), str(error) if index is None else f"Input {index}: {error}") from None

@@ -1,0 +1,41 @@
+"""The options of `LLM`: the chat API's fields, and the names that the clients have for constraints."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Options, Request
+from kobento.protocol.errors import invalid_body
+from kobento.protocol.methods import MethodOptions
+from kobento.protocol.openai.chat import ChatCompletionBody
+
+
+class _LibraryBody(ChatCompletionBody, MethodOptions):
+    def constraints(self) -> list[Constraint]:
+        return ChatCompletionBody.constraints(self) + MethodOptions.constraints(self)
+
+
+OPTION_NAMES = sorted(_LibraryBody.model_fields.keys() - {"messages", "stream", "stream_options"})
+
+
+def chat_request(messages: Any, options: dict[str, Any], defaults: Options) -> Request:
+    try:
+        body = _LibraryBody.model_validate(options | {"messages": messages})
+    except ValidationError as error:
+        raise invalid_body(error.errors()) from None
+    try:
+        body.model_dump_json()
+    except PydanticSerializationError:  # JSON from a client can't hold one, but a Python string can
+        raise InvalidRequest("The input has a lone surrogate, which is not text.") from None
+    return replace(body.request(), route=None, route_defaults=defaults)
+
+
+def text_request(text: str, options: dict[str, Any], defaults: Options) -> Request:
+    """The text is continued as it is."""
+    request = chat_request([{"role": "user", "content": text}], options, defaults)  # which also checks the text
+    if request.tools or request.template_options or request.continue_final_message:
+        raise InvalidRequest("Tools and a chat template's options need a chat, so they can't go with raw=True.", "raw")
+    return replace(request, messages=[], prompts=[request.messages[0]["content"]])

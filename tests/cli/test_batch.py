@@ -1,0 +1,130 @@
+"""`kobento batch`"""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from benchmarks.models import SMOLLM2
+from kobento.engine.inputs.processor import InputProcessor
+from kobento.protocol.json_body import MAX_BODY_BYTES
+from tests.server.process import until
+from tests.support import DEMO, user
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def line(custom_id, url=CHAT, **body):
+    body = {"messages": [user(f"café {custom_id}")], "prompt": "the", "max_tokens": 4, "seed": 1} | body
+    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+
+
+def rows_of(file):
+    return [json.loads(text) for text in file.read_text().splitlines()]
+
+
+def choices(rows):
+    return [(row["custom_id"], row["response"]["body"]["choices"]) for row in rows]
+
+
+@pytest.fixture
+def batch(kobento, tiny_folder, tmp_path):
+    def run(content, source=tiny_folder, output="out.jsonl"):
+        (tmp_path / "in.jsonl").write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
+        status, message = kobento("batch", source, "--input", tmp_path / "in.jsonl", "--output", tmp_path / output)
+        return message if status else rows_of(tmp_path / output)
+
+    return run
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    requests, prepare = [], InputProcessor.prepare
+    monkeypatch.setattr(InputProcessor, "prepare", lambda self, r: requests.append(r) or prepare(self, r))
+    return requests
+
+
+def test_the_rows_are_the_servers_replies_in_openais_shapes(batch, server):
+    lines = [line("a", max_tokens=20, n=2), line("b", TEXT, logprobs=2), line("c", guided_choice=["x", "y"])]
+    for row, request in zip(batch(lines, SMOLLM2), map(json.loads, lines), strict=True):
+        assert (row["custom_id"], row["error"], row["response"]["status_code"]) == (request["custom_id"], None, 200)
+        (ChatCompletion if request["url"] == CHAT else Completion).model_validate(row["response"]["body"])
+        assert row["response"]["body"]["choices"] == server.post(request["url"], **request["body"]).json()["choices"]
+
+
+def test_a_bad_line_gets_an_error_row_and_costs_no_other(batch):
+    bad = [
+        (b"{oops", None, "not valid JSON"),
+        (b"[1]", None, "custom_id"),
+        (line("latin").encode("cp1252"), None, "not valid JSON"),
+        (b"[" * 5000, None, "nests deeper"),
+        (line("huge", user="x" * MAX_BODY_BYTES).encode(), None, "longer than the limit"),
+        (line("first", seed=2).encode(), "first", "same custom_id"),
+        (line("url", "/v1/images").encode(), "url", "url must be"),
+        (line("get").replace("POST", "GET").encode(), "get", "method"),
+        (b'{"custom_id": "empty", "url": "/v1/completions"}', "empty", "body"),
+        (line("type", max_tokens="many").encode(), "type", "max_tokens"),
+        (line("range", max_completion_tokens=-1).encode(), "range", "max_completion_tokens"),
+        (line("long", messages=[user("a" * 700)]).encode(), "long", "context length"),
+        (line("stream", stream=True).encode(), "stream", "stream is not supported"),
+    ]
+    first, *errors, last = batch(b"\n".join([line("first").encode(), *(text for text, *_ in bad), line(7).encode()]))
+    assert choices([first, last]) == choices(batch([line("first"), line(7)], output="clean.jsonl"))
+    for number, (row, (_, custom_id, words)) in enumerate(zip(errors, bad, strict=True), start=2):
+        assert (row["custom_id"], row["response"]["status_code"] // 100) == (custom_id, 4)
+        assert row["error"]["message"].startswith(f"Line {number}: ")
+        assert words in row["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_gives_the_same_rows(encoding, batch):
+    lines = [line("a"), line("b\u2028c")]
+    saved = "\r\n".join(["", lines[0], "", "  ", lines[1], "", ""]).encode(encoding)
+    assert choices(batch(saved)) == choices(batch(lines, output="clean.jsonl"))
+
+
+@pytest.mark.parametrize("kept", [3, 90], ids=["of its id", "of its body"])
+def test_running_again_does_only_what_is_missing(kept, batch, prepared, tmp_path):
+    before = batch([line("a"), line("b", temperature=9), line("c"), line("d")])
+    *whole, last = (tmp_path / "out.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "out.jsonl").write_text("".join(whole) + last[:kept])
+    prepared.clear()
+    after = batch(lines := [line("new"), line("a"), line("b"), line("c"), line("d")])
+    assert [request.messages[0]["content"] for request in prepared] == ["café new", "café b", "café d"]
+    assert [row["custom_id"] for row in after if not row["error"]] == ["new", "a", "b", "c", "d"]
+    assert (after[1], after[3]) == (before[0], before[2])
+    assert (batch(lines), len(prepared)) == (after, 3)
+
+
+def test_a_file_that_is_not_this_batchs_output_is_left_as_it_is(batch, tmp_path):
+    before = batch([line("a")])
+    assert "choose another --output" in batch([line("a", seed=2)])
+    assert "choose another --output" in batch([line("a")], DEMO)
+    assert "holds no request" in batch([""])
+    assert rows_of(tmp_path / "out.jsonl") == before
+    (tmp_path / "notes.txt").write_text("my notes")
+    assert "Line 1 of" in batch([line("a")], output="notes.txt")
+    assert (tmp_path / "notes.txt").read_text() == "my notes"
+    assert "a file of its own" in batch([line("a")], output="in.jsonl")
+    assert "can't be written" in batch([line("a")], output="absent/out.jsonl")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_an_interrupted_run_keeps_its_rows(stop, batch, prepared, tiny_folder, tmp_path):
+    lines, output = (
+        [line(str(number), max_tokens=40, ignore_eos=True) for number in range(1500)],
+        tmp_path / "out.jsonl",
+    )
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "kobento", "batch", tiny_folder, "-i", "in.jsonl", "-o", output]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: output.exists() and output.read_text().count("\n") > 10, 180)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]
+    done = output.read_text().count("\n")
+    assert [row["custom_id"] for row in batch(lines)] == list(map(str, range(1500)))
+    assert 0 < len(prepared) == 1500 - done
