@@ -124,9 +124,9 @@ def test_a_vocabulary_in_any_script_as_people_save_it(encoding, alone, imported)
 
 
 def test_the_built_in_vocabulary_and_capitals(alone, imported, tmp_path):
-    assert load(imported(alone)[0]).prompter.encode(ask(" Ab€ ")) == [BUILT_IN.index("a"), BUILT_IN.index("b")]
+    assert load(imported(alone)[0]).inputs.prompter.encode(ask(" Ab€ ")) == [BUILT_IN.index("a"), BUILT_IN.index("b")]
     (tmp_path / "other.json").write_text(json.dumps(["A", *BUILT_IN[1:]]))
-    assert load(imported(alone, "--vocab", tmp_path / "other.json")[0]).prompter.encode(ask("Aa")) == [0, 12]
+    assert load(imported(alone, "--vocab", tmp_path / "other.json")[0]).inputs.prompter.encode(ask("Aa")) == [0, 12]
 
 
 @pytest.mark.parametrize(
