@@ -1,7 +1,16 @@
 """Serve a small language model, run it in this process, or call one that is served."""
 
 import importlib
+import traceback
 from typing import TYPE_CHECKING, Any
+
+# `bentoml serve kobento:latest` first tries the tag as a module. If this package answered, it would stay imported, and
+# run in place of the Bento's own copy.
+if any(
+    str(frame.f_globals.get("__name__")).startswith("bentoml.") and frame.f_locals.get("module_name") == __name__
+    for frame, _ in traceback.walk_stack(None)
+):
+    raise ImportError("the service in the kobento package is kobento.service:Kobento", name="bentoml")
 
 from kobento.bundle import BUNDLE, PACKAGE
 from kobento.errors import (
