@@ -12,14 +12,18 @@ from pathlib import Path
 from typing import Any
 
 NEEDED = {"torch": "", "triton": "", "numba": "", "pytest": "", "transformers": "5.27", "llguidance": "1.9"}
+NEEDED |= {"ml_dtypes": "", "xxhash": ""}
 WHEELS = "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
+WHEELS += " ml_dtypes xxhash"
 GPU_SHAPES = ("SmolLM2-360M", "Gemma 3 270M", "Llama 1B", "JuliaGPT")
 STREAMS = 64
 PROMPT = 32
 
 
 def _missing() -> list[str]:
-    installed = {distribution.name.lower(): distribution.version for distribution in metadata.distributions()}
+    installed = {
+        distribution.name.lower().replace("-", "_"): distribution.version for distribution in metadata.distributions()
+    }
     return [
         f"{name} {wanted}".strip()
         for name, wanted in NEEDED.items()
@@ -46,8 +50,8 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
         model = load(save_random(shape, Path(scratch)))
         rng = random.Random(0)
         runner = model.selected.runner.name
-        dtype = model.selected.dtype
-        weight_bytes = model.selected.parameters * model.selected.dtype.itemsize
+        dtype = model.selected.precision
+        weight_bytes = model.checkpoint.weight_bytes()
         print(f"{shape}: {runner}; {model.selected.reason}", flush=True)
 
         def prompts(count: int) -> list[list[int]]:

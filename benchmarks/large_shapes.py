@@ -12,7 +12,7 @@ from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_fo
 from benchmarks.report import Figures, print_figures
 from kobento.engine.inputs.model_files import listed_end_ids
 from kobento.engine.structured.token_bytes import TokenBytes
-from kobento.runners.hf.loading import load_tokenizer
+from kobento.runners.tokenizer import load_tokenizer
 
 
 def _megabytes(field: str) -> float:

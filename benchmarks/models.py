@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models
@@ -14,7 +15,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
-from kobento.runners.base import RunnerOptions
+from kobento.runners.base import CACHE_HOME, RunnerOptions
+from kobento.runners.cache import Cache
+from kobento.runners.checkpoint import Checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -85,12 +88,12 @@ def save_random_for_chat(shape: str, folder: Path) -> Path:
 
 
 def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
-    options = RunnerOptions(weights, THREADS, kv_bytes=4 << 30, speculate=speculate)
-    return Model(folder, ModelSpec(folder.name, str(folder)), options)
+    options = RunnerOptions(weights, THREADS, kv_bytes=4 << 30, cache=Cache(CACHE_HOME, 16 << 30), speculate=speculate)
+    return Model(Checkpoint(folder, options), ModelSpec(folder.name, str(folder)))
 
 
 def weight_bytes(model: Model) -> int:
-    return model.selected.parameters * model.selected.dtype.itemsize
+    return model.selected.parameters * np.dtype(model.selected.precision).itemsize
 
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:

@@ -1,47 +1,50 @@
-"""The time from nothing to a first answer."""
+"""A warm start, beside the last release's and llama-server's: the time to a first answer, and the memory then held."""
 
-import subprocess
-import sys
+import socket
 import tempfile
 import time
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.loads import Endpoint, chat, user
-from benchmarks.models import SMOLLM2, hub_folder
+import psutil
+
+from benchmarks.loads import Endpoint
+from benchmarks.models import SMOLLM2
 from benchmarks.report import Figures, in_turns, print_figures
-from benchmarks.servers import CLIENT, ROOT, bentoml_serve
+from benchmarks.servers import ROOT, kobento, llama_server
 
 
-def start(_: Path) -> None:
-    folder = str(hub_folder(SMOLLM2))
+def _measure(server: AbstractContextManager[Endpoint], weights: int) -> Figures:
+    """Memory is the proportional set size, so that pages which its processes share count once."""
+    began = time.perf_counter()
+    with server:
+        seconds = time.perf_counter() - began
+        processes = psutil.Process().children(recursive=True)
+        sizes = [process.memory_full_info().pss for process in processes]
+    return {
+        "seconds": seconds,
+        "MB beside the weights": (sum(sizes) - weights) / 2**20,
+        "in its largest process": (max(sizes) - weights) / 2**20,
+    }
 
-    def script(_: int) -> Figures:
-        began = time.perf_counter()
-        command = [sys.executable, "-m", "benchmarks.plain_script", folder]
-        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-            assert run.stdout and run.stdout.readline()
-            return {"until it listens": 0.0, "in all": time.perf_counter() - began}
 
-    def plain_service(_: int) -> Figures:
-        began = time.perf_counter()
-        with bentoml_serve("benchmarks.plain_service:Plain") as (port, _process):
-            serving = time.perf_counter() - began
-            CLIENT.post(f"http://127.0.0.1:{port}/answer", json={"folder": folder}).raise_for_status()
-            return {"until it listens": serving, "in all": time.perf_counter() - began}
+def start(peers: Path) -> None:
+    gguf = peers / "bf16.gguf"
+    weights = gguf.stat().st_size
 
-    def kobento(_: int, **environment: str) -> Figures:
-        began = time.perf_counter()
-        with bentoml_serve(MODEL_ID=folder, **environment) as (port, _process):
-            serving = time.perf_counter() - began
-            chat(Endpoint("Kobento", port), [user("Warm up.")], 16)
-            return {"until it listens": serving, "in all": time.perf_counter() - began}
+    def ours(_: Any, checkout: Path = ROOT, **environment: str) -> Figures:
+        return _measure(kobento(SMOLLM2, "bfloat16", checkout, **environment), weights)
 
-    contenders = {"a transformers script": script, "that script in BentoML": plain_service, "Kobento": kobento}
-    results = in_turns(contenders, rounds=7)
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts, and never answers
+        contenders = {
+            "Kobento": ours,
+            "Kobento, with a Hub that hangs": partial(ours, HF_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}"),
+            "The last release": partial(ours, checkout=peers / "release"),
+            "llama-server": lambda _: _measure(llama_server(peers, gguf, "-fa on -np 1 -c 8192"), weights),
+        }
+        results = in_turns(contenders, rounds=5)
     with tempfile.TemporaryDirectory() as empty:
-        results["Kobento, the very first time"] = kobento(0, XDG_CACHE_HOME=empty)
-    least = results["a transformers script"]["in all"]
-    print_figures(
-        "From nothing to a 16-token answer, in seconds",
-        {name: seconds | {"times the script": seconds["in all"] / least} for name, seconds in results.items()},
-    )
+        results["Kobento, the very first time"] = ours(0, XDG_CACHE_HOME=empty)
+    print_figures("From nothing to a 16-token answer of SmolLM2-135M in bfloat16", results)

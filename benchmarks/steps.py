@@ -6,21 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks.ceilings import bytes_per_second, products_per_second
-from benchmarks.models import SMOLLM2, THREADS, hub_folder
+from benchmarks.models import SMOLLM2, THREADS, hub_folder, load
 from benchmarks.report import Figures, in_turns, print_figures
-from kobento.runners.base import Chunk, RunnerOptions
-from kobento.runners.batch import BatchBuffer
+from kobento.runners.base import Chunk
 from kobento.runners.cpu.attention import Attend
-from kobento.runners.cpu.decoder import Decoder
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.matmul import Matmul
+from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.cpu.thread_pool import shared_thread_pool
-from kobento.runners.hf.loading import load_hf_model
 
-CONTEXT = 1024
 _BLOCKS = list(range(128))
 STEPS = {
     "1 token after 100": [Chunk(0, [7], 100, _BLOCKS, 1)],
@@ -39,15 +34,15 @@ PARTS = {
 class _Profile:
     """Each part is the step's program with only those operations."""
 
-    def __init__(self, precision: torch.dtype) -> None:
-        hf_model = load_hf_model(hub_folder(SMOLLM2), torch.bfloat16)
-        decoder = Decoder(hf_model, precision, CONTEXT, RunnerOptions(threads=THREADS))
-        self._buffer = BatchBuffer(hf_model.config.vocab_size, CONTEXT, decoder.kv_pool.block_count)
+    def __init__(self, weights: str) -> None:
+        runner = self._runner = load(hub_folder(SMOLLM2), weights).selected.runner
+        assert isinstance(runner, FusedRunner)
+        self._buffer = runner.buffer
         self._pool = shared_thread_pool(THREADS)
-        self._products = [(op.matrix, over) for op, over in decoder.operations if isinstance(op, Matmul)]
-        self._attentions = [op for op, _ in decoder.operations if isinstance(op, Attend)]
+        self._products = [(op.matrix, over) for op, over in runner.operations if isinstance(op, Matmul)]
+        self._attentions = [op for op, _ in runner.operations if isinstance(op, Attend)]
         self._programs = {
-            name: AssembledProgram([entry for entry in decoder.operations if wanted(entry[0])], self._buffer.batch)
+            name: AssembledProgram([entry for entry in runner.operations if wanted(entry[0])], self._buffer.batch)
             for name, wanted in PARTS.items()
         }
         for first in range(0, len(_BLOCKS), 16):  # pages that were never written would all be one page of zeros
@@ -79,7 +74,7 @@ class _Profile:
 
 
 def steps(_: Path) -> None:
-    profiles = {weights: _Profile(getattr(torch, weights)) for weights in ("bfloat16", "int8")}
+    profiles = {weights: _Profile(weights) for weights in ("bfloat16", "int8")}
     contenders = {
         f"{step}, {weights}": partial(profile.measure, chunks)
         for step, chunks in STEPS.items()

@@ -1,11 +1,16 @@
 """Downloads from the Hugging Face Hub. huggingface_hub reads HF_TOKEN, keeps the cache and shows the progress."""
 
+import contextlib
 import errno
 import glob
+import logging
+import queue
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import get_token, list_repo_files, snapshot_download
+from huggingface_hub import get_token, list_repo_files, model_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -15,9 +20,15 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from kobento.converters import layout
 from kobento.converters.signatures import GGUF_ADVICE
 from kobento.errors import ModelError
 
+logger = logging.getLogger(__name__)
+
+Choose = Callable[[list[str]], list[str]]
+
+PATIENCE_SECONDS = 1.2  # `kobento serve` asks twice: before the server boots, and in it
 ADVICE = (
     "Give the model's Hugging Face id as OWNER/NAME, such as HuggingFaceTB/SmolLM2-360M-Instruct or "
     "meta-llama/Llama-3.2-1B-Instruct, or the folder that it was saved in."
@@ -28,13 +39,21 @@ class HubUnreachable(ModelError):
     """The repo may well exist."""
 
 
-def download(source: str, choose: Callable[[list[str]], list[str]]) -> Path:
-    """The files that `choose` picks from `owner/name[@revision]`. Without the Hub, those that are cached."""
+def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
+    """The files that `choose` picks from `owner/name[@revision]`. Without the Hub, those that are cached.
+
+    Unless it is `patient`, it gives the Hub only a moment to say that a cached model is out of date.
+    """
     repo, _, revision = source.partition("@")
+    cached = _from_cache(repo, revision)
+    if cached and not patient and _will_do(cached, repo, revision, choose):
+        return cached
     try:
         names = list_repo_files(repo, revision=revision or None)
     except Exception as error:
-        return _from_cache(repo, revision, _explain(source, error))
+        if cached:
+            return cached
+        raise _explain(source, error) from None
     if any(name.endswith(".gguf") for name in names) and not any(n.endswith((".safetensors", ".bin")) for n in names):
         raise ModelError(f"The model in {repo} {GGUF_ADVICE}")
     if not (wanted := choose(names)):
@@ -45,11 +64,32 @@ def download(source: str, choose: Callable[[list[str]], list[str]]) -> Path:
         raise _explain(source, error) from error
 
 
-def _from_cache(repo: str, revision: str, problem: ModelError) -> Path:
+def _from_cache(repo: str, revision: str) -> Path | None:
     try:
         return Path(snapshot_download(repo, revision=revision or None, local_files_only=True, allow_patterns=[]))
     except (LocalEntryNotFoundError, HFValidationError):
-        raise problem from None
+        return None
+
+
+def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
+    """The question runs in a thread that may be left behind, since no timeout covers a look-up of the Hub's name."""
+    names = layout.names_in(cached)
+    if not (layout.weight_files(names) or layout.checkpoint_files(names)):
+        return False
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def ask() -> None:
+        try:
+            answers.put(model_info(repo, revision=revision or None, timeout=2 * PATIENCE_SECONDS))
+        except Exception:
+            answers.put(None)
+
+    threading.Thread(target=ask, name="kobento-hub", daemon=True).start()
+    with contextlib.suppress(queue.Empty):
+        if newest := answers.get(timeout=PATIENCE_SECONDS):
+            return newest.sha == cached.name and set(choose([file.rfilename for file in newest.siblings])) <= set(names)
+    logger.warning("The Hub doesn't answer, so %s comes from its cache. `kobento pull` waits for the Hub.", repo)
+    return True
 
 
 def _explain(source: str, error: Exception) -> ModelError:

@@ -15,13 +15,8 @@ from kobento.errors import ModelError
 Files = dict[str, Path]  # by their names in the finished folder
 
 
-def names_in(folder: Path) -> list[str]:
-    files = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("checkpoint-*/*/*")]
-    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
-
-
 def tokenizer_in(folder: Path) -> Files:
-    return {name: folder / name for name in layout.tokenizer_files(names_in(folder))}
+    return {name: folder / name for name in layout.tokenizer_files(layout.names_in(folder))}
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class Parts:
 
 def find_parts(root: Path, with_code: bool) -> Parts:
     folder = root
-    names = names_in(root)
+    names = layout.names_in(root)
     notes = []
     if not layout.weight_files(names) and (newest := layout.newest_trainer_checkpoint(names)):
         folder = root / newest
@@ -122,9 +117,10 @@ def _digest(files: Files) -> Callable[[], str]:
 
 def verify(folder: Path, options: ImportOptions) -> Report:
     """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
-    from kobento.runners.hf.loading import inspect_hf_model, load_tokenizer  # slow to import
+    from kobento.runners.hf.loading import inspect_hf_model  # slow to import
+    from kobento.runners.tokenizer import load_tokenizer
 
-    for name in layout.weight_files(names_in(folder)):
+    for name in layout.weight_files(layout.names_in(folder)):
         check_finite(folder / name)
     shell, unused = inspect_hf_model(folder, options.trust_remote_code)
     load_tokenizer(folder, options.trust_remote_code)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatch
+from pathlib import Path
 
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.runners.juliagpt import HEAD_BIAS_FILE
@@ -28,6 +29,11 @@ _WEIGHT_FORMS = (
     ("adapter_model.safetensors",),
     ("adapter_model.bin",),
 )
+
+
+def names_in(folder: Path) -> list[str]:
+    files = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("checkpoint-*/*/*")]
+    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
 
 
 def _matching(names: Collection[str], *patterns: str) -> list[str]:

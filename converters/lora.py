@@ -8,7 +8,8 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_wei
 
 from kobento.errors import ModelError
 from kobento.runners import parity
-from kobento.runners.hf.loading import context_of, load_hf_model, load_tokenizer
+from kobento.runners.hf.loading import context_of, load_hf_model
+from kobento.runners.tokenizer import load_tokenizer
 
 MERGE_TOLERANCE = 1e-3
 

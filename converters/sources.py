@@ -6,7 +6,6 @@ A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an o
 import json
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from kobento.converters import hub, huggingface, juliagpt, layout, store
@@ -19,12 +18,12 @@ STORE_PREFIX = "bento:"
 _HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<repo>[-.\w]+/[-.\w]+)")
 
 
-def _fetch(source: str, choose: Callable[[list[str]], list[str]]) -> Path:
+def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
     if source.startswith(STORE_PREFIX):
         return store.get(source.removeprefix(STORE_PREFIX)).folder
     if not Path(source).is_absolute():
         _refuse_other_spellings(source)
-        return hub.download(source, choose)
+        return hub.download(source, choose, patient=patient)
     if not Path(source).exists():
         raise ModelError(f"{source} doesn't exist. Check the path.")
     return Path(source)
@@ -42,14 +41,14 @@ def _refuse_other_spellings(source: str) -> None:
         raise ModelError(f"{source} looks like an Ollama tag, and Kobento can't read Ollama's models. {hub.ADVICE}")
 
 
-def find(source: str, options: ImportOptions) -> Conversion:
+def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conversion:
     def fetch_model(name: str) -> Path:
-        return _fetch(name, lambda names: layout.needed_files(names, options.trust_remote_code))
+        return _fetch(name, lambda names: layout.needed_files(names, options.trust_remote_code), patient)
 
     path = fetch_model(source)
     if path.is_file():
         return juliagpt.from_checkpoint(source, path, options)
-    if checkpoints := layout.checkpoint_files(huggingface.names_in(path)):
+    if checkpoints := layout.checkpoint_files(layout.names_in(path)):
         if checkpoints[1:]:
             raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
         return juliagpt.from_checkpoint(source, path / checkpoints[0], options)
@@ -82,7 +81,7 @@ def _base_of(adapter: Path) -> str:
 def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> Path:
     """A source that needs converting is imported once, and found in the store from then on."""
     try:
-        conversion = find(source, ImportOptions(trust_remote_code=trust_remote_code))
+        conversion = find(source, ImportOptions(trust_remote_code=trust_remote_code), patient=False)
     except hub.HubUnreachable:
         imported = [entry for _, entry in store.entries() if entry and entry.metadata["source"] == source]
         if not imported:

@@ -1,8 +1,8 @@
 """Checks Hugging Face weight files without holding them in memory."""
 
 import json
+import math
 import pickle
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from kobento.converters.signatures import first_bytes
 from kobento.errors import ModelError
+from kobento.runners.weights.source import read_safetensors
 
 CHUNK_BYTES = 1 << 22
 
@@ -43,18 +44,13 @@ def _is_learned(name: str) -> bool:
 
 
 def _bad_in_safetensors(file: Path) -> str | None:
-    """The library would map the whole file into memory, so this walks through it instead."""
-    with file.open("rb") as stream:
-        (header_bytes,) = struct.unpack("<Q", stream.read(8))
-        for name, entry in json.loads(stream.read(header_bytes)).items():
-            if _is_learned(name) and entry["dtype"] in _EXPONENTS:
-                (word, exponent) = _EXPONENTS[entry["dtype"]]
-                (start, stop) = entry["data_offsets"]
-                stream.seek(8 + header_bytes + start)
-                for offset in range(start, stop, CHUNK_BYTES):
-                    bits = np.frombuffer(stream.read(min(CHUNK_BYTES, stop - offset)), word)
-                    if (bits & exponent).max() == exponent:
-                        return str(name)
+    for name, tensor in read_safetensors(file).items():
+        if _is_learned(name) and tensor.dtype in _EXPONENTS:
+            word, exponent = _EXPONENTS[tensor.dtype]
+            step = CHUNK_BYTES // np.dtype(word).itemsize
+            for start in range(0, math.prod(tensor.shape), step):  # each with a mapping of its own
+                if (tensor.read().reshape(-1).view(word)[start : start + step] & exponent).max() == exponent:
+                    return name
     return None
 
 

@@ -18,6 +18,7 @@ from kobento.engine.specs import ModelSpec, Weights
 from kobento.errors import SettingsError
 from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, RunnerOptions
+from kobento.runners.cache import Cache
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
 JULIAGPT_NAME = "juliagpt-philosophy"
@@ -66,6 +67,7 @@ class Settings(BaseSettings):
     weights: Weights = "auto"
     kv_cache_mb: Positive = Field(default_factory=lambda: min(4096, usable_megabytes() // 4))
     memory_mb: Positive = Field(default_factory=lambda: usable_megabytes() * 3 // 4)
+    cache_mb: Annotated[int, Field(ge=0)] = 16 * 1024
     idle_seconds: Seconds | None = None
     park_seconds: Seconds | None = None
     gpu_kv_fraction: Annotated[float, Field(gt=0, lt=1)] = RunnerOptions.gpu_kv_fraction
@@ -90,7 +92,7 @@ class Settings(BaseSettings):
             self.weights,
             self.cpu_threads,
             self.kv_cache_mb * MEGABYTE,
-            CACHE_HOME,
+            Cache(CACHE_HOME, self.cache_mb * MEGABYTE),
             self.speculation,
             self.gpu_kv_fraction,
             use_gpu=self.gpus > 0,

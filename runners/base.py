@@ -4,10 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from kobento.runners.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
 MAX_BATCH_TOKENS = 256  # tokens in one step; bounds how long a prefill pauses the running streams
@@ -28,7 +31,7 @@ class RunnerOptions:
     weights: str = "auto"
     threads: int = 1
     kv_bytes: int = 1 << 30
-    cache_dir: Path | None = None  # where the verdicts of the check against the transformers model are kept
+    cache: "Cache | None" = None
     speculate: bool = True
     gpu_kv_fraction: float = 0.7
     models: int = 1  # that may share a GPU
@@ -45,6 +48,7 @@ class Chunk:
     start: int  # the position of tokens[0]; everything before it has been computed
     blocks: list[int]  # position p lives in blocks[p // BLOCK_SIZE]
     outputs: int  # logits are wanted for this many of its last tokens
+    long: bool = False  # the sequence is past the runner's `rope_boundary`, and so all its chunks say
 
     @property
     def output_positions(self) -> range:
@@ -59,6 +63,8 @@ class Runner(Protocol):
     # A paged runner keeps all its state in the blocks that a chunk names. So chunks can share a
     # step and a prefix, and a step that failed can be run again.
     paged: bool
+    # LongRoPE: a sequence of more tokens than this has other keys at all its positions, so it must be computed anew.
+    rope_boundary: int | None
     exact: bool  # a token's logits are the same bits in any batch
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
@@ -81,6 +87,10 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
+def is_long(tokens: int, rope_boundary: int | None) -> bool:
+    return rope_boundary is not None and tokens > rope_boundary
+
+
 def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int) -> int:
-    """As many as fit and can be used, and at least the two that the check against the transformers model needs."""
-    return max(2, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), MAX_BATCH_SEQUENCES * blocks_for(context)))
+    """As many as fit and can be used, and at least the three that the check against transformers needs."""
+    return max(3, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), MAX_BATCH_SEQUENCES * blocks_for(context)))

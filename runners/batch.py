@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     counts: Ints
     tokens: Ints  # [row]
     positions: Ints  # [row]
+    long: Ints  # [row]: 1 if its sequence takes LongRoPE's second set of frequencies
     table_starts: Ints  # [row]: where its sequence's blocks start in `tables`
     tables: Ints
     query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
@@ -36,6 +37,7 @@ class BatchBuffer:
             counts=np.zeros(4, np.int64),
             tokens=np.zeros(MAX_BATCH_TOKENS, np.int64),
             positions=np.zeros(MAX_BATCH_TOKENS, np.int64),
+            long=np.zeros(MAX_BATCH_TOKENS, np.int64),
             table_starts=np.zeros(MAX_BATCH_TOKENS, np.int64),
             tables=np.zeros(MAX_BATCH_SEQUENCES * blocks_for(context), np.int64),
             query_groups=np.zeros(MAX_BATCH_TOKENS + 1, np.int64),
@@ -46,6 +48,7 @@ class BatchBuffer:
         """Returns the token of each row."""
         tokens: list[int] = []
         positions: list[int] = []
+        long: list[int] = []
         table_starts: list[int] = []
         tables: list[int] = []
         query_groups: list[int] = []
@@ -58,6 +61,7 @@ class BatchBuffer:
             query_groups += range(len(tokens), len(tokens) + count, _even_share(count))
             tokens += chunk.tokens
             positions += range(chunk.start, stop)
+            long += [chunk.long] * count
             table_starts += [len(tables)] * count
             tables += chunk.blocks[: blocks_for(stop)]
             output_rows += range(len(tokens) - min(chunk.outputs, count), len(tokens))
@@ -69,7 +73,7 @@ class BatchBuffer:
             raise ValueError("a block is outside the pool")
 
         counts = [len(tokens), len(output_rows), len(query_groups), len(tables)]
-        columns = counts, tokens, positions, table_starts, tables, [*query_groups, len(tokens)], output_rows
+        columns = counts, tokens, positions, long, table_starts, tables, [*query_groups, len(tokens)], output_rows
         for array, values in zip(self.batch, columns, strict=True):
             array[: len(values)] = values
         return tokens

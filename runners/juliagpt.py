@@ -18,13 +18,9 @@ EMPTY_PROMPT = 0  # the id that stands for a prompt with no known character
 DEFAULTS = {"max_tokens": 200, "temperature": 0.8, "top_k": 20, "top_p": 1.0, "repetition_penalty": 1.3, "n": 1}
 
 
-def is_juliagpt(config: Any) -> bool:
-    return hasattr(config, "juliagpt")
-
-
-def encode(text: str, tokenizer: Any, config: Any) -> list[int]:
+def encode(text: str, tokenizer: Any, lowercase: bool) -> list[int]:
     """Characters outside the vocabulary are dropped."""
-    text = text.lower() if config.juliagpt["lowercase"] else text
+    text = text.lower() if lowercase else text
     return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
 
@@ -53,6 +49,7 @@ class JuliaGPTRunner:
         self.paged = inner.paged
         self.kv_bytes_per_token = inner.kv_bytes_per_token
         self.exact = inner.exact
+        self.rope_boundary = inner.rope_boundary
         self._inner = inner
         self._bias = head_bias(folder)
 

@@ -1,58 +1,121 @@
-"""Compares a runner with the transformers forward pass on a short prompt, before it first serves a model."""
+"""Compares a runner with transformers' own forward pass, before it first serves a model."""
 
+import dataclasses
 import random
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedConfig
 
-from kobento.runners.base import Chunk, Logits, Runner, blocks_for
+from kobento.runners.base import MAX_BATCH_TOKENS, Chunk, Logits, Runner, UnsuitableRunner, blocks_for, is_long
+from kobento.runners.hf.loading import rope_boundary, use_attention
+from kobento.runners.hf.widening import Widening, fastest_arithmetic
+from kobento.runners.models.config import Layer, ModelConfig
 
-PROBE_TOKENS = 20  # more than a block
+PROBE_TOKENS = 40  # in three blocks
 DECODED_TOKENS = 3  # its last tokens are fed one at a time
-WIDENED_ROWS = 4096
+SHORT_REACH = 8  # tokens
 
 # Of `relative_error`. 16-bit and 8-bit runners round their inputs and their keys and values, not only their weights.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05, torch.float16: 0.05, torch.int8: 0.15}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15}
+
+_FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretraining_tp|output_.*|.*_loss_coef"
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A model's sliding window and LongRoPE boundary, as transformers has them.
+
+    A prompt that crossed the real ones would take minutes, and its few hidden tokens would change the logits by less
+    than rounding does. So the check runs once more with both cut to SHORT_REACH, on either side.
+    """
+
+    window: int | None
+    boundary: int | None
+
+    def cut(self, config: ModelConfig) -> ModelConfig:
+        """A window or boundary that differs from transformers' stays as it is, so the check fails."""
+
+        def cut_layer(layer: Layer) -> Layer:
+            mixer = layer.mixer
+            if self.window and mixer.window == self.window:
+                mixer = replace(mixer, window=SHORT_REACH)
+            if self.boundary and mixer.rope and mixer.rope.boundary == self.boundary:
+                mixer = replace(mixer, rope=replace(mixer.rope, boundary=SHORT_REACH))
+            return replace(layer, mixer=mixer)
+
+        return replace(config, layers=tuple(map(cut_layer, config.layers)))
+
+
+Build = Callable[[Reach | None], Runner]
+
+
+def checked(build: Build, hf_model: Any, precision: str, context: int, *, widen: bool) -> Runner:
+    """With `widen`, for a runner whose arithmetic is mostly float32, the reference's is too."""
+
+    def compare(reach: Reach | None) -> Runner:
+        tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
+        use_attention(hf_model, "eager")
+        reference = hf_logits(hf_model, tokens, widen=False)
+        tolerance = TOLERANCES[precision]
+        if (
+            widen and hf_model.dtype != torch.float32
+        ):  # a model that rounding upsets is allowed what transformers suffers
+            rounded, reference = reference, hf_logits(hf_model, tokens)
+            tolerance *= max(1, 2 * relative_error(rounded, reference) / TOLERANCES["bfloat16"])
+        runner = build(reach)
+        if not (error := relative_error(runner_logits(runner, tokens), reference)) <= tolerance:
+            where = " past a window or a RoPE boundary" if reach else ""
+            raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
+        return runner
+
+    with _cut_short(hf_model.config, context) as reach:
+        if reach:
+            compare(reach)
+    return compare(None)
+
+
+@contextmanager
+def _cut_short(config: Any, context: int) -> Iterator[Reach | None]:
+    """transformers reads both settings at each forward pass. Those that no sequence can cross are left alone."""
+    limits = getattr(config, "sliding_window", None), rope_boundary(config)
+    reach = Reach(*(limit if limit and SHORT_REACH < limit < context else None for limit in limits))
+
+    def set_to(window: int | None, boundary: int | None) -> None:
+        if reach.window:
+            config.sliding_window = window
+        if reach.boundary:
+            config.rope_parameters["original_max_position_embeddings"] = boundary
+            config.original_max_position_embeddings = boundary  # Phi's own place for it, which comes first
+
+    set_to(SHORT_REACH, SHORT_REACH)
+    try:
+        yield reach if reach.window or reach.boundary else None
+    finally:
+        set_to(reach.window, reach.boundary)
+
+
+def refuse_unread_settings(hf_config: Any, settings: dict[str, Any], read: frozenset[str]) -> None:
+    """A key that the family's class in transformers doesn't have, such as a training tool's, is ignored by both."""
+    own, common = ({field.name for field in dataclasses.fields(shape)} for shape in (hf_config, PreTrainedConfig))
+    for key in sorted(settings.keys() & (own | hf_config.attribute_map.keys()) - common):
+        if not any(re.fullmatch(pattern, key) for pattern in (_FOR_TRAINING_OR_GENERATING, *read)):
+            raise UnsuitableRunner(f"the fused decoder doesn't know its setting {key}")
 
 
 def probe_tokens(vocab_size: int, context: int) -> list[int]:
     return random.Random(0).choices(range(vocab_size), k=min(PROBE_TOKENS, context))
 
 
-class _Float32Arithmetic(TorchFunctionMode):
-    """Widens 16-bit weights as they are used, a slab at a time, so that the reference adds no rounding of its own."""
-
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is functional.embedding:
-            return function(*args, **kwargs).float()
-        if function is functional.linear:
-            inputs = args[0]
-            weight = args[1]
-            bias = args[2] if args[2:] else kwargs.get("bias")
-            # One buffer for all slabs: the heap would not reuse freed ones that lie between the outputs.
-            slabs = weight.split(WIDENED_ROWS)
-            wide = torch.empty_like(weight[:WIDENED_ROWS], dtype=torch.float32)
-            outputs = torch.cat([function(inputs, wide[: len(slab)].copy_(slab)) for slab in slabs], dim=-1)
-            return outputs if bias is None else outputs + bias
-        if function in (torch.addmm, functional.layer_norm):
-            args = [_widen(value) for value in args]
-            kwargs = {key: _widen(value) for key, value in kwargs.items()}
-        return function(*args, **kwargs)
-
-
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, torch.Tensor) else value
-
-
 @torch.inference_mode()
 def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
     """[last, vocabulary]. With `widen`, in float32 arithmetic whatever the weights are stored in."""
-    with _Float32Arithmetic() if widen else torch.no_grad():
+    with Widening(from_the_start=True) if widen else fastest_arithmetic(hf_model, len(tokens)):
         output = hf_model(torch.tensor([tokens], device=hf_model.device), use_cache=False)
     logits: Logits = output.logits[0, -last:].float().cpu().numpy()
     return logits
@@ -66,11 +129,17 @@ def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS 
     """The same rows from an idle runner: a prefill, then single tokens."""
     blocks = list(range(blocks_for(len(tokens))))
     prefill = max(1, len(tokens) - last + 1)
-    spans = [(0, prefill), *((start, start + 1) for start in range(prefill, len(tokens)))]
+    starts = [*range(0, prefill, MAX_BATCH_TOKENS), *range(prefill, len(tokens))]
+    long = is_long(len(tokens), runner.rope_boundary)
+    rows: list[Logits] = []
     try:
-        return np.array([on_host(runner.forward([Chunk(-1, tokens[a:b], a, blocks, 1)]))[0] for a, b in spans])
+        for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
+            rows += list(
+                on_host(runner.forward([Chunk(-1, tokens[start:stop], start, blocks, int(stop >= prefill), long)]))
+            )
     finally:
         runner.release(-1)
+    return np.array(rows)
 
 
 def relative_error(logits: Logits, reference: Logits) -> float:

@@ -1,29 +1,21 @@
-"""Picks the fastest runner that is right for a model."""
+"""Picks the fastest runner that is right for a model. torch is imported only to check one, or to be one."""
 
-import contextlib
-import hashlib
 import importlib.util
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
-
-import torch
-import transformers
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from kobento.errors import ModelError
-from kobento.runners import parity
-from kobento.runners.base import Runner, RunnerOptions, UnsuitableRunner
-from kobento.runners.cpu.families import why_not_fused
+from kobento.runners.base import Runner, UnsuitableRunner
+from kobento.runners.checkpoint import Checkpoint, Description
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.hf.loading import choose_dtype, default_device, load_hf_model
-from kobento.runners.hf.packed import PackedRunner
-from kobento.runners.hf.plain import PlainRunner
-from kobento.runners.hf.survey import why_not_packed
-from kobento.runners.juliagpt import JuliaGPTRunner, is_juliagpt
+from kobento.runners.juliagpt import JuliaGPTRunner
 from kobento.runners.native.jit import FINGERPRINT
+
+if TYPE_CHECKING:
+    from kobento.runners.parity import Reach
 
 logger = logging.getLogger(__name__)
 
@@ -32,100 +24,96 @@ logger = logging.getLogger(__name__)
 class SelectedRunner:
     runner: Runner
     reason: str
-    dtype: torch.dtype
+    precision: str
     parameters: int
 
 
 @dataclass(frozen=True)
 class _Candidate:
     name: str
-    dtype: torch.dtype
-    objection: Callable[[Any], str | None]  # given the transformers model
-    build: Callable[[Any], Runner]
+    described: bool  # it compiles the ModelConfig, where the others run transformers' class
+    build: Callable[..., Runner]  # from that config or that class
 
 
-def select_runner(folder: Path, config: Any, context: int, options: RunnerOptions) -> SelectedRunner:
-    torch.set_num_threads(options.threads)
-    device = default_device(options)
-    dtype = choose_dtype(config, options.weights, device)
-    hf_model = load_hf_model(folder, dtype, options.trust_remote_code)
-    parameters = hf_model.num_parameters()
+def select_runner(checkpoint: Checkpoint, context: int) -> SelectedRunner:
+    hf_model = cache(partial(_load_hf_model, checkpoint))
     reasons: list[str] = []
 
-    def selected(runner: Runner, dtype: torch.dtype) -> SelectedRunner:
-        runner = JuliaGPTRunner(runner, folder) if is_juliagpt(config) else runner
-        return SelectedRunner(runner, "; ".join(reasons), dtype, parameters)
+    def selected(runner: Runner, described: Description | None = None) -> SelectedRunner:
+        runner = JuliaGPTRunner(runner, checkpoint.folder) if checkpoint.juliagpt else runner
+        if described:
+            return SelectedRunner(runner, "; ".join(reasons), checkpoint.precision, described.parameters)
+        return SelectedRunner(runner, "; ".join(reasons), checkpoint.dtype, hf_model().num_parameters())
 
-    for candidate in _candidates(device, dtype, context, options):
-        hf_model = hf_model.to(device)
-        if objection := _rope_objection(hf_model.config) or candidate.objection(hf_model):
-            reasons.append(f"not {candidate.name}, as {objection}")
-            continue
+    for candidate in _candidates(checkpoint, context):
         try:
-            runner = _checked(candidate, hf_model, context, _verdict_file(folder, candidate, options))
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise ModelError(f"There is not enough memory for it on the {device}: {error}") from error
+            runner = _checked(candidate, checkpoint, context, hf_model)
+        except ModelError:
+            raise
         except Exception as error:
+            if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+                raise ModelError(f"There is not enough memory for it on the {checkpoint.device}: {error}") from error
             reasons.append(f"not {candidate.name}, as {error if isinstance(error, UnsuitableRunner) else repr(error)}")
-            logger.warning("Trying a simpler runner: %s.", reasons[-1])
-            hf_model = load_hf_model(folder, dtype, options.trust_remote_code)  # the attempt has used it up
+            if checkpoint.description or not isinstance(error, UnsuitableRunner):
+                logger.warning("Trying a simpler runner: %s.", reasons[-1])
         else:
-            reasons.append("it matches the transformers forward pass")
-            return selected(runner, candidate.dtype)
-    return selected(PlainRunner(hf_model, context, device), dtype)
+            reasons.append("it matches transformers' forward pass")
+            return selected(runner, checkpoint.description if candidate.described else None)
+
+    from kobento.runners.hf.plain import PlainRunner
+
+    hf_model.cache_clear()  # a check may have replaced its attention
+    return selected(PlainRunner(hf_model(), context, checkpoint.device))
 
 
-def _candidates(device: str, dtype: torch.dtype, context: int, options: RunnerOptions) -> Iterator[_Candidate]:
+def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
     """Fastest first."""
-    if device == "cpu":
-        precision = torch.int8 if options.weights == "int8" else dtype
-        fused = partial(FusedRunner, precision=precision, context=context, options=options)
-        yield _Candidate("fused", precision, why_not_fused, fused)
+    given: dict[str, Any] = {"context": context, "options": checkpoint.options, "device": checkpoint.device}
+    if checkpoint.device == "cpu":
+        yield _Candidate("fused", True, partial(FusedRunner, checkpoint=checkpoint, context=context))
     elif importlib.util.find_spec("triton"):
-        from kobento.runners.cuda.decoder import why_not_fused_on_gpu
-        from kobento.runners.cuda.runner import CudaRunner, runner_name
+        from kobento.runners.cuda.runner import fused_runner, packed_runner
 
-        for graphs, fuse in ((True, True), (True, False), (False, False)):
-            cuda = partial(CudaRunner, context=context, options=options, device=device, graphs=graphs, fused=fuse)
-            name = runner_name(graphs=graphs, fused=fuse)
-            yield _Candidate(name, dtype, why_not_fused_on_gpu if fuse else why_not_packed, cuda)
-    packed = partial(PackedRunner, context=context, options=options, device=device)
-    yield _Candidate("packed", dtype, why_not_packed, packed)
+        yield _Candidate("packed+triton+graphs+fused", True, partial(fused_runner, checkpoint=checkpoint, **given))
+        yield _Candidate("packed+triton+graphs", False, partial(packed_runner, graphs=True, **given))
+        yield _Candidate("packed+triton", False, partial(packed_runner, graphs=False, **given))
 
+    from kobento.runners.hf.packed import PackedModel, PackedRunner
 
-def _rope_objection(config: Any) -> str | None:
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
-        return "its RoPE changes with the sequence's length"
-    return None
+    yield _Candidate("packed", False, lambda hf_model: PackedRunner(PackedModel(hf_model), **given))
 
 
-def _checked(candidate: _Candidate, hf_model: Any, context: int, verdict: Path | None) -> Runner:
-    """The reference comes first, because building may use up the transformers model's weights."""
-    if verdict and verdict.exists():
-        return candidate.build(hf_model)
-    tokens = parity.probe_tokens(hf_model.config.vocab_size, context)
-    reference = parity.hf_logits(hf_model, tokens, widen=False)
-    tolerance = parity.TOLERANCES[candidate.dtype]
-    if candidate.name == "fused" and hf_model.dtype != torch.float32:
-        # Most of its arithmetic is float32. A model that rounding upsets is allowed what transformers suffers.
-        rounded = reference
-        reference = parity.hf_logits(hf_model, tokens)
-        tolerance *= max(1, 2 * parity.relative_error(rounded, reference) / parity.TOLERANCES[hf_model.dtype])
-    runner = candidate.build(hf_model)
-    error = parity.relative_error(parity.runner_logits(runner, tokens), reference)
-    if not error <= tolerance:
-        raise UnsuitableRunner(f"its logits differ from the transformers forward pass by {error:.1e}")
-    if verdict:
-        with contextlib.suppress(OSError):  # without a cache, the check just runs again
-            verdict.parent.mkdir(parents=True, exist_ok=True)
-            verdict.touch()
+def _load_hf_model(checkpoint: Checkpoint) -> Any:
+    from kobento.runners.hf.loading import load_hf_model, use_threads
+
+    use_threads(checkpoint.options.threads)
+    return load_hf_model(checkpoint.folder, checkpoint.dtype, checkpoint.options.trust_remote_code)
+
+
+def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_model: Callable[[], Any]) -> Runner:
+    """A verdict is remembered for these files, with this code, on this CPU. A GPU is checked at every load."""
+    described = checkpoint.description if candidate.described else None
+    if candidate.described and not described:
+        raise UnsuitableRunner(checkpoint.objection)
+
+    def build(reach: "Reach | None") -> Runner:
+        if described:
+            return candidate.build(reach.cut(described.config) if reach else described.config)
+        return candidate.build(hf_model())
+
+    precision = checkpoint.precision if described else checkpoint.dtype
+    verdict = "verdict", candidate.name, precision, checkpoint.dtype, context, FINGERPRINT
+    if checkpoint.device == "cpu" and checkpoint.recall(*verdict):
+        return build(None)
+
+    model = hf_model()
+    from kobento.runners import parity
+    from kobento.runners.hf.survey import refuse_unpackable
+
+    if described:
+        parity.refuse_unread_settings(model.config, checkpoint.settings, described.settings_read)
+    else:
+        refuse_unpackable(model.to(checkpoint.device))
+    runner = parity.checked(build, model, precision, context, widen=candidate.described)
+    checkpoint.remember(*verdict)
     return runner
-
-
-def _verdict_file(folder: Path, candidate: _Candidate, options: RunnerOptions) -> Path | None:
-    """It exists if these files passed with this code on this CPU. A GPU is checked at every load."""
-    if options.cache_dir is None or default_device(options) != "cpu":
-        return None
-    files = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in folder.glob("*.*"))
-    key = repr((files, candidate.name, candidate.dtype, FINGERPRINT, transformers.__version__))
-    return options.cache_dir / "verdicts" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -8,6 +8,7 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import RunnerOptions
+from kobento.runners.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
@@ -15,7 +16,7 @@ DEMO = ROOT / "demo" / "best_model.jld2"
 
 
 def load(folder, weights="auto", kv_bytes=1 << 28, **spec):
-    return Model(folder, ModelSpec("test", str(folder), **spec), RunnerOptions(weights, 2, kv_bytes))
+    return Model(Checkpoint(folder, RunnerOptions(weights, 2, kv_bytes)), ModelSpec("test", str(folder), **spec))
 
 
 def user(text):

@@ -1,8 +1,15 @@
 """Tiny random models of every family, saved as real folders."""
 
+import copy
+import tempfile
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from kobento.runners.base import RunnerOptions
+from kobento.runners.checkpoint import Checkpoint
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<start>", "<end>"]
 PAD, EOS, BOS, START, END = range(5)
@@ -31,6 +38,24 @@ _GEMMA4 = _MODERN | {
 }
 _LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 48, "hidden_size": 48}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "logits_scaling": 0.7,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+}
+_GRANITE4 = _MODERN | _MULTIPLIERS | {"layer_types": ["attention"] * 2, "num_local_experts": 0}
+_GRANITE4 |= {"shared_intermediate_size": 42, "mamba_n_heads": 6}
+BOUNDARY = 44
+_LONGROPE = {
+    "original_max_position_embeddings": BOUNDARY,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.2, 1.5],
+        "long_factor": [2.0, 5.0, 9.0],
+    },
+}
 
 FUSED = {
     "llama": ("llama", _MODERN | {"tie_word_embeddings": True}),
@@ -48,11 +73,21 @@ FUSED = {
     "gemma4-k-eq-v": ("gemma4_text", _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     "opt": ("opt", _SIZES | {"ffn_dim": 50, "word_embed_proj_dim": 36}),
     "opt-350m": ("opt", _SIZES | {"ffn_dim": 50, "word_embed_proj_dim": 20, "do_layer_norm_before": False}),
+    "llama-dynamic": ("llama", _MODERN | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "granite": ("granite", _MODERN | _MULTIPLIERS | {"attention_bias": True, "mlp_bias": True}),
+    "granite4": ("granitemoehybrid", _GRANITE4 | {"position_embedding_type": "rope"}),
+    "smollm3": (
+        "smollm3",
+        _MODERN | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+    ),
+    "phi3": ("phi3", _MODERN | {"sliding_window": WINDOW}),
+    "phi4-mini": ("phi3", _MODERN | _LONGROPE | {"hidden_size": 48, "tie_word_embeddings": True}),
+    "olmo2": ("olmo2", _MODERN),
+    "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 50, "hidden_size": 96}),
 }
 PACKED = {
-    "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 50, "hidden_size": 48}),
-    "phi3": ("phi3", _MODERN | {"sliding_window": WINDOW}),
-    "smollm3": ("smollm3", _MODERN),
+    "olmo": ("olmo", _MODERN | {"hidden_size": 48}),
+    "starcoder2": ("starcoder2", _MODERN | {"sliding_window": WINDOW}),
     "qwen2_moe": (
         "qwen2_moe",
         _MODERN
@@ -67,10 +102,6 @@ PLAIN = {
     "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
     "bloom": ("bloom", {"hidden_size": 36, "n_layer": 2, "n_head": 6}),
-    "llama-dynamic": (
-        "llama",
-        _MODERN | {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
-    ),
 }
 FAMILIES = FUSED | PACKED | PLAIN
 
@@ -90,7 +121,7 @@ def tokenizer(template=TEMPLATE, adds_bos=False, extra=()):
 def config(family, **changes):
     model_type, sizes = FAMILIES[family]
     ids = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": [EOS, END]}
-    return AutoConfig.for_model(model_type, **(ids | sizes | changes))
+    return AutoConfig.for_model(model_type, **copy.deepcopy(ids | sizes | changes))
 
 
 def scramble(model):
@@ -116,3 +147,14 @@ def save(folder, family="llama", *, words=None, dtype=torch.float32, **changes):
     model(family, **changes).to(dtype).save_pretrained(folder)
     (words or tokenizer()).save_pretrained(folder)
     return folder
+
+
+def checkpoint(family, weights="auto", threads=2, changed=lambda model: None, kv_bytes=1 << 24, **changes):
+    """Its folder lasts as long as it does. For narrow weights, it is stored in bfloat16."""
+    folder, made = tempfile.TemporaryDirectory(), model(family, **changes)
+    changed(made)
+    made.to(torch.float32 if weights in ("auto", "float32") else torch.bfloat16).save_pretrained(folder.name)
+    opened = Checkpoint(Path(folder.name), RunnerOptions(weights, threads, kv_bytes, use_gpu=False))
+    assert opened.description, opened.objection
+    opened.description.weights.folder = folder
+    return opened

@@ -23,7 +23,7 @@ def check_model(source: str, options: ImportOptions, as_json: bool) -> bool:
     """Leaves the store as it is: a source that needs converting goes to a temporary folder."""
     from kobento.engine.models.checkup import Checkup, Finding, examine  # slow to import
 
-    runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code)
+    runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
     try:
         with tempfile.TemporaryDirectory() as scratch:
             conversion = sources.find(anchor(source, Path.cwd()), options)

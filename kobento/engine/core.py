@@ -3,14 +3,11 @@
 import logging
 from itertools import accumulate
 
-import torch
-
 from kobento.engine import speculation
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
 from kobento.engine.jobs import Choice, Ended, Event, Job
 from kobento.engine.kv_cache import BlockPool
 from kobento.engine.sampler.base import Sampler
-from kobento.engine.sampler.device import DeviceSampler
 from kobento.engine.sampler.host import HostSampler
 from kobento.engine.scheduler import Scheduler, Sequence, StepLimits
 from kobento.runners.base import Chunk, Runner
@@ -29,8 +26,7 @@ class EngineCore:
         self.runner = runner
         self._speculate = speculate and runner.exact
         self.scheduler = Scheduler(runner, limits)
-        on_device = runner.paged and runner.device == "cuda"
-        self.sampler: Sampler = DeviceSampler(vocab_size) if on_device else HostSampler(vocab_size)
+        self.sampler = _sampler_for(runner, vocab_size)
         self._choices: dict[Sequence, Choice] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[Job, Event]] = []
 
@@ -75,6 +71,8 @@ class EngineCore:
                     self._run([(sequence, chunk)])
                 except Exception as error:
                     if self.runner.device == "cuda":
+                        import torch
+
                         torch.cuda.synchronize()  # raises if the context is broken, and that is the engine's failure
                     self._fail(choice.job, error)
 
@@ -145,3 +143,11 @@ class EngineCore:
         choice.job.unfinished.remove(choice)
         if not choice.job.unfinished:
             self._events.append((choice.job, how))
+
+
+def _sampler_for(runner: Runner, vocab_size: int) -> Sampler:
+    if runner.paged and runner.device == "cuda":
+        from kobento.engine.sampler.device import DeviceSampler  # it needs torch
+
+        return DeviceSampler(vocab_size)
+    return HostSampler(vocab_size)

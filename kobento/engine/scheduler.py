@@ -13,6 +13,7 @@ from kobento.runners.base import (
     Chunk,
     Runner,
     blocks_for,
+    is_long,
 )
 
 _ids = itertools.count()
@@ -26,6 +27,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
     shareable: bool = True
+    long: bool = False  # it was past the runner's RoPE boundary when it last started
     reused: int = 0  # tokens that it found in the cache when it last started
     copied_from: int | None = None  # the block that the last of those came from, which it does not hold
     wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
@@ -34,11 +36,16 @@ class Sequence:
     def __post_init__(self) -> None:
         self.wanted = len(self.tokens) - 1
 
+    @property
+    def salt(self) -> bytes:
+        """Stands for all but the tokens that changes its keys and values."""
+        return b"long" if self.long else b""
+
     def open_block(self, stop: int) -> BlockContent:
         """The first block that has no key yet, up to position `stop`."""
         start = len(self.keys) * BLOCK_SIZE
         return BlockContent(
-            self.keys[-1] if self.keys else b"", tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)])
+            self.keys[-1] if self.keys else self.salt, tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)])
         )
 
 
@@ -74,6 +81,7 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[tuple[Sequence, Chunk]]:
+        self._restart_past_boundary()
         self._allocate_or_preempt()
         # Every running sequence is owed one token, so that none is starved by a long prompt before it.
         tokens = self._limits.tokens - len(self.running)
@@ -111,8 +119,7 @@ class Scheduler:
         """Compute its latest logits again, with nothing from the cache."""
         sequence.wanted = sequence.computed - 1
         self.invalidate(sequence)
-        self._stop(sequence)
-        self.waiting.appendleft(sequence)
+        self._preempt(sequence)
 
     def slide(self, sequence: Sequence) -> None:
         """Drop the first token. That renumbers every position, so the sequence queues up to be computed anew."""
@@ -122,12 +129,23 @@ class Scheduler:
         sequence.wanted = len(sequence.tokens) - 1
         self.waiting.append(sequence)
 
+    def _restart_past_boundary(self) -> None:
+        """With LongRoPE, the token that crosses the boundary changes the keys of all those before it."""
+        if (boundary := self._runner.rope_boundary) is not None:
+            for sequence in [sequence for sequence in reversed(self.running) if not sequence.long]:
+                del sequence.draft[max(0, boundary - len(sequence.tokens)) :]
+                if len(sequence.tokens) > boundary:
+                    self._preempt(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+
     def _allocate_or_preempt(self) -> None:
         for sequence in self.running:  # preempting shortens the list from its end only
             if len(sequence.blocks) < blocks_for(len(sequence.tokens)):
                 while not self.pool.available and sequence.blocks:
-                    self.waiting.appendleft(self.running[-1])
-                    self._stop(self.running[-1])
+                    self._preempt(self.running[-1])
                 if sequence.blocks:
                     sequence.blocks.append(self.pool.allocate())
         for sequence in self.running:  # a draft is never worth a preemption
@@ -139,6 +157,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.sequences:
             return False
         sequence = self.waiting[0]
+        sequence.long = is_long(len(sequence.tokens), self._runner.rope_boundary)
         cached = self._cached_prefix(sequence)
         needed = blocks_for(len(sequence.tokens))
         if needed - sum(map(self.pool.is_held, cached)) > self.pool.available:
@@ -187,4 +206,4 @@ def _next_chunk(sequence: Sequence, most_tokens: int, most_outputs: int) -> Chun
     )
     tokens = sequence.tokens[start:stop] + draft[: max(0, stop - known)]
     sequence.draft = []
-    return Chunk(sequence.id, tokens, start, sequence.blocks, outputs=max(0, stop - sequence.wanted))
+    return Chunk(sequence.id, tokens, start, sequence.blocks, max(0, stop - sequence.wanted), sequence.long)

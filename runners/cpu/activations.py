@@ -19,6 +19,7 @@ from kobento.runners.native.simd import (
 )
 
 SILU, GELU_TANH, GELU_ERF, RELU, SCALE, SOFT_CAP = range(6)
+ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu_erf": GELU_ERF, "relu": RELU}
 
 
 class Activate(NamedTuple):

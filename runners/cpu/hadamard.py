@@ -9,9 +9,10 @@ inverse.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
@@ -29,23 +30,24 @@ def _run_length(width: int) -> int:
 
 
 @functools.cache
-def _hartley(width: int) -> torch.Tensor:
+def _hartley(width: int) -> Floats:
     """Scaled so that the whole rotation keeps lengths."""
-    runs = torch.arange(padded(width) // _run_length(width), dtype=torch.float64)
-    angles = torch.outer(runs, runs) * (2 * torch.pi / len(runs))
-    return ((angles.cos() + angles.sin()) / padded(width) ** 0.5).float()
+    runs = np.arange(padded(width) // _run_length(width))
+    angles = np.outer(runs, runs) * (2 * np.pi / len(runs))
+    return ((np.cos(angles) + np.sin(angles)) / padded(width) ** 0.5).astype(np.float32)
 
 
 @functools.cache
-def _sylvester(size: int) -> torch.Tensor:
-    return torch.tensor([[(-1.0) ** (row & column).bit_count() for column in range(size)] for row in range(size)])
+def _sylvester(size: int) -> Floats:
+    return np.array([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)], np.float32)
 
 
-def rotated_weights(weights: torch.Tensor) -> torch.Tensor:
-    """What `hadamard` does to each row, in torch. The rows are padded already."""
+def rotated_weights(weights: NDArray[Any]) -> Floats:
+    """What `hadamard` does to each row, in numpy. The rows are padded already."""
     count, width = weights.shape
-    across = torch.kron(_hartley(width), _sylvester(_run_length(width) // HADAMARD_BLOCK))
-    return (across @ (weights.float().view(count, -1, HADAMARD_BLOCK) @ _sylvester(HADAMARD_BLOCK))).view(count, width)
+    across = np.kron(_hartley(width), _sylvester(_run_length(width) // HADAMARD_BLOCK))
+    blocks = weights.astype(np.float32).reshape(-1, HADAMARD_BLOCK) @ _sylvester(HADAMARD_BLOCK)
+    return (across @ blocks.reshape(count, -1, HADAMARD_BLOCK)).reshape(count, width)
 
 
 class Hadamard(NamedTuple):
@@ -57,7 +59,7 @@ class Hadamard(NamedTuple):
 
 
 def hadamard_of(source: Rows, target: Rows, width: int) -> Hadamard:
-    return Hadamard(source, target, _run_length(width), len(_hartley(width)), _hartley(width).flatten().numpy())
+    return Hadamard(source, target, _run_length(width), len(_hartley(width)), _hartley(width).flatten())
 
 
 @kernel

@@ -46,12 +46,13 @@ class Matrix(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """target = source @ matrix + bias, or target += that."""
+    """target = (source @ matrix + bias) * scale, or target += that."""
 
     source: Rows  # encoded for the matrix's format
     target: Rows
     matrix: Matrix
     bias: Floats
+    scale: float
     accumulate: bool
     gate: int  # UNGATED, or an activation: a panel gives activation(left strip) * right strip, as `encode` would
     parts: int  # tasks, when there are few rows
@@ -116,20 +117,20 @@ def _output(op: Matmul, sums: Vector, row: int, column: int) -> Vector:
     if op.matrix.format == INT8:
         factors = row_of(op.source, row)[op.matrix.lines * INT8 :]
         sums = (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * load(op.matrix.scales, column))
-    return sums + load(op.bias, column)
+    return (sums + load(op.bias, column)) * splat(op.scale)
 
 
 class Embed(NamedTuple):
     """Reads embeddings as columns of a packed matrix, so that a tied output head needs no second copy."""
 
-    table: Matrix
+    matrix: Matrix
     target: Rows  # INT8 embeddings are still rotated
     by_position: bool  # add the position's embedding, which is never INT8, rather than write the token's
 
 
 @kernel
 def embed(op: Embed, batch: Batch, row: int) -> None:
-    words, _, lines, format, scales = op.table
+    words, _, lines, format, scales = op.matrix
     entry = batch.positions[row] if op.by_position else batch.tokens[row]
     column = words[word_at(0, entry, lines) :]
     target = row_of(op.target, row)

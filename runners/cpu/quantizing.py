@@ -17,7 +17,8 @@ scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
 import math
 from typing import NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from kobento.runners.cpu.tile import INT8, STEP_LINES
 from kobento.runners.native.jit import kernel
@@ -49,17 +50,18 @@ GROUP = STEP_LINES * INT8
 LONGEST = 179.5  # rounding 8 values can lengthen their vector by sqrt(8) / 2
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves round(x) in the low bits
-_HALVES = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES)  # which sum each value of a group is in
+_HALVES = np.array([[1, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES, np.float32)  # which sum each value of a group is in
 _next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
 
 
-def quantized_weights(rotated: torch.Tensor) -> tuple[torch.Tensor, Floats]:
+def quantized_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
     """Unsigned bytes, and a scale for each row."""
-    scales = rotated.abs().amax(dim=1).clamp(min=1e-30) / LEVELS
+    scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / LEVELS
     if not HAS_INT8_DOT:
-        squares = (rotated.square().view(-1, GROUP) @ _HALVES).view(len(rotated), -1)
-        scales = torch.maximum(scales, squares.amax(dim=1).sqrt() / LONGEST)
-    return rotated.div_(scales[:, None]).round_().add_(WEIGHT_ZERO).to(torch.uint8), scales.numpy()
+        squares = (np.square(rotated).reshape(-1, GROUP) @ _HALVES).reshape(len(rotated), -1)
+        scales = np.maximum(scales, np.sqrt(squares.max(axis=1)) / LONGEST)
+    with np.errstate(invalid="ignore"):  # a NaN lives on in its row's scale
+        return (np.rint(rotated / scales[:, None]) + WEIGHT_ZERO).astype(np.uint8), scales
 
 
 class Quantize(NamedTuple):

@@ -52,7 +52,7 @@ def normalize(op: Normalize, row: int) -> None:
 class Angles(NamedTuple):
     """The cosines, then the sines, by which a token's position turns each pair of a head's values."""
 
-    frequencies: Floats
+    frequencies: Floats  # [2, pairs]: for a short sequence, and for a long one
     pairs: int
     scale: float
     target: Rows
@@ -61,8 +61,9 @@ class Angles(NamedTuple):
 @kernel
 def angles(op: Angles, batch: Batch, row: int) -> None:
     target = row_of(op.target, row)
+    frequencies = op.frequencies[batch.long[row] * op.pairs :]
     for i in range(op.pairs):
-        angle = np.float32(batch.positions[row]) * op.frequencies[i]  # rounded to float32, as transformers does
+        angle = np.float32(batch.positions[row]) * frequencies[i]  # rounded to float32, as transformers does
         target[i] = math.cos(angle) * op.scale
         target[op.pairs + i] = math.sin(angle) * op.scale
 
@@ -72,6 +73,7 @@ class Rope(NamedTuple):
 
     rows: Rows
     heads: int
+    head_size: int
     pairs: int
     angles: Rows
 
@@ -81,7 +83,7 @@ def rope(op: Rope, row: int) -> None:
     cosines = row_of(op.angles, row)
     sines = cosines[op.pairs :]
     for head in range(op.heads):
-        low = row_of(op.rows, row)[2 * head * op.pairs :]
+        low = row_of(op.rows, row)[head * op.head_size :]
         high = low[op.pairs :]
         for i in range(op.pairs):
             low[i], high[i] = low[i] * cosines[i] - high[i] * sines[i], high[i] * cosines[i] + low[i] * sines[i]

@@ -1,140 +1,155 @@
-"""The fused families' forward pass on a GPU, in about nine launches a layer. It reads the same family table."""
+"""The CUDA back end of models/forward.py, in about nine launches a layer."""
 
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
 import torch
-from torch import nn
 from torch.nn import functional
 
-from kobento.runners.cpu.families import (
-    ACTIVATIONS,
-    FAMILIES,
-    epsilon_of,
-    joined_bias,
-    part,
-    qkv_projections,
-    rope_of,
-    weight_of,
-    why_not_fused,
-)
-from kobento.runners.cuda.rowwise import Norm, activate, add_and_normalize, rope_and_store_kv
+from kobento.runners.cuda.rowwise import DeviceNorm, activate, add_and_normalize, rope_and_store_kv
 from kobento.runners.hf.attention import Scoring, Step
-
-
-def why_not_fused_on_gpu(hf_model: Any) -> str | None:
-    if getattr(hf_model.config, "do_layer_norm_before", True) is False:
-        return "its norms come after its branches"
-    return why_not_fused(hf_model)
-
-
-def _joined(modules: list[Any]) -> nn.Linear:
-    """One matrix for several projections. Theirs are dropped, so that no weight is on the device twice."""
-    joined = nn.Linear(1, 1, bias=False)
-    joined.weight = nn.Parameter(torch.cat([weight_of(module) for module in modules]), requires_grad=False)
-    if any(module.bias is not None for module in modules):
-        joined.bias = nn.Parameter(joined_bias(modules), requires_grad=False)
-    for module in modules:
-        module.weight = None
-    return joined
+from kobento.runners.hf.survey import AttentionCall
+from kobento.runners.models.config import Activation, Attention, Linear, ModelConfig, Norm, Rope
+from kobento.runners.models.forward import forward
+from kobento.runners.weights.source import Array, Weight, WeightSource
 
 
 class FusedDecoder:
-    """Rewrites `hf_model`, which still holds every weight and so moves them between devices."""
+    """A TorchModel. Its tensors are made on its first pass, and so before any graph is captured."""
 
-    def __init__(self, hf_model: Any) -> None:
-        self._hf_model = hf_model
-        self._config = hf_model.config
-        self._family = FAMILIES[hf_model.config.model_type]
-        self._body = part(hf_model, self._family.body)
-        self._dtype = hf_model.dtype
-        self._layers = part(self._body, self._family.layers)
-        self._activation = ACTIVATIONS[getattr(hf_model.config, self._family.activation)]
-        self._norms: dict[tuple[Any, ...], Norm] = {}
-        for layer in self._layers:
-            layer.joined_qkv = _joined(qkv_projections(self._family, layer))
-            layer.joined_mlp = _joined([part(layer, path) for path in self._family.mlp_in])
+    def __init__(self, config: ModelConfig, source: WeightSource, dtype: str) -> None:
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.vocab_size = config.vocab_size
+        self.rope_boundary = config.rope_boundary
+        self.stores = {
+            index: AttentionCall(index, mixer.kv_heads, mixer.head_size, mixer.head_size, mixer.window)
+            for index, mixer in config.kv_layers.items()
+        }
+        self._config = config
+        self._source = source
+        self._device = "cpu"
+        self._tensors: dict[Hashable, torch.Tensor] = {}
 
-    def _norm(self, width: int, *modules: Any) -> Norm:
-        """Made on the first pass, so before any graph is captured. Several modules give a row of weights each."""
-        if modules not in self._norms:
-            ones = torch.ones(width, device=self._hf_model.device)
-            first = modules[0]
-            weights = [
-                ones if part(m, "weight") is None else m.weight.float() + self._family.norm_offset for m in modules
-            ]
-            self._norms[modules] = Norm(
-                torch.stack(weights) if modules[1:] else weights[0],
-                torch.zeros_like(ones) if part(first, "bias") is None else first.bias.float(),
-                epsilon_of(first),
-                isinstance(first, nn.LayerNorm),
-            )
-        return self._norms[modules]
-
-    def _normalize(self, module: Any, stream: torch.Tensor, addend: torch.Tensor | None = None) -> torch.Tensor:
-        return add_and_normalize(stream, addend, self._norm(stream.shape[-1], module), self._dtype)
+    def to(self, device: str) -> None:
+        self._device = device
+        self._tensors = {key: tensor.to(device) for key, tensor in self._tensors.items()}
 
     def __call__(self, step: Step) -> torch.Tensor:
-        """The residual stream is float32. A branch's output is `pending` until the next norm adds it in."""
-        family = self._family
-        body = self._body
-        batch = step.batch
-        embedded = part(body, family.embedding)(batch.tokens)
-        embedded = body.project_in(embedded) if part(body, "project_in") else embedded
-        stream = embedded.float()
-        table = part(body, family.positions)
-        pending = None
-        if table:
-            stream = stream + table.weight[batch.positions + (part(table, "offset") or 0)]
-        per_layer = None
-        if part(body, "embed_tokens_per_layer"):
-            per_layer = body.project_per_layer_inputs(embedded, body.get_per_layer_inputs(batch.tokens))
-        angles: dict[str, torch.Tensor] = {}
+        return forward(self._config, _Backend(self, step)).settled().float()
 
-        for index, layer in enumerate(self._layers):
-            attended = self._attention(
-                layer, self._normalize(part(layer, family.attention_norms[0]), stream, pending), step, angles
-            )
-            pending = self._output(layer, family.attention_out, family.attention_norms[1], attended)
-            inner = layer.joined_mlp(self._normalize(part(layer, family.mlp_norms[0]), stream, pending))
-            inner = activate(self._activation, *inner.chunk(len(family.mlp_in), dim=1))
-            pending = self._output(layer, family.mlp_out, family.mlp_norms[1], inner)
-            if per_layer is not None:
-                stream += pending
-                gate = activate(
-                    self._activation, layer.per_layer_input_gate(stream.to(self._dtype)), per_layer[:, index]
-                )
-                pending = self._output(layer, "per_layer_projection", "post_per_layer_input_norm", gate)
-            if (scalar := part(layer, "layer_scalar")) is not None:
-                stream = (stream + pending) * scalar
-                pending = None
-        return self._head(self._normalize(part(body, family.final_norm), stream, pending)[batch.output_rows])
+    def constant(self, key: Hashable, make: Callable[[], Array], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if key not in self._tensors:
+            array = np.require(make(), requirements=["C", "W"])
+            bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # torch takes no bfloat16 from numpy
+            self._tensors[key] = bits.view(getattr(torch, array.dtype.name)).to(self._device, dtype)
+        return self._tensors[key]
 
-    def _output(self, layer: Any, projection: str, norm: str | None, inner: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = part(layer, projection)(inner)
-        return self._normalize(part(layer, norm), output) if norm else output
+    def matrix(self, *weights: Weight) -> torch.Tensor:
+        return self.constant(weights, lambda: np.concatenate([self._source[w] for w in weights]), self.dtype)
 
-    def _attention(self, layer: Any, source: torch.Tensor, step: Step, angles: dict[str, torch.Tensor]) -> torch.Tensor:
-        attention = part(layer, self._family.attention)
-        (_, call) = next(step.calls)
-        modules = [norm for name in ("q_norm", "k_norm", "v_norm") if (norm := part(attention, name))]
-        norms = self._norm(call.key_size, *modules) if modules else None
-        norms = norms and norms._replace(weight=norms.weight.view(-1, call.key_size))
-        turns = None if self._family.positions else self._angles(attention, step, angles)
-        pages = step.pages[call.store]
-        heads = self._config.num_attention_heads
-        queries = rope_and_store_kv(layer.joined_qkv(source), heads, pages, step.slots, turns, norms)
-        scoring = Scoring(attention.scaling, call.window, part(self._config, self._family.attention_cap), None)
-        return step.kernel(queries, pages, step.batch, scoring).flatten(1)
+    def vector(self, weight: Weight | None, size: int, fill: float = 0) -> Array:
+        return np.full(size, fill, np.float32) if weight is None else self._source[weight].astype(np.float32)
 
-    def _angles(self, attention: Any, step: Step, known: dict[str, torch.Tensor]) -> torch.Tensor:
-        name, frequencies, scale = rope_of(self._body, attention)
-        if name not in known:
-            turns = step.batch.positions[:, None] * frequencies.float()
-            known[name] = torch.cat([turns.cos(), turns.sin()], dim=1) * scale
-        return known[name]
 
-    def _head(self, rows: torch.Tensor) -> torch.Tensor:
-        rows = self._body.project_out(rows) if part(self._body, "project_out") else rows
-        logits = functional.linear(rows, self._hf_model.lm_head.weight).float()
-        cap = part(self._config, self._family.logit_cap)
-        return torch.tanh(logits / cap) * cap if cap else logits
+class _Sum:
+    """Rows, and perhaps a branch's output that is `pending` until the next norm's kernel adds it in.
+
+    The residual stream is float32.
+    """
+
+    def __init__(self, values: torch.Tensor, pending: torch.Tensor | None = None) -> None:
+        self.values = values
+        self.pending = pending
+
+    def settled(self) -> torch.Tensor:
+        if self.pending is not None:
+            self.values += self.pending
+            self.pending = None
+        return self.values
+
+    def plus(self, addend: torch.Tensor) -> "_Sum":
+        return _Sum(self.settled().float(), addend)
+
+
+class _Backend:
+    def __init__(self, decoder: FusedDecoder, step: Step) -> None:
+        self._decoder = decoder
+        self._step = step
+        self._batch = step.batch
+        self._angles: dict[Rope, torch.Tensor] = {}
+
+    def embed(self, table: Weight) -> _Sum:
+        return _Sum(self._decoder.matrix(table)[self._batch.tokens].float())
+
+    def look_up(self, table: Weight) -> _Sum:
+        return self.embed(table)
+
+    def add_positions(self, x: _Sum, table: Weight) -> _Sum:
+        return x.plus(self._decoder.matrix(table)[self._batch.positions])
+
+    def scale(self, x: _Sum, factor: float) -> _Sum:
+        return _Sum(x.settled() * factor)
+
+    def soft_cap(self, x: _Sum, cap: float) -> _Sum:
+        return _Sum(torch.tanh(x.settled().float() / cap) * cap)
+
+    def normalize(self, x: _Sum, norm: Norm, add_to: _Sum | None = None) -> _Sum:
+        output = add_and_normalize(x.values, x.pending, self._norm(norm), self._decoder.dtype)
+        x.pending = None
+        return add_to.plus(output) if add_to else _Sum(output)
+
+    def project(self, x: _Sum, linears: Sequence[Linear], add_to: _Sum | None = None) -> _Sum:
+        decoder = self._decoder
+        bias = None
+        if any(linear.bias for linear in linears):
+            vectors = (decoder.vector(linear.bias, linear.outputs) for linear in linears)
+            bias = decoder.constant(tuple(linears), lambda: np.concatenate(list(vectors)), decoder.dtype)
+        matrix = decoder.matrix(*(linear.weight for linear in linears))
+        output = functional.linear(x.settled().to(decoder.dtype), matrix, bias)
+        (scale,) = {linear.scale for linear in linears}
+        output = output if scale == 1 else output * scale
+        return add_to.plus(output) if add_to else _Sum(output)
+
+    def gate(self, x: _Sum, gate: Linear, up: Linear, activation: Activation) -> _Sum:
+        return _Sum(activate(activation, *self.project(x, [gate, up]).values.chunk(2, dim=1)))
+
+    def activate(self, x: _Sum, activation: Activation, times: _Sum | None = None, start: int = 0) -> _Sum:
+        return _Sum(activate(activation, x.settled(), times.settled()[:, start:] if times else None))
+
+    def rope_and_store_kv(self, qkv: _Sum, attention: Attention, layer: int) -> _Sum:
+        """The kernel applies an RMSNorm of each head itself. Any other norm is a launch of its own."""
+        norms = attention.norms
+        if any(norm.size != attention.head_size or norm.centered or norm.epsilon != norms[0].epsilon for norm in norms):
+            parts = qkv.values.split([linear.outputs for linear in attention.qkv], dim=1)
+            for part, norm in zip(parts, norms, strict=False):
+                part.copy_(self.normalize(_Sum(part.contiguous()), norm).values)
+            norms = ()
+        pages = self._step.pages[layer if attention.kv_layer is None else attention.kv_layer]
+        angles = self._angles_of(attention.rope) if attention.rope else None
+        head_norms = self._norm(*norms) if norms else None
+        return _Sum(rope_and_store_kv(qkv.values, attention.heads, pages, self._step.slots, angles, head_norms))
+
+    def attend(self, queries: _Sum, attention: Attention, kv_layer: int) -> _Sum:
+        scoring = Scoring(attention.scale, attention.window, attention.soft_cap, None)
+        return _Sum(self._step.kernel(queries.values, self._step.pages[kv_layer], self._batch, scoring).flatten(1))
+
+    def keep_outputs(self, x: _Sum) -> _Sum:
+        return _Sum(x.settled()[self._batch.output_rows])
+
+    def _norm(self, *norms: Norm) -> DeviceNorm:
+        """With a row of weights for each."""
+        decoder = self._decoder
+        first = norms[0]
+        weights = decoder.constant(
+            norms, lambda: np.stack([decoder.vector(n.weight, n.size, 1) + n.offset for n in norms])
+        )
+        bias = decoder.constant(("bias", first), lambda: decoder.vector(first.bias, first.size))
+        return DeviceNorm(weights, bias, first.epsilon, first.centered)
+
+    def _angles_of(self, rope: Rope) -> torch.Tensor:
+        if rope not in self._angles:
+            both = [rope.frequencies, rope.long_frequencies or rope.frequencies]
+            frequencies = self._decoder.constant(rope, lambda: np.array(both, np.float32))
+            turns = self._batch.positions[:, None] * frequencies[self._batch.long]
+            self._angles[rope] = torch.cat([turns.cos(), turns.sin()], dim=1) * rope.scale
+        return self._angles[rope]

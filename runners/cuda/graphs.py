@@ -11,7 +11,7 @@ from kobento.runners.hf.attention import DeviceBatch
 
 SIZES = (1, 2, 4, 8, 16, 32, MAX_BATCH_SEQUENCES)
 _ROWS = MAX_BATCH_SEQUENCES
-_TABLES = 3 * _ROWS  # the inputs are tokens, positions, table starts, then the spare block and the block tables
+_TABLES = 4 * _ROWS  # the inputs are the batch's four columns for rows, then the spare block and the block tables
 
 Compute = Callable[[DeviceBatch], torch.Tensor]
 
@@ -31,9 +31,9 @@ class DecodeSteps:
             self._replays = {size: _captured(self._steps[size], pool) for size in reversed(SIZES)}
 
     def _batch(self, size: int) -> DeviceBatch:
-        tokens, positions, starts = self._inputs[:_TABLES].view(3, _ROWS)[:, :size]
+        tokens, positions, long, starts = self._inputs[:_TABLES].view(4, _ROWS)[:, :size]
         return DeviceBatch(
-            tokens, positions, starts, self._inputs[_TABLES:], self._counting[: size + 1], self._counting[:size]
+            tokens, positions, long, starts, self._inputs[_TABLES:], self._counting[: size + 1], self._counting[:size]
         )
 
     def run(self, batch: Batch) -> torch.Tensor:
@@ -42,8 +42,8 @@ class DecodeSteps:
         table_length = int(batch.counts[TABLE_ENTRIES])
         host = self._host.numpy()
         host[:_TABLES] = 0
-        columns = batch.tokens[:rows], batch.positions[:rows], batch.table_starts[:rows] + 1
-        host[:_TABLES].reshape(3, _ROWS)[:, :rows] = columns
+        columns = batch.tokens[:rows], batch.positions[:rows], batch.long[:rows], batch.table_starts[:rows] + 1
+        host[:_TABLES].reshape(4, _ROWS)[:, :rows] = columns
         used = _TABLES + 1 + table_length
         host[_TABLES + 1 : used] = batch.tables[:table_length]
         self._inputs[:used].copy_(self._host[:used])

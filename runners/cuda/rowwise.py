@@ -6,14 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from kobento.runners.cpu.activations import GELU_ERF, GELU_TANH, SILU
+from kobento.runners.cpu.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, SILU
 from kobento.runners.hf.attention import Pages
+from kobento.runners.models.config import Activation
 
 _SILU, _GELU_TANH, _GELU_ERF = map(tl.constexpr, (SILU, GELU_TANH, GELU_ERF))
 ACTIVATION_WIDTH = 1024
 
 
-class Norm(NamedTuple):
+class DeviceNorm(NamedTuple):
     weight: torch.Tensor  # float32
     bias: torch.Tensor
     epsilon: float
@@ -39,11 +40,11 @@ def _add_and_normalize(
 
 
 def add_and_normalize(
-    stream: torch.Tensor, addend: torch.Tensor | None, norm: Norm, dtype: torch.dtype
+    stream: torch.Tensor, addend: torch.Tensor | None, norm: DeviceNorm, dtype: torch.dtype
 ) -> torch.Tensor:
     """stream += addend, and returns norm(stream). Both are contiguous."""
     output = torch.empty_like(stream, dtype=dtype)
-    width = len(norm.weight)
+    width = len(norm.bias)
     if stream.numel():
         _add_and_normalize[(stream.numel() // width,)](
             stream, stream if addend is None else addend, output, norm.weight, norm.bias, norm.epsilon,
@@ -54,52 +55,57 @@ def add_and_normalize(
 
 @triton.jit
 def _rope_and_store_kv(
-    qkv, keys, values, slots, angles, norms, epsilon, row_stride,
+    qkv, queries, keys, values, slots, angles, norms, epsilon, row_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
-    NORMED: tl.constexpr, ROTATES: tl.constexpr,
+    NORMED: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head of one token, as two halves. Kind 0 is a query, 1 a key and 2 a value."""
+    """A program takes one head of one token. Kind 0 is a query, 1 a key and 2 a value."""
     row = tl.program_id(0)
     head = tl.program_id(1)
     kind = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)
-    half = (SIZE + 1) // 2
     i = tl.arange(0, PADDED)
+    turns = i < 2 * PAIRS
+    partner = tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
     source = qkv + row * row_stride + head * SIZE
-    in_low, in_high = i < half, half + i < SIZE
-    low = tl.load(source + i, mask=in_low, other=0.0).to(tl.float32)
-    high = tl.load(source + half + i, mask=in_high, other=0.0).to(tl.float32)
+    x = tl.load(source + i, mask=i < SIZE, other=0.0).to(tl.float32)
+    y = tl.load(source + partner, mask=turns, other=0.0).to(tl.float32)
     if kind < NORMED:
-        scale = tl.rsqrt(tl.sum(low * low + high * high) / SIZE + epsilon)
-        low *= scale * tl.load(norms + kind * SIZE + i, mask=in_low, other=0.0)
-        high *= scale * tl.load(norms + kind * SIZE + half + i, mask=in_high, other=0.0)
-    if kind < 2 * ROTATES:
-        cosine = tl.load(angles + row * SIZE + i, mask=in_low, other=0.0)
-        sine = tl.load(angles + row * SIZE + half + i, mask=in_high, other=0.0)
-        low, high = low * cosine - high * sine, high * cosine + low * sine
-    target = source
+        scale = tl.rsqrt(tl.sum(x * x) / SIZE + epsilon)
+        x *= scale * tl.load(norms + kind * SIZE + i, mask=i < SIZE, other=0.0)
+        y *= scale * tl.load(norms + kind * SIZE + partner, mask=turns, other=0.0)
+    if kind < 2:
+        angle = angles + row * 2 * PAIRS + tl.minimum(i, partner)
+        sine = tl.load(angle + PAIRS, mask=turns, other=0.0)
+        x = x * tl.load(angle, mask=turns, other=1.0) + y * tl.where(i < PAIRS, -sine, sine)
+    target = queries + (row * HEADS + head) * SIZE
     if kind == 1:
         target = keys + (tl.load(slots + row) * KV_HEADS + head - HEADS) * SIZE
     if kind == 2:
         target = values + (tl.load(slots + row) * KV_HEADS + head - HEADS - KV_HEADS) * SIZE
-    tl.store(target + i, low, mask=in_low)
-    tl.store(target + half + i, high, mask=in_high)
+    tl.store(target + i, x, mask=i < SIZE)
 
 
 def rope_and_store_kv(
-    qkv: torch.Tensor, heads: int, pages: Pages, slots: torch.Tensor, angles: torch.Tensor | None, norms: Norm | None
+    qkv: torch.Tensor,
+    heads: int,
+    pages: Pages,
+    slots: torch.Tensor,
+    angles: torch.Tensor | None,
+    norms: DeviceNorm | None,
 ) -> torch.Tensor:
     """Normalises and rotates the heads, writes keys and values to their slots, and returns the queries.
 
-    `angles` has each row's cosines, then its sines. `norms.weight` has a row for queries, keys and perhaps values.
+    `angles` has each row's cosines, then its sines. `norms.weight` has a row for queries, and perhaps keys and values.
     """
     _, kv_heads, size = pages.keys.shape
-    unused = qkv.new_empty(0, dtype=torch.float32)
+    queries = qkv.new_empty(len(qkv), heads, size)
+    unused = qkv.new_empty(1, dtype=torch.float32)
     _rope_and_store_kv[len(qkv), qkv.shape[1] // size](
-        qkv, *pages, slots, unused if angles is None else angles, norms.weight if norms else unused,
-        norms.epsilon if norms else 0.0, qkv.stride(0), heads, kv_heads, size, triton.next_power_of_2((size + 1) // 2),
-        len(norms.weight) if norms else 0, int(angles is not None),
+        qkv, queries, *pages, slots, unused if angles is None else angles, norms.weight if norms else unused,
+        norms.epsilon if norms else 0.0, qkv.stride(0), heads, kv_heads, size, triton.next_power_of_2(size),
+        len(norms.weight) if norms else 0, 0 if angles is None else angles.shape[1] // 2,
     )  # fmt: skip
-    return qkv[:, : heads * size].unflatten(1, (heads, size))
+    return queries
 
 
 @triton.jit
@@ -123,12 +129,20 @@ def _activate(
     tl.store(output + row * width + column, x, mask=column < width)
 
 
-def activate(function: int, source: torch.Tensor, factors: torch.Tensor | None = None) -> torch.Tensor:
-    """function(source), times `factors` if there are any."""
+def activate(activation: Activation, source: torch.Tensor, factors: torch.Tensor | None = None) -> torch.Tensor:
+    """activation(source), times `factors` if there are any."""
     (rows, width) = source.shape
     other = source if factors is None else factors
     output = source.new_empty(rows, width)
     _activate[rows, triton.cdiv(width, ACTIVATION_WIDTH)](
-        source, other, output, source.stride(0), other.stride(0), width, function, factors is not None, ACTIVATION_WIDTH
+        source,
+        other,
+        output,
+        source.stride(0),
+        other.stride(0),
+        width,
+        ACTIVATIONS[activation],
+        factors is not None,
+        ACTIVATION_WIDTH,
     )
     return output

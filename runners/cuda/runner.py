@@ -1,25 +1,24 @@
 """The packed runner with Triton's attention, and optionally with graphs and the fused decoder."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kobento.runners.base import RunnerOptions
+from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions
 from kobento.runners.batch import OUTPUTS, QUERY_GROUPS, TOKENS, Batch
+from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cuda.attention import triton_attention
 from kobento.runners.cuda.decoder import FusedDecoder
 from kobento.runners.cuda.graphs import DecodeSteps
-from kobento.runners.hf.attention import Step
-from kobento.runners.hf.packed import PackedRunner
+from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel
+from kobento.runners.models.config import ModelConfig
 
 
 class CudaRunner(PackedRunner):
-    def __init__(
-        self, hf_model: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool, fused: bool
-    ) -> None:
-        super().__init__(hf_model, context, options, device, triton_attention)
-        self.name = runner_name(graphs=graphs, fused=fused)
-        self._decoder = FusedDecoder(hf_model) if fused else None
+    def __init__(self, model: TorchModel, context: int, options: RunnerOptions, device: str, *, graphs: bool) -> None:
+        super().__init__(model, context, options, device, triton_attention)
+        self.name = "packed+triton" + "+graphs" * graphs + "+fused" * isinstance(model, FusedDecoder)
         self._graphs = graphs
         self._decode_steps: DecodeSteps | None = None
 
@@ -38,9 +37,18 @@ class CudaRunner(PackedRunner):
         only_decodes = batch.counts[TOKENS] == batch.counts[OUTPUTS] == batch.counts[QUERY_GROUPS]
         return self._decode_steps.run(batch) if self._decode_steps and only_decodes else super()._run(batch)
 
-    def _logits(self, step: Step) -> torch.Tensor:
-        return self._decoder(step) if self._decoder else super()._logits(step)
+
+def packed_runner(hf_model: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool) -> CudaRunner:
+    return CudaRunner(PackedModel(hf_model), context, options, device, graphs=graphs)
 
 
-def runner_name(*, graphs: bool, fused: bool) -> str:
-    return "packed+triton" + "+graphs" * graphs + "+fused" * fused
+def fused_runner(
+    config: ModelConfig, checkpoint: Checkpoint, context: int, options: RunnerOptions, device: str
+) -> CudaRunner:
+    """A first step on the smallest pool puts the weights on the card, before its free memory is measured."""
+    assert checkpoint.description
+    decoder = FusedDecoder(config, checkpoint.description.weights, checkpoint.dtype)
+    CudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, graphs=False).forward(
+        [Chunk(0, [0], 0, [0], 1)]
+    )
+    return CudaRunner(decoder, context, options, device, graphs=True)

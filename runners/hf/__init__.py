@@ -1,4 +1,5 @@
-"""Many sequences in one row through a transformers class, with Kobento's attention over paged KV.
+"""The transformers class itself: the fallback for a model that no reader describes, and the oracle for the rest.
 
-In an attention-only model nothing else mixes tokens, so nothing else needs to know where a sequence ends.
+The packed runner puts many sequences in one row, with Kobento's attention over paged KV. In an attention-only model
+nothing else mixes tokens, so nothing else needs to know where a sequence ends. The plain runner takes any other model.
 """

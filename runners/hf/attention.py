@@ -19,6 +19,7 @@ class DeviceBatch(NamedTuple):
 
     tokens: torch.Tensor
     positions: torch.Tensor
+    long: torch.Tensor
     table_starts: torch.Tensor
     tables: torch.Tensor
     query_groups: torch.Tensor
@@ -46,7 +47,6 @@ Kernel = Callable[[torch.Tensor, Pages, DeviceBatch, Scoring], torch.Tensor]
 class Step:
     batch: DeviceBatch
     slots: torch.Tensor  # [row]: where its keys and values go
-    calls: Iterator[tuple[int, AttentionCall]]
     pages: dict[int, Pages]
     kernel: Kernel
 
@@ -56,7 +56,8 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     """The inputs are [1, head, row, size], and the output is [1, row, head, size]."""
     step: Step = kwargs["kobento_step"]
-    index, call = next(step.calls)
+    calls: Iterator[tuple[int, AttentionCall]] = kwargs["kobento_calls"]
+    index, call = next(calls)
     pages = step.pages[call.store]
     if call.store == index:
         pages.keys[step.slots] = key[0].transpose(0, 1).to(pages.keys.dtype)

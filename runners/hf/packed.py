@@ -1,15 +1,53 @@
-"""A transformers model with paged KV, behind the Runner protocol."""
+"""A torch model with paged KV, behind the Runner protocol."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, pool_blocks
 from kobento.runners.batch import Batch, BatchBuffer
 from kobento.runners.hf.attention import PACKED, DeviceBatch, Kernel, Pages, Step, torch_attention
-from kobento.runners.hf.survey import survey
+from kobento.runners.hf.loading import use_attention
+from kobento.runners.hf.survey import AttentionCall, survey
+from kobento.runners.hf.widening import fastest_arithmetic
+
+
+class TorchModel(Protocol):
+    dtype: torch.dtype
+    vocab_size: int
+    rope_boundary: int | None
+    stores: dict[int, AttentionCall]  # the attention calls that write keys and values, by their indices
+
+    def to(self, device: str) -> None: ...
+
+    def __call__(self, step: Step) -> torch.Tensor:
+        """[output, vocabulary] in float32."""
+
+
+class PackedModel:
+    """A transformers model, with its attention replaced."""
+
+    rope_boundary: int | None = None
+
+    def __init__(self, hf_model: Any) -> None:
+        self.dtype: torch.dtype = hf_model.dtype
+        self.vocab_size: int = hf_model.config.vocab_size
+        self._hf_model = hf_model
+        self._calls = survey(hf_model)
+        self.stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
+        use_attention(hf_model, PACKED)
+
+    def to(self, device: str) -> None:
+        self._hf_model.to(device)
+
+    def __call__(self, step: Step) -> torch.Tensor:
+        batch = step.batch
+        given = {"kobento_step": step, "kobento_calls": enumerate(self._calls), "logits_to_keep": batch.output_rows}
+        with fastest_arithmetic(self._hf_model, len(batch.tokens)):
+            output = self._hf_model(batch.tokens[None], position_ids=batch.positions[None], use_cache=False, **given)
+        return output.logits[0].float()
 
 
 class PackedRunner:
@@ -18,32 +56,32 @@ class PackedRunner:
     exact = False
 
     def __init__(
-        self, hf_model: Any, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
+        self, model: TorchModel, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
     ) -> None:
         self.device = device
-        self._hf_model = hf_model.to(device)
+        self.rope_boundary = model.rope_boundary
+        self._model = model
         self._kernel = kernel
-        self._calls = survey(hf_model)
-        self._stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
-        values = sum(call.kv_heads * (call.key_size + call.value_size) for call in self._stores.values())
-        self.kv_bytes_per_token: int | None = values * hf_model.dtype.itemsize
-        self._dtype = hf_model.dtype
-        self.block_count = pool_blocks(_kv_budget(options, device), values * hf_model.dtype.itemsize, context)
-        self._buffer = BatchBuffer(hf_model.config.vocab_size, context, self.block_count)
+        model.to(device)  # before the free memory is measured
+        values = sum(call.kv_heads * (call.key_size + call.value_size) for call in model.stores.values())
+        self.kv_bytes_per_token: int | None = values * model.dtype.itemsize
+        self.block_count = pool_blocks(_kv_budget(options, device), values * model.dtype.itemsize, context)
+        self._buffer = BatchBuffer(model.vocab_size, context, self.block_count)
         self._pages: dict[int, Pages] = {}
         self._stacks: list[torch.Tensor] = []  # [page, slot, KV head, size]: all the pages of one shape
         self._awake = False
-        hf_model.config._attn_implementation = PACKED
 
     def _wake(self) -> None:
         """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
-        self._pages = {}
-        self._stacks = []  # those of a wake that failed later on
-        self._hf_model.to(self.device)
+        self._pages = {}  # those of a wake that failed later on
+        self._stacks = []
+        self._model.to(self.device)
         slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
-        shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._stores.items()}
+        shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._model.stores.items()}
         counts = Counter(shape for pair in shapes.values() for shape in pair)
-        self._stacks = [torch.empty(n, slots, *s, dtype=self._dtype, device=self.device) for s, n in counts.items()]
+        self._stacks = [
+            torch.empty(n, slots, *s, dtype=self._model.dtype, device=self.device) for s, n in counts.items()
+        ]
         unused = dict(zip(counts, map(iter, self._stacks), strict=True))
         self._pages = {index: Pages(*(next(unused[shape]) for shape in pair)) for index, pair in shapes.items()}
 
@@ -51,7 +89,7 @@ class PackedRunner:
         self._pages = {}
         self._stacks = []
         self._awake = False
-        self._hf_model.to("cpu")
+        self._model.to("cpu")
         torch.cuda.empty_cache()
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
@@ -69,14 +107,7 @@ class PackedRunner:
     def _compute(self, batch: DeviceBatch) -> torch.Tensor:
         blocks = batch.tables[batch.table_starts + batch.positions // BLOCK_SIZE]
         slots = blocks * BLOCK_SIZE + batch.positions % BLOCK_SIZE
-        return self._logits(Step(batch, slots, enumerate(self._calls), self._pages, self._kernel))
-
-    def _logits(self, step: Step) -> torch.Tensor:
-        tokens = step.batch.tokens[None]
-        positions = step.batch.positions[None]
-        rows = step.batch.output_rows
-        output = self._hf_model(tokens, position_ids=positions, use_cache=False, logits_to_keep=rows, kobento_step=step)
-        return output.logits[0].float()
+        return self._model(Step(batch, slots, self._pages, self._kernel))
 
     def copy_block(self, source: int, target: int) -> None:
         for stack in self._stacks:
@@ -98,5 +129,5 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
 
 def _on_device(batch: Batch, device: str) -> DeviceBatch:
     rows, outputs, groups, tables = batch.counts
-    lengths = rows, rows, rows, tables, groups + 1, outputs
+    lengths = rows, rows, rows, rows, tables, groups + 1, outputs
     return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:], lengths, strict=True)))

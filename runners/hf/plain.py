@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from kobento.runners.base import Chunk, Logits, blocks_for
+from kobento.runners.base import Chunk, Logits, blocks_for, is_long
+from kobento.runners.hf.loading import rope_boundary
+from kobento.runners.hf.widening import fastest_arithmetic
 
 FULL_CONTEXTS = 8  # the models' own caches hold about this many sequences of full length between them
 
 
 @dataclass
 class _State:
-    unseen: list[int] = field(default_factory=list)  # tokens that the cache doesn't cover
+    tokens: list[int] = field(default_factory=list)
+    cached: int = 0  # how many of them the cache covers
     cache: Any = None
 
 
@@ -23,12 +26,14 @@ class PlainRunner:
     name = "plain"
     paged = False
     exact = False
+    rope_boundary: int | None = None  # it sees to that itself
     kv_bytes_per_token: int | None = None
 
     def __init__(self, hf_model: Any, context: int, device: str) -> None:
         self.device = device
         self.block_count = FULL_CONTEXTS * blocks_for(context)
         self._hf_model = hf_model.to(device)
+        self._boundary = rope_boundary(hf_model.config)
         self._states: dict[int, _State] = {}
         trims_logits = "logits_to_keep" in inspect.signature(hf_model.forward).parameters
         self._options = {"use_cache": True, **({"logits_to_keep": 1} if trims_logits else {})}
@@ -41,19 +46,22 @@ class PlainRunner:
         for chunk in chunks:
             state = self._states.setdefault(chunk.sequence_id, _State())
             silent = len(chunk.tokens) - chunk.outputs
-            state.unseen += chunk.tokens[:silent]
+            state.tokens += chunk.tokens[:silent]
             for token in chunk.tokens[silent:]:
-                state.unseen.append(token)
+                state.tokens.append(token)
                 rows.append(self._advance(state))
         return np.array(rows, np.float32)
 
     @torch.inference_mode()
     def _advance(self, state: _State) -> Logits:
+        if is_long(state.cached, self._boundary) != is_long(len(state.tokens), self._boundary):
+            state.cache = None
         carried = {} if state.cache is None else {"cache": state.cache}
-        output = self._hf_model(torch.tensor([state.unseen], device=self.device), **carried, **self._options)
+        unseen = state.tokens[state.cached if carried else 0 :]
+        with fastest_arithmetic(self._hf_model, len(unseen)):
+            output = self._hf_model(torch.tensor([unseen], device=self.device), **carried, **self._options)
         state.cache = output.get("cache")
-        if state.cache is not None:
-            state.unseen = []
+        state.cached = len(state.tokens)
         logits: Logits = output.logits[0, -1].float().cpu().numpy()
         return logits
 

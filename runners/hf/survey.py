@@ -7,6 +7,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from kobento.runners.base import UnsuitableRunner
+from kobento.runners.hf.loading import use_attention
 
 _SURVEY = "kobento_survey"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -45,30 +46,28 @@ AttentionInterface.register(_SURVEY, _record)
 AttentionMaskInterface.register(_SURVEY, lambda local_size=None, **_: _Mask(local_size))
 
 
-def why_not_packed(hf_model: Any) -> str | None:
+def refuse_unpackable(hf_model: Any) -> None:
     config = hf_model.config
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    convolves = any(isinstance(module, torch.nn.Conv1d) for module in hf_model.modules())
-    if set(kinds) - _ATTENTION_LAYERS or convolves or getattr(hf_model, "_is_stateful", False):
-        return "it mixes tokens outside plain attention"
+    if set(kinds) - _ATTENTION_LAYERS or any(isinstance(module, torch.nn.Conv1d) for module in hf_model.modules()):
+        raise UnsuitableRunner("it mixes tokens outside plain attention")
     if config.get_text_config() is not config:
-        return "it is a multimodal model"
-    return None
+        raise UnsuitableRunner("it is a multimodal model")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise UnsuitableRunner("its RoPE would change with the longest sequence in a batch")
+    survey(hf_model)
 
 
 @torch.inference_mode()
 def survey(hf_model: Any) -> list[AttentionCall]:
-    """One entry for each call of a forward pass, in order."""
+    """One entry for each call of a forward pass, in order. It leaves the model with no usable attention."""
     calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = []
-    usual = hf_model.config._attn_implementation
-    hf_model.config._attn_implementation = _SURVEY
+    use_attention(hf_model, _SURVEY)
     try:
         zeros = torch.zeros(2, dtype=torch.long, device=hf_model.device)
         hf_model(zeros[None], use_cache=False, logits_to_keep=zeros, survey=calls)
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise UnsuitableRunner("it doesn't leave attention to a replaceable function") from error
-    finally:
-        hf_model.config._attn_implementation = usual
     if len(calls) < hf_model.config.num_hidden_layers:
         raise UnsuitableRunner("not all its layers use a replaceable attention function")
     return [call for call, _, _ in calls]

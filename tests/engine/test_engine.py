@@ -16,7 +16,7 @@ from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions
-from kobento.runners.hf.loading import weight_bytes
+from kobento.runners.checkpoint import Checkpoint
 from tests.support import user
 
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
@@ -94,7 +94,9 @@ async def test_an_idle_model_is_unloaded_freed_and_loaded_again(tiny_folder):
 
 
 async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder):
-    engine = engine_of(tiny_folder, memory_bytes=weight_bytes(tiny_folder, OPTIONS) * 3 // 2, idle_seconds=0.01)
+    engine = engine_of(
+        tiny_folder, memory_bytes=Checkpoint(tiny_folder, OPTIONS).weight_bytes() * 3 // 2, idle_seconds=0.01
+    )
     async with engine.using(engine.models[0]):
         permits, running = gate(engine), await engine.submit(request("a"))
     second = asyncio.create_task(finish(engine, "b"))

@@ -61,7 +61,7 @@ def test_a_seed_gives_the_same_text_alone_in_a_crowd_and_from_the_cache(smollm2)
     assert answer(smollm2, ask(request.messages[0]["content"], seed=8, **STORY)) != alone
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral", "phi3"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral", "phi3", "starcoder2"])
 def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path):
     model, hf_model = load(tiny.save(tmp_path, family)), tiny.model(family)
     long = list(range(20, 60))
@@ -76,7 +76,7 @@ def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "olmo", "lfm2"])
 def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path):
     model, prompt = load(tiny.save(tmp_path, family)), [5 + 7 * i % 250 for i in range(150)]
     wanted = tiny.model(family)(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(149), prompt[1:]].tolist()
@@ -176,7 +176,7 @@ def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypat
     assert pool.available == pool.count
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "lfm2"])
+@pytest.mark.parametrize("family", ["olmo", "lfm2"])
 def test_a_parked_model_returns_on_demand(family, tmp_path):
     model, request = load(tiny.save(tmp_path, family)), ask("a prompt of more than one block", seed=1, **STORY)
     before = answer(model, request)

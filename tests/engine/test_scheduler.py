@@ -36,6 +36,7 @@ class FakeRunner:
 
     paged = exact = True
     device = "cpu"
+    rope_boundary = None
 
     def __init__(self, block_count):
         self.block_count, self.slots, self.steps = block_count, {}, []

@@ -50,7 +50,7 @@ def scripted(model, request, text, monkeypatch):
     return whole(run(model, request)[0])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "olmo", "lfm2"])
 def test_a_random_model_obeys_each_kind_in_one_batch_on_every_runner(family, tmp_path):
     kinds = [("json", PERSON), ("regex", r"\d{3}/[a-z]{2}"), ("choice", ["yés", 'n"o'])] * 3
     requests = [constrained(kind, value, seed) for seed, (kind, value) in enumerate(kinds)]

@@ -7,7 +7,7 @@ from triton.compiler import ASTSource
 
 from kobento.runners.base import Chunk, RunnerOptions
 from kobento.runners.cuda.runner import CudaRunner
-from tests import tiny
+from tests.gpu.models import torch_model
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64"}
 SHARED_MEMORY = 227 * 1024
@@ -34,8 +34,10 @@ for family, dtype, fused, sizes in (
     ("gemma4", torch.bfloat16, True, {"head_dim": 256, "global_head_dim": 512}),
     ("gemma2", torch.bfloat16, True, {"head_dim": 64}),
     ("llama-biased", torch.bfloat16, True, {"head_dim": 64}),
+    ("phi4-mini", torch.bfloat16, True, {}),
+    ("olmo2", torch.bfloat16, True, {}),
     ("gpt2", torch.float32, True, {}),
     ("gpt_oss", torch.bfloat16, False, {}),
 ):
-    runner = CudaRunner(tiny.model(family, **sizes).to(dtype), 64, RunnerOptions(), "cpu", graphs=False, fused=fused)
+    runner = CudaRunner(torch_model(family, fused, dtype, **sizes), 64, RunnerOptions(), "cpu", graphs=False)
     runner.forward([Chunk(0, [5] * 3, 0, [0], 1)])

@@ -1,5 +1,6 @@
 """The GPU path. Without a GPU it runs on the CPU, in Triton's interpreter. It needs no BentoML and no network."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ pytest.importorskip("triton", reason="Triton is for Linux only")
 
 from kobento.runners.cuda.graphs import SIZES
 from kobento.runners.cuda.runner import CudaRunner
+from tests.gpu.models import torch_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = RunnerOptions(kv_bytes=1 << 24, gpu_kv_fraction=0.01)
@@ -29,10 +31,10 @@ needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(DEVICE == "cpu", reason="ther
 NARROW = [torch.float16, pytest.param(torch.bfloat16, marks=needs_cuda)]  # the interpreter has no bfloat16
 
 
-def build(family, *, fused, dtype=torch.float32, **changes):
+def build(family, *, fused, dtype=torch.float32, graphs=True, **changes):
     hf_model = tiny.model(family, **changes)
-    hf_model.config._attn_implementation = "eager"
-    return hf_model, CudaRunner(tiny.model(family, **changes).to(dtype), 640, OPTIONS, DEVICE, graphs=True, fused=fused)
+    hf_model.set_attn_implementation("eager")
+    return hf_model, CudaRunner(torch_model(family, fused, dtype, **changes), 640, OPTIONS, DEVICE, graphs=graphs)
 
 
 def error(runner, hf_model, ids, last):
@@ -41,17 +43,21 @@ def error(runner, hf_model, ids, last):
     )
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.FUSED if family != "opt-350m"])
+@pytest.mark.parametrize("family", tiny.FUSED)
 def test_the_fused_decoder_matches_the_hf_class(family):
     hf_model, runner = build(family, fused=True)
     assert error(runner, hf_model, tokens(tiny.WINDOW + 11), 3) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "phi3", "gemma2", "gemma4", "opt-350m", "gpt_oss"])
+def test_the_fused_decoder_takes_longropes_frequencies_for_each_row():
+    hf_model, runner = build("phi4-mini", fused=True)
+    for length in (tiny.BOUNDARY, tiny.BOUNDARY + 1):
+        assert error(runner, hf_model, tokens(length), 2) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["olmo", "gpt_neox", "phi3", "gemma2", "gemma4", "opt-350m", "gpt_oss"])
 def test_triton_attention_in_a_hf_class(family):
-    hf_model = tiny.model(family)
-    hf_model.config._attn_implementation = "eager"
-    runner = CudaRunner(tiny.model(family), 640, OPTIONS, DEVICE, graphs=False, fused=False)
+    hf_model, runner = build(family, fused=False, graphs=False)
     reference = parity.hf_logits(hf_model, tokens(80), 80, widen=False)
     assert parity.relative_error(among_others(runner, tokens(80), 1), reference) < 1e-4
 
@@ -60,7 +66,7 @@ def test_triton_attention_in_a_hf_class(family):
 @pytest.mark.parametrize("fused", [False, True])
 def test_sixteen_bits(dtype, fused):
     hf_model, runner = build("qwen3", fused=fused, dtype=dtype)
-    assert error(runner, hf_model, tokens(19), 3) < parity.TOLERANCES[dtype]
+    assert error(runner, hf_model, tokens(19), 3) < parity.TOLERANCES[str(dtype).removeprefix("torch.")]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -86,12 +92,16 @@ def test_a_parked_runner_returns():
     hf_model, runner = build("llama", fused=True)
     before = error(runner, hf_model, tokens(5), 2)
     runner.park()
-    assert (runner._hf_model.device.type, runner._pages, runner._stacks) == ("cpu", {}, [])
+    assert ({t.device.type for t in runner._model._tensors.values()}, runner._pages, runner._stacks) == (
+        {"cpu"},
+        {},
+        [],
+    )
     assert error(runner, hf_model, tokens(5), 2) == before < 1e-4
 
 
 def test_the_device_samples_what_the_host_samples_with_one_transfer_a_step(tmp_path, monkeypatch):
-    model, hot = load(tiny.save(tmp_path, "gpt_neox"), "float32"), {"temperature": 1.3, "max_tokens": 12}
+    model, hot = load(tiny.save(tmp_path, "olmo"), "float32"), {"temperature": 1.3, "max_tokens": 12}
     settings = [
         {"temperature": 0},
         {"top_k": 0, "top_p": 1},
@@ -135,7 +145,7 @@ def test_the_device_samples_what_the_host_samples_with_one_transfer_a_step(tmp_p
 
 
 def test_running_out_of_memory_fails_a_request_and_a_broken_context_fails_the_engine(tmp_path, monkeypatch):
-    model = load(tiny.save(tmp_path, "gpt_neox"))
+    model = load(tiny.save(tmp_path, "olmo"))
 
     def failing(error):
         def fail(*_):
@@ -163,8 +173,10 @@ def test_the_pool_is_a_fair_share_of_the_free_memory(monkeypatch):
 def test_the_fastest_path_that_passes_the_check_is_taken(broken, tmp_path, monkeypatch):
     candidates = select._candidates
 
-    def of_a_gpu(_, *rest):
-        for candidate in candidates("cuda", *rest):
+    def of_a_gpu(checkpoint, context):
+        pretended = copy.copy(checkpoint)
+        pretended.device = "cuda"
+        for candidate in candidates(pretended, context):
             candidate.build.keywords["device"] = DEVICE
             yield candidate
 

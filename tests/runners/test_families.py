@@ -8,14 +8,16 @@ import torch
 
 from kobento.errors import ModelError
 from kobento.runners import parity
-from kobento.runners.base import Chunk, RunnerOptions, blocks_for
+from kobento.runners.base import Chunk, RunnerOptions, blocks_for, is_long
+from kobento.runners.cache import Cache
+from kobento.runners.checkpoint import Checkpoint, choose_dtype
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.hf.loading import choose_dtype, context_of, load_hf_model, read_config, weight_bytes
-from kobento.runners.hf.packed import PackedRunner
+from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.hf.packed import PackedModel, PackedRunner
 from kobento.runners.select import select_runner
 from tests import tiny
 
-PRECISIONS = [torch.float32, torch.bfloat16, torch.int8]
+PRECISIONS = ["float32", "bfloat16", "int8"]
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
 
 
@@ -24,18 +26,22 @@ def tokens(count, seed=0):
 
 
 def choose(folder, options=OPTIONS):
-    config = read_config(folder)
-    return select_runner(folder, config, context_of(config), options)
+    checkpoint = Checkpoint(folder, options)
+    return select_runner(checkpoint, checkpoint.context)
 
 
-def fused(family, precision, threads=2):
-    hf_model = tiny.model(family).to(torch.float32 if precision == torch.float32 else torch.bfloat16)
-    return FusedRunner(hf_model, precision, 640, RunnerOptions(threads=threads, kv_bytes=1 << 24))
+def fused(family, precision, threads=2, **changes):
+    checkpoint = tiny.checkpoint(family, precision, threads, **changes)
+    return FusedRunner(checkpoint.description.config, checkpoint, checkpoint.context)
+
+
+def long(runner, ids):
+    return is_long(len(ids), runner.rope_boundary)
 
 
 def whole(runner, ids):
     """The logits of every position, from one chunk."""
-    return runner.forward([Chunk(0, ids, 0, list(range(blocks_for(len(ids)))), len(ids))]).copy()
+    return runner.forward([Chunk(0, ids, 0, list(range(blocks_for(len(ids)))), len(ids), long(runner, ids))]).copy()
 
 
 def among_others(runner, ids, seed):
@@ -48,7 +54,7 @@ def among_others(runner, ids, seed):
             Chunk(i, tokens(rng.randint(1, 30), i), 0, blocks[2 * i : 2 * i + 2], 1) for i in range(rng.randint(0, 4))
         ]
         place = rng.randint(0, len(others))
-        others.insert(place, Chunk(99, ids[done : done + size], done, blocks[20:], size))
+        others.insert(place, Chunk(99, ids[done : done + size], done, blocks[20:], size, long(runner, ids)))
         rows += list(parity.on_host(runner.forward(others))[place : place + size])
         done += size
     return np.array(rows)
@@ -60,20 +66,20 @@ def test_each_family_gets_its_runner_and_matches_the_hf_class(family, tmp_path):
     expected = "fused" if family in tiny.FUSED else "packed" if family in tiny.PACKED else "plain"
     assert choice.runner.name == expected, choice.reason
     hf_model = load_hf_model(tmp_path, torch.float32)
-    for length in (1, tiny.WINDOW - 1, tiny.WINDOW, tiny.WINDOW + 1, 70):
+    for length in (1, tiny.WINDOW - 1, tiny.WINDOW, tiny.WINDOW + 1, tiny.BOUNDARY, tiny.BOUNDARY + 1, 70):
         for decoded in (1, min(length, 12)):
             reference = parity.hf_logits(hf_model, tokens(length), decoded, widen=False)
             assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length), decoded), reference) < 2e-5
 
 
-@pytest.mark.parametrize("precision", PRECISIONS[1:], ids=str)
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_narrow_weights_stay_within_their_tolerance(family, precision):
     reference = parity.hf_logits(tiny.model(family).bfloat16(), tokens(70), 70)
     assert parity.relative_error(whole(fused(family, precision), tokens(70)), reference) < parity.TOLERANCES[precision]
 
 
-@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, precision):
     ids = tokens(120)
@@ -86,19 +92,18 @@ def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, 
 @pytest.mark.parametrize("family", [*tiny.PACKED, "gemma2", "gemma4", "opt-350m", "gpt2"])
 def test_packed_logits_agree_with_the_hf_class_in_any_batch(family):
     hf_model = tiny.model(family)
-    hf_model.config._attn_implementation = "eager"
+    hf_model.set_attn_implementation("eager")
     reference = parity.hf_logits(hf_model, tokens(60), 60, widen=False)
-    runner = PackedRunner(hf_model, 640, OPTIONS, "cpu")
+    runner = PackedRunner(PackedModel(hf_model), 640, OPTIONS, "cpu")
     assert parity.relative_error(among_others(runner, tokens(60), 0), reference) < 2e-5
 
 
-@pytest.mark.parametrize("precision", PRECISIONS, ids=str)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_nan_left_in_a_block_never_reaches_its_next_user(precision):
-    hf_model = tiny.model("llama", tie_word_embeddings=False).to(
-        torch.float32 if precision == torch.float32 else torch.bfloat16
-    )
-    hf_model.model.embed_tokens.weight.data[7] = torch.nan
-    runner = FusedRunner(hf_model, precision, 640, OPTIONS)
+    def spoil(model):
+        model.model.embed_tokens.weight.data[7] = torch.nan
+
+    runner = fused("llama", precision, changed=spoil, tie_word_embeddings=False)
     clean = whole(runner, [8] * 5)
     assert np.isnan(whole(runner, [7] * 40)).all()
     assert np.array_equal(whole(runner, [8] * 5), clean)
@@ -119,7 +124,7 @@ def test_a_nan_left_in_a_block_never_reaches_its_next_user(precision):
 )
 def test_nothing_out_of_range_reaches_the_kernels(chunk):
     with pytest.raises(ValueError, match=r"outside|too many"):
-        fused("llama", torch.float32).forward([chunk])
+        fused("llama", "float32").forward([chunk])
 
 
 def test_a_runner_that_disagrees_is_replaced_and_the_reason_is_given(tiny_folder, monkeypatch):
@@ -131,7 +136,7 @@ def test_a_runner_that_disagrees_is_replaced_and_the_reason_is_given(tiny_folder
 
 
 def test_the_verdict_is_kept_until_the_files_change(tmp_path, monkeypatch):
-    folder, options, checks = tiny.save(tmp_path / "m"), RunnerOptions(cache_dir=tmp_path / "cache"), []
+    folder, options, checks = tiny.save(tmp_path / "m"), RunnerOptions(cache=Cache(tmp_path / "cache", 1 << 30)), []
     hf_logits = parity.hf_logits
     monkeypatch.setattr(parity, "hf_logits", lambda *args, **kwargs: checks.append(1) or hf_logits(*args, **kwargs))
     choose(folder, options), choose(folder, options)
@@ -152,8 +157,8 @@ def test_the_verdict_is_kept_until_the_files_change(tmp_path, monkeypatch):
 )
 def test_precision(stored, weights, served, tmp_path):
     choice = choose(tiny.save(tmp_path, dtype=stored), RunnerOptions(weights))
-    assert (choice.runner.name, choice.dtype) == ("fused", served)
-    assert weight_bytes(tmp_path, RunnerOptions(weights)) == choice.parameters * served.itemsize
+    assert (choice.runner.name, f"torch.{choice.precision}") == ("fused", str(served))
+    assert Checkpoint(tmp_path, RunnerOptions(weights)).weight_bytes() == choice.parameters * served.itemsize
 
 
 def test_float16_is_refused_on_a_cpu(tiny_folder):
@@ -162,9 +167,9 @@ def test_float16_is_refused_on_a_cpu(tiny_folder):
 
 
 def test_float16_is_refused_for_gemma_which_overflows_in_it():
-    assert choose_dtype(tiny.config("llama"), "float16", "cuda") == torch.float16
+    assert choose_dtype(tiny.checkpoint("llama"), "float16", "cuda") == "float16"
     with pytest.raises(ModelError, match="overflow in float16"):
-        choose_dtype(tiny.config("gemma3"), "float16", "cuda")
+        choose_dtype(tiny.checkpoint("gemma3"), "float16", "cuda")
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])
@@ -183,10 +188,7 @@ def test_a_multimodal_gemma_loads_its_language_model_alone(family, tmp_path):
 
 
 def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
-    hf_model = load_hf_model(tiny.save(tmp_path, "gemma4"), torch.float32)
-    address = hf_model.model.embed_tokens_per_layer.weight.data_ptr()
-    runner = FusedRunner(hf_model, torch.float32, 640, OPTIONS)
+    ((table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._lookups
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
-    assert any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
-    assert runner._prologue.args[0].data_ptr() == address
+    assert any(int(start, 16) <= table.ctypes.data < int(stop, 16) for start, stop in spans)

@@ -11,7 +11,8 @@ from kobento.runners.cpu.hadamard import padded, rotated_weights
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO
 from kobento.runners.cpu.thread_pool import shared_thread_pool
-from kobento.runners.cpu.tile import INT8
+from kobento.runners.models.config import Linear
+from kobento.runners.weights.source import StoredTensor, Weight, WeightSource
 
 WIDTHS = [7, 64, 576, 1536, 2432]
 
@@ -28,28 +29,27 @@ def extremes(width):
 @pytest.mark.parametrize("width", WIDTHS)
 def test_the_rotation_keeps_products_and_undoes_itself(width):
     rows = extremes(padded(width))
-    rotated = rotated_weights(rows)
+    rotated = torch.tensor(rotated_weights(rows.numpy()))
     torch.testing.assert_close(rotated @ rotated.T, rows @ rows.T, rtol=1e-4, atol=1e-2)
-    torch.testing.assert_close(rotated_weights(rotated), rows, rtol=0, atol=1e-4)
+    torch.testing.assert_close(torch.tensor(rotated_weights(rotated.numpy())), rows, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
 def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     count = padded(width)
-    rows = rotated_weights(extremes(count))[:, :width].contiguous()
-    layer, build = torch.nn.Linear(width, len(rows), bias=False), Builder(1, INT8, 0)
-    layer.weight.data = rows.clone()
+    rows = torch.tensor(rotated_weights(extremes(count).numpy())[:, :width])
+    build = Builder(WeightSource({"w": StoredTensor("F32", rows.shape, rows.numpy)}), "float32", "int8", {}, 64, 1)
     source = build.buffer("source", width)
-    source.data.reshape(-1, source.stride)[: len(rows), :width] = rows
-    target = build.project(source, [layer], "target")
+    source.as_array()[: len(rows)] = rows
+    target, operations = build.project(source, [Linear(Weight("w", tuple(rows.shape)))]).rows, build.operations()
     buffer = BatchBuffer(1, 64, 4)
     buffer.fill([Chunk(0, [0] * len(rows), 0, [0, 1, 2, 3], 0)])
-    shared_thread_pool(1).run(AssembledProgram(build.operations, buffer.batch))
+    shared_thread_pool(1).run(AssembledProgram(operations, buffer.batch))
 
     def taken(buffer_rows):
         return buffer_rows.data.reshape(-1, buffer_rows.stride)[: buffer.batch.counts[TOKENS]]
 
-    product = build.operations[-1][0]
+    product = operations[-1][0]
     encoded, (words, panels, lines, _, scales) = taken(product.source), product.matrix
     inputs = encoded.view(np.int8)[:, :count].astype(np.int64)
     weights = words.reshape(2 * panels, lines, -1).transpose(0, 2, 1).copy().view(np.uint8).reshape(-1, count)

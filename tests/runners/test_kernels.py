@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 from kobento.runners import batch
 from kobento.runners.base import (
@@ -16,13 +15,13 @@ from kobento.runners.base import (
     MAX_BATCH_SEQUENCES,
     MAX_BATCH_TOKENS,
     Chunk,
-    RunnerOptions,
     blocks_for,
 )
-from kobento.runners.cpu import builder, decoder, kv_pool, repack
-from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.cpu import builder, kv_pool
 from kobento.runners.native.jit import CPU_FEATURES
+from kobento.runners.native.memory import Rows
 from tests import tiny
+from tests.runners.test_families import PRECISIONS, fused
 from tests.support import ROOT
 
 AVX2 = "+avx2,+fma"
@@ -80,8 +79,8 @@ def fenced(count, at_end, dtype=np.float32):
 
 
 @pytest.mark.parametrize("at_end", [True, False])
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16, torch.int8], ids=str)
-@pytest.mark.parametrize("family", ["gpt2-odd", "mistral", "gemma4", "opt-350m"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["gpt2-odd", "mistral", "gemma4", "opt-350m", "phi4-mini", "olmo2"])
 def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkeypatch):
     """A stray access ends the test run with a segmentation fault."""
 
@@ -90,24 +89,25 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
         copy[:] = array
         return copy
 
-    as_floats, make_batch, context = repack.as_floats, batch.Batch, 299
-    monkeypatch.setattr(repack, "ARENA_WORDS", 0)
+    def all_moved(fields):
+        """Buffers are fenced already, and other operations point into them."""
+        if isinstance(fields, Rows) or not isinstance(fields, tuple | np.ndarray):
+            return fields
+        return moved(fields) if isinstance(fields, np.ndarray) else type(fields)(*map(all_moved, fields))
+
+    operations, make_batch, context = builder.Builder.operations, batch.Batch, 299
+    monkeypatch.setattr(builder.Builder, "operations", lambda *a: [(all_moved(op), on) for op, on in operations(*a)])
     monkeypatch.setattr(batch, "Batch", lambda **arrays: make_batch(**{name: moved(a) for name, a in arrays.items()}))
-    for module in (builder, kv_pool, repack):
+    for module in (builder, kv_pool):
         monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
-    for module in (builder, decoder):
-        monkeypatch.setattr(module, "as_floats", lambda *arguments: moved(as_floats(*arguments)))
-    hf_model = tiny.model(family, max_position_embeddings=context).to(
-        torch.float32 if precision == torch.float32 else torch.bfloat16
-    )
-    runner = FusedRunner(hf_model, precision, context, RunnerOptions(threads=3))
+    runner = fused(family, precision, threads=3, kv_bytes=1 << 30, max_position_embeddings=context)
 
     top, last = tiny.VOCAB - 1, list(range(runner.block_count))[-blocks_for(context) :]
     steps = [
         [Chunk(0, [top] * MAX_BATCH_TOKENS, 0, last, MAX_BATCH_OUTPUTS)],
         [Chunk(0, [0] * (context - MAX_BATCH_TOKENS), MAX_BATCH_TOKENS, last, 1)],
         [Chunk(0, [top] * MAX_BATCH_TOKENS, context - MAX_BATCH_TOKENS, last, 0)],
-        [Chunk(0, [top], context - 1, last, 1)],
+        [Chunk(0, [top], context - 1, last, 1, long=True)],
         [Chunk(i, [i] * 4, 0, [i], 2) for i in range(MAX_BATCH_SEQUENCES)],
     ]
     for chunks in steps:

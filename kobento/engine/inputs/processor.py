@@ -2,8 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
@@ -17,24 +15,27 @@ from kobento.engine.specs import ModelSpec
 from kobento.engine.structured.guide import compile_guide
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners import juliagpt
-from kobento.runners.hf.loading import context_of, load_tokenizer
+from kobento.runners.checkpoint import Checkpoint
 
 
 class InputProcessor:
     """A model's tokenizer, with its rules for prompts and defaults. Any thread may use it."""
 
-    def __init__(self, folder: Path, config: Any, spec: ModelSpec) -> None:
-        self.tokenizer = load_tokenizer(folder, spec.trust_remote_code)
-        self.is_juliagpt = juliagpt.is_juliagpt(config)
-        self.context = min(context_of(config), spec.context or context_of(config))
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+        folder = checkpoint.folder
+        self.tokenizer = checkpoint.tokenizer()
+        self.is_juliagpt = checkpoint.juliagpt is not None
+        self.context = min(checkpoint.context, spec.context or checkpoint.context)
         highest_id = max(self.tokenizer.backend_tokenizer.get_vocab().values())
-        self.vocab_size: int = min(config.get_text_config().vocab_size, highest_id + 1)
+        self.vocab_size: int = min(checkpoint.vocab_size, highest_id + 1)
         self._defaults = spec.defaults
         self._generation_defaults = generation_defaults(folder)
 
-        self.prompter: Prompter = JuliaGPTPrompter(self.tokenizer, config)
+        self.prompter: Prompter
         self.end_ids: frozenset[int] = frozenset()
-        if not self.is_juliagpt:
+        if checkpoint.juliagpt is not None:
+            self.prompter = JuliaGPTPrompter(self.tokenizer, checkpoint.juliagpt["lowercase"])
+        else:
             self.prompter = ChatPrompter(self.tokenizer, spec.chat_template, spec.system_prompt)
             ends = listed_end_ids(folder, self.tokenizer) | {self.prompter.turn_end_id()}
             self.end_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)

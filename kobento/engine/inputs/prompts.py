@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from jinja2 import TemplateSyntaxError
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.outputs.parsers import response_template
+from kobento.engine.outputs.response_formats import response_template
 from kobento.engine.requests import Message, Request
 from kobento.engine.specs import HUMAN_FORMAT
 from kobento.engine.structured.tool_calls import as_plain_turn, with_descriptions
@@ -37,9 +37,9 @@ class JuliaGPTPrompter:
     response_template: dict[str, Any] | None = None
     has_own_tools = False
 
-    def __init__(self, tokenizer: Any, config: Any) -> None:
+    def __init__(self, tokenizer: Any, lowercase: bool) -> None:
         self._tokenizer = tokenizer
-        self._config = config
+        self._lowercase = lowercase
 
     def encode(self, request: Request) -> list[int]:
         if not request.messages or not (text := request.messages[-1]["content"].strip()):
@@ -47,7 +47,7 @@ class JuliaGPTPrompter:
         return self.encode_text(text)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return juliagpt.encode(text, self._tokenizer, self._config) or [juliagpt.EMPTY_PROMPT] * add_special_tokens
+        return juliagpt.encode(text, self._tokenizer, self._lowercase) or [juliagpt.EMPTY_PROMPT] * add_special_tokens
 
 
 class ChatPrompter:

@@ -17,7 +17,8 @@ from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners import parity
 from kobento.runners.base import RunnerOptions
-from kobento.runners.hf.loading import load_hf_model, weight_bytes
+from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.juliagpt import head_bias
 
 SAMPLE_TOKENS = 32
@@ -44,15 +45,15 @@ class Checkup:
 
 def examine(folder: Path, options: RunnerOptions) -> Checkup:
     """Raises ModelError if the model can't load at all."""
-    model = Model(folder, ModelSpec("model", str(folder), trust_remote_code=options.trust_remote_code), options)
+    model = Model(Checkpoint(folder, options), ModelSpec("model", str(folder)))
     facts = {
-        "architecture": model.config.model_type,
+        "architecture": model.checkpoint.model_type,
         "parameters": model.selected.parameters,
         "context": model.inputs.context,
     }
     facts |= {"runner": model.selected.runner.name, "runner_reason": model.selected.reason}
-    facts |= {"device": model.selected.runner.device, "dtype": str(model.selected.dtype)}
-    facts |= {"weights_mb": round(weight_bytes(folder, options) / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
+    facts |= {"device": model.selected.runner.device, "dtype": model.facts()["dtype"]}
+    facts |= {"weights_mb": round(model.checkpoint.weight_bytes() / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
     findings = [Finding("weights", "ok", "None is missing."), _vocabulary(model)]
     if isinstance(model.inputs.prompter, ChatPrompter):
         findings += _conversation(model, model.inputs.prompter, folder)
@@ -72,7 +73,7 @@ def _kv_mb(model: Model) -> float | None:
 
 def _vocabulary(model: Model) -> Finding:
     tokens = len(model.inputs.tokenizer)
-    rows = model.config.get_text_config().vocab_size
+    rows = model.checkpoint.vocab_size
     sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
     if tokens > rows:
         return Finding("vocabulary", "problem", f"{sizes}. Were tokens added without `resize_token_embeddings`?")
@@ -130,15 +131,15 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
     if prompter.bos:
         message = "Both the template and the tokenizer add BOS. Kobento sends one. Training saw it doubled if it "
         return Finding("BOS", "warning", f"{message}tokenised the template's text without add_special_tokens=False.")
-    if model.config.model_type.startswith("gemma") and start[0] != bos:
+    if model.checkpoint.model_type.startswith("gemma") and start[0] != bos:
         return Finding("BOS", "problem", "BOS is missing: Gemma needs one, and neither template nor tokenizer adds it.")
     return Finding("BOS", "ok", "The template and the tokenizer agree.")
 
 
 def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
     runner = model.selected.runner
-    dtype = model.selected.dtype
-    tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 4 :]
+    dtype = model.selected.precision
+    tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 2 :]
     hf_model = load_hf_model(folder, torch.float32, options.trust_remote_code)
     peaks = [0.0]
 
@@ -150,14 +151,13 @@ def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding
         module.register_forward_hook(record_peak)
     expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(folder)
     error = parity.relative_error(parity.runner_logits(runner, tokens), expected)
-    stored = model.config.get_text_config().dtype
     tolerance = parity.TOLERANCES[dtype]
     difference = (
         f"They differ from plain transformers in float32 by {error:.1e} of the largest (allowed: {tolerance:g})."
     )
     return [
         Finding("logits", "ok" if error <= tolerance else "problem", difference),
-        _float16(max(peaks), torch.float16 in (stored, dtype)),
+        _float16(max(peaks), "float16" in (*model.checkpoint.stored_dtypes, dtype)),
     ]
 
 

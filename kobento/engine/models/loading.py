@@ -1,4 +1,4 @@
-"""Turns a spec into a Model. torch and transformers are imported on first use, so a server starts at once."""
+"""Turns a spec into a Model. The heavy libraries are imported on first use, so a server listens at once."""
 
 import logging
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from kobento.runners.base import RunnerOptions
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
+    from kobento.runners.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -35,39 +36,49 @@ class FolderLoader:
         self._fetch = fetch
         self._options = options
 
-    def _options_for(self, spec: ModelSpec) -> RunnerOptions:
+    def locate(self, spec: ModelSpec) -> "tuple[Checkpoint, int]":
+        """Fetched if need be, with the bytes that its weights will take."""
+        from kobento.runners.checkpoint import Checkpoint
+
         weights = spec.weights or self._options.weights
-        return replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
-
-    def locate(self, spec: ModelSpec) -> tuple[Path, int]:
-        folder = self._fetch(spec)
-        from kobento.runners.hf.loading import weight_bytes
-
-        return folder, weight_bytes(folder, self._options_for(spec))
+        options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
+        checkpoint = Checkpoint(self._fetch(spec), options)
+        return checkpoint, checkpoint.weight_bytes()
 
     def check(self, spec: ModelSpec, budget: int) -> None:
         """Raises the ModelError that a load would, as far as that is known without reading the weights."""
-        folder, size = self.locate(spec)
+        checkpoint, size = self.locate(spec)
         check_room(size, budget)
+        if checkpoint.recall("servable", spec.chat_template):
+            return
         from kobento.engine.inputs.prompts import ChatPrompter
-        from kobento.runners.hf.loading import inspect_hf_model, load_tokenizer
 
-        inspect_hf_model(folder, spec.trust_remote_code)
-        tokenizer = load_tokenizer(folder, spec.trust_remote_code)
+        tokenizer = checkpoint.tokenizer()
         if spec.chat_template:
             ChatPrompter(tokenizer, spec.chat_template).check_syntax()
+        if not checkpoint.description:
+            from kobento.runners.hf.loading import inspect_hf_model
+
+            inspect_hf_model(checkpoint.folder, spec.trust_remote_code)
+        checkpoint.remember("servable", spec.chat_template)
 
     def open(self, spec: ModelSpec) -> "Model":
-        return self.load(spec, self._fetch(spec))
+        return self.load(spec, self.locate(spec)[0])
 
-    def load(self, spec: ModelSpec, folder: Path) -> "Model":
+    def load(self, spec: ModelSpec, checkpoint: "Checkpoint") -> "Model":
         from kobento.engine.models.model import Model
 
-        model = Model(folder, spec, self._options_for(spec))
+        model = Model(checkpoint, spec)
         selected = model.selected
-        runner = model.selected.runner
         logger.info(
             "Loaded %s: %s runner on %s, %s, context %d; %s.",
-            *(spec.name, runner.name, runner.device, selected.dtype, model.inputs.context, selected.reason),
+            *(
+                spec.name,
+                selected.runner.name,
+                checkpoint.device,
+                selected.precision,
+                model.inputs.context,
+                selected.reason,
+            ),
         )
         return model

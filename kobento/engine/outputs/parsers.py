@@ -104,17 +104,3 @@ class ResponseTemplateParser:
                 delta.text += text
         if event["type"] != "region_chunk" and field != "content":
             self._at_start = True
-
-
-def response_template(tokenizer: Any, chat_template: str, answer_start: str) -> dict[str, Any] | None:
-    """The model's own, or else the one of transformers' that has the markers in its chat template."""
-    if tokenizer.response_template:
-        return dict(tokenizer.response_template)
-    markers = {"<|channel>": "gemma4", "<function=": "qwen3_5", "<tool_call>": "qwen3", "<think>": "qwen3"}
-    if not (family := next((family for marker, family in markers.items() if marker in chat_template), None)):
-        return None
-    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as known  # slow to import
-
-    template = next(template for families, template in known.items() if family in families)
-    anchor = answer_start.partition("<think>")[0]
-    return template if family == "gemma4" or not anchor else template | {"start_anchor": anchor}

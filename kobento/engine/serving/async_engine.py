@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from kobento.engine.engine import Engine, Events
 from kobento.engine.errors import Overloaded, RequestError, UnknownModel
 from kobento.engine.jobs import Job
+from kobento.engine.models.loading import FolderLoader
 from kobento.engine.requests import Request
 from kobento.engine.serving.generation import Deadlines, Generation, waited_too_long
-from kobento.engine.serving.residency import Loader, Residency, ServedModel
+from kobento.engine.serving.residency import Residency, ServedModel
 from kobento.engine.specs import ModelSpec
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Policy:
 
 
 class AsyncEngine:
-    def __init__(self, specs: list[ModelSpec], loader: Loader, policy: Policy) -> None:
+    def __init__(self, specs: list[ModelSpec], loader: FolderLoader, policy: Policy) -> None:
         """The first model is the default."""
         self.models = [ServedModel(spec) for spec in specs]
         self.generations: dict[Job, Generation] = {}  # that have not ended

@@ -12,11 +12,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kobento.engine.errors import ModelUnavailable
-from kobento.engine.models.loading import NoRoom, check_room
+from kobento.engine.models.loading import FolderLoader, NoRoom, check_room
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 
@@ -28,13 +27,6 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 WAIT_FOR_ROOM_SECONDS = 120
-
-
-class Loader(Protocol):
-    def locate(self, spec: ModelSpec) -> tuple[Path, int]:
-        """The model's folder, fetched if need be, and the bytes that its weights will take."""
-
-    def load(self, spec: ModelSpec, folder: Path) -> "Model": ...
 
 
 @dataclass(eq=False)
@@ -50,7 +42,7 @@ class ServedModel:
 
 
 class Residency:
-    def __init__(self, models: list[ServedModel], loader: Loader, budget_bytes: int) -> None:
+    def __init__(self, models: list[ServedModel], loader: FolderLoader, budget_bytes: int) -> None:
         self._models = models
         self._loader = loader
         self._budget = budget_bytes
@@ -92,10 +84,10 @@ class Residency:
     async def _load(self, served: ServedModel) -> None:
         spec = served.spec
         try:
-            folder, size = await _in_thread(lambda: self._loader.locate(spec))
+            checkpoint, size = await _in_thread(lambda: self._loader.locate(spec))
             async with self._one_load:
                 await self._make_room(size)
-                served.model = await _in_thread(lambda: self._loader.load(spec, folder))
+                served.model = await _in_thread(lambda: self._loader.load(spec, checkpoint))
                 served.size = size
                 served.facts = served.model.facts()
             self._restart_timers(served)

@@ -1,0 +1,131 @@
+"""The cache folder: packed weights, and notes of what slow checks found. Losing any of it costs only time."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import mmap
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+
+logger = logging.getLogger(__name__)
+
+Bytes = NDArray[np.uint8]
+
+_DIGEST_BYTES = 16
+_LOCK = "packing.lock"
+_LIBRARIES = ("ml_dtypes", "numba", "numpy", "tokenizers", "torch", "transformers")
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An entry has a name, for what it is, and a key, for all that it was made from. A new key replaces it."""
+
+    folder: Path
+    limit: int  # bytes, for all that is in the folder
+
+    def recall(self, name: object, key: object) -> str | None:
+        with contextlib.suppress(OSError):
+            content = self._file("notes", name).read_bytes()
+            if content[-_DIGEST_BYTES:] == _digest(key, content[:-_DIGEST_BYTES]):
+                return content[:-_DIGEST_BYTES].decode()
+        return None
+
+    def remember(self, name: object, key: object, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._file("notes", name).parent.mkdir(parents=True, exist_ok=True)
+            self._file("notes", name).write_bytes(text.encode() + _digest(key, text.encode()))
+
+    def mapped(self, name: object, key: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
+        """Read-only bytes that all processes share. `fill` makes them if need be. None if they can't be kept."""
+        file = self._file("weights", name)
+        if (found := _read(file, key, size)) is not None:
+            return found
+        if size + _DIGEST_BYTES > self.limit:
+            logger.warning("The packed weights are larger than KOBENTO_CACHE_MB, so every start packs them again.")
+            return None
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / _LOCK):
+                if (found := _read(file, key, size)) is not None:  # another process has just made it
+                    return found
+                file.unlink(missing_ok=True)
+                self._make_room(size + _DIGEST_BYTES)
+                _write(file, key, size, fill)
+                return _read(file, key, size)
+        except OSError as error:
+            logger.warning("The packed weights can't be kept for the next start: %s", error)
+            return None
+
+    def size(self) -> int:
+        return sum(status.st_size for status in self._files().values())
+
+    def _file(self, kind: str, name: object) -> Path:
+        return self.folder / kind / hashlib.sha256(repr(name).encode()).hexdigest()[:32]
+
+    def _files(self) -> dict[Path, os.stat_result]:
+        return {file: file.stat() for file in self.folder.rglob("*") if file.is_file() and file.name != _LOCK}
+
+    def _make_room(self, size: int) -> None:
+        """The weights that were used longest ago go first. A process that has them mapped keeps its pages."""
+        files = self._files()
+        excess = sum(status.st_size for status in files.values()) + size - self.limit
+        for file in sorted(files, key=lambda file: (file.parent.name != "weights", files[file].st_mtime)):
+            if excess > 0:
+                file.unlink(missing_ok=True)
+                excess -= files[file].st_size
+
+
+def _read(file: Path, key: object, size: int) -> Bytes | None:
+    """The file ends with a digest of its key and its content, so a stale or damaged one is not found."""
+    try:
+        with file.open("rb") as stream:
+            content = _map(stream.fileno(), size, mmap.ACCESS_READ)
+    except (OSError, ValueError):  # it is absent, or too short
+        return None
+    if content[size:].tobytes() != _digest(key, content[:size]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(file)
+    return content[:size]
+
+
+def _write(file: Path, key: object, size: int, fill: Callable[[Bytes], None]) -> None:
+    draft = file.with_name("draft")  # one name, so that the next writer replaces what a killed one left
+    try:
+        with draft.open("w+b") as stream:
+            os.posix_fallocate(stream.fileno(), 0, size + _DIGEST_BYTES)  # a full disk fails here, not as a SIGBUS
+            content = _map(stream.fileno(), size, mmap.ACCESS_WRITE)
+        fill(content[:size])
+        content[size:] = np.frombuffer(_digest(key, content[:size]), np.uint8)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _map(descriptor: int, size: int, access: int) -> Bytes:
+    mapping = mmap.mmap(descriptor, size + _DIGEST_BYTES, access=access)
+    with contextlib.suppress(OSError, AttributeError):  # where the system has them, huge pages speed decoding up
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _digest(key: object, content: bytes | Bytes) -> bytes:
+    digest = xxhash.xxh3_128(repr((key, _software())).encode())
+    digest.update(memoryview(content))  # type: ignore[arg-type]
+    return digest.digest()
+
+
+@functools.cache
+def _software() -> tuple[str, ...]:
+    """Every key includes the runners' source, and the versions of the libraries that compute with weights."""
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    return xxhash.xxh3_128_hexdigest(sources), *map(metadata.version, _LIBRARIES)

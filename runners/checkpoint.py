@@ -1,0 +1,168 @@
+"""A model's folder, read as far as is possible without torch: its limits, its precision and its ModelConfig."""
+
+import json
+import math
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kobento.errors import ModelError
+from kobento.runners.base import RunnerOptions, UnsuitableRunner
+from kobento.runners.models.config import ModelConfig
+from kobento.runners.models.families import FAMILIES, TEXT_MODELS, TEXT_NAMES
+from kobento.runners.models.reader import Reader
+from kobento.runners.weights.source import WeightSource
+
+_OTHER_MODALITIES = r"^(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
+
+
+@dataclass(frozen=True)
+class Description:
+    config: ModelConfig
+    weights: WeightSource
+    parameters: int
+    settings_read: frozenset[str]  # as patterns
+
+
+class Checkpoint:
+    """transformers is asked only about a model that no reader can describe."""
+
+    def __init__(self, folder: Path, options: RunnerOptions) -> None:
+        self.folder = folder
+        self.options = options
+        self.files = _state_of_files(folder)  # before any is read, so that a change meanwhile can't be missed
+        whole = _read_settings(folder)
+        self._multimodal = whole.get("model_type") in TEXT_MODELS
+        self.settings: dict[str, Any] = whole.get("text_config") or {} if self._multimodal else whole
+        self.model_type: str = whole.get("model_type", "")
+        self.juliagpt: dict[str, Any] | None = whole.get("juliagpt")
+        self.stored_dtypes = {s.get("dtype") or s.get("torch_dtype") for s in (whole, whole.get("text_config") or {})}
+        self.device = _default_device(options)
+        self.dtype = choose_dtype(self, options.weights, self.device)
+
+        self.description: Description | None = None
+        self.objection = ""  # why there is none, as a clause
+        try:
+            self.description = self._describe(whole)
+        except UnsuitableRunner as error:
+            self.objection = str(error)
+        except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError, struct.error) as error:
+            self.objection = f"its files can't be read ({error!r:.100})"  # transformers will say more
+
+        if self.description:
+            self.context = self.description.config.context
+            self.vocab_size = self.description.config.vocab_size
+        else:
+            from kobento.runners.hf.loading import context_of, read_config
+
+            config = read_config(folder, options.trust_remote_code)
+            self.context = context_of(config)
+            self.vocab_size = config.get_text_config().vocab_size
+
+    def _describe(self, whole: dict[str, Any]) -> Description:
+        if (family := FAMILIES.get(TEXT_MODELS.get(self.model_type, self.model_type))) is None:
+            raise UnsuitableRunner(f"the fused decoder lacks the family {self.model_type}")
+        if self.options.trust_remote_code and "AutoModelForCausalLM" in whole.get("auto_map", ()):
+            raise UnsuitableRunner("it runs code of its own")
+        if whole.get("quantization_config"):
+            raise UnsuitableRunner("its weights are stored quantised")
+        weights = WeightSource.of_folder(self.folder)
+        names = {_text_name(name) if self._multimodal else name: name for name in weights.tensors}
+        reader = Reader(self.settings, weights, names, self.dtype)
+        reader.ignore(*[_OTHER_MODALITIES] * self._multimodal)
+        reader.require("is_causal", None, True)
+        config = family(reader)
+        if "per_layer_config" not in reader.settings_read:
+            reader.require("per_layer_config", None, {})
+        if reader.unread_tensors:
+            raise UnsuitableRunner(f"the fused decoder has no place for its tensor {min(reader.unread_tensors)}")
+        parameters = sum(math.prod(w.shape) for w in reader.tensors_read if not w.name.endswith("layer_scalar"))
+        return Description(config, weights, parameters, frozenset(reader.settings_read))
+
+    @property
+    def precision(self) -> str:
+        """Of the fused runner's weights. int8 ones are made from those of `dtype`."""
+        return "int8" if self.options.weights == "int8" and self.device == "cpu" else self.dtype
+
+    def weight_bytes(self) -> int:
+        """What the weights will take once loaded. Gemma 4's per-layer table stays on disk."""
+        if not self.description:
+            from kobento.runners.hf.loading import count_parameters
+
+            return count_parameters(self.folder, self.options.trust_remote_code) * np.dtype(self.dtype).itemsize
+        per_layer = self.description.config.embedding.per_layer
+        on_disk = math.prod(per_layer.table.shape) if per_layer else 0
+        return (self.description.parameters - on_disk) * np.dtype(self.precision).itemsize
+
+    def tokenizer(self) -> Any:
+        from kobento.runners.tokenizer import load_tokenizer, public_class_name  # transformers is slow to import
+
+        known = self.recall("tokenizer")
+        tokenizer = load_tokenizer(self.folder, self.options.trust_remote_code, known)
+        if not known and (name := public_class_name(tokenizer)):
+            self.remember("tokenizer", text=name)
+        return tokenizer
+
+    def recall(self, *topic: object) -> str | None:
+        """What `remember` was told of these very files."""
+        return self.options.cache.recall(self._note(topic), self.files) if self.options.cache else None
+
+    def remember(self, *topic: object, text: str = "yes") -> None:
+        if self.options.cache:
+            self.options.cache.remember(self._note(topic), self.files, text)
+
+    def _note(self, topic: object) -> object:
+        return self.folder.resolve(), self.options.trust_remote_code, topic
+
+
+def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:
+    """`auto` never loses precision on a CPU, and on a GPU it prefers bfloat16, which can't overflow."""
+    if weights == "float16" and device == "cpu":
+        raise ModelError("float16 weights are for GPUs. On a CPU, use bfloat16 or float32.")
+    if weights == "float16" and checkpoint.model_type.startswith("gemma"):
+        raise ModelError("Gemma's activations overflow in float16. Use bfloat16 or float32.")
+    if weights not in ("auto", "int8"):
+        return weights
+    if checkpoint.juliagpt:
+        return "float32"
+    if device == "cuda":
+        import torch
+
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if "bfloat16" in checkpoint.stored_dtypes else "float32"
+
+
+def _default_device(options: RunnerOptions) -> str:
+    if not (options.use_gpu and any(map(os.path.exists, _GPU_DEVICES))):
+        return "cpu"
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"The model's config.json can't be read: {error}") from error
+    if not isinstance(settings, dict):
+        raise ModelError("The model's config.json must hold a JSON object.")
+    return settings
+
+
+def _state_of_files(folder: Path) -> list[tuple[str, int, int, int]]:
+    """A copy can keep a file's size and the time of its last write, but not the time of its last change."""
+    files = {file.name: file.stat() for file in sorted(folder.glob("*.*")) if file.is_file()}
+    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files.items()]
+
+
+def _text_name(name: str) -> str:
+    for pattern, replacement in TEXT_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -1,0 +1,164 @@
+"""The Gemmas. They scale their embeddings, and up to Gemma 3 a norm scales by one plus its weight."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from kobento.runners.base import UnsuitableRunner
+from kobento.runners.models.config import MLP, Attention, Layer, ModelConfig, Norm, PerLayerGate, PerLayerInputs
+from kobento.runners.models.families import parts
+from kobento.runners.models.families.parts import FULL, SLIDING
+from kobento.runners.models.reader import Reader
+from kobento.runners.models.rope import read_rope
+
+_DEFAULTS = {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "final_logit_softcapping": None,
+}
+
+
+def gemma(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS | {"num_key_value_heads": 16, "hidden_act": "gelu_pytorch_tanh"})
+    rope = parts.rope(r)
+
+    def layer(i: int) -> Layer:
+        mlp = parts.mlp(r, i)
+        if r["hidden_act"] == "gelu":  # the first releases say this, and mean the tanh form
+            mlp = replace(mlp, activation="gelu_tanh")
+        return parts.layer(r, i, parts.attention(r, i, rope, r["attention_bias"]), mlp, offset=1)
+
+    return _model(r, layer, offset=1, soft_cap=None)
+
+
+def gemma2(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0})
+    rope = parts.rope(r)
+    windows = parts.windows(r, lambda i: i % 2 == 0)
+
+    def layer(i: int) -> Layer:
+        more = {"scale": r["query_pre_attn_scalar"] ** -0.5, "soft_cap": r["attn_logit_softcapping"]}
+        attention = parts.attention(r, i, rope, r["attention_bias"], window=windows[i], **more)
+        return _layer(r, i, attention, parts.mlp(r, i, activation="hidden_activation"), offset=1)
+
+    return _model(r, layer, offset=1, soft_cap=r["final_logit_softcapping"])
+
+
+def gemma3(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS | {"max_position_embeddings": 131072})
+    r.defaults(vocab_size=262208, num_attention_heads=8)  # a multimodal checkpoint's config leaves them out
+    r.ignore(settings=["attn_logit_softcapping"])  # transformers never applies it
+    pattern = r.get("sliding_window_pattern", 6)
+    kinds = parts.layer_types(r, lambda i: (i + 1) % pattern != 0)
+    listed = r.get("rope_parameters", {})
+    settings = {
+        FULL: {"rope_theta": r.get("rope_theta", 1e6)} | (listed.get(FULL) or {}) | r.get("rope_scaling", {}),
+        SLIDING: {"rope_theta": r.get("rope_local_base_freq", 1e4)} | (listed.get(SLIDING) or {}),
+    }
+    ropes = {kind: read_rope(settings[kind], r["head_dim"], r["max_position_embeddings"]) for kind in settings}
+    windows = {SLIDING: r["sliding_window"], FULL: None}
+
+    def layer(i: int) -> Layer:
+        norms = tuple(r.rms_norm(f"model.layers.{i}.self_attn.{name}_norm", r["head_dim"], 1) for name in "qk")
+        more = {"scale": r["query_pre_attn_scalar"] ** -0.5, "window": windows[kinds[i]], "norms": norms}
+        attention = parts.attention(r, i, ropes[kinds[i]], r["attention_bias"], **more)
+        return _layer(r, i, attention, parts.mlp(r, i, activation="hidden_activation"), offset=1)
+
+    return _model(r, layer, offset=1, soft_cap=r["final_logit_softcapping"])
+
+
+def gemma4(r: Reader) -> ModelConfig:
+    """Its last layers share earlier layers' keys and values, and every layer has an embedding of its own."""
+    r.defaults(**_DEFAULTS | {"max_position_embeddings": 131072, "sliding_window": 512})
+    r.require("enable_moe_block", None, False)
+    r.ignore(settings=["num_experts", "top_k_experts", "moe_intermediate_size"])
+    width = r["hidden_size"]
+    kinds = [*parts.layer_types(r, lambda i: (i + 1) % 6 != 0)[:-1], FULL]
+    first_shared = len(kinds) - r.get("num_kv_shared_layers", 0)
+    kv_layers = {kind: i for i, kind in enumerate(kinds[:first_shared])}
+    double_wide = r.get("use_double_wide_mlp", False)
+    extra = r.get("hidden_size_per_layer_input", 256)
+    table_rows = r.get("vocab_size_per_layer_input", 262144)
+
+    def layer(i: int) -> Layer:
+        at = f"model.layers.{i}"
+        attention = _gemma4_attention(r, i, kinds[i], kv_layers[kinds[i]] if i >= first_shared else None)
+        mlp = parts.mlp(r, i, activation="hidden_activation", wider=2 if double_wide and i >= first_shared else 1)
+        gate = None
+        if extra:
+            linears = (
+                r.linear(f"{at}.per_layer_input_gate", extra, width),
+                r.linear(f"{at}.per_layer_projection", width, extra),
+            )
+            gate = PerLayerGate(*linears, r.rms_norm(f"{at}.post_per_layer_input_norm", width), mlp.activation)
+        return replace(_layer(r, i, attention, mlp, 0), per_layer_gate=gate, scale=r.scalar(f"{at}.layer_scalar"))
+
+    config = _model(r, layer, offset=0, soft_cap=r["final_logit_softcapping"])
+    if not extra:
+        return config
+    if table_rows < r["vocab_size"]:
+        raise UnsuitableRunner("some of its tokens have no per-layer embedding")
+    per_layer = PerLayerInputs(
+        table=r.tensor("model.embed_tokens_per_layer.weight", table_rows, len(kinds) * extra),
+        table_scale=r.rounded(extra**0.5),
+        projection=r.linear("model.per_layer_model_projection", len(kinds) * extra, width, scale=width**-0.5),
+        norm=r.rms_norm("model.per_layer_projection_norm", extra),
+        scale=0.5**0.5,
+    )
+    return replace(config, embedding=replace(config.embedding, per_layer=per_layer))
+
+
+_GEMMA4_ROPES: dict[str, dict[str, Any]] = {
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+def _gemma4_attention(r: Reader, index: int, kind: str, kv_layer: int | None) -> Attention:
+    at = f"model.layers.{index}.self_attn"
+    width = r["hidden_size"]
+    bias = r["attention_bias"]
+    keys_are_values = r.get("attention_k_eq_v", False) and kind == FULL
+    heads, kv_heads, size = parts.head_shape(r)
+    if listed := r.get("per_layer_config"):  # as transformers saves what the branch below reads
+        own = {int(key): value for key, value in listed.items()}.get(index, {})
+        if others := own.keys() - {"head_dim", "num_key_value_heads"}:
+            raise UnsuitableRunner(f"its layers differ in {min(others)}")
+        size = own.get("head_dim", size)
+        kv_heads = own.get("num_key_value_heads", kv_heads)
+    elif kind == FULL and listed is None:
+        size = r.get("global_head_dim", 512)
+        kv_heads = r.get("num_global_key_value_heads", kv_heads) if keys_are_values else kv_heads
+
+    qkv = [r.linear(f"{at}.q_proj", heads * size, width, bias)]
+    norms = [r.rms_norm(f"{at}.q_norm", size)]
+    if kv_layer is None:
+        qkv += [
+            r.linear(f"{at}.{name}_proj", kv_heads * size, width, bias) for name in ("kk" if keys_are_values else "kv")
+        ]
+        norms += [r.rms_norm(f"{at}.k_norm", size), Norm(size, r["rms_norm_eps"], None)]
+    else:
+        r.ignore(rf"layers\.{index}\.self_attn\.[kv]_")
+    rope = read_rope(r.get("rope_parameters", _GEMMA4_ROPES)[kind], size, r["max_position_embeddings"])
+    window = r["sliding_window"] if kind == SLIDING else None
+    output = r.linear(f"{at}.o_proj", width, heads * size, bias)
+    return Attention(heads, kv_heads, size, tuple(qkv), output, 1, rope, window, None, tuple(norms), kv_layer)
+
+
+def _layer(r: Reader, index: int, attention: Attention, mlp: MLP, offset: float) -> Layer:
+    """With norms before and after each branch."""
+    first = parts.norms(r, index, "input", "post_attention", offset)
+    return Layer(attention, mlp, first, parts.norms(r, index, "pre_feedforward", "post_feedforward", offset))
+
+
+def _model(r: Reader, layer_at: Callable[[int], Layer], offset: float, soft_cap: float | None) -> ModelConfig:
+    r.require("use_bidirectional_attention", None, False, "vision")
+    config = parts.model(r, layer_at, r.rounded(r["hidden_size"] ** 0.5), offset)
+    return replace(config, head=replace(config.head, soft_cap=soft_cap))

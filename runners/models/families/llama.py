@@ -1,0 +1,149 @@
+"""Llama, and the families that follow it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kobento.runners.models.config import MLP, Attention, Layer, ModelConfig, Rope
+from kobento.runners.models.families import parts
+from kobento.runners.models.reader import Reader
+from kobento.runners.models.rope import read_rope, rope_settings
+
+_DEFAULTS = {
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+
+
+def llama(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS)
+    rope = parts.rope(r)
+
+    def layer(i: int) -> Layer:
+        return parts.layer(r, i, parts.attention(r, i, rope, r["attention_bias"]), parts.mlp(r, i, r["mlp_bias"]))
+
+    return parts.model(r, layer)
+
+
+def mistral(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})
+    rope = parts.rope(r)
+
+    def layer(i: int) -> Layer:
+        return parts.layer(r, i, parts.attention(r, i, rope, False, window=r["sliding_window"]), parts.mlp(r, i))
+
+    return parts.model(r, layer)
+
+
+def qwen2(r: Reader) -> ModelConfig:
+    return _qwen(r, lambda i, rope: parts.attention(r, i, rope, bias=True, output_bias=False))
+
+
+def qwen3(r: Reader) -> ModelConfig:
+    r.defaults(head_dim=128)
+
+    def attention(i: int, rope: Rope) -> Attention:
+        norms = tuple(r.rms_norm(f"model.layers.{i}.self_attn.{name}_norm", r["head_dim"]) for name in "qk")
+        return parts.attention(r, i, rope, r["attention_bias"], norms=norms)
+
+    return _qwen(r, attention)
+
+
+def _qwen(r: Reader, attention: Callable[[int, Rope], Attention]) -> ModelConfig:
+    r.defaults(**_DEFAULTS | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096})
+    rope = parts.rope(r)
+    slides = r.get("use_sliding_window", False)
+    first = r.get("max_window_layers", 28)
+    windows = parts.windows(r, lambda i: i >= first)
+
+    def layer(i: int) -> Layer:
+        return parts.layer(r, i, replace(attention(i, rope), window=windows[i] if slides else None), parts.mlp(r, i))
+
+    return parts.model(r, layer)
+
+
+def smollm3(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS | {"max_position_embeddings": 32768, "tie_word_embeddings": True})
+    r.defaults(num_key_value_heads=4, sliding_window=None)
+    rope = parts.rope(r, theta=2e6)
+    interval = r.get("no_rope_layer_interval", 4)
+    turns = r.get("no_rope_layers", [(i + 1) % interval for i in range(r["num_hidden_layers"])])  # 1 means RoPE
+    slides = r.get("use_sliding_window", False)
+    windows = parts.windows(r, lambda i: slides and not turns[i])
+
+    def layer(i: int) -> Layer:
+        attention = parts.attention(r, i, rope if turns[i] else None, r["attention_bias"], window=windows[i])
+        return parts.layer(r, i, attention, parts.mlp(r, i, r["mlp_bias"]))
+
+    return parts.model(r, layer)
+
+
+def granite(r: Reader) -> ModelConfig:
+    r.defaults(**_DEFAULTS)
+    return _granite(r, parts.rope(r), lambda i: parts.mlp(r, i, r["mlp_bias"]))
+
+
+def granite4(r: Reader) -> ModelConfig:
+    """Only its models without Mamba layers and experts."""
+    r.defaults(**_DEFAULTS | {"num_local_experts": 8})
+    r.require("num_local_experts", 0)
+    r.require("layer_types", *([kind] * r["num_hidden_layers"] for kind in ("attention", parts.FULL)))
+    r.ignore(settings=["intermediate_size", "num_experts_per_tok", "mamba_.*", "time_step_limit"])
+    rope = parts.rope(r)
+
+    def mlp(i: int) -> MLP:
+        at = f"model.layers.{i}.shared_mlp"
+        return parts.joined_mlp(r, f"{at}.input_linear", f"{at}.output_linear", r["shared_intermediate_size"])
+
+    return _granite(r, rope if r.get("position_embedding_type") == "rope" else None, mlp)
+
+
+def _granite(r: Reader, rope: Rope | None, mlp: Callable[[int], MLP]) -> ModelConfig:
+    def layer(i: int) -> Layer:
+        branches = parts.attention(r, i, rope, r["attention_bias"], scale=r.get("attention_multiplier", 1)), mlp(i)
+        outputs = [replace(branch.output, scale=r.get("residual_multiplier", 1)) for branch in branches]
+        return parts.layer(r, i, replace(branches[0], output=outputs[0]), replace(branches[1], output=outputs[1]))
+
+    config = parts.model(r, layer, r.get("embedding_multiplier", 1))
+    output = replace(config.head.output, scale=1 / r.get("logits_scaling", 1))
+    return replace(config, head=replace(config.head, output=output))
+
+
+def olmo2(r: Reader) -> ModelConfig:
+    """Its norms come after the branches, and those of queries and keys span all heads."""
+    r.defaults(**_DEFAULTS | {"rms_norm_eps": 1e-5})
+    rope = parts.rope(r)
+    heads, kv_heads, size = parts.head_shape(r)
+
+    def layer(i: int) -> Layer:
+        at = f"model.layers.{i}.self_attn"
+        norms = r.rms_norm(f"{at}.q_norm", heads * size), r.rms_norm(f"{at}.k_norm", kv_heads * size)
+        first, second = (parts.norms(r, i, None, name) for name in ("post_attention", "post_feedforward"))
+        return Layer(parts.attention(r, i, rope, r["attention_bias"], norms=norms), parts.mlp(r, i), first, second)
+
+    return parts.model(r, layer)
+
+
+def phi3(r: Reader) -> ModelConfig:
+    """Also Phi-3.5 and Phi-4. It stores its projections joined, and had other names for LongRoPE."""
+    r.defaults(**_DEFAULTS | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
+    width = r["hidden_size"]
+    heads, kv_heads, size = parts.head_shape(r)
+    sizes = heads * size, kv_heads * size, kv_heads * size
+    settings = rope_settings(r) | {"original_max_position_embeddings": r.get("original_max_position_embeddings", 4096)}
+    if settings.get("rope_type", settings.get("type")) in ("su", "yarn"):
+        settings["rope_type"] = "longrope"
+    rope = read_rope(settings, size, r["max_position_embeddings"], partial=True)
+
+    def layer(i: int) -> Layer:
+        at = f"model.layers.{i}"
+        qkv = tuple(r.linear(f"{at}.self_attn.qkv_proj", sum(sizes), width).split(*sizes))
+        output = r.linear(f"{at}.self_attn.o_proj", width, sizes[0])
+        attention = Attention(heads, kv_heads, size, qkv, output, size**-0.5, rope, r.get("sliding_window"))
+        mlp = parts.joined_mlp(r, f"{at}.mlp.gate_up_proj", f"{at}.mlp.down_proj", r["intermediate_size"])
+        return parts.layer(r, i, attention, mlp)
+
+    return parts.model(r, layer)

@@ -1,0 +1,133 @@
+"""The order of a model's operations, written once. A back end supplies the operations.
+
+The CUDA back end computes as it goes. The CPU's only writes each operation down, to run the list at every step.
+"""
+
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
+
+from kobento.runners.models.config import MLP, Activation, Attention, Head, Layer, Linear, ModelConfig, Norm, Norms
+from kobento.runners.weights.source import Weight
+
+X = TypeVar("X")  # a back end's matrix, with a row for each token
+
+
+class Backend(Protocol[X]):
+    """An operation uses up `add_to`, and returns the sum. Those marked "in place" use up `x` too."""
+
+    def embed(self, table: Weight) -> X: ...
+
+    def look_up(self, table: Weight) -> X:
+        """As `embed`, for a table that is too large to copy."""
+
+    def add_positions(self, x: X, table: Weight) -> X:
+        """In place."""
+
+    def scale(self, x: X, factor: float) -> X:
+        """In place."""
+
+    def soft_cap(self, x: X, cap: float) -> X:
+        """cap * tanh(x / cap), in place."""
+
+    def normalize(self, x: X, norm: Norm, add_to: X | None = None) -> X: ...
+
+    def project(self, x: X, linears: Sequence[Linear], add_to: X | None = None) -> X:
+        """Their outputs side by side. They have the same scale."""
+
+    def gate(self, x: X, gate: Linear, up: Linear, activation: Activation) -> X:
+        """activation(gate(x)) * up(x)"""
+
+    def activate(self, x: X, activation: Activation, times: X | None = None, start: int = 0) -> X:
+        """activation(x), multiplied by the columns of `times` from `start` on. In place."""
+
+    def rope_and_store_kv(self, qkv: X, attention: Attention, layer: int) -> X:
+        """Applies the attention's norms and RoPE, stores any keys and values, and returns the queries. In place."""
+
+    def attend(self, queries: X, attention: Attention, kv_layer: int) -> X: ...
+
+    def keep_outputs(self, x: X) -> X:
+        """Only the rows whose logits are wanted."""
+
+
+def forward(config: ModelConfig, backend: Backend[X]) -> X:
+    """[output, vocabulary]"""
+    return _Forward(config, backend).logits()
+
+
+class _Forward(Generic[X]):
+    def __init__(self, config: ModelConfig, backend: Backend[X]) -> None:
+        self._config = config
+        self._ops = backend
+        self._per_layer_inputs: X | None = None
+
+    def logits(self) -> X:
+        self._embed()
+        for index, layer in enumerate(self._config.layers):
+            self._layer(index, layer)
+        return self._head(self._config.head)
+
+    def _embed(self) -> None:
+        ops = self._ops
+        embedding = self._config.embedding
+        self._stream = self._scaled(ops.embed(embedding.table), embedding.scale)
+        if embedding.projection:
+            self._stream = ops.project(self._stream, [embedding.projection])
+        if embedding.positions:
+            self._stream = ops.add_positions(self._stream, embedding.positions)
+        if per_layer := embedding.per_layer:
+            rows = ops.scale(ops.look_up(per_layer.table), per_layer.table_scale)
+            summed = ops.normalize(ops.project(self._stream, [per_layer.projection]), per_layer.norm, add_to=rows)
+            self._per_layer_inputs = ops.scale(summed, per_layer.scale)
+
+    def _layer(self, index: int, layer: Layer) -> None:
+        ops = self._ops
+        attended = self._attention(self._input(layer, layer.mixer_norms), layer.mixer, index)
+        if index == len(self._config.layers) - 1:  # from here on, no token affects another
+            attended = ops.keep_outputs(attended)
+            self._stream = ops.keep_outputs(self._stream)
+            if self._per_layer_inputs is not None:
+                self._per_layer_inputs = ops.keep_outputs(self._per_layer_inputs)
+        mlp_input = self._input(layer, layer.mlp_norms) if layer.residual == "parallel" else None
+        self._add(layer, attended, layer.mixer.output, layer.mixer_norms)
+        if mlp_input is None:
+            mlp_input = self._input(layer, layer.mlp_norms)
+        self._add(layer, self._mlp(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
+        if branch := layer.per_layer_gate:
+            gate = ops.project(self._stream, [branch.gate])
+            gated = ops.activate(gate, branch.activation, self._per_layer_inputs, index * branch.gate.outputs)
+            self._add(layer, gated, branch.output, Norms(after=branch.norm))
+        self._stream = self._scaled(self._stream, layer.scale)
+
+    def _input(self, layer: Layer, norms: Norms) -> X:
+        return self._normalized(self._stream, None if layer.residual == "post_norm" else norms.before)
+
+    def _attention(self, x: X, attention: Attention, index: int) -> X:
+        queries = self._ops.rope_and_store_kv(self._ops.project(x, attention.qkv), attention, index)
+        return self._ops.attend(queries, attention, index if attention.kv_layer is None else attention.kv_layer)
+
+    def _mlp(self, x: X, mlp: MLP) -> X:
+        if mlp.gate:
+            return self._ops.gate(x, mlp.gate, mlp.up, mlp.activation)
+        return self._ops.activate(self._ops.project(x, [mlp.up]), mlp.activation)
+
+    def _add(self, layer: Layer, x: X, output: Linear, norms: Norms) -> None:
+        """Ends a branch."""
+        if norms.after:
+            self._stream = self._ops.normalize(self._ops.project(x, [output]), norms.after, add_to=self._stream)
+        else:
+            self._stream = self._ops.project(x, [output], add_to=self._stream)
+        if layer.residual == "post_norm":
+            self._stream = self._normalized(self._stream, norms.before)
+
+    def _head(self, head: Head) -> X:
+        x = self._normalized(self._stream, head.norm)
+        if head.projection:
+            x = self._ops.project(x, [head.projection])
+        logits = self._ops.project(x, [head.output])
+        return self._ops.soft_cap(logits, head.soft_cap) if head.soft_cap else logits
+
+    def _normalized(self, x: X, norm: Norm | None) -> X:
+        return self._ops.normalize(x, norm) if norm else x
+
+    def _scaled(self, x: X, factor: float) -> X:
+        return x if factor == 1 else self._ops.scale(x, factor)

@@ -1,0 +1,118 @@
+"""What a family's reader works with: a checkpoint's settings and tensors, and a record of those that it has taken."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from kobento.runners.base import UnsuitableRunner
+from kobento.runners.models.config import Activation, Linear, Norm
+from kobento.runners.weights.source import Weight, WeightSource
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu_erf",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+_COMPARED_ROWS = 4096
+
+
+class Reader:
+    """`reader[key]` is a setting of config.json, or else the family's default. What can't be read is refused."""
+
+    def __init__(self, settings: dict[str, Any], weights: WeightSource, names: dict[str, str], dtype: str) -> None:
+        """`names` maps the names of a text-only checkpoint to the stored ones. The weights will be used in `dtype`."""
+        self._settings = settings
+        self._weights = weights
+        self._names = names
+        self._dtype = dtype
+        self._defaults: dict[str, Any] = {}
+        self.settings_read: set[str] = set()
+        self.tensors_read: set[Weight] = set()
+        self.unread_tensors = set(names)
+
+    def defaults(self, **values: Any) -> None:
+        """As the family's config class in transformers has them."""
+        self._defaults |= values
+
+    def __getitem__(self, key: str) -> Any:
+        self.settings_read.add(key)
+        if key not in self._settings and key not in self._defaults:
+            raise UnsuitableRunner(f"its config.json has no {key}")
+        return self._settings.get(key, self._defaults.get(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """For a setting that may be absent or null."""
+        self.settings_read.add(key)
+        value = self._settings.get(key, self._defaults.get(key))
+        return default if value is None else value
+
+    def require(self, key: str, *allowed: Any) -> None:
+        """Kobento has the maths for these values only."""
+        if self.get(key) not in allowed:
+            raise UnsuitableRunner(f"the fused decoder lacks {key}={self.get(key)!r:.80}")
+
+    def ignore(self, *patterns: str, settings: Iterable[str] = ()) -> None:
+        """Tensors and settings, as patterns, that make no difference to the logits."""
+        self.unread_tensors -= {name for name in self._names if any(re.search(p, name) for p in patterns)}
+        self.settings_read.update(settings)
+
+    def activation(self, key: str) -> Activation:
+        self.require(key, *_ACTIVATIONS)
+        return _ACTIVATIONS[self[key]]
+
+    def rounded(self, value: float) -> float:
+        """To the weights' precision, as transformers keeps some constants."""
+        return float(np.float32(value).astype(self._dtype))
+
+    def tensor(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+        """A checkpoint that was saved from the model's body alone lacks the first part of every name."""
+        found = self._find(name)
+        if found is None:
+            raise UnsuitableRunner(f"it has no tensor {name}")
+        self.unread_tensors.discard(found)
+        weight = Weight(self._names[found], shape, transposed)
+        if (problem := self._weights.mismatch(weight)) is not None:
+            raise UnsuitableRunner(problem)
+        self.tensors_read.add(weight)
+        return weight
+
+    def _find(self, name: str) -> str | None:
+        return next((form for form in (name, name.partition(".")[2]) if form in self._names), None)
+
+    def scalar(self, name: str) -> float:
+        return self.rounded(float(self._weights[self.tensor(name, 1)][0]))
+
+    def linear(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, scale: float = 1, transposed: bool = False
+    ) -> Linear:
+        weight = self.tensor(f"{name}.weight", outputs, inputs, transposed=transposed)
+        return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None, scale)
+
+    def rms_norm(self, name: str, size: int, offset: float = 0) -> Norm:
+        return Norm(size, self["rms_norm_eps"], self.tensor(f"{name}.weight", size), offset=offset)
+
+    def layer_norm(self, name: str, size: int, epsilon: float, affine: bool = True) -> Norm:
+        weight, bias = (self.tensor(f"{name}.{part}", size) if affine else None for part in ("weight", "bias"))
+        return Norm(size, epsilon, weight, bias, centered=True)
+
+    def embedding_and_head(self, embedding: str, width: int, head: str = "lm_head") -> tuple[Weight, Weight]:
+        """If they are tied, either may stand for both. Where both are stored and differ, transformers unties them."""
+        names = [f"{embedding}.weight", f"{head}.weight"]
+        if not self["tie_word_embeddings"]:
+            first, second = (self.tensor(name, self["vocab_size"], width) for name in names)
+            return first, second
+        stored = [self.tensor(name, self["vocab_size"], width) for name in [*filter(self._find, names)] or names]
+        if stored[1:] and self._equal(*stored):
+            self.tensors_read.remove(stored.pop())
+        return stored[0], stored[-1]
+
+    def _equal(self, first: Weight, second: Weight) -> bool:
+        a, b = (self._weights[weight].view(np.uint8) for weight in (first, second))
+        slabs = (slice(start, start + _COMPARED_ROWS) for start in range(0, len(a), _COMPARED_ROWS))
+        return all(np.array_equal(a[slab], b[slab]) for slab in slabs)

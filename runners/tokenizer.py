@@ -1,0 +1,60 @@
+"""Loads a model's tokenizer, and keeps transformers quiet while it loads anything."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from kobento.errors import ModelError
+
+_LOADING = threading.RLock()
+
+
+@contextmanager
+def loading(part: str) -> Iterator[None]:
+    """transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence.
+
+    It also changes global state while it builds a model, so loads take turns.
+    """
+    logging = transformers.logging
+    with _LOADING:
+        verbosity = logging.get_verbosity()
+        hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
+        logging.set_verbosity_error()
+        try:
+            yield
+        except Exception as error:
+            raise _explain(part, error) from error
+        finally:
+            logging.set_tqdm_hook(hook)
+            logging.set_verbosity(verbosity)
+
+
+def _explain(part: str, error: Exception) -> ModelError:
+    if "trust_remote_code" in str(error):
+        return ModelError(
+            "This model runs Python code of its own. If you trust it, pass --trust-remote-code, "
+            "or set `trust_remote_code: true` for it in models.yaml."
+        )
+    if "Unrecognized configuration class" in str(error):
+        return ModelError("This is no causal language model, so it can't generate text. Kobento serves only those.")
+    return ModelError(f"transformers can't load the model's {part}: {' '.join(str(error).split())[:300]}")
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False, class_name: str | None = None) -> Any:
+    """AutoTokenizer imports torch. Given the name of the class that it chose before, it isn't needed."""
+    with loading("tokenizer"):
+        shape = getattr(transformers, class_name or "AutoTokenizer")
+        tokenizer = shape.from_pretrained(folder, **{} if class_name else {"trust_remote_code": trust_remote_code})
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError(f"{type(tokenizer).__name__} can't stream text. Kobento needs a model with a tokenizer.json.")
+    return tokenizer
+
+
+def public_class_name(tokenizer: Any) -> str | None:
+    """None for a class of the model's own."""
+    shape = type(tokenizer)
+    return shape.__name__ if getattr(transformers, shape.__name__, None) is shape else None

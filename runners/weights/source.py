@@ -1,0 +1,100 @@
+"""WeightSource: a checkpoint's tensors as read-only arrays, mapped from disk."""
+
+import json
+import struct
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}  # by safetensors' names
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor, or some of its rows."""
+
+    name: str
+    shape: tuple[int, ...]  # as it is used
+    transposed: bool = False  # in the file
+    runs: tuple[range, ...] = ()  # of its rows, after transposing; all of them if there are none
+
+    def rows(self, runs: Sequence[range]) -> "Weight":
+        return replace(self, shape=(sum(map(len, runs)), *self.shape[1:]), runs=tuple(runs))
+
+
+class StoredTensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], Array]  # only for one of FLOATS
+
+
+class WeightSource:
+    """Each array has a mapping of its own, so its pages leave the process when it is dropped."""
+
+    def __init__(self, tensors: dict[str, StoredTensor]) -> None:
+        self.tensors = tensors
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "WeightSource":
+        """The files that transformers would take. It has no tensors if there are none."""
+        for name, read in (("model.safetensors", read_safetensors), ("pytorch_model.bin", _read_pickle)):
+            if (folder / name).exists():
+                return cls(read(folder / name))
+            if (index := folder / f"{name}.index.json").exists():
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                return cls({key: tensor for shard in shards for key, tensor in read(folder / shard).items()})
+        return cls({})
+
+    def __getitem__(self, weight: Weight) -> Array:
+        """In the type that it is stored in."""
+        array = self.tensors[weight.name].read()
+        array = array.T if weight.transposed else array
+        pieces = [array[run.start : run.stop] for run in weight.runs] or [array]
+        return np.concatenate(pieces) if pieces[1:] else pieces[0]
+
+    def mismatch(self, weight: Weight) -> str | None:
+        """Why the whole tensor can't be this weight, as a clause."""
+        dtype, shape, _ = self.tensors[weight.name]
+        if dtype not in FLOATS:
+            return f"its {weight.name} is stored as {dtype}"
+        if (shape[::-1] if weight.transposed else shape) != weight.shape:
+            return f"its {weight.name} has the shape {shape}, which config.json doesn't imply"
+        return None
+
+
+def read_safetensors(file: Path) -> dict[str, StoredTensor]:
+    """Reads only the header. The library would copy each tensor for numpy, and has no bfloat16 for it."""
+    with file.open("rb") as stream:
+        (header_bytes,) = struct.unpack("<Q", stream.read(8))
+        header = json.loads(stream.read(header_bytes))
+    header.pop("__metadata__", None)
+
+    def mapped(entry: dict[str, Any]) -> Array:
+        offset = 8 + header_bytes + entry["data_offsets"][0]
+        return np.asarray(np.memmap(file, FLOATS[entry["dtype"]], "r", offset, tuple(entry["shape"])))
+
+    return {name: StoredTensor(e["dtype"], tuple(e["shape"]), partial(mapped, e)) for name, e in header.items()}
+
+
+def _read_pickle(file: Path) -> dict[str, StoredTensor]:
+    """As plain tensors only, so that no code in it runs."""
+    import torch
+
+    def viewed(tensor: torch.Tensor, dtype: str) -> Array:
+        array = tensor.detach().reshape(-1).view(torch.uint8).numpy().view(FLOATS[dtype]).reshape(tensor.shape)
+        array.flags.writeable = False
+        return array
+
+    names = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    dtypes = {name: names.get(tensor.dtype, str(tensor.dtype)) for name, tensor in tensors.items()}
+    return {n: StoredTensor(dtypes[n], tuple(t.shape), partial(viewed, t, dtypes[n])) for n, t in tensors.items()}
