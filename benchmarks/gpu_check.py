@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 NEEDED = {"torch": "", "triton": "", "numba": "", "pytest": "", "transformers": "5.27", "llguidance": "1.9"}
-NEEDED |= {"ml_dtypes": "", "xxhash": ""}
+NEEDED |= {"filelock": "", "xxhash": ""}
 WHEELS = "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
-WHEELS += " ml_dtypes xxhash"
+WHEELS += " xxhash"
 GPU_SHAPES = ("SmolLM2-360M", "Gemma 3 270M", "Llama 1B", "JuliaGPT")
 STREAMS = 64
 PROMPT = 32

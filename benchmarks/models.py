@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models
@@ -18,9 +17,13 @@ from kobento.engine.specs import ModelSpec
 from kobento.runners.base import CACHE_HOME, RunnerOptions
 from kobento.runners.cache import Cache
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.weights.floats import DTYPES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE = "ibm-granite/granite-4.0-350m"
 THREADS = len(os.sched_getaffinity(0))
 
 
@@ -48,12 +51,18 @@ SHAPES = {
     "Llama 1B": ("llama", _shape(16, 2048, 8192, 32, 8, 128256)),
     "JuliaGPT": ("gpt2", _JULIAGPT | {"juliagpt": {"lowercase": True}}),
     "Gemma 4 E2B": ("gemma4_text", _shape(35, 1536, 6144, 8, 1, 262144, layer_types=_E2B_LAYERS, **_E2B)),
+    "OLMo 135M": ("olmo", _shape(30, 576, 1536, 9, 3, 49152)),
+    "LFM2 135M": ("lfm2", _shape(30, 576, 2304, 9, 3, 49152, layer_types=["conv", "conv", "full_attention"] * 10)),
     "tiny": ("llama", _shape(2, 64, 128, 4, 2, 512)),
 }
 
 
 def hub_folder(repo: str) -> Path:
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+    return Path(
+        snapshot_download(
+            repo, allow_patterns=["*.json", "*.txt", "*.jinja", "model*.safetensors"], ignore_patterns="*/*"
+        )
+    )
 
 
 def save_random(shape: str, folder: Path) -> Path:
@@ -93,7 +102,7 @@ def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
 
 
 def weight_bytes(model: Model) -> int:
-    return model.selected.parameters * np.dtype(model.selected.precision).itemsize
+    return model.selected.parameters * DTYPES[model.selected.precision].itemsize
 
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:

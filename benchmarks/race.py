@@ -8,19 +8,22 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.loads import UNITS, lead, one_round
-from benchmarks.models import SMOLLM2, SMOLLM2_360M
+from benchmarks.models import GRANITE, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
 
 PAIRS = {"bfloat16": "bf16", "int8": "q8_0"}
+INT8 = {"int8": "q8_0"}
 PEER_SETTINGS = ("-fa on", "-fa off")  # which is faster depends on the load; the peer is given its best
 
 
-def race(peers: Path, title: str, source: str, prefix: str, rounds: int, **environment: str) -> dict[str, Figures]:
+def race(
+    peers: Path, title: str, source: str, prefix: str, rounds: int, pairs: dict[str, str] = PAIRS, /, **environment: str
+) -> dict[str, Figures]:
     """Returns how many times better Kobento is, by precision and load. Speculation has a section of its own."""
     leads: dict[str, Figures] = {}
     figures: dict[str, Figures] = {}
-    for weights, kind in PAIRS.items():
+    for weights, kind in pairs.items():
         with ExitStack() as servers:
             ours = servers.enter_context(kobento(source, weights, KOBENTO_SPECULATION="false", **environment))
             gguf = peers / f"{prefix}{kind}.gguf"
@@ -37,7 +40,7 @@ def race(peers: Path, title: str, source: str, prefix: str, rounds: int, **envir
 
 
 def smollm2(peers: Path) -> None:
-    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, "", rounds=9)
+    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, "", 9)
     _chart(leads, ROOT / "docs" / "benchmarks.svg")
 
 
@@ -63,9 +66,18 @@ def avx2(peers: Path) -> None:
     subprocess.run(in_process, cwd=ROOT, env=os.environ | ours, check=True)
 
 
+def granite(peers: Path) -> None:
+    race(peers, "granite-4.0-350m", GRANITE, "granite-", 5, INT8)
+
+
+def billions(peers: Path) -> None:
+    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, "1.7b-", 3, INT8)
+    race(peers, "SmolLM3-3B", SMOLLM3, "3b-", 3, INT8)
+
+
 def larger(peers: Path) -> None:
-    race(peers, "SmolLM2-360M-Instruct", SMOLLM2_360M, "360m-", rounds=3)
-    race(peers, "A random Gemma 3 270M", str(peers / "gemma"), "gemma-", rounds=3)
+    race(peers, "SmolLM2-360M-Instruct", SMOLLM2_360M, "360m-", 3)
+    race(peers, "A random Gemma 3 270M", str(peers / "gemma"), "gemma-", 3)
 
 
 def _chart(leads: dict[str, Figures], file: Path) -> None:

@@ -59,6 +59,7 @@ def bentoml_serve(
     command = [sys.executable, "-m", "bentoml", "serve", service, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as home:
         private = {"BENTOML_HOME": home, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
+        private["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode
         with running(command, f"http://127.0.0.1:{port}/livez", private | environment, checkout) as process:
             yield port, process
 

@@ -3,6 +3,7 @@
 import socket
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ def start(peers: Path) -> None:
         return _measure(kobento(SMOLLM2, "bfloat16", checkout, **environment), weights)
 
     with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts, and never answers
-        contenders = {
+        contenders: dict[str, Callable[[int], Figures]] = {
             "Kobento": ours,
             "Kobento, with a Hub that hangs": partial(ours, HF_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}"),
             "The last release": partial(ours, checkout=peers / "release"),

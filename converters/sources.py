@@ -8,7 +8,7 @@ import logging
 import re
 from pathlib import Path
 
-from kobento.converters import hub, huggingface, juliagpt, layout, store
+from kobento.converters import hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.errors import ModelError
 
@@ -47,11 +47,11 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
 
     path = fetch_model(source)
     if path.is_file():
-        return juliagpt.from_checkpoint(source, path, options)
+        return _from_jld2(source, path, options)
     if checkpoints := layout.checkpoint_files(layout.names_in(path)):
         if checkpoints[1:]:
             raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
-        return juliagpt.from_checkpoint(source, path / checkpoints[0], options)
+        return _from_jld2(source, path / checkpoints[0], options)
 
     parts = huggingface.find_parts(path, options.trust_remote_code)
     tokenizer = {}
@@ -67,6 +67,12 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
     except ModelError as error:
         raise ModelError(f"The adapter's base can't be used. {error} `kobento import --base` names another.") from error
     return huggingface.from_adapter(source, parts, base_parts, tokenizer, options)
+
+
+def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
+    from kobento.converters.juliagpt import from_checkpoint  # other models need no h5py
+
+    return from_checkpoint(source, file, options)
 
 
 def _base_of(adapter: Path) -> str:

@@ -18,7 +18,6 @@ from kobento.engine.specs import ModelSpec, Weights
 from kobento.errors import SettingsError
 from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, RunnerOptions
-from kobento.runners.cache import Cache
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
 JULIAGPT_NAME = "juliagpt-philosophy"
@@ -88,6 +87,8 @@ class Settings(BaseSettings):
         return key and SecretStr(key.get_secret_value().strip())
 
     def runner_options(self) -> RunnerOptions:
+        from kobento.runners.cache import Cache  # BentoML's supervisor never needs it
+
         return RunnerOptions(
             self.weights,
             self.cpu_threads,

@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
+    import numpy as np
+    from numpy.typing import NDArray
 
-if TYPE_CHECKING:
     from kobento.runners.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
@@ -19,7 +19,7 @@ MAX_BATCH_OUTPUTS = 128  # rows of logits in one step
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
-Logits = NDArray[np.float32]
+Logits: TypeAlias = "NDArray[np.float32]"
 
 
 class UnsuitableRunner(Exception):

@@ -22,7 +22,7 @@ Bytes = NDArray[np.uint8]
 
 _DIGEST_BYTES = 16
 _LOCK = "packing.lock"
-_LIBRARIES = ("ml_dtypes", "numba", "numpy", "tokenizers", "torch", "transformers")
+_LIBRARIES = ("numba", "numpy", "tokenizers", "torch", "transformers")
 
 
 @dataclass(frozen=True)

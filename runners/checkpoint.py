@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions, UnsuitableRunner
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES, TEXT_MODELS, TEXT_NAMES
 from kobento.runners.models.reader import Reader
+from kobento.runners.weights.floats import DTYPES
 from kobento.runners.weights.source import WeightSource
 
 _OTHER_MODALITIES = r"^(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
@@ -95,10 +94,10 @@ class Checkpoint:
         if not self.description:
             from kobento.runners.hf.loading import count_parameters
 
-            return count_parameters(self.folder, self.options.trust_remote_code) * np.dtype(self.dtype).itemsize
+            return count_parameters(self.folder, self.options.trust_remote_code) * DTYPES[self.dtype].itemsize
         per_layer = self.description.config.embedding.per_layer
         on_disk = math.prod(per_layer.table.shape) if per_layer else 0
-        return (self.description.parameters - on_disk) * np.dtype(self.precision).itemsize
+        return (self.description.parameters - on_disk) * DTYPES[self.precision].itemsize
 
     def tokenizer(self) -> Any:
         from kobento.runners.tokenizer import load_tokenizer, public_class_name  # transformers is slow to import

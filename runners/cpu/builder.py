@@ -23,7 +23,8 @@ from kobento.runners.models import config
 from kobento.runners.models.config import Activation, Attention, Linear, Norm
 from kobento.runners.native.memory import Floats, Rows, aligned_floats
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
-from kobento.runners.weights.source import Array, Weight, WeightSource
+from kobento.runners.weights.floats import Array, rounded
+from kobento.runners.weights.source import Weight, WeightSource
 
 TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
 ROW_SLACK = 48  # words: a loop may run a panel past a row's end, and a tile's rows stay out of one cache set
@@ -162,7 +163,7 @@ class Builder:
     def _vector(self, weight: Weight | None, size: int, fill: float = 0) -> Floats:
         if weight is None:
             return np.full(size, fill, np.float32)
-        return self._source[weight].astype(self._dtype).astype(np.float32)
+        return rounded(self._source[weight], self._dtype).copy()
 
     def _normalize(self, source: Rows, target: Rows, width: int, norm: Norm, accumulate: bool = False) -> None:
         weight = self._vector(norm.weight, norm.size, 1) + np.float32(norm.offset)

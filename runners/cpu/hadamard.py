@@ -9,10 +9,9 @@ inverse.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
@@ -42,11 +41,11 @@ def _sylvester(size: int) -> Floats:
     return np.array([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)], np.float32)
 
 
-def rotated_weights(weights: NDArray[Any]) -> Floats:
+def rotated_weights(weights: Floats) -> Floats:
     """What `hadamard` does to each row, in numpy. The rows are padded already."""
     count, width = weights.shape
     across = np.kron(_hartley(width), _sylvester(_run_length(width) // HADAMARD_BLOCK))
-    blocks = weights.astype(np.float32).reshape(-1, HADAMARD_BLOCK) @ _sylvester(HADAMARD_BLOCK)
+    blocks = weights.reshape(-1, HADAMARD_BLOCK) @ _sylvester(HADAMARD_BLOCK)
     return (across @ blocks.reshape(count, -1, HADAMARD_BLOCK)).reshape(count, width)
 
 

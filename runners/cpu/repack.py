@@ -13,7 +13,8 @@ from kobento.runners.cpu.quantizing import quantized_weights
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
 from kobento.runners.native.memory import CACHE_WORDS, aligned_floats
 from kobento.runners.native.simd import LANES
-from kobento.runners.weights.source import Array, Weight, WeightSource
+from kobento.runners.weights.floats import DTYPES, Array, converted, widened
+from kobento.runners.weights.source import Weight, WeightSource
 
 SLAB_VALUES = 1 << 20  # that are packed at a time
 
@@ -87,10 +88,10 @@ def _slabs(layout: Layout, source: WeightSource, dtype: str) -> Iterator[tuple[i
     arrays = [source[weight] for weight in layout.weights]
     step = whole_panels(SLAB_VALUES // layout.lines // layout.format + 1)
     for first in range(0, layout.columns, step):
-        slab = np.zeros((min(step, layout.columns - first), layout.lines * layout.format), dtype)
+        slab = np.zeros((min(step, layout.columns - first), layout.lines * layout.format), DTYPES[dtype])
         for start, array in zip(layout.starts, arrays, strict=False):
             rows = array[max(0, first - start) : max(0, first + step - start)]
-            slab[max(0, start - first) :][: len(rows), : rows.shape[1]] = rows
+            slab[max(0, start - first) :][: len(rows), : rows.shape[1]] = converted(rows, dtype)
         yield first, slab
 
 
@@ -98,6 +99,6 @@ def _pack(slabs: Iterator[tuple[int, Array]], matrix: Matrix) -> None:
     strips = matrix.words.view(np.int32).reshape(-1, matrix.lines, LANES)
     for first, values in slabs:
         if matrix.format == INT8:
-            values, matrix.scales[first : first + len(values)] = quantized_weights(rotated_weights(values))
+            values, matrix.scales[first : first + len(values)] = quantized_weights(rotated_weights(widened(values)))
         words = values.view(np.int32).reshape(-1, LANES, matrix.lines)
         strips[first // LANES :][: len(words)] = words.transpose(0, 2, 1)

@@ -14,6 +14,7 @@ from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
 from kobento.runners.native.jit import CPU_FEATURES
+from kobento.runners.weights.floats import rounded
 
 
 class FusedRunner:
@@ -39,6 +40,7 @@ class FusedRunner:
         weights = checkpoint.description.weights
         builder = Builder(weights, checkpoint.dtype, precision, pool.layers, context, options.threads)
         self._logits = forward(config, builder).as_array()
+        self._dtype = checkpoint.dtype
         self._lookups = builder.lookups
         self.operations = builder.operations(keep)
         self.buffer = BatchBuffer(config.vocab_size, context, self.block_count)
@@ -48,7 +50,7 @@ class FusedRunner:
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         tokens = self.buffer.fill(chunks)
         for table, rows in self._lookups:
-            rows[: len(tokens)] = table[tokens]
+            rows[: len(tokens)] = rounded(table[tokens], self._dtype)
         self._thread_pool.run(self._program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
 

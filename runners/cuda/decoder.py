@@ -11,7 +11,8 @@ from kobento.runners.hf.attention import Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
 from kobento.runners.models.config import Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import forward
-from kobento.runners.weights.source import Array, Weight, WeightSource
+from kobento.runners.weights.floats import Array, converted, widened
+from kobento.runners.weights.source import Weight, WeightSource
 
 
 class FusedDecoder:
@@ -26,6 +27,7 @@ class FusedDecoder:
             for index, mixer in config.kv_layers.items()
         }
         self._config = config
+        self._dtype_name = dtype
         self._source = source
         self._device = "cpu"
         self._tensors: dict[Hashable, torch.Tensor] = {}
@@ -39,16 +41,17 @@ class FusedDecoder:
 
     def constant(self, key: Hashable, make: Callable[[], Array], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if key not in self._tensors:
-            array = np.require(make(), requirements=["C", "W"])
-            bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # torch takes no bfloat16 from numpy
-            self._tensors[key] = bits.view(getattr(torch, array.dtype.name)).to(self._device, dtype)
+            tensor = torch.from_numpy(np.require(make(), requirements=["C", "W"]))
+            tensor = tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+            self._tensors[key] = tensor.to(self._device, dtype)
         return self._tensors[key]
 
     def matrix(self, *weights: Weight) -> torch.Tensor:
-        return self.constant(weights, lambda: np.concatenate([self._source[w] for w in weights]), self.dtype)
+        arrays = (converted(self._source[weight], self._dtype_name) for weight in weights)
+        return self.constant(weights, lambda: np.concatenate(list(arrays)), self.dtype)
 
     def vector(self, weight: Weight | None, size: int, fill: float = 0) -> Array:
-        return np.full(size, fill, np.float32) if weight is None else self._source[weight].astype(np.float32)
+        return np.full(size, fill, np.float32) if weight is None else widened(self._source[weight])
 
 
 class _Sum:

@@ -8,6 +8,7 @@ import numpy as np
 
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.models.config import Activation, Linear, Norm
+from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import Weight, WeightSource
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -68,7 +69,7 @@ class Reader:
 
     def rounded(self, value: float) -> float:
         """To the weights' precision, as transformers keeps some constants."""
-        return float(np.float32(value).astype(self._dtype))
+        return rounded(np.array([value], np.float32), self._dtype).item()
 
     def tensor(self, name: str, *shape: int, transposed: bool = False) -> Weight:
         """A checkpoint that was saved from the model's body alone lacks the first part of every name."""
@@ -86,7 +87,7 @@ class Reader:
         return next((form for form in (name, name.partition(".")[2]) if form in self._names), None)
 
     def scalar(self, name: str) -> float:
-        return self.rounded(float(self._weights[self.tensor(name, 1)][0]))
+        return rounded(self._weights[self.tensor(name, 1)], self._dtype).item()
 
     def linear(
         self, name: str, outputs: int, inputs: int, bias: bool = False, scale: float = 1, transposed: bool = False

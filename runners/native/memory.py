@@ -5,6 +5,7 @@ Python describes work as NamedTuples of numbers and arrays. `Struct` lays one ou
 is indexed (`p[i]`) and advanced (`p[i:]`) like the array, but has no length and no reference count.
 """
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Iterator
@@ -46,8 +47,13 @@ class Struct:
         self.address: int = self.words.ctypes.data
 
 
+@functools.cache
+def _annotations(shape: type) -> list[Any]:
+    return list(get_type_hints(shape).values())
+
+
 def _words(fields: tuple[Any, ...]) -> Iterator[int]:
-    for value, annotation in zip(fields, get_type_hints(type(fields)).values(), strict=True):
+    for value, annotation in zip(fields, _annotations(type(fields)), strict=True):
         if isinstance(value, tuple):
             yield from _words(value)
         elif isinstance(value, np.ndarray):
@@ -61,7 +67,7 @@ def _words(fields: tuple[Any, ...]) -> Iterator[int]:
 def _numba_type(annotation: Any) -> Any:
     if annotation in _FIELD_TYPES:
         return _FIELD_TYPES[annotation]
-    return types.BaseTuple.from_types([_numba_type(field) for field in get_type_hints(annotation).values()], annotation)
+    return types.BaseTuple.from_types([_numba_type(field) for field in _annotations(annotation)], annotation)
 
 
 def reader(shape: type) -> Callable[[int], Any]:

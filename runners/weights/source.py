@@ -9,13 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from kobento.runners.weights.floats import DTYPES, Array
 
-FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}  # by safetensors' names
+FLOATS = {"F64": DTYPES["float64"], "F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Weight:
 
 
 class StoredTensor(NamedTuple):
-    dtype: str
+    dtype: str  # by safetensors' name
     shape: tuple[int, ...]
     read: Callable[[], Array]  # only for one of FLOATS
 

@@ -81,7 +81,7 @@ def test_listening_beyond_loopback_with_no_key_logs_a_warning(address, key, warn
 def test_the_service_declares_its_gpus_and_stays_light(gpus, resources, workers, monkeypatch):
     monkeypatch.setenv("KOBENTO_GPUS", gpus)
     script = "import json, sys; from kobento import service; c = service.Kobento.config\n"
-    script += "heavy = [name for name in ('torch', 'numba', 'gradio') if name in sys.modules]\n"
+    script += "heavy = [name for name in ('torch', 'numba', 'numpy', 'gradio') if name in sys.modules]\n"
     script += "print(json.dumps([c['resources'], c['workers'], heavy]))"
     assert json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)) == [resources, workers, []]
 

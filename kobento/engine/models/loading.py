@@ -1,6 +1,7 @@
 """Turns a spec into a Model. The heavy libraries are imported on first use, so a server listens at once."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,8 @@ class FolderLoader:
     def __init__(self, fetch: Callable[[ModelSpec], Path], options: RunnerOptions) -> None:
         self._fetch = fetch
         self._options = options
+        # torch reads it once, when imported. Threads that spin while they wait collapse as soon as one loses its core.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     def locate(self, spec: ModelSpec) -> "tuple[Checkpoint, int]":
         """Fetched if need be, with the bytes that its weights will take."""
