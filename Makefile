@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Where torch comes from, as for an image: a .whl file, or an index's URL. Only torch's own page of an index is read.
+TORCH ?=
+TORCH_SOURCE := $(if $(findstring ://,$(TORCH)),--find-links '$(TORCH:%/=%)/torch/',$(if $(TORCH),'$(TORCH)'))
 
-.PHONY: install serve test lint container-test benchmark soak tools-test gpu-check
+.PHONY: install serve test lint container-test ranges-test benchmark soak tools-test gpu-check
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt $(TORCH_SOURCE) --editable '.[dev]'
 	touch $@
 
 serve: install
@@ -24,6 +27,10 @@ lint: install
 
 container-test: install
 	bash tests/manual/container.sh
+
+ranges-test: install
+	bash tests/manual/ranges.sh lowest-direct $(ARGS)
+	bash tests/manual/ranges.sh highest $(ARGS)
 
 benchmark: install
 	PYTHONPATH=$(PEERS)/openvino $(BIN)/python -m benchmarks $(PEERS) $(ARGS)

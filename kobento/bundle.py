@@ -1,4 +1,4 @@
-"""Where the files beside the code are: bentofile.yaml, the shipped models.yaml and the demo."""
+"""Where the files beside the code are: bentofile.yaml, constraints.txt, the shipped models.yaml and the demo."""
 
 from pathlib import Path
 

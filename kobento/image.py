@@ -1,4 +1,4 @@
-"""The container image, from `bentoml build --arg NAME=VALUE`. bentofile.yaml lists the Python packages."""
+"""The container image, from `bentoml build --arg NAME=VALUE`. constraints.txt lists the Python packages."""
 
 from typing import Literal
 from urllib.parse import urlsplit

@@ -71,6 +71,7 @@ def _assemble(folder: Path, specs: list[ModelSpec], wheel: Path | None) -> Path:
     shutil.copytree(PACKAGE, folder / "kobento", ignore=shutil.ignore_patterns("__pycache__", "_bundle"))
     for name in ("runners", "converters", "service.py"):  # as in a checkout
         shutil.move(folder / "kobento" / name, folder)
+    shutil.copy(BUNDLE / "constraints.txt", folder)
     if wheel:
         (folder / WHEELS).mkdir()
         shutil.copy(wheel, folder / WHEELS)

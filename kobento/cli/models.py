@@ -54,9 +54,10 @@ def list_on_disk() -> None:
         for repo in _downloaded_repos()
     ]
     header = ("SOURCE", "KIND", "SIZE", "MODIFIED", "MADE FROM")
-    _print_table(
-        header, _imported_rows(sources.STORE_PREFIX) + downloaded, "No model is on disk. Try: kobento pull SOURCE"
-    )
+    rows = _imported_rows(sources.STORE_PREFIX) + downloaded
+    _print_table(header, rows, "No model is on disk. Try: kobento pull SOURCE")
+    if (cache := read_settings().runner_options().cache) and (size := cache.size()):
+        print(f"\nPacked weights and compiled kernels take {_size(size)} more, in {cache.folder}.")
 
 
 def list_loaded(url: str) -> None:

@@ -136,7 +136,7 @@ def test_run_remembers_the_conversation_until_it_is_cleared(kobento, monkeypatch
 def test_pull_list_and_rm(kobento, imported, store_root):
     assert "demo is ready" in kobento("pull", DEMO)[1]
     assert kobento("pull", SMOLLM2)[0] == 0
-    rows = {row.split()[0].rpartition(":")[0] or row.split()[0]: row for row in kobento("list")[1].splitlines()}
+    rows = {row.split()[0].rpartition(":")[0] or row.split()[0]: row for row in kobento("list")[1].splitlines() if row}
     assert re.search(r"juliagpt +\d\.\d MB", rows["bento:demo"])
     assert re.search(r"downloaded +2\d\d\.\d MB", rows[SMOLLM2])
     assert "hf cache rm model/" in kobento("rm", SMOLLM2)[1]

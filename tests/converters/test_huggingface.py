@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -13,7 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import SMOLLM2, hub_folder
 from kobento.converters import hub, layout
-from kobento.converters.sources import folder_to_serve
+from kobento.converters.conversion import ImportOptions
+from kobento.converters.sources import find, folder_to_serve
 from kobento.runners import parity
 from tests import tiny
 from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
@@ -192,7 +194,20 @@ def test_a_cached_repo_is_served_without_the_hub(monkeypatch):
 
     folder = hub_folder(SMOLLM2)
     monkeypatch.setattr(hub, "list_repo_files", unreachable)
-    assert folder_to_serve(SMOLLM2, "m") == folder
+    monkeypatch.setattr(hub, "model_info", unreachable)
+    assert folder_to_serve(SMOLLM2, "m") == find(SMOLLM2, ImportOptions()).folder == folder
+
+
+@pytest.mark.parametrize("change", ["none", "a new commit", "a file that is not cached"])
+def test_a_cached_repo_is_fetched_again_if_the_hub_has_more(change, monkeypatch):
+    folder, asked = hub_folder(SMOLLM2), []
+    names = ["config.json", "model.safetensors", "tokenizer.json", *["chat_template.json"] * ("file" in change)]
+    siblings = [SimpleNamespace(rfilename=name) for name in names]
+    newest = SimpleNamespace(sha="0" * 40 if "commit" in change else folder.name, siblings=siblings)
+    monkeypatch.setattr(hub, "model_info", lambda *_, **__: newest)
+    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: asked.append(1) or names[:3])
+    folder_to_serve(SMOLLM2, "m")
+    assert bool(asked) == (change != "none")
 
 
 def test_a_juliagpt_repo_is_imported_once_and_then_found_in_the_store(monkeypatch, tmp_path, store_root):

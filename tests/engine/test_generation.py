@@ -1,18 +1,24 @@
 """Whole answers, from real and tiny models."""
 
 import gc
+import re
 import weakref
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from benchmarks.models import SMOLLM2, hub_folder
+from benchmarks.models import GRANITE, SMOLLM2, hub_folder
 from kobento.engine.errors import ContextExceeded, GenerationFailed
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import Request
+from kobento.runners import parity
 from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.hf import widening
+from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.models.families import FAMILIES
 from tests import tiny
 from tests.support import answer, ask, drain, edit_json, load, run, text_of, user
 
@@ -205,3 +211,48 @@ def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
     drain(model)
     assert pool.count * BLOCK_SIZE * model.selected.runner.kv_bytes_per_token <= 400_000
     assert len(pool._by_content) == len(pool._sorted) <= pool.available == pool.count
+
+
+def test_real_granite_is_fused_and_equals_generate():
+    model, hf_model = load(hub_folder(GRANITE), "float32"), load_hf_model(hub_folder(GRANITE), "float32")
+    ids = model.inputs.prompter.encode(ask("Name three rivers."))
+    wanted = hf_model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=16)[0, len(ids) :].tolist()
+    assert model.selected.runner.name == "fused"
+    assert generated(model, Request(prompts=[ids], options={"temperature": 0, "max_tokens": 16})) == wanted
+
+
+@pytest.mark.parametrize("runner", ["fused", "plain"])
+def test_an_answer_crosses_longropes_boundary_as_whole_forward_passes_do(runner, tmp_path, monkeypatch):
+    if runner == "plain":
+        monkeypatch.delitem(FAMILIES, "phi3")
+    model, hf_model = load(tiny.save(tmp_path, "phi4-mini")), tiny.model("phi4-mini")
+    assert model.selected.runner.name == runner
+    stem, options = [5, 6, 7, 8] * 20, {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    prompts = [stem[:length] for length in (tiny.BOUNDARY - 6, tiny.BOUNDARY + 9, 20, tiny.BOUNDARY)]
+    requests = [Request(prompts=[prompt], options=options, logprobs=0) for prompt in prompts]
+    one_by_one = [run(model, request)[0] for request in requests]  # each finds the others' prefixes in the cache
+    assert run(model, *requests) == one_by_one
+    for prompt, events in zip(prompts, one_by_one, strict=True):
+        for delta in events[:-1]:
+            best = hf_model(torch.tensor([prompt])).logits[0, -1].log_softmax(0).max(0)
+            assert delta.logprobs[0].logprob == pytest.approx(best.values.item(), abs=1e-4)
+            prompt = [*prompt, best.indices.item()]
+
+
+@pytest.mark.parametrize("family", ["olmo", "qwen2_moe", "lfm2"])
+def test_the_fallback_multiplies_no_prompt_in_emulated_bfloat16(family, tmp_path, monkeypatch):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            one_row = torch.is_tensor(result) and result.shape[:-1].numel() == 1  # the head, which waits for memory
+            if re.search(r"mm$|matmul|linear|conv|attention", function.overloadpacket.__name__) and not one_row:
+                dtypes.update(value.dtype for value in args if torch.is_tensor(value) and value.is_floating_point())
+            return result
+
+    monkeypatch.setattr(widening, "HAS_BFLOAT16", False)
+    model, dtypes = load(tiny.save(tmp_path, family, dtype=torch.bfloat16)), set()
+    with Spy():
+        rows = parity.runner_logits(model.selected.runner, list(range(5, 205)), 1)
+    assert (model.selected.precision, dtypes) == ("bfloat16", {torch.float32})
+    reference = parity.hf_logits(tiny.model(family).bfloat16().float(), list(range(5, 205)), 1)
+    assert parity.relative_error(rows, reference) < parity.TOLERANCES["bfloat16"]

@@ -158,3 +158,29 @@ def test_a_malformed_call_in_a_models_own_format_is_text(thinker, monkeypatch):
         thinker, Request([user("hi")], tools=Tools(FUNCTIONS[1:])), "<tool_call>{oops</tool_call>!", monkeypatch
     )
     assert (reply.text, reply.tool_calls, reply.finish_reason) == ("{oops!", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (
+            "<function= " + OWN_TOOLS,
+            "<think>Hm.</think>\n<tool_call>\n<function=say>\n<parameter=it>\nhi\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (
+            "<|channel> " + OWN_TOOLS,
+            '<|channel>thought\nHm.<channel|><|tool_call>call:say{it:<|"|>hi<|"|>}<tool_call|>',
+        ),
+    ],
+    ids=["Qwen3.5", "Gemma 4"],
+)
+def test_so_are_the_other_known_formats(template, text, tmp_path, monkeypatch):
+    model = load(
+        tiny.save(
+            tmp_path,
+            words=tiny.tokenizer(template.replace(" <tool_call> <think>", "") + "<|turn>model\n" * ("channel" in text)),
+        )
+    )
+    tools = Tools([{"name": "say", "parameters": {"properties": {"it": {"type": "string"}}}}])
+    reply = scripted(model, Request([user("hi")], tools=tools), text, monkeypatch)
+    assert (reply.reasoning, reply.text, reply.tool_calls) == ("Hm.", "", [ToolCall("say", '{"it": "hi"}')])

@@ -24,7 +24,7 @@ if [ -z "${BASE_IMAGE:-}" ]; then
   buildah commit -q --rm "$base" "$BASE_IMAGE"
 fi
 
-"$bin/pip" download --quiet --no-deps --dest "$work" "$(grep -o 'torch==[0-9.]*' pyproject.toml)"
+"$bin/pip" download --quiet --no-deps --dest "$work" "$(grep '^torch==' constraints.txt)"
 "$bin/kobento" build HuggingFaceTB/SmolLM2-135M-Instruct demo/best_model.jld2 --torch "$work"/torch-*.whl \
   --base-image "$BASE_IMAGE"
 "$bin/bentoml" containerize kobento:latest --backend buildah -t localhost/kobento:test

@@ -1,6 +1,7 @@
 """Kobento outside its checkout: a wheel, a git install and a Bento."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from kobento.image import BuildArguments
 from tests import tiny
@@ -81,7 +83,9 @@ def test_bentoml_builds_a_bare_checkout(checkout, tmp_path):
     (bento,) = tmp_path.glob("bentos/kobento/*/")
     assert (bento / "src/demo/best_model.jld2").exists()
     assert not (bento / "src/tests").exists()
-    assert "--find-links https://index.example/cpu/torch/" in (bento / "env/python/requirements.txt").read_text()
+    requirements = (bento / "env/python/requirements.txt").read_text()
+    assert "--find-links https://index.example/cpu/torch/" in requirements
+    assert re.search(r"^transformers==", requirements, re.MULTILINE)
     script = "import kobento.service, kobento.runners.base as b; print(kobento.service.__file__, b.__file__)"
     assert call(sys.executable, "-c", script, cwd=bento / "src").split() == [
         str(bento / "src" / name) for name in ("service.py", "runners/base.py")
@@ -117,6 +121,17 @@ def test_a_bento_serves_the_versions_and_settings_it_was_built_with(tmp_path):
             assert [(card["id"], card["max_model_len"]) for card in cards] == [("julia", 128), ("tiny", 640)]
 
 
+@pytest.mark.parametrize(
+    ("torch", "words"),
+    [
+        ("https://index.example/cpu/", "--find-links 'https://index.example/cpu/torch/'"),
+        ("my torch.whl", "'my torch.whl'"),
+    ],
+)
+def test_make_install_takes_torchs_source_as_the_image_does(torch, words, checkout):
+    assert f"--constraint constraints.txt {words} " in call("make", "-n", "install", f"TORCH={torch}", cwd=checkout)
+
+
 def test_the_flavours():
     assert "gcc" in str(BuildArguments().image().commands)
     assert "./wheels/torch.whl" in BuildArguments(torch="torch.whl").image().python_requirements
@@ -133,7 +148,10 @@ def test_the_bentofile_and_pyproject_agree():
         tomllib.loads((ROOT / "pyproject.toml").read_text()),
         yaml.safe_load((ROOT / "bentofile.yaml").read_text()),
     )
-    assert bentofile["python"]["packages"] == project["project"]["dependencies"]
+    pins = [line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#"]
+    for (name, version), wanted in zip(pins, map(Requirement, project["project"]["dependencies"]), strict=True):
+        assert (name, version in wanted.specifier) == (wanted.name, True)
+        assert {bound.operator for bound in wanted.specifier} == {">=", "<"}
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     in_wheel = {*wheel["only-include"], *wheel["force-include"]}
     assert {name.strip("/") for name in bentofile["include"]} ^ in_wheel == {"wheels", "bentofile.yaml"}

@@ -2,6 +2,8 @@
 
 Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, and
 its tracing is made lighter.
+
+BentoML has no public way to do these. No other file imports a private name of BentoML or of transformers.
 """
 
 from typing import Any

@@ -8,6 +8,7 @@ from kobento.runners.models.rope import read_rope, rope_settings
 def gpt2(r: Reader) -> ModelConfig:
     """Also a JuliaGPT in its style. Its matrices are stored as [inputs, outputs]."""
     r.defaults(activation_function="gelu_new", layer_norm_epsilon=1e-5, n_positions=1024, tie_word_embeddings=True)
+    r.defaults(n_embd=768, n_head=12, n_layer=12)
     r.require("add_cross_attention", None, False)
     r.ignore(r"\.attn\.(masked_)?bias$", settings=["summary_.*", "reorder_and_upcast_attn"])
     width = r["n_embd"]
@@ -39,6 +40,7 @@ def gpt2(r: Reader) -> ModelConfig:
 def opt(r: Reader) -> ModelConfig:
     """OPT-350M has its norms after the sums, and embeddings that are narrower than its layers."""
     r.defaults(activation_function="relu", max_position_embeddings=2048, tie_word_embeddings=True)
+    r.defaults(hidden_size=768, ffn_dim=3072, num_attention_heads=12, num_hidden_layers=12)
     body = "model.decoder"
     width = r["hidden_size"]
     narrow = r.get("word_embed_proj_dim", width)

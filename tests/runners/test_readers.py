@@ -1,0 +1,286 @@
+"""What a config can say, against transformers. And what a reader can't account for goes to transformers."""
+
+import dataclasses
+import inspect
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from kobento.errors import ModelError
+from kobento.runners import parity
+from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.models import families
+from kobento.runners.models.families import llama, parts
+from kobento.runners.weights.floats import converted, widened
+from tests import tiny
+from tests.runners.test_families import OPTIONS, choose, tokens
+from tests.support import edit_json
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 160}
+LONG = {"short_factor": [1.0, 1.3, 1.7], "long_factor": [3.0, 5.0, 8.0]}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
+ABSENT = object()
+
+# As config.json has them, in transformers 5's spelling or in the one before.
+SETTINGS = {
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}}),
+    "older linear": (
+        "llama",
+        {"rope_parameters": ABSENT, "rope_theta": 70, "rope_scaling": {"type": "linear", "factor": 2}},
+    ),
+    "older llama3": (
+        "llama",
+        {"rope_parameters": ABSENT, "rope_theta": 300, "rope_scaling": LLAMA3 | {"rope_type": "llama3"}},
+    ),
+    "yarn": ("mistral", {"rope_parameters": YARN}),
+    "yarn's betas": ("mistral", {"rope_parameters": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}}),
+    "yarn's mscale": ("mistral", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "yarn's attention factor": ("smollm3", {"rope_parameters": YARN | {"attention_factor": 1.4}}),
+    "yarn without a factor": ("olmo2", {"rope_parameters": YARN | {"factor": None}}),
+    "longrope in a Llama": (
+        "llama",
+        {"rope_parameters": LONG | {"rope_type": "longrope", "original_max_position_embeddings": 44}},
+    ),
+    "Phi's first longrope": (
+        "phi3",
+        {"rope_parameters": ABSENT, "rope_scaling": LONG | {"type": "su"}, "original_max_position_embeddings": 44},
+    ),
+    "Phi-4-mini as published": (
+        "phi4-mini",
+        {
+            "rope_parameters": ABSENT,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": LONG | {"type": "longrope"},
+            "sliding_window": 262144,
+        },
+    ),
+    "a partial rotary that Llama ignores": ("llama", {"partial_rotary_factor": 0.5}),
+    "Pythia as published": ("gpt_neox", {"rope_parameters": ABSENT, "rotary_pct": 0.5, "rotary_emb_base": 200}),
+    "a partial linear": ("gpt_neox", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "a sequential NeoX": ("gpt_neox", {"use_parallel_residual": False}),
+    "a wide window": ("mistral", {"sliding_window": 130}),
+    "no window": ("mistral", {"sliding_window": None}),
+    "Qwen's later layers slide": (
+        "qwen2",
+        {"layer_types": ABSENT, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    ),
+    "Qwen's window is off": ("qwen2", {"layer_types": ABSENT, "sliding_window": 20, "max_window_layers": 0}),
+    "listed layers without RoPE": ("smollm3", {"no_rope_layers": [0, 1], "layer_types": ABSENT}),
+    "Granite without RoPE": ("granite4", {"position_embedding_type": "nope"}),
+    "Granite 4 as published": (
+        "granite4",
+        {"layer_types": ["attention"] * 2, "init_method": "mup", "rope_parameters": ABSENT, "rope_theta": 1e7},
+    ),
+    "Gemma's first gelu": ("gemma", {"hidden_act": "gelu"}),
+    "Gemma 3 as published": (
+        "gemma3",
+        {
+            "layer_types": ABSENT,
+            "sliding_window_pattern": 2,
+            "rope_parameters": ABSENT,
+            "rope_theta": 900,
+            "rope_local_base_freq": 30,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    "Gemma 4 as published": (
+        "gemma4-k-eq-v",
+        {"per_layer_config": ABSENT, "global_head_dim": 40, "num_global_key_value_heads": 1},
+    ),
+    "unscaled GPT-2": ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
+    "a training tool's keys": ("llama", {"unsloth_version": "1", "_name_or_path": "x", "sliding_window": 4}),
+}
+BUILT = {
+    "NeoX without biases": ("gpt_neox", {"attention_bias": False, "tie_word_embeddings": True}),
+    "a bare OPT": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
+    "OPT without a last norm": ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
+    "SmolLM3 with biases": ("smollm3", {"attention_bias": True, "mlp_bias": True}),
+    "OLMo 2 with biases": ("olmo2", {"attention_bias": True}),
+    "Gemma 4 without per-layer inputs": ("gemma4", {"hidden_size_per_layer_input": 0, "attention_bias": True}),
+}
+
+
+def rewrite(folder, changes):
+    settings = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in settings.items() if v is not ABSENT}))
+    return folder
+
+
+def change_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def assert_fused_and_right(folder, lengths=(tiny.BOUNDARY, tiny.BOUNDARY + 1, 300)):
+    choice, hf_model = choose(folder), load_hf_model(folder, torch.float32)
+    assert choice.runner.name == "fused", choice.reason
+    for length in lengths:
+        reference = parity.hf_logits(hf_model, tokens(length), widen=False)
+        assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length)), reference) < 2e-5
+
+
+@pytest.mark.parametrize("case", SETTINGS)
+def test_a_setting_gives_transformers_logits(case, tmp_path):
+    family, changes = SETTINGS[case]
+    assert_fused_and_right(rewrite(tiny.save(tmp_path, family), changes))
+
+
+@pytest.mark.parametrize("case", BUILT)
+def test_so_does_one_that_changes_the_tensors(case, tmp_path):
+    family, changes = BUILT[case]
+    assert_fused_and_right(tiny.save(tmp_path, family, **changes))
+
+
+def test_phis_longrope_at_its_real_boundary(tmp_path):
+    folder = tiny.save(tmp_path, "phi4-mini", max_position_embeddings=131072, original_max_position_embeddings=4096)
+    choice, hf_model = choose(folder), load_hf_model(folder, torch.float32)
+    for length in (4096, 4097):
+        runner = type(choice.runner)(Checkpoint(folder, OPTIONS).description.config, Checkpoint(folder, OPTIONS), 4200)
+        reference = parity.hf_logits(hf_model, tokens(length), widen=False)
+        assert parity.relative_error(parity.runner_logits(runner, tokens(length)), reference) < 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.FUSED)
+def test_a_missing_setting_means_what_it_means_to_transformers(family, tmp_path):
+    """Each key in turn is taken away. The reader sees the same model as after transformers has filled it in."""
+    folder = tiny.save(tmp_path, family)
+    whole, described = (folder / "config.json").read_text(), 0
+    for key in json.loads(whole).keys() - {"model_type"}:
+        (folder / "config.json").write_text(whole)
+        try:
+            without = Checkpoint(rewrite(folder, {key: ABSENT}), OPTIONS).description
+            AutoConfig.from_pretrained(folder).save_pretrained(folder)
+        except Exception:  # transformers' default doesn't go with the other settings
+            continue
+        filled = Checkpoint(folder, OPTIONS).description
+        assert (without and without.config) == (filled and filled.config), key
+        described += bool(without)
+    assert described >= 10
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("llama", {"hidden_act": "mish"}, "lacks hidden_act='mish'"),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "twist": 1}}, "RoPE setting twist"),
+        ("llama", {"is_causal": False}, "lacks is_causal=False"),
+        ("llama-biased", {"mlp_bias": False}, "no place for its tensor model.layers.0.mlp.down_proj.bias"),
+        ("llama", {"num_hidden_layers": 1}, "no place for its tensor model.layers.1."),
+        ("gemma3", {"use_bidirectional_attention": True}, "lacks use_bidirectional_attention=True"),
+    ],
+)
+def test_what_a_reader_cannot_express_goes_to_transformers_with_the_reason(family, changes, words, tmp_path):
+    choice = choose(rewrite(tiny.save(tmp_path, family), changes))
+    assert choice.runner.name != "fused"
+    assert words in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("granite4", {"num_local_experts": 2}),
+        ("granite4", {"layer_types": ["mamba", "attention"]}),
+        ("gemma4", {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 8}),
+        ("gpt2", {"add_cross_attention": True}),
+        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}),
+        ("mistral", {"sliding_window": -3}),
+    ],
+)
+def test_nor_is_any_of_these_described(family, changes, tmp_path):
+    checkpoint = Checkpoint(rewrite(tiny.save(tmp_path, family), changes), OPTIONS)
+    assert (checkpoint.description, bool(checkpoint.objection)) == (None, True)
+
+
+def test_a_setting_that_transformers_knows_and_the_reader_does_not(tmp_path, monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "mistral", llama.llama)
+    assert (
+        "doesn't know its setting sliding_window" in choose(tiny.save(tmp_path, "mistral", sliding_window=500)).reason
+    )
+
+
+@pytest.mark.parametrize("fault", [{"window": None}, {"window": 501}, {"rope": None}])
+def test_the_check_finds_a_wrong_window_that_lies_far_past_its_prompt(fault, tmp_path, monkeypatch):
+    attention = parts.attention
+    monkeypatch.setattr(parts, "attention", lambda *a, **more: dataclasses.replace(attention(*a, **more), **fault))
+    assert "not fused, as its logits differ" in choose(tiny.save(tmp_path, "mistral", sliding_window=500)).reason
+
+
+def test_and_wrong_frequencies_past_a_far_boundary(tmp_path, monkeypatch):
+    read_rope = llama.read_rope
+    monkeypatch.setattr(
+        llama, "read_rope", lambda *a, **k: dataclasses.replace(read_rope(*a, **k), long_frequencies=())
+    )
+    folder = tiny.save(tmp_path, "phi4-mini", original_max_position_embeddings=500)
+    assert "past a window or a RoPE boundary" in choose(folder).reason
+
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "shares"),
+    [
+        ("llama", lambda t: t | {"lm_head.weight": t[EMBEDDING].clone()}, True),
+        ("llama", lambda t: t | {"lm_head.weight": t[EMBEDDING] + (torch.arange(tiny.VOCAB) == 260)[:, None]}, False),
+        ("llama", lambda t: {name.replace(EMBEDDING, "lm_head.weight"): value for name, value in t.items()}, True),
+        ("llama", lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)}, True),
+        (
+            "gpt2",
+            lambda t: {n.removeprefix("transformer."): v for n, v in t.items()} | {"h.0.attn.bias": torch.ones(1, 2)},
+            True,
+        ),
+    ],
+    ids=[
+        "a copy of a tied head",
+        "a head that differs",
+        "the head alone",
+        "an old buffer",
+        "a body without its prefix",
+    ],
+)
+def test_tensors_as_they_are_saved(family, change, shares, tmp_path):
+    assert_fused_and_right(change_tensors(tiny.save(tmp_path, family), change), [20])
+    config = Checkpoint(tmp_path, OPTIONS).description.config
+    assert (config.embedding.table == config.head.output.weight) == shares
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{"])
+def test_a_broken_config_is_named(content, tmp_path):
+    (tiny.save(tmp_path) / "config.json").write_text(content)
+    with pytest.raises(ModelError, match=r"config\.json"):
+        Checkpoint(tmp_path, OPTIONS)
+
+
+def test_no_value_of_a_setting_crashes_the_load(tmp_path):
+    """The kernels check no bounds, so a stray access would end the test run."""
+    rng, outcomes = random.Random(0), set()
+    for family in ("mistral", "gemma4", "gpt_neox", "opt-350m"):
+        whole = (tiny.save(tmp_path, family) / "config.json").read_text()
+        for key in sorted(json.loads(whole).keys() - {"model_type", "transformers_version"}):
+            (tmp_path / "config.json").write_text(whole)
+            edit_json(tmp_path / "config.json", **{key: rng.choice([0, -1, 3, "x", [], {}, None, 0.5])})
+            try:
+                outcomes.add(choose(tmp_path).runner.name)
+            except ModelError:
+                outcomes.add("refused")
+    assert outcomes >= {"fused", "refused"}
+
+
+def test_bfloat16_is_rounded_as_torch_rounds_it():
+    values = torch.cat(
+        [torch.randn(5000), torch.tensor([torch.inf, torch.nan, 3.4e38, 1 + 2**-8, 1 + 3 * 2**-8, -0.0])]
+    )
+    np.testing.assert_array_equal(widened(converted(values.numpy(), "bfloat16")), values.bfloat16().float().numpy())
+
+
+def test_a_dense_family_takes_few_lines():
+    lengths = {name: len(inspect.getsourcelines(reader)[0]) for name, reader in families.FAMILIES.items()}
+    assert {name for name, lines in lengths.items() if lines >= 40} <= {"gemma4_text"}
