@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Before BentoML is imported, so that no test touches the user's own store.
@@ -21,6 +22,9 @@ from tests.server.process import Server, settings_file  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+# A shell's background job ignores SIGINT, and would pass that on to the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
