@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -177,7 +177,9 @@ def test_remote_code_runs_only_when_it_is_trusted(imported, refused, tmp_path):
 
 
 def test_a_gated_repo_and_a_gguf_repo(refused, monkeypatch):
-    def gated(*_, **__):
+    def gated(*_, local_files_only=False, **__):
+        if local_files_only:
+            raise LocalEntryNotFoundError("It isn't cached.")
         raise GatedRepoError("401", response=httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1")))
 
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["README.md", "model-q4.gguf"])
