@@ -10,16 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.request import Request, urlopen
 
 import psutil
 
 from benchmarks.loads import SAMPLING, story_prompts, user
 from benchmarks.models import SMOLLM2, hub_folder, save_random
 from benchmarks.report import Figures, in_turns, print_figures
-from benchmarks.servers import CLIENT, bentoml_serve
+from benchmarks.servers import bentoml_serve
 from kobento.engine.offline import IN_FLIGHT
 
-REQUESTS = 512
+REQUESTS = 192
 CHAT = "/v1/chat/completions"
 
 
@@ -56,7 +57,12 @@ def _over_http(folder: Path, number: int) -> Figures:
     with bentoml_serve(MODEL_ID=str(folder)) as (port, _), ThreadPoolExecutor(IN_FLIGHT) as pool:
 
         def post(body: dict[str, Any]) -> None:
-            CLIENT.post(f"http://127.0.0.1:{port}{CHAT}", json=body).raise_for_status()
+            """On a connection of its own: httpx's pool, shared by this many threads, can leave a reply unread."""
+            url = f"http://127.0.0.1:{port}{CHAT}"
+            with urlopen(
+                Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"}), timeout=600
+            ) as reply:
+                reply.read()
 
         post({"messages": [user("Hi")], "max_tokens": 1})
         ready = time.perf_counter()
@@ -68,7 +74,7 @@ def _over_http(folder: Path, number: int) -> Figures:
 def batch(_: Path) -> None:
     folder = hub_folder(SMOLLM2)
     contenders = {"kobento batch": partial(_from_a_file, folder), "over HTTP": partial(_over_http, folder)}
-    print_figures(f"{REQUESTS} chats of 32 tokens", in_turns(contenders, rounds=3))
+    print_figures(f"{REQUESTS} chats of 32 tokens", in_turns(contenders, rounds=2))
     with tempfile.TemporaryDirectory() as scratch:
         tiny = save_random("tiny", Path(scratch))
         growth = {}
