@@ -78,7 +78,7 @@ def batch(_: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tiny = save_random("tiny", Path(scratch))
         growth = {}
-        for count in (10_000, 100_000):
+        for count in (1, 10_000, 100_000):  # the first run also checks the model, with torch
             bodies = [{"prompt": random.Random(i).choices(range(512), k=24), "max_tokens": 4} for i in range(count)]
             growth[f"{count:,} lines"] = _run_batch(tiny, "/v1/completions", bodies)
     print_figures("A tiny model", growth)
