@@ -3,12 +3,11 @@
 A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an optional `@revision`.
 """
 
-import json
 import logging
 import re
 from pathlib import Path
 
-from kobento.converters import hub, huggingface, layout, store
+from kobento.converters import bases, hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.errors import ModelError
 
@@ -61,7 +60,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
     if not parts.is_adapter:
         return huggingface.from_model(source, parts, tokenizer, options)
-    base = options.base or _base_of(parts.folder)
+    base = options.base or bases.base_of(parts.folder).source
     try:
         base_parts = huggingface.find_parts(fetch_model(base), options.trust_remote_code)
     except ModelError as error:
@@ -73,15 +72,6 @@ def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
     from kobento.converters.juliagpt import from_checkpoint  # other models need no h5py
 
     return from_checkpoint(source, file, options)
-
-
-def _base_of(adapter: Path) -> str:
-    config = json.loads((adapter / layout.ADAPTER_CONFIG).read_bytes())
-    if not (base := config.get("base_model_name_or_path")):
-        raise ModelError(f"{adapter} doesn't name its base model. Name it with `kobento import --base`.")
-    if Path(base).exists() or base.startswith((".", "/")):
-        return str(Path(base).absolute())
-    return f"{base}@{config['revision']}" if config.get("revision") else str(base)
 
 
 def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> Path:

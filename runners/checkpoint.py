@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import Any
 from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions, UnsuitableRunner
 from kobento.runners.models.config import ModelConfig
-from kobento.runners.models.families import FAMILIES, TEXT_MODELS, TEXT_NAMES
+from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.weights.floats import DTYPES
+from kobento.runners.weights.names import OTHER_MODALITIES, TEXT_MODELS, text_name
 from kobento.runners.weights.source import WeightSource
 
-_OTHER_MODALITIES = r"^(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
 
 
@@ -35,7 +34,7 @@ class Checkpoint:
     def __init__(self, folder: Path, options: RunnerOptions) -> None:
         self.folder = folder
         self.options = options
-        self.files = _state_of_files(folder)  # before any is read, so that a change meanwhile can't be missed
+        self.files = state_of_files(folder)  # before any is read, so that a change meanwhile can't be missed
         whole = _read_settings(folder)
         self._multimodal = whole.get("model_type") in TEXT_MODELS
         self.settings: dict[str, Any] = whole.get("text_config") or {} if self._multimodal else whole
@@ -72,9 +71,9 @@ class Checkpoint:
         if whole.get("quantization_config"):
             raise UnsuitableRunner("its weights are stored quantised")
         weights = WeightSource.of_folder(self.folder)
-        names = {_text_name(name) if self._multimodal else name: name for name in weights.tensors}
+        names = {text_name(name) if self._multimodal else name: name for name in weights.tensors}
         reader = Reader(self.settings, weights, names, self.dtype)
-        reader.ignore(*[_OTHER_MODALITIES] * self._multimodal)
+        reader.ignore(*[OTHER_MODALITIES] * self._multimodal)
         reader.require("is_causal", None, True)
         config = family(reader)
         if "per_layer_config" not in reader.settings_read:
@@ -155,13 +154,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _state_of_files(folder: Path) -> list[tuple[str, int, int, int]]:
+def state_of_files(folder: Path) -> list[tuple[str, int, int, int]]:
     """A copy can keep a file's size and the time of its last write, but not the time of its last change."""
     files = {file.name: file.stat() for file in sorted(folder.glob("*.*")) if file.is_file()}
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files.items()]
-
-
-def _text_name(name: str) -> str:
-    for pattern, replacement in TEXT_NAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return name

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kobento.errors import ModelError
-from kobento.runners.models.families import TEXT_MODELS, TEXT_NAMES
 from kobento.runners.tokenizer import loading
+from kobento.runners.weights.names import TEXT_MODELS, TEXT_NAMES
 
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no limit
 

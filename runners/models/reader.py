@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ class Reader:
         if found is None:
             raise UnsuitableRunner(f"it has no tensor {name}")
         self.unread_tensors.discard(found)
-        weight = Weight(self._names[found], shape, transposed)
+        weight = Weight(self._names[found], shape, transposed, parameter=name)
         if (problem := self._weights.mismatch(weight)) is not None:
             raise UnsuitableRunner(problem)
         self.tensors_read.add(weight)
@@ -111,7 +112,7 @@ class Reader:
         stored = [self.tensor(name, self["vocab_size"], width) for name in [*filter(self._find, names)] or names]
         if stored[1:] and self._equal(*stored):
             self.tensors_read.remove(stored.pop())
-        return stored[0], stored[-1]
+        return replace(stored[0], parameter=names[0]), replace(stored[-1], parameter=names[1])
 
     def _equal(self, first: Weight, second: Weight) -> bool:
         a, b = (self._weights[weight].view(np.uint8) for weight in (first, second))

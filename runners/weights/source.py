@@ -4,7 +4,7 @@ import json
 import struct
 import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ class Weight:
     shape: tuple[int, ...]  # as it is used
     transposed: bool = False  # in the file
     runs: tuple[range, ...] = ()  # of its rows, after transposing; all of them if there are none
+    # What transformers calls it. An embedding and a head that are tied differ only in this.
+    parameter: str = field(default="", compare=False)
 
     def rows(self, runs: Sequence[range]) -> "Weight":
         return replace(self, shape=(sum(map(len, runs)), *self.shape[1:]), runs=tuple(runs))

@@ -25,7 +25,3 @@ FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
     "qwen3": llama.qwen3,
     "smollm3": llama.smollm3,
 }
-
-# Multimodal checkpoints whose language model is served alone, and how its tensors get their text-only names.
-TEXT_MODELS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}
-TEXT_NAMES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
