@@ -9,7 +9,7 @@ import bentoml
 from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.replies import Completion, ModelCard
-from kobento.server import methods, startup, supervisor
+from kobento.server import methods, startup, supervisor, watching
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
 from kobento.server.middleware.access_log import set_up_logging
@@ -50,6 +50,7 @@ class Kobento:
     async def load_default_model(self) -> None:
         """In the background, so that probes are answered and Ctrl-C is heard meanwhile."""
         self._starting = asyncio.create_task(startup.start_or_stop(self.engine, has_key=bool(settings.api_key)))
+        self._watching = asyncio.create_task(watching.watch(self.engine)) if settings.watch else None
 
     @bentoml.on_shutdown
     def close(self) -> None:

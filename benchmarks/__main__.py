@@ -4,7 +4,19 @@ import argparse
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import accuracy, batches, conversion, fallback, in_process, large_shapes, race, serving, starting, steps
+from benchmarks import (
+    accuracy,
+    adapters,
+    batches,
+    conversion,
+    fallback,
+    in_process,
+    large_shapes,
+    race,
+    serving,
+    starting,
+    steps,
+)
 from benchmarks.models import THREADS
 from kobento.runners.native.jit import CPU_NAME
 from kobento.runners.native.simd import INSTRUCTION_SET
@@ -12,7 +24,7 @@ from kobento.runners.native.simd import INSTRUCTION_SET
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(race.smollm2, race.release, race.granite, race.billions, race.avx2, race.larger),
+        *(race.smollm2, race.release, race.granite, race.billions, race.avx2, race.larger, adapters.adapters),
         *(serving.features, serving.growth, starting.start, batches.batch, fallback.fallback),
         *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt, steps.steps),
         *(large_shapes.gemmas, accuracy.accuracy, conversion.conversion),

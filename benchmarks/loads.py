@@ -6,6 +6,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 WORDS = """harbour winter letter garden engine market river doctor bridge forest window teacher
@@ -58,11 +59,13 @@ def long_prompt(rng: random.Random, words: int = 960) -> str:
     return " ".join(rng.choices(WORDS, k=words)) + "\nDescribe this list."
 
 
-def throughput(endpoint: Endpoint, rng: random.Random, clients: int, tokens: int) -> float:
+def throughput(endpoint: Endpoint | list[Endpoint], rng: random.Random, clients: int, tokens: int) -> float:
+    """The clients are dealt out over the endpoints."""
+    endpoints = cycle(endpoint if isinstance(endpoint, list) else [endpoint])
     prompts = story_prompts(rng, clients)
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        replies = list(pool.map(lambda prompt: chat(endpoint, [user(prompt)], tokens), prompts))
+        replies = list(pool.map(lambda to, prompt: chat(to, [user(prompt)], tokens), endpoints, prompts))
     return sum(reply.tokens for reply in replies) / (time.perf_counter() - start)
 
 

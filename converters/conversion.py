@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from kobento.runners.base import AdapterFolders
+
 FORMAT_VERSION = 1
 
 Activation = Literal["gelu", "gelu_erf", "relu", "swish"]
@@ -26,6 +28,7 @@ class ImportOptions:
     base: str | None = None
     tokenizer: str | None = None
     trust_remote_code: bool = False
+    last_saved: bool = False  # of a training run's folder, take the weights that were written last
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Conversion:
     write: Callable[[Path], Report]  # fills an empty folder
     folder: Path | None = None  # set if the source can be served where it is
     notes: tuple[str, ...] = ()  # about how it was found
+    adapter: AdapterFolders | None = None  # what can be served in its place, without merging
 
 
 def digest_of(files: Iterable[Path], *settings: Any) -> str:

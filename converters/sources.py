@@ -3,18 +3,24 @@
 A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an optional `@revision`.
 """
 
+import contextlib
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from kobento.converters import bases, hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
+from kobento.converters.weights import check_finite
 from kobento.errors import ModelError
+from kobento.runners.base import AdapterFolders
 
 logger = logging.getLogger(__name__)
 
 STORE_PREFIX = "bento:"
 _HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<repo>[-.\w]+/[-.\w]+)")
+
+_downloaded: dict[str, Path] = {}  # so that the Hub is asked about a base once, and not for each of its adapters
 
 
 def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
@@ -22,7 +28,8 @@ def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
         return store.get(source.removeprefix(STORE_PREFIX)).folder
     if not Path(source).is_absolute():
         _refuse_other_spellings(source)
-        return hub.download(source, choose, patient=patient)
+        _downloaded[source] = hub.download(source, choose, patient=patient)
+        return _downloaded[source]
     if not Path(source).exists():
         raise ModelError(f"{source} doesn't exist. Check the path.")
     return Path(source)
@@ -60,12 +67,23 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
     if not parts.is_adapter:
         return huggingface.from_model(source, parts, tokenizer, options)
-    base = options.base or bases.base_of(parts.folder).source
+    named = bases.NamedBase(options.base) if options.base else bases.base_of(parts.folder)
     try:
-        base_parts = huggingface.find_parts(fetch_model(base), options.trust_remote_code)
+        known = None if patient else _downloaded.get(named.source)
+        base = huggingface.find_parts(known or fetch_model(named.source), options.trust_remote_code)
+        if base.is_adapter:
+            raise ModelError(f"{named.source} is an adapter itself.")
     except ModelError as error:
-        raise ModelError(f"The adapter's base can't be used. {error} `kobento import --base` names another.") from error
-    return huggingface.from_adapter(source, parts, base_parts, tokenizer, options)
+        explained = " ".join((*named.notes, str(error)))
+        raise ModelError(f"The adapter's base can't be used. {explained} --base names another.") from error
+    conversion = huggingface.from_adapter(source, parts, base, tokenizer, options)
+    tokenizer = tokenizer or parts.tokenizer or (base.tokenizer if base.folder != _folder_of(base.tokenizer) else {})
+    folders = AdapterFolders(parts.folder, base.folder, tuple(tokenizer.values()))
+    return replace(conversion, notes=conversion.notes + named.notes, adapter=folders)
+
+
+def _folder_of(files: huggingface.Files) -> Path | None:
+    return min((file.parent for file in files.values()), default=None)
 
 
 def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
@@ -74,10 +92,15 @@ def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
     return from_checkpoint(source, file, options)
 
 
-def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> Path:
-    """A source that needs converting is imported once, and found in the store from then on."""
+def folder_to_serve(
+    source: str, name: str, options: ImportOptions | None = None, *, merge: bool = False, verify: bool = False
+) -> Path | AdapterFolders:
+    """A source that needs converting is imported once, and found in the store from then on.
+
+    With `merge`, an adapter is such a source. With `verify`, weights that are served in place are read for NaN.
+    """
     try:
-        conversion = find(source, ImportOptions(trust_remote_code=trust_remote_code), patient=False)
+        conversion = find(source, options or ImportOptions(), patient=False)
     except hub.HubUnreachable:
         imported = [entry for _, entry in store.entries() if entry and entry.metadata["source"] == source]
         if not imported:
@@ -85,7 +108,11 @@ def folder_to_serve(source: str, name: str, trust_remote_code: bool = False) -> 
         return _announced(max(imported, key=lambda entry: entry.created), name)
     for note in conversion.notes:
         logger.info("%s: %s", name, note)
+    if conversion.adapter and not merge:
+        return conversion.adapter
     if conversion.folder:
+        for file in layout.weight_files(layout.names_in(conversion.folder)) if verify else ():
+            check_finite(conversion.folder / file)
         return conversion.folder
     return _announced(store.find_or_save(name, conversion), name)
 
@@ -96,3 +123,18 @@ def _announced(entry: store.Entry, name: str) -> Path:
     for warning in report.warnings:
         logger.warning("%s: %s", name, warning)
     return entry.folder
+
+
+def saved_state(source: Path) -> list[tuple[Path, int, int]]:
+    """It changes whenever a training run saves a model there, and not when the run only writes its logs."""
+    files = [source]
+    state = []
+    with contextlib.suppress(OSError):  # a file has just been moved, so the next look differs from this one
+        if source.is_dir():
+            folders = {folder: layout.names_in(folder) for folder in (source, *source.glob("checkpoint-*/"))}
+            files = [folder / name for folder, names in folders.items() for name in layout.needed_files(names, True)]
+            files += source.glob("checkpoint-*/trainer_state.json")
+        for file in sorted(set(files)):
+            status = file.stat()
+            state.append((file, status.st_size, status.st_mtime_ns))
+    return state

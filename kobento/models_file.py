@@ -25,6 +25,7 @@ _OTHER_NAMES = {
     "source": ("model", "model_id", "model_path", "model_name_or_path", "path", "hf_repo", "repo", "from"),
     "name": ("served_model_name", "model_name", "id"),
     "aliases": ("alias",),
+    "base": ("base_model", "base_model_name", "base_model_name_or_path"),
     "weights": ("dtype", "torch_dtype", "quantization", "quantize", "precision"),
     "system_prompt": ("system",),
     "chat_template": ("template", "chat_template_file"),
@@ -161,7 +162,8 @@ def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
     if file := template_file(template, folder):
         template = file.read_text(encoding="utf-8-sig")
     defaults = {name: getattr(sampling, name) for name in spec.defaults}
-    return replace(spec, source=anchor(spec.source.strip(), folder), chat_template=template, defaults=defaults)
+    source, base = anchor(spec.source.strip(), folder), spec.base and anchor(spec.base.strip(), folder)
+    return replace(spec, source=source, base=base, chat_template=template, defaults=defaults)
 
 
 def distinct(specs: list[ModelSpec], where: str) -> list[ModelSpec]:

@@ -17,7 +17,7 @@ from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec, Weights
 from kobento.errors import SettingsError
 from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
-from kobento.runners.base import CACHE_HOME, RunnerOptions
+from kobento.runners.base import CACHE_HOME, AdapterFolders, RunnerOptions
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
 JULIAGPT_NAME = "juliagpt-philosophy"
@@ -45,12 +45,6 @@ def usable_megabytes() -> int:
     return int(min([psutil.virtual_memory().total, *_cgroup("memory.max")]) // MEGABYTE)
 
 
-def _fetch(spec: ModelSpec) -> Path:
-    from kobento.converters.sources import folder_to_serve  # BentoML's supervisor never needs it
-
-    return folder_to_serve(spec.source, spec.name, spec.trust_remote_code)
-
-
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="KOBENTO_", env_ignore_empty=True, protected_namespaces=())
 
@@ -58,6 +52,8 @@ class Settings(BaseSettings):
     model_id: str | None = Field(default=None, validation_alias="MODEL_ID")
     hf_repo: str | None = Field(default=None, validation_alias="HF_REPO")
     config: Path | None = None
+    lora_modules: dict[str, str] = {}
+    watch: bool = False
     overrides: dict[str, Any] = {}
     cpu_threads: Annotated[Positive, Field(le=256)] = Field(
         default_factory=usable_cores, validation_alias="CPU_THREADS"
@@ -100,7 +96,14 @@ class Settings(BaseSettings):
         )
 
     def loader(self, models: int = 1) -> FolderLoader:
-        return FolderLoader(_fetch, replace(self.runner_options(), models=models))
+        return FolderLoader(self._fetch, replace(self.runner_options(), models=models))
+
+    def _fetch(self, spec: ModelSpec, *, merge: bool, verify: bool) -> Path | AdapterFolders:
+        from kobento.converters.conversion import ImportOptions  # BentoML's supervisor never needs these
+        from kobento.converters.sources import folder_to_serve
+
+        options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code, last_saved=self.watch)
+        return folder_to_serve(spec.source, spec.name, options, merge=merge, verify=verify)
 
     def policy(self) -> Policy:
         deadlines = Deadlines(self.wait_seconds, self.generate_seconds)
@@ -108,7 +111,11 @@ class Settings(BaseSettings):
 
     def models(self) -> list[ModelSpec]:
         """The first is the default."""
-        return overridden(self._listed_models(), self.overrides) if self.overrides else self._listed_models()
+        named = self.sources or self.model_id or self.hf_repo or self.config
+        specs = self._listed_models() if named or not self.lora_modules else []
+        base = specs[0].source if self.sources or self.model_id else None  # as in vLLM
+        specs += [ModelSpec(name, anchor(path, Path.cwd()), base=base) for name, path in self.lora_modules.items()]
+        return overridden(specs, self.overrides) if self.overrides or self.lora_modules else specs
 
     def _listed_models(self) -> list[ModelSpec]:
         if sources := self.sources or list(filter(None, [self.model_id])):
@@ -127,6 +134,7 @@ def read_settings(**given: Any) -> Settings:
         name = str(problem["loc"][0])
         variable = name if name.isupper() else f"KOBENTO_{name.upper()}"
         raise SettingsError(f"{variable}: {problem['msg'].removeprefix('Value error, ')}.") from error
-    except ValueError as error:  # from the two variables that are parsed as JSON
-        name, kind = ("SOURCES", "list") if '"sources"' in str(error) else ("OVERRIDES", "object")
-        raise SettingsError(f"KOBENTO_{name}: it must be a JSON {kind}.") from error
+    except ValueError as error:  # from the variables that are parsed as JSON
+        name = next((name for name in ("sources", "lora_modules") if f'"{name}"' in str(error)), "overrides")
+        kind = "list" if name == "sources" else "object"
+        raise SettingsError(f"KOBENTO_{name.upper()}: it must be a JSON {kind}.") from error

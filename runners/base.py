@@ -39,6 +39,22 @@ class RunnerOptions:
     use_gpu: bool = True  # if there is one
 
 
+@dataclass(frozen=True)
+class AdapterFolders:
+    """Where a peft adapter's parts are."""
+
+    folder: Path
+    base: Path
+    tokenizer: tuple[Path, ...] = ()  # the files of its own, if it has one
+
+
+class AttachedAdapter(Protocol):
+    """An adapter in a runner's own form."""
+
+    version: int  # no other in the process has had it
+    vocab_size: int
+
+
 @dataclass(slots=True)
 class Chunk:
     """The next tokens of one sequence."""
@@ -49,6 +65,7 @@ class Chunk:
     blocks: list[int]  # position p lives in blocks[p // BLOCK_SIZE]
     outputs: int  # logits are wanted for this many of its last tokens
     long: bool = False  # the sequence is past the runner's `rope_boundary`, and so all its chunks say
+    adapter: AttachedAdapter | None = None  # only for the runner that attached it
 
     @property
     def output_positions(self) -> range:
@@ -70,6 +87,7 @@ class Runner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """[outputs, vocabulary]. The caller may change it; it is valid until the next call.
 
+        It is as wide as the largest vocabulary among the chunks' adapters, and a row means nothing past its own.
         A paged runner on a GPU leaves it there, as a tensor.
         """
 

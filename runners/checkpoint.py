@@ -4,7 +4,9 @@ import json
 import math
 import os
 import struct
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +49,10 @@ class Checkpoint:
         self.description: Description | None = None
         self.objection = ""  # why there is none, as a clause
         try:
-            self.description = self._describe(whole)
+            with unreadable_as_unsuitable():
+                self.description = self._describe(whole)
         except UnsuitableRunner as error:
             self.objection = str(error)
-        except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError, struct.error) as error:
-            self.objection = f"its files can't be read ({error!r:.100})"  # transformers will say more
 
         if self.description:
             self.context = self.description.config.context
@@ -82,6 +83,12 @@ class Checkpoint:
             raise UnsuitableRunner(f"the fused decoder has no place for its tensor {min(reader.unread_tensors)}")
         parameters = sum(math.prod(w.shape) for w in reader.tensors_read if not w.name.endswith("layer_scalar"))
         return Description(config, weights, parameters, frozenset(reader.settings_read))
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for checkpoints that one runner can serve."""
+        options = replace(self.options, weights=self.precision)
+        return self.folder.resolve(), tuple(self.files), self.dtype, options
 
     @property
     def precision(self) -> str:
@@ -117,6 +124,15 @@ class Checkpoint:
 
     def _note(self, topic: object) -> object:
         return self.folder.resolve(), self.options.trust_remote_code, topic
+
+
+@contextmanager
+def unreadable_as_unsuitable() -> Iterator[None]:
+    """transformers or peft, which get the files next, will say more."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError, struct.error) as error:
+        raise UnsuitableRunner(f"its files can't be read ({error!r:.100})") from error
 
 
 def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:

@@ -12,7 +12,16 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from kobento.runners.base import MAX_BATCH_TOKENS, Chunk, Logits, Runner, UnsuitableRunner, blocks_for, is_long
+from kobento.runners.base import (
+    MAX_BATCH_TOKENS,
+    AttachedAdapter,
+    Chunk,
+    Logits,
+    Runner,
+    UnsuitableRunner,
+    blocks_for,
+    is_long,
+)
 from kobento.runners.hf.loading import rope_boundary, use_attention
 from kobento.runners.hf.widening import Widening, fastest_arithmetic
 from kobento.runners.models.config import Layer, ModelConfig
@@ -125,7 +134,9 @@ def on_host(logits: Any) -> Logits:
     return logits.cpu().numpy() if isinstance(logits, torch.Tensor) else logits.copy()
 
 
-def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS + 1) -> Logits:
+def runner_logits(
+    runner: Runner, tokens: list[int], last: int = DECODED_TOKENS + 1, adapter: AttachedAdapter | None = None
+) -> Logits:
     """The same rows from an idle runner: a prefill, then single tokens."""
     blocks = list(range(blocks_for(len(tokens))))
     prefill = max(1, len(tokens) - last + 1)
@@ -134,9 +145,8 @@ def runner_logits(runner: Runner, tokens: list[int], last: int = DECODED_TOKENS 
     rows: list[Logits] = []
     try:
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
-            rows += list(
-                on_host(runner.forward([Chunk(-1, tokens[start:stop], start, blocks, int(stop >= prefill), long)]))
-            )
+            chunk = Chunk(-1, tokens[start:stop], start, blocks, int(stop >= prefill), long, adapter)
+            rows += list(on_host(runner.forward([chunk]))[:, : adapter.vocab_size if adapter else None])
     finally:
         runner.release(-1)
     return np.array(rows)

@@ -50,7 +50,7 @@ def _pinned(given: list[str]) -> list[ModelSpec]:
     pinned = []
     for spec in specs:
         try:
-            pinned.append(replace(spec, source=f"{sources.STORE_PREFIX}{_imported(spec).tag}"))
+            pinned.append(replace(spec, source=f"{sources.STORE_PREFIX}{_imported(spec).tag}", base=None))
         except ModelError as error:
             if given or spec is specs[0]:
                 raise
@@ -61,7 +61,7 @@ def _pinned(given: list[str]) -> list[ModelSpec]:
 def _imported(spec: ModelSpec) -> store.Entry:
     if spec.source.startswith(sources.STORE_PREFIX):
         return store.get(spec.source.removeprefix(sources.STORE_PREFIX))
-    conversion = sources.find(spec.source, ImportOptions(trust_remote_code=spec.trust_remote_code))
+    conversion = sources.find(spec.source, ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code))
     return store.find_or_save(spec.name, conversion)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kobento.cli.model_flags import ChatTemplate, Dtype, MaxModelLen, Quantization, Trust, model_keys
+from kobento.cli.model_flags import Base, ChatTemplate, Dtype, MaxModelLen, Quantization, Trust, model_keys
 from kobento.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,7 +36,6 @@ Epsilon = Annotated[
 RopeBase = Annotated[float | None, _option(_JLD2, "For a Llama-style model, if the file doesn't say.", min=1)]
 Context = Annotated[int | None, _option(_JLD2, "A Llama-style model's block size, if the file doesn't say.", min=1)]
 Revision = Annotated[str | None, _option(_HF, "A branch, tag or commit of a Hub repo.")]
-Base = Annotated[str | None, _option(_HF, "An adapter's base model, in place of the one that it names.")]
 Tokenizer = Annotated[str | None, _option(_HF, "A folder or repo to take the tokenizer from.")]
 Url = Annotated[str, typer.Option(help="A key is read from KOBENTO_API_KEY.")]
 System = Annotated[str | None, typer.Option(help="A system prompt.")]
@@ -75,19 +74,26 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="What requests call the first model. Repeat it to add aliases.")
     ] = None,
+    lora_modules: Annotated[
+        list[str] | None, typer.Option(help="Adapters of the first SOURCE, with names.", metavar="NAME=PATH...")
+    ] = None,
+    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM needs it beside those
+    watch: Annotated[bool, typer.Option("--watch", help="Reload a model when a new checkpoint is saved.")] = False,
     max_model_len: MaxModelLen = None,
     dtype: Dtype = None,
     quantization: Quantization = None,
     chat_template: ChatTemplate = None,
     trust_remote_code: Trust = False,
+    base: Base = None,
 ) -> None:
     """Start the server."""
-    from kobento.cli.serve import launch
+    from kobento.cli.serve import launch, split_adapters
 
-    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code)
+    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code, base)
     if served_model_name:
         keys |= {"name": served_model_name[0], "aliases": served_model_name[1:]}
-    launch(sources or [], config, keys, api_key, host, port)
+    sources, adapters = split_adapters(sources or [], lora_modules or [])
+    launch(sources, config, keys, host, port, api_key=api_key, lora_modules=adapters or None, watch=watch or None)
 
 
 @app.command()
@@ -105,12 +111,13 @@ def run(
     quantization: Quantization = None,
     chat_template: ChatTemplate = None,
     trust_remote_code: Trust = False,
+    base: Base = None,
 ) -> None:
     """Chat with a model in the terminal, with no server."""
     from kobento.cli.chat import run_model
 
     _show_log()
-    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code)
+    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code, base)
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     run_model(source, keys, " ".join(prompt) if prompt else None, system, options)
 
@@ -125,25 +132,30 @@ def batch(
     quantization: Quantization = None,
     chat_template: ChatTemplate = None,
     trust_remote_code: Trust = False,
+    base: Base = None,
 ) -> None:
     """Answer a file of requests, with no server."""
     from kobento.cli.batch import run_batch
 
     _show_log()
     run_batch(
-        source, model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code), requests, output
+        source, model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code, base), requests, output
     )
 
 
 @app.command()
 def pull(
-    source: Source, dtype: Dtype = None, quantization: Quantization = None, trust_remote_code: Trust = False
+    source: Source,
+    dtype: Dtype = None,
+    quantization: Quantization = None,
+    trust_remote_code: Trust = False,
+    base: Base = None,
 ) -> None:
     """Download a model and prepare it, so that it starts quickly and without a network."""
     from kobento.cli.models import pull_model
 
     _show_log()
-    pull_model(source, model_keys(None, dtype, quantization, None, trust_remote_code))
+    pull_model(source, model_keys(None, dtype, quantization, None, trust_remote_code, base))
 
 
 @app.command("import")

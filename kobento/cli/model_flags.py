@@ -29,13 +29,21 @@ Quantization = Annotated[
 ChatTemplate = Annotated[
     str | None, typer.Option(help="Jinja, a file with it, or `human`, in place of the model's.", rich_help_panel=_PANEL)
 ]
+Base = Annotated[
+    str | None, typer.Option(help="An adapter's base model, in place of the one that it names.", rich_help_panel=_PANEL)
+]
 Trust = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the model's own Python code.", rich_help_panel=_PANEL)
 ]
 
 
 def model_keys(
-    max_model_len: int | None, dtype: str | None, quantization: str | None, template: str | None, trust: bool
+    max_model_len: int | None,
+    dtype: str | None,
+    quantization: str | None,
+    template: str | None,
+    trust: bool,
+    base: str | None,
 ) -> dict[str, Any]:
     """Only those that were given."""
     keys = {
@@ -43,5 +51,6 @@ def model_keys(
         "weights": quantization or {"float": "float32", "half": "float16"}.get(dtype or "", dtype),
         "chat_template": template,
         "trust_remote_code": trust or None,
+        "base": base,
     }
     return {key: value for key, value in keys.items() if value is not None}

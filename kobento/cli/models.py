@@ -38,7 +38,8 @@ def import_model(source: str, name: str | None, options: ImportOptions) -> None:
 def pull_model(source: str, keys: dict[str, Any]) -> None:
     """One load downloads and converts it, compiles the kernels, and checks the runner."""
     (spec,) = overridden([spec_for(source)], keys)
-    sources.find(spec.source, ImportOptions(trust_remote_code=spec.trust_remote_code))  # it waits for a slow Hub
+    options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code)
+    sources.find(spec.source, options)  # it waits for a slow Hub
     read_settings().loader().open(spec)
     print(f"{spec.name} is ready. Try it with `kobento run`, or serve it with `kobento serve`.")
 

@@ -1,7 +1,9 @@
 """`kobento serve`: checks what it was given, then hands this process over to `bentoml serve`."""
 
+import contextlib
 import json
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ from kobento.settings import ANNOUNCE_URL, Settings, read_settings
 
 SERVICE = "kobento.service:Kobento"
 DRAIN_SECONDS = 30  # how long running streams may go on after SIGTERM or Ctrl-C
+_ADAPTER = re.compile(r"[^=]+=.+|\{.*", re.DOTALL)
 
 
 def free_address(host: str, port: int) -> str:
@@ -27,21 +30,41 @@ def free_address(host: str, port: int) -> str:
     return str(address[0])
 
 
+def split_adapters(sources: list[str], lora_modules: list[str]) -> tuple[list[str], dict[str, str]]:
+    """vLLM's flag takes several values, and all but its first arrive among the sources."""
+    more = [word for word in sources if lora_modules and _ADAPTER.fullmatch(word) and not os.path.exists(word)]
+    adapters = [_adapter(word) for word in (*lora_modules, *more)]
+    if len(dict(adapters)) < len(adapters):
+        raise SettingsError("Two of --lora-modules have the same name.")
+    return [word for word in sources if word not in more], dict(adapters)
+
+
+def _adapter(word: str) -> tuple[str, str]:
+    with contextlib.suppress(ValueError, KeyError):
+        if word.startswith("{"):
+            return str(json.loads(word)["name"]), str(json.loads(word)["path"])
+        if _ADAPTER.fullmatch(word):
+            return word.partition("=")[::2]
+    raise SettingsError(f"--lora-modules takes NAME=PATH, or JSON with a name and a path, and {word!r} is neither.")
+
+
 def launch(
-    sources: list[str], config: Path | None, keys: dict[str, Any], api_key: str | None, host: str, port: int
+    sources: list[str], config: Path | None, keys: dict[str, Any], host: str, port: int, **flags: Any
 ) -> NoReturn:
+    """`keys` are for every model, and `flags` are settings."""
     if sources and config:
         raise SettingsError("Give either SOURCE or --config. A settings file names its own sources.")
-    if api_key == "":
+    if flags["api_key"] == "":
         raise SettingsError("--api-key is empty, which would leave the server open.")
-    settings = read_settings(sources=sources or None, api_key=api_key)
+    settings = read_settings(sources=sources or None, **flags)
     if config:  # a flag comes before every variable that names models
         settings = settings.model_copy(update={"config": config, "sources": [], "model_id": None, "hf_repo": None})
     settings.overrides |= keys
     specs = settings.models()
     address = free_address(host, port)
-    for spec in specs if sources else specs[:1]:  # a settings file's other models may fail alone, on first use
-        settings.loader().check(spec, settings.policy().memory_bytes)
+    for spec in specs:  # a settings file's other models may fail alone, on first use
+        if sources or spec is specs[0] or spec.name in settings.lora_modules:
+            settings.loader().check(spec, settings.policy().memory_bytes)
 
     shown = "127.0.0.1" if address in ("0.0.0.0", "::") else f"[{address}]" if ":" in address else address
     environment = os.environ | _environment(settings) | {ANNOUNCE_URL: f"http://{shown}:{port}"}
@@ -57,12 +80,16 @@ def _environment(settings: Settings) -> dict[str, str]:
     overrides = settings.overrides
     if file := template_file(overrides.get("chat_template"), here):
         overrides = overrides | {"chat_template": str(file)}
+    if base := overrides.get("base"):
+        overrides = overrides | {"base": anchor(base, here)}
     folders = {name: os.environ.get(name) for name in ("BENTOML_HOME", "HF_HOME", "XDG_CACHE_HOME")}
     paths = folders | {"KOBENTO_CONFIG": settings.config}
     return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path} | {
         "MODEL_ID": anchor(settings.model_id, here) if settings.model_id else "",
         "HF_REPO": anchor(settings.hf_repo, here) if settings.hf_repo else "",
         "KOBENTO_SOURCES": json.dumps([anchor(source, here) for source in settings.sources]),
+        "KOBENTO_LORA_MODULES": json.dumps({name: anchor(path, here) for name, path in settings.lora_modules.items()}),
+        "KOBENTO_WATCH": str(settings.watch),
         "KOBENTO_OVERRIDES": json.dumps(overrides),
         "KOBENTO_API_KEY": settings.api_key.get_secret_value() if settings.api_key else "",
     }

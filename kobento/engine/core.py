@@ -59,6 +59,7 @@ class EngineCore:
     def step(self) -> None:
         self._draft()
         schedule = self.scheduler.schedule()
+        schedule.sort(key=lambda pair: pair[1].adapter.version if pair[1].adapter else 0)  # neighbours share a read
         if self.runner.paged and len(schedule) > 1:
             try:
                 self._run(schedule)

@@ -25,6 +25,10 @@ class ModelUnavailable(RequestError):
     code = "model_unavailable"
 
 
+class ReloadFailed(RequestError):
+    code = "reload_failed"
+
+
 class GenerationFailed(RequestError):
     code = "generation_failed"
 

@@ -8,7 +8,7 @@ from kobento.engine.outputs.detokenizer import StopFilter
 from kobento.engine.requests import Delta, Logprob, SamplingParams, Usage
 from kobento.engine.scheduler import Sequence
 from kobento.engine.speculation import PromptLookup
-from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
 
 if TYPE_CHECKING:
     from kobento.engine.outputs.parsers import OutputParser
@@ -43,6 +43,7 @@ class Job:
     context: int  # a sequence that outgrows this slides
     logprobs: int | None
     token_bytes: "TokenBytes"
+    adapter: AttachedAdapter | None = None
     unfinished: list["Choice"] = field(default_factory=list)
 
 
@@ -54,7 +55,7 @@ class Choice:
         self.index = index
         self.max_tokens = max_tokens
         self.guide = guide
-        self.sequence = Sequence(prompt[-job.context :])
+        self.sequence = Sequence(prompt[-job.context :], job.adapter)
         self.generated: list[int] = []
         self.lookup = PromptLookup()
         self._parser = parser

@@ -10,6 +10,7 @@ from kobento.runners.base import (
     MAX_BATCH_OUTPUTS,
     MAX_BATCH_SEQUENCES,
     MAX_BATCH_TOKENS,
+    AttachedAdapter,
     Chunk,
     Runner,
     blocks_for,
@@ -22,6 +23,7 @@ _ids = itertools.count()
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # what the model sees: the prompt, then the answer so far
+    adapter: AttachedAdapter | None = None
     id: int = field(default_factory=_ids.__next__)
     computed: int = 0  # tokens whose keys and values are in `blocks`
     blocks: list[int] = field(default_factory=list)
@@ -39,7 +41,7 @@ class Sequence:
     @property
     def salt(self) -> bytes:
         """Stands for all but the tokens that changes its keys and values."""
-        return b"long" if self.long else b""
+        return f"{self.adapter.version if self.adapter else 0} {self.long}".encode()
 
     def open_block(self, stop: int) -> BlockContent:
         """The first block that has no key yet, up to position `stop`."""
@@ -206,4 +208,5 @@ def _next_chunk(sequence: Sequence, most_tokens: int, most_outputs: int) -> Chun
     )
     tokens = sequence.tokens[start:stop] + draft[: max(0, stop - known)]
     sequence.draft = []
-    return Chunk(sequence.id, tokens, start, sequence.blocks, max(0, stop - sequence.wanted), sequence.long)
+    outputs = max(0, stop - sequence.wanted)
+    return Chunk(sequence.id, tokens, start, sequence.blocks, outputs, sequence.long, sequence.adapter)

@@ -32,3 +32,4 @@ class ModelSpec:
     weights: Weights | None = None
     context: int | None = None
     trust_remote_code: bool = False
+    base: str | None = None  # for an adapter, a source in place of the one that it names

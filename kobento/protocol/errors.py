@@ -8,6 +8,7 @@ from kobento.engine.errors import (
     InvalidRequest,
     ModelUnavailable,
     Overloaded,
+    ReloadFailed,
     RequestError,
     UnknownModel,
 )
@@ -31,6 +32,7 @@ _STATUSES = {
     UnknownModel: 404,
     BodyTooLarge: 413,
     NotJSON: 415,
+    ReloadFailed: 422,
     Overloaded: 429,
     ModelUnavailable: 503,
     DeadlineExceeded: 504,

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from kobento.runners.cpu.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activa
 from kobento.runners.cpu.attention import Attend, LayerCache, StoreKV, scratch_words
 from kobento.runners.cpu.encoding import Encode
 from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, hadamard_of, padded
+from kobento.runners.cpu.lora import Amend, Shrink, Slot
 from kobento.runners.cpu.matmul import UNGATED, Embed, Matmul
 from kobento.runners.cpu.quantizing import Quantize
 from kobento.runners.cpu.repack import FORMATS, Keep, Layout, pack_all
@@ -24,6 +25,7 @@ from kobento.runners.models.config import Activation, Attention, Linear, Norm
 from kobento.runners.native.memory import Floats, Rows, aligned_floats
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
 from kobento.runners.weights.floats import Array, rounded
+from kobento.runners.weights.lora import MAX_RANK
 from kobento.runners.weights.source import Weight, WeightSource
 
 TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
@@ -45,12 +47,22 @@ class Buffer:
         return self.rows.data.reshape(-1, self.rows.stride)[:, : self.width]
 
 
+class Product(NamedTuple):
+    """What an adapter must know of a Matmul."""
+
+    layout: Layout
+    linears: Sequence[Linear]
+    inputs: Floats  # before they are encoded. Only the last product's outlast a step.
+
+
 class Builder:
     def __init__(
         self, source: WeightSource, dtype: str, precision: str, kv: dict[int, LayerCache], context: int, threads: int
     ) -> None:
         """The weights are read as `dtype`, and packed in `precision`."""
         self.lookups: list[tuple[Array, Floats]] = []  # before each step, Python copies its tokens' rows of these
+        self.products: list[Product] = []  # by their slots' numbers
+        self.adapters = np.zeros((2, MAX_BATCH_TOKENS), np.int64)  # Slot's, for TOKENS and for OUTPUTS
         self._source = source
         self._dtype = dtype
         self._format = FORMATS[precision]
@@ -62,6 +74,7 @@ class Builder:
         self._memory: dict[object, Rows] = {}
         self._in_use: weakref.WeakValueDictionary[object, Buffer] = weakref.WeakValueDictionary()
         self._angles: dict[config.Rope, Buffer] = {}
+        self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)
 
     def operations(self, keep: Keep = lambda *_: None) -> list[tuple[Any, int]]:
         """Each with what it ranges over. Until now, a Layout has stood in for each matrix."""
@@ -88,6 +101,9 @@ class Builder:
         self._emit(Embed(_pending(Layout((table,), self._format)), rows.rows, by_position=False))
         if self._format == INT8:
             self._emit(hadamard_of(rows.rows, stream.rows, stream.width))
+        self.amendments = self.buffer("amendments", stream.width)
+        self.changes = np.zeros(MAX_BATCH_TOKENS, np.int64)
+        self._emit(Amend(stream.rows, stream.width, self.changes, self.amendments.rows))
         return stream
 
     def look_up(self, table: Weight) -> Buffer:
@@ -189,8 +205,11 @@ class Builder:
             bias[start : start + linear.outputs] = self._vector(linear.bias, linear.outputs)
         threads = self._threads
         parts = min(layout.columns // PANEL, threads * -(-layout.columns * layout.lines // (TASK_WORDS * threads)))
-        source = self._encoded(x)
-        self._emit(Matmul(source.rows, target.rows, _pending(layout), bias, scale, accumulate, gate, parts, threads))
+        source = self._encoded(x).rows
+        slot = Slot(self.adapters[self._over], len(self.products), self._shrunk.rows)
+        self.products.append(Product(layout, linears, x.as_array()))
+        self._emit(Shrink(source, self._format, layout.lines, slot))
+        self._emit(Matmul(source, target.rows, _pending(layout), bias, scale, accumulate, gate, parts, threads, slot))
 
     def _encoded(self, x: Buffer) -> Buffer:
         """As the format's tile takes it."""

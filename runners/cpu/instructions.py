@@ -10,27 +10,27 @@ from kobento.runners.cpu.activations import Activate, activate
 from kobento.runners.cpu.attention import Attend, StoreKV, attend, store_kv
 from kobento.runners.cpu.encoding import Encode, encode
 from kobento.runners.cpu.hadamard import Hadamard, hadamard
+from kobento.runners.cpu.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
 from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
 from kobento.runners.cpu.quantizing import Quantize, quantize
 from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 
-_OPERATIONS = (Matmul, Attend, Embed, Normalize, Encode, Hadamard, Quantize, Angles, Rope, StoreKV, Activate, Select)
+_ALONE = (Matmul, Attend, Shrink)  # each is an instruction of its own
+_OPERATIONS = (*_ALONE, Embed, Amend, Normalize, Encode, Hadamard, Quantize, Angles, Rope, StoreKV, Activate, Select)
 _KINDS = range(len(_OPERATIONS))
 _READ = [reader(operation) for operation in _OPERATIONS]
-_MATMUL, _ATTEND, _EMBED, _NORMALIZE, _ENCODE, _HADAMARD, _QUANTIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _SELECT = (
-    _KINDS
-)
-_matmul, _attend, _embed, _normalize, _encode, _hadamard, _quantize, _angles, _rope, _store_kv, _activate, _select = (
-    _READ
-)
+_MATMUL, _ATTEND, _SHRINK = _KINDS[:3]
+_matmul, _attend, _shrink = _READ[:3]
+_EMBED, _AMEND, _NORMALIZE, _ENCODE, _HADAMARD, _QUANTIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _SELECT = _KINDS[3:]
+_embed, _amend, _normalize, _encode, _hadamard, _quantize, _angles, _rope, _store_kv, _activate, _select = _READ[3:]
 
 ROWWISE_ROWS = 8
 
 
 class Instruction(NamedTuple):
-    """A matmul, an attention, or a run of row-wise operations, which need no barrier between them."""
+    """One of _ALONE, or a run of row-wise operations, which need no barrier between them."""
 
     operations: Ints  # [length, 2]: the kind and the address of each
     length: int
@@ -64,7 +64,7 @@ class AssembledProgram:
 def _barrier(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
     """Neighbours for which this is equal share an instruction."""
     struct, over = entry
-    return struct if isinstance(struct.fields, Matmul | Attend) else None, over
+    return struct if isinstance(struct.fields, _ALONE) else None, over
 
 
 def _instruction_for(run: list[Struct], over: int) -> Instruction:
@@ -80,7 +80,7 @@ def count_tasks(program: Program, index: int) -> int:
         return count_parts(_matmul(operations[1]), rows)
     if operations[0] == _ATTEND:
         return rows * _attend(operations[1]).cache.heads
-    return (rows + ROWWISE_ROWS - 1) // ROWWISE_ROWS
+    return -(-rows // (SHRINK_ROWS if operations[0] == _SHRINK else ROWWISE_ROWS))
 
 
 @kernel
@@ -94,6 +94,8 @@ def run_task(program: Program, index: int, task: int, thread: int) -> None:
     elif operations[0] == _ATTEND:
         op = _attend(operations[1])
         attend(op, batch, task // op.cache.heads, task % op.cache.heads, thread)
+    elif operations[0] == _SHRINK:
+        shrink(_shrink(operations[1]), rows, task)
     else:
         for row in range(task * ROWWISE_ROWS, min((task + 1) * ROWWISE_ROWS, rows)):
             for i in range(length):
@@ -104,6 +106,8 @@ def run_task(program: Program, index: int, task: int, thread: int) -> None:
 def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
     if kind == _EMBED:
         embed(_embed(address), batch, row)
+    elif kind == _AMEND:
+        amend(_amend(address), row)
     elif kind == _NORMALIZE:
         normalize(_normalize(address), row)
     elif kind == _ENCODE:

@@ -12,13 +12,15 @@ import numpy as np
 from kobento.runners.batch import Batch
 from kobento.runners.cpu.activations import activated
 from kobento.runners.cpu.encoding import put_inputs
-from kobento.runners.cpu.quantizing import WEIGHT_ZERO
+from kobento.runners.cpu.lora import Slot, updated
+from kobento.runners.cpu.quantizing import WEIGHT_ZERO, dequantized
 from kobento.runners.cpu.tile import (
     BFLOAT16,
     FLOAT32,
     INT8,
     PANEL,
     STEP_WORDS,
+    STREAM_AHEAD,
     STREAMING_ROWS,
     Lookahead,
     multiply,
@@ -27,10 +29,9 @@ from kobento.runners.cpu.tile import (
 )
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, corner, prefetch_to_l2, row_of
-from kobento.runners.native.narrow import get_bfloat16, get_uint8, int32_to_float
+from kobento.runners.native.narrow import get_bfloat16, get_uint8
 from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_memory
 
-STREAM_AHEAD = 512  # words; far enough to cover the memory's latency
 ROWS_PER_SPLIT = 32
 BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
 
@@ -57,6 +58,7 @@ class Matmul(NamedTuple):
     gate: int  # UNGATED, or an activation: a panel gives activation(left strip) * right strip, as `encode` would
     parts: int  # tasks, when there are few rows
     threads: int
+    slot: Slot
 
 
 @kernel
@@ -115,9 +117,8 @@ def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int) -> Non
 @kernel
 def _output(op: Matmul, sums: Vector, row: int, column: int) -> Vector:
     if op.matrix.format == INT8:
-        factors = row_of(op.source, row)[op.matrix.lines * INT8 :]
-        sums = (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * load(op.matrix.scales, column))
-    return (sums + load(op.bias, column)) * splat(op.scale)
+        sums = dequantized(sums, row_of(op.source, row), op.matrix.lines, load(op.matrix.scales, column))
+    return (updated(sums, op.slot, op.matrix.format, row, column) + load(op.bias, column)) * splat(op.scale)
 
 
 class Embed(NamedTuple):

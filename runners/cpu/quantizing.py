@@ -27,6 +27,7 @@ from kobento.runners.native.narrow import (
     HAS_INT8_DOT,
     add_shorts,
     byte_pair_products,
+    int32_to_float,
     splat_bits,
     store_low_bytes,
     subtract_shorts,
@@ -121,3 +122,10 @@ def _write_offsets(words: Floats, lines: int) -> None:
         sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, line))
         sums = add_shorts(sums, _next(sums))
         store(words, lines + line, subtract_shorts(splat(0), add_shorts(sums, _two_on(sums))))
+
+
+@kernel
+def dequantized(sums: Vector, encoded_row: Floats, lines: int, scales: Vector) -> Vector:
+    """The tile's int32 sums for one row and a strip of columns, as the floats that they stand for."""
+    factors = encoded_row[lines * INT8 :]
+    return (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * scales)

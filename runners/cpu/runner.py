@@ -1,14 +1,23 @@
 """The fused decoder behind the Runner protocol."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from typing import cast
 
+import numpy as np
+
+from kobento.runners.adapter import Adapter
 from kobento.runners.base import Chunk, Logits
-from kobento.runners.batch import OUTPUTS, BatchBuffer
+from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
 from kobento.runners.cache import Bytes
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.kv_pool import KVPool
+from kobento.runners.cpu.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
 from kobento.runners.cpu.thread_pool import shared_thread_pool
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
 from kobento.runners.models.config import ModelConfig
@@ -41,18 +50,65 @@ class FusedRunner:
         builder = Builder(weights, checkpoint.dtype, precision, pool.layers, context, options.threads)
         self._logits = forward(config, builder).as_array()
         self._dtype = checkpoint.dtype
-        self._lookups = builder.lookups
-        self.operations = builder.operations(keep)
+        self._builder = builder
+        self._packing = config.head, precision, options.threads
+        self._all_operations = builder.operations(keep)
+        self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]
         self.buffer = BatchBuffer(config.vocab_size, context, self.block_count)
         self._program = AssembledProgram(self.operations, self.buffer.batch)
         self._thread_pool = shared_thread_pool(options.threads)
 
+    def attach(self, adapter: Adapter) -> PackedAdapter:
+        return PackedAdapter(adapter, self._builder.products, *self._packing)
+
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        tokens = self.buffer.fill(chunks)
-        for table, rows in self._lookups:
+        if any(chunk.adapter for chunk in chunks):
+            return self._forward_with_adapters(chunks)
+        return self._run(self._program, self.buffer.fill(chunks))
+
+    def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
+        for table, rows in self._builder.lookups:
             rows[: len(tokens)] = rounded(table[tokens], self._dtype)
-        self._thread_pool.run(self._program)
+        self._thread_pool.run(program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
+
+    @cached_property
+    def _adapted_program(self) -> AssembledProgram:
+        """A row without an adapter gets the same bits from it as from the other."""
+        return AssembledProgram(self._all_operations, self.buffer.batch)
+
+    def _forward_with_adapters(self, chunks: Sequence[Chunk]) -> Logits:
+        builder = self._builder
+        tokens = self.buffer.fill([self._without_added_tokens(chunk) for chunk in chunks])
+        own_heads = []
+        rows = outputs = slice(0, 0)
+        try:
+            for adapter, group in groupby(chunks, lambda chunk: cast(PackedAdapter | None, chunk.adapter)):
+                neighbours = list(group)
+                given = [token for chunk in neighbours for token in chunk.tokens]
+                rows = slice(rows.stop, rows.stop + len(given))
+                outputs = slice(outputs.stop, outputs.stop + sum(chunk.outputs for chunk in neighbours))
+                if adapter:
+                    builder.adapters[TOKENS, rows] = builder.adapters[OUTPUTS, outputs] = adapter.address
+                if adapter and adapter.embedding:
+                    kept, builder.amendments.as_array()[rows] = adapter.embedding.of(given)
+                    builder.changes[rows] = np.where(kept, ADDED_TO, REPLACED)
+                if adapter and adapter.head and outputs.start < outputs.stop:
+                    own_heads.append((adapter.head, outputs))
+            logits = self._run(self._adapted_program, tokens)
+        finally:  # no address may outlive its adapter
+            builder.adapters[:] = 0
+            builder.changes[:] = UNCHANGED
+        if (added := max((head.ids[-1] + 1 for head, _ in own_heads), default=0) - logits.shape[1]) > 0:
+            logits = np.pad(logits, [(0, 0), (0, added)])
+        for head, outputs in own_heads:
+            logits[outputs, head.ids] = head.logits(builder.products[-1].inputs[outputs], self._thread_pool)
+        return logits
+
+    def _without_added_tokens(self, chunk: Chunk) -> Chunk:
+        """Any token may stand in for one that the adapter has added, since its embedding is replaced."""
+        added = range(self._logits.shape[1], chunk.adapter.vocab_size if chunk.adapter else 0)
+        return replace(chunk, tokens=[0 if token in added else token for token in chunk.tokens]) if added else chunk
 
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]

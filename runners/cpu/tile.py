@@ -17,6 +17,7 @@ from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, s
 
 PANEL = 2 * LANES
 STREAMING_ROWS = 2  # up to here, a tile only waits for memory
+STREAM_AHEAD = 512  # words; far enough to cover the memory's latency
 STEP_LINES = 4
 STEP_WORDS = STEP_LINES * LANES  # of each strip
 _STEP_CACHE_LINES = STEP_WORDS // CACHE_WORDS

@@ -54,6 +54,11 @@ def forward(config: ModelConfig, backend: Backend[X]) -> X:
     return _Forward(config, backend).logits()
 
 
+def logits_of(x: X, output: Linear, soft_cap: float | None, backend: Backend[X]) -> X:
+    logits = backend.project(x, [output])
+    return backend.soft_cap(logits, soft_cap) if soft_cap else logits
+
+
 class _Forward(Generic[X]):
     def __init__(self, config: ModelConfig, backend: Backend[X]) -> None:
         self._config = config
@@ -123,8 +128,7 @@ class _Forward(Generic[X]):
         x = self._normalized(self._stream, head.norm)
         if head.projection:
             x = self._ops.project(x, [head.projection])
-        logits = self._ops.project(x, [head.output])
-        return self._ops.soft_cap(logits, head.soft_cap) if head.soft_cap else logits
+        return logits_of(x, head.output, head.soft_cap, self._ops)
 
     def _normalized(self, x: X, norm: Norm | None) -> X:
         return self._ops.normalize(x, norm) if norm else x

@@ -14,6 +14,7 @@ import numpy as np
 from kobento.runners.weights.floats import DTYPES, Array
 
 FLOATS = {"F64": DTYPES["float64"], "F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
+_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,19 @@ class WeightSource:
     @classmethod
     def of_folder(cls, folder: Path) -> "WeightSource":
         """The files that transformers would take. It has no tensors if there are none."""
-        for name, read in (("model.safetensors", read_safetensors), ("pytorch_model.bin", _read_pickle)):
+        for name in _FILES:
+            read = _read_pickle if name.endswith(".bin") else read_safetensors
             if (folder / name).exists():
                 return cls(read(folder / name))
             if (index := folder / f"{name}.index.json").exists():
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 return cls({key: tensor for shard in shards for key, tensor in read(folder / shard).items()})
         return cls({})
+
+    @classmethod
+    def of_arrays(cls, arrays: dict[str, Array]) -> "WeightSource":
+        """Of float32."""
+        return cls({name: StoredTensor("F32", array.shape, array.view) for name, array in arrays.items()})
 
     def __getitem__(self, weight: Weight) -> Array:
         """In the type that it is stored in."""

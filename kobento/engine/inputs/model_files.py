@@ -1,4 +1,4 @@
-"""What a model's own JSON files say about generating."""
+"""What a model's own JSON files say about generating. Of its folders, an adapter's comes before its base's."""
 
 import json
 from pathlib import Path
@@ -10,14 +10,14 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _FILES_WITH_END_TOKENS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
-def _read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.exists() else {}
+def _read_json(folders: list[Path], name: str) -> dict[str, Any]:
+    return next((json.loads((folder / name).read_bytes()) for folder in folders if (folder / name).exists()), {})
 
 
-def listed_end_ids(folder: Path, tokenizer: Any) -> set[Any]:
+def listed_end_ids(folders: list[Path], tokenizer: Any) -> set[Any]:
     """The union of what every file lists: loaders let one file's list replace another's."""
     ids: set[Any] = {tokenizer.eos_token_id}
-    files = [_read_json(folder / name) for name in _FILES_WITH_END_TOKENS]
+    files = [_read_json(folders, name) for name in _FILES_WITH_END_TOKENS]
     for settings in (*files, files[0].get("text_config", {})):
         listed = settings.get("eos_token_id")
         ids.update(listed if isinstance(listed, list) else [listed])
@@ -26,8 +26,8 @@ def listed_end_ids(folder: Path, tokenizer: Any) -> set[Any]:
     return ids - {None}
 
 
-def generation_defaults(folder: Path) -> Options:
-    config = _read_json(folder / "generation_config.json")
+def generation_defaults(folders: list[Path]) -> Options:
+    config = _read_json(folders, "generation_config.json")
     defaults = {key: config.get(key) for key in _SAMPLING_KEYS} | {"max_tokens": config.get("max_new_tokens")}
     if config.get("do_sample") is False:
         defaults["temperature"] = 0

@@ -7,29 +7,34 @@ from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
 from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids
 from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter, uses_own_tools
+from kobento.engine.inputs.vocabulary import vocabulary_of
 from kobento.engine.jobs import Choice, Job
 from kobento.engine.outputs.detokenizer import Detokenizer
 from kobento.engine.outputs.parsers import OutputParser, ResponseTemplateParser, TextParser, ToolCallParser
 from kobento.engine.requests import Message, Request, SamplingParams, Usage
 from kobento.engine.specs import ModelSpec
 from kobento.engine.structured.guide import compile_guide
-from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners import juliagpt
+from kobento.runners.adapter import Adapter
+from kobento.runners.base import AttachedAdapter
 from kobento.runners.checkpoint import Checkpoint
 
 
 class InputProcessor:
     """A model's tokenizer, with its rules for prompts and defaults. Any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
-        folder = checkpoint.folder
-        self.tokenizer = checkpoint.tokenizer()
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
+        own_tokenizer = adapter.folders.tokenizer if adapter else ()
+        folders = [*([adapter.folders.folder] if adapter else []), checkpoint.folder]
+        self._vocabulary = vocabulary_of(checkpoint, own_tokenizer)
+        self.tokenizer = self._vocabulary.tokenizer
+        self.adapter: AttachedAdapter | None = None  # that its jobs are computed with, once the runner has it
         self.is_juliagpt = checkpoint.juliagpt is not None
         self.context = min(checkpoint.context, spec.context or checkpoint.context)
-        highest_id = max(self.tokenizer.backend_tokenizer.get_vocab().values())
-        self.vocab_size: int = min(checkpoint.vocab_size, highest_id + 1)
+        self.vocab_size = min((adapter or checkpoint).vocab_size, self._vocabulary.size)
         self._defaults = spec.defaults
-        self._generation_defaults = generation_defaults(folder)
+        self._generation_defaults = generation_defaults(folders)
+        self.listed_end_ids = listed_end_ids(folders, self.tokenizer)
 
         self.prompter: Prompter
         self.end_ids: frozenset[int] = frozenset()
@@ -37,9 +42,9 @@ class InputProcessor:
             self.prompter = JuliaGPTPrompter(self.tokenizer, checkpoint.juliagpt["lowercase"])
         else:
             self.prompter = ChatPrompter(self.tokenizer, spec.chat_template, spec.system_prompt)
-            ends = listed_end_ids(folder, self.tokenizer) | {self.prompter.turn_end_id()}
+            ends = self.listed_end_ids | {self.prompter.turn_end_id()}
             self.end_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
-        self._token_bytes = TokenBytes(self.tokenizer.backend_tokenizer, self.vocab_size, self.end_ids)
+        self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids)
         self._any_word = self.prompter.encode_text("a", add_special_tokens=False)
 
     def prepare(self, request: Request) -> Job:
@@ -52,7 +57,8 @@ class InputProcessor:
 
         sampling = replace(sampling, min_tokens=min(sampling.min_tokens, sampling.max_tokens))
         end_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.end_ids)
-        job = Job(sampling, Usage(sum(map(len, prompts))), end_ids, self.context, request.logprobs, self._token_bytes)
+        usage = Usage(sum(map(len, prompts)))
+        job = Job(sampling, usage, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
         guided_tools = request.tools if self._guides_tools(request) else None
         guide = (
             compile_guide(self._token_bytes, request.constraint, guided_tools)

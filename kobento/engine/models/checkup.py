@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 
 from kobento.engine.errors import RequestError
-from kobento.engine.inputs.model_files import listed_end_ids
 from kobento.engine.inputs.prompts import QUESTION, ChatPrompter
 from kobento.engine.jobs import Ended
 from kobento.engine.models.model import Model
@@ -102,7 +101,7 @@ def _conversation(model: Model, prompter: ChatPrompter, folder: Path) -> Iterato
 
 def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
     turn_end = prompter.turn_end_id()
-    listed = listed_end_ids(folder, model.inputs.tokenizer)
+    listed = model.inputs.listed_end_ids
     if turn_end is not None and turn_end not in listed:
         token = model.inputs.tokenizer.convert_ids_to_tokens(turn_end)
         return Finding(

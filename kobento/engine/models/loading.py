@@ -1,21 +1,26 @@
 """Turns a spec into a Model. The heavy libraries are imported on first use, so a server listens at once."""
 
+import ctypes
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import replace
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners.base import RunnerOptions
+from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
+    from kobento.runners.adapter import Adapter
     from kobento.runners.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
+
+Sizes = dict[Hashable, int]  # the bytes of each set of weights that a model needs; models that share one have its key
 
 
 class NoRoom(ModelError):
@@ -27,31 +32,60 @@ class NoRoom(ModelError):
         )
 
 
-def check_room(size: int, budget: int) -> None:
-    if size > budget:
-        raise NoRoom(size, budget, " (KOBENTO_MEMORY_MB)")
+def check_room(sizes: Sizes, budget: int, why: str = "") -> None:
+    if (size := sum(sizes.values())) > budget:
+        raise NoRoom(size, budget, f" (KOBENTO_MEMORY_MB){why}")
+
+
+class Fetch(Protocol):
+    def __call__(self, spec: ModelSpec, /, *, merge: bool, verify: bool) -> Path | AdapterFolders:
+        """With `merge`, an adapter becomes a whole model. With `verify`, every weight is checked to be finite."""
+
+
+@dataclass
+class Located:
+    """A model on disk. Its load may put a merged model in an adapter's place."""
+
+    checkpoint: "Checkpoint"
+    adapter: "Adapter | None"
+    sizes: Sizes
 
 
 class FolderLoader:
-    def __init__(self, fetch: Callable[[ModelSpec], Path], options: RunnerOptions) -> None:
+    def __init__(self, fetch: Fetch, options: RunnerOptions) -> None:
         self._fetch = fetch
         self._options = options
+        self._loaded: weakref.WeakSet[Model] = weakref.WeakSet()
         # torch reads it once, when imported. Threads that spin while they wait collapse as soon as one loses its core.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-    def locate(self, spec: ModelSpec) -> "tuple[Checkpoint, int]":
-        """Fetched if need be, with the bytes that its weights will take."""
+    def locate(self, spec: ModelSpec, *, merge: bool = False, verify: bool = False) -> Located:
+        """Fetched if need be."""
+        from kobento.runners.adapter import Adapter
         from kobento.runners.checkpoint import Checkpoint
 
+        found = self._fetch(spec, merge=merge, verify=verify)
         weights = spec.weights or self._options.weights
         options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
-        checkpoint = Checkpoint(self._fetch(spec), options)
-        return checkpoint, checkpoint.weight_bytes()
+        checkpoint = Checkpoint(found if isinstance(found, Path) else found.base, options)
+        sizes: Sizes = {checkpoint.identity: checkpoint.weight_bytes()}
+        if isinstance(found, Path):
+            return Located(checkpoint, None, sizes)
+        try:
+            adapter = Adapter(found, checkpoint)
+        except UnsuitableRunner as reason:
+            return self._merged(spec, reason)
+        return Located(checkpoint, adapter, sizes | {object(): adapter.weight_bytes()})
+
+    def _merged(self, spec: ModelSpec, reason: UnsuitableRunner) -> Located:
+        logger.warning("%s can't share its base, as %s. It is merged into a copy of that.", spec.name, reason)
+        return self.locate(spec, merge=True)
 
     def check(self, spec: ModelSpec, budget: int) -> None:
         """Raises the ModelError that a load would, as far as that is known without reading the weights."""
-        checkpoint, size = self.locate(spec)
-        check_room(size, budget)
+        located = self.locate(spec)
+        checkpoint = located.checkpoint
+        check_room(located.sizes, budget)
         if checkpoint.recall("servable", spec.chat_template):
             return
         from kobento.engine.inputs.prompts import ChatPrompter
@@ -66,22 +100,29 @@ class FolderLoader:
         checkpoint.remember("servable", spec.chat_template)
 
     def open(self, spec: ModelSpec) -> "Model":
-        return self.load(spec, self.locate(spec)[0])
+        return self.load(spec, self.locate(spec))[0]
 
-    def load(self, spec: ModelSpec, checkpoint: "Checkpoint") -> "Model":
+    def load(self, spec: ModelSpec, located: Located) -> "tuple[Model, Sizes]":
+        """One at a time. It takes the adapter out of `located`, since the runner has made its own copy."""
         from kobento.engine.models.model import Model
 
-        model = Model(checkpoint, spec)
-        selected = model.selected
+        try:
+            model = Model(located.checkpoint, spec, located.adapter, list(self._loaded))
+        except UnsuitableRunner as reason:
+            return self.load(spec, self._merged(spec, reason))
+        located.adapter = None
+        self._loaded.add(model)
+        return_freed_memory()
+        runner = model.selected.runner
         logger.info(
-            "Loaded %s: %s runner on %s, %s, context %d; %s.",
-            *(
-                spec.name,
-                selected.runner.name,
-                checkpoint.device,
-                selected.precision,
-                model.inputs.context,
-                selected.reason,
-            ),
+            "Loaded %s%s: %s runner on %s, %s, context %d; %s.",
+            *(spec.name, ", sharing its base" if model.inputs.adapter else "", runner.name, runner.device),
+            *(model.selected.precision, model.inputs.context, model.selected.reason),
         )
-        return model
+        return model, located.sizes
+
+
+def return_freed_memory() -> None:
+    """Loading frees tens of megabytes that glibc would keep. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,34 +1,56 @@
 """A model that is ready to answer."""
 
-import ctypes
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from kobento.engine.core import EngineCore
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.engine.specs import ModelSpec
-from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.adapter import AdaptableRunner, Adapter
+from kobento.runners.base import BLOCK_SIZE, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.select import select_runner
+from kobento.runners.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
 
 
 class Model:
-    """`inputs` turns requests into jobs, and `core` computes those on the selected runner."""
+    """`inputs` turns requests into jobs, and `core` computes those on the selected runner.
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    Models of one checkpoint, with or without an adapter, have the same runner and core. So they share the weights,
+    the KV cache and every step.
+    """
+
+    selected: SelectedRunner
+    core: EngineCore
+    _positions: int  # that the runner was built for
+
+    def __init__(
+        self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None, loaded: Iterable["Model"] = ()
+    ) -> None:
+        """Raises UnsuitableRunner if the checkpoint's runner takes no adapters."""
         self.checkpoint = checkpoint
-        self.inputs = InputProcessor(checkpoint, spec)
-        self.selected = select_runner(checkpoint, self.inputs.context)
-        if (room := self.selected.runner.block_count * BLOCK_SIZE) < self.inputs.context:
+        self.inputs = inputs = InputProcessor(checkpoint, spec, adapter)
+        siblings = (other for other in loaded if other.checkpoint.identity == checkpoint.identity)
+        if sibling := next((other for other in siblings if other._positions >= inputs.context), None):
+            self.checkpoint = sibling.checkpoint
+            self._positions, self.selected, self.core = sibling._positions, sibling.selected, sibling.core
+        else:
+            self._positions = checkpoint.context if adapter else inputs.context
+            self.selected = select_runner(checkpoint, self._positions)
+            self.core = EngineCore(self.selected.runner, inputs.vocab_size, checkpoint.options.speculate)
+        runner = self.selected.runner
+        if adapter:
+            if not isinstance(runner, AdaptableRunner):
+                raise UnsuitableRunner(f"its base is on the {runner.name} runner")
+            inputs.adapter = runner.attach(adapter)
+        if (room := runner.block_count * BLOCK_SIZE) < inputs.context:
             logger.warning(
                 "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that.",
-                *(spec.name, room, self.inputs.context),
+                *(spec.name, room, inputs.context),
             )
-            self.inputs.context = room
-        self.core = EngineCore(self.selected.runner, self.inputs.vocab_size, checkpoint.options.speculate)
-        return_freed_memory()
+            inputs.context = room
 
     def facts(self) -> dict[str, Any]:
         runner = self.selected.runner
@@ -38,9 +60,3 @@ class Model:
             "dtype": f"torch.{self.selected.precision}",
             "max_model_len": self.inputs.context,
         }
-
-
-def return_freed_memory() -> None:
-    """Loading frees tens of megabytes that glibc would keep. Other C libraries have no such call."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

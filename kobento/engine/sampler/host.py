@@ -7,29 +7,31 @@ import numpy as np
 from kobento.engine.jobs import Choice, Ranked
 from kobento.engine.sampler.base import Work, barred_ids, uniform_for
 from kobento.engine.sampler.logits import Ranking, RowSampler, penalize
+from kobento.runners.base import Logits
 
 
 class HostSampler:
     """Works only when asked, so a row after a right guess sees the tokens before it."""
 
     def __init__(self, vocab_size: int) -> None:
-        """Ids from `vocab_size` on, which pad some models' output, are never chosen."""
-        self._vocab_size = vocab_size
         self._rows = RowSampler(vocab_size)
-        self._unchanged = np.zeros(vocab_size, np.float32)  # the ranked row, before penalties and masks
 
     def begin(self, logits: Any, work: Work) -> None:
         self._logits = logits
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
-        self._unchanged[:] = self._logits[row, : self._vocab_size]
-        return Ranking(self._unchanged, choice.job.logprobs or 0)
+        """Of a copy, which penalties and masks don't reach."""
+        return Ranking(self._row(row, choice).copy(), choice.job.logprobs or 0)
 
     def token(self, row: int, choice: Choice) -> int:
-        logits = self._logits[row, : self._vocab_size]
+        logits = self._row(row, choice)
         penalize(logits, choice.job.sampling, choice.sequence.tokens, choice.generated)
         if barred := barred_ids(choice):
             logits[barred] = -np.inf
         if choice.guide:
             choice.guide.restrict(logits)
         return self._rows.sample(logits, choice.job.sampling, uniform_for(choice))
+
+    def _row(self, row: int, choice: Choice) -> Logits:
+        """Ids past the job's vocabulary pad the output, or are another adapter's, and are never chosen."""
+        return self._logits[row, : choice.job.token_bytes.vocab_size]

@@ -51,15 +51,19 @@ class Ranking:
 
 class RowSampler:
     def __init__(self, vocab_size: int) -> None:
-        """Its rows must have `vocab_size` logits."""
-        self._weights = np.zeros(vocab_size + PADDING, np.float32)
-        self._ids = np.zeros(vocab_size, np.int64)
+        self._make_room(vocab_size)
         row = np.zeros(vocab_size, np.float32)  # compile now, and not on the compute thread
         self.sample(row, SamplingParams(), 0.0)
         Ranking(row, 1)
         forbid(row, np.frombuffer(bytes(vocab_size), np.uint8))
 
+    def _make_room(self, vocab_size: int) -> None:
+        self._weights = np.zeros(vocab_size + PADDING, np.float32)
+        self._ids = np.zeros(vocab_size, np.int64)
+
     def sample(self, logits: Logits, sampling: SamplingParams, chance: float) -> int:
+        if len(logits) > len(self._ids):  # an adapter has added tokens
+            self._make_room(len(logits))
         top_k = max(0, min(sampling.top_k, len(logits)))
         filters = float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p)
         token = draw(logits, self._weights, self._ids, *filters, chance)

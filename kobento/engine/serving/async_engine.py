@@ -57,11 +57,11 @@ class AsyncEngine:
         async with self.using(self.models[0]):
             self._started = True
 
-    def find(self, name: str | None = None, route: str | None = None) -> ServedModel:
+    def find(self, name: str | None = None, route: str | None = None, *, exactly: bool = False) -> ServedModel:
         for served in self.models:
             if name in (served.spec.name, *served.spec.aliases):
                 return served
-        if name in (None, "", "default") or len(self.models) == 1:
+        if not exactly and (name in (None, "", "default") or len(self.models) == 1):
             return next((served for served in self.models if route in served.spec.routes), self.models[0])
         names = ", ".join(served.spec.name for served in self.models)
         raise UnknownModel(f"The model {name!r:.100} does not exist. This server has: {names}.", "model")
@@ -74,12 +74,15 @@ class AsyncEngine:
         finally:
             self._residency.release(served)
 
+    def check_capacity(self) -> None:
+        if sum(served.users for served in self.models) >= (most := self._policy.max_requests):
+            raise Overloaded(f"The server already has its limit of {most} requests. Try again.")
+
     @contextlib.asynccontextmanager
     async def admitted(self, served: ServedModel) -> AsyncIterator["Model"]:
         """`using` for a client's work: it takes a place in the queue, and has the deadline for waiting."""
         try:
-            if sum(served.users for served in self.models) >= (most := self._policy.max_requests):
-                raise Overloaded(f"The server already has its limit of {most} requests. Try again.")
+            self.check_capacity()
             try:
                 async with asyncio.timeout(self._policy.deadlines.waiting), self.using(served) as model:
                     yield model
@@ -88,6 +91,10 @@ class AsyncEngine:
         except RequestError:
             self.on_refusal(served.spec.name)
             raise
+
+    async def reload(self, served: ServedModel, still_wanted: Callable[[], bool] = lambda: True) -> None:
+        """From its source as that is now. Raises ReloadFailed, with the cause."""
+        await self._residency.reload(served, still_wanted)
 
     async def submit(self, request: Request) -> Generation:
         """A request that can't be answered raises a RequestError here, before any of its answer exists."""

@@ -7,15 +7,17 @@ import asyncio
 import contextlib
 import gc
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kobento.engine.errors import ModelUnavailable
-from kobento.engine.models.loading import FolderLoader, NoRoom, check_room
+from kobento.engine.errors import ModelUnavailable, ReloadFailed
+from kobento.engine.models.loading import FolderLoader, NoRoom, Sizes, check_room
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 
@@ -27,6 +29,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 WAIT_FOR_ROOM_SECONDS = 120
+_FOLDERS = re.compile(r"(?<![\w/:.])/(?:[^/\s]+/)+")
 
 
 @dataclass(eq=False)
@@ -34,7 +37,7 @@ class ServedModel:
     spec: ModelSpec
     model: "Model | None" = None
     loading: "asyncio.Task[None] | None" = None
-    size: int = 0  # bytes, while it is loaded
+    sizes: Sizes = field(default_factory=dict)  # while it is loaded
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
     users: int = 0
     last_used: float = 0
@@ -70,6 +73,20 @@ class Residency:
             self.release(served)
             raise
 
+    async def reload(self, served: ServedModel, still_wanted: Callable[[], bool]) -> None:
+        """Whoever has the old model keeps it. It stays for all if the new one fails, or is then no longer wanted."""
+        self.hold(served)
+        try:
+            while served.loading:  # it may have read the files before they changed
+                await asyncio.wait([served.loading])
+            served.loading = asyncio.create_task(self._load(served, still_wanted))
+            await asyncio.shield(served.loading)
+        except ModelUnavailable as error:
+            cause = _FOLDERS.sub("", _cause(error.__cause__).replace(f"{Path(served.spec.source).parent}/", ""))
+            raise ReloadFailed(f"The model {served.spec.name!r} stays as it was. {cause}", "model") from error
+        finally:
+            self.release(served)
+
     def release(self, served: ServedModel) -> None:
         served.users -= 1
         served.last_used = time.monotonic()
@@ -81,44 +98,57 @@ class Residency:
             timer.cancel()
         served.timers = [asyncio.get_running_loop().call_later(after, act, served) for after, act in self._idle_actions]
 
-    async def _load(self, served: ServedModel) -> None:
+    async def _load(self, served: ServedModel, still_wanted: Callable[[], bool] | None = None) -> None:
         spec = served.spec
         try:
-            checkpoint, size = await _in_thread(lambda: self._loader.locate(spec))
+            located = await _in_thread(lambda: self._loader.locate(spec, verify=still_wanted is not None))
+            check_room(located.sizes, self._budget)
+            check_room(served.sizes | located.sizes, self._budget, ", counting the old ones")
             async with self._one_load:
-                await self._make_room(size)
-                served.model = await _in_thread(lambda: self._loader.load(spec, checkpoint))
-                served.size = size
-                served.facts = served.model.facts()
+                await self._make_room(located.sizes)
+                model, sizes = await _in_thread(lambda: self._loader.load(spec, located))
+                if still_wanted and not still_wanted():
+                    raise ModelError("Its files changed while they were read.")
+                self._replace(served, model, sizes)
+                served.facts = model.facts()
             self._restart_timers(served)
         except Exception as error:
-            cause = str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-            logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause)
+            logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, _cause(error))
             told = str(error) if isinstance(error, NoRoom) else "The server's log says why."
             raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
         finally:
             served.loading = None
 
-    async def _make_room(self, size: int) -> None:
-        check_room(size, self._budget)
+    async def _make_room(self, sizes: Sizes) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
-                while sum(served.size for served in self._models) + size > self._budget:
+                while sum((self._sizes_in_use() | sizes).values()) > self._budget:
                     if idle := [served for served in self._models if served.model and not served.users]:
                         self.unload(min(idle, key=lambda served: served.last_used))
                     else:
                         self._released.clear()
                         await self._released.wait()
                 return
-        raise NoRoom(size, self._budget, ", and the models that hold the rest are busy")
+        raise NoRoom(sum(sizes.values()), self._budget, ", and the models that hold the rest are busy")
 
     def unload(self, served: ServedModel) -> None:
         if served.model and not served.users:
-            served.model = None
-            served.size = 0
+            self._replace(served, None, {})
+            logger.info("Unloaded %s.", served.spec.name)
+
+    def _sizes_in_use(self) -> Sizes:
+        return {key: size for served in self._models for key, size in served.sizes.items()}
+
+    def _replace(self, served: ServedModel, model: "Model | None", sizes: Sizes) -> None:
+        old = served.model and served.model.checkpoint.identity
+        served.model, served.sizes = model, sizes
+        if old and old not in self._sizes_in_use():
             gc.unfreeze()
             gc.collect()  # a transformers model refers to itself
-            logger.info("Unloaded %s.", served.spec.name)
+
+
+def _cause(error: BaseException | None) -> str:
+    return str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
 
 
 async def _in_thread(function: Callable[[], Result]) -> Result:

@@ -1,10 +1,11 @@
-"""What the server says about its models. Asking never loads one."""
+"""What the server says about its models, which never loads one, and reloading."""
 
 import time
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
+from kobento.engine.errors import InvalidRequest
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.residency import ServedModel
 from kobento.replies import ModelCard
@@ -37,3 +38,15 @@ async def list_models(http: Request) -> ModelList:
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, http: Request) -> ModelCard:
     return card_of(http.app.state.engine.find(name))
+
+
+@router.post("/v1/models/{name:path}/reload")
+async def reload_model(name: str, http: Request) -> ModelCard:
+    """Serves the model's configured source as it is now. Running requests finish on the old weights."""
+    engine: AsyncEngine = http.app.state.engine
+    served = engine.find(name, exactly=True)
+    if await http.body() and await http.json():
+        raise InvalidRequest("A reload takes no fields. It reads the source that the server was given.", "body")
+    engine.check_capacity()
+    await engine.reload(served)
+    return card_of(served)

@@ -1,0 +1,49 @@
+"""Models with the same tokenizer share one, and its table of bytes. Those are larger than most adapters."""
+
+import json
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import xxhash
+
+from kobento.engine.structured.token_bytes import TokenBytes
+from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.tokenizer import load_tokenizer, public_class_name
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.size: int = max(tokenizer.backend_tokenizer.get_vocab().values()) + 1
+        self._tables: WeakValueDictionary[Hashable, TokenBytes] = WeakValueDictionary()
+
+    def token_bytes(self, size: int, end_ids: frozenset[int]) -> TokenBytes:
+        if (table := self._tables.get((size, end_ids))) is None:
+            table = self._tables[size, end_ids] = TokenBytes(self.tokenizer.backend_tokenizer, size, end_ids)
+        return table
+
+
+_in_use: WeakValueDictionary[Hashable, Vocabulary] = WeakValueDictionary()
+
+
+def vocabulary_of(checkpoint: Checkpoint, own_files: tuple[Path, ...] = ()) -> Vocabulary:
+    """The checkpoint's, unless an adapter brings the files of its own."""
+    key = checkpoint.identity, *((file.name, xxhash.xxh3_128_digest(file.read_bytes())) for file in own_files)
+    if (vocabulary := _in_use.get(key)) is None:
+        folder = min((file.parent for file in own_files), default=None)
+        vocabulary = _in_use[key] = Vocabulary(_adapters_own(folder, checkpoint) if folder else checkpoint.tokenizer())
+    return vocabulary
+
+
+def _adapters_own(folder: Path, base: Checkpoint) -> Any:
+    """If it is of its base's kind, it takes the class that was chosen for that, which spares importing torch."""
+    chosen = base.recall("tokenizer") or public_class_name(base.tokenizer())
+    same_kind = _stated_class(folder) in (chosen, _stated_class(base.folder))
+    return load_tokenizer(folder, base.options.trust_remote_code, chosen if same_kind else None)
+
+
+def _stated_class(folder: Path) -> str:
+    file = folder / "tokenizer_config.json"
+    return (file.exists() and json.loads(file.read_bytes()).get("tokenizer_class")) or ""

@@ -1,0 +1,39 @@
+"""`kobento serve --watch`: reloads a model when its files have changed, and then stayed as they are.
+
+It polls. The system's notifications miss a network drive, a container's mount and a folder that is made anew, and a
+library's pause would have to wait for a run's logs too, which never rest.
+"""
+
+import asyncio
+import contextlib
+from functools import partial
+from pathlib import Path
+
+from kobento.engine.errors import ReloadFailed
+from kobento.engine.serving.async_engine import AsyncEngine
+from kobento.engine.serving.residency import ServedModel
+
+POLL_SECONDS = 0.5
+QUIET_POLLS = 4
+
+
+async def watch(engine: AsyncEngine) -> None:
+    local = [served for served in engine.models if Path(served.spec.source).is_absolute()]
+    await asyncio.gather(*(_follow(engine, served) for served in local))
+
+
+async def _follow(engine: AsyncEngine, served: ServedModel) -> None:
+    from kobento.converters.sources import saved_state  # BentoML's supervisor never needs it
+
+    look = partial(saved_state, Path(served.spec.source))
+    tried = seen = look()
+    quiet = 0
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        before, seen = seen, await asyncio.to_thread(look)
+        quiet = quiet + 1 if seen == before else 0
+        if seen != tried and quiet >= QUIET_POLLS:
+            tried = seen
+            if served.model or served.loading:  # any other is read when it is first used
+                with contextlib.suppress(ReloadFailed):  # the engine has logged why
+                    await engine.reload(served, lambda: look() == tried)  # noqa: B023

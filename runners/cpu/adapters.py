@@ -1,0 +1,95 @@
+"""An Adapter, packed for the kernels of lora.py."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from kobento.runners.adapter import Adapter, Update
+from kobento.runners.base import Logits
+from kobento.runners.batch import TOKENS, BatchBuffer
+from kobento.runners.cpu.builder import Builder, Product
+from kobento.runners.cpu.instructions import AssembledProgram
+from kobento.runners.cpu.lora import PackedUpdate
+from kobento.runners.cpu.repack import Layout, pack_all
+from kobento.runners.cpu.thread_pool import ThreadPool
+from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
+from kobento.runners.models.config import Head, Linear
+from kobento.runners.models.forward import logits_of
+from kobento.runners.native.memory import Floats, Ints, Struct, aligned_floats
+from kobento.runners.native.simd import LANES
+from kobento.runners.weights.floats import Array, converted
+from kobento.runners.weights.source import Weight, WeightSource
+
+_versions = itertools.count(1)
+
+
+class PackedAdapter:
+    def __init__(self, adapter: Adapter, products: Sequence[Product], head: Head, precision: str, threads: int) -> None:
+        self.version = next(_versions)
+        self.vocab_size = adapter.vocab_size
+        self.embedding = adapter.embedding
+        self._updates = [_packed(adapter, product) for product in products]
+        self._table = np.array([update.address if update else 0 for update in self._updates], np.int64)
+        self.address: int = self._table.ctypes.data
+        self.head = OwnHead(adapter, head, precision, threads) if len(adapter.head_rows.ids) else None
+
+
+class OwnHead:
+    """A program of its own, for the logits of the tokens whose rows the adapter has saved."""
+
+    def __init__(self, adapter: Adapter, head: Head, precision: str, threads: int) -> None:
+        self.ids = adapter.head_rows.ids
+        values = adapter.head_rows.values
+        dtype = "bfloat16" if precision == "bfloat16" else "float32"
+        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, precision, {}, 1, threads)
+        inputs = builder.buffer("inputs", values.shape[1])
+        output = Linear(Weight("head", values.shape), scale=head.output.scale)
+        self._inputs = inputs.as_array()
+        self._logits = logits_of(inputs, output, head.soft_cap, builder).as_array()
+        self._batch = BatchBuffer(1, 1, 1).batch
+        self._program = AssembledProgram(builder.operations(), self._batch)
+
+    def logits(self, inputs: Floats, threads: ThreadPool) -> Logits:
+        self._inputs[: len(inputs)] = inputs
+        self._batch.counts[TOKENS] = len(inputs)
+        threads.run(self._program)
+        return self._logits[: len(inputs)]
+
+
+def _packed(adapter: Adapter, product: Product) -> Struct | None:
+    layout = product.layout
+    updates: list[tuple[str, int, Update]] = [
+        (linear.weight.parameter, start, update)
+        for linear, start in zip(product.linears, layout.starts, strict=False)
+        if (update := adapter.update_of(linear))
+    ]
+    if not updates:
+        return None
+    downs = {name: update.down for name, _, update in updates}  # the parts of one stored matrix share theirs
+    stacked = Layout(tuple(Weight(name, down.shape) for name, down in downs.items()), layout.format)
+    dtype = "bfloat16" if layout.format == BFLOAT16 else "float32"
+    down = pack_all([stacked], WeightSource.of_arrays(downs), dtype, lambda *_: None)[stacked]
+    *offsets, rank = stacked.starts
+
+    up = np.zeros((layout.columns, rank + rank % 2), np.float32)
+    affine = any(update.scales is not None or update.shifts is not None for _, _, update in updates)
+    scales, shifts = (np.full(layout.columns * affine, neutral, np.float32) for neutral in (1, 0))
+    for name, start, update in updates:
+        columns = slice(start, start + len(update.up))
+        up[columns, offsets[list(downs).index(name)] :][:, : len(update.down)] = update.up
+        scales[columns] = 1 if update.scales is None else update.scales
+        shifts[columns] = 0 if update.shifts is None else update.shifts
+    strips = _nonzero_lines(converted(up, "float32" if layout.format == FLOAT32 else "bfloat16"))
+    return Struct(PackedUpdate(down.words, -(-rank // LANES), down.scales, *strips, affine, scales, shifts))
+
+
+def _nonzero_lines(up: Array) -> tuple[Floats, Ints]:
+    """A strip of queries has no use for the ranks of the keys and values."""
+    strips = up.view(np.int32).reshape(len(up) // LANES, LANES, -1).transpose(0, 2, 1)
+    used = strips.any(axis=2)
+    kept = np.logical_or.accumulate(used, axis=1) & np.logical_or.accumulate(used[:, ::-1], axis=1)[:, ::-1]
+    counts, firsts = kept.sum(axis=1), kept.argmax(axis=1)
+    words = aligned_floats(counts.sum() * LANES)
+    words.view(np.int32)[:] = strips[kept].ravel()
+    return words, np.stack([(counts.cumsum() - counts) * LANES, firsts, firsts + counts], axis=1).astype(np.int64)

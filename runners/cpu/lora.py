@@ -1,0 +1,129 @@
+"""The kernels that give each row of a step its own adapter.
+
+Before a product, `shrink` takes a row down to its adapter's rank. The product then calls `updated` for each strip of
+its outputs, so what the adapter adds is never stored. Both compute a row from that row alone.
+"""
+
+from typing import NamedTuple
+
+from kobento.runners.cpu.quantizing import dequantized
+from kobento.runners.cpu.tile import FLOAT32, INT8, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead, multiply, one_page
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Ints, Rows, corner, ints_at, prefetch_to_l2, reader, row_of
+from kobento.runners.native.narrow import load_bfloat16
+from kobento.runners.native.simd import LANES, Vector, load, multiply_add, splat, store, tile_memory
+
+SHRINK_ROWS = 4  # in a task
+
+
+class PackedUpdate(NamedTuple):
+    """One adapter's part in one product. The ranks of its projections follow each other."""
+
+    down: Floats  # strips in the product's own format, so that they take the same encoded rows
+    down_strips: int
+    down_scales: Floats  # [rank], for INT8
+    up: Floats  # for each strip of the product, the lines that aren't zero: float32 beside FLOAT32, else bfloat16
+    spans: Ints  # [strip, 3]: where those lines are in `up`, the first one's number, and the end
+    affine: bool  # it has the next two
+    scales: Floats  # [column]
+    shifts: Floats  # [column]
+
+
+class Slot(NamedTuple):
+    """A product's place for adapters."""
+
+    adapters: Ints  # [row]: 0, or the address of its adapter's table, which has 0 or a PackedUpdate's for each slot
+    number: int
+    shrunk: Rows
+
+
+class Shrink(NamedTuple):
+    source: Rows  # encoded for the format
+    format: int
+    lines: int
+    slot: Slot
+
+
+_read_update = reader(PackedUpdate)
+
+
+@kernel
+def _address(slot: Slot, row: int) -> int:
+    return ints_at(slot.adapters[row])[slot.number] if slot.adapters[row] else 0
+
+
+@kernel
+def shrink(op: Shrink, rows: int, task: int) -> None:
+    """Neighbouring rows that have the same adapter share a pass over its weights."""
+    first = task * SHRINK_ROWS
+    stop = min(first + SHRINK_ROWS, rows)
+    for row in range(first, stop):
+        if row + 1 == stop or op.slot.adapters[row + 1] != op.slot.adapters[row]:
+            address = _address(op.slot, row)
+            if address:
+                _shrink_rows(op, _read_update(address), first, row + 1 - first)
+            first = row + 1
+
+
+@kernel
+def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> None:
+    sums = Rows(tile_memory(), PANEL)
+    size = op.lines * LANES
+    for left in range(0, update.down_strips, 2):
+        right = min(left + 1, update.down_strips - 1)  # a last, single strip is taken twice, and read once
+        panel = one_page(update.down[left * size :], update.down[right * size :], op.lines)
+        multiply(op.format, height, corner(op.source, first, 0), panel, sums, Lookahead(STREAM_AHEAD, STEP_WORDS))
+        for row in range(height):
+            for strip in range(left, right + 1):
+                values = load(row_of(sums, row), (strip - left) * LANES)
+                if op.format == INT8:
+                    scales = load(update.down_scales, strip * LANES)
+                    values = dequantized(values, row_of(op.source, first + row), op.lines, scales)
+                store(row_of(op.slot.shrunk, first + row), strip * LANES, values)
+
+
+@kernel
+def updated(products: Vector, slot: Slot, format: int, row: int, column: int) -> Vector:
+    """A strip of a row's products with the base's matrix, as the row's adapter changes it."""
+    address = _address(slot, row)
+    if not address:
+        return products
+    update = _read_update(address)
+    span = update.spans[column // LANES * 3 :]
+    up = update.up[span[0] :]
+    shrunk = row_of(slot.shrunk, row)
+    lines = span[2] - span[1]
+    even = odd = splat(0)
+    for index in range(lines):
+        line = span[1] + index
+        prefetch_to_l2(up, (lines + index) * LANES)  # the next strip's
+        if format == FLOAT32:
+            even = multiply_add(splat(shrunk[line]), load(up, index * LANES), even)
+        else:
+            even = multiply_add(splat(shrunk[2 * line]), load_bfloat16(up, index * LANES, 0), even)
+            odd = multiply_add(splat(shrunk[2 * line + 1]), load_bfloat16(up, index * LANES, 1), odd)
+    products = products + (even + odd)
+    if update.affine:
+        return multiply_add(products, load(update.scales, column), load(update.shifts, column))
+    return products
+
+
+UNCHANGED, ADDED_TO, REPLACED = range(3)
+
+
+class Amend(NamedTuple):
+    """Changes the embeddings of the rows whose adapters do."""
+
+    rows: Rows
+    width: int
+    changes: Ints  # [row]: one of the three above
+    values: Rows
+
+
+@kernel
+def amend(op: Amend, row: int) -> None:
+    if op.changes[row] != UNCHANGED:
+        target = row_of(op.rows, row)
+        values = row_of(op.values, row)
+        for i in range(op.width):
+            target[i] = values[i] if op.changes[row] == REPLACED else target[i] + values[i]

@@ -1,0 +1,130 @@
+"""The files that peft saves for a LoRA, read without torch. What can't be accounted for raises UnsuitableRunner."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kobento.runners.base import UnsuitableRunner
+from kobento.runners.weights.floats import Array, widened
+from kobento.runners.weights.names import adapter_name
+from kobento.runners.weights.source import FLOATS, WeightSource
+
+MAX_RANK = 512
+
+# Settings that are read here, or whose whole effect shows in the saved tensors. Any other must be off.
+_UNDERSTOOD = re.compile(
+    r"r|lora_alpha|rank_pattern|alpha_pattern|use_rslora|use_dora|trainable_token_indices|modules_to_save"
+    r"|target_modules|exclude_modules|layers_to_transform|layers_pattern|bias|lora_bias|ensure_weight_tying"
+    r"|peft_type|init_lora_weights|eva_config|fan_in_fan_out|lora_dropout|inference_mode|task_type|auto_mapping"
+    r"|peft_version|base_model_name_or_path|revision|megatron_core|qalora_group_size|runtime_config"
+)
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, change the base too
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A change of `up @ down` to a matrix, after which DoRA rescales each output."""
+
+    down: Array  # [rank, inputs]
+    up: Array  # [outputs, rank], with alpha's scaling in it
+    magnitudes: Array | None  # [outputs]: the lengths of the changed matrix's rows
+    bias: Array | None  # [outputs]
+
+    def row_scales(self, weight: Array) -> Array | None:
+        """What gives the rows of `weight + up @ down` their magnitudes. That sum is never made."""
+        if self.magnitudes is None:
+            return None
+        weight = widened(weight)
+        cross = 2 * weight @ self.down.T + self.up @ (self.down @ self.down.T)
+        return self.magnitudes / np.sqrt(np.einsum("ij,ij->i", weight, weight) + np.einsum("ij,ij->i", cross, self.up))
+
+
+class PeftFiles:
+    """Modules have their names in a text-only model. It keeps a record of the tensors that have been taken."""
+
+    def __init__(self, folder: Path) -> None:
+        self._settings: dict[str, Any] = json.loads((folder / "adapter_config.json").read_bytes())
+        if (kind := self._settings.get("peft_type")) != "LORA":
+            raise UnsuitableRunner(f"it is of the type {kind}, and no LoRA")
+        if (start := self._settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+            raise UnsuitableRunner(f"its {start} initialisation changes the base's weights")
+        if others := [key for key, value in self._settings.items() if value and not _UNDERSTOOD.fullmatch(key)]:
+            raise UnsuitableRunner(f"it sets {others[0]}")
+        self._tensors = WeightSource.of_folder(folder).tensors
+        self._keys = {name: key for key in self._tensors if (name := adapter_name(key))}
+        self.unread = set(self._keys)
+
+    def take(self, module: str, *endings: str, shape: tuple[int | None, ...]) -> Array | None:
+        """The tensor under the first of these endings that there is, as it is stored. In `shape`, None fits any."""
+        if not (names := [name for ending in endings if (name := f"{module}.{ending}") in self._keys]):
+            return None
+        self.unread.discard(names[0])
+        tensor = self._tensors[self._keys[names[0]]]
+        fits = len(shape) == len(tensor.shape) and all(
+            a in (None, b) for a, b in zip(shape, tensor.shape, strict=False)
+        )
+        if tensor.dtype not in FLOATS or not fits:
+            raise UnsuitableRunner(f"its {names[0]} doesn't fit the base")
+        return tensor.read()
+
+    def floats(self, module: str, *endings: str, shape: tuple[int | None, ...]) -> Array | None:
+        """A copy, since training may write the file again."""
+        stored = self.take(module, *endings, shape=shape)
+        return None if stored is None else finite(np.array(widened(stored)), module)
+
+    def low_rank(self, module: str, outputs: int, inputs: int) -> LowRank | None:
+        """For an embedding, the inputs are the tokens."""
+        endings = ("lora_A.weight", "lora_embedding_A")
+        if not (key := next(filter(None, (self._keys.get(f"{module}.{ending}") for ending in endings)), None)):
+            if self._is_target(module):
+                raise UnsuitableRunner(f"it has no weights for its target {module}")
+            return None
+        trained_as = key.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        rank = self._for_module("rank_pattern", trained_as, self._settings.get("r", 8))
+        alpha = self._for_module("alpha_pattern", trained_as, self._settings.get("lora_alpha", 8))
+        if rank > MAX_RANK:
+            raise UnsuitableRunner(f"its rank is above {MAX_RANK}")
+        scaling = np.float32(alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank))
+        down = self.floats(module, *endings, shape=(rank, inputs))
+        up = self.floats(module, "lora_B.weight", "lora_embedding_B", shape=(outputs, rank))
+        magnitudes = self.floats(module, "lora_magnitude_vector", "lora_magnitude_vector.weight", shape=(outputs,))
+        bias = self.floats(module, "lora_B.bias", shape=(outputs,))
+        if down is None or up is None or bool(self._settings.get("use_dora")) != (magnitudes is not None):
+            raise UnsuitableRunner(f"its weights for {module} are incomplete")
+        return LowRank(down, up * scaling, magnitudes, None if bias is None else bias * scaling)
+
+    def trained_tokens(self, module: str, width: int) -> tuple[list[int], Array] | None:
+        """The ids that `trainable_token_indices` names, and the rows that replace theirs."""
+        ids = self._settings.get("trainable_token_indices") or []
+        if isinstance(ids, dict):
+            ids = next((listed for name, listed in ids.items() if name.split(".")[-1] == module.split(".")[-1]), ids)
+            ids = next(iter(ids.values())) if isinstance(ids, dict) else ids  # a tied head follows the embedding
+        rows = self.floats(module, "token_adapter.trainable_tokens_delta", shape=(len(ids), width))
+        return None if rows is None else (ids, rows)
+
+    def has_own_copy(self, module: str) -> bool:
+        """So that it is no longer tied to another."""
+        return any(module.endswith(name) for name in self._settings.get("modules_to_save") or ())
+
+    def _for_module(self, patterns: str, module: str, default: Any) -> Any:
+        listed = self._settings.get(patterns) or {}
+        return next((value for key, value in listed.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+
+    def _is_target(self, module: str) -> bool:
+        """Only where a plain list says so. It tells an adapter that was trained on a shallower model."""
+        targets = self._settings.get("target_modules")
+        narrowed = self._settings.get("exclude_modules") or self._settings.get("layers_to_transform") not in (None, [])
+        if narrowed or not isinstance(targets, list) or self.has_own_copy(module):
+            return False
+        return any(f".{module}".endswith(f".{target}") for target in targets)
+
+
+def finite(values: Array, module: str) -> Array:
+    if not np.isfinite(values).all():
+        raise UnsuitableRunner(f"its weights for {module} aren't finite")
+    return values
