@@ -1,11 +1,16 @@
 """Which model an adapter belongs on."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from kobento.converters import layout
 from kobento.errors import ModelError
+
+# Unsloth swaps a base for its own quantised copy, and keeps the full-precision one under the name without the ending.
+_UNSLOTH_COPY = re.compile(r"(?P<full>unsloth/.+?)((-unsloth)?-bnb-[48]bit|-fp8-(dynamic|block))", re.IGNORECASE)
+_UNSLOTH_MARK = "unsloth"  # which it has written in place of a revision
 
 
 class NamedBase(NamedTuple):
@@ -19,4 +24,11 @@ def base_of(adapter: Path) -> NamedBase:
         raise ModelError(f"{adapter} doesn't name its base model. Name it with --base.")
     if Path(base).exists() or base.startswith((".", "/")):
         return NamedBase(str(Path(base).absolute()))
-    return NamedBase(f"{base}@{config['revision']}" if config.get("revision") else str(base))
+    if copy := _UNSLOTH_COPY.fullmatch(base):
+        note = (
+            f"The adapter was trained on {base}, which is quantised. It is put on the full-precision {copy['full']}, "
+            "so its answers may differ a little from those in training. --base names another."
+        )
+        return NamedBase(copy["full"], (note,))
+    revision = config.get("revision")
+    return NamedBase(f"{base}@{revision}" if revision and revision != _UNSLOTH_MARK else base)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kobento.converters import layout
 from kobento.converters.conversion import Conversion, ImportOptions, Report, digest_of
+from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
 from kobento.errors import ModelError
@@ -32,18 +33,32 @@ class Parts:
     def is_adapter(self) -> bool:
         return any(name.startswith("adapter_model") for name in self.model)
 
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        return min((file.parent for file in self.tokenizer.values()), default=None)
 
-def find_parts(root: Path, with_code: bool) -> Parts:
-    folder = root
+
+def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
+    """Of a Trainer's output folder, the final weights, or else the checkpoint with the highest number.
+
+    With `last_saved`, those that were written last: a run leaves what an earlier one saved in the same folder.
+    """
     names = layout.names_in(root)
-    notes = []
-    if not layout.weight_files(names) and (newest := layout.newest_trainer_checkpoint(names)):
-        folder = root / newest
-        names = layout.within(names, newest)
-        notes.append(f"The weights are only in checkpoint folders. Took the newest, {newest}.")
+    checkpoints = [root / name for name in layout.trainer_checkpoints(names)]
+    final = [root] if layout.weight_files(names) else []
+    if last_saved:
+        finished = list(filter(_has_current_state, checkpoints)) or checkpoints
+        folder = [root, *sorted([*finished, *final], key=_weights_time)][-1]
+        note = f"Took {folder.name}, whose weights were saved last."
+    else:
+        folder = [root, *checkpoints, *final][-1]
+        note = f"The weights are only in checkpoint folders. Took the newest, {folder.name}."
+    if folder != root:
+        names = layout.within(names, folder.name)
     if not (weights := layout.weight_files(names)):
         for stray in sorted(root.glob("*.gguf")):
             first_bytes(stray)
+        refuse_foreign_weights(names)
         raise ModelError(f"{root} has no weights: no model.safetensors, pytorch_model.bin, adapter or .jld2 file.")
     adapter = weights[0].startswith("adapter_model")
     config, other = (layout.ADAPTER_CONFIG, "config.json") if adapter else ("config.json", layout.ADAPTER_CONFIG)
@@ -52,12 +67,25 @@ def find_parts(root: Path, with_code: bool) -> Parts:
     if not adapter and other in names:
         raise ModelError(f"{folder} has both full weights and an adapter. Move one of them to a folder of its own.")
     model = {name: folder / name for name in (*layout.config_files(names, with_code), *weights) if name != other}
-    parts = Parts(folder, model, tokenizer_in(folder) or tokenizer_in(root), tuple(notes))
+    parts = Parts(folder, model, tokenizer_in(folder) or tokenizer_in(root), () if folder == root else (note,))
     _check_files(parts.model | parts.tokenizer)
     return parts
 
 
+def _weights_time(folder: Path) -> int:
+    weights = layout.weight_files([file.name for file in folder.iterdir()])
+    return max(((folder / name).stat().st_mtime_ns for name in weights), default=0)
+
+
+def _has_current_state(checkpoint: Path) -> bool:
+    """While a checkpoint of an earlier run is being written over, its state is older than its weights."""
+    state = checkpoint / layout.TRAINER_STATE
+    return state.exists() and state.stat().st_mtime_ns >= _weights_time(checkpoint)
+
+
 def _check_files(files: Files) -> None:
+    if "tokenizer.model" in files and "tokenizer.json" not in files:
+        first_bytes(files["tokenizer.model"])
     for file in files.values():
         if file.suffix == ".json":
             first_bytes(file)
@@ -89,7 +117,7 @@ def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, optio
         for file in (*parts.model.values(), *base.model.values()):
             check_finite(file)
         copy(tokenizer, folder)
-        merge_adapter(parts.folder, base.folder, folder, options.trust_remote_code)
+        merge_adapter(parts.folder, base.folder, base.tokenizer_folder, folder, options.trust_remote_code)
         copy({name: file for name, file in parts.model.items() if name == "generation_config.json"}, folder)
         report = verify(folder, options)
         report.notes.append("Merged the adapter onto its base in float32, so that no small update is rounded away.")

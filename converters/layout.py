@@ -4,11 +4,13 @@ from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
+from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.runners.juliagpt import HEAD_BIAS_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
 USUAL_CHECKPOINT = "best_model.jld2"
+TRAINER_STATE = "trainer_state.json"  # the last file that Trainer writes into a checkpoint's folder
 
 _CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
@@ -60,11 +62,13 @@ def checkpoint_files(names: Collection[str]) -> list[str]:
     return [] if weight_files(names) else _matching(names, "*.jld2")
 
 
-def newest_trainer_checkpoint(names: Collection[str]) -> str | None:
-    """The checkpoint-N folder with the highest N that has weights."""
+def trainer_checkpoints(names: Collection[str]) -> list[str]:
+    """The checkpoint-N folders that have weights, by rising N, and without any that is still being written."""
     folders = {name.partition("/")[0] for name in _matching(names, "checkpoint-[0-9]*/*")}
     steps = {int(step): folder for folder in folders if (step := folder.removeprefix("checkpoint-")).isdecimal()}
-    return next((steps[step] for step in sorted(steps, reverse=True) if weight_files(within(names, steps[step]))), None)
+    ordered = [steps[step] for step in sorted(steps)]
+    finished = [folder for folder in ordered if f"{folder}/{TRAINER_STATE}" in names]
+    return [folder for folder in finished or ordered if weight_files(within(names, folder))]
 
 
 def within(names: Collection[str], folder: str) -> list[str]:
@@ -74,6 +78,9 @@ def within(names: Collection[str], folder: str) -> list[str]:
 def needed_files(names: Collection[str], with_code: bool) -> list[str]:
     if checkpoints := checkpoint_files(names):
         return checkpoints + _matching(names, *VOCABULARY_NAMES)
-    if not weight_files(names) and (newest := newest_trainer_checkpoint(names)):
-        return [f"{newest}/{name}" for name in needed_files(within(names, newest), with_code)] + tokenizer_files(names)
+    if not weight_files(names):
+        if folders := trainer_checkpoints(names):
+            inside = needed_files(within(names, folders[-1]), with_code)
+            return [f"{folders[-1]}/{name}" for name in inside] + tokenizer_files(names)
+        refuse_foreign_weights(names)
     return config_files(names, with_code) + weight_files(names) + tokenizer_files(names)

@@ -16,7 +16,7 @@ from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.weights.floats import DTYPES
-from kobento.runners.weights.names import OTHER_MODALITIES, TEXT_MODELS, text_name
+from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
 from kobento.runners.weights.source import WeightSource
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
@@ -38,8 +38,8 @@ class Checkpoint:
         self.options = options
         self.files = state_of_files(folder)  # before any is read, so that a change meanwhile can't be missed
         whole = _read_settings(folder)
-        self._multimodal = whole.get("model_type") in TEXT_MODELS
-        self.settings: dict[str, Any] = whole.get("text_config") or {} if self._multimodal else whole
+        multimodal = whole.get("model_type") in TEXT_MODELS
+        self.settings: dict[str, Any] = whole.get("text_config") or {} if multimodal else whole
         self.model_type: str = whole.get("model_type", "")
         self.juliagpt: dict[str, Any] | None = whole.get("juliagpt")
         self.stored_dtypes = {s.get("dtype") or s.get("torch_dtype") for s in (whole, whole.get("text_config") or {})}
@@ -72,9 +72,8 @@ class Checkpoint:
         if whole.get("quantization_config"):
             raise UnsuitableRunner("its weights are stored quantised")
         weights = WeightSource.of_folder(self.folder)
-        names = {text_name(name) if self._multimodal else name: name for name in weights.tensors}
+        names = {name: key for name, key in model_names(weights.tensors, self.model_type).items() if is_for_text(name)}
         reader = Reader(self.settings, weights, names, self.dtype)
-        reader.ignore(*[OTHER_MODALITIES] * self._multimodal)
         reader.require("is_causal", None, True)
         config = family(reader)
         if "per_layer_config" not in reader.settings_read:

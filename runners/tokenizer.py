@@ -1,5 +1,6 @@
 """Loads a model's tokenizer, and keeps transformers quiet while it loads anything."""
 
+import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,11 +48,22 @@ def _explain(part: str, error: Exception) -> ModelError:
 def load_tokenizer(folder: Path, trust_remote_code: bool = False, class_name: str | None = None) -> Any:
     """AutoTokenizer imports torch. Given the name of the class that it chose before, it isn't needed."""
     with loading("tokenizer"):
+        if _has_only_sentencepiece(folder):
+            class_name = "TokenizersBackend"
         shape = getattr(transformers, class_name or "AutoTokenizer")
         tokenizer = shape.from_pretrained(folder, **{} if class_name else {"trust_remote_code": trust_remote_code})
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(f"{type(tokenizer).__name__} can't stream text. Kobento needs a model with a tokenizer.json.")
     return tokenizer
+
+
+def _has_only_sentencepiece(folder: Path) -> bool:
+    """The generic class then follows that file's own rules. A family's class would take only its pieces."""
+    vocabularies = [name for name in ("tokenizer.model", "tokenizer.json", "vocab.json") if (folder / name).exists()]
+    if vocabularies != ["tokenizer.model"]:
+        return False
+    settings = folder / "tokenizer_config.json"
+    return not (settings.exists() and json.loads(settings.read_bytes()).get("auto_map"))  # code with rules of its own
 
 
 def public_class_name(tokenizer: Any) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from kobento.runners.base import RunnerOptions
 from kobento.runners.checkpoint import Checkpoint
@@ -46,6 +46,8 @@ _MULTIPLIERS = {
 }
 _GRANITE4 = _MODERN | _MULTIPLIERS | {"layer_types": ["attention"] * 2, "num_local_experts": 0}
 _GRANITE4 |= {"shared_intermediate_size": 42, "mamba_n_heads": 6}
+_QWEN3_5 = _MODERN | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+_QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_value_heads": 16}
 BOUNDARY = 44
 _LONGROPE = {
     "original_max_position_embeddings": BOUNDARY,
@@ -141,6 +143,19 @@ def scramble(model):
 def model(family="llama", **changes):
     torch.manual_seed(0)
     return scramble(AutoModelForCausalLM.from_config(config(family, **changes)))
+
+
+def multimodal(family):
+    """The class with a vision tower, around a text model of this family."""
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if family == "qwen3_5":
+        text = _QWEN3_5 | {"vocab_size": VOCAB, "eos_token_id": EOS}
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 36}
+    else:
+        text = config(family).to_dict()
+    torch.manual_seed(0)
+    whole = AutoConfig.for_model(family, text_config=copy.deepcopy(text), vision_config=vision)
+    return scramble(AutoModelForImageTextToText.from_config(whole))
 
 
 def save(folder, family="llama", *, words=None, dtype=torch.float32, **changes):

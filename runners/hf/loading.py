@@ -1,16 +1,22 @@
 """Loads a folder into its transformers class."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from kobento.errors import ModelError
 from kobento.runners.tokenizer import loading
-from kobento.runners.weights.names import TEXT_MODELS, TEXT_NAMES
+from kobento.runners.weights.names import TEXT_MODELS, holds_lora, is_for_text, model_names, quantised_format
+from kobento.runners.weights.source import FLOATS, StoredTensor, WeightSource
 
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no limit
+
+_MLX_ADVICE = "The weights are in MLX's layout. Use the Hugging Face model that they were made from."
+_QUANTISERS = {method.lower(): method for method in ("AWQ", "GPTQ", "EXL2", "EXL3", "HQQ", "AQLM", "FP8")}
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -45,12 +51,34 @@ def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any
     return _from_pretrained(folder, trust_remote_code, device_map="meta")
 
 
+def is_renamed(folder: Path) -> bool:
+    """If so, transformers' original format is the one with the stored names, which a text-only config doesn't fit."""
+    model_type = PreTrainedConfig.get_config_dict(folder)[0].get("model_type", "")
+    return any(name != key for name, key in model_names(WeightSource.of_folder(folder).tensors, model_type).items())
+
+
 def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> tuple[Any, list[str]]:
+    """Some quantised formats load, as transformers widens them or has their library. So only a failure is explained."""
     config = read_config(folder, trust_remote_code)
+    with loading("weights"):
+        stored = WeightSource.of_folder(folder).tensors
+    names = model_names(stored, config.model_type)
+    tensors = {name: stored[key] for name, key in names.items()}
+    options["key_mapping"] = {f"^{re.escape(key)}$": name for name, key in names.items() if name != key} or None
+    try:
+        model, unused = _load(folder, config, trust_remote_code, options)
+        _refuse_unscaled(tensors, unused)
+    except ModelError as error:
+        if cause := _unreadable_form(folder, config, tensors):
+            raise ModelError(cause) from error
+        raise
+    return model, [] if config.model_type in TEXT_MODELS else list(filter(is_for_text, unused))
+
+
+def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> tuple[Any, list[str]]:
     text = config.get_text_config()
-    if text_only := config.model_type in TEXT_MODELS:
+    if config.model_type in TEXT_MODELS:
         config = text
-        options["key_mapping"] = TEXT_NAMES
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
@@ -60,7 +88,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
     _refuse_incomplete(sorted(report["missing_keys"]), sorted(report["mismatched_keys"]))
-    return model.eval().requires_grad_(False), [] if text_only else sorted(report["unexpected_keys"])
+    return model.eval().requires_grad_(False), sorted(report["unexpected_keys"])
 
 
 def use_threads(threads: int) -> None:
@@ -90,3 +118,37 @@ def _refuse_incomplete(missing: list[str], mismatched: list[tuple[str, Any, Any]
             f"The weight {name} has the shape {tuple(stored)}, but config.json implies {tuple(expected)}. "
             "Use the config that was saved with these weights."
         )
+
+
+def _refuse_unscaled(tensors: dict[str, StoredTensor], unused: list[str]) -> None:
+    """transformers takes 8-bit codes for the weights themselves if it doesn't know the scales beside them."""
+    codes = {name for name, tensor in tensors.items() if tensor.dtype not in FLOATS}.difference(unused)
+    for name in unused:
+        if (weight := f"{name.rpartition('.')[0]}.weight") in codes and quantised_format([name]):
+            raise ModelError(f"The weight {weight} needs {name}, which transformers doesn't read.")
+
+
+def _unreadable_form(folder: Path, config: Any, tensors: dict[str, StoredTensor]) -> str | None:
+    """What about the way that these weights are stored keeps them from loading, and what to do."""
+    if holds_lora(tensors):
+        return (
+            "The checkpoint is a whole peft model, whose LoRA isn't merged and whose scale isn't saved. "
+            "Save the adapter with peft's `save_pretrained`, or the model after `merge_and_unload`."
+        )
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if not (form := _QUANTISERS.get(method, method) or quantised_format(tensors)):
+        return _MLX_ADVICE if _is_from_mlx(folder) else None
+    if not quantised_format(tensors) and all(tensor.dtype in FLOATS for tensor in tensors.values()):
+        return f"config.json calls the weights {form}, but they aren't quantised. Take its `quantization_config` out."
+    return (
+        f"The weights are quantised in the {form} format, which Kobento doesn't read. Use the full-precision model "
+        "that they were made from, or save a fine-tune as an adapter or merged in 16 bits. "
+        "`--quantization int8` then makes it small."
+    )
+
+
+def _is_from_mlx(folder: Path) -> bool:
+    """Unquantised, most of its models load. Those with experts or convolutions have other names or shapes."""
+    with loading("weights"):
+        headers = [safe_open(file, "numpy").metadata() or {} for file in folder.glob("model*.safetensors")]
+    return any(header.get("format") == "mlx" for header in headers)

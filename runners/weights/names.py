@@ -1,20 +1,103 @@
-"""The names under which a tensor may be stored, and the name that a text-only model gives it."""
+"""The names under which a tensor may be stored, and the name that a plain, text-only model gives it."""
 
 import re
+from collections.abc import Collection, Iterable
 
-# Multimodal checkpoints whose language model is served alone, and how its tensors get their text-only names.
+# Multimodal checkpoints whose language model is served alone.
 TEXT_MODELS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}
-TEXT_NAMES = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
-OTHER_MODALITIES = r"^(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+
+# torch.compile, FSDP, activation checkpointing and Lightning wrap modules at any depth.
+_INNER_WRAPPERS = (
+    r"\b(_orig_mod|_orig_module|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module|_forward_module)\."
+)
+# DDP and DeepSpeed, TRL's model with a value head, and peft wrap the whole model.
+_OUTER_WRAPPERS = r"^(module\.|pretrained_model\.|base_model\.model\.)+"
+# Some releases of transformers add this level again each time that they save a Qwen3.5.
+_REPEATED_LEVEL = r"language_model\.(?=language_model\.|visual\.)"
+_VALUE_HEAD = r"v_head\."
+_OTHER_MODALITIES = (
+    r"(model\.)?(vision_(tower|model|embedder)|visual|audio_tower|multi_modal_projector|embed_(vision|audio))\."
+)
+# A multimodal class has its text model's body at model.language_model, or before transformers 4.52 at
+# language_model.model.
+_TEXT_BODY = r"^(model\.)?language_model\.(model\.)?"
+# What peft takes out of its model's keys when it saves them, and a training loop of one's own leaves in.
+_ADAPTER_LEFTOVERS = {
+    r"\b(lora_\w+|trainable_tokens_delta)\.default\b": r"\1",
+    r"\b(lora_magnitude_vector)\.weight$": r"\1",
+    r"\.modules_to_save(\.default)?\.": ".",
+}
+
+# By the last part of a name that only this format has. The first that matches counts.
+_QUANTISED = {
+    "bitsandbytes": "SCB|absmax",
+    "GPTQ": "g_idx",
+    "AWQ or GPTQ": "qweight",
+    "EXL2": "q_weight",
+    "EXL3": "trellis",
+    "HQQ": "W_q",
+    "compressed-tensors": "weight_packed",
+    "scaled 8-bit": "weight_scale|weight_scale_inv",
+    "MLX": "scales",
+}
 
 
-def text_name(name: str) -> str:
-    for pattern, replacement in TEXT_NAMES.items():
-        name = re.sub(pattern, replacement, name)
+def unwrapped(name: str) -> str:
+    """Without the levels that training added."""
+    for pattern in (_INNER_WRAPPERS, _OUTER_WRAPPERS, _REPEATED_LEVEL):
+        name = re.sub(pattern, "", name)
     return name
 
 
+def text_name(name: str) -> str:
+    """Of a multimodal class's tensor or module."""
+    return re.sub(r"^model\.(?=lm_head\b)", "", re.sub(_TEXT_BODY, "model.", name))
+
+
+def text_body_in(names: Iterable[str]) -> str:
+    """What stands in these names where a text-only model has `model.`."""
+    matches = (re.match(_TEXT_BODY, unwrapped(name)) for name in names if "lm_head" not in name)
+    return next((match[0] for match in matches if match), "model.")
+
+
+def moved_to(body: str, name: str) -> str:
+    """Undoes `text_name`, for a class with this `text_body_in`."""
+    if name.startswith("lm_head") and body == "language_model.model.":
+        return f"language_model.{name}"
+    return re.sub(r"^model\.", body, name)
+
+
+def is_for_text(name: str) -> bool:
+    return not re.match(f"{_VALUE_HEAD}|{_OTHER_MODALITIES}", name)
+
+
+def holds_lora(stored: Iterable[str]) -> bool:
+    return any(".lora_A." in name for name in stored)
+
+
+def model_names(stored: Collection[str], model_type: str) -> dict[str, str]:
+    """A whole model's stored names, by those that its class knows.
+
+    A peft model that still has its LoRA keeps its names and so fails to load, or it would be served without the LoRA.
+    """
+    unmerged = holds_lora(stored)
+    names = {key if unmerged else unwrapped(key).replace(".base_layer.", "."): key for key in stored}
+    if model_type in (*TEXT_MODELS, *TEXT_MODELS.values()):
+        names = {text_name(name): key for name, key in names.items()}
+    return names
+
+
 def adapter_name(key: str) -> str | None:
-    """A key of peft's, from the text-only model's root on. None if it is for another modality."""
-    name = text_name(key.removeprefix("base_model.model."))
-    return None if re.search(OTHER_MODALITIES, name) else name
+    """A key of peft's, from the text-only model's root on. None if the tensor plays no part in generating text.
+
+    That is another modality's, a value head's, and the frozen original of a module that was trained whole.
+    """
+    name = text_name(unwrapped(key))
+    for pattern, replacement in _ADAPTER_LEFTOVERS.items():
+        name = re.sub(pattern, replacement, name)
+    return name if is_for_text(name) and ".original_module." not in name else None
+
+
+def quantised_format(names: Iterable[str]) -> str | None:
+    ends = {name.rpartition(".")[2] for name in names}
+    return next((form for form, marks in _QUANTISED.items() if ends.intersection(marks.split("|"))), None)

@@ -102,6 +102,7 @@ def _read_pickle(file: Path) -> dict[str, StoredTensor]:
         return array
 
     names = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    entries = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, torch.Tensor)}
     dtypes = {name: names.get(tensor.dtype, str(tensor.dtype)) for name, tensor in tensors.items()}
     return {n: StoredTensor(dtypes[n], tuple(t.shape), partial(viewed, t, dtypes[n])) for n, t in tensors.items()}
