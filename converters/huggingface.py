@@ -48,10 +48,10 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
     final = [root] if layout.weight_files(names) else []
     if last_saved:
         finished = list(filter(_has_current_state, checkpoints)) or checkpoints
-        folder = [root, *sorted([*finished, *final], key=_weights_time)][-1]
+        folder = max([*final, *reversed(finished)], key=_weights_time, default=root)
         note = f"Took {folder.name}, whose weights were saved last."
     else:
-        folder = [root, *checkpoints, *final][-1]
+        folder = root if final or not checkpoints else checkpoints[-1]
         note = f"The weights are only in checkpoint folders. Took the newest, {folder.name}."
     if folder != root:
         names = layout.within(names, folder.name)

@@ -135,7 +135,7 @@ def _unreadable_form(folder: Path, config: Any, tensors: dict[str, StoredTensor]
             "The checkpoint is a whole peft model, whose LoRA isn't merged and whose scale isn't saved. "
             "Save the adapter with peft's `save_pretrained`, or the model after `merge_and_unload`."
         )
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "")
     if not (form := _QUANTISERS.get(method, method) or quantised_format(tensors)):
         return _MLX_ADVICE if _is_from_mlx(folder) else None
     if not quantised_format(tensors) and all(tensor.dtype in FLOATS for tensor in tensors.values()):
