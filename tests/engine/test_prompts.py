@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from kobento.engine.errors import InvalidRequest
@@ -85,6 +87,27 @@ def test_a_final_message_can_be_continued():
     assert prompt(messages, None, continue_final_message=True) == "Human: Hi\nAssistant: Well,"
     with pytest.raises(InvalidRequest, match="assistant's"):
         prompt([user("Hi")], continue_final_message=True)
+
+
+@pytest.mark.parametrize("start", ["def f():\n", "def f():\n    ", "Well, ", ""])
+@pytest.mark.parametrize("written", ["m.content", "m.content | trim", "m.value.strip()", "m.content[0].text | trim"])
+def test_a_continued_message_keeps_its_last_whitespace(start, written):
+    template = tiny.TEMPLATE.replace("m.content", written)
+    assert (
+        prompt([user("Hi"), assistant(start)], template, continue_final_message=True) == turns(("user", "Hi")) + start
+    )
+
+
+def test_prompters_that_share_a_tokenizer_do_not_change_each_others_ids():
+    tokenizer = tiny.tokenizer()
+    prompters, request = [ChatPrompter(tokenizer), ChatPrompter(tokenizer, "human")] * 2, Request([user("a<end>" * 20)])
+
+    def encodings(prompter):
+        return {tuple(prompter.encode(request)) for _ in range(100)}
+
+    alone = [{tuple(prompter.encode(request))} for prompter in prompters]
+    with ThreadPoolExecutor(len(prompters)) as pool:
+        assert list(pool.map(encodings, prompters)) == alone
 
 
 def test_template_options_reach_the_template_but_cannot_replace_it():

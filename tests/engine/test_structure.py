@@ -130,10 +130,14 @@ def test_an_optional_call_need_not_be_made(tiny_model, monkeypatch):
     assert (reply.text, reply.finish_reason, reply.tool_calls) == ("Hello <tool", "stop", [])
 
 
+def thinking_model(folder, template=OWN_TOOLS):
+    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    return load(tiny.save(folder, words=tiny.tokenizer(template, extra=markers), vocab_size=tiny.VOCAB + 4))
+
+
 @pytest.fixture
 def thinker(tmp_path):
-    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    return load(tiny.save(tmp_path, words=tiny.tokenizer(OWN_TOOLS, extra=markers), vocab_size=tiny.VOCAB + 4))
+    return thinking_model(tmp_path)
 
 
 def test_a_models_own_format_is_parsed(thinker, monkeypatch):
@@ -147,10 +151,37 @@ def test_a_models_own_format_is_parsed(thinker, monkeypatch):
     assert reply.tool_calls == [ToolCall("now", "{}")]
 
 
-def test_thinking_that_the_prompt_opened_is_not_content(thinker, monkeypatch):
-    thinker.inputs.prompter.template = OWN_TOOLS + "{% if add_generation_prompt %}<think>\n{% endif %}"
+def test_thinking_that_the_prompt_opened_is_not_content(tmp_path, monkeypatch):
+    thinker = thinking_model(tmp_path, OWN_TOOLS + "{% if add_generation_prompt %}<think>\n{% endif %}")
     reply = scripted(thinker, ask("hi"), "Hm.</think>Hello", monkeypatch)
     assert (reply.reasoning, reply.text) == ("Hm.", "Hello")
+
+
+def test_the_blank_lines_after_thinking_go_but_an_indent_stays(thinker, monkeypatch):
+    assert scripted(thinker, ask("hi"), "<think>Hm.</think> \n\n    pass", monkeypatch).text == "    pass"
+
+
+@pytest.mark.parametrize("start", ["def f():\n", "One,", "if a <", "\n", ""])
+@pytest.mark.parametrize("rest", ["    return 1", " two", "\n\nThree"])
+def test_a_continuation_is_exactly_what_the_model_wrote(start, rest, thinker, monkeypatch):
+    request = Request([user("hi"), {"role": "assistant", "content": start}], continue_final_message=True)
+    assert scripted(thinker, request, rest, monkeypatch).text == rest
+
+
+def test_a_continuation_may_go_on_to_a_call(thinker, monkeypatch):
+    messages = [user("hi"), {"role": "assistant", "content": "Let me"}]
+    request = Request(messages, tools=Tools(FUNCTIONS[1:]), continue_final_message=True)
+    reply = scripted(thinker, request, ' see.\n<tool_call>{"name": "now", "arguments": {}}</tool_call>', monkeypatch)
+    assert (reply.text, reply.tool_calls) == (" see.", [ToolCall("now", "{}")])
+
+
+def test_calls_are_parsed_in_the_format_of_a_saved_tool_use_template(tmp_path, monkeypatch):
+    model = thinking_model(tmp_path, {"default": tiny.TEMPLATE, "tool_use": OWN_TOOLS})
+    assert (tmp_path / "additional_chat_templates" / "tool_use.jinja").exists()
+    request = Request([user("hi")], tools=Tools(FUNCTIONS[1:]))
+    assert model.inputs.detokenize(model.inputs.prompter.encode(request)).startswith('{"type": "function"')
+    reply = scripted(model, request, '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', monkeypatch)
+    assert reply.tool_calls == [ToolCall("now", "{}")]
 
 
 def test_a_malformed_call_in_a_models_own_format_is_text(thinker, monkeypatch):

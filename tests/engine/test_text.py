@@ -6,8 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from kobento.engine.outputs.detokenizer import Detokenizer, StopFilter
+from kobento.engine.outputs.parsers import ResponseTemplateParser
+from kobento.engine.outputs.response_formats import response_template
+from kobento.engine.requests import Delta
 from tests import tiny
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -40,6 +44,17 @@ def test_a_character_split_over_tokens_comes_whole(smollm2):
 def test_spaces_between_words_are_kept_and_the_first_only_in_a_continuation():
     assert "".join(pieces(sentencepiece(), [0, 1])) == "red fox"
     assert "".join(pieces(sentencepiece(), [0, 1], after=[2])) == " red fox"
+
+
+@pytest.mark.parametrize(("after", "text"), [([], "fox red"), ([2], " fox red")])
+def test_so_are_they_by_the_parser_of_a_models_own_format(after, text):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=sentencepiece())
+    own = tokenizer.get_response_parser(response_template(tokenizer, "<think>", ["red"]), prefix=[0], token_ids=True)
+    parser, delta = ResponseTemplateParser(own, Detokenizer(tokenizer.backend_tokenizer, after)), Delta(0)
+    for token in (1, 0):
+        parser.add(token, delta)
+    parser.finish(delta)
+    assert delta.text == text
 
 
 def test_invalid_bytes_become_a_replacement_character_and_the_text_goes_on():

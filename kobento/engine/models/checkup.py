@@ -1,17 +1,19 @@
 """Will a model behave here as it did in training?"""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from kobento.engine.errors import RequestError
-from kobento.engine.inputs.prompts import QUESTION, ChatPrompter
+from kobento.engine.inputs.prompts import ChatPrompter
+from kobento.engine.inputs.templates import QUESTION
 from kobento.engine.jobs import Ended
+from kobento.engine.models.findings import Finding as Finding
 from kobento.engine.models.model import Model
+from kobento.engine.models.template_findings import template_findings
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners import parity
@@ -23,13 +25,6 @@ from kobento.runners.juliagpt import head_bias
 SAMPLE_TOKENS = 32
 FLOAT16_MAX = 65504
 USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Literal["ok", "warning", "problem"]  # a problem: the files are broken, or contradict each other
-    message: str
 
 
 @dataclass
@@ -55,7 +50,7 @@ def examine(folder: Path, options: RunnerOptions) -> Checkup:
     facts |= {"weights_mb": round(model.checkpoint.weight_bytes() / 2**20, 1), "kv_mb_per_full_context": _kv_mb(model)}
     findings = [Finding("weights", "ok", "None is missing."), _vocabulary(model)]
     if isinstance(model.inputs.prompter, ChatPrompter):
-        findings += _conversation(model, model.inputs.prompter, folder)
+        findings += template_findings(model, model.inputs.prompter, folder)
     try:
         findings += _numbers(model, folder, options)
         facts |= _sample(model)
@@ -81,58 +76,6 @@ def _vocabulary(model: Model) -> Finding:
     return Finding(
         "vocabulary", "ok", f"{sizes}{'; the rest are padding, and never sampled' if rows > tokens else ''}."
     )
-
-
-def _conversation(model: Model, prompter: ChatPrompter, folder: Path) -> Iterator[Finding]:
-    if prompter.template is None:
-        yield Finding("chat template", "warning", "There is no chat template, so chats use the `Human:` format.")
-        return
-    if not prompter.accepts(QUESTION):
-        yield Finding("chat template", "problem", "The chat template fails on a single user message, or loses it.")
-        return
-    if prompter.accepts([{"role": "system", "content": "Answer in one line."}, *QUESTION]):
-        yield Finding("chat template", "ok", "It takes system, user and assistant turns.")
-    else:
-        message = "The chat template refuses or drops a system message, so that text goes into the first user turn."
-        yield Finding("chat template", "warning", message)
-    yield _turn_end(model, prompter, folder)
-    yield _bos(model, prompter)
-
-
-def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
-    turn_end = prompter.turn_end_id()
-    listed = model.inputs.listed_end_ids
-    if turn_end is not None and turn_end not in listed:
-        token = model.inputs.tokenizer.convert_ids_to_tokens(turn_end)
-        return Finding(
-            "turn end",
-            "problem",
-            f"The template ends a turn with {token} (id {turn_end}), which no config lists. Kobento stops there, "
-            "but other tools won't: add it to eos_token_id in generation_config.json.",
-        )
-    if not listed:
-        return Finding("turn end", "problem", "No file lists a turn-end token, so every answer runs to its limit.")
-    return Finding("turn end", "ok", f"Answers end at the ids {sorted(listed)}.")
-
-
-def _bos(model: Model, prompter: ChatPrompter) -> Finding:
-    bos = model.inputs.tokenizer.bos_token_id
-    start = prompter.render(QUESTION, return_dict=False)[:2]
-    if start == [bos, bos]:
-        return Finding(
-            "BOS", "problem", "The chat template writes a doubled BOS. Kobento sends one; was it trained on two?"
-        )
-    if prompter.bos and start[0] != bos:
-        message = (
-            "BOS is missing from the chat template, though the tokenizer adds one. Kobento sends one; did training?"
-        )
-        return Finding("BOS", "problem", message)
-    if prompter.bos:
-        message = "Both the template and the tokenizer add BOS. Kobento sends one. Training saw it doubled if it "
-        return Finding("BOS", "warning", f"{message}tokenised the template's text without add_special_tokens=False.")
-    if model.checkpoint.model_type.startswith("gemma") and start[0] != bos:
-        return Finding("BOS", "problem", "BOS is missing: Gemma needs one, and neither template nor tokenizer adds it.")
-    return Finding("BOS", "ok", "The template and the tokenizer agree.")
 
 
 def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:

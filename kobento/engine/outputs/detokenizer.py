@@ -11,6 +11,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, after: list[int]) -> None:
         """Some tokenizers drop a text's first space. Given any word to come `after`, they keep it."""
+        self.after = after
         self._tokenizer = tokenizer
         self._stream = DecodeStream(after, skip_special_tokens=True)
         self._held: list[int] = []  # tokens whose text has not been given yet

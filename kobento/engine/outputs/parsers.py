@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any, Protocol
 
 from kobento.engine.outputs.detokenizer import Detokenizer, StopFilter
@@ -9,6 +10,7 @@ from kobento.engine.requests import Delta, ToolCall
 from kobento.engine.structured.tool_calls import CALL_OPEN, call_head
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_LAYOUT = re.compile(r"\A(\s*\n|\s*)")  # the indent of a new line is not layout
 
 
 class OutputParser(Protocol):
@@ -63,7 +65,12 @@ class ResponseTemplateParser:
         self._parser = parser
         self._plain = TextParser(detokenizer)
         self._raw_call = ""
-        self._at_start = bool(parser.initial_events)  # of a part, where blank lines are only layout
+        self._blank = "" if parser.initial_events else None  # what a part has begun with, until it says something
+        if detokenizer.after and not _is_in_call(parser.initial_events):
+            # The parser holds back the end of a continued message, and would decode what follows as a new text.
+            # A word flushes the first and prevents the second.
+            parser.feed(detokenizer.after)
+            self._blank = None
 
     def add(self, token: int, delta: Delta) -> None:
         if self._parser is None:
@@ -96,11 +103,20 @@ class ResponseTemplateParser:
                     arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
                     delta.tool_calls.append(ToolCall(str(function["name"]), arguments))
                 self._raw_call = ""
-        elif text := text.lstrip() if self._at_start else text:
-            self._at_start = False
-            if field in _REASONING_FIELDS:
-                delta.reasoning += text
-            else:
-                delta.text += text
+        elif field in _REASONING_FIELDS:
+            delta.reasoning += self._without_layout(text)
+        else:
+            delta.text += self._without_layout(text)
         if event["type"] != "region_chunk" and field != "content":
-            self._at_start = True
+            self._blank = ""
+
+    def _without_layout(self, text: str) -> str:
+        if self._blank is None:
+            return text
+        text = self._blank + text
+        self._blank = None if text.strip() else text
+        return _LAYOUT.sub("", text) if text.strip() else ""
+
+
+def _is_in_call(events: list[dict[str, Any]]) -> bool:
+    return bool(events) and events[-1]["field"] == "tool_calls" and events[-1]["type"] != "region_close"

@@ -52,10 +52,10 @@ _GEMMA4: Format = {
 _BY_MARKER = {"<|channel>": _GEMMA4, "<function=": _XML_CALLS, "<tool_call>": _JSON_CALLS, "<think>": _JSON_CALLS}
 
 
-def response_template(tokenizer: Any, chat_template: str, answer_start: str) -> Format | None:
+def response_template(tokenizer: Any, chat_template: str, answer_starts: list[str]) -> Format | None:
     """The model's own, or else the one whose markers are in its chat template."""
     if tokenizer.response_template:
         return dict(tokenizer.response_template)
     found = next((format for marker, format in _BY_MARKER.items() if marker in chat_template), None)
-    anchor = answer_start.partition("<think>")[0]
-    return found | {"start_anchor": anchor} if found and found is not _GEMMA4 and anchor else found
+    anchors = sorted({start.partition("<think>")[0] for start in answer_starts} - {""})
+    return found | {"start_anchor": anchors} if found and found is not _GEMMA4 and anchors else found

@@ -24,10 +24,15 @@ def with_descriptions(messages: list[Message], functions: list[dict[str, Any]]) 
     return [{"role": "system", "content": instruction}, *messages]
 
 
-def as_plain_turn(message: Message) -> Message:
-    """Calls and their results become text."""
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
-    functions = [call["function"] for call in message.get("tool_calls", [])]
-    calls = [f"{CALL_OPEN}{json.dumps(function, ensure_ascii=False)}{CALL_CLOSE}" for function in functions]
-    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
+def with_calls_as_text(message: Message, gap: str = "") -> Message:
+    """`gap` stands between a call and its tags."""
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    texts = [message["content"], *(gap.join([CALL_OPEN, call, CALL_CLOSE]) for call in calls)]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, texts))}
+
+
+def with_result_as_text(message: Message) -> Message:
+    if message["role"] != "tool":
+        return message
+    return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}

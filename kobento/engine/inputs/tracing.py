@@ -1,0 +1,100 @@
+"""Whether all that a conversation says is in its prompt.
+
+A search for the text can't tell. A template may escape or edit it, and a short text is in any prompt by chance. So a
+copy of the conversation is rendered too, with a number at both ends of each passage, and the numbers are looked for.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from kobento.engine.inputs.template_source import TemplateSource
+from kobento.engine.requests import Message
+
+_MARK = "80417{:07}936"  # digits come through every escape and change of case
+_MARKS = re.compile(r"80417(\d{7})936")
+_WORDS = re.compile(r"\\[nrt]|(\w+|\S)")  # an escaped line break is none
+
+
+@dataclass(frozen=True)
+class Passage:
+    kind: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"the {self.kind} {self.text[:40] + '...' * bool(self.text[40:])!r}"
+
+
+class Trace:
+    """The template may take out the tags and switches that it knows, and an assistant's past thinking."""
+
+    def __init__(self, source: TemplateSource) -> None:
+        self._thinking_tags = source.thinking_tags
+        self._markup = any_of(source.markup)
+        self._passages: list[Passage] = []
+
+    def mark_messages(self, messages: list[Message], continued: bool = False) -> list[Message]:
+        """The thinking of a message that is continued is not yet past."""
+        last = len(messages) - 1
+        return [self._mark_message(message, continued and i == last) for i, message in enumerate(messages)]
+
+    def mark_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        names = [self._mark(tool["function"]["name"], "tool") for tool in tools]
+        return [tool | {"function": tool["function"] | {"name": name}} for tool, name in zip(tools, names, strict=True)]
+
+    def lost(self, prompt: str, marked_prompt: str) -> Passage | None:
+        """The first passage that is not all there."""
+        if _MARKS.sub("", marked_prompt).split() != _MARKS.sub("", prompt).split():
+            return self._lost_words(prompt)
+        found = set(map(int, _MARKS.findall(marked_prompt)))
+        return next((passage for i, passage in enumerate(self._passages) if not {2 * i, 2 * i + 1} <= found), None)
+
+    def _lost_words(self, prompt: str) -> Passage | None:
+        """For a template that the marks sway, such as one that measures a text."""
+        unclaimed = Counter(_words(prompt))
+        for passage in self._passages:
+            words = _words(passage.text)
+            unclaimed.subtract(words)
+            if any(unclaimed[word] < 0 for word in words) and passage.text not in prompt:
+                return passage
+        return None
+
+    def _mark_message(self, message: Message, continued: bool) -> Message:
+        role, text = message["role"], message["content"]
+        tags = self._thinking_tags if role == "assistant" and not continued else ()
+        answer_start = max((text.rindex(tag) + len(tag) for tag in tags if tag in text), default=0)
+        kind = "tool result" if role == "tool" else f"{role} message"
+        marked = message | {"content": text[:answer_start] + self._mark_text(text[answer_start:], kind)}
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [call | {"function": self._mark_call(call["function"])} for call in calls]
+        return marked
+
+    def _mark_call(self, function: dict[str, Any]) -> dict[str, Any]:
+        name, arguments = self._mark(function["name"], "tool call"), function["arguments"]
+        if isinstance(arguments, dict):
+            texts = {key: value for key, value in arguments.items() if isinstance(value, str)}
+            arguments = arguments | {key: self._mark_text(text, "tool argument") for key, text in texts.items()}
+        return {"name": name, "arguments": arguments}
+
+    def _mark_text(self, text: str, kind: str) -> str:
+        pieces = self._markup.split(text)
+        pieces[::2] = [self._mark(piece, kind) for piece in pieces[::2]]
+        return "".join(pieces)
+
+    def _mark(self, text: str, kind: str) -> str:
+        """The whitespace stays outside, where a template can trim it."""
+        if not (said := text.strip()):
+            return text
+        number = 2 * len(self._passages)
+        self._passages.append(Passage(kind, said))
+        return text.replace(said, _MARK.format(number) + said + _MARK.format(number + 1), 1)
+
+
+def _words(text: str) -> list[str]:
+    return list(filter(None, _WORDS.findall(text.casefold())))
+
+
+def any_of(strings: set[str]) -> re.Pattern[str]:
+    """Its one group is the longest of them that matches."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(strings, key=len, reverse=True))) or '(?!)'})")
