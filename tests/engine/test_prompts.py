@@ -1,3 +1,4 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,6 +120,14 @@ def test_template_options_reach_the_template_but_cannot_replace_it():
 def test_a_template_that_fails_is_the_requests_error():
     with pytest.raises(InvalidRequest, match="refuses these messages: division by zero"):
         prompt([user("Hi")], "{{ 1 / 0 }}")
+
+
+def test_so_is_what_cannot_be_encoded():
+    nested = json.loads("[" * 700 + "]" * 700)
+    with pytest.raises(InvalidRequest, match="can't be encoded"):
+        prompt([user("Hi")], template_options={"deep": nested})
+    with pytest.raises(InvalidRequest, match="can't be encoded"):
+        prompt([user("half of a pair: \ud83d")])
 
 
 def test_tools_are_described_for_a_template_that_has_none():

@@ -62,6 +62,7 @@ SHAPES = {
     "roles as they come": each("<start>{{ m.from }}\n{{ m.value }}<end>\n"),
     "parts": writing("m.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join"),
     "the first part": writing("m.content[0]['text']"),
+    "parts for the user": writing("m.content[0].text if m.role == 'user' else m.content"),
     "parts for the system": writing("m.content if m.content is string and m.role != 'system' else m.content[0].text"),
     "a generation tag": SHAREGPT.replace("<end>\n", "{% generation %}<end>\n{% endgeneration %}"),
 }

@@ -88,11 +88,10 @@ class ChatPrompter:
         template = self.templates[-1 if request.tools else 0]
         if request.tools and (template.is_for_tools or uses_own_tools(self, request)):
             options["tools"] = [{"type": "function", "function": function} for function in request.tools.functions]
-        text = template.prompt(messages, **options)
         try:
-            return self._with_one_bos(self._ids(text, sanitize_control_tokens=True))
-        except ValueError as error:  # the tokenizer has no way to spell a control token as text
-            raise InvalidRequest(f"The model's tokenizer refuses these messages: {error}", "messages") from error
+            return self._with_one_bos(self._ids(template.prompt(messages, **options), sanitize_control_tokens=True))
+        except (RecursionError, TypeError, ValueError) as error:  # nested too deeply, or no text to the tokenizer
+            raise InvalidRequest(f"These messages can't be encoded: {str(error)[:200]}", "messages") from error
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._with_one_bos(self._ids(text)) if add_special_tokens else self._ids(text)

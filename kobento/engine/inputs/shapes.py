@@ -16,6 +16,7 @@ _ROLE_NAMES = {
     "assistant": ("assistant", "gpt", "model", "bot", "chatbot", "ai", "agent"),
     "tool": ("tool", "observation", "ipython"),
 }
+_WITH_PARTS = ((), tuple(_ROLE_NAMES), ("user", "assistant"), ("user", "system"), ("user",))
 _SHAREGPT_NAMES = {"user": "human", "assistant": "gpt"}
 
 
@@ -25,13 +26,13 @@ class Shape:
 
     roles: dict[str, dict[str, str]] = field(default_factory=lambda: {"role": {}})  # by key, the roles that it renames
     text_key: str = "content"
-    typed_parts: bool = False
+    with_parts: tuple[str, ...] = ()  # the roles whose text is a list of typed parts
     flat_calls: bool = False  # the name and the arguments are not inside `function`
     json_arguments: bool = False
 
     def of(self, message: Message) -> Message:
         role, text = message["role"], message["content"]
-        content = [{"type": "text", "text": text}] if self.typed_parts else text
+        content = [{"type": "text", "text": text}] if role in self.with_parts else text
         shaped = message | {key: names.get(role, role) for key, names in self.roles.items()}
         shaped |= {"content": content, self.text_key: content}
         if message.get("tool_calls"):
@@ -51,7 +52,7 @@ class Shape:
             *(f"the role under `{key}`" for key in self.roles if key != "role"),
             *[f"the text under `{self.text_key}`"] * (self.text_key != "content"),
             *(f"`{name}` for `{role}`" for role, name in names.items()),
-            *["the text as a list of typed parts"] * self.typed_parts,
+            *["the text as a list of typed parts"] * bool(self.with_parts),
             *["calls without `function`"] * self.flat_calls,
             *["arguments as a JSON string"] * self.json_arguments,
         ]
@@ -67,8 +68,7 @@ def message_shapes(source: TemplateSource) -> Iterator[Shape]:
     roles = {key: _role_names(source, sharegpt=key == "from") for key in keys}
     for text_key in _TEXT_KEYS:
         if text_key in source.keys:
-            yield Shape(roles, text_key)
-            yield Shape(roles, text_key, typed_parts=True)
+            yield from (Shape(roles, text_key, with_parts) for with_parts in _WITH_PARTS)
     yield Shape()
 
 

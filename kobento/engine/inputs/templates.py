@@ -38,7 +38,7 @@ class ChatTemplate:
         self._source = TemplateSource(text)
         self._control_tokens = any_of(_control_tokens(tokenizer, self._source))
 
-        self.shape = max(message_shapes(self._source), key=self._samples_taken)
+        self.shape = self._best_shape()
         call_shape = next(filter(self._writes_calls, call_shapes(self.shape)), None)
         self.answer_start = self.sample(QUESTION).removeprefix(self.sample(QUESTION, add_generation_prompt=False))
         fields = (response_template(tokenizer, text, []) or {}).get("fields", ())
@@ -101,8 +101,15 @@ class ChatTemplate:
         except Exception:
             return ""
 
-    def _samples_taken(self, shape: Shape) -> list[bool]:
-        return [self.takes(messages, shape) for messages in (QUESTION, DIALOGUE, INSTRUCTED)]
+    def _best_shape(self) -> Shape:
+        """The first that takes every sample, or else the one that takes the most basic ones."""
+        tried = []
+        for shape in message_shapes(self._source):
+            taken = [self.takes(messages, shape) for messages in (QUESTION, DIALOGUE, INSTRUCTED)]
+            if all(taken):
+                return shape
+            tried.append((taken, shape))
+        return max(tried, key=lambda trial: trial[0])[1]
 
     def _writes_calls(self, shape: Shape) -> bool:
         """With the name and the arguments, and those neither as Python prints them nor encoded twice."""
