@@ -41,7 +41,7 @@ def _save(folder: Path, peers: Path) -> list[Path]:
             weight.data.normal_(std=0.01)
         model.save_pretrained(saved)
         AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(saved)
-        convert = [sys.executable, peers / CONVERTER, saved, "--base", hub_folder(SMOLLM2), "--outtype", "f16"]
+        convert = map(str, (sys.executable, peers / CONVERTER, saved, "--base", hub_folder(SMOLLM2), "--outtype=f16"))
         environment = os.environ | {"PYTHONPATH": str(peers / "extra")}
         subprocess.run([*convert, "--outfile", f"{saved}.gguf"], env=environment, check=True, capture_output=True)
     return folders

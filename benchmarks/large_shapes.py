@@ -24,7 +24,7 @@ def _tokenizer_megabytes(folder: Path) -> float:
     """With llguidance's table of it. Neither's size is Kobento's to choose."""
     before = _megabytes("VmRSS")
     tokenizer = load_tokenizer(folder)
-    _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids(folder, tokenizer)))
+    _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids([folder], tokenizer)))
     ctypes.CDLL(None).malloc_trim(0)
     return _megabytes("VmRSS") - before
 

@@ -59,7 +59,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
             raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
         return _from_jld2(source, path / checkpoints[0], options)
 
-    parts = huggingface.find_parts(path, options.trust_remote_code)
+    parts = huggingface.find_parts(path, options.trust_remote_code, options.last_saved)
     tokenizer = {}
     if options.tokenizer and not (
         tokenizer := huggingface.tokenizer_in(_fetch(options.tokenizer, layout.tokenizer_files))
@@ -77,13 +77,9 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         explained = " ".join((*named.notes, str(error)))
         raise ModelError(f"The adapter's base can't be used. {explained} --base names another.") from error
     conversion = huggingface.from_adapter(source, parts, base, tokenizer, options)
-    tokenizer = tokenizer or parts.tokenizer or (base.tokenizer if base.folder != _folder_of(base.tokenizer) else {})
+    tokenizer = tokenizer or parts.tokenizer or (base.tokenizer if base.folder != base.tokenizer_folder else {})
     folders = AdapterFolders(parts.folder, base.folder, tuple(tokenizer.values()))
     return replace(conversion, notes=conversion.notes + named.notes, adapter=folders)
-
-
-def _folder_of(files: huggingface.Files) -> Path | None:
-    return min((file.parent for file in files.values()), default=None)
 
 
 def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
@@ -129,11 +125,11 @@ def saved_state(source: Path) -> list[tuple[Path, int, int]]:
     """It changes whenever a training run saves a model there, and not when the run only writes its logs."""
     files = [source]
     state = []
-    with contextlib.suppress(OSError):  # a file has just been moved, so the next look differs from this one
+    with contextlib.suppress(OSError, ModelError):  # while files are moved, the next look differs from this one
         if source.is_dir():
             folders = {folder: layout.names_in(folder) for folder in (source, *source.glob("checkpoint-*/"))}
             files = [folder / name for folder, names in folders.items() for name in layout.needed_files(names, True)]
-            files += source.glob("checkpoint-*/trainer_state.json")
+            files += source.glob(f"checkpoint-*/{layout.TRAINER_STATE}")
         for file in sorted(set(files)):
             status = file.stat()
             state.append((file, status.st_size, status.st_mtime_ns))

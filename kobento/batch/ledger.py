@@ -1,7 +1,6 @@
 """Which lines of a batch have their row. It is kept in a temporary database, so memory doesn't grow with the file."""
 
 import hashlib
-import io
 import json
 import os
 import sqlite3
@@ -13,6 +12,7 @@ from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.errors import KobentoError
 from kobento.protocol.errors import BodyTooLarge, openai_error, status_of
 from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.json_lines import lines_of
 from kobento.protocol.openai.reply import Json
 
 
@@ -35,11 +35,11 @@ class Ledger:
         self._database.execute(
             "create table lines (number integer primary key, id unique, custom_id unique, request, row, failed)"
         )
-        for number, text in _lines_of(requests):
+        for number, text in lines_of(requests):
             self._add(number, text, model)
         if not self.count():
             raise KobentoError(f"{requests} holds no request.")
-        for number, text in _lines_of(output, limit=-1) if output.exists() else ():
+        for number, text in lines_of(output, limit=-1) if output.exists() else ():
             self._take_earlier_row(number, text)
 
     def _add(self, number: int, text: bytes, model: str) -> None:
@@ -140,18 +140,3 @@ def _row(line: Line, result: Json | RequestError) -> bytes:
     return (
         json.dumps({"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}).encode() + b"\n"
     )
-
-
-def _lines_of(file: Path, limit: int = MAX_BODY_BYTES + 1) -> Iterator[tuple[int, bytes]]:
-    """Those that aren't blank, as UTF-8, with their numbers. Only `limit` characters of each are kept."""
-    with file.open("rb") as raw:
-        stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")
-        try:
-            for number, text in enumerate(iter(lambda: stream.readline(limit), ""), start=1):
-                rest = text
-                while rest and not rest.endswith("\n"):
-                    rest = stream.readline(limit)
-                if text.strip():
-                    yield number, text.encode(errors="surrogateescape")
-        except UnicodeError as error:
-            raise KobentoError(f"{file} is not text ({error}). Save it as UTF-8.") from error

@@ -2,13 +2,18 @@
 
 import json
 import tempfile
+import textwrap
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kobento.check.findings import Checkup, Finding
+from kobento.check.training_data import Example, read_examples
+from kobento.cli.models import from_here
 from kobento.converters import sources, store
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.huggingface import verify
@@ -17,37 +22,63 @@ from kobento.models_file import anchor
 from kobento.settings import read_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+_SHOWN_CHARACTERS = 300  # of a prompt
 
 
-def check_model(source: str, options: ImportOptions, as_json: bool) -> bool:
-    """Leaves the store as it is: a source that needs converting goes to a temporary folder."""
-    from kobento.engine.models.checkup import Checkup, Finding, examine  # slow to import
-
-    runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
+def check_model(source: str, options: ImportOptions, data: Path | None, as_json: bool) -> bool:
+    examples = read_examples(data) if data else []
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            conversion = sources.find(anchor(source, Path.cwd()), options)
-            folder = conversion.folder or Path(scratch)
-            report = verify(folder, options) if conversion.folder else conversion.write(folder)
-            checkup = examine(folder, runner_options)
-        if source.startswith(sources.STORE_PREFIX):
-            report = store.get(source.removeprefix(sources.STORE_PREFIX)).report
-        checkup.findings += [Finding("import", "ok", note) for note in (*conversion.notes, *report.notes)]
-        checkup.findings += [Finding("import", "problem", warning) for warning in report.warnings]
+        checkup = _examined(source, from_here(options), examples)
     except ModelError as error:
         checkup = Checkup(findings=[Finding("load", "problem", str(error))])
-
     if as_json:
-        print(
-            json.dumps({"source": source, "ok": checkup.ok, **checkup.facts, "findings": asdict(checkup)["findings"]})
-        )
-        return checkup.ok
+        parts = {name: part for name, part in asdict(checkup).items() if part and name != "facts"}
+        print(json.dumps({"source": source, "ok": checkup.ok, **checkup.facts, **parts}))
+    else:
+        _print(checkup)
+    return checkup.ok
+
+
+def _examined(source: str, options: ImportOptions, examples: list[Example]) -> Checkup:
+    """Leaves the store as it is: a source that needs converting goes to a temporary folder."""
+    from kobento.check.checkup import examine  # slow to import
+
+    runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
+    with tempfile.TemporaryDirectory() as scratch:
+        conversion = sources.find(anchor(source, Path.cwd()), options)
+        folder = conversion.folder or Path(scratch)
+        report = verify(folder, options) if conversion.folder else conversion.write(folder)
+        checkup = examine(folder, runner_options, conversion.adapter, examples)
+    if source.startswith(sources.STORE_PREFIX):
+        report = store.get(source.removeprefix(sources.STORE_PREFIX)).report
+    notes = [*conversion.notes, *(() if conversion.adapter else report.notes)]  # the merged copy is only a reference
+    checkup.findings += [Finding("import", "ok", note) for note in notes]
+    checkup.findings += [Finding("import", "problem", warning) for warning in report.warnings]
+    return checkup
+
+
+def _print(checkup: Checkup) -> None:
     facts = Table.grid(padding=(0, 2))
-    findings = Table("Check", "Result", "", box=None, pad_edge=False)
     for name, value in checkup.facts.items():
-        shown = f"{value:,}" if isinstance(value, int) else repr(value) if name in ("prompt", "sample") else str(value)
-        facts.add_row(name.replace("_", " "), Text(shown))
+        facts.add_row(name.replace("_", " "), Text(repr(value) if name in ("prompt", "sample") else _shown(value)))
+    answers = Table("Prompt", "Base", "Fine-tune", show_lines=True)
+    for prompt, *texts in map(dict.values, checkup.answers):
+        shortened = textwrap.shorten(prompt, _SHOWN_CHARACTERS) if prompt[_SHOWN_CHARACTERS:] else prompt
+        answers.add_row(*(Text(repr(text)[1:-1]) for text in (shortened, *texts)))
+    losses = Table(
+        "Loss", "All tokens", "Answers only", "Tokens", "In answers", "Examples cut", box=None, pad_edge=False
+    )
+    for name, loss in checkup.losses.items():
+        losses.add_row(name.replace("_", "-"), *map(_shown, asdict(loss).values()))
+    findings = Table("Check", "Result", "", box=None, pad_edge=False)
     for finding in checkup.findings:
         findings.add_row(finding.check, Text(finding.status, _COLOURS[finding.status]), Text(finding.message))
-    Console().print(facts, "", findings, "", "No problem found." if checkup.ok else "There is a problem.")
-    return checkup.ok
+    console = Console()
+    for table in (facts, findings, answers, losses):
+        if table.row_count:
+            console.print(table, "")
+    console.print("No problem found." if checkup.ok else "There is a problem.")
+
+
+def _shown(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)

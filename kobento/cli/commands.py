@@ -187,13 +187,18 @@ def import_(
 def check(
     source: Source,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="A JSONL of training examples, to print the loss on.", exists=True, dir_okay=False),
+    ] = None,
+    base: Base = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Tell whether a model will behave as it did in training. If it needs import options, import it first."""
     from kobento.cli.check import check_model
     from kobento.converters.conversion import ImportOptions
 
-    if not check_model(source, ImportOptions(trust_remote_code=trust_remote_code), as_json):
+    if not check_model(source, ImportOptions(base=base, trust_remote_code=trust_remote_code), data, as_json):
         raise typer.Exit(1)
 
 

@@ -19,14 +19,15 @@ from kobento.settings import read_settings
 Row = tuple[str, ...]
 
 
-def _from_here(options: ImportOptions) -> ImportOptions:
+def from_here(options: ImportOptions) -> ImportOptions:
+    """With its paths as the user meant them."""
     base, tokenizer = (source and anchor(source, Path.cwd()) for source in (options.base, options.tokenizer))
     return replace(options, base=base, tokenizer=tokenizer, vocab=options.vocab and options.vocab.expanduser())
 
 
 def import_model(source: str, name: str | None, options: ImportOptions) -> None:
     spec = spec_for(source)
-    conversion = sources.find(spec.source, _from_here(options))
+    conversion = sources.find(spec.source, from_here(options))
     entry, is_new = store.save(name or store.store_name(spec.name), conversion, conversion.digest())
     report = entry.report
     print(f"Imported {entry.tag}" if is_new else f"{entry.tag} is already in the store")

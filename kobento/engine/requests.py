@@ -75,6 +75,10 @@ class Tools:
     only: str | None = None  # the one that must be called
     parallel: bool = True
 
+    def wrapped(self) -> list[dict[str, Any]]:
+        """As chat templates take them."""
+        return [{"type": "function", "function": function} for function in self.functions]
+
 
 @dataclass(frozen=True)
 class Request:

@@ -87,7 +87,7 @@ def _packed(adapter: Adapter, product: Product) -> Struct | None:
 def _nonzero_lines(up: Array) -> tuple[Floats, Ints]:
     """A strip of queries has no use for the ranks of the keys and values."""
     strips = up.view(np.int32).reshape(len(up) // LANES, LANES, -1).transpose(0, 2, 1)
-    used = strips.any(axis=2)
+    used: Array = np.count_nonzero(strips, axis=2) > 0
     kept = np.logical_or.accumulate(used, axis=1) & np.logical_or.accumulate(used[:, ::-1], axis=1)[:, ::-1]
     counts, firsts = kept.sum(axis=1), kept.argmax(axis=1)
     words = aligned_floats(counts.sum() * LANES)

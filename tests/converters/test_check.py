@@ -50,7 +50,7 @@ def test_the_table_for_a_checkpoint_which_stays_out_of_the_store(kobento, store_
         ({"family": "gemma"}, "BOS", "problem", "Gemma needs one"),
         ({"words": tiny.tokenizer(None)}, "chat template", "warning", "no chat template"),
         ({"words": tiny.tokenizer(NO_SYSTEM)}, "chat template", "warning", "refuses or drops a system message"),
-        ({"words": tiny.tokenizer(extra=["<new>"])}, "vocabulary", "problem", "262 tokens and the embedding has 261"),
+        ({"words": tiny.tokenizer(extra=["<new>"])}, "vocabulary", "warning", "261 rows, so a prompt with <new>"),
         ({"vocab_size": 2000}, "vocabulary", "problem", "trained with"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kobento.engine.models.template_findings import template_findings
+from kobento.check.template_findings import template_findings
 from tests import tiny
 from tests.engine.test_templates import LAST_ONLY, NAMED, SHAPES, SHAREGPT, calling, speakers, writing
 from tests.support import load
@@ -10,7 +10,7 @@ from tests.support import load
 
 def findings(template, folder):
     model = load(tiny.save(folder, words=tiny.tokenizer(template)))
-    return [finding for finding in template_findings(model, model.inputs.prompter, folder) if finding.status != "ok"]
+    return [finding for finding in template_findings(model, model.inputs.prompter) if finding.status != "ok"]
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, calling("{{ c.function | tojson }}")])

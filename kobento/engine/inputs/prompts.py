@@ -87,11 +87,24 @@ class ChatPrompter:
 
         template = self.templates[-1 if request.tools else 0]
         if request.tools and (template.is_for_tools or uses_own_tools(self, request)):
-            options["tools"] = [{"type": "function", "function": function} for function in request.tools.functions]
+            options["tools"] = request.tools.wrapped()
         try:
             return self._with_one_bos(self._ids(template.prompt(messages, **options), sanitize_control_tokens=True))
         except (RecursionError, TypeError, ValueError) as error:  # nested too deeply, or no text to the tokenizer
             raise InvalidRequest(f"These messages can't be encoded: {str(error)[:200]}", "messages") from error
+
+    def encode_as_trained(self, request: Request, add_generation_prompt: bool) -> list[int]:
+        """Nothing is mended, and a control token in a message is that token. So it is not for a client's text."""
+        if not self.templates:
+            text = human_format(request.messages)
+            return self.encode_text(text if add_generation_prompt else text.removesuffix("Assistant:"))
+        options = self._template_options(request) | {"add_generation_prompt": add_generation_prompt}
+        if request.tools:
+            options["tools"] = request.tools.wrapped()
+        try:
+            return self.encode_text(self.templates[-1 if request.tools else 0].render(request.messages, **options))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InvalidRequest(f"The model's chat template refuses these messages: {error}", "messages") from error
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._with_one_bos(self._ids(text)) if add_special_tokens else self._ids(text)

@@ -1,13 +1,11 @@
 """What a checkup says about the chat template."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
+from kobento.check.findings import Finding
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.model_files import listed_end_ids
 from kobento.engine.inputs.prompts import ChatPrompter
 from kobento.engine.inputs.templates import DIALOGUE, INSTRUCTED, QUESTION, ChatTemplate
-from kobento.engine.models.findings import Finding
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Message, Request, Tools
 
@@ -22,7 +20,7 @@ _TOOL_ROUND: list[Message] = [
 _TOOLS = Tools([{"name": "capital", "description": "Finds one.", "parameters": {"type": "object", "properties": {}}}])
 
 
-def template_findings(model: Model, prompter: ChatPrompter, folder: Path) -> Iterator[Finding]:
+def template_findings(model: Model, prompter: ChatPrompter) -> Iterator[Finding]:
     if not prompter.templates:
         yield Finding("chat template", "warning", "There is no chat template, so chats use the `Human:` format.")
         return
@@ -34,7 +32,7 @@ def template_findings(model: Model, prompter: ChatPrompter, folder: Path) -> Ite
     if turns.status != "problem":
         yield _shape(prompter.templates[0])
         yield _tools(prompter)
-    yield _turn_end(model, prompter, folder)
+    yield _turn_end(model, prompter)
     yield _bos(model, prompter)
 
 
@@ -80,9 +78,9 @@ def _tools(prompter: ChatPrompter) -> Finding:
     return Finding("tools", "ok", f"{subject} takes tools, calls and their results.")
 
 
-def _turn_end(model: Model, prompter: ChatPrompter, folder: Path) -> Finding:
+def _turn_end(model: Model, prompter: ChatPrompter) -> Finding:
     turn_end = prompter.turn_end_id()
-    listed = listed_end_ids(folder, model.inputs.tokenizer)
+    listed = model.inputs.listed_end_ids
     if turn_end is not None and turn_end not in listed:
         token = model.inputs.tokenizer.convert_ids_to_tokens(turn_end)
         return Finding(

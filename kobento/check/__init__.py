@@ -1,0 +1,1 @@
+"""`kobento check`: whether a model behaves here as it did in training."""

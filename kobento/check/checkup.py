@@ -1,0 +1,139 @@
+"""Will a model behave here as it did in training?"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kobento.check.findings import Checkup, Finding
+from kobento.check.losses import loss_of
+from kobento.check.samples import sample, side_by_side
+from kobento.check.template_findings import template_findings
+from kobento.check.training_data import Example
+from kobento.engine.errors import RequestError
+from kobento.engine.inputs.prompts import ChatPrompter
+from kobento.engine.inputs.templates import QUESTION
+from kobento.engine.models.model import Model
+from kobento.engine.requests import Request
+from kobento.engine.specs import ModelSpec
+from kobento.runners import parity
+from kobento.runners.adapter import Adapter
+from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
+from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.juliagpt import head_bias
+
+FLOAT16_MAX = 65504
+USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
+
+_SPEC = ModelSpec("model", "")
+
+
+def examine(folder: Path, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]) -> Checkup:
+    """`folder` is a whole model, with any adapter merged in. Raises ModelError if it can't load at all."""
+    whole = Checkpoint(folder, options)
+    findings = [Finding("weights", "ok", "None is missing.")]
+    if adapter:
+        base, model, sharing = _with_base(adapter, whole)
+        models = {"base": base, "fine_tune": model}
+        findings.append(sharing)
+    else:
+        models = {"model": (model := Model(whole, _SPEC))}
+    findings.append(_vocabulary(model, whole.vocab_size))
+    if isinstance(model.inputs.prompter, ChatPrompter):
+        findings += template_findings(model, model.inputs.prompter)
+    checkup = Checkup(_facts(model), findings)
+    try:
+        checkup.findings += _numbers(model, folder, options)
+        text, speed = sample(model, Request(QUESTION))
+        checkup.facts |= {"prompt": QUESTION[0]["content"], "sample": text, "tokens_per_second": speed}
+    except RequestError as error:
+        checkup.findings.append(Finding("sample", "problem", str(error)))
+        return checkup
+    checkup.answers = side_by_side(models, examples) if adapter else []
+    for name, scored in models.items() if examples else ():  # the base's is where the training log starts
+        inputs = model.inputs if scored.inputs.vocab_size >= model.inputs.vocab_size else scored.inputs
+        checkup.losses[name] = loss_of(scored, examples, inputs)
+    return checkup
+
+
+def _with_base(folders: AdapterFolders, merged: Checkpoint) -> tuple[Model, Model, Finding]:
+    """The base, and the fine-tune as a server would have it."""
+    base = Model(Checkpoint(folders.base, merged.options), _SPEC)
+    try:
+        adapter = Adapter(folders, base.checkpoint)
+        model = Model(base.checkpoint, _SPEC, adapter, [base])
+    except UnsuitableRunner as reason:
+        message = f"It can't share its base, as {reason}. It is served merged into a copy of that."
+        return base, Model(merged, _SPEC), Finding("adapter", "warning", message)
+    message = f"It shares its base's weights, and adds at most {adapter.weight_bytes() / 2**20:.1f} MB."
+    return base, model, Finding("adapter", "ok", message)
+
+
+def _facts(model: Model) -> dict[str, Any]:
+    return {
+        "architecture": model.checkpoint.model_type,
+        "parameters": model.selected.parameters,
+        "context": model.inputs.context,
+        "runner": model.selected.runner.name,
+        "runner_reason": model.selected.reason,
+        "device": model.selected.runner.device,
+        "dtype": model.facts()["dtype"],
+        "weights_mb": round(model.checkpoint.weight_bytes() / 2**20, 1),
+        "kv_mb_per_full_context": _kv_mb(model),
+    }
+
+
+def _kv_mb(model: Model) -> float | None:
+    """None where the model keeps a cache of its own."""
+    kv_bytes_per_token = model.selected.runner.kv_bytes_per_token
+    return None if kv_bytes_per_token is None else round(kv_bytes_per_token * model.inputs.context / 2**20, 1)
+
+
+def _vocabulary(model: Model, rows: int) -> Finding:
+    tokens = len(model.inputs.tokenizer)
+    sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
+    if tokens > rows:
+        first = model.inputs.tokenizer.convert_ids_to_tokens(rows)
+        message = (
+            f"{sizes}, so a prompt with {first} or a later token is refused. Some models ship like that. If you added "
+            "the tokens, call `resize_token_embeddings` before training."
+        )
+        return Finding("vocabulary", "warning", message)
+    if rows - tokens > min(USUAL_PADDING, rows // 10):
+        return Finding("vocabulary", "problem", f"{sizes}. Is this the tokenizer that it was trained with?")
+    return Finding(
+        "vocabulary", "ok", f"{sizes}{'; the rest are padding, and never sampled' if rows > tokens else ''}."
+    )
+
+
+def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
+    runner = model.selected.runner
+    dtype = model.selected.precision
+    tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 2 :]
+    hf_model = load_hf_model(folder, torch.float32, options.trust_remote_code)
+    peaks = [0.0]
+
+    def record_peak(_module: Any, _inputs: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
+            peaks.append(float(output.abs().max()))
+
+    for module in hf_model.modules():
+        module.register_forward_hook(record_peak)
+    expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(folder)
+    error = parity.relative_error(parity.runner_logits(runner, tokens, adapter=model.inputs.adapter), expected)
+    tolerance = parity.TOLERANCES[dtype]
+    difference = (
+        f"They differ from plain transformers in float32 by {error:.1e} of the largest (allowed: {tolerance:g})."
+    )
+    return [
+        Finding("logits", "ok" if error <= tolerance else "problem", difference),
+        _float16(max(peaks), "float16" in (*model.checkpoint.stored_dtypes, dtype)),
+    ]
+
+
+def _float16(peak: float, in_use: bool) -> Finding:
+    if peak <= FLOAT16_MAX:
+        return Finding("float16", "ok", f"Activations reach {peak:,.0f} on the sample, within float16's range.")
+    message = f"Activations reach {peak:,.0f} and would overflow float16. Train and serve in bfloat16 or float32."
+    return Finding("float16", "problem" if in_use else "warning", message)

@@ -1,0 +1,24 @@
+"""The lines of a user's JSONL file."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from kobento.errors import KobentoError
+from kobento.protocol.json_body import MAX_BODY_BYTES
+
+
+def lines_of(file: Path, limit: int = MAX_BODY_BYTES + 1) -> Iterator[tuple[int, bytes]]:
+    """Those that aren't blank, as UTF-8, with their numbers. Only `limit` characters of each are kept."""
+    with file.open("rb") as raw:
+        stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")
+        try:
+            for number, text in enumerate(iter(lambda: stream.readline(limit), ""), start=1):
+                rest = text
+                while rest and not rest.endswith("\n"):
+                    rest = stream.readline(limit)
+                if text.strip():
+                    yield number, text.encode(errors="surrogateescape")
+        except UnicodeError as error:
+            raise KobentoError(f"{file} is not text ({error}). Save it as UTF-8.") from error
