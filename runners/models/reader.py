@@ -106,13 +106,12 @@ class Reader:
     def embedding_and_head(self, embedding: str, width: int, head: str = "lm_head") -> tuple[Weight, Weight]:
         """If they are tied, either may stand for both. Where both are stored and differ, transformers unties them."""
         names = [f"{embedding}.weight", f"{head}.weight"]
-        if not self["tie_word_embeddings"]:
-            first, second = (self.tensor(name, self["vocab_size"], width) for name in names)
-            return first, second
-        stored = [self.tensor(name, self["vocab_size"], width) for name in [*filter(self._find, names)] or names]
-        if stored[1:] and self._equal(*stored):
+        tied = self["tie_word_embeddings"]
+        present = [name for name in names if not tied or self._find(name)]
+        stored = [self.tensor(name, self["vocab_size"], width) for name in present or names]
+        if tied and stored[1:] and self._equal(*stored):
             self.tensors_read.remove(stored.pop())
-        return replace(stored[0], parameter=names[0]), replace(stored[-1], parameter=names[1])
+        return replace(stored[0], parameter=names[0]), replace(stored[-1], parameter="lm_head.weight")
 
     def _equal(self, first: Weight, second: Weight) -> bool:
         a, b = (self._weights[weight].view(np.uint8) for weight in (first, second))

@@ -56,7 +56,7 @@ class PeftFiles:
         if others := [key for key, value in self._settings.items() if value and not _UNDERSTOOD.fullmatch(key)]:
             raise UnsuitableRunner(f"it sets {others[0]}")
         self._tensors = WeightSource.of_folder(folder).tensors
-        self._keys = {name: key for key in self._tensors if (name := adapter_name(key))}
+        self._keys = {_renamed(name): key for key in self._tensors if (name := adapter_name(key))}
         self.unread = set(self._keys)
 
     def take(self, module: str, *endings: str, shape: tuple[int | None, ...]) -> Array | None:
@@ -109,7 +109,7 @@ class PeftFiles:
 
     def has_own_copy(self, module: str) -> bool:
         """So that it is no longer tied to another."""
-        return any(module.endswith(name) for name in self._settings.get("modules_to_save") or ())
+        return any(module.endswith(_renamed(name)) for name in self._settings.get("modules_to_save") or ())
 
     def _for_module(self, patterns: str, module: str, default: Any) -> Any:
         listed = self._settings.get(patterns) or {}
@@ -122,6 +122,11 @@ class PeftFiles:
         if narrowed or not isinstance(targets, list) or self.has_own_copy(module):
             return False
         return any(f".{module}".endswith(f".{target}") for target in targets)
+
+
+def _renamed(name: str) -> str:
+    """GPT-NeoX's head had another name in earlier releases of transformers."""
+    return re.sub(r"^embed_out\b", "lm_head", name)
 
 
 def finite(values: Array, module: str) -> Array:

@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ def test_what_peft_writes_is_shared_and_equals_peft(name, tied, opened, tmp_path
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_every_fused_family_shares(family, opened, tmp_path):
     base = tiny.save(tmp_path / "base", family)
-    reference = adapters.save(tmp_path / "adapter", base, use_dora=True, modules_to_save=["lm_head", "embed_out"])
+    reference = adapters.save(tmp_path / "adapter", base, use_dora=True, modules_to_save=["lm_head"])
     model = opened(tmp_path / "adapter")
     assert model.inputs.adapter
     assert error_of(model, reference) < 1e-4
@@ -81,6 +82,14 @@ def test_the_ends_keep_their_multipliers(family, opened, tmp_path):
     base = tiny.save(tmp_path / "base", family)
     reference = adapters.save(tmp_path / "adapter", base, added=NEW, target_modules=ENDS)
     assert error_of(opened(tmp_path / "adapter"), reference) < 1e-4
+
+
+def test_a_head_under_gpt_neoxs_former_name(opened, tmp_path):
+    reference = adapters.save(tmp_path / "a", tiny.save(tmp_path / "base", "gpt_neox"), modules_to_save=["lm_head"])
+    file = tmp_path / "a" / "adapter_model.safetensors"
+    save_file({name.replace("lm_head", "embed_out"): value.clone() for name, value in load_file(file).items()}, file)
+    edit_json(tmp_path / "a" / "adapter_config.json", modules_to_save=["embed_out"])
+    assert error_of(opened(tmp_path / "a"), reference) < 1e-4
 
 
 def test_trained_biases(opened, tmp_path):
@@ -114,8 +123,7 @@ def test_a_mixed_batch_gives_each_row_what_it_gets_alone(precision, opened, tmp_
 
 
 def test_the_prefix_cache_never_crosses_adapters_or_their_versions(tiny_folder, opened, tmp_path):
-    request = ask("a prompt that is longer than a block or two", temperature=0, max_tokens=8)
-    request.logprobs = 1
+    request = replace(ask("a prompt that is longer than a block or two", temperature=0, max_tokens=8), logprobs=1)
 
     def answer(model):
         job = model.inputs.prepare(request)

@@ -114,7 +114,7 @@ def test_a_reload_needs_the_key_and_takes_only_a_configured_name(lab):
     folder, _, server = lab
     assert server.http.post("/v1/models/a/reload", headers={"authorization": ""}).status_code == 401
     assert [server.post(f"/v1/models/{name}/reload").status_code for name in (folder / "a", "default")] == [404, 404]
-    assert server.post("/v1/models/a/reload", path=str(folder / "b")).status_code == 400
+    assert server.http.post("/v1/models/a/reload", json={"path": str(folder / "b")}).status_code == 400
     assert server.http.post("/v1/models/a/reload").status_code == 200
 
 

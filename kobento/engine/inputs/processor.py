@@ -16,7 +16,7 @@ from kobento.engine.specs import ModelSpec
 from kobento.engine.structured.guide import compile_guide
 from kobento.runners import juliagpt
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import AttachedAdapter
+from kobento.runners.base import AttachedAdapter, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
 
 
@@ -27,6 +27,8 @@ class InputProcessor:
         own_tokenizer = adapter.folders.tokenizer if adapter else ()
         folders = [*([adapter.folders.folder] if adapter else []), checkpoint.folder]
         self._vocabulary = vocabulary_of(checkpoint, own_tokenizer)
+        if adapter and self._vocabulary.has_new_tokens and self._vocabulary.size > adapter.vocab_size:
+            raise UnsuitableRunner("it lacks some embeddings of its new tokens")
         self.tokenizer = self._vocabulary.tokenizer
         self.adapter: AttachedAdapter | None = None  # that its jobs are computed with, once the runner has it
         self.is_juliagpt = checkpoint.juliagpt is not None
@@ -151,7 +153,10 @@ class InputProcessor:
 
     def _check_ids(self, field: str, ids: list[int]) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise InvalidRequest(f"{field} has a token id outside the model's 0 to {self.vocab_size - 1}.", field)
+            message = f"{field} has a token id outside the model's 0 to {self.vocab_size - 1}."
+            if self.vocab_size <= max(ids) < self._vocabulary.size:
+                message += f" The model has no embedding for {self.tokenizer.convert_ids_to_tokens(max(ids))!r}."
+            raise InvalidRequest(message, field)
 
     def check_messages(self, messages: list[Message]) -> None:
         limits.check("messages", len(messages), limits.MESSAGES)

@@ -14,9 +14,12 @@ from kobento.runners.tokenizer import load_tokenizer, public_class_name
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, base: Checkpoint | None = None) -> None:
+        """`base` is given for an adapter's own tokenizer."""
         self.tokenizer = tokenizer
         self.size: int = max(tokenizer.backend_tokenizer.get_vocab().values()) + 1
+        # A base's own tokenizer may have tokens that its embedding lacks, as Gemma 3's has. Those aren't new.
+        self.has_new_tokens: bool = bool(base and self.size > base.vocab_size and self.size > vocabulary_of(base).size)
         self._tables: WeakValueDictionary[Hashable, TokenBytes] = WeakValueDictionary()
 
     def token_bytes(self, size: int, end_ids: frozenset[int]) -> TokenBytes:
@@ -33,7 +36,8 @@ def vocabulary_of(checkpoint: Checkpoint, own_files: tuple[Path, ...] = ()) -> V
     key = checkpoint.identity, *((file.name, xxhash.xxh3_128_digest(file.read_bytes())) for file in own_files)
     if (vocabulary := _in_use.get(key)) is None:
         folder = min((file.parent for file in own_files), default=None)
-        vocabulary = _in_use[key] = Vocabulary(_adapters_own(folder, checkpoint) if folder else checkpoint.tokenizer())
+        tokenizer = _adapters_own(folder, checkpoint) if folder else checkpoint.tokenizer()
+        vocabulary = _in_use[key] = Vocabulary(tokenizer, checkpoint if folder else None)
     return vocabulary
 
 
