@@ -8,7 +8,6 @@ import httpx2
 import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
-from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,21 +17,13 @@ from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import find, folder_to_serve
 from kobento.runners import parity
 from tests import tiny
+from tests.adapters import trained
 from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
 
 def assert_serves_like(folder, reference, tokens=(5, 9, 200, 31)):
     served = parity.runner_logits(load(folder).selected.runner, list(tokens))
     assert parity.relative_error(served, parity.hf_logits(reference.eval(), list(tokens), widen=False)) < 1e-4
-
-
-def trained(model, **lora):
-    """An adapter whose every weight has moved."""
-    adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, **lora))
-    with torch.no_grad():
-        for weight in adapted.parameters():
-            weight += torch.randn_like(weight) * 0.02 * weight.requires_grad
-    return adapted
 
 
 def test_a_hub_id_with_a_revision(imported):
@@ -90,10 +81,10 @@ def test_a_real_adapter_with_added_tokens_and_a_saved_head_matches_peft(imported
     ],
     ids=str,
 )
-def test_an_adapter_on_a_tied_base_is_merged_when_it_is_served(lora, tiny_folder, tmp_path):
+def test_an_adapter_on_a_tied_base_can_be_merged(lora, tiny_folder, tmp_path):
     adapted = trained(AutoModelForCausalLM.from_pretrained(tiny_folder), **lora)
     adapted.save_pretrained(tmp_path)
-    assert_serves_like(folder_to_serve(str(tmp_path), "m"), adapted)
+    assert_serves_like(folder_to_serve(str(tmp_path), "m", merge=True), adapted)
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tiny_folder, refused, tmp_path):
@@ -240,12 +231,12 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024)
     assert int(done.stdout.split()[-1]) < (hub_folder(SMOLLM2) / "model.safetensors").stat().st_size / 2
 
 
-def test_two_adapters_of_one_base_never_share_a_cache(tiny_folder, tmp_path):
+def test_two_merged_adapters_of_one_base_never_share_a_cache(tiny_folder, tmp_path):
     folders, request = [], ask("a prompt that is longer than a block or two", temperature=0, max_tokens=8)
-    for name in "ab":
-        adapted = trained(AutoModelForCausalLM.from_pretrained(tiny_folder), target_modules="all-linear")
+    for seed, name in enumerate("ab"):
+        adapted = trained(AutoModelForCausalLM.from_pretrained(tiny_folder), seed, target_modules="all-linear")
         adapted.save_pretrained(tmp_path / "adapter")  # the same place, as when it is trained again
-        folders.append(folder_to_serve(str(tmp_path / "adapter"), name))
+        folders.append(folder_to_serve(str(tmp_path / "adapter"), name, merge=True))
     first, second = map(load, folders)
     run(first, request)
     job = second.inputs.prepare(request)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import shutil
 import threading
 import weakref
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kobento.engine.errors import DeadlineExceeded, GenerationFailed, ModelUnavailable, Overloaded, UnknownModel
-from kobento.engine.models.loading import FolderLoader
+from kobento.engine.models.loading import FolderLoader, Located
 from kobento.engine.requests import Request
 from kobento.engine.serving.async_engine import AsyncEngine, Policy
 from kobento.engine.serving.generation import Deadlines
@@ -22,8 +23,8 @@ from tests.support import user
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
 
 
-def engine_of(folder, fetch=lambda spec: Path(spec.source), **policy):
-    specs = [ModelSpec("a", str(folder)), ModelSpec("b", str(folder), aliases=("bee",), routes=("/generate",))]
+def engine_of(folder, other=None, fetch=lambda spec, **_: Path(spec.source), **policy):
+    specs = [ModelSpec("a", str(folder)), ModelSpec("b", str(other or folder), aliases=("bee",), routes=("/generate",))]
     return AsyncEngine(specs, FolderLoader(fetch, OPTIONS), Policy(**policy))
 
 
@@ -63,13 +64,13 @@ def test_a_request_finds_its_model(tiny_folder):
 async def test_a_load_that_fails_or_hangs_touches_only_its_own_requests(tiny_folder):
     go_on, attempts = threading.Event(), []
 
-    def fetch(spec):
+    def fetch(spec, **_):
         if spec.name == "b" and attempts.append(1) is None and len(attempts) == 1:
             go_on.wait()
             raise ModelError("The download broke off at /secret/path.")
         return tiny_folder
 
-    engine = engine_of(tiny_folder, fetch)
+    engine = engine_of(tiny_folder, fetch=fetch)
     waiting = [asyncio.create_task(finish(engine, "b")) for _ in range(3)]
     await finish(engine, "a")
     go_on.set()
@@ -93,10 +94,9 @@ async def test_an_idle_model_is_unloaded_freed_and_loaded_again(tiny_folder):
     assert engine.models[0].model
 
 
-async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder):
-    engine = engine_of(
-        tiny_folder, memory_bytes=Checkpoint(tiny_folder, OPTIONS).weight_bytes() * 3 // 2, idle_seconds=0.01
-    )
+async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder, tmp_path):
+    room = Checkpoint(tiny_folder, OPTIONS).weight_bytes() * 3 // 2
+    engine = engine_of(tiny_folder, shutil.copytree(tiny_folder, tmp_path / "b"), memory_bytes=room, idle_seconds=0.01)
     async with engine.using(engine.models[0]):
         permits, running = gate(engine), await engine.submit(request("a"))
     second = asyncio.create_task(finish(engine, "b"))
@@ -109,9 +109,16 @@ async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder):
     assert "a" not in loaded(engine)
 
 
+async def test_weights_that_models_share_count_once(tiny_folder):
+    engine = engine_of(tiny_folder, memory_bytes=Checkpoint(tiny_folder, OPTIONS).weight_bytes())
+    await finish(engine, "a")
+    await finish(engine, "b")
+    assert loaded(engine) == ["a", "b"]
+
+
 async def test_a_model_that_cannot_fit_is_refused_with_both_sizes(tiny_folder):
     engine = engine_of(tiny_folder, memory_bytes=2**20)
-    engine._residency._loader.locate = lambda spec: (tiny_folder, 5 * 2**20)
+    engine._residency._loader.locate = lambda spec, **_: Located(None, None, {"weights": 5 * 2**20})
     with pytest.raises(ModelUnavailable, match="need 5 MB of a memory budget of 1 MB"):
         await finish(engine)
 

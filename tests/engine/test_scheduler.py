@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,7 +74,8 @@ class Digits:
 
 
 def job_for(prompt, count, n=1, context=CONTEXT):
-    job = Job(SamplingParams(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, None)
+    token_bytes = SimpleNamespace(vocab_size=VOCAB)
+    job = Job(SamplingParams(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, token_bytes)
     job.unfinished = [Choice(job, index, prompt, count, Digits(), None) for index in range(n)]
     return job
 
