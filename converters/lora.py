@@ -139,6 +139,7 @@ def _merge_untied(model: Any) -> Any:
     head = head.get_base_layer() if hasattr(head, "get_base_layer") else head
     if isinstance(head, torch.nn.Linear):
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = False
     merged = model.merge_and_unload()
     embedding = merged.get_input_embeddings()
     head = merged.get_output_embeddings()

@@ -45,6 +45,8 @@ def _columns(line: bytes) -> dict[str, Any]:
     """`datasets` writes null where a row lacks a column."""
     if len(line) > MAX_BODY_BYTES:
         raise InvalidRequest(f"It is longer than the limit of {MAX_BODY_BYTES:,} bytes.")
+    if line.lstrip().startswith(b"["):
+        raise InvalidRequest("It begins a JSON list. Put one object on each line, as `jq -c '.[]'` does.")
     row = _parsed(line, "It")
     if not isinstance(row, dict):
         raise InvalidRequest("It is no JSON object. The file must have one on each line.")

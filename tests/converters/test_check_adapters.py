@@ -106,6 +106,7 @@ def test_sharegpt_tools(tmp_path):
         ('{"question": "Hi"}', "must have `messages`"),
         ('[{"text": "Hi"}]', "one on each line"),
         ('{"messages": [', "not one whole JSON value"),
+        ('[{"text": "a"},', "begins a JSON list"),
         ('{"messages": [{"role": "user", "content": "Hi"}]}', "no answer"),
         ('{"messages": [{"role": "user", "text": "Hi"}]}', "under `content` or `value`"),
         ('{"messages": [{"role": "cook", "content": "Hi"}]}', "role"),

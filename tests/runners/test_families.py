@@ -188,7 +188,7 @@ def test_a_multimodal_gemma_loads_its_language_model_alone(family, tmp_path):
 
 
 def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
-    ((table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._lookups
+    ((table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._builder.lookups
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
     assert any(int(start, 16) <= table.ctypes.data < int(stop, 16) for start, stop in spans)

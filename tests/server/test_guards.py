@@ -184,15 +184,15 @@ def test_odd_json_is_never_a_server_error(path, five):
     assert five.http.post(path, data={"prompt": "a"}).status_code == 415
 
 
+WITHOUT_A_BODY = ("/list_models", "/v1/models/{name}/reload")
+
+
 def test_schemathesis_finds_no_server_error(five):
     operations = [result.ok() for result in schemathesis.openapi.from_url(f"{five.url}/docs.json").get_all_operations()]
     assert {operation.path for operation in operations} >= {CHAT, "/generate", "/api/generate", "/tokenize"}
     for operation in operations:
-        for mode in (
-            GenerationMode
-            if operation.method == "post" and operation.path != "/list_models"
-            else [GenerationMode.POSITIVE]
-        ):
+        has_body = operation.method == "post" and operation.path not in WITHOUT_A_BODY
+        for mode in GenerationMode if has_body else [GenerationMode.POSITIVE]:
 
             @settings(max_examples=12, suppress_health_check=list(HealthCheck))
             @given(operation.as_strategy(generation_mode=mode))
@@ -205,7 +205,8 @@ def test_schemathesis_finds_no_server_error(five):
 def test_each_route_with_a_body_has_an_example_that_works(five):
     specification = five.http.get("/openapi.json").json()
     posts = {path: methods["post"] for path, methods in specification["paths"].items() if "post" in methods}
-    del posts["/list_models"]
+    for path in WITHOUT_A_BODY:
+        del posts[path]
     assert len(posts) == 10
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
