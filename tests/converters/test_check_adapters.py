@@ -104,9 +104,9 @@ def test_sharegpt_tools(tmp_path):
     ("line", "cause"),
     [
         ('{"question": "Hi"}', "must have `messages`"),
-        ('[{"text": "Hi"}]', "one on each line"),
+        ('[{"text": "Hi"},', "begins a JSON list"),
+        ('"Hi"', "one on each line"),
         ('{"messages": [', "not one whole JSON value"),
-        ('[{"text": "a"},', "begins a JSON list"),
         ('{"messages": [{"role": "user", "content": "Hi"}]}', "no answer"),
         ('{"messages": [{"role": "user", "text": "Hi"}]}', "under `content` or `value`"),
         ('{"messages": [{"role": "cook", "content": "Hi"}]}', "role"),
