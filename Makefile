@@ -38,13 +38,14 @@ benchmark: install
 soak: install
 	$(BIN)/python -m tests.manual.soak
 
-# Real evaluation and load tools, in a venv of their own.
+# Real agent frameworks, and real evaluation and load tools, in a venv of their own.
 tools-test: install .venv-tools/installed
 	$(BIN)/python -m tests.manual.real_tools .venv-tools/bin
 
-.venv-tools/installed:
+.venv-tools/installed: Makefile
 	$(PYTHON) -m venv .venv-tools
-	.venv-tools/bin/pip install torch==2.13.0 transformers==5.27.1 accelerate 'lm_eval[api]' guidellm
+	.venv-tools/bin/pip install torch==2.13.0 transformers==5.27.1 accelerate 'lm_eval[api]' guidellm \
+		openai-agents 'pydantic-ai-slim[openai]' langchain langchain-openai
 	touch $@
 
 # With the host's own Python if there is no .venv: it installs nothing, and needs no network.

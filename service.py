@@ -9,11 +9,10 @@ import bentoml
 from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.replies import Completion, ModelCard
-from kobento.server import methods, startup, supervisor, watching
+from kobento.server import methods, models, startup, supervisor, watching
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
 from kobento.server.middleware.access_log import set_up_logging
-from kobento.server.openai import models
 from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()

@@ -16,6 +16,7 @@ from benchmarks import (
     serving,
     starting,
     steps,
+    tool_calls,
 )
 from benchmarks.models import THREADS
 from kobento.runners.native.jit import CPU_NAME
@@ -27,7 +28,7 @@ SECTIONS = {
         *(race.smollm2, race.release, race.granite, race.billions, race.avx2, race.larger, adapters.adapters),
         *(serving.features, serving.growth, starting.start, batches.batch, fallback.fallback),
         *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt, steps.steps),
-        *(large_shapes.gemmas, accuracy.accuracy, conversion.conversion),
+        *(large_shapes.gemmas, accuracy.accuracy, tool_calls.tools, conversion.conversion),
     )
 }
 

@@ -26,7 +26,7 @@ convert() { # FOLDER PREFIX TYPE...
 }
 convert "$(models "hub_folder(SMOLLM2)")" "" f32 f16 bf16 q8_0
 convert "$(models "hub_folder(SMOLLM2_360M)")" 360m- bf16 q8_0
-convert "$(models "hub_folder(GRANITE)")" granite- q8_0
+convert "$(models "hub_folder(GRANITE)")" granite- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM2_1_7B)")" 1.7b- q8_0
 convert "$(models "hub_folder(SMOLLM3)")" 3b- q8_0
 convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0

@@ -17,8 +17,8 @@ from kobento.engine.specs import Weights
 from kobento.errors import error_for
 from kobento.models_file import overridden, spec_for, unknown
 from kobento.progress import Progress
+from kobento.protocol.conversation import user_turn
 from kobento.protocol.errors import status_of
-from kobento.protocol.fields import user_turn
 from kobento.protocol.library import OPTION_NAMES, chat_request, text_request
 from kobento.protocol.methods import GENERATE_DEFAULTS, completion_of, token_logprobs
 from kobento.replies import Completion, Score, Shape
@@ -76,7 +76,7 @@ class LLM:
                 request = chat_request(prompt, _known(options), {})
             if request.options.get("n", 1) != 1 or request.tools or request.logprobs is not None:
                 raise InvalidRequest("A stream is one answer's text. For n, tools or logprobs, use `chat`.")
-            with closing(self._engine.run([(0, request)])) as events:
+            with closing(self._engine.run([(0, replace(request, text_only=True))])) as events:
                 for _, event in events:
                     if isinstance(event, RequestError):
                         raise event

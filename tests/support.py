@@ -52,6 +52,14 @@ def text_of(events, choice=0):
     return "".join(event.text for event in events if isinstance(event, Delta) and event.choice == choice)
 
 
+def whole(events):
+    text_of(events)
+    total = Delta(0)
+    for delta in events[:-1]:
+        total.extend(delta)
+    return total
+
+
 def answer(model, request):
     return text_of(run(model, request)[0])
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.errors import KobentoError
 from kobento.protocol.errors import BodyTooLarge, openai_error, status_of
+from kobento.protocol.fields import Json
 from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
 from kobento.protocol.json_lines import lines_of
-from kobento.protocol.openai.reply import Json
 
 
 class Line(NamedTuple):

@@ -11,9 +11,9 @@ from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import Request
 from kobento.progress import Progress
 from kobento.protocol.errors import invalid_body
+from kobento.protocol.fields import Json
 from kobento.protocol.openai import chat, completions
 from kobento.protocol.openai.body import OpenAIBody
-from kobento.protocol.openai.reply import Json
 
 _BODIES: dict[str, type[OpenAIBody]] = {
     chat.PATH: chat.ChatCompletionBody,
@@ -39,7 +39,7 @@ def answer_missing(ledger: Ledger, engine: OfflineEngine, model: str) -> None:
         with closing(engine.run(requests())) as events:
             for (line, body), event in events:
                 if isinstance(event, Answer):
-                    record(line, body.reply(model, event.usage).whole(event.choices))
+                    record(line, body.reply(body.model or model, event.usage).whole(event.choices))
                 elif isinstance(event, RequestError):
                     record(line, body.in_its_own_words(event))
                 else:

@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from kobento.engine.errors import RequestError
-from kobento.engine.outputs.detokenizer import StopFilter
 from kobento.engine.requests import Delta, Logprob, SamplingParams, Usage
 from kobento.engine.scheduler import Sequence
 from kobento.engine.speculation import PromptLookup
+from kobento.engine.stop_filter import StopFilter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
 
 if TYPE_CHECKING:
     from kobento.engine.outputs.parsers import OutputParser
     from kobento.engine.structured.guide import Guide
     from kobento.engine.structured.token_bytes import TokenBytes
+
+THINKING_CUT_OFF = "[The token limit cut the model off while it was still thinking. Raise the limit to get an answer.]"
 
 
 class Ranked(Protocol):
@@ -44,24 +46,28 @@ class Job:
     logprobs: int | None
     token_bytes: "TokenBytes"
     adapter: AttachedAdapter | None = None
+    text_only: bool = False
     unfinished: list["Choice"] = field(default_factory=list)
 
 
 class Choice:
-    def __init__(
-        self, job: Job, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser", guide: "Guide | None"
-    ) -> None:
+    def __init__(self, job: Job, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser") -> None:
         self.job = job
         self.index = index
         self.max_tokens = max_tokens
-        self.guide = guide
         self.sequence = Sequence(prompt[-job.context :], job.adapter)
         self.generated: list[int] = []
         self.lookup = PromptLookup()
         self._parser = parser
         self._stops = StopFilter(job.sampling.stop)
         self._called = False
+        self._unseen_thinking: str | None = "" if job.text_only else None  # until the answer begins
         self._echo: Delta | None = None
+
+    @property
+    def guide(self) -> "Guide | None":
+        """What the next token must fit."""
+        return self._parser.guide
 
     def echo(self, text: str) -> None:
         """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
@@ -87,11 +93,14 @@ class Choice:
             delta.finish_reason = "length"
         if delta.finish_reason:
             self._parser.finish(delta)
+        if self._unseen_thinking is not None:
+            self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
         if len(self.generated) >= job.sampling.min_tokens:
-            delta.text = self._stops.add(delta.text, last=bool(delta.finish_reason))
+            delta.text = self._stops.add(delta.text, last=bool(delta.finish_reason or delta.tool_calls))
         self._called |= bool(delta.tool_calls)
-        if self._stops.stopped or delta.finish_reason == "stop":
-            delta.finish_reason = "tool_calls" if self._called else "stop"
+        delta.stop_string = self._stops.found
+        if delta.stop_string or delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls" if self._called and not delta.in_call else "stop"
         if self._echo:
             self._echo.extend(delta)
             delta = self._echo
@@ -108,9 +117,13 @@ class Choice:
             delta.finish_reason = "stop"
             return
         self._parser.add(token, delta)
-        if self.guide:
-            self.guide.accept(token)
-            delta.finish_reason = "stop" if self.guide.finished else None
+        self.job.usage.reasoning_tokens += bool(delta.reasoning)
+
+    def _show_cut_thinking(self, thinking: str, delta: Delta) -> None:
+        """In place of an empty answer."""
+        self._unseen_thinking = None if delta.text else thinking
+        if delta.finish_reason == "length" and self._unseen_thinking:
+            delta.text = f"{thinking.rstrip()}\n\n{THINKING_CUT_OFF}"
 
     def _logprob(self, token: int, ranking: Ranked) -> Logprob:
         spell = self.job.token_bytes.bytes_of

@@ -10,7 +10,8 @@ STOP_STRINGS = 256
 STOP_LENGTH = 1024
 TOKEN_IDS = 1024  # in logit_bias, and in stop_token_ids
 TOP_LOGPROBS = 20
-TOOLS = 128
+TOOLS = 512
+CALLS = 8  # in one answer
 SCHEMA_CHARACTERS = 256 * 1024
 MAX_TOKENS = 256 * 1024
 # Tokens over all choices, each counted once more for every alternative in its logprobs. It bounds the

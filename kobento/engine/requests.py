@@ -94,6 +94,7 @@ class Request:
     tools: Tools | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
+    text_only: bool = False  # its reader never sees `reasoning`
 
 
 @dataclass(slots=True)
@@ -107,8 +108,10 @@ class Logprob:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """In a stream, a piece without a name has more of the last call's arguments."""
+
     name: str
-    arguments: str  # JSON
+    arguments: str  # JSON, unless the token limit cut it off
 
 
 @dataclass(slots=True)
@@ -121,13 +124,23 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    stop_string: str | None = None  # that ended the answer
+    in_call: bool = False  # the last call has not ended
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
-        self.tool_calls += later.tool_calls
+        for piece in later.tool_calls:
+            if piece.name:
+                self.tool_calls.append(piece)
+            else:
+                self.tool_calls[-1] = ToolCall(
+                    self.tool_calls[-1].name, self.tool_calls[-1].arguments + piece.arguments
+                )
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
+        self.stop_string = later.stop_string
+        self.in_call = later.in_call
 
 
 @dataclass
@@ -135,6 +148,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0  # of the prompt
+    reasoning_tokens: int = 0  # of the completion
 
     @property
     def total_tokens(self) -> int:

@@ -1,4 +1,4 @@
-"""Every error's HTTP status, and its shape in OpenAI's API."""
+"""Every error's HTTP status, and its shape in OpenAI's API and in Anthropic's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,10 +26,20 @@ class NotJSON(RequestError):
     code = "unsupported_media_type"
 
 
+class UnknownResponse(RequestError):
+    code = "previous_response_not_found"
+
+
+class UnknownRoute(RequestError):
+    code = "unknown_url"
+
+
 _STATUSES = {
     InvalidRequest: 400,
     Unauthorized: 401,
     UnknownModel: 404,
+    UnknownResponse: 404,
+    UnknownRoute: 404,
     BodyTooLarge: 413,
     NotJSON: 415,
     ReloadFailed: 422,
@@ -37,7 +47,14 @@ _STATUSES = {
     ModelUnavailable: 503,
     DeadlineExceeded: 504,
 }
-_UNION_BRANCHES = ("str", "int", "bool", "NamedTool", "FunctionName")
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+_UNION_BRANCHES = ("str", "int", "bool", "ToolChoice", "ResponsesToolChoice", "FunctionName")
 
 
 def status_of(error: RequestError) -> int:
@@ -48,6 +65,12 @@ def openai_error(error: RequestError) -> dict[str, Any]:
     status = status_of(error)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
+
+
+def anthropic_error(error: RequestError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
 def invalid_body(problems: Sequence[Any], skip: int = 0) -> InvalidRequest:

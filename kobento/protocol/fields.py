@@ -1,13 +1,13 @@
-"""The fields that the API methods and the OpenAI routes share. Their ranges are the engine's to check."""
+"""The fields that the API methods and the HTTP APIs share. Their ranges are the engine's to check."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
-from pydantic_core import from_json
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Message, Options, SamplingParams
+from kobento.engine.requests import Constraint, Options, SamplingParams
 
+Json = dict[str, Any]
 Item = TypeVar("Item")
 ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
 
@@ -21,51 +21,6 @@ class Body(BaseModel):
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class ContentPart(Body):
-    type: str = "text"
-    text: str = ""
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-    def for_engine(self) -> dict[str, Any]:
-        """Chat templates take the arguments as an object."""
-        try:
-            arguments = from_json(self.arguments or "{}") if isinstance(self.arguments, str) else self.arguments
-        except ValueError as error:
-            raise InvalidRequest("A tool call in messages has arguments that are not JSON.", "messages") from error
-        return {"name": self.name, "arguments": arguments}
-
-
-class EarlierCall(Body):
-    id: str = ""
-    function: CalledFunction
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | ListOf[ContentPart] = ""
-    name: str | None = None
-    tool_calls: ListOf[EarlierCall] = Field([])
-    function_call: CalledFunction | None = None
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-
-    def for_engine(self) -> Message:
-        parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
-        if other := next((part.type for part in parts if part.type != "text"), None):
-            raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
-        message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
-        if calls := [EarlierCall(function=self.function_call)] if self.function_call else self.tool_calls:
-            message["tool_calls"] = [
-                {"id": c.id, "type": "function", "function": c.function.for_engine()} for c in calls
-            ]
-        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        return {"role": role, "content": "\n".join(part.text for part in parts), **message}
 
 
 def optional(description: str, **constraints: Any) -> Any:
@@ -93,15 +48,6 @@ class SamplingFields(Body):
         return options
 
 
-Messages = Annotated[
-    ListOf[ChatMessage],
-    Field(
-        description="The conversation so far, each with a role and content.",
-        examples=[[{"role": "user", "content": "What is a bento?"}]],
-    ),
-]
-
-
 def example(**body: Any) -> ConfigDict:
     """For the OpenAPI page."""
     return ConfigDict(json_schema_extra={"example": body})
@@ -112,8 +58,3 @@ def one_constraint(*offered: Constraint) -> Constraint | None:
     if given[1:]:
         raise InvalidRequest(f"Give {given[0].field} or {given[1].field}, not both.", given[1].field)
     return given[0] if given else None
-
-
-def user_turn(prompt: str, system_prompt: str | None = None) -> list[Message]:
-    system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    return [*system, {"role": "user", "content": prompt}]

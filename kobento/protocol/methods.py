@@ -6,17 +6,9 @@ from pydantic import BaseModel, Field
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Delta, Logprob, Message, Options, Request, Usage
-from kobento.protocol.fields import (
-    ChatMessage,
-    ListOf,
-    Messages,
-    SamplingFields,
-    example,
-    one_constraint,
-    optional,
-    user_turn,
-)
-from kobento.protocol.openai.chat import call_id
+from kobento.protocol.api import new_id
+from kobento.protocol.conversation import ChatMessage, Messages, user_turn
+from kobento.protocol.fields import ListOf, SamplingFields, example, one_constraint, optional
 from kobento.protocol.openai.reply import token_text
 from kobento.replies import Completion, TokenCounts, TokenLogprob, ToolCall
 
@@ -50,10 +42,12 @@ class MethodOptions(SamplingFields):
         ]
 
     def request_for(
-        self, messages: list[Message], route: str | None = None, defaults: Options | None = None
+        self, messages: list[Message], route: str | None = None, defaults: Options | None = None, text_only: bool = True
     ) -> Request:
         constraint = one_constraint(*self.constraints())
-        return Request(messages, self.model, self.options(), route, defaults or {}, constraint=constraint)
+        return Request(
+            messages, self.model, self.options(), route, defaults or {}, constraint=constraint, text_only=text_only
+        )
 
 
 class GenerateInput(MethodOptions, _Prompt):
@@ -77,18 +71,20 @@ class CompleteInput(MethodOptions, _Either):
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         messages = [message.for_engine() for message in self.messages or []]
-        return self.request_for(messages if self.prompt is None else user_turn(self.prompt))
+        return self.request_for(messages if self.prompt is None else user_turn(self.prompt), text_only=False)
 
 
 def completion_of(answer: Delta, usage: Usage, model: str) -> Completion:
+    """A call that was cut off is left out."""
     assert answer.finish_reason
+    calls = answer.tool_calls[:-1] if answer.in_call else answer.tool_calls
     return Completion(
         text=answer.text,
         finish_reason=answer.finish_reason,
         usage=TokenCounts(**vars(usage), total_tokens=usage.total_tokens),
         model=model,
         reasoning=answer.reasoning,
-        tool_calls=[ToolCall(id=call_id(), name=call.name, arguments=call.arguments) for call in answer.tool_calls],
+        tool_calls=[ToolCall(id=new_id("call"), name=call.name, arguments=call.arguments) for call in calls],
         logprobs=token_logprobs(answer.logprobs),
     )
 

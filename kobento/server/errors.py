@@ -10,7 +10,7 @@ from kobento.engine.errors import (
     ContextExceeded,
     RequestError,
 )
-from kobento.protocol.errors import invalid_body, openai_error, status_of
+from kobento.protocol.errors import UnknownRoute, anthropic_error, invalid_body, openai_error, status_of
 
 API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/list_models")
 FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/health")
@@ -27,10 +27,12 @@ def error_response(path: str, error: RequestError) -> JSONResponse:
     if path in FASTAPI_PATHS and status == 400 and not isinstance(error, ContextExceeded):
         location = ["body", *filter(None, [error.field])]
         return validation_response(path, [{"type": "value_error", "loc": location, "msg": str(error)}])
-    if path in FASTAPI_PATHS:
-        content: dict[str, Any] = {"detail": str(error)}
+    if path in API_METHOD_PATHS or (isinstance(error, UnknownRoute) and path.startswith("/api/")):
+        content: dict[str, Any] = {"error": str(error)}  # which is Ollama's shape too
+    elif path in FASTAPI_PATHS:
+        content = {"detail": str(error)}
     else:
-        content = {"error": str(error)} if path in API_METHOD_PATHS else openai_error(error)
+        content = anthropic_error(error) if "/v1/messages" in path else openai_error(error)
     return JSONResponse(content, status, _HEADERS.get(status))
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends
 from fastapi import Request as HTTPRequest
 from pydantic import Field
 from starlette.responses import Response
@@ -13,9 +13,11 @@ from kobento.engine.errors import RequestError
 from kobento.engine.requests import Options, Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
-from kobento.protocol.fields import Body, example, user_turn
+from kobento.protocol.conversation import user_turn
+from kobento.protocol.fields import Body, example
 from kobento.server.middleware.exchange import submit
 from kobento.server.sse import event, event_stream
+from kobento.server.strays import refuse_ollama
 from kobento.version import __version__
 
 router = APIRouter()
@@ -44,13 +46,16 @@ class ChatBody(_LegacyBody):
 
     def request(self) -> Request:
         names = "max_new_tokens", "temperature", "top_p"
-        return Request(user_turn(self.message), None, self.options(*names), "/v1/chat", self.defaults(*names))
+        return Request(
+            user_turn(self.message), None, self.options(*names), "/v1/chat", self.defaults(*names), text_only=True
+        )
 
 
 class PlaygroundBody(_LegacyBody):
     model_config = example(prompt="What is a bento?")
 
     prompt: str = Field(min_length=1, max_length=4096)
+    model: str | None = None
     system_prompt: str | None = Field(None, max_length=1024)
     max_new_tokens: int = Field(128, ge=1, le=512)
     temperature: float = Field(0.7, ge=0.01, le=2)
@@ -62,7 +67,8 @@ class PlaygroundBody(_LegacyBody):
         names = "max_new_tokens", "temperature", "top_p", "top_k"
         options = self.options(*names) | ({} if self.do_sample else {"temperature": 0})
         defaults = self.defaults(*names) | {"repetition_penalty": 1.1}
-        return Request(user_turn(self.prompt, self.system_prompt), None, options, "/api/generate", defaults)
+        messages = user_turn(self.prompt, self.system_prompt)
+        return Request(messages, self.model, options, "/api/generate", defaults, text_only=True)
 
 
 @router.post("/v1/chat")
@@ -71,7 +77,7 @@ async def chat(body: ChatBody, http: HTTPRequest) -> dict[str, str]:
     return {"response": (await generation.answers())[0].text}
 
 
-@router.post("/api/generate")
+@router.post("/api/generate", dependencies=[Depends(refuse_ollama)])
 async def generate(body: PlaygroundBody, http: HTTPRequest) -> dict[str, Any]:
     start = time.perf_counter()
     generation = await submit(http.app.state.engine, body.request())

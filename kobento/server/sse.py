@@ -9,8 +9,9 @@ from starlette.responses import StreamingResponse
 _encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII only, so no client can split a line inside a text
 
 
-def event(content: Any) -> str:
-    return f"data: {_encode(content)}\n\n"
+def event(content: Any, name: str | None = None) -> str:
+    data = f"data: {_encode(content)}\n\n"
+    return f"event: {name}\n{data}" if name else data
 
 
 def event_stream(events: AsyncIterator[str]) -> StreamingResponse:

@@ -13,7 +13,7 @@ from kobento.engine.errors import ModelUnavailable
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.errors import SettingsError
 from kobento.server import supervisor
-from kobento.server.openai.models import cards
+from kobento.server.models import cards
 from kobento.settings import ANNOUNCE_URL, Settings, read_settings
 
 logger = logging.getLogger(__name__)

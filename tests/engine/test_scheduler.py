@@ -66,6 +66,8 @@ class FakeRunner:
 
 
 class Digits:
+    guide = None
+
     def add(self, token, delta):
         delta.text += str(token)
 
@@ -76,7 +78,7 @@ class Digits:
 def job_for(prompt, count, n=1, context=CONTEXT):
     token_bytes = SimpleNamespace(vocab_size=VOCAB)
     job = Job(SamplingParams(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, token_bytes)
-    job.unfinished = [Choice(job, index, prompt, count, Digits(), None) for index in range(n)]
+    job.unfinished = [Choice(job, index, prompt, count, Digits()) for index in range(n)]
     return job
 
 

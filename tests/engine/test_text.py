@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from kobento.engine.outputs.detokenizer import Detokenizer, StopFilter
-from kobento.engine.outputs.parsers import ResponseTemplateParser
-from kobento.engine.outputs.response_formats import response_template
+from kobento.engine.outputs.detokenizer import Detokenizer
+from kobento.engine.outputs.template_parser import TemplateParser
 from kobento.engine.requests import Delta
+from kobento.engine.stop_filter import StopFilter
 from tests import tiny
 
 BYTES = tiny.tokenizer().backend_tokenizer
@@ -49,8 +49,9 @@ def test_spaces_between_words_are_kept_and_the_first_only_in_a_continuation():
 @pytest.mark.parametrize(("after", "text"), [([], "fox red"), ([2], " fox red")])
 def test_so_are_they_by_the_parser_of_a_models_own_format(after, text):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=sentencepiece())
-    own = tokenizer.get_response_parser(response_template(tokenizer, "<think>", ["red"]), prefix=[0], token_ids=True)
-    parser, delta = ResponseTemplateParser(own, Detokenizer(tokenizer.backend_tokenizer, after)), Delta(0)
+    template = {"start_anchor": "red", "fields": {"content": {"content": "text", "content_args": {"strip": False}}}}
+    own = tokenizer.get_response_parser(template, prefix=[0], token_ids=True)
+    parser, delta = TemplateParser(own, Detokenizer(tokenizer.backend_tokenizer, after), None), Delta(0)
     for token in (1, 0):
         parser.add(token, delta)
     parser.finish(delta)
@@ -69,7 +70,7 @@ def test_no_part_of_a_stop_string_gets_out(chunks, stops):
         seen += chunk
         passed += stop_filter.add(chunk)
         if found := [seen.index(stop) for stop in stops if stop and stop in seen]:
-            assert (stop_filter.stopped, passed) == (True, seen[: min(found)])
+            assert (passed, passed + stop_filter.found + stop_filter.rest) == (seen[: min(found)], seen)
             return
     assert passed + stop_filter.add("", last=True) == seen
 

@@ -1,4 +1,7 @@
-"""lm-evaluation-harness scores the same through Kobento as with its own `hf` back end, and guidellm finishes a run."""
+"""Real tools against a real server.
+
+Agents finish their task, lm-evaluation-harness scores as with its own `hf` back end, and guidellm finishes a run.
+"""
 
 import json
 import math
@@ -9,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.models import SMOLLM2
+from benchmarks.models import GRANITE, SMOLLM2
 from tests.server.process import Server
 
 # Written for this check. The first answer is the right one.
@@ -80,6 +83,9 @@ def scores(tools, folder, back_end, arguments):
 
 
 def main(tools, folder):
+    with Server(folder, MODEL_ID=GRANITE, BENTOML_DO_NOT_TRACK="true") as server:
+        agents = Path(__file__).with_name("real_agents.py")
+        subprocess.run([tools / "python", agents, f"{server.url}/v1", GRANITE], check=True)
     write_tasks(folder)
     with Server(folder, MODEL_ID=SMOLLM2, KOBENTO_WEIGHTS="float32", BENTOML_DO_NOT_TRACK="true") as server:
         ours = scores(tools, folder, "local-completions", f"model={SMOLLM2},base_url={server.url}/v1/completions")

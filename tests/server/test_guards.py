@@ -142,7 +142,7 @@ def capped(five):
         (CHAT, {"stop": "a" * 2000}),
         (CHAT, {"logit_bias": dict.fromkeys(range(2000), 1)}),
         (CHAT, {"guided_json": {"enum": list(range(100_000))}}),
-        (CHAT, {"tools": [{"function": {"name": f"f{i}"}} for i in range(200)]}),
+        (CHAT, {"tools": [{"function": {"name": f"f{i}"}} for i in range(513)]}),
         (CHAT, {"n": 128, "max_tokens": 2000, "logprobs": True, "top_logprobs": 20}),
         (CHAT, {"metadata": json.loads("[" * 70 + "]" * 70)}),
         ("/v1/completions", {"prompt": ["a"] * 300}),

@@ -6,14 +6,12 @@ from dataclasses import replace
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
 from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids
-from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter, uses_own_tools
+from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
 from kobento.engine.inputs.vocabulary import vocabulary_of
 from kobento.engine.jobs import Choice, Job
-from kobento.engine.outputs.detokenizer import Detokenizer
-from kobento.engine.outputs.parsers import OutputParser, ResponseTemplateParser, TextParser, ToolCallParser
-from kobento.engine.requests import Message, Request, SamplingParams, Usage
+from kobento.engine.outputs.plans import AnswerPlanner
+from kobento.engine.requests import Request, SamplingParams, Usage
 from kobento.engine.specs import ModelSpec
-from kobento.engine.structured.guide import compile_guide
 from kobento.runners import juliagpt
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AttachedAdapter, UnsuitableRunner
@@ -46,8 +44,12 @@ class InputProcessor:
             self.prompter = ChatPrompter(self.tokenizer, spec.chat_template, spec.system_prompt)
             ends = self.listed_end_ids | {self.prompter.turn_end_id()}
             self.end_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
-        self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids)
-        self._any_word = self.prompter.encode_text("a", add_special_tokens=False)
+        response_format = self.prompter.response_format
+        self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids, response_format.tags)
+        any_word = self.prompter.encode_text("a", add_special_tokens=False)
+        self._planner = AnswerPlanner(
+            self.tokenizer, self._token_bytes, response_format, self.prompter.has_own_tools, any_word, self.is_juliagpt
+        )
 
     def prepare(self, request: Request) -> Job:
         sampling = self._sampling(request)
@@ -61,16 +63,11 @@ class InputProcessor:
         end_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.end_ids)
         usage = Usage(sum(map(len, prompts)))
         job = Job(sampling, usage, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
-        guided_tools = request.tools if self._guides_tools(request) else None
-        guide = (
-            compile_guide(self._token_bytes, request.constraint, guided_tools)
-            if request.constraint or guided_tools
-            else None
-        )
+        job.text_only = request.text_only
+        new_parser = self._planner.parser_factory(request, prompts[0])
         for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             for _ in range(sampling.n):
-                parser = self._parser(request, prompt)
-                job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, parser, guide and guide.copy()))
+                job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, new_parser()))
                 if request.echo and request.prompts:
                     given = request.prompts[number]
                     job.unfinished[-1].echo(given if isinstance(given, str) else self.detokenize(prompt))
@@ -93,15 +90,12 @@ class InputProcessor:
         return sampling
 
     def _check_sizes(self, request: Request, sampling: SamplingParams) -> None:
-        self.check_messages(request.messages)
+        self._check_chat(request)
         limits.check("prompt", len(request.prompts or ()), limits.PROMPTS)
         limits.check("n", sampling.n * len(request.prompts or ()), limits.ALL_CHOICES, "choices over all prompts")
         if not 0 <= (request.logprobs or 0) <= limits.TOP_LOGPROBS:
             field = "top_logprobs" if request.prompts is None else "logprobs"
             raise InvalidRequest(f"{field} must be from 0 to the limit of {limits.TOP_LOGPROBS}.", field)
-        if request.tools:
-            limits.check("tools", len(request.tools.functions), limits.TOOLS)
-            limits.check("tools", len(json.dumps(request.tools.functions)), limits.SCHEMA_CHARACTERS, "characters")
         self.check_characters("prompt", max(map(len, request.prompts or ()), default=0))
 
     def _prompts(self, request: Request) -> list[list[int]]:
@@ -130,22 +124,6 @@ class InputProcessor:
             )
         return min(max_tokens, self.context - len(prompt))
 
-    def _guides_tools(self, request: Request) -> bool:
-        return request.tools is not None and (request.tools.required or not uses_own_tools(self.prompter, request))
-
-    def _parser(self, request: Request, prompt: list[int]) -> OutputParser:
-        continues = request.prompts is not None or request.continue_final_message or self.is_juliagpt
-        detokenizer = Detokenizer(
-            self.tokenizer.backend_tokenizer, self._any_word if continues or request.constraint else []
-        )
-        if request.tools and self._guides_tools(request):
-            return ToolCallParser(detokenizer, request.tools.required)
-        if request.prompts is None and not request.constraint and (template := self.prompter.response_template):
-            tools = request.tools and request.tools.functions
-            response_parser = self.tokenizer.get_response_parser(template, prefix=prompt, tools=tools, token_ids=True)
-            return ResponseTemplateParser(response_parser, detokenizer)
-        return TextParser(detokenizer)
-
     def detokenize(self, ids: list[int]) -> str:
         limits.check("tokens", len(ids), max(limits.MAX_TOKENS, self.context))
         self._check_ids("tokens", ids)
@@ -158,7 +136,16 @@ class InputProcessor:
                 message += f" The model has no embedding for {self.tokenizer.convert_ids_to_tokens(max(ids))!r}."
             raise InvalidRequest(message, field)
 
-    def check_messages(self, messages: list[Message]) -> None:
+    def tokenize_chat(self, request: Request) -> list[int]:
+        """Its prompt, which may be longer than the context."""
+        self._check_chat(request)
+        return self.prompter.encode(request)
+
+    def _check_chat(self, request: Request) -> None:
+        messages = request.messages
+        if request.tools:
+            limits.check("tools", len(request.tools.functions), limits.TOOLS)
+            limits.check("tools", len(json.dumps(request.tools.functions)), limits.SCHEMA_CHARACTERS, "characters")
         limits.check("messages", len(messages), limits.MESSAGES)
         self.check_characters("messages", sum(len(m["content"]) + len(str(m.get("tool_calls", ""))) for m in messages))
 

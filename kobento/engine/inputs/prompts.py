@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from jinja2 import TemplateSyntaxError
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.inputs.templates import ANSWER, QUESTION, ChatTemplate
 from kobento.engine.inputs.turns import human_format
-from kobento.engine.outputs.response_formats import response_template
+from kobento.engine.outputs.response_formats import ResponseFormat, response_format
 from kobento.engine.requests import Request
 from kobento.engine.specs import HUMAN_FORMAT
 from kobento.engine.structured.tool_calls import with_descriptions
@@ -24,7 +25,7 @@ _TOKENIZER_LOCKS: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
 class Prompter(Protocol):
     template: str | None
     stop: tuple[str, ...]  # strings that end the model's turn
-    response_template: dict[str, Any] | None  # how its answers set off thinking and tool calls
+    response_format: ResponseFormat
     has_own_tools: bool
 
     def encode(self, request: Request) -> list[int]:
@@ -38,7 +39,7 @@ class JuliaGPTPrompter:
 
     template: str | None = None
     stop: tuple[str, ...] = ()
-    response_template: dict[str, Any] | None = None
+    response_format = ResponseFormat()
     has_own_tools = False
 
     def __init__(self, tokenizer: Any, lowercase: bool) -> None:
@@ -68,8 +69,9 @@ class ChatPrompter:
         self.template = self.templates[0].text if self.templates else None
         self.stop: tuple[str, ...] = () if self.templates else ("\nHuman:",)
         self.has_own_tools = bool(self.templates) and self.templates[-1].has_own_tools
-        texts, answer_starts = [t.text for t in self.templates], [t.answer_start for t in self.templates]
-        self.response_template = response_template(tokenizer, "".join(texts), answer_starts) if texts else None
+        texts = "".join(template.text for template in self.templates)
+        found = response_format(tokenizer, texts) if texts else ResponseFormat()
+        self.response_format = found if self.has_own_tools else replace(found, calls=None)
 
     def encode(self, request: Request) -> list[int]:
         messages = request.messages
@@ -78,7 +80,7 @@ class ChatPrompter:
             raise InvalidRequest("messages must hold at least one message.", "messages")
         if self._system_prompt and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        if request.tools and not uses_own_tools(self, request):
+        if request.tools and not self.has_own_tools:
             messages = with_descriptions(messages, request.tools.functions)
         if not self.templates:
             text = human_format(messages)
@@ -86,7 +88,7 @@ class ChatPrompter:
             return self._with_one_bos(self._ids(text, split_special_tokens=True))
 
         template = self.templates[-1 if request.tools else 0]
-        if request.tools and (template.is_for_tools or uses_own_tools(self, request)):
+        if request.tools and (template.is_for_tools or self.has_own_tools):
             options["tools"] = request.tools.wrapped()
         try:
             return self._with_one_bos(self._ids(template.prompt(messages, **options), sanitize_control_tokens=True))
@@ -124,7 +126,7 @@ class ChatPrompter:
             raise InvalidRequest(f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs")
         options = dict(request.template_options)
         if request.constraint or (request.tools and request.tools.required):
-            options.setdefault("enable_thinking", False)  # the grammar holds from the first token
+            options.setdefault("enable_thinking", False)
         if request.continue_final_message:
             if not request.messages or request.messages[-1]["role"] != "assistant":
                 raise InvalidRequest(
@@ -151,11 +153,6 @@ class ChatPrompter:
             token.content: token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special
         }
         return next((special[name] for name in special if found and tail.lstrip().startswith(name)), None)
-
-
-def uses_own_tools(prompter: Prompter, request: Request) -> bool:
-    """With a constraint beside them, one grammar must cover both, and it knows only Kobento's format."""
-    return prompter.has_own_tools and not request.constraint
 
 
 def _templates(tokenizer: Any, setting: str | None) -> list[ChatTemplate]:

@@ -9,11 +9,13 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.inputs.shapes import Shape, call_shapes, message_shapes
 from kobento.engine.inputs.template_source import TemplateSource
-from kobento.engine.inputs.tracing import Trace, any_of
+from kobento.engine.inputs.tracing import Trace
 from kobento.engine.inputs.turns import rewrites
-from kobento.engine.outputs.response_formats import response_template
+from kobento.engine.outputs.response_formats import response_format
 from kobento.engine.requests import Message
-from kobento.engine.structured.tool_calls import CALL_OPEN, with_calls_as_text, with_result_as_text
+from kobento.engine.structured.call_formats import JSON_CALLS
+from kobento.engine.structured.markers import any_of
+from kobento.engine.structured.tool_calls import with_calls_as_text, with_result_as_text
 
 # Samples, on which a template shows what it does.
 QUESTION: list[Message] = [{"role": "user", "content": "What is the capital of France?"}]
@@ -40,13 +42,12 @@ class ChatTemplate:
 
         self.shape = self._best_shape()
         call_shape = next(filter(self._writes_calls, call_shapes(self.shape)), None)
-        self.answer_start = self.sample(QUESTION).removeprefix(self.sample(QUESTION, add_generation_prompt=False))
-        fields = (response_template(tokenizer, text, []) or {}).get("fields", ())
-        self.has_own_tools = "tool_calls" in fields and _CALL_NAME in self.sample(QUESTION, tools=_TOOLS)
+        has_calls = response_format(tokenizer, text).has_calls
+        self.has_own_tools = has_calls and _CALL_NAME in self.sample(QUESTION, tools=_TOOLS)
         self.writes_calls = call_shape is not None
         if self.has_own_tools and call_shape:
             self.shape = call_shape
-        self._call_gap = "\n" if f"{CALL_OPEN}\n" in self._source.literals else ""
+        self._call_gap = "\n" if f"{JSON_CALLS.opening}\n" in self._source.literals else ""
 
     def prompt(self, messages: list[Message], /, **options: Any) -> str:
         """The messages are changed no more than the template needs. Their control tokens come marked as text."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from kobento.engine.inputs.template_source import TemplateSource
 from kobento.engine.requests import Message
+from kobento.engine.structured.markers import any_of
 
 _MARK = "80417{:07}936"  # digits come through every escape and change of case
 _MARKS = re.compile(r"80417(\d{7})936")
@@ -93,8 +94,3 @@ class Trace:
 
 def _words(text: str) -> list[str]:
     return list(filter(None, _WORDS.findall(text.casefold())))
-
-
-def any_of(strings: set[str]) -> re.Pattern[str]:
-    """Its one group is the longest of them that matches."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(strings, key=len, reverse=True))) or '(?!)'})")

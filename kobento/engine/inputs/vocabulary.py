@@ -22,9 +22,10 @@ class Vocabulary:
         self.has_new_tokens: bool = bool(base and self.size > base.vocab_size and self.size > vocabulary_of(base).size)
         self._tables: WeakValueDictionary[Hashable, TokenBytes] = WeakValueDictionary()
 
-    def token_bytes(self, size: int, end_ids: frozenset[int]) -> TokenBytes:
-        if (table := self._tables.get((size, end_ids))) is None:
-            table = self._tables[size, end_ids] = TokenBytes(self.tokenizer.backend_tokenizer, size, end_ids)
+    def token_bytes(self, size: int, end_ids: frozenset[int], tags: tuple[str, ...]) -> TokenBytes:
+        key = size, end_ids, tags
+        if (table := self._tables.get(key)) is None:
+            table = self._tables[key] = TokenBytes(self.tokenizer.backend_tokenizer, *key)
         return table
 
 

@@ -1,122 +1,183 @@
-"""Parsers sort a choice's tokens into answer text, thinking and tool calls."""
+"""Sorts a choice's tokens into thinking, text and tool calls, which come in that order."""
 
-import contextlib
-import json
 import re
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
-from kobento.engine.outputs.detokenizer import Detokenizer, StopFilter
+from kobento.engine.outputs.detokenizer import Detokenizer
 from kobento.engine.requests import Delta, ToolCall
-from kobento.engine.structured.tool_calls import CALL_OPEN, call_head
+from kobento.engine.stop_filter import StopFilter
+from kobento.engine.structured.call_formats import CallFormat
+from kobento.engine.structured.grammar import Thinking
+from kobento.engine.structured.guide import Guide
+from kobento.engine.structured.markers import FLAG, Markers
+from kobento.engine.structured.schemas import Schema
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_LAYOUT = re.compile(r"\A(\s*\n|\s*)")  # the indent of a new line is not layout
+LAYOUT = re.compile(r"\A(\s*\n|\s*)")  # the indent of a new line is not layout
+_LONGEST_GAP = 16  # characters of whitespace between two calls
 
 
 class OutputParser(Protocol):
-    def add(self, token: int, delta: Delta) -> None: ...
+    guide: Guide | None  # what the next token must fit
+
+    def add(self, token: int, delta: Delta) -> None:
+        """It sets `finish_reason` if the answer can't go on."""
 
     def finish(self, delta: Delta) -> None: ...
 
 
-class TextParser:
-    def __init__(self, detokenizer: Detokenizer) -> None:
+@dataclass(frozen=True)
+class Calls:
+    """That an answer may make."""
+
+    format: CallFormat
+    guide: Guide  # of one call, after its opening tag
+    schemas: dict[str, Schema]
+    most: int
+
+
+@dataclass(frozen=True)
+class AnswerPlan:
+    markers: Markers
+    guide: Guide | None = None  # from the first token to the end, or to the first call
+    thinking: Thinking | None = None
+    calls: Calls | None = None
+    after_thinking: bool = False  # the prompt ends with the closing tag
+
+
+class AnswerParser:
+    def __init__(self, plan: AnswerPlan, detokenizer: Detokenizer) -> None:
+        self.guide = plan.guide and plan.guide.copy()
+        self._plan = plan
         self._detokenizer = detokenizer
+        self._call_opening = plan.markers.flagged(plan.calls.format.opening) if plan.calls else ""
+        self._thinking_opening = plan.markers.flagged(plan.thinking.opening) if plan.thinking else ""
+        self._drops_layout = plan.after_thinking
+        self._calls_made = 0
+        self._call: _CallReader | None = None
+        self._held = ""
+        self._read: Callable[[str, Delta, bool], None] = self._between_parts
+        if plan.thinking and plan.thinking.begun:
+            self._begin_thinking()
+        elif not (plan.thinking or plan.calls or plan.after_thinking):
+            self._begin_text()
 
     def add(self, token: int, delta: Delta) -> None:
-        delta.text += self._detokenizer.add(token)
-
-    def finish(self, delta: Delta) -> None:
-        delta.text += self._detokenizer.flush()
-
-
-class ToolCallParser:
-    """For the calls that Kobento's own grammar writes. A call that the token limit cuts off is dropped."""
-
-    def __init__(self, detokenizer: Detokenizer, required: bool) -> None:
-        self._detokenizer = detokenizer
-        self._until_tag = StopFilter([CALL_OPEN])
-        self._calls: str | None = "" if required else None  # the unread text, once the calls have begun
-
-    def add(self, token: int, delta: Delta) -> None:
+        if self.guide:
+            self.guide.accept(token)
         text = self._detokenizer.add(token)
-        if self._calls is None:
-            delta.text += self._until_tag.add(text)
-            self._calls = self._until_tag.rest if self._until_tag.stopped else None
+        if (self._plan.thinking or self._plan.calls) and (tag := self._plan.markers.texts.get(token)):
+            text = text.removesuffix(tag) + FLAG + tag
+        if self._calls_made and not self._call and not text:  # such as the tag that asks for a tool's result
+            delta.finish_reason = "stop"
             return
-        self._calls += text
-        if "}" in text:
-            with contextlib.suppress(ValueError):  # it isn't complete yet
-                start = self._calls.index("{")
-                call, stop = json.JSONDecoder().raw_decode(self._calls, start)
-                arguments = self._calls[start + len(call_head(call["name"])) : stop - 1]
-                delta.tool_calls.append(ToolCall(call["name"], arguments))
-                self._calls = self._calls[stop:]
+        self._read(text, delta, False)
+        if self.guide and self.guide.finished:
+            self._end_guided_part(delta)
+        delta.in_call = self._call is not None
 
     def finish(self, delta: Delta) -> None:
-        if self._calls is None:
-            delta.text += self._until_tag.add(self._detokenizer.flush(), last=True)
+        self._read(self._detokenizer.flush(), delta, True)
+        delta.in_call = bool(self._call and self._call.name)
 
+    def _end_guided_part(self, delta: Delta) -> None:
+        self._calls_made += self._call is not None
+        if not (self._call and self._plan.calls and self._calls_made < self._plan.calls.most):
+            delta.finish_reason = "stop"
+        if self._call:
+            self._call = self.guide = None
+            self._read = self._between_parts
 
-class ResponseTemplateParser:
-    """For a model's own format, through transformers' response parser. From a malformed call on, all is text."""
-
-    def __init__(self, parser: Any, detokenizer: Detokenizer) -> None:
-        self._parser = parser
-        self._plain = TextParser(detokenizer)
-        self._raw_call = ""
-        self._blank = "" if parser.initial_events else None  # what a part has begun with, until it says something
-        if detokenizer.after and not _is_in_call(parser.initial_events):
-            # The parser holds back the end of a continued message, and would decode what follows as a new text.
-            # A word flushes the first and prevents the second.
-            parser.feed(detokenizer.after)
-            self._blank = None
-
-    def add(self, token: int, delta: Delta) -> None:
-        if self._parser is None:
-            self._plain.add(token, delta)
+    def _between_parts(self, text: str, delta: Delta, last: bool) -> None:
+        """After a call, anything but another call ends the answer: a small model would go on to invent the result."""
+        self._held += text
+        start = self._held.lstrip()
+        openings = [tag for tag in (self._call_opening, "" if self._calls_made else self._thinking_opening) if tag]
+        found = next((tag for tag in openings if start.startswith(tag)), None)
+        undecided = not (found or last) and (not start or any(tag.startswith(start) for tag in openings))
+        if undecided and not (self._calls_made and len(self._held) - len(start) > _LONGEST_GAP):
+            return
+        held, self._held = self._held, ""
+        if found == self._thinking_opening:
+            self._begin_thinking()
+            self._read(start.removeprefix(found), delta, last)
+        elif found and self._begins_call(start.removeprefix(found), delta):
+            return
+        elif self._calls_made:
+            delta.finish_reason = delta.finish_reason or "stop"
         else:
-            self._parse([token], delta)
+            self._begin_text()
+            self._read(LAYOUT.sub("", held) if self._drops_layout else held, delta, last)
 
-    def finish(self, delta: Delta) -> None:
-        if self._parser is None:
-            self._plain.finish(delta)
-        else:
-            self._parse(None, delta)
+    def _begin_thinking(self) -> None:
+        assert self._plan.thinking
+        self._until_tag = StopFilter([self._plan.markers.flagged(self._plan.thinking.closing)])
+        self._drops_layout = True
+        self._read = self._thinking
 
-    def _parse(self, tokens: list[int] | None, delta: Delta) -> None:
-        try:
-            for event in self._parser.feed(tokens) if tokens else self._parser.finalize()[1]:
-                self._sort(event, delta)
-        except (ValueError, KeyError, TypeError):
-            delta.text += self._raw_call
-            self._parser = None
+    def _thinking(self, text: str, delta: Delta, last: bool) -> None:
+        thought = self._until_tag.add(text, last=last).replace(FLAG, "")
+        delta.reasoning += thought.lstrip() if self._drops_layout else thought
+        self._drops_layout &= not thought.strip()
+        if self._until_tag.found:
+            self._drops_layout = True
+            self._read = self._between_parts
+            self._read(self._until_tag.rest, delta, last)
 
-    def _sort(self, event: dict[str, Any], delta: Delta) -> None:
-        field = event["field"]
-        text = event.get("text", "")
-        if field == "tool_calls":
-            self._raw_call += text
-            if event["type"] == "region_close":
-                for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                    function = call.get("function", call)
-                    arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
-                    delta.tool_calls.append(ToolCall(str(function["name"]), arguments))
-                self._raw_call = ""
-        elif field in _REASONING_FIELDS:
-            delta.reasoning += self._without_layout(text)
-        else:
-            delta.text += self._without_layout(text)
-        if event["type"] != "region_chunk" and field != "content":
-            self._blank = ""
+    def _begin_text(self) -> None:
+        self._until_tag = StopFilter([self._call_opening])
+        self._read = self._text_before_calls if self._call_opening and not self.guide else self._text
 
-    def _without_layout(self, text: str) -> str:
-        if self._blank is None:
-            return text
-        text = self._blank + text
-        self._blank = None if text.strip() else text
-        return _LAYOUT.sub("", text) if text.strip() else ""
+    def _text(self, text: str, delta: Delta, last: bool) -> None:
+        delta.text += text.replace(FLAG, "")
+
+    def _text_before_calls(self, text: str, delta: Delta, last: bool) -> None:
+        """Whitespace before a call is layout, so it is held back."""
+        text = self._held + self._until_tag.add(text, last=last)
+        said = text if last else text.rstrip()
+        self._held = text[len(said) :]
+        self._text(said, delta, last)
+        if (tag := self._until_tag.found) and not self._begins_call(rest := self._until_tag.rest, delta):
+            self._text(self._held + tag, delta, last)
+            self._held = ""
+            self._begin_text()
+            self._read(rest, delta, last)
+
+    def _begins_call(self, rest: str, delta: Delta) -> bool:
+        """Not if the tag's last token went on with something that no call starts with."""
+        assert self._plan.calls
+        guide = self._plan.calls.guide.copy()
+        if rest and not guide.takes(rest):
+            return False
+        self.guide = guide
+        self._held = ""
+        self._call = _CallReader(self._plan.calls)
+        self._read = self._call.read
+        self._read(rest, delta, False)
+        return True
 
 
-def _is_in_call(events: list[dict[str, Any]]) -> bool:
-    return bool(events) and events[-1]["field"] == "tool_calls" and events[-1]["type"] != "region_close"
+class _CallReader:
+    def __init__(self, calls: Calls) -> None:
+        self.name = ""
+        self._calls = calls
+        self._text = ""  # once the name is known, what follows the head
+        self._sent = 0  # characters of the arguments
+
+    def read(self, text: str, delta: Delta, last: bool) -> None:
+        if last:  # part of a character
+            return
+        written = self._calls.format
+        self._text += text.replace(FLAG, "")
+        is_new = not self.name
+        if is_new:
+            start = self._text.lstrip()
+            self.name = next((name for name in self._calls.schemas if start.startswith(written.head(name))), "")
+            if not self.name:
+                return
+            self._text = start.removeprefix(written.head(self.name))
+        arguments = written.arguments(self._text, self._calls.schemas[self.name])
+        if is_new or arguments[self._sent :]:
+            delta.tool_calls.append(ToolCall(self.name if is_new else "", arguments[self._sent :]))
+            self._sent = len(arguments)

@@ -1,61 +1,46 @@
-"""How models set off their thinking and their tool calls, in the form that transformers' response parser takes."""
+"""How a model sets off its thinking and its tool calls."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
-Format = dict[str, Any]
+from kobento.engine.structured.call_formats import GEMMA_CALLS, JSON_CALLS, XML_CALLS, CallFormat
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # in a tokenizer's response_template
 
 
-def _between(opening: str, closing: str) -> dict[str, Any]:
-    return {"open": opening, "close": closing, "content": "text"}
+@dataclass(frozen=True)
+class ResponseFormat:
+    thinking: tuple[str, str] | None = None  # its opening and closing tags
+    calls: CallFormat | None = None
+    template: dict[str, Any] | None = None  # for transformers' parser, if the format is none of those that are known
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self.calls or "tool_calls" in (self.template or {}).get("fields", ()))
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        calls = self.calls or JSON_CALLS
+        return *(self.thinking or ()), calls.opening, calls.closing, *calls.inner_tags
 
 
-def _named_calls(opening: str, closing: str, content: str, **syntax: Any) -> dict[str, Any]:
-    """The opening pattern holds the function's name, and the content its arguments."""
-    region = {"open_pattern": opening, "close_pattern": closing, "repeats": True}
-    return region | {
-        "content": content,
-        "content_args": syntax,
-        "transform": {"name": "{name}", "arguments": "{content}"},
-    }
-
-
-def _chatml(calls: dict[str, Any]) -> Format:
-    """The whitespace before a marker is layout, so the patterns take it along."""
-    answer = {"close_pattern": r"\s*<\|(?:im_end|endoftext|eot_id)\|>", "content": "text"}
-    fields = {"reasoning_content": _between("<think>", "</think>"), "tool_calls": calls, "content": answer}
-    return {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-
-
-_JSON_CALLS = _chatml({"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"})
-_XML_CALLS = _chatml(
-    _named_calls(
-        r"\s*<tool_call>\s*<function=(?P<name>[^\n>]+)>",
-        r"</function>\s*</tool_call>",
-        "xml-inline",
-        tag_pattern=r"<parameter=(?P<key>[^\n>]+)>\s*(?P<value>.*?)\s*</parameter>",
-    )
-)
-_GEMMA4: Format = {
-    "start_anchor": ["<|turn>model\n", "<tool_response|>"],
-    "fields": {
-        "reasoning_content": _between("<|channel>thought\n", "<channel|>"),
-        "tool_calls": _named_calls(
-            r"<\|tool_call>call:(?P<name>\w+)",
-            r"<tool_call\|>",
-            "json",
-            unquoted_keys=True,
-            string_delims=[['<|"|>'] * 2],
-        ),
-        "content": {"close": ["<turn|>", "<|tool_response>", "<eos>"], "content": "text"},
-    },
+_THINK = "<think>", "</think>"
+_BY_MARKER = {
+    "<|channel>": ResponseFormat(("<|channel>thought\n", "<channel|>"), GEMMA_CALLS),
+    "<parameter=": ResponseFormat(_THINK, XML_CALLS),
+    "<arg_key>": ResponseFormat(_THINK),  # GLM's calls have the next one's tags, but aren't JSON
+    "<tool_call>": ResponseFormat(_THINK, JSON_CALLS),
+    "<think>": ResponseFormat(_THINK),
 }
-_BY_MARKER = {"<|channel>": _GEMMA4, "<function=": _XML_CALLS, "<tool_call>": _JSON_CALLS, "<think>": _JSON_CALLS}
 
 
-def response_template(tokenizer: Any, chat_template: str, answer_starts: list[str]) -> Format | None:
-    """The model's own, or else the one whose markers are in its chat template."""
-    if tokenizer.response_template:
-        return dict(tokenizer.response_template)
-    found = next((format for marker, format in _BY_MARKER.items() if marker in chat_template), None)
-    anchors = sorted({start.partition("<think>")[0] for start in answer_starts} - {""})
-    return found | {"start_anchor": anchors} if found and found is not _GEMMA4 and anchors else found
+def response_format(tokenizer: Any, chat_template: str) -> ResponseFormat:
+    """The one whose markers are in the chat template, with what the tokenizer's own `response_template` adds."""
+    known = next((found for marker, found in _BY_MARKER.items() if marker in chat_template), ResponseFormat())
+    if not (own := tokenizer.response_template):
+        return known
+    if not known.calls:
+        return replace(known, template=dict(own))
+    stated: Any = next((own["fields"][name] for name in REASONING_FIELDS if name in own.get("fields", ())), {})
+    tags = stated.get("open"), stated.get("close")
+    return replace(known, thinking=tags) if all(isinstance(tag, str) for tag in tags) else known

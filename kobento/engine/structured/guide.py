@@ -7,7 +7,9 @@ from llguidance import LLMatcher
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Tools
-from kobento.engine.structured.grammar import answer_rule, tools_grammar
+from kobento.engine.structured.call_formats import CallFormat
+from kobento.engine.structured.grammar import Thinking, answer_grammar, call_grammar
+from kobento.engine.structured.schemas import Schema, relaxations
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.base import Logits
 from kobento.runners.native.logits import forbid
@@ -16,12 +18,13 @@ from kobento.runners.native.logits import forbid
 class Guide:
     """One choice's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, field: str) -> None:
+    def __init__(self, tokens: TokenBytes, matcher: LLMatcher, field: str) -> None:
+        self._tokens = tokens
         self._matcher = matcher
         self._field = field
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy(), self._field)
+        return Guide(self._tokens, self._matcher.deep_copy(), self._field)
 
     @property
     def finished(self) -> bool:
@@ -45,6 +48,10 @@ class Guide:
         if not self._matcher.consume_token(token):
             raise self.refusal()
 
+    def takes(self, text: str) -> bool:
+        """Moves on by what a token had after the tag that began this grammar."""
+        return self._matcher.consume_tokens(self._tokens.table.greedy_tokenize(text))
+
     def refusal(self) -> InvalidRequest:
         reason = self._matcher.get_error().strip().partition("\n")[0][:300]
         if not reason or "NoExtension" in reason:
@@ -52,17 +59,46 @@ class Guide:
         return InvalidRequest(f"{self._field} can't be enforced: {reason}", self._field)
 
 
-def compile_guide(tokens: TokenBytes, constraint: Constraint | None, tools: Tools | None) -> Guide:
-    """Runs off the compute thread, and llguidance compiles without the GIL, so no stream waits for it."""
-    field = "tools" if tools or not constraint else constraint.field
-    answer = answer_rule(constraint) if constraint else None
+def answer_guide(
+    tokens: TokenBytes, constraint: Constraint | None, call_opening: str | None, thinking: Thinking | None
+) -> Guide:
+    """Guides are compiled off the compute thread, and llguidance compiles without the GIL, so no stream waits."""
     if not tokens.has_every_byte and constraint and constraint.kind == "choice":
-        answer = answer_rule(
-            replace(constraint, value=list(filter(tokens.spells, constraint.value)) or constraint.value)
-        )
-    grammar = tools_grammar(tools, answer) if tools else f"start: {answer}"
-    guide = Guide(LLMatcher(tokens.table, LLMatcher.grammar_from_lark(grammar), log_level=0), field)
+        constraint = replace(constraint, value=list(filter(tokens.spells, constraint.value)) or constraint.value)
+    grammar = answer_grammar(constraint, call_opening, thinking, tokens.markers)
+    guide = Guide(tokens, _compiled(tokens, grammar), constraint.field if constraint else "tools")
     guide.copy().allowed(tokens.vocab_size)
     if not tokens.spells(guide.forced_text()):
         raise guide.refusal()
     return guide
+
+
+def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Guide, dict[str, Schema]]:
+    """With the schema that it enforces for each function. That is a relaxed one only where it has to be."""
+
+    def matcher_for(schemas: dict[str, Schema]) -> LLMatcher | None:
+        try:
+            matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers))
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):  # it is no valid schema
+            return None
+        return None if matcher.is_error() else matcher
+
+    callable_ = (function for function in tools.functions if tools.only in (None, function["name"]))
+    relaxed = {function["name"]: relaxations(function.get("parameters")) for function in callable_}
+    schemas = {name: options[0] for name, options in relaxed.items()}
+    for first in (0, 1, -1):  # tools that each can be enforced may be too large together
+        if matcher := matcher_for(schemas):
+            break
+        schemas = {
+            name: next((schema for schema in options[first:-1] if matcher_for({name: schema})), options[-1])
+            for name, options in relaxed.items()
+        }
+    else:
+        matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers))
+    return Guide(tokens, matcher, "tools"), schemas
+
+
+def _compiled(tokens: TokenBytes, grammar: str) -> LLMatcher:
+    if tokens.names_added_token(grammar):  # llguidance would force it as that token, which it then refuses as text
+        grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
+    return LLMatcher(tokens.table, LLMatcher.grammar_from_lark(grammar), log_level=0)

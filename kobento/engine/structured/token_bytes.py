@@ -1,11 +1,20 @@
 """The bytes of each token, which are what a grammar is matched against and what log-probabilities show."""
 
+import re
+from collections.abc import Collection
+
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
+from kobento.engine.structured.markers import Markers
+
+_BRACKETED = re.compile(r"[<\[][^<>\[\]]+[>\]]")
+
 
 class TokenBytes:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int], tags: Collection[str] = ()
+    ) -> None:
         """Made when a model loads: it holds the GIL for a moment, which would stall streams later."""
         self._tokenizer = tokenizer
         self.vocab_size = vocab_size
@@ -16,6 +25,9 @@ class TokenBytes:
             self.table = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
         else:
             self.table = LLTokenizer(TokenizerWrapper(_WholeCharacters(tokenizer, vocab_size, sorted(end_ids))))
+        added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+        self._added = frozenset(added)
+        self.markers = Markers({text: i for text, i in added.items() if i < vocab_size and _is_tag(text, tags)})
 
     def bytes_of(self, token: int) -> bytes:
         if token not in self._bytes:
@@ -24,8 +36,16 @@ class TokenBytes:
             self._bytes[token] = name.encode() if special else self.table.decode_bytes([token])
         return self._bytes[token]
 
+    def names_added_token(self, text: str) -> bool:
+        return not self._added.isdisjoint(_BRACKETED.findall(text))
+
     def spells(self, text: str) -> bool:
         return self.has_every_byte or self.table.decode_str(self.table.tokenize_str(text)) == text
+
+
+def _is_tag(token: str, tags: Collection[str]) -> bool:
+    """Or a tag's first part, as Gemma 4's `<|channel>` is."""
+    return len(token) > 1 and any(tag.startswith(token) for tag in tags)
 
 
 class _WholeCharacters:

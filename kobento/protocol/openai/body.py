@@ -1,29 +1,14 @@
 """The fields that the chat and completion routes have in common."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Request, Usage
-from kobento.protocol.fields import Body, ListOf, SamplingFields, one_constraint
-from kobento.protocol.openai.reply import Json, Reply
-
-# Known fields that Kobento doesn't honour, each with the values that ask for nothing.
-REFUSED: dict[str, tuple[Any, ...]] = {
-    "audio": (),
-    "modalities": ([], ["text"]),
-    "web_search_options": (),
-    "suffix": ("",),
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "grammar": ("",),
-    "guided_grammar": (),
-    "chat_template": (),
-    "prompt_logprobs": (),
-    "truncate_prompt_tokens": (),
-}
+from kobento.protocol.api import APIBody, Reply
+from kobento.protocol.fields import Body, Json, ListOf, one_constraint
 
 
 class StreamOptions(Body):
@@ -54,15 +39,26 @@ class StructuredOutputs(Body):
     choice: ListOf[str] | None = None
 
 
-class OpenAIBody(SamplingFields):
-    model_config = ConfigDict(extra="allow")
+class OpenAIBody(APIBody):
+    REFUSED: ClassVar = {
+        "audio": (),
+        "modalities": ([], ["text"]),
+        "web_search_options": (),
+        "suffix": ("",),
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "grammar": ("",),
+        "guided_grammar": (),
+        "chat_template": (),
+        "prompt_logprobs": (),
+        "truncate_prompt_tokens": (),
+    }
 
     max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
     n: int | None = None
     min_tokens: int | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     stop_token_ids: ListOf[int] | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
@@ -76,18 +72,12 @@ class OpenAIBody(SamplingFields):
     @abstractmethod
     def reply(self, model: str, usage: Usage) -> Reply: ...
 
-    def in_its_own_words(self, error: RequestError) -> RequestError:
-        """A refusal names the token limit as the client did."""
-        if error.field != "max_tokens" or self.max_completion_tokens is None:
-            return error
-        field = "max_completion_tokens"
-        return InvalidRequest(str(error).replace("max_tokens", field), field)
+    def own_names(self) -> dict[str, str]:
+        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
     def shared_fields(self) -> Json:
         """Of a Request."""
-        for name, value in (self.model_extra or {}).items():
-            if name in REFUSED and value not in REFUSED[name]:
-                raise InvalidRequest(f"{name} is not supported.", name)
+        self.refuse_unsupported()
         options = self.options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens

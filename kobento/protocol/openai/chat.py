@@ -1,49 +1,53 @@
 """POST /v1/chat/completions."""
 
-import uuid
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Delta, Logprob, Request, Tools, Usage
-from kobento.protocol.fields import Body, ListOf, Messages, example, user_turn
+from kobento.protocol.api import Reply, new_id
+from kobento.protocol.conversation import Messages, user_turn
+from kobento.protocol.fields import Body, Json, ListOf, example
 from kobento.protocol.openai.body import OpenAIBody
-from kobento.protocol.openai.reply import Json, Reply, token_text
+from kobento.protocol.openai.reply import ChoicesReply, token_text
+from kobento.protocol.tools import Function, FunctionName, offered_tools, refuse_other_tools
 
 PATH = "/v1/chat/completions"
 DEFAULTS = {"max_tokens": 512, "temperature": 0.7, "top_p": 0.95}
 
 
-class FunctionName(Body):
-    name: str = Field(min_length=1, max_length=128)
-
-
-class Function(FunctionName):
-    description: str | None = None
-    parameters: Json | None = None
-
-
 class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+    """Or the choice of one, which has only its name."""
+
+    type: str = "function"
+    function: Function | None = None
+
+    def checked(self) -> Function:
+        refuse_other_tools(self.type)
+        if not self.function:
+            raise InvalidRequest("A tool needs a `function` object, with its name inside.", "tools")
+        return self.function
 
 
-class NamedTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionName
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: ListOf[Tool]
 
 
-class ChatCompletionBody(OpenAIBody):
-    model_config = example(messages=user_turn("What is a bento?"), max_tokens=64)
+class ToolChoice(Tool):
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatFields(Body):
+    """Those that make the prompt."""
 
     messages: Messages = Field([])
-    logprobs: bool = False
-    top_logprobs: int = 0
     tools: ListOf[Tool] = Field([])
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required", "any"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: ListOf[Function] = Field([], description="The older form of `tools`.")
     function_call: Literal["none", "auto"] | FunctionName = "auto"
@@ -52,50 +56,60 @@ class ChatCompletionBody(OpenAIBody):
     add_generation_prompt: bool = True
     reasoning_effort: str | None = None
 
-    def request(self) -> Request:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs `logprobs: true`.", "top_logprobs")
+    def chat_request(self, **others: Any) -> Request:
         if not (self.add_generation_prompt or self.continue_final_message):
             raise InvalidRequest(
                 "add_generation_prompt can be false only with continue_final_message.", "add_generation_prompt"
             )
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        thinking = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         return Request(
             [message.for_engine() for message in self.messages],
-            route=PATH,
-            route_defaults=DEFAULTS,
-            logprobs=self.top_logprobs if self.logprobs else None,
             tools=self._tools(),
-            template_options=effort | thinking | self.chat_template_kwargs,
+            template_options=effort_options(self.reasoning_effort) | self.chat_template_kwargs,
             continue_final_message=self.continue_final_message,
-            **self.shared_fields(),
+            **others,
         )
-
-    def reply(self, model: str, usage: Usage) -> Reply:
-        return _ChatReply(self, self.model or model, usage)
 
     def _tools(self) -> Tools | None:
         if self.tools and self.functions:
             raise InvalidRequest("Give tools or functions, not both.", "functions")
-        functions = self.functions or [tool.function for tool in self.tools]
-        choice = self.function_call if self.functions else self.tool_choice
-        named = choice.function if isinstance(choice, NamedTool) else choice
-        only = named.name if isinstance(named, FunctionName) else None
-        names = [f.name for f in functions]
-        if len(set(names)) < len(names):
-            raise InvalidRequest("Two tools have the same name.", "tools")
-        if (only and only not in names) or (choice == "required" and not names):
-            raise InvalidRequest("tool_choice asks for a function that is not in tools.", "tool_choice")
-        if choice == "none" or not functions:
-            return None
-        described = [function.model_dump(exclude_none=True) for function in functions]
-        return Tools(described, choice != "auto", only, self.parallel_tool_calls and not self.functions)
+        if self.functions:
+            if isinstance(self.function_call, str):
+                return offered_tools(self.functions, self.function_call, parallel=False)
+            return offered_tools(self.functions, only=self.function_call.name)
+        offered = partial(offered_tools, [tool.checked() for tool in self.tools], parallel=self.parallel_tool_calls)
+        if isinstance(choice := self.tool_choice, str):
+            return offered("required" if choice == "any" else choice)
+        if allowed := choice.allowed_tools:
+            return offered(allowed.mode, allowed={tool.checked().name for tool in allowed.tools})
+        return offered(only=choice.checked().name)
 
 
-class _ChatReply(Reply):
+class ChatCompletionBody(ChatFields, OpenAIBody):
+    model_config = example(messages=user_turn("What is a bento?"), max_tokens=64)
+
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def request(self) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs `logprobs: true`.", "top_logprobs")
+        logprobs = self.top_logprobs if self.logprobs else None
+        return self.chat_request(route=PATH, route_defaults=DEFAULTS, logprobs=logprobs, **self.shared_fields())
+
+    def reply(self, model: str, usage: Usage) -> Reply:
+        return _ChatReply(self, model, usage)
+
+
+def effort_options(effort: str | None) -> Json:
+    """For the chat template."""
+    thinking: Json = {"enable_thinking": False} if effort == "none" else {}
+    return {"reasoning_effort": effort} | thinking if effort else {}
+
+
+class _ChatReply(ChoicesReply):
     def __init__(self, body: ChatCompletionBody, model: str, usage: Usage) -> None:
-        super().__init__("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model, usage)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__("chatcmpl", kind, model, usage, body.stream_options.include_usage)
         self._with_logprobs = body.logprobs
         self._older_calls = bool(body.functions)
         self._calls: Counter[int] = Counter()  # so far, by choice
@@ -105,7 +119,7 @@ class _ChatReply(Reply):
         logprobs = _logprobs(answer.logprobs) if self._with_logprobs else None
         return {"index": answer.choice, "message": message, "logprobs": logprobs, "finish_reason": self._reason(answer)}
 
-    def first_chunks(self, choices: int) -> list[Json]:
+    def opening(self, choices: int) -> list[Json]:
         role = {"role": "assistant", "content": ""}
         return [self._chunk({"index": index, "delta": role, "finish_reason": None}) for index in range(choices)]
 
@@ -124,19 +138,15 @@ class _ChatReply(Reply):
         if delta.reasoning:
             parts["reasoning"] = parts["reasoning_content"] = delta.reasoning
         for call in delta.tool_calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            index = {"index": self._calls[delta.choice]} if numbered else {}
-            self._calls[delta.choice] += 1
+            self._calls[delta.choice] += bool(call.name)
+            function = ({"name": call.name} if call.name else {}) | {"arguments": call.arguments}
             if self._older_calls:
                 parts["function_call"] = function
             else:
-                entry = {**index, "id": call_id(), "type": "function", "function": function}
-                parts.setdefault("tool_calls", []).append(entry)
+                index: Json = {"index": self._calls[delta.choice] - 1} if numbered else {}
+                head = {"id": new_id("call"), "type": "function"} if call.name else {}
+                parts.setdefault("tool_calls", []).append(index | head | {"function": function})
         return parts
-
-
-def call_id() -> str:
-    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 def _logprobs(logprobs: list[Logprob]) -> Json:

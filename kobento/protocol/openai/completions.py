@@ -6,9 +6,10 @@ from typing import cast
 from pydantic import StrictInt
 
 from kobento.engine.requests import Delta, Logprob, Request, Usage
-from kobento.protocol.fields import ListOf, example
+from kobento.protocol.api import Reply
+from kobento.protocol.fields import Json, ListOf, example
 from kobento.protocol.openai.body import OpenAIBody
-from kobento.protocol.openai.reply import Json, Reply, token_text
+from kobento.protocol.openai.reply import ChoicesReply, token_text
 
 PATH = "/v1/completions"
 DEFAULTS = {"max_tokens": 16}
@@ -30,12 +31,12 @@ class CompletionBody(OpenAIBody):
         )
 
     def reply(self, model: str, usage: Usage) -> Reply:
-        return _CompletionReply(self.model or model, usage)
+        return _CompletionReply(model, usage, self.stream_options.include_usage)
 
 
-class _CompletionReply(Reply):
-    def __init__(self, model: str, usage: Usage) -> None:
-        super().__init__("cmpl", "text_completion", model, usage)
+class _CompletionReply(ChoicesReply):
+    def __init__(self, model: str, usage: Usage, streams_usage: bool) -> None:
+        super().__init__("cmpl", "text_completion", model, usage, streams_usage)
         self._offsets: Counter[int] = Counter()  # characters so far, by choice
 
     def _whole_choice(self, delta: Delta) -> Json:

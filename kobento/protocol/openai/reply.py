@@ -2,21 +2,25 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any
 
+from kobento.engine.errors import RequestError
 from kobento.engine.requests import Delta, Usage
+from kobento.protocol.api import Reply
+from kobento.protocol.errors import openai_error
+from kobento.protocol.fields import Json
 from kobento.version import __version__
 
-Json = dict[str, Any]
 
-
-class Reply(ABC):
+class ChoicesReply(Reply):
     """The envelope round a request's choices, whole or as the chunks of a stream."""
 
-    def __init__(self, id_prefix: str, kind: str, model: str, usage: Usage) -> None:
+    last_line = "data: [DONE]\n\n"
+
+    def __init__(self, id_prefix: str, kind: str, model: str, usage: Usage, streams_usage: bool) -> None:
         self._usage = usage
+        self._streams_usage = streams_usage
         self._head = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -34,14 +38,17 @@ class Reply(ABC):
     def whole(self, answers: list[Delta]) -> Json:
         return self._head | {"choices": list(map(self._whole_choice, answers)), "usage": _usage(self._usage)}
 
-    def first_chunks(self, choices: int) -> list[Json]:
+    def opening(self, choices: int) -> list[Json]:
         return []
 
-    def chunks(self, deltas: list[Delta]) -> list[Json]:
-        return [self._chunk(choice) for delta in deltas for choice in self._streamed_choices(delta)]
+    def events(self, delta: Delta) -> Iterable[Json]:
+        return map(self._chunk, self._streamed_choices(delta))
 
-    def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": _usage(self._usage)}
+    def ending(self) -> list[Json]:
+        return [self.whole([])] if self._streams_usage else []
+
+    def failure(self, error: RequestError) -> list[Json]:
+        return [openai_error(error)]
 
     def _chunk(self, choice: Json) -> Json:
         return self._head | {"choices": [choice]}

@@ -1,7 +1,7 @@
 """Mends the layers that BentoML puts outside all middleware that a service can add.
 
-Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, and
-its tracing is made lighter.
+Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, its
+tracing is made lighter, and its plain "Not Found" becomes a JSON error.
 
 BentoML has no public way to do these. No other file imports a private name of BentoML or of transformers.
 """
@@ -13,6 +13,7 @@ from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kobento.server.middleware.access_log import AccessLog
+from kobento.server.strays import no_route
 
 _REAL_PATH = "kobento.path"  # a key of the ASGI scope
 
@@ -28,6 +29,7 @@ class BentoMLPatches:
         if scope["type"] == "lifespan":
             server = scope["app"]
             known = self._known_paths | {getattr(route, "path", "") for route in server.routes}
+            server.router.default = no_route
             _lighten(server.middleware_stack)
             server.middleware_stack = AccessLog(_hiding_paths(server.middleware_stack, known))
         elif _REAL_PATH in scope:

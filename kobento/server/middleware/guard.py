@@ -51,14 +51,15 @@ class Guard:
         if not self._key or path in self._open_paths:
             return None
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key):
+        given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        if any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in given):
             return self._signed_in(request) if path == "/sign-in" else None
         if is_for_page(request.scope):
             if hmac.compare_digest(request.cookies.get(_COOKIE, "").encode(), self._pass.encode()):
                 return None
             if path == "/":
                 return HTMLResponse(_SIGN_IN_PAGE.read_bytes(), headers={"cache-control": "no-store"})
-        raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY`.")
+        raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
 
     def _signed_in(self, request: Request) -> Response:
         response = Response(status_code=204)

@@ -12,7 +12,7 @@ from typing import Any
 from kobento.engine.errors import RequestError
 from kobento.engine.requests import Message, Request
 from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.protocol.fields import user_turn
+from kobento.protocol.conversation import user_turn
 from kobento.protocol.openai.chat import DEFAULTS, PATH
 
 REFRESH_SECONDS = 0.05  # Gradio's work for an update costs more than a token does
@@ -37,7 +37,7 @@ class Handlers:
         text = ""
         shown = 0.0
         try:
-            request = Request(messages, model, options, PATH, DEFAULTS)
+            request = Request(messages, model, options, PATH, DEFAULTS, text_only=True)
             with await self._engine.submit(request) as generation:
                 async with aclosing(generation.deltas()) as stream:
                     async for deltas in stream:

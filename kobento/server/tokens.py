@@ -7,19 +7,19 @@ from fastapi import APIRouter
 from fastapi import Request as HTTPRequest
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Request
 from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.protocol.fields import Body, ChatMessage, ListOf, example
+from kobento.protocol.anthropic import body as anthropic
+from kobento.protocol.fields import Body, ListOf, example
+from kobento.protocol.openai.chat import ChatFields
 
 router = APIRouter()
 
 
-class TokenizeBody(Body):
+class TokenizeBody(ChatFields):
     model_config = example(prompt="A bento is")
 
     model: str | None = None
     prompt: str | None = None
-    messages: ListOf[ChatMessage] | None = None
     add_special_tokens: bool = True
 
 
@@ -32,7 +32,7 @@ class DetokenizeBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
-    if (body.prompt is None) == (body.messages is None):
+    if (body.prompt is None) == ("messages" not in body.model_fields_set):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(body.model)) as model:
@@ -40,10 +40,16 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
             model.inputs.check_characters("prompt", len(body.prompt))
             tokens = await asyncio.to_thread(model.inputs.prompter.encode_text, body.prompt, body.add_special_tokens)
         else:
-            request = Request([message.for_engine() for message in body.messages or []])
-            model.inputs.check_messages(request.messages)
-            tokens = await asyncio.to_thread(model.inputs.prompter.encode, request)
+            tokens = await asyncio.to_thread(model.inputs.tokenize_chat, body.chat_request())
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.inputs.context}
+
+
+@router.post(f"{anthropic.PATH}/count_tokens")
+async def count_tokens(body: anthropic.MessagesBody, http: HTTPRequest) -> dict[str, int]:
+    engine: AsyncEngine = http.app.state.engine
+    request = body.request()
+    async with engine.admitted(engine.find(request.model, request.route)) as model:
+        return {"input_tokens": len(await asyncio.to_thread(model.inputs.tokenize_chat, request))}
 
 
 @router.post("/detokenize")

@@ -1,0 +1,75 @@
+"""What the answers to a request may hold, and so which parser and grammars they get."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kobento.engine import limits
+from kobento.engine.outputs.detokenizer import Detokenizer
+from kobento.engine.outputs.parsers import AnswerParser, AnswerPlan, Calls, OutputParser
+from kobento.engine.outputs.response_formats import ResponseFormat
+from kobento.engine.outputs.template_parser import TemplateParser
+from kobento.engine.requests import Request
+from kobento.engine.structured.call_formats import JSON_CALLS
+from kobento.engine.structured.grammar import Thinking
+from kobento.engine.structured.guide import answer_guide, call_guide
+from kobento.engine.structured.token_bytes import TokenBytes
+
+_TAIL_TOKENS = 32  # enough for any tag that a prompt ends with
+
+
+@dataclass(frozen=True)
+class AnswerPlanner:
+    tokenizer: Any
+    tokens: TokenBytes
+    format: ResponseFormat
+    has_own_tools: bool
+    any_word: list[int]
+    always_continues: bool
+
+    def parser_factory(self, request: Request, prompt: list[int]) -> Callable[[], OutputParser]:
+        """Raises InvalidRequest for a constraint that can't be enforced."""
+        is_chat = request.prompts is None
+        continues = not is_chat or request.continue_final_message or self.always_continues
+        constrained = bool(request.constraint or (request.tools and request.tools.required))
+
+        def detokenizer() -> Detokenizer:
+            return Detokenizer(self.tokenizer.backend_tokenizer, self.any_word if continues or constrained else [])
+
+        template = self.format.template
+        if template and is_chat and not constrained and (self.has_own_tools or not request.tools):
+            if not request.tools:
+                template = template | {"fields": {k: v for k, v in template["fields"].items() if k != "tool_calls"}}
+            options = {"prefix": prompt, "tools": request.tools and request.tools.functions, "token_ids": True}
+            own = self.tokenizer.get_response_parser
+            return lambda: TemplateParser(own(template, **options), detokenizer(), request.tools)
+
+        thinking, after_thinking = self._thinking(request, prompt, constrained) if is_chat else (None, False)
+        calls = self._calls(request)
+        opening = calls.format.opening if calls else None
+        constraint = None if request.tools and request.tools.required else request.constraint
+        guide = answer_guide(self.tokens, constraint, opening, thinking) if constrained else None
+        plan = AnswerPlan(self.tokens.markers, guide, thinking, calls, after_thinking)
+        return lambda: AnswerParser(plan, detokenizer())
+
+    def _calls(self, request: Request) -> Calls | None:
+        if not (tools := request.tools):
+            return None
+        written = self.format.calls or JSON_CALLS
+        most = limits.CALLS if tools.parallel and not tools.only else 1
+        return Calls(written, *call_guide(self.tokens, tools, written), most)
+
+    def _thinking(self, request: Request, prompt: list[int], constrained: bool) -> tuple[Thinking | None, bool]:
+        """The thinking that may come, and whether the prompt has just ended some."""
+        if not self.format.thinking:
+            return None, False
+        opening, closing = self.format.thinking
+        if request.continue_final_message:
+            said = request.messages[-1]["content"]
+            begun = said.rfind(opening.strip()) > said.rfind(closing)
+            return Thinking(opening, closing, begun) if begun or not (said or constrained) else None, False
+        tail = self.tokenizer.backend_tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
+        begun = tail.endswith(opening.strip())
+        asked_for = request.template_options.get("enable_thinking") and not tail.endswith(closing)
+        may_think = begun or asked_for or not constrained
+        return Thinking(opening, closing, begun) if may_think else None, tail.endswith(closing) and not constrained

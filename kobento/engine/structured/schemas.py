@@ -1,0 +1,118 @@
+"""JSON schemas, as Kobento has llguidance enforce them."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+
+# Small models pad JSON with whitespace for ever if they may. These replace any options in the client's schema.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",[ \n]?", "key_separator": ": ?"}
+_SUBSCHEMAS = ("items", "additionalProperties", "anyOf", "oneOf", "prefixItems")
+_NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
+_STRUCTURE = {*_SUBSCHEMAS, *_NAMED_SUBSCHEMAS, "type", "required", "enum", "const", "$ref"}
+
+
+def json_rule(schema: Schema, *, lenient: bool = False) -> str:
+    """If it is `lenient`, llguidance passes over the keywords and formats that it doesn't know."""
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+
+
+def closed(schema: Schema) -> Schema:
+    """An object that lists its properties gets no others, unless it asks for them: a small model would invent some."""
+    return schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+
+
+def _closed(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if properties is not None and schema.keys() & {"anyOf", "oneOf", "$ref"}:
+        return schema  # its parts each name only some of its properties
+    listed = isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
+    last = {"additionalProperties": False} if listed and not schema.keys() & _OPEN_ENDED else {}
+    return _with_parts(schema, _closed) | last
+
+
+def _with_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    def changed(part: Any) -> Any:
+        return list(map(changed, part)) if isinstance(part, list) else change(part) if isinstance(part, dict) else part
+
+    result = schema | {key: changed(schema[key]) for key in _SUBSCHEMAS if key in schema}
+    for key in _NAMED_SUBSCHEMAS:
+        if isinstance(schema.get(key), dict):
+            result[key] = {name: changed(part) for name, part in schema[key].items()}
+    return result
+
+
+def relaxations(parameters: Schema | None) -> list[Schema]:
+    """Of a tool's parameters, each easier to enforce than the one before. One odd tool must not fail a toolbox."""
+    whole = (parameters or {"properties": {}}) | {"type": "object"}
+    structure = _structure(whole)
+    return [closed(whole), closed(structure), closed(_unlinked(structure)), {"type": "object"}]
+
+
+def _structure(schema: Schema) -> Schema:
+    """Its types, names and choices alone, without what other dialects of JSON Schema write in their place."""
+    kept = {("anyOf" if key == "oneOf" else key): value for key, value in schema.items() if key in _STRUCTURE}
+    stated = kept.pop("type", [])
+    types = [str(name).lower() for name in (stated if isinstance(stated, list) else [stated])]
+    if types and set(types) <= set(TYPES):
+        kept["type"] = types
+    for key, kind in (("required", list), ("items", dict), ("properties", dict)):
+        if not isinstance(kept.get(key, kind()), kind):
+            del kept[key]
+    if kept.get("enum") == []:
+        del kept["enum"]
+    return _with_parts(kept, _structure)
+
+
+def _unlinked(schema: Schema) -> Schema:
+    return _with_parts({key: value for key, value in schema.items() if key != "$ref"}, _unlinked)
+
+
+def alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:
+    """The schemas of which a value must fit one. Each has a single `type`, and a `const` if it comes from a list."""
+    if isinstance(schema, bool):
+        return alternatives({}, root) if schema else []
+    for key in ("$ref", "allOf", "anyOf", "oneOf"):
+        if key in schema:
+            rest = {other: value for other, value in schema.items() if other != key}
+            parts = [_target(schema[key], root)] if key == "$ref" else schema[key]
+            joined = [_merged(rest, *parts)] if key == "allOf" else [_merged(rest, part) for part in parts]
+            return [found for part in joined for found in alternatives(part, root)]
+    if "const" in schema or "enum" in schema:
+        values = [schema["const"]] if "const" in schema else schema["enum"]
+        return [{"type": _type_of(value), "const": value} for value in values]
+    types = schema.get("type", TYPES)
+    if not set(types := [types] if isinstance(types, str) else types) <= set(TYPES):
+        raise ValueError(f"{types} are not all JSON types")
+    return [schema | {"type": name} for name in types]
+
+
+def _target(reference: str, root: Schema) -> Schema:
+    found: Any = {"#": root}
+    for step in reference.split("/"):
+        found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+    return found
+
+
+def _merged(*parts: Schema) -> Schema:
+    merged = {key: value for part in parts for key, value in part.items()}
+    if "properties" in merged:
+        merged["properties"] = {name: own for part in parts for name, own in part.get("properties", {}).items()}
+    return merged | {"required": [name for part in parts for name in part.get("required", [])]}
+
+
+def _type_of(value: Any) -> str:
+    names = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
+    return names.get(type(value), "number")
+
+
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with what its references point to."""
+    if '"$ref"' not in json.dumps(part):
+        return part
+    return json.loads(json.dumps(part | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root'))

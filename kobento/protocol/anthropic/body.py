@@ -1,0 +1,135 @@
+"""The body of POST /v1/messages, which /v1/messages/count_tokens takes too."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Request
+from kobento.protocol.api import APIBody
+from kobento.protocol.conversation import CalledFunction, ChatMessage, ContentPart, EarlierCall, joined, user_turn
+from kobento.protocol.fields import Body, Json, ListOf, example
+from kobento.protocol.openai import chat
+from kobento.protocol.tools import function_of, offered_tools
+
+PATH = "/v1/messages"
+# Claude Code's first system block. It differs on each request, so it would defeat the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+
+class ContentBlock(ContentPart):
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = ""
+    is_error: bool = False
+    source: Any = None
+
+    def part(self) -> ContentPart:
+        match self.type, self.source:
+            case "document", {"type": "text", "data": str(text)}:
+                return ContentPart(text=text)
+        return self
+
+    def call(self) -> EarlierCall:
+        return EarlierCall(id=self.id, function=CalledFunction(name=self.name, arguments=self.input))
+
+    def result(self) -> ChatMessage:
+        result = ChatMessage(role="tool", content=self.content, tool_call_id=self.tool_use_id)
+        return result.model_copy(update={"content": f"Error: {result.content}"}) if self.is_error else result
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | ListOf[ContentBlock] = ""
+
+    def messages(self) -> Iterator[ChatMessage]:
+        blocks = [ContentBlock(text=self.content)] if isinstance(self.content, str) else self.content
+        results = [block.result() for block in blocks if block.type == "tool_result"]
+        calls = [block.call() for block in blocks if block.type == "tool_use"]
+        said = (block for block in blocks if block.type not in ("tool_result", "tool_use"))
+        parts = [block.part() for block in said if self.role != "system" or not _is_billing_header(block.text)]
+        yield from results
+        if parts or calls or not (results or self.role == "system"):
+            yield ChatMessage(role=self.role, content=parts, tool_calls=calls)
+
+
+def _is_billing_header(text: str) -> bool:
+    return text.startswith(_BILLING_HEADER) and "\n" not in text.strip()
+
+
+class AnthropicTool(Body):
+    type: str = "custom"
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class AnthropicToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Body):
+    type: str = "disabled"
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"] = "json_schema"
+    content: Json = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    format: OutputFormat | None = None
+    effort: str | None = None
+
+
+class MessagesBody(APIBody):
+    model_config = example(messages=user_turn("What is a bento?"), max_tokens=64)
+    REFUSED: ClassVar = {"mcp_servers": ([],), "container": ()}
+
+    messages: ListOf[Turn]
+    system: str | ListOf[ContentBlock] = ""
+    stop_sequences: ListOf[str] | None = None
+    tools: ListOf[AnthropicTool] = Field([])
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = Field(None, description="The older form of `output_config.format`.")
+
+    def request(self) -> Request:
+        self.refuse_unsupported()
+        turns = [Turn(role="system", content=self.system or []), *self.messages]
+        messages = joined([message for turn in turns for message in turn.messages()])
+        last = messages[-1] if messages else {}
+        continues = last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last
+        wanted = self.output_config.format or self.output_format
+        choice = self.tool_choice
+        if choice.type == "tool" and not choice.name:
+            raise InvalidRequest("tool_choice.name is missing.", "tool_choice")
+        functions = [
+            function_of(
+                "function" if tool.type == "custom" else tool.type, tool.name, tool.description, tool.input_schema
+            )
+            for tool in self.tools
+        ]
+        mode = "required" if choice.type == "any" else choice.type
+        only = choice.name if choice.type == "tool" else None
+        return Request(
+            messages,
+            self.model,
+            self.options() | ({"stop": tuple(self.stop_sequences)} if self.stop_sequences else {}),
+            route=chat.PATH,
+            route_defaults=chat.DEFAULTS,
+            constraint=Constraint("json", wanted.content, "output_config.format") if wanted else None,
+            tools=offered_tools(functions, mode, only, parallel=not choice.disable_parallel_tool_use),
+            template_options=chat.effort_options(self.output_config.effort)
+            | {"enable_thinking": self.thinking.type != "disabled"},
+            continue_final_message=continues,
+        )
+
+    def own_names(self) -> dict[str, str]:
+        return {"stop": "stop_sequences"}

@@ -1,0 +1,61 @@
+"""What an HTTP API supplies: a body that names its fields, and a reply that gives the engine's deltas their shape."""
+
+import re
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict
+
+from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.engine.requests import Delta
+from kobento.protocol.fields import Json, SamplingFields
+
+
+class APIBody(SamplingFields):
+    model_config = ConfigDict(extra="allow")
+
+    # Known fields that Kobento doesn't honour, each with the values that ask for nothing.
+    REFUSED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    stream: bool = False
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.REFUSED and value not in self.REFUSED[name]:
+                raise InvalidRequest(f"{name} is not supported.", name)
+
+    def own_names(self) -> dict[str, str]:
+        """For the fields that the engine names otherwise."""
+        return {}
+
+    def in_its_own_words(self, error: RequestError) -> RequestError:
+        if not (name := self.own_names().get(error.field or "")):
+            return error
+        return type(error)(re.sub(rf"\b{error.field}\b", name, str(error)), name)
+
+
+class Reply(ABC):
+    """One request's answer, whole or as the events of a stream. An event with a `type` is named after it."""
+
+    last_line = ""  # of a stream that has not failed
+
+    @abstractmethod
+    def whole(self, answers: list[Delta]) -> Json: ...
+
+    @abstractmethod
+    def opening(self, choices: int) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def events(self, delta: Delta) -> Iterable[Json]: ...
+
+    def ending(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> Iterable[Json]: ...
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"

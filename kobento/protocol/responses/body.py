@@ -1,0 +1,128 @@
+"""The body of POST /v1/responses."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from kobento.engine import limits
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Constraint, Request, Tools
+from kobento.protocol.api import APIBody
+from kobento.protocol.fields import Body, Json, ListOf, example
+from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.openai import chat
+from kobento.protocol.responses.items import ITEMS, Item, messages_of
+from kobento.protocol.responses.store import ResponseStore
+from kobento.protocol.tools import function_of, offered_tools
+
+PATH = "/v1/responses"
+DEFAULTS = chat.DEFAULTS | {"max_tokens": 4096}  # agents seldom set a limit, and a model may think first
+
+
+class ResponsesTool(Body):
+    type: str = "function"
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class ResponsesToolChoice(Body):
+    type: str
+    name: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: ListOf[ResponsesTool] | None = None
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    content: Json | None = Field(default=None, alias="schema")
+
+
+class TextOptions(Body):
+    format: TextFormat = TextFormat()
+
+
+class Reasoning(Body):
+    effort: str | None = None
+
+
+class ResponsesBody(APIBody):
+    model_config = example(input="What is a bento?", max_output_tokens=64)
+    REFUSED: ClassVar = {
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "moderation": (),
+        "prompt": (),
+        "top_logprobs": (0,),
+        "truncation": ("disabled",),
+    }
+
+    input: str | ListOf[Item] = Field([])
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = None
+    tools: ListOf[ResponsesTool] = Field([])
+    tool_choice: Literal["none", "auto", "required"] | ResponsesToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    include: ListOf[str] = Field([])
+    metadata: Json = Field({})
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def conversation(self, store: ResponseStore) -> list[Item]:
+        """With what its ids point to. That has the limits of a body."""
+        pieces = []
+        if self.previous_response_id:
+            pieces.append(store.get(self.previous_response_id, "previous_response_id"))
+        given = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        limits.check("input", len(given), limits.MESSAGES)
+        pieces += [store.get(item.id, "input") if item.is_reference else stored([item]) for item in given]
+        limits.check("input", sum(map(len, pieces)), MAX_BODY_BYTES, "bytes with the earlier turns")
+        return ITEMS.validate_python(parse_json(b"[%s]" % b",".join(pieces)))
+
+    def request(self, conversation: list[Item]) -> Request:
+        self.refuse_unsupported()
+        if "message.output_text.logprobs" in self.include:
+            raise InvalidRequest(f"include can't ask for logprobs. {chat.PATH} has them.", "include")
+        instructions = [Item(role="system", content=self.instructions)] if self.instructions else []
+        limit = {} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens}
+        return Request(
+            messages_of(instructions + conversation),
+            self.model,
+            self.options() | limit,
+            route=chat.PATH,
+            route_defaults=DEFAULTS,
+            constraint=self._constraint(),
+            tools=self._tools(),
+            template_options=chat.effort_options(self.reasoning.effort) | self.chat_template_kwargs,
+        )
+
+    def own_names(self) -> dict[str, str]:
+        return {"max_tokens": "max_output_tokens", "messages": "input"}
+
+    def _constraint(self) -> Constraint | None:
+        wanted = self.text.format
+        if wanted.type == "json_schema" and wanted.content is None:
+            raise InvalidRequest("text.format.schema is missing.", "text.format")
+        schema = wanted.content if wanted.type == "json_schema" else {"type": "object"}
+        return None if wanted.type == "text" else Constraint("json", schema, "text.format")
+
+    def _tools(self) -> Tools | None:
+        functions = [function_of(tool.type, tool.name, tool.description, tool.parameters) for tool in self.tools]
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return offered_tools(functions, choice, parallel=self.parallel_tool_calls)
+        if choice.type != "allowed_tools":
+            return offered_tools(functions, only=function_of(choice.type, choice.name).name)
+        allowed = {function_of(tool.type, tool.name).name for tool in choice.tools or ()}
+        return offered_tools(functions, choice.mode or "auto", allowed=allowed, parallel=self.parallel_tool_calls)
+
+
+def stored(items: list[Item]) -> bytes:
+    """Without the list's brackets, so that they can be joined."""
+    return ITEMS.dump_json(items, exclude_defaults=True)[1:-1]

@@ -1,0 +1,52 @@
+"""The items of a Responses conversation, as chat messages."""
+
+from typing import Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Message
+from kobento.protocol.conversation import CalledFunction, ChatMessage, ContentPart, EarlierCall, joined
+from kobento.protocol.fields import Body, ListOf
+
+
+class Item(Body):
+    """The fields of every type that is supported."""
+
+    type: str | None = None
+    id: str = ""
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | ListOf[ContentPart] = ""
+    summary: ListOf[ContentPart] = Field(default=[])
+    call_id: str = ""
+    name: str = ""
+    arguments: Any = ""
+    output: Any = ""
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or bool(self.id and not self.type and not self.role)
+
+    def message(self) -> ChatMessage:
+        match self.type:
+            case "message" | None:
+                if not self.role:
+                    raise InvalidRequest("A message in input has no role.", "input")
+                return ChatMessage(role=self.role, content=self.content)
+            case "reasoning":
+                parts = self.content or self.summary
+                thinking = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+                return ChatMessage(role="assistant", reasoning=thinking)
+            case "function_call":
+                function = CalledFunction(name=self.name, arguments=self.arguments)
+                return ChatMessage(role="assistant", tool_calls=[EarlierCall(id=self.call_id, function=function)])
+            case "function_call_output":
+                return ChatMessage(role="tool", content=self.output, tool_call_id=self.call_id)
+        raise InvalidRequest(f"An input item of type {self.type!r:.40} is not supported.", "input")
+
+
+ITEMS = TypeAdapter(list[Item])
+
+
+def messages_of(items: list[Item]) -> list[Message]:
+    return joined([item.message() for item in items])

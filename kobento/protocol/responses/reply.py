@@ -1,0 +1,117 @@
+"""A response, whole or as events."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from kobento.engine.errors import RequestError
+from kobento.engine.requests import Delta, Usage
+from kobento.protocol.api import new_id
+from kobento.protocol.blocks import Block, BlockReply
+from kobento.protocol.errors import openai_error
+from kobento.protocol.fields import Json
+from kobento.protocol.responses.body import ResponsesBody, stored
+from kobento.protocol.responses.items import ITEMS, Item
+from kobento.protocol.responses.store import ResponseStore
+
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
+_ECHOED |= {"temperature", "top_p"}
+_ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+
+
+class ResponseReply(BlockReply):
+    def __init__(
+        self, body: ResponsesBody, conversation: list[Item], store: ResponseStore, model: str, usage: Usage
+    ) -> None:
+        super().__init__()
+        self._conversation = conversation
+        self._store = store
+        self._usage = usage
+        self._numbers = itertools.count()
+        self._head: Json = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
+        self._head |= body.model_dump(include=_ECHOED) | {"error": None, "incomplete_details": None}
+        self._head |= body.model_dump(include={"text", "tool_choice", "tools"}, by_alias=True, exclude_none=True)
+
+    def opening(self, choices: int) -> Iterator[Json]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._head | {"status": "in_progress", "output": [], "usage": None})
+
+    def _opened(self, block: Block) -> Iterator[Json]:
+        empty: Json = {} if block.kind == "call" else {"content": []}
+        item = _item(block) | empty | {"status": "in_progress"}
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            yield self._event("content_part.added", **_place(block), part=_part(block))
+
+    def _grown(self, block: Block, text: str) -> Json:
+        return self._text_event(block, "delta", delta=text)
+
+    def _closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "call":
+            yield self._text_event(block, "done", name=block.name, arguments=block.text)
+        else:
+            yield self._text_event(block, "done", text=block.text)
+            yield self._event("content_part.done", **_place(block), part=_part(block))
+        yield self._event("output_item.done", output_index=block.index, item=_item(block))
+
+    def _finished(self, last: Delta) -> Iterator[Json]:
+        response = self._result(last)
+        if response["store"]:
+            output = ITEMS.validate_python(response["output"])
+            for item in output:
+                self._store.put(item.id, stored([item]))
+            self._store.put(response["id"], stored(self._conversation + output))
+        yield self._event(response["status"], response=response)
+
+    def _result(self, last: Delta) -> Json:
+        if last.finish_reason == "length":
+            return self._response("incomplete", incomplete_details={"reason": "max_output_tokens"})
+        return self._response("completed")
+
+    def failure(self, error: RequestError) -> Iterator[Json]:
+        """The SDK raises on an event that has `error`."""
+        detail = openai_error(error)["error"]
+        yield detail | {"type": "error", "sequence_number": next(self._numbers), "error": detail}
+        yield self._event("failed", response=self._response("failed", error=detail | {"code": "server_error"}))
+
+    def _response(self, status: str, **details: Any) -> Json:
+        usage = {
+            "input_tokens": self._usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self._usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self._usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._usage.reasoning_tokens},
+            "total_tokens": self._usage.total_tokens,
+        }
+        return self._head | {"status": status, "output": list(map(_item, self._blocks)), "usage": usage, **details}
+
+    def _text_event(self, block: Block, stage: str, **fields: str) -> Json:
+        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+        return self._event(f"{_EVENT_NAMES[block.kind]}.{stage}", **_place(block), **fields, **logprobs)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+
+def _item(block: Block) -> Json:
+    head = {"id": _id(block), "status": "incomplete" if block.cut_off else "completed"}
+    if block.kind == "thinking":
+        return head | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+    if block.kind == "text":
+        return head | {"type": "message", "role": "assistant", "content": [_part(block)]}
+    return head | {"type": "function_call", "call_id": f"call{block.key}", "name": block.name, "arguments": block.text}
+
+
+def _part(block: Block) -> Json:
+    if block.kind == "thinking":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+def _place(block: Block) -> Json:
+    return {"item_id": _id(block), "output_index": block.index} | ({} if block.kind == "call" else {"content_index": 0})
+
+
+def _id(block: Block) -> str:
+    return _ID_PREFIXES[block.kind] + block.key

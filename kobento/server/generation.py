@@ -1,0 +1,77 @@
+"""The routes that generate, in OpenAI's APIs and in Anthropic's."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
+
+from fastapi import APIRouter
+from fastapi import Request as HTTPRequest
+from starlette.responses import JSONResponse, Response
+
+from kobento.engine.errors import RequestError
+from kobento.engine.requests import Request, Usage
+from kobento.engine.serving.generation import Generation
+from kobento.protocol.anthropic import body as anthropic
+from kobento.protocol.anthropic.reply import MessageReply
+from kobento.protocol.api import APIBody, Reply
+from kobento.protocol.fields import Json
+from kobento.protocol.openai import chat
+from kobento.protocol.openai import completions as text
+from kobento.protocol.responses import body as responses
+from kobento.protocol.responses.reply import ResponseReply
+from kobento.protocol.responses.store import ResponseStore
+from kobento.server.middleware.exchange import submit
+from kobento.server.sse import event, event_stream
+
+router = APIRouter()
+_store = ResponseStore()
+
+
+@router.post(chat.PATH)
+async def chat_completions(body: chat.ChatCompletionBody, http: HTTPRequest) -> Response:
+    return await _answer(http, body, body.request, body.reply)
+
+
+@router.post(text.PATH)
+async def completions(body: text.CompletionBody, http: HTTPRequest) -> Response:
+    return await _answer(http, body, body.request, body.reply)
+
+
+@router.post(responses.PATH)
+async def create_response(body: responses.ResponsesBody, http: HTTPRequest) -> Response:
+    items = body.conversation(_store)
+    return await _answer(http, body, partial(body.request, items), partial(ResponseReply, body, items, _store))
+
+
+@router.post(anthropic.PATH)
+async def create_message(body: anthropic.MessagesBody, http: HTTPRequest) -> Response:
+    return await _answer(http, body, body.request, MessageReply)
+
+
+async def _answer(
+    http: HTTPRequest, body: APIBody, request: Callable[[], Request], new_reply: Callable[[str, Usage], Reply]
+) -> Response:
+    try:
+        generation = await submit(http.app.state.engine, request())
+    except RequestError as error:
+        raise body.in_its_own_words(error) from None
+    reply = new_reply(body.model or generation.model, generation.usage)
+    if body.stream:
+        return event_stream(_events(generation, reply))
+    return JSONResponse(reply.whole(await generation.answers()))
+
+
+async def _events(generation: Generation, reply: Reply) -> AsyncIterator[str]:
+    if lines := _lines(reply.opening(generation.choices)):
+        yield lines
+    try:
+        async for deltas in generation.deltas():
+            if lines := _lines(content for delta in deltas for content in reply.events(delta)):
+                yield lines
+    except RequestError as error:
+        yield _lines(reply.failure(error))
+    else:
+        yield _lines(reply.ending()) + reply.last_line
+
+
+def _lines(contents: Iterable[Json]) -> str:
+    return "".join(event(content, content.get("type")) for content in contents)

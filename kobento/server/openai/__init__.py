@@ -1,1 +1,0 @@
-"""OpenAI's routes, and those that vLLM has beside them."""
