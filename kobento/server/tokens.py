@@ -9,13 +9,14 @@ from fastapi import Request as HTTPRequest
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.protocol.anthropic import body as anthropic
-from kobento.protocol.fields import Body, ListOf, example
+from kobento.protocol.fields import Body, ListOf, example, one_constraint
+from kobento.protocol.openai.body import ConstraintFields
 from kobento.protocol.openai.chat import ChatFields
 
 router = APIRouter()
 
 
-class TokenizeBody(ChatFields):
+class TokenizeBody(ChatFields, ConstraintFields):
     model_config = example(prompt="A bento is")
 
     model: str | None = None
@@ -40,7 +41,8 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
             model.inputs.check_characters("prompt", len(body.prompt))
             tokens = await asyncio.to_thread(model.inputs.prompter.encode_text, body.prompt, body.add_special_tokens)
         else:
-            tokens = await asyncio.to_thread(model.inputs.tokenize_chat, body.chat_request())
+            request = body.chat_request(constraint=one_constraint(*body.constraints()))
+            tokens = await asyncio.to_thread(model.inputs.tokenize_chat, request)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.inputs.context}
 
 

@@ -107,7 +107,7 @@ def test_arguments_stream_as_they_come(gpt):
     assert {(call.index, call.id, call.function.name) for call in later} == {(0, None, None)}
 
 
-def test_beside_a_response_format_it_calls_and_then_fits(gpt):
+def test_beside_a_response_format_it_calls_and_then_fits(agents, gpt):
     schema = {"properties": {"degrees": {"type": "integer"}}, "required": ["degrees"], "type": "object"}
     wanted = {"type": "json_schema", "json_schema": {"name": "report", "schema": schema}}
     asked = chat(gpt, [user(PARIS)], response_format=wanted)
@@ -115,6 +115,7 @@ def test_beside_a_response_format_it_calls_and_then_fits(gpt):
     result = {"role": "tool", "tool_call_id": asked.message.tool_calls[0].id, "content": "21 degrees and sunny"}
     answered = chat(gpt, [user(PARIS), asked.message, result], response_format=wanted)
     assert json.loads(answered.message.content) == {"degrees": 21}
+    assert json.dumps(schema) in prompt_of(agents, [user(PARIS)], tools=chat_tools(WEATHER), response_format=wanted)
 
 
 @pytest.mark.parametrize("fields", [{"tools": []}, {"tool_choice": "none"}])

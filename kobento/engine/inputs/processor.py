@@ -146,6 +146,8 @@ class InputProcessor:
         if request.tools:
             limits.check("tools", len(request.tools.functions), limits.TOOLS)
             limits.check("tools", len(json.dumps(request.tools.functions)), limits.SCHEMA_CHARACTERS, "characters")
+        if constraint := request.constraint:
+            limits.check(constraint.field, len(json.dumps(constraint.value)), limits.SCHEMA_CHARACTERS, "characters")
         limits.check("messages", len(messages), limits.MESSAGES)
         self.check_characters("messages", sum(len(m["content"]) + len(str(m.get("tool_calls", ""))) for m in messages))
 

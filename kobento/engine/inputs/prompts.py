@@ -14,7 +14,7 @@ from kobento.engine.inputs.turns import human_format
 from kobento.engine.outputs.response_formats import ResponseFormat, response_format
 from kobento.engine.requests import Request
 from kobento.engine.specs import HUMAN_FORMAT
-from kobento.engine.structured.tool_calls import with_descriptions
+from kobento.engine.structured.tool_calls import with_answer_form, with_descriptions
 from kobento.errors import ModelError
 from kobento.runners import juliagpt
 
@@ -82,6 +82,8 @@ class ChatPrompter:
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         if request.tools and not self.has_own_tools:
             messages = with_descriptions(messages, request.tools.functions)
+        if request.tools and request.constraint and not request.tools.required:
+            messages = with_answer_form(messages, request.constraint)
         if not self.templates:
             text = human_format(messages)
             text = text.removesuffix("\nAssistant:") if request.continue_final_message else text

@@ -1,11 +1,9 @@
 """Constraints and tools, written as the Lark grammars that llguidance takes."""
 
-import json
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
-from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint
 from kobento.engine.structured.call_formats import CallFormat
@@ -38,7 +36,6 @@ def answer_grammar(
 
 
 def _answer_rule(constraint: Constraint) -> str:
-    limits.check(constraint.field, len(json.dumps(constraint.value)), limits.SCHEMA_CHARACTERS, "characters")
     if constraint.kind == "json":
         return json_rule(closed(constraint.value))
     if constraint.kind == "regex":

@@ -1,24 +1,32 @@
-"""Tools for a model whose chat template has none: how they are described, and how calls are written."""
+"""What a prompt says about tools, where the chat template doesn't."""
 
 import json
 from typing import Any
 
-from kobento.engine.requests import Message
+from kobento.engine.requests import Constraint, Message
 from kobento.engine.structured.call_formats import JSON_CALLS
 
 _OPENING, _CLOSING = JSON_CALLS.opening, JSON_CALLS.closing
+_FORMS = {"json": "be JSON that fits this schema", "regex": "match this regex", "choice": "be one of these"}
 
 
 def with_descriptions(messages: list[Message], functions: list[dict[str, Any]]) -> list[Message]:
     listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-    return with_instruction(
+    return _with_instruction(
         messages,
         f"You can call these functions:\n{listing}\n"
         f"To call one, write {_OPENING}{JSON_CALLS.head('the name')}{{...}}}}{_CLOSING}. If none helps, just answer.",
     )
 
 
-def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+def with_answer_form(messages: list[Message], constraint: Constraint) -> list[Message]:
+    """A model that wants to answer in prose, and may not, would call a tool again and again."""
+    form = constraint.value if constraint.kind == "regex" else json.dumps(constraint.value, ensure_ascii=False)
+    instruction = f"Your final answer, after any tool calls, must {_FORMS[constraint.kind]}: {form}"
+    return _with_instruction(messages, instruction)
+
+
+def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
     if messages[0]["role"] == "system":
         return [{"role": "system", "content": f"{messages[0]['content']}\n\n{instruction}"}, *messages[1:]]
     return [{"role": "system", "content": instruction}, *messages]

@@ -39,7 +39,26 @@ class StructuredOutputs(Body):
     choice: ListOf[str] | None = None
 
 
-class OpenAIBody(APIBody):
+class ConstraintFields(Body):
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Json | None = None
+    guided_regex: str | None = None
+    guided_choice: ListOf[str] | None = None
+
+    def constraints(self) -> list[Constraint]:
+        return [
+            Constraint("json", self.response_format.wanted_schema(), "response_format"),
+            Constraint("json", self.structured_outputs.json_schema, "structured_outputs.json"),
+            Constraint("regex", self.structured_outputs.regex, "structured_outputs.regex"),
+            Constraint("choice", self.structured_outputs.choice, "structured_outputs.choice"),
+            Constraint("json", self.guided_json, "guided_json"),
+            Constraint("regex", self.guided_regex, "guided_regex"),
+            Constraint("choice", self.guided_choice, "guided_choice"),
+        ]
+
+
+class OpenAIBody(ConstraintFields, APIBody):
     REFUSED: ClassVar = {
         "audio": (),
         "modalities": ([], ["text"]),
@@ -60,11 +79,6 @@ class OpenAIBody(APIBody):
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     stop_token_ids: ListOf[int] | None = None
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Json | None = None
-    guided_regex: str | None = None
-    guided_choice: ListOf[str] | None = None
 
     @abstractmethod
     def request(self) -> Request: ...
@@ -82,14 +96,3 @@ class OpenAIBody(APIBody):
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         return {"model": self.model, "options": options, "constraint": one_constraint(*self.constraints())}
-
-    def constraints(self) -> list[Constraint]:
-        return [
-            Constraint("json", self.response_format.wanted_schema(), "response_format"),
-            Constraint("json", self.structured_outputs.json_schema, "structured_outputs.json"),
-            Constraint("regex", self.structured_outputs.regex, "structured_outputs.regex"),
-            Constraint("choice", self.structured_outputs.choice, "structured_outputs.choice"),
-            Constraint("json", self.guided_json, "guided_json"),
-            Constraint("regex", self.guided_regex, "guided_regex"),
-            Constraint("choice", self.guided_choice, "guided_choice"),
-        ]
