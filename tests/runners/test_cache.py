@@ -18,7 +18,7 @@ from kobento.runners.cache import Cache
 from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cpu import repack
 from tests import tiny
-from tests.engine.test_structure import OWN_TOOLS
+from tests.engine.test_tool_calls import OWN_TOOLS
 from tests.runners.test_families import choose, tokens, whole
 from tests.runners.test_readers import change_tensors
 from tests.server.process import Server
