@@ -223,8 +223,12 @@ def test_the_tool_use_template_is_used_when_there_are_tools():
 def test_it_is_also_used_where_calls_must_be_in_kobentos_format():
     unparsed = prompt([user("Hi")], NAMED | {"tool_use": FOR_TOOLS.replace("<tool_call>", "Action")}, tools=TOOLS)
     assert unparsed.startswith("weather: Action\nT<start>system\nYou can call")
+
+
+def test_beside_a_constraint_the_model_keeps_its_own_format_and_is_told_the_answers():
     constrained = prompt([user("Hi")], NAMED, tools=TOOLS, constraint=Constraint("regex", "a", "regex"))
-    assert constrained.startswith("weather: <tool_call>\nT<start>system\nYou can call")
+    told = "Your final answer, after any tool calls, must match this regex: a"
+    assert constrained == "weather: <tool_call>\nT" + turns(("system", told), ("user", "Hi"))
 
 
 def test_a_set_without_a_default_uses_one_that_takes_a_chat():

@@ -97,6 +97,14 @@ def test_calls_are_parallel_unless_that_is_turned_off(stream, gpt):
     assert calls_of(chat(gpt, [user(THREE)], stream, parallel_tool_calls=False)) == calls_of(several)[:1]
 
 
+def test_the_stream_helper_assembles_parallel_calls(gpt):
+    choice = chat(gpt, [user(THREE)], stream=True, tool_choice="required")
+    calls = choice.message.tool_calls
+    assert choice.finish_reason == "tool_calls"
+    assert [call.index for call in calls] == list(range(len({call.id for call in calls}))) != [0]
+    assert all(json.loads(call.function.arguments).keys() == {"city"} for call in calls)
+
+
 def test_arguments_stream_as_they_come(gpt):
     chunks = gpt.chat.completions.create(
         model="granite", messages=[user(PARIS)], tools=chat_tools(WEATHER), stream=True

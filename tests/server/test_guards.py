@@ -207,7 +207,7 @@ def test_each_route_with_a_body_has_an_example_that_works(five):
     posts = {path: methods["post"] for path, methods in specification["paths"].items() if "post" in methods}
     for path in WITHOUT_A_BODY:
         del posts[path]
-    assert len(posts) == 10
+    assert len(posts) == 13
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
         schema = specification["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)

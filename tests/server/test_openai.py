@@ -259,16 +259,6 @@ def test_a_tool_call_and_its_result(chat):
     assert (older.finish_reason, older.message.function_call.name) == ("function_call", "weather")
 
 
-def test_the_stream_helper_assembles_parallel_calls(openai):
-    fields = {"tools": [WEATHER], "tool_choice": "required", "logit_bias": {"2": -100}, "temperature": 0}
-    with openai.chat.completions.stream(model="smollm2", messages=PARIS, **fields) as stream:
-        choice = stream.get_final_completion().choices[0]
-    calls = choice.message.tool_calls
-    assert choice.finish_reason == "tool_calls"
-    assert [call.index for call in calls] == list(range(len({call.id for call in calls}))) != [0]
-    assert all(json.loads(call.function.arguments).keys() == {"city"} for call in calls)
-
-
 def test_langchain(server):
     from langchain_openai import ChatOpenAI
 
