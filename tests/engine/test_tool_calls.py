@@ -48,6 +48,16 @@ def test_an_optional_call_may_follow_text_and_may_hold_the_closing_tag(tiny_mode
     assert reply.tool_calls == [ToolCall("say", '{"it": "}</tool_call>"}'), ToolCall("now", "{}")]
 
 
+def test_a_model_may_escape_any_character(tiny_model, monkeypatch):
+    schema, written = {"properties": {"it": {"type": "string"}}}, json.dumps({"it": "Zürich 🦩"})
+    as_answer = Request([user("hi")], constraint=Constraint("json", schema, "f"))
+    assert scripted(tiny_model, as_answer, written, monkeypatch).text == written
+    monkeypatch.undo()
+    as_call = Request([user("hi")], tools=Tools([{"name": "say", "parameters": schema}]))
+    call = f'<tool_call>{{"name": "say", "arguments": {written}}}</tool_call>'
+    assert scripted(tiny_model, as_call, call, monkeypatch).tool_calls == [ToolCall("say", written)]
+
+
 def test_an_optional_call_need_not_be_made(tiny_model, monkeypatch):
     reply = scripted(tiny_model, Request([user("hi")], tools=Tools(FUNCTIONS)), "Hello <tool", monkeypatch)
     assert (reply.text, reply.finish_reason, reply.tool_calls) == ("Hello <tool", "stop", [])

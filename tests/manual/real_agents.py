@@ -12,23 +12,24 @@ from pydantic_ai import Agent as PydanticAgent
 from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider as PydanticProvider
 
-TASK = "Find out which city order A-17 was sent to. Then tell me the weather in that city."
+# Granite 350M must be told the order. Otherwise it makes both calls at once, and invents the second's argument.
+TASK = "What is the account balance of the user named Ann? Look up her id first."
 calls = []
 
 
-def get_order_city(order_id: str) -> str:
-    """Get the city that an order was sent to."""
-    calls.append(order_id)
-    return "Lisbon"
+def get_user_id(name: str) -> str:
+    """Look up a user's id from their name."""
+    calls.append(name)
+    return "u-4821"
 
 
-def get_weather(city: str) -> str:
-    """Get the current weather in a city."""
-    calls.append(city)
-    return "23 degrees and windy"
+def get_balance(user_id: str) -> str:
+    """Get the account balance for a user id."""
+    calls.append(user_id)
+    return "23 euros"
 
 
-TOOLS = [get_order_city, get_weather]
+TOOLS = [get_user_id, get_balance]
 
 
 def openai_agents(url, model):
@@ -51,7 +52,7 @@ def finishes(framework):
     calls.clear()
     answer = framework(*sys.argv[1:])
     print(f"{framework.__name__}: {calls}, {answer!r}")
-    return calls == ["A-17", "Lisbon"] and "23" in answer
+    return calls == ["Ann", "u-4821"] and "23" in answer
 
 
 if __name__ == "__main__":

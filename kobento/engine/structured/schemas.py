@@ -10,6 +10,7 @@ TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 # Small models pad JSON with whitespace for ever if they may. These replace any options in the client's schema.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",[ \n]?", "key_separator": ": ?"}
+_JSON_OPTIONS["json_allow_general_unicode_escapes"] = True  # or a model that writes \u00fc gets a control character
 _SUBSCHEMAS = ("items", "additionalProperties", "anyOf", "oneOf", "prefixItems")
 _NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
