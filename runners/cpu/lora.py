@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kobento.runners.cpu.quantizing import dequantized
 from kobento.runners.cpu.tile import FLOAT32, INT8, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead, multiply, one_page
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.jit import kernel, macro
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, ints_at, prefetch_to_l2, reader, row_of
 from kobento.runners.native.narrow import load_bfloat16
 from kobento.runners.native.simd import LANES, Vector, load, multiply_add, splat, store, tile_memory
@@ -53,6 +53,14 @@ def _address(slot: Slot, row: int) -> int:
 
 
 @kernel
+def has_adapter(slot: Slot, first: int, height: int) -> bool:
+    found = 0
+    for row in range(first, first + height):
+        found |= slot.adapters[row]
+    return found != 0
+
+
+@kernel
 def shrink(op: Shrink, rows: int, task: int) -> None:
     """Neighbouring rows that have the same adapter share a pass over its weights."""
     first = task * SHRINK_ROWS
@@ -82,7 +90,7 @@ def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> N
                 store(row_of(op.slot.shrunk, first + row), strip * LANES, values)
 
 
-@kernel
+@macro
 def updated(products: Vector, slot: Slot, format: int, row: int, column: int) -> Vector:
     """A strip of a row's products with the base's matrix, as the row's adapter changes it."""
     address = _address(slot, row)

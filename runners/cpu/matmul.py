@@ -12,7 +12,7 @@ import numpy as np
 from kobento.runners.batch import Batch
 from kobento.runners.cpu.activations import activated
 from kobento.runners.cpu.encoding import put_inputs
-from kobento.runners.cpu.lora import Slot, updated
+from kobento.runners.cpu.lora import Slot, has_adapter, updated
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO, dequantized
 from kobento.runners.cpu.tile import (
     BFLOAT16,
@@ -97,15 +97,33 @@ def matmul(op: Matmul, rows: int, task: int) -> None:
             prefetch_to_l2(op.bias, column)
             prefetch_to_l2(op.matrix.scales, column)
         multiply(format, rows - first, corner(op.source, first, 0), panel, sums, ahead)
-        _finish(op, sums, first, min(TILE_ROWS, rows - first), index * LANES)
+        height = min(TILE_ROWS, rows - first)
+        is_adapted = has_adapter(op.slot, first, height)
+        if is_adapted:
+            _adapt(op, sums, first, height, index * LANES)
+        _finish(op, sums, first, height, index * LANES, format == INT8 and not is_adapted)
 
 
 @kernel
-def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
+def _adapt(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
+    """Leaves floats. It is a pass of its own: inside `_finish`, it would slow a step without adapters by a tenth."""
+    format = op.matrix.format
+    for side in range(2):
+        start = column + side * op.matrix.panels * LANES
+        for row in range(height):
+            values = load(row_of(sums, row), side * LANES)
+            if format == INT8:
+                scales = load(op.matrix.scales, start)
+                values = dequantized(values, row_of(op.source, first + row), op.matrix.lines, scales)
+            store(row_of(sums, row), side * LANES, updated(values, op.slot, format, first + row, start))
+
+
+@kernel
+def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int, are_integers: bool) -> None:
     opposite = column + op.matrix.panels * LANES
     for row in range(height):
-        left = _output(op, load(row_of(sums, row), 0), first + row, column)
-        right = _output(op, load(row_of(sums, row), LANES), first + row, opposite)
+        left = _output(op, load(row_of(sums, row), 0), first + row, column, are_integers)
+        right = _output(op, load(row_of(sums, row), LANES), first + row, opposite, are_integers)
         target = row_of(op.target, first + row)
         if op.gate != UNGATED:
             put_inputs(target, column, activated(left, op.gate, 0.0) * right, op.matrix.format)
@@ -115,10 +133,10 @@ def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int) -> Non
 
 
 @kernel
-def _output(op: Matmul, sums: Vector, row: int, column: int) -> Vector:
-    if op.matrix.format == INT8:
+def _output(op: Matmul, sums: Vector, row: int, column: int, are_integers: bool) -> Vector:
+    if are_integers:
         sums = dequantized(sums, row_of(op.source, row), op.matrix.lines, load(op.matrix.scales, column))
-    return (updated(sums, op.slot, op.matrix.format, row, column) + load(op.bias, column)) * splat(op.scale)
+    return (sums + load(op.bias, column)) * splat(op.scale)
 
 
 class Embed(NamedTuple):
