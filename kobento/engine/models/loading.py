@@ -56,8 +56,10 @@ class FolderLoader:
         self._fetch = fetch
         self._options = options
         self._loaded: weakref.WeakSet[Model] = weakref.WeakSet()
-        # torch reads it once, when imported. Threads that spin while they wait collapse as soon as one loses its core.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        # torch reads it once, when imported. Threads that spin long while they wait collapse as soon as one loses its
+        # core, and those that sleep at once run at half speed.
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
     def locate(self, spec: ModelSpec, *, merge: bool = False, verify: bool = False) -> Located:
         """Fetched if need be."""
