@@ -1,12 +1,10 @@
 """One validated settings model: the environment, and the models that it or a YAML file names."""
 
-import math
-import os
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import psutil
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
@@ -16,8 +14,11 @@ from kobento.engine.serving.async_engine import Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec, Weights
 from kobento.errors import SettingsError
+from kobento.machine import allowed_cores, usable_cores, usable_megabytes
 from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, AdapterFolders, RunnerOptions
+
+logger = logging.getLogger(__name__)
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
 JULIAGPT_NAME = "juliagpt-philosophy"
@@ -25,24 +26,6 @@ MEGABYTE = 1 << 20
 
 Positive = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, le=24 * 60 * 60)]
-
-
-def _cgroup(file: str) -> list[int]:
-    """The numbers in a cgroup v2 limit, or none if there is no limit."""
-    try:
-        return [int(word) for word in (Path("/sys/fs/cgroup") / file).read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    return min(cores, math.ceil(quota[0] / quota[1])) if (quota := _cgroup("cpu.max")) else cores
-
-
-def usable_megabytes() -> int:
-    return int(min([psutil.virtual_memory().total, *_cgroup("memory.max")]) // MEGABYTE)
 
 
 class Settings(BaseSettings):
@@ -85,9 +68,14 @@ class Settings(BaseSettings):
     def runner_options(self) -> RunnerOptions:
         from kobento.runners.cache import Cache  # BentoML's supervisor never needs it
 
+        threads = min(self.cpu_threads, allowed_cores())  # more would only wait for each other
+        if threads < self.cpu_threads:
+            logger.warning(
+                "CPU_THREADS is %d, but only %d cores are allowed, so that many run.", self.cpu_threads, threads
+            )
         return RunnerOptions(
             self.weights,
-            self.cpu_threads,
+            threads,
             self.kv_cache_mb * MEGABYTE,
             Cache(CACHE_HOME, self.cache_mb * MEGABYTE),
             self.speculation,

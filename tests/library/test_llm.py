@@ -174,7 +174,8 @@ def test_leaving_a_stream_stops_its_work(llm):
     assert core.scheduler.pool.available == core.scheduler.pool.count
 
 
-def test_closing_frees_threads_and_memory_and_fails_what_is_left(tiny_folder):
+def test_closing_frees_threads_and_memory_and_fails_what_is_left(tiny_folder, monkeypatch):
+    monkeypatch.setattr("kobento.settings.allowed_cores", lambda: 5)
     before = set(threading.enumerate())
     llm = LLM(tiny_folder, threads=5)
     runner = weakref.ref(llm._engine.model.selected.runner)

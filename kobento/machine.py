@@ -1,0 +1,47 @@
+"""The cores and the memory that this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def allowed_cores() -> int:
+    """Logical ones, by affinity and quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def usable_cores() -> int:
+    cores = allowed_cores()
+    return min(cores, psutil.cpu_count(logical=False) or cores)
+
+
+def usable_megabytes() -> int:
+    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)]) >> 20
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for the process's cgroup and each above it that sets a limit.
+
+    cgroup v1 has a tree for each controller, and v2 one for all, which has no name. In a container, the top of the tree
+    is the container's own cgroup.
+    """
+    entries = [line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()] if MEMBERSHIP.exists() else []
+    own = next((Path(path.lstrip("/")) for _, names, path in entries if controller in names.split(",")), Path())
+    for group in (own, *own.parents):
+        try:
+            numbers = [
+                int(word) for file in files for word in (CGROUPS / controller / group / file).read_text().split()
+            ]
+        except (OSError, ValueError):  # v2 writes no limit as "max"
+            continue
+        if numbers[0] > 0:  # and v1 as -1
+            yield numbers
