@@ -9,13 +9,14 @@ import bentoml
 from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.replies import Completion, ModelCard
-from kobento.server import methods, models, startup, supervisor, watching
+from kobento.server import folders, methods, models, shutdown, startup, supervisor, watching
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
 from kobento.server.middleware.access_log import set_up_logging
 from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()
+folders.use_metrics_folder()
 build = bentoml.use_arguments(BuildArguments)
 
 # Above any of the engine's deadlines. bentoml_patches.py takes it out of this server, but a Bento also declares it.
@@ -37,6 +38,7 @@ class Kobento:
     @staticmethod
     def prepare() -> None:
         supervisor.listen_for_failure()
+        folders.make_metrics_folder()
 
     def __init__(self) -> None:
         set_up_logging()
@@ -48,12 +50,16 @@ class Kobento:
     @bentoml.on_startup
     async def load_default_model(self) -> None:
         """In the background, so that probes are answered and Ctrl-C is heard meanwhile."""
+        shutdown.drain_on_signal(self.engine)
         self._starting = asyncio.create_task(startup.start_or_stop(self.engine, has_key=bool(settings.api_key)))
         self._watching = asyncio.create_task(watching.watch(self.engine)) if settings.watch else None
 
     @bentoml.on_shutdown
     def close(self) -> None:
         self.engine.close()
+
+    async def __is_alive__(self) -> bool:
+        return self.engine.healthy
 
     async def __is_ready__(self) -> bool:
         return self.engine.ready

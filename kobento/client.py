@@ -45,7 +45,7 @@ class _Base:
         """The key defaults to KOBENTO_API_KEY. Nothing is sent until the first call."""
         self.url = url
         self._settings: dict[str, Any] = {"timeout": timeout, "server_ready_timeout": 0}
-        self._settings["token"] = api_key or os.environ.get("KOBENTO_API_KEY") or ""
+        self._settings["token"] = (api_key or os.environ.get("KOBENTO_API_KEY") or "").strip()
 
     @contextmanager
     def _clear_errors(self) -> Iterator[None]:

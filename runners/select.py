@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -43,6 +44,7 @@ def select_runner(checkpoint: Checkpoint, context: int) -> SelectedRunner:
         runner = JuliaGPTRunner(runner, checkpoint.folder) if checkpoint.juliagpt else runner
         if described:
             return SelectedRunner(runner, "; ".join(reasons), checkpoint.precision, described.parameters)
+        weakref.finalize(runner, hf_model().to, "meta").atexit = False  # frees the weights of one that refers to itself
         return SelectedRunner(runner, "; ".join(reasons), checkpoint.dtype, hf_model().num_parameters())
 
     for candidate in _candidates(checkpoint, context):

@@ -113,3 +113,10 @@ def test_every_setting_is_documented():
 
     page = (ROOT / "docs" / "configuration.md").read_text()
     assert [name for name in (*variables(), *ModelSpec.__annotations__) if f"| `{name}` |" not in page] == []
+
+
+@pytest.mark.parametrize(("given", "key"), [("", None), ("secret\n", "secret"), (" secret\r\n", "secret")])
+def test_a_key_is_read_without_the_whitespace_round_it(given, key, monkeypatch):
+    monkeypatch.setenv("KOBENTO_API_KEY", given)
+    read = read_settings().api_key
+    assert (read and read.get_secret_value()) == key

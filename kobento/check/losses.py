@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
 
@@ -35,8 +34,8 @@ def loss_of(model: Model, examples: list[Example], inputs: InputProcessor) -> Lo
             request = Request(prompts=[ids[:context]], echo=True, logprobs=0, options={"max_tokens": 0})
             yield (example.line, answers), request
 
-    with closing(OfflineEngine(model)) as engine, Progress(len(examples)) as progress:
-        for (line, answers), result in engine.run(requests()):
+    with Progress(len(examples)) as progress:
+        for (line, answers), result in OfflineEngine(model).run(requests()):
             if isinstance(result, RequestError):
                 raise KobentoError(f"Line {line} of the data can't be used. {result}")
             if isinstance(result, Answer):

@@ -1,7 +1,6 @@
 """Greedy answers, for a person to read."""
 
 import time
-from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,14 +24,15 @@ class Sample(NamedTuple):
 def sample(model: Model, request: Request) -> Sample:
     """Raises the RequestError that a client would get."""
     times = []
-    with closing(OfflineEngine(model)) as engine:
-        for _, event in engine.run([(0, replace(request, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))]):
-            if isinstance(event, RequestError):
-                raise event
-            if isinstance(event, Answer):
-                answer = event.choices[0]
-            else:
-                times.append(time.perf_counter())
+    for _, event in OfflineEngine(model).run(
+        [(0, replace(request, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))]
+    ):
+        if isinstance(event, RequestError):
+            raise event
+        if isinstance(event, Answer):
+            answer = event.choices[0]
+        else:
+            times.append(time.perf_counter())
     calls = "".join(f"{call.name}({call.arguments})" for call in answer.tool_calls)
     speed = round((len(times) - 1) / (times[-1] - times[0]), 1) if times[1:] else None
     return Sample(answer.reasoning + answer.text + calls, speed)

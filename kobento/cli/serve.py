@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,6 +57,7 @@ def launch(
         raise SettingsError("Give either SOURCE or --config. A settings file names its own sources.")
     if flags["api_key"] == "":
         raise SettingsError("--api-key is empty, which would leave the server open.")
+    _use_a_home_that_opens()
     settings = read_settings(sources=sources or None, **flags)
     if config:  # a flag comes before every variable that names models
         settings = settings.model_copy(update={"config": config, "sources": [], "model_id": None, "hf_repo": None})
@@ -72,6 +74,23 @@ def launch(
     command += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS)]
     os.chdir(BUNDLE)  # BentoML imports from its folder, and reads the bentofile there
     os.execve(sys.executable, command, environment)
+
+
+def _use_a_home_that_opens() -> None:
+    """BentoML makes these folders before it runs any of Kobento. Only a model that needs converting uses them."""
+    home = Path(os.path.expandvars(os.environ.get("BENTOML_HOME", "~/bentoml"))).expanduser()
+    try:
+        for name in ("bentos", "models", "envs", "tmp"):
+            (home / name).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        problem = f"BENTOML_HOME, {home}, can't be written: {error.strerror}."
+        if any(home.glob("models/*")):
+            raise SettingsError(f"{problem} BentoML needs the folder {name} in it.") from error
+        try:
+            os.environ["BENTOML_HOME"] = tempfile.mkdtemp(prefix="kobento-home-")
+        except OSError:
+            raise SettingsError(f"{problem} Nor can a temporary folder.") from error
+        print(f"{problem} This server uses {os.environ['BENTOML_HOME']} instead.", file=sys.stderr, flush=True)
 
 
 def _environment(settings: Settings) -> dict[str, str]:

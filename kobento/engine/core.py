@@ -1,6 +1,7 @@
 """One model's step: schedule, run, sample. Only the compute thread calls it."""
 
 import logging
+import math
 from itertools import accumulate
 
 from kobento.engine import speculation
@@ -9,14 +10,14 @@ from kobento.engine.jobs import Choice, Ended, Event, Job
 from kobento.engine.kv_cache import BlockPool
 from kobento.engine.sampler.base import Sampler
 from kobento.engine.sampler.host import HostSampler
-from kobento.engine.scheduler import Scheduler, Sequence, StepLimits
+from kobento.engine.scheduler import Scheduler
+from kobento.engine.sequences import Sequence
+from kobento.engine.step_plan import Schedule, StepLimits
 from kobento.runners.base import Chunk, Runner
 
 logger = logging.getLogger(__name__)
 
-Schedule = list[tuple[Sequence, Chunk]]
-
-CHOICES_AT_ONCE = 16  # of one job, so that it can't take every place in the batch
+CHOICES_AT_ONCE = 16  # of one job, which bounds its blocks
 
 
 class EngineCore:
@@ -25,7 +26,9 @@ class EngineCore:
     ) -> None:
         self.runner = runner
         self._speculate = speculate and runner.exact
-        self.scheduler = Scheduler(runner, limits)
+        # A GPU's step takes about as long for few tokens as for many, so deep prompts gain nothing from smaller chunks.
+        default = StepLimits(deep=math.inf) if runner.device == "cuda" else StepLimits()
+        self.scheduler = Scheduler(runner, limits or default)
         self.sampler = _sampler_for(runner, vocab_size)
         self._choices: dict[Sequence, Choice] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[Job, Event]] = []
@@ -47,9 +50,13 @@ class EngineCore:
             self._retire(choice, how)
 
     def park(self) -> None:
-        if not self.busy:
+        if not self.busy and self.runner.device != "cpu":
             self.runner.park()
-            self.scheduler.pool = BlockPool(self.runner.block_count)
+            self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        """While no job is running."""
+        self.scheduler.pool = BlockPool(self.runner.block_count)
 
     def take_events(self) -> list[tuple[Job, Event]]:
         events = self._events

@@ -1,10 +1,13 @@
-"""The compute thread, which steps each busy model in turn. Any thread may hand it work; it needs no event loop."""
+"""A core's compute thread. Any thread may hand it work; it needs no event loop.
+
+Each core has its own, so the system shares the CPU among models, and none waits for another's step. The thread runs
+only while there is work, so nothing keeps an unloaded model in memory.
+"""
 
 import logging
-import queue
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -25,80 +28,78 @@ HELD_SECONDS = 0.04
 
 
 class Engine:
-    def __init__(self) -> None:
+    def __init__(self, core: "EngineCore") -> None:
         self.healthy = True
-        self._inbox: queue.SimpleQueue[tuple[EngineCore, Callable[[], None]] | None] = queue.SimpleQueue()
-        self._closing = threading.Lock()  # no job may enter the inbox behind the None that ends the thread
+        self._core = core
+        self._lock = threading.RLock()  # over the next three, so that no action is left behind a thread that ends
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._thread: threading.Thread | None = None
         self._closed = False
-        self._active: dict[EngineCore, None] = {}
         self._listeners: dict[Job, Listener] = {}
         self._undelivered: Events = []
         self._delivered_at = 0.0
-        self._thread = threading.Thread(target=self._run, name="kobento-compute", daemon=True)
-        self._thread.start()
 
-    def submit(self, core: "EngineCore", job: Job, listener: Listener) -> None:
+    def submit(self, job: Job, listener: Listener) -> None:
         """The listener gets the job's deltas, and then exactly one Ended."""
 
         def start() -> None:
             self._listeners[job] = listener
-            core.add(job)
+            self._core.add(job)
 
-        if not self.call(core, start):
+        if not self.call(start):
             raise EngineClosed
 
-    def end(self, core: "EngineCore", job: Job, how: Ended) -> None:
-        self.call(core, lambda: core.end(job, how))
+    def end(self, job: Job, how: Ended) -> None:
+        self.call(lambda: self._core.end(job, how))
 
-    def call(self, core: "EngineCore", action: Callable[[], None]) -> bool:
+    def call(self, action: Callable[[], None]) -> bool:
         """Between two steps. Returns whether the engine is still there to do it."""
-        with self._closing:
-            if not self._closed:
-                self._inbox.put((core, action))
-            return not self._closed
+        with self._lock:
+            if self._closed:
+                return False
+            self._inbox.append(action)
+            if not self._thread:
+                self._thread = threading.Thread(target=self._run, name="kobento-compute", daemon=True)
+                self._thread.start()
+            return True
 
     def close(self) -> None:
-        """Fails the jobs that are left, and ends the thread."""
-        with self._closing:
+        """Fails the jobs that are left, and waits for the thread to end."""
+        with self._lock:
             self._closed = True
-            self._inbox.put(None)
-        if threading.current_thread() is not self._thread:  # the garbage collector may close it from any thread
-            self._thread.join()
+            thread = self._thread
+        if thread and thread is not threading.current_thread():  # the garbage collector may close it from any thread
+            thread.join()
 
     def _run(self) -> None:
-        while True:
+        while self._has_work():
             try:
-                if not self._read_inbox():
+                while self._inbox:
+                    self._inbox.popleft()()
+                if self._closed:
                     self._fail_all(EngineClosed())
-                    return
-                self._step_each()
+                else:
+                    self._step()
             except Exception:  # a core contains its requests' faults, so this is a fault of the engine itself
                 logger.exception("The engine failed.")
                 self.healthy = False
                 self._fail_all(GenerationFailed("The engine failed."))
 
-    def _read_inbox(self) -> bool:
-        """Sleeps here when there is no work. Returns False once the engine is closed."""
-        while not self._active or not self._inbox.empty():
-            if (message := self._inbox.get()) is None:
-                return False
-            core, action = message
-            self._active[core] = None
-            action()
-        return True
+    def _has_work(self) -> bool:
+        with self._lock:
+            if self._inbox or self._listeners:
+                return True
+            self._thread = None
+            return False
 
-    def _step_each(self) -> None:
-        for core in list(self._active):
-            if core.busy:
-                core.step()
-            self._undelivered += core.take_events()
-            if not core.busy:
-                del self._active[core]
-            if not self._can_wait():
-                self._deliver()
+    def _step(self) -> None:
+        if self._core.busy:
+            self._core.step()
+        self._undelivered += self._core.take_events()
+        if not self._can_wait():
+            self._deliver()
 
     def _fail_all(self, error: GenerationFailed) -> None:
-        self._active.clear()
         self._undelivered += [(job, Ended(error)) for job in self._listeners]
         self._deliver()
 

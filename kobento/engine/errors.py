@@ -43,6 +43,13 @@ class EngineClosed(GenerationFailed):
         super().__init__("The engine has been closed.")
 
 
+class ShuttingDown(RequestError):
+    code = "shutting_down"
+
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down. Try again.")
+
+
 class Overloaded(RequestError):
     code = "queue_full"
 

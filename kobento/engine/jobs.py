@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from kobento.engine.errors import RequestError
 from kobento.engine.requests import Delta, Logprob, SamplingParams, Usage
-from kobento.engine.scheduler import Sequence
+from kobento.engine.sequences import Group, Sequence
 from kobento.engine.speculation import PromptLookup
 from kobento.engine.stop_filter import StopFilter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
@@ -47,7 +47,9 @@ class Job:
     token_bytes: "TokenBytes"
     adapter: AttachedAdapter | None = None
     text_only: bool = False
+    text_guide: "Guide | None" = None  # of the text alone, if stop strings meet a constraint
     unfinished: list["Choice"] = field(default_factory=list)
+    group: Group = field(default_factory=Group)
 
 
 class Choice:
@@ -55,11 +57,12 @@ class Choice:
         self.job = job
         self.index = index
         self.max_tokens = max_tokens
-        self.sequence = Sequence(prompt[-job.context :], job.adapter)
+        self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter)
         self.generated: list[int] = []
         self.lookup = PromptLookup()
         self._parser = parser
         self._stops = StopFilter(job.sampling.stop)
+        self._sent = job.text_guide and job.text_guide.copy()  # it follows the text that has left
         self._called = False
         self._unseen_thinking: str | None = "" if job.text_only else None  # until the answer begins
         self._echo: Delta | None = None
@@ -93,10 +96,13 @@ class Choice:
             delta.finish_reason = "length"
         if delta.finish_reason:
             self._parser.finish(delta)
+        delta.text = self._stops.add(
+            delta.text, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
+        )
+        if self._sent:
+            self._sent.takes(delta.text)
         if self._unseen_thinking is not None:
             self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
-        if len(self.generated) >= job.sampling.min_tokens:
-            delta.text = self._stops.add(delta.text, last=bool(delta.finish_reason or delta.tool_calls))
         self._called |= bool(delta.tool_calls)
         delta.stop_string = self._stops.found
         if delta.stop_string or delta.finish_reason == "stop":
@@ -107,13 +113,18 @@ class Choice:
             self._echo = None
         return delta
 
+    def _may_end(self, unsent: str) -> bool:
+        """At a stop string, after this text."""
+        too_soon = len(self.generated) < self.job.sampling.min_tokens
+        return not too_soon and (not self._sent or self._sent.may_end_after(unsent))
+
     def _take(self, token: int, ranking: Ranked | None, delta: Delta) -> None:
         self.job.usage.completion_tokens += 1
         self.generated.append(token)
         self.sequence.tokens.append(token)
         if ranking:
             delta.logprobs.append(self._logprob(token, ranking))
-        if token in self.job.end_ids:
+        if token in self.job.end_ids and (not self.guide or self.guide.may_end):
             delta.finish_reason = "stop"
             return
         self._parser.add(token, delta)

@@ -9,10 +9,6 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
-from kobento.runners.base import blocks_for
-
-IDLE_PREFIX_BLOCKS = blocks_for(16384)
-
 
 class BlockContent(NamedTuple):
     """What a block holds. It need not be full."""
@@ -32,13 +28,13 @@ class BlockContent(NamedTuple):
 class BlockPool:
     """A block is held (by one or more sequences), idle (not held, but its content can be found) or free.
 
-    Free blocks are reused last in, first out, and only so many stay idle. So a large pool touches no more
-    memory than its busiest moment needed, plus the idle prefixes.
+    Free blocks are reused last in, first out, so a pool touches no more memory than its prefixes and its busiest
+    moment need. `most_idle` may be lowered.
     """
 
-    def __init__(self, count: int, most_idle: int = IDLE_PREFIX_BLOCKS) -> None:
+    def __init__(self, count: int) -> None:
         self.count = count
-        self._most_idle = most_idle
+        self.most_idle = count
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
@@ -98,7 +94,7 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._free.append(block)
-        while len(self._idle) > self._most_idle:
+        while len(self._idle) > self.most_idle:
             self._evict()
 
     def _evict(self) -> None:

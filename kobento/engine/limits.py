@@ -13,6 +13,7 @@ TOP_LOGPROBS = 20
 TOOLS = 512
 CALLS = 8  # in one answer
 SCHEMA_CHARACTERS = 256 * 1024
+OPTIONAL_PROPERTIES = 1024  # of one object, with no required one between them: they cost their number squared
 MAX_TOKENS = 256 * 1024
 # Tokens over all choices, each counted once more for every alternative in its logprobs. It bounds the
 # memory of an answer, also when the client stops reading.

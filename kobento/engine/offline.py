@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
-from kobento.engine.engine import Engine, Events
+from kobento.engine.engine import Events
 from kobento.engine.errors import EngineClosed, RequestError
 from kobento.engine.jobs import Ended, Job
 from kobento.engine.requests import Delta, Request, Usage
@@ -29,7 +29,6 @@ class Answer:
 class OfflineEngine:
     def __init__(self, model: "Model") -> None:
         self._model: Model | None = model
-        self._engine = Engine()
 
     @property
     def model(self) -> "Model":
@@ -39,8 +38,9 @@ class OfflineEngine:
         return self._model
 
     def close(self) -> None:
-        self._engine.close()
-        self._model = None
+        model, self._model = self._model, None
+        if model:
+            model.engine.close()
 
     def run(self, requests: Iterable[tuple[Key, Request]]) -> Generator[tuple[Key, Delta | Answer | RequestError]]:
         """Each request's deltas as they come, and then its Answer or its error. Closing this cancels the rest.
@@ -59,7 +59,7 @@ class OfflineEngine:
                         yield key, error
                     else:
                         running[job] = key, Answer([Delta(choice.index) for choice in job.unfinished], job.usage)
-                        self._engine.submit(self.model.core, job, inbox.put)
+                        self.model.engine.submit(job, inbox.put)
                 for job, event in inbox.get() if running else ():
                     key, answer = running[job]
                     if isinstance(event, Ended):
@@ -70,4 +70,4 @@ class OfflineEngine:
                         yield key, event
         finally:
             for job in running if self._model else ():
-                self._engine.end(self.model.core, job, Ended(cancelled=True))
+                self.model.engine.end(job, Ended(cancelled=True))

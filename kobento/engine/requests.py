@@ -96,6 +96,12 @@ class Request:
     continue_final_message: bool = False
     text_only: bool = False  # its reader never sees `reasoning`
 
+    @property
+    def size(self) -> int:
+        """Roughly in characters: what it costs to prepare."""
+        said = sum(64 + len(message["content"]) + len(str(message.get("tool_calls"))) for message in self.messages)
+        return said + sum(map(len, self.prompts or ())) + len(str([self.constraint, self.tools, self.template_options]))
+
 
 @dataclass(slots=True)
 class Logprob:

@@ -1,106 +1,48 @@
-"""Decides which tokens each step computes. It works on plain integers."""
+"""Decides which sequences run, and gives them their blocks. It works on plain integers."""
 
-import itertools
-from collections import deque
-from dataclasses import dataclass, field
-
-from kobento.engine.kv_cache import BlockContent, BlockPool
-from kobento.runners.base import (
-    BLOCK_SIZE,
-    MAX_BATCH_OUTPUTS,
-    MAX_BATCH_SEQUENCES,
-    MAX_BATCH_TOKENS,
-    AttachedAdapter,
-    Chunk,
-    Runner,
-    blocks_for,
-    is_long,
-)
-
-_ids = itertools.count()
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]  # what the model sees: the prompt, then the answer so far
-    adapter: AttachedAdapter | None = None
-    id: int = field(default_factory=_ids.__next__)
-    computed: int = 0  # tokens whose keys and values are in `blocks`
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
-    shareable: bool = True
-    long: bool = False  # it was past the runner's RoPE boundary when it last started
-    reused: int = 0  # tokens that it found in the cache when it last started
-    copied_from: int | None = None  # the block that the last of those came from, which it does not hold
-    wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
-    draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
-
-    def __post_init__(self) -> None:
-        self.wanted = len(self.tokens) - 1
-
-    @property
-    def salt(self) -> bytes:
-        """Stands for all but the tokens that changes its keys and values."""
-        return f"{self.adapter.version if self.adapter else 0} {self.long}".encode()
-
-    def open_block(self, stop: int) -> BlockContent:
-        """The first block that has no key yet, up to position `stop`."""
-        start = len(self.keys) * BLOCK_SIZE
-        return BlockContent(
-            self.keys[-1] if self.keys else self.salt, tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)])
-        )
-
-
-@dataclass(frozen=True)
-class StepLimits:
-    tokens: int = MAX_BATCH_TOKENS
-    sequences: int = MAX_BATCH_SEQUENCES
-    outputs: int = MAX_BATCH_OUTPUTS
-    deep: int = 1024  # beside others, a prompt past this position gets only half a step's tokens
+from kobento.engine.kv_cache import BlockPool
+from kobento.engine.sequences import Group, Sequence
+from kobento.engine.step_plan import Schedule, StepLimits, StepPlan
+from kobento.runners.base import BLOCK_SIZE, Runner, blocks_for, is_long
 
 
 class Scheduler:
-    """First come, first served. Every running sequence that can decode does, and prefills get the rest of the step.
+    """When slots or blocks run out, a sequence is preempted, and later computed again from what is still cached.
 
-    When blocks run out, the newest sequence is preempted and later computed again. The pool must fit any one sequence.
+    The pool must fit any one sequence.
     """
 
-    def __init__(self, runner: Runner, limits: StepLimits | None = None) -> None:
+    def __init__(self, runner: Runner, limits: StepLimits) -> None:
         """The runner is only told which blocks to copy, and which sequences have lost theirs."""
         self.pool = BlockPool(runner.block_count)
-        self.waiting: deque[Sequence] = deque()
+        self.groups: dict[Group, None] = {}  # in order of arrival
         self.running: list[Sequence] = []  # oldest first
+        self._overtaken: dict[Group, int] = {}  # how many sequences have started since a group found no room
         self._runner = runner
-        self._limits = limits or StepLimits()
+        self._limits = limits
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.groups[sequence.group] = None
+        sequence.group.waiting.append(sequence)
+        sequence.group.asked += len(sequence.tokens) - len(self._cached_prefix(sequence)) * BLOCK_SIZE
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
+        group = sequence.group
+        if sequence in group.running:
             self._stop(sequence)
         else:
-            self.waiting.remove(sequence)
+            group.waiting.remove(sequence)
+        if not (group.running or group.waiting):
+            del self.groups[group]
+            self._overtaken.pop(group, None)
 
-    def schedule(self) -> list[tuple[Sequence, Chunk]]:
+    def schedule(self) -> Schedule:
         self._restart_past_boundary()
         self._allocate_or_preempt()
-        # Every running sequence is owed one token, so that none is starved by a long prompt before it.
-        tokens = self._limits.tokens - len(self.running)
-        outputs = self._limits.outputs - len(self.running)
-        schedule: list[tuple[Sequence, Chunk]] = []
-        while True:
-            if len(schedule) < len(self.running):
-                tokens = tokens + 1
-                outputs = outputs + 1
-            elif not (tokens and outputs and self._admit_next()):
-                return schedule
-            sequence = self.running[len(schedule)]
-            halved = sequence.computed >= self._limits.deep and len(self.running) > 1
-            chunk = _next_chunk(sequence, min(tokens, self._limits.tokens // 2) if halved else tokens, outputs)
-            tokens = tokens - len(chunk.tokens)
-            outputs = outputs - chunk.outputs
-            schedule.append((sequence, chunk))
+        plan = StepPlan(self._limits, self._admit)
+        if starved := self._starved():
+            self._admit(starved, plan)
+        return plan.share(self.groups)
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Its first `length` tokens are in its blocks, and their logits have been used."""
@@ -129,7 +71,7 @@ class Scheduler:
         del sequence.tokens[0]
         sequence.shareable = False
         sequence.wanted = len(sequence.tokens) - 1
-        self.waiting.append(sequence)
+        sequence.group.waiting.append(sequence)
 
     def _restart_past_boundary(self) -> None:
         """With LongRoPE, the token that crosses the boundary changes the keys of all those before it."""
@@ -141,29 +83,48 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
-        self.waiting.appendleft(sequence)
+        sequence.group.waiting.appendleft(sequence)
+
+    def _victim(self) -> Sequence:
+        """The newest sequence of the request that has the most."""
+        return max(reversed(self.running), key=lambda sequence: len(sequence.group.running))
 
     def _allocate_or_preempt(self) -> None:
-        for sequence in self.running:  # preempting shortens the list from its end only
-            if len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+        for sequence in list(self.running):
+            if 0 < len(sequence.blocks) < blocks_for(len(sequence.tokens)):
                 while not self.pool.available and sequence.blocks:
-                    self._preempt(self.running[-1])
+                    self._preempt(self._victim())
                 if sequence.blocks:
                     sequence.blocks.append(self.pool.allocate())
         for sequence in self.running:  # a draft is never worth a preemption
             if len(sequence.blocks) < blocks_for(len(sequence.tokens) + len(sequence.draft)) and self.pool.available:
                 sequence.blocks.append(self.pool.allocate())
 
-    def _admit_next(self) -> bool:
-        """A sequence starts only when there are blocks for all its tokens."""
-        if not self.waiting or len(self.running) >= self._limits.sequences:
+    def _starved(self) -> Group | None:
+        """One that smaller ones have overtaken so often that it must be the next to start."""
+        return next((group for group, count in self._overtaken.items() if count >= self._limits.sequences), None)
+
+    def _admit(self, group: Group, plan: StepPlan) -> bool:
+        """It may take a slot from a request that has at least two more, and blocks if that one is also larger."""
+        if self._starved() not in (None, group):
             return False
-        sequence = self.waiting[0]
-        sequence.long = is_long(len(sequence.tokens), self._runner.rope_boundary)
+        while (is_full := len(self.running) >= self._limits.sequences) or not self._start(group.waiting[0]):
+            victim = self._victim()
+            is_larger = self._limits.tier(victim.group) > self._limits.tier(group)
+            if len(victim.group.running) < len(group.running) + 2 or not (is_full or is_larger):
+                if not group.running:
+                    self._overtaken.setdefault(group, 0)
+                return False
+            plan.drop(victim)
+            self._preempt(victim)
+        self._overtaken = {other: count + 1 for other, count in self._overtaken.items() if other is not group}
+        return True
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Only if there are blocks for all its tokens."""
         cached = self._cached_prefix(sequence)
         needed = blocks_for(len(sequence.tokens))
         if needed - sum(map(self.pool.is_held, cached)) > self.pool.available:
-            sequence.keys = []
             return False
         for block in cached:
             self.pool.share(block)
@@ -173,11 +134,14 @@ class Scheduler:
             self._runner.copy_block(source, sequence.blocks[len(cached)])
         sequence.copied_from = source if copied else None
         sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE + copied
-        self.running.append(self.waiting.popleft())
+        self.running.append(sequence)
+        sequence.group.running.append(sequence.group.waiting.popleft())
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Also fills in the sequence's keys. Tokens whose logits are wanted are left to compute."""
+        """Also sets what a waiting sequence is cached by. Tokens whose logits are wanted are left to compute."""
+        sequence.long = is_long(len(sequence.tokens), self._runner.rope_boundary)
+        sequence.keys = []
         blocks: list[int] = []
         while sequence.shareable and len(blocks) < sequence.wanted // BLOCK_SIZE:
             content = sequence.open_block(sequence.wanted)
@@ -189,6 +153,7 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        sequence.group.running.remove(sequence)
         if sequence.shareable and sequence.computed % BLOCK_SIZE:
             self.pool.publish(sequence.blocks[len(sequence.keys)], sequence.open_block(sequence.computed))
         self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
@@ -197,16 +162,3 @@ class Scheduler:
         sequence.draft = []
         sequence.computed = 0
         self._runner.release(sequence.id)
-
-
-def _next_chunk(sequence: Sequence, most_tokens: int, most_outputs: int) -> Chunk:
-    start = sequence.computed
-    known = len(sequence.tokens)
-    draft = sequence.draft
-    stop = min(
-        known + len(draft), start + most_tokens, sequence.wanted + most_outputs, len(sequence.blocks) * BLOCK_SIZE
-    )
-    tokens = sequence.tokens[start:stop] + draft[: max(0, stop - known)]
-    sequence.draft = []
-    outputs = max(0, stop - sequence.wanted)
-    return Chunk(sequence.id, tokens, start, sequence.blocks, outputs, sequence.long, sequence.adapter)

@@ -1,6 +1,6 @@
 """Finds stop strings and tags in a text that comes in pieces."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class StopFilter:
@@ -12,14 +12,26 @@ class StopFilter:
         self.found: str | None = None  # the stop string that has come
         self.rest = ""  # after it
 
-    def add(self, text: str, *, last: bool = False) -> str:
+    def add(self, text: str, *, last: bool = False, counts: Callable[[str], bool] = lambda _: True) -> str:
+        """`counts` is asked once about each whole stop string, and is given the unsent text before it."""
+        seen = len(self._held)
         text = self._held + text
-        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
-            before, self.found, self.rest = text.partition(min(found)[1])
-            return before
+        found = sorted((index, stop) for stop in self._stops for index in _places(text, stop, seen))
+        for index, stop in found:
+            if counts(text[:index]):
+                self.found, self.rest = stop, text[index + len(stop) :]
+                return text[:index]
         safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
+
+
+def _places(text: str, stop: str, seen: int) -> Iterator[int]:
+    """At which `stop` begins, and ends past the first `seen` characters."""
+    index = text.find(stop, max(0, seen - len(stop) + 1))
+    while index >= 0:
+        yield index
+        index = text.find(stop, index + 1)
 
 
 def _possible_start(text: str, stop: str) -> int:

@@ -1,6 +1,7 @@
 """The one conversation type. It is OpenAI's chat messages, and the other APIs translate theirs to it."""
 
 import json
+from itertools import chain, groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -62,8 +63,9 @@ class ChatMessage(Body):
             return data
         if data.get("role") in ("tool", "function"):
             return data | {"content": _result_text(content)}
-        if isinstance(content, list):
-            return data | {"content": [{"text": part} if isinstance(part, str) else part for part in content]}
+        if isinstance(content, list):  # bare strings become one part: no limit counts them, and a part is dear
+            runs = ([{"text": "\n".join(run)}] if kind is str else run for kind, run in groupby(content, type))
+            return data | {"content": list(chain.from_iterable(runs))}
         return data
 
     def for_engine(self) -> Message:

@@ -10,6 +10,7 @@ from kobento.engine.errors import (
     Overloaded,
     ReloadFailed,
     RequestError,
+    ShuttingDown,
     UnknownModel,
 )
 
@@ -45,6 +46,7 @@ _STATUSES = {
     ReloadFailed: 422,
     Overloaded: 429,
     ModelUnavailable: 503,
+    ShuttingDown: 503,
     DeadlineExceeded: 504,
 }
 _ANTHROPIC_TYPES = {

@@ -1,14 +1,18 @@
 """A request's JSON, within limits that keep it cheap to read."""
 
+from itertools import chain
 from typing import Any
 
 from pydantic_core import from_json
 
+from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 
 MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 50_000  # objects and arrays; each costs the event loop some microseconds
+_CONTAINERS = {dict, list}
+_LISTS = {"messages": limits.MESSAGES, "input": limits.MESSAGES, "tools": limits.TOOLS, "functions": limits.TOOLS}
 
 
 def parse_json(body: bytes | bytearray) -> Any:
@@ -21,16 +25,22 @@ def parse_json(body: bytes | bytearray) -> Any:
     return content
 
 
+def check_body(body: bytes | bytearray) -> None:
+    """Long lists are refused before a route's model is made of them, which takes the event loop far longer."""
+    if isinstance(content := parse_json(body), dict):
+        for field, limit in _LISTS.items():
+            if isinstance(content.get(field), list):
+                limits.check(field, len(content[field]), limit)
+
+
 def _check_nesting(content: Any) -> None:
     level = [content]
     count = 0
     for _ in range(MAX_NESTING + 1):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in _CONTAINERS]
         if not containers:
             return
         if (count := count + len(containers)) > MAX_CONTAINERS:
             raise InvalidRequest(f"The body has more than the limit of {MAX_CONTAINERS:,} objects and arrays.")
-        level = [item for container in containers for item in container]
+        level = list(chain.from_iterable(containers))
     raise InvalidRequest(f"The body nests deeper than the limit of {MAX_NESTING} levels.")

@@ -110,14 +110,16 @@ def _since(start: float) -> float:
 
 @router.get("/health")
 @router.get("/api/health")
-async def health(http: HTTPRequest) -> dict[str, Any]:
+async def health(http: HTTPRequest, response: Response) -> dict[str, Any]:
     engine: AsyncEngine = http.app.state.engine
+    status = "failed" if not engine.healthy else "stopping" if engine.draining else "ok"
+    response.status_code = 200 if status == "ok" else 503
     served = engine.find(route=http.scope["path"])
     weights = served.spec.weights or "auto"
     # Asking doesn't load the model. Until it has loaded, this is what the settings and the default model tell.
     device = served.facts.get("device") or engine.models[0].facts.get("device", "unknown")
     dtype = served.facts.get("dtype") or (weights if weights == "auto" else f"torch.{weights}")
-    return {"status": "ok", "model": served.spec.name, "device": device, "dtype": dtype}
+    return {"status": status, "model": served.spec.name, "device": device, "dtype": dtype}
 
 
 async def describe_server(engine: AsyncEngine) -> dict[str, Any]:

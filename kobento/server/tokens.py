@@ -1,6 +1,6 @@
 """A model's tokenizer, for clients that count or score tokens themselves."""
 
-import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
@@ -39,10 +39,11 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
     async with engine.admitted(engine.find(body.model)) as model:
         if body.prompt is not None:
             model.inputs.check_characters("prompt", len(body.prompt))
-            tokens = await asyncio.to_thread(model.inputs.prompter.encode_text, body.prompt, body.add_special_tokens)
+            encode = partial(model.inputs.prompter.encode_text, body.prompt, body.add_special_tokens)
+            tokens = await engine.preparer.run(len(body.prompt), encode)
         else:
             request = body.chat_request(constraint=one_constraint(*body.constraints()))
-            tokens = await asyncio.to_thread(model.inputs.tokenize_chat, request)
+            tokens = await engine.preparer.run(request.size, partial(model.inputs.tokenize_chat, request))
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.inputs.context}
 
 
@@ -51,14 +52,15 @@ async def count_tokens(body: anthropic.MessagesBody, http: HTTPRequest) -> dict[
     engine: AsyncEngine = http.app.state.engine
     request = body.request()
     async with engine.admitted(engine.find(request.model, request.route)) as model:
-        return {"input_tokens": len(await asyncio.to_thread(model.inputs.tokenize_chat, request))}
+        tokens = await engine.preparer.run(request.size, partial(model.inputs.tokenize_chat, request))
+        return {"input_tokens": len(tokens)}
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(engine.find(body.model)) as model:
-        return {"prompt": await asyncio.to_thread(model.inputs.detokenize, body.tokens)}
+        return {"prompt": await engine.preparer.run(len(body.tokens), partial(model.inputs.detokenize, body.tokens))}
 
 
 @router.get("/tokenizer_info")

@@ -18,7 +18,7 @@ from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
-from kobento.runners.cpu.thread_pool import shared_thread_pool
+from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
@@ -56,7 +56,7 @@ class FusedRunner:
         self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]
         self.buffer = BatchBuffer(config.vocab_size, context, self.block_count)
         self._program = AssembledProgram(self.operations, self.buffer.batch)
-        self._thread_pool = shared_thread_pool(options.threads)
+        self._thread_pool = ThreadPool(options.threads)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
         return PackedAdapter(adapter, self._builder.products, *self._packing)

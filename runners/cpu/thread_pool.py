@@ -115,12 +115,11 @@ def _take_part(board_address: int, thread: int) -> None:
 
 
 class ThreadPool:
-    """Its helper threads end when it is dropped."""
+    """Of one runner, so that no model waits for another's step. Its helper threads end when it is dropped."""
 
     def __init__(self, threads: int) -> None:
         counters = np.zeros((2 + threads, _APART), np.int64)
         self._program = counters[0]
-        self._lock = threading.Lock()  # a model that is loading is checked while another one serves
         compile_kernels()
         self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
         helpers = [
@@ -132,9 +131,8 @@ class ThreadPool:
         weakref.finalize(self, _dismiss, self._board, helpers).atexit = False  # at exit, a step may still be running
 
     def run(self, program: AssembledProgram) -> None:
-        with self._lock:
-            self._program[0] = program.address
-            _take_part(self._board.address, 0)
+        self._program[0] = program.address
+        _take_part(self._board.address, 0)
 
 
 def _help(board: Struct, thread: int) -> None:
@@ -153,11 +151,3 @@ def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
 
 def compile_kernels() -> None:
     _take_part.compile("(int64, int64)")  # type: ignore[attr-defined]
-
-
-_pools: weakref.WeakValueDictionary[int, ThreadPool] = weakref.WeakValueDictionary()
-
-
-def shared_thread_pool(threads: int) -> ThreadPool:
-    """Models take turns on the CPU, so they share their threads."""
-    return _pools.get(threads) or _pools.setdefault(threads, ThreadPool(threads))

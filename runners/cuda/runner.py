@@ -1,6 +1,8 @@
 """The packed runner with Triton's attention, and optionally with graphs and the fused decoder."""
 
+import weakref
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +27,8 @@ class CudaRunner(PackedRunner):
     def _wake(self) -> None:
         super()._wake()
         if self._graphs:
-            self._decode_steps = DecodeSteps(
-                self._compute, len(self._buffer.batch.tables), self.block_count, self.device
-            )
+            compute = partial(CudaRunner._compute, weakref.proxy(self))  # a cycle would keep the card's memory
+            self._decode_steps = DecodeSteps(compute, len(self._buffer.batch.tables), self.block_count, self.device)
 
     def park(self) -> None:
         self._decode_steps = None  # the graphs hold the weights' addresses

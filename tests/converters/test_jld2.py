@@ -38,7 +38,7 @@ def assert_equals_flux(folder, name):
         np.testing.assert_allclose(parity.runner_logits(model.selected.runner, window, 1)[0], case["logits"], atol=1e-4)
         plain = hf_model(torch.tensor([window])).logits[0, -1].detach().numpy() + head_bias(folder)
         np.testing.assert_allclose(plain, case["logits"], atol=1e-4)
-    model.core.park()  # the lines above wrote to blocks behind the scheduler's back
+    model.core.forget_prefixes()  # the lines above wrote to blocks behind the scheduler's back
 
     prompts = [case["prompt_ids"] for case in expected["cases"]]
     job = model.inputs.prepare(Request(prompts=prompts, options={"temperature": 0, "repetition_penalty": 1}))

@@ -9,15 +9,23 @@ from pathlib import Path
 
 import pytest
 
-from kobento.engine.errors import DeadlineExceeded, GenerationFailed, ModelUnavailable, Overloaded, UnknownModel
+from kobento.engine.errors import (
+    DeadlineExceeded,
+    GenerationFailed,
+    ModelUnavailable,
+    Overloaded,
+    ShuttingDown,
+    UnknownModel,
+)
 from kobento.engine.models.loading import FolderLoader, Located
-from kobento.engine.requests import Request
+from kobento.engine.requests import Constraint, Request
 from kobento.engine.serving.async_engine import AsyncEngine, Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions
 from kobento.runners.checkpoint import Checkpoint
+from tests import tiny
 from tests.support import user
 
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
@@ -81,15 +89,32 @@ async def test_a_load_that_fails_or_hangs_touches_only_its_own_requests(tiny_fol
     assert len(attempts) == 2
 
 
-async def test_an_idle_model_is_unloaded_freed_and_loaded_again(tiny_folder):
-    engine = engine_of(tiny_folder, idle_seconds=0.05)
-    await finish(engine)
-    runner = weakref.ref(engine.models[0].model.core.runner)
-    async with asyncio.timeout(10):
-        while loaded(engine):  # noqa: ASYNC110
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-    gc.collect()
-    assert runner() is None
+
+
+@pytest.fixture
+def no_collections(monkeypatch):
+    """A full one holds up every thread."""
+    monkeypatch.delattr(gc, "collect")
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
+@pytest.mark.parametrize("family", ["llama", "olmo", "lfm2"], ids=["fused", "packed", "plain"])
+async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path):
+    engine = engine_of(tiny.save(tmp_path, family), idle_seconds=0.05)
+    await finish(engine)
+    model = engine.models[0].model
+    parts = [model.core.runner, model.inputs.tokenizer]
+    if family != "llama":
+        parts += list(getattr(model.core.runner, "_model", model.core.runner)._hf_model.parameters())
+    parts, model = list(map(weakref.ref, parts)), None
+    await eventually(lambda: not loaded(engine) and not any(part() is not None for part in parts))
     await finish(engine)
     assert engine.models[0].model
 
@@ -163,3 +188,57 @@ async def test_a_fault_in_the_engine_itself_ends_its_requests_and_fails_readines
     with pytest.raises(GenerationFailed):
         await finish(engine)
     assert not engine.ready
+
+
+async def test_a_model_answers_in_the_middle_of_anothers_step(tiny_folder, tmp_path):
+    engine = engine_of(tiny_folder, shutil.copytree(tiny_folder, tmp_path / "b"))
+    await engine.start()
+    permits, stuck = gate(engine), await engine.submit(request("a"))
+    await finish(engine, "b")
+    first, second = (served.model.core for served in engine.models)
+    assert first.runner._thread_pool is not second.runner._thread_pool
+    assert [core.scheduler.pool.count // core.scheduler.pool.most_idle for core in (first, second)] == [1, 2]
+    permits.release(10)
+    assert (await stuck.answers())[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("prompts", [200, 2], ids=["large", "small with a grammar"])
+async def test_slow_requests_hold_up_no_quick_one_and_stop_when_their_clients_leave(prompts, tiny_folder):
+    engine = engine_of(tiny_folder)
+    await engine.start()
+    prompter, go_on, encoded = engine.models[0].model.inputs.prompter, threading.Event(), []
+    encode = prompter.encode_text
+    prompter.encode_text = lambda text: (ids := encode(text), encoded.append(text), go_on.wait(), ids)[-1]
+    large = Request(prompts=["a" * 200] * prompts, constraint=Constraint("regex", "a", "regex"))
+    waiting = [asyncio.create_task(engine.submit(large)) for _ in range(40)]
+    await eventually(lambda: encoded)
+    await finish(engine)
+    for task in waiting:
+        task.cancel()
+    await asyncio.wait(waiting)
+    go_on.set()
+    for lane in engine.preparer._lanes.values():
+        lane.shutdown()
+    assert (len(encoded), engine.models[0].users) == (2 if prompts == 2 else 1, 0)
+
+
+async def test_draining_refuses_new_work_and_in_the_end_fails_the_rest(tiny_folder):
+    go_on = threading.Event()
+    engine = engine_of(tiny_folder, fetch=lambda spec, **_: (spec.name == "a" or go_on.wait()) and tiny_folder)
+    await engine.start()
+    permits, running = gate(engine), await engine.submit(request(tokens=500))
+    loading = asyncio.create_task(engine.submit(request("b")))
+    patient = asyncio.create_task(engine.drain(None))
+    await asyncio.sleep(0.2)
+    with pytest.raises(ShuttingDown):
+        await engine.submit(request())
+    assert (engine.ready, engine.healthy, patient.done(), loading.done()) == (False, True, False, False)
+    hasty = asyncio.create_task(engine.drain(0))
+    with pytest.raises(ShuttingDown):
+        await loading
+    permits.release(10)
+    with pytest.raises(ShuttingDown):
+        await running.answers()
+    await asyncio.gather(patient, hasty)
+    go_on.set()
+    await engine.models[1].loading

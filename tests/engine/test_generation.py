@@ -186,7 +186,9 @@ def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypat
 def test_a_parked_model_returns_on_demand(family, tmp_path):
     model, request = load(tiny.save(tmp_path, family)), ask("a prompt of more than one block", seed=1, **STORY)
     before = answer(model, request)
+    model.core.runner.device = "cuda"  # one on a CPU stays as it is
     model.core.park()
+    model.core.runner.device = "cpu"
     assert answer(model, request) == before
 
 

@@ -13,7 +13,7 @@ from kobento.engine.core import CHOICES_AT_ONCE, EngineCore
 from kobento.engine.jobs import Choice, Ended, Job
 from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.requests import Delta, SamplingParams, Usage
-from kobento.engine.scheduler import StepLimits
+from kobento.engine.step_plan import StepLimits
 from kobento.runners.base import BLOCK_SIZE, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96
@@ -100,7 +100,7 @@ def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, s
         prompt = stem[: rng.randint(0, 50)] + rng.choices(range(POISON), k=rng.randint(1, 8))
         prompt += [POISON] * (rng.random() < 0.1)
         count, context = rng.randint(1, CONTEXT - len(prompt)), rng.choice([CONTEXT, CONTEXT, 20])
-        job = job_for(prompt, count, rng.choice([1, 1, 3]), context)
+        job = job_for(prompt, count, rng.choice([1, 1, 3, 20]), context)
         wanted[job] = None if POISON in prompt else "".join(map(str, expected(prompt, count, context)))
         core.add(job)
         for _ in range(rng.randint(0, 8)):
@@ -122,7 +122,7 @@ def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, s
             assert text.startswith(got) if end.cancelled else got == text
     assert core.scheduler.pool.available == core.scheduler.pool.count
     assert not core.scheduler.running
-    assert not core.scheduler.waiting
+    assert not core.scheduler.groups
 
 
 def test_a_shared_prefix_is_computed_once():
@@ -207,7 +207,8 @@ def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
     core.step()
     core.add(job_for([2] * 60, 1))
     finish(core)
-    assert core.runner.steps[1:6] == [[1, 23], [1, 23], [1, 12], [1, 2], [1]]
+    streamed, prompted = zip(*(step for step in core.runner.steps if len(step) == 2), strict=True)
+    assert (set(streamed), sum(prompted), len(core.runner.steps)) == ({1}, 60, 30)
 
 
 @pytest.mark.parametrize(("streams", "guesses"), [(1, True), (LIMITS.sequences, False)])
@@ -219,11 +220,11 @@ def test_speculation_steps_aside_in_a_full_batch(streams, guesses):
     assert any(tokens > 1 for step in core.runner.steps[1:] for tokens in step) == guesses
 
 
-def test_a_long_prompt_that_is_alone_gets_whole_steps():
+def test_a_long_prompt_that_is_alone_gets_whole_steps_until_attention_doubles_their_cost():
     core = core_with(20)
     core.add(job_for([2] * 90, 1))
     finish(core)
-    assert core.runner.steps == [[24], [24], [24], [18]]
+    assert core.runner.steps == [[24], [24], [12], [12], [12], [6]]
 
 
 def test_the_newest_sequence_is_the_one_preempted():
@@ -232,7 +233,7 @@ def test_the_newest_sequence_is_the_one_preempted():
     sequences = [job.unfinished[0].sequence for job in (older, newer)]
     for _ in range(3):
         core.step()
-    assert (core.scheduler.running, list(core.scheduler.waiting)) == (sequences[:1], sequences[1:])
+    assert (core.scheduler.running, list(newer.group.waiting)) == (sequences[:1], sequences[1:])
 
 
 def test_a_job_with_many_choices_lets_a_later_one_in():
@@ -247,7 +248,8 @@ def test_a_job_with_many_choices_lets_a_later_one_in():
 
 @pytest.mark.parametrize("most_idle", [0, 2])
 def test_only_so_many_idle_prefixes_are_kept(most_idle):
-    pool = BlockPool(10, most_idle)
+    pool = BlockPool(10)
+    pool.most_idle = most_idle
     blocks = [pool.allocate() for _ in range(4)]
     for block in blocks:
         pool.publish(block, BlockContent(b"", (block,)))

@@ -8,7 +8,9 @@ import pytest
 
 from kobento.converters.sources import folder_to_serve
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Request
+from kobento.engine.requests import Constraint, Request, Tools
+from kobento.engine.structured.call_formats import JSON_CALLS
+from kobento.engine.structured.guide import call_guide
 from tests import tiny
 from tests.support import DEMO, answer, ask, load, run, text_of, user, whole
 
@@ -22,6 +24,11 @@ PERSON = {
     "$defs": {"name": {"type": "string", "pattern": "^[a-z]{1,5}$"}},
 }
 WILD = {"temperature": 2, "top_k": 0, "top_p": 1, "max_tokens": 500}
+
+
+def with_properties(count, required, first=0):
+    properties = {f"p{number}": {} for number in range(first, first + count)}
+    return {"type": "object", "properties": properties, "required": list(properties) if required else []}
 
 
 def constrained(kind, value, seed=0, text="hi"):
@@ -56,6 +63,12 @@ def test_json_has_at_most_one_whitespace_character_between_tokens(tiny_model):
         ("json", {"$ref": "http://127.0.0.1:1/schema.json"}, "can't be enforced"),
         ("json", {"type": "integer", "minimum": 5, "maximum": 1}, "can't be enforced"),
         ("json", {"const": "x" * 300_000}, "past the limit"),
+        (
+            "json",
+            {"items": with_properties(7000, required=False)},
+            "7,000 optional properties in a row, past the limit",
+        ),
+        ("json", {"prefixItems": [with_properties(1000, required=False, first=n) for n in range(20)]}, "too complex"),
         ("regex", "(", "regex"),
         ("choice", [], "some strings"),
     ],
@@ -90,3 +103,34 @@ def test_a_grammar_that_fails_in_mid_answer_spares_its_neighbour():
 def test_an_answer_may_have_to_spell_an_added_token(kind, value, tmp_path):
     model = load(tiny.save(tmp_path, words=tiny.tokenizer(extra=["<code>"]), vocab_size=tiny.VOCAB + 1))
     assert answer(model, constrained(kind, value)).strip('"') == "a<code>b"
+
+
+def test_a_choice_may_have_thousands_of_strings(tiny_model):
+    strings = [f"{number * 7919 % 10007} of {number}" for number in range(10_000)]
+    assert answer(tiny_model, constrained("choice", strings)) in strings
+
+
+@pytest.mark.parametrize(("count", "required"), [(700, False), (1024, False), (7000, True)])
+def test_a_wide_object_is_enforced(count, required, tiny_model):
+    guide = tiny_model.inputs.prepare(constrained("json", with_properties(count, required))).unfinished[0].guide
+    for token in tiny_model.inputs.prompter.encode_text('{"p0": 1, "p1": 2', False):
+        assert guide.allowed(tiny.VOCAB)[token]
+        guide.accept(token)
+    assert guide.may_end_after("}") != required
+
+
+def test_too_many_branches_are_named_as_the_cause(tiny_model):
+    branches = [with_properties(1, required=True, first=number) for number in range(4500)]
+    schema = {"anyOf": [{"properties": branch["properties"]} for branch in branches], "type": "object"}
+    with pytest.raises(InvalidRequest, match="about 1,000 ways at one place"):
+        raise run(tiny_model, constrained("json", schema))[0][-1].error
+
+
+def test_a_long_list_of_token_ids_is_counted_in_tokens(tiny_model):
+    with pytest.raises(InvalidRequest, match="the prompt has 300000 tokens"):
+        tiny_model.inputs.prepare(Request(prompts=[[1] * 300_000]))
+
+
+def test_a_tool_that_is_too_wide_takes_any_object(tiny_model):
+    tools = Tools([{"name": "wide", "parameters": with_properties(7000, required=False)}])
+    assert call_guide(tiny_model.inputs._token_bytes, tools, JSON_CALLS)[1] == {"wide": {"type": "object"}}

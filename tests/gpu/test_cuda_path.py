@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -86,6 +87,15 @@ def test_decode_steps_of_every_size_with_padding_and_reused_blocks(fused):
             )
         expected = hf_model(torch.tensor([prefix + text for text in texts])).logits[:, -1].detach().numpy()
         assert parity.relative_error(parity.on_host(logits), expected) < 1e-4
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_dropped_runner_is_freed_without_a_collection(fused):
+    hf_model, runner = build("llama", fused=fused)
+    error(runner, hf_model, tokens(5), 2)
+    dropped = weakref.ref(runner), weakref.ref(runner._model)
+    del runner
+    assert [reference() for reference in dropped] == [None, None]
 
 
 def test_a_parked_runner_returns():

@@ -139,7 +139,7 @@ def test_the_prefix_cache_never_crosses_adapters_or_their_versions(tiny_folder, 
         answers.append(answer(model))
         assert answer(model) == (answers[-1][0], 48)
     assert [cached for _, cached in answers] == [0, 0, 0]
-    base.core.park()
+    base.core.forget_prefixes()
     assert answer(model) == answers[-1] != answers[-2]
 
 

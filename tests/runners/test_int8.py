@@ -10,7 +10,7 @@ from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.hadamard import padded, rotated_weights
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO
-from kobento.runners.cpu.thread_pool import shared_thread_pool
+from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.models.config import Linear
 from kobento.runners.weights.source import StoredTensor, Weight, WeightSource
 
@@ -44,7 +44,7 @@ def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     target, operations = build.project(source, [Linear(Weight("w", tuple(rows.shape)))]).rows, build.operations()
     buffer = BatchBuffer(1, 64, 4)
     buffer.fill([Chunk(0, [0] * len(rows), 0, [0, 1, 2, 3], 0)])
-    shared_thread_pool(1).run(AssembledProgram(operations, buffer.batch))
+    ThreadPool(1).run(AssembledProgram(operations, buffer.batch))
 
     def taken(buffer_rows):
         return buffer_rows.data.reshape(-1, buffer_rows.stride)[: buffer.batch.counts[TOKENS]]

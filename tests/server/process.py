@@ -35,7 +35,8 @@ def settings_file(folder, models):
 class Server:
     def __init__(self, folder, command=BENTOML_SERVE, *, cwd=ROOT, port=None, host="127.0.0.1", **environment):
         self.port, self._log = port or free_port(), folder / "server.log"
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.host = host if host.startswith("127.") else "127.0.0.1"
+        self.url = f"http://{self.host}:{self.port}"
         key = environment.get("KOBENTO_API_KEY")
         self.http = httpx.Client(
             base_url=self.url, timeout=180, headers={"authorization": f"Bearer {key}"} if key else {}

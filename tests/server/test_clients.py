@@ -88,7 +88,7 @@ async def test_clear_exceptions(server, guarded, monkeypatch):
         await kobento.AsyncClient(f"http://127.0.0.1:{free_port()}").list_models()
     with pytest.raises(kobento.AuthenticationError):
         kobento.Client(guarded.url, api_key="wrong").list_models()
-    monkeypatch.setenv("KOBENTO_API_KEY", KEY)
+    monkeypatch.setenv("KOBENTO_API_KEY", f"{KEY}\n")  # as a secrets file has it
     assert kobento.Client(guarded.url).list_models()[0].id == "demo"
 
 

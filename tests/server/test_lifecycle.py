@@ -9,11 +9,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 
 from kobento.server import startup
-from tests.server.process import Server, until
+from tests.server.process import BENTOML_SERVE, WITH_FAULTS, Server, until
 from tests.server.test_clients import KOBENTO
 from tests.support import DEMO, ROOT, user
 
@@ -25,6 +26,7 @@ LONG = {"messages": [user("a" * 200)], "n": 4, "max_tokens": 128, "stream": True
     [
         ({"KOBENTO_CONFIG": ROOT / "bentofile.yaml"}, "unknown key"),
         ({"KOBENTO_WEIGHTS": "fp8"}, "KOBENTO_WEIGHTS: "),
+        ({"KOBENTO_API_KEY": " "}, "KOBENTO_API_KEY: it is only whitespace"),
         ({"MODEL_ID": ROOT / "tests/checkpoints/nan/best_model.jld2"}, "holds NaN"),
     ],
 )
@@ -56,6 +58,82 @@ def test_kobento_serve_announces_itself_and_drains_its_streams(stop, tmp_path):
         server.process.send_signal(stop)
         assert all(stream.result().text.endswith("data: [DONE]\n\n") for stream in streams)
         assert (server.process.wait(60), server.processes()) == (0, [])
+
+
+def test_at_a_shutdown_new_work_is_refused_and_the_rest_ends_in_its_own_error_shape(tmp_path):
+    slow = {"messages": [user("SLOW")], "input": "SLOW", "prompt": "SLOW", "message": "SLOW", "max_tokens": 128}
+    chat, responses, messages = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+    bodies = dict.fromkeys((chat, messages, "/v1/chat", "/api/generate/stream", "/generate"), slow)
+    bodies |= {responses: {"input": "SLOW"}, "/complete": {"prompt": "SLOW"}}
+    calls = [(path, False) for path in bodies] + [(path, True) for path in (chat, responses, messages)]
+    command = [*WITH_FAULTS, "--timeout-graceful-shutdown", "5"]
+    with Server(tmp_path, command, MODEL_ID=DEMO) as server, ThreadPoolExecutor(len(calls)) as pool:
+        sent = {(path, stream): pool.submit(server.post, path, **bodies[path], stream=stream) for path, stream in calls}
+        until(lambda: server.metric("kobento_requests_running") == len(calls))
+        for process in (server.worker(), server.process):  # as systemd does, so the worker gets it twice
+            process.terminate()
+        until(lambda: server.http.get("/readyz").status_code == 503)
+        refused = httpx.post(server.url + chat, json=slow)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "shutting_down")
+        assert [server.http.get(path).status_code for path in ("/health", "/livez")] == [503, 200]
+        assert not any(reply.done() for reply in sent.values())
+        assert (server.process.wait(60), server.processes(), "Traceback" in server.log) == (0, [], False)
+    with pytest.raises(httpx.RemoteProtocolError):  # plain text has no other way to fail
+        sent.pop(("/generate", False)).result()
+    error = refused.json()["error"]
+    said = error["message"]
+    as_anthropic = {"type": "error", "error": {"type": "api_error", "message": said}}
+    replies = {key: reply.result() for key, reply in sent.items()}
+    whole = {path: reply.json() for (path, _), reply in replies.items() if reply.status_code == 503}
+    assert whole == {
+        **dict.fromkeys((chat, responses), {"error": error}),  # noqa: RUF024
+        messages: as_anthropic,
+        "/v1/chat": {"detail": said},
+        "/complete": {"error": said},
+    }
+    last = {path: json.loads(r.text.rpartition("data: ")[2]) for (path, _), r in replies.items() if r.is_success}
+    assert last.pop(responses)["response"]["error"]["message"] == said
+    assert last == {chat: {"error": error}, messages: as_anthropic, "/api/generate/stream": {"error": said}}
+
+
+def test_every_probe_fails_once_the_engine_is_dead(tmp_path):
+    probes = "/health", "/api/health", "/livez", "/healthz", "/readyz"
+    with Server(tmp_path, WITH_FAULTS, MODEL_ID=DEMO) as server:
+        assert {server.http.get(path).status_code for path in probes} == {200}
+        assert server.post("/complete", prompt="DIE").status_code == 500
+        assert {server.http.get(path).status_code for path in probes} == {503}
+        assert server.http.get("/health").json()["status"] == "failed"
+
+
+def on_a_small_disk(home, state, command):
+    """The command sees `home` as a disk of its own, which BentoML has used before unless it is blank."""
+    private = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
+    steps = ['mount -t tmpfs -o size=1m tmpfs "$0"']
+    if subprocess.run([*private, *steps, home], check=False).returncode:
+        pytest.skip("nothing can be mounted here")
+    steps += ['mkdir "$0/bentos" "$0/models" "$0/envs" "$0/tmp"'] * ("blank" not in state)
+    steps += ['fallocate -l 1M "$0/filler"' if state == "full" else 'mount -o remount,ro "$0"']
+    return [*private, " && ".join([*steps, 'exec "$@"']), home, *command]
+
+
+@pytest.mark.parametrize(
+    ("state", "command"),
+    [("full", BENTOML_SERVE), ("read-only", BENTOML_SERVE), ("blank and read-only", (KOBENTO, "serve"))],
+)
+def test_a_home_that_cannot_be_written_is_not_needed(state, command, tiny_folder, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    with Server(tmp_path, on_a_small_disk(home, state, command), MODEL_ID=tiny_folder, TMPDIR=tmp_path) as server:
+        assert server.post("/complete", prompt="a", max_tokens=2).status_code == 200
+        assert server.metric("kobento_requests_total", outcome="finished") == 1
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("state", ["full", "read-only"])
+def test_a_model_that_needs_such_a_home_stops_the_start_with_its_name(state, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    command = on_a_small_disk(home, state, [KOBENTO, "serve", DEMO])
+    done = subprocess.run(command, env=os.environ | {"BENTOML_HOME": home}, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n"), str(home) in done.stderr) == (1, 1, True)
 
 
 def test_a_killed_worker_is_replaced_and_a_killed_supervisor_takes_its_worker_along(tmp_path):

@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import re
 import shutil
+import socket
+import socketserver
+import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -35,19 +39,37 @@ def test_the_autoscalers_metric_exists(server):
     assert f"\n{autoscaler['spec']['metrics'][0]['pods']['metric']['name']}{{" in server.http.get("/metrics").text
 
 
-def replica(folder, port=None):
+def replica(folder, port=None, host="127.0.0.1"):
     folder.mkdir(exist_ok=True)
-    return Server(folder, [KOBENTO, "serve", DEMO], port=port, CPU_THREADS=1)
+    return Server(folder, [KOBENTO, "serve", DEMO], port=port, host=host, CPU_THREADS=1)
 
 
 @contextlib.contextmanager
-def nginx(folder, replicas):
+def name_server(replicas):
+    """Answers `kobento-N` with the address that the Nth replica has now."""
+
+    class Lookup(socketserver.DatagramRequestHandler):
+        def handle(self):
+            query = self.rfile.read()
+            address = socket.inet_aton(replicas[int(re.search(rb"kobento-(\d)", query)[1]) - 1].host)
+            header = query[:2] + struct.pack("!5H", 0x8180, 1, 1, 0, 0)
+            self.wfile.write(header + query[12:] + struct.pack("!3HIH", 0xC00C, 1, 1, 600, 4) + address)
+
+    with socketserver.UDPServer(("127.0.0.1", 0), Lookup) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_address[1]
+        server.shutdown()
+
+
+@contextlib.contextmanager
+def nginx(folder, replicas, name_server_port):
     program, port = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin"), free_port()
     if not program:
         pytest.skip("nginx is not installed")
     site = (ROOT / "deploy/nginx.conf").read_text().replace("listen 8080", f"listen 127.0.0.1:{port}")
+    site = site.replace("127.0.0.11", f"127.0.0.1:{name_server_port}")
     for number, server in enumerate(replicas, start=1):
-        site = site.replace(f"kobento-{number}:3000", f"127.0.0.1:{server.port}")
+        site = site.replace(f"kobento-{number}:3000", f"kobento-{number}:{server.port}")
     temporary = "".join(
         f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
@@ -67,7 +89,7 @@ def nginx(folder, replicas):
 def test_two_replicas_behind_nginx(tmp_path):
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(server) for server in [replica(tmp_path / name) for name in "ab"]]
-        front = stack.enter_context(nginx(tmp_path, replicas))
+        front = stack.enter_context(nginx(tmp_path, replicas, stack.enter_context(name_server(replicas))))
 
         def served():
             return [server.metric("kobento_requests_total", outcome="finished") for server in replicas]
@@ -100,7 +122,7 @@ def test_two_replicas_behind_nginx(tmp_path):
                 until(lambda: sum(served()) > 60)
                 replicas[0].process.terminate()
                 assert replicas[0].process.wait(60) == 0
-                replicas[0] = stack.enter_context(replica(tmp_path / "a", replicas[0].port))
+                replicas[0] = stack.enter_context(replica(tmp_path / "a", replicas[0].port, host="127.0.0.2"))
                 until(lambda: served()[0] > 0)
             finally:
                 done.set()

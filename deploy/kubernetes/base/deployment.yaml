@@ -39,8 +39,8 @@ spec:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe: # after the start, /readyz fails only if the engine is dead
-            httpGet: { path: /readyz, port: http }
+          livenessProbe:
+            httpGet: { path: /livez, port: http }
             periodSeconds: 15
             timeoutSeconds: 10
           lifecycle:

@@ -12,6 +12,7 @@ from kobento.engine.jobs import Choice, Job
 from kobento.engine.outputs.plans import AnswerPlanner
 from kobento.engine.requests import Request, SamplingParams, Usage
 from kobento.engine.specs import ModelSpec
+from kobento.engine.structured.guide import answer_guide
 from kobento.runners import juliagpt
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AttachedAdapter, UnsuitableRunner
@@ -64,6 +65,8 @@ class InputProcessor:
         usage = Usage(sum(map(len, prompts)))
         job = Job(sampling, usage, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
         job.text_only = request.text_only
+        if request.constraint and sampling.stop:
+            job.text_guide = answer_guide(self._token_bytes, request.constraint, None, None)
         new_parser = self._planner.parser_factory(request, prompts[0])
         for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             for _ in range(sampling.n):
@@ -85,6 +88,8 @@ class InputProcessor:
             if options.get("max_tokens", 1) < 1:
                 raise InvalidRequest("max_tokens must be at least 1.", "max_tokens")
         sampling = SamplingParams(**options)
+        if request.constraint and request.constraint.kind == "json":  # what comes before a stop string is never whole
+            sampling = replace(sampling, stop=())
         self._check_ids("logit_bias", list(sampling.logit_bias))
         self._check_ids("stop_token_ids", list(sampling.stop_token_ids))
         return sampling
@@ -96,7 +101,11 @@ class InputProcessor:
         if not 0 <= (request.logprobs or 0) <= limits.TOP_LOGPROBS:
             field = "top_logprobs" if request.prompts is None else "logprobs"
             raise InvalidRequest(f"{field} must be from 0 to the limit of {limits.TOP_LOGPROBS}.", field)
-        self.check_characters("prompt", max(map(len, request.prompts or ()), default=0))
+        for prompt in request.prompts or ():
+            if isinstance(prompt, str):
+                self.check_characters("prompt", len(prompt))
+            elif len(prompt) > limits.prompt_characters(self.context):
+                raise self._too_long(request, prompt)
 
     def _prompts(self, request: Request) -> list[list[int]]:
         if request.prompts is None:
@@ -117,12 +126,15 @@ class InputProcessor:
         if self.is_juliagpt and not (scored and len(prompt) > self.context):
             return max_tokens
         if len(prompt) + min(1, max_tokens) > self.context:
-            raise ContextExceeded(
-                f"This model's maximum context length is {self.context} tokens, but the prompt has {len(prompt)} "
-                "tokens, which leaves no room for an answer. Shorten it.",
-                _prompt_field(request),
-            )
+            raise self._too_long(request, prompt)
         return min(max_tokens, self.context - len(prompt))
+
+    def _too_long(self, request: Request, prompt: list[int]) -> ContextExceeded:
+        return ContextExceeded(
+            f"This model's maximum context length is {self.context} tokens, but the prompt has {len(prompt)} "
+            "tokens, which leaves no room for an answer. Shorten it.",
+            _prompt_field(request),
+        )
 
     def detokenize(self, ids: list[int]) -> str:
         limits.check("tokens", len(ids), max(limits.MAX_TOKENS, self.context))

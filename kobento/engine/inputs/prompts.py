@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateSyntaxError
 
+from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.inputs.templates import ANSWER, QUESTION, ChatTemplate
 from kobento.engine.inputs.turns import human_format
@@ -114,6 +115,7 @@ class ChatPrompter:
         return self._with_one_bos(self._ids(text)) if add_special_tokens else self._ids(text)
 
     def _ids(self, text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:
+        stop_if_abandoned()
         with self._lock:
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options)
 

@@ -1,10 +1,11 @@
 """A model that is ready to answer."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from kobento.engine.core import EngineCore
+from kobento.engine.engine import Engine
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Model:
-    """`inputs` turns requests into jobs, and `core` computes those on the selected runner.
+    """`inputs` turns requests into jobs, and `core` computes those on the selected runner, in `engine`'s thread.
 
     Models of one checkpoint, with or without an adapter, have the same runner and core. So they share the weights,
     the KV cache and every step.
@@ -24,10 +25,11 @@ class Model:
 
     selected: SelectedRunner
     core: EngineCore
+    engine: Engine
     _positions: int  # that the runner was built for
 
     def __init__(
-        self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None, loaded: Iterable["Model"] = ()
+        self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None, loaded: Collection["Model"] = ()
     ) -> None:
         """Raises UnsuitableRunner if the checkpoint's runner takes no adapters."""
         self.checkpoint = checkpoint
@@ -35,11 +37,16 @@ class Model:
         siblings = (other for other in loaded if other.checkpoint.identity == checkpoint.identity)
         if sibling := next((other for other in siblings if other._positions >= inputs.context), None):
             self.checkpoint = sibling.checkpoint
-            self._positions, self.selected, self.core = sibling._positions, sibling.selected, sibling.core
+            self._positions, self.selected = sibling._positions, sibling.selected
+            self.core, self.engine = sibling.core, sibling.engine
         else:
             self._positions = checkpoint.context if adapter else inputs.context
             self.selected = select_runner(checkpoint, self._positions)
             self.core = EngineCore(self.selected.runner, inputs.vocab_size, checkpoint.options.speculate)
+            self.engine = Engine(self.core)
+            if checkpoint.device == "cpu":  # cached prefixes would in time fill every model's whole budget
+                others = {other.core for other in loaded if other.checkpoint.folder != checkpoint.folder}
+                self.core.scheduler.pool.most_idle //= 1 + len(others)
         runner = self.selected.runner
         if adapter:
             if not isinstance(runner, AdaptableRunner):

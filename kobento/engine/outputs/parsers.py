@@ -57,7 +57,8 @@ class AnswerParser:
         self._calls_made = 0
         self._call: _CallReader | None = None
         self._held = ""
-        self._read: Callable[[str, Delta, bool], None] = self._between_parts
+        # Unbound, so that no cycle keeps a request's grammars in memory after it has ended.
+        self._state: Callable[[AnswerParser, str, Delta, bool], None] = AnswerParser._between_parts
         if plan.thinking and plan.thinking.begun:
             self._begin_thinking()
         elif not (plan.thinking or plan.calls or plan.after_thinking):
@@ -81,13 +82,20 @@ class AnswerParser:
         self._read(self._detokenizer.flush(), delta, True)
         delta.in_call = bool(self._call and self._call.name)
 
+    def _read(self, text: str, delta: Delta, last: bool) -> None:
+        self._state(self, text, delta, last)
+
+    def _in_call(self, text: str, delta: Delta, last: bool) -> None:
+        assert self._call
+        self._call.read(text, delta, last)
+
     def _end_guided_part(self, delta: Delta) -> None:
         self._calls_made += self._call is not None
         if not (self._call and self._plan.calls and self._calls_made < self._plan.calls.most):
             delta.finish_reason = "stop"
         if self._call:
             self._call = self.guide = None
-            self._read = self._between_parts
+            self._state = AnswerParser._between_parts
 
     def _between_parts(self, text: str, delta: Delta, last: bool) -> None:
         """After a call, anything but another call ends the answer: a small model would go on to invent the result."""
@@ -114,7 +122,7 @@ class AnswerParser:
         assert self._plan.thinking
         self._until_tag = StopFilter([self._plan.markers.flagged(self._plan.thinking.closing)])
         self._drops_layout = True
-        self._read = self._thinking
+        self._state = AnswerParser._thinking
 
     def _thinking(self, text: str, delta: Delta, last: bool) -> None:
         thought = self._until_tag.add(text, last=last).replace(FLAG, "")
@@ -122,12 +130,13 @@ class AnswerParser:
         self._drops_layout &= not thought.strip()
         if self._until_tag.found:
             self._drops_layout = True
-            self._read = self._between_parts
+            self._state = AnswerParser._between_parts
             self._read(self._until_tag.rest, delta, last)
 
     def _begin_text(self) -> None:
         self._until_tag = StopFilter([self._call_opening])
-        self._read = self._text_before_calls if self._call_opening and not self.guide else self._text
+        may_call = self._call_opening and not self.guide
+        self._state = AnswerParser._text_before_calls if may_call else AnswerParser._text
 
     def _text(self, text: str, delta: Delta, last: bool) -> None:
         delta.text += text.replace(FLAG, "")
@@ -153,7 +162,7 @@ class AnswerParser:
         self.guide = guide
         self._held = ""
         self._call = _CallReader(self._plan.calls)
-        self._read = self._call.read
+        self._state = AnswerParser._in_call
         self._read(rest, delta, False)
         return True
 

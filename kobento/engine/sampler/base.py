@@ -24,4 +24,6 @@ def uniform_for(choice: Choice) -> float:
 
 
 def barred_ids(choice: Choice) -> list[int]:
-    return list(choice.job.end_ids) if len(choice.generated) < choice.job.sampling.min_tokens else []
+    """Where a grammar can't end, they are tokens like any other, and it may need them."""
+    too_soon = len(choice.generated) < choice.job.sampling.min_tokens
+    return list(choice.job.end_ids) if too_soon and (not choice.guide or choice.guide.may_end) else []

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kobento.engine.engine import Engine, Events
-from kobento.engine.errors import Overloaded, RequestError, UnknownModel
-from kobento.engine.jobs import Job
+from kobento.engine.engine import Events
+from kobento.engine.errors import Overloaded, RequestError, ShuttingDown, UnknownModel
+from kobento.engine.jobs import Ended, Job
 from kobento.engine.models.loading import FolderLoader
 from kobento.engine.requests import Request
 from kobento.engine.serving.generation import Deadlines, Generation, waited_too_long
+from kobento.engine.serving.preparation import Preparer
 from kobento.engine.serving.residency import Residency, ServedModel
 from kobento.engine.specs import ModelSpec
 
@@ -38,19 +40,25 @@ class AsyncEngine:
         self.on_end: Callable[[Generation], None] = lambda _: None
         self.on_refusal: Callable[[str], None] = lambda _: None  # given the model's name
         self._policy = policy
-        self._engine = Engine()
+        self.preparer = Preparer()
         self._started = False
+        self.draining = False
+        self._waits: set[asyncio.Timeout] = set()  # of the admitted requests that have no generation yet
         self._residency = Residency(self.models, loader, policy.memory_bytes)
         self._residency.when_idle(policy.idle_seconds, self._residency.unload)
         self._residency.when_idle(policy.park_seconds, self._park)
 
     def _park(self, served: ServedModel) -> None:
         if served.model:
-            self._engine.call(served.model.core, served.model.core.park)
+            served.model.engine.call(served.model.core.park)
+
+    @property
+    def healthy(self) -> bool:
+        return all(served.model.engine.healthy for served in self.models if served.model)
 
     @property
     def ready(self) -> bool:
-        return self._started and self._engine.healthy
+        return self._started and self.healthy and not self.draining
 
     async def start(self) -> None:
         """Load the default model."""
@@ -75,6 +83,8 @@ class AsyncEngine:
             self._residency.release(served)
 
     def check_capacity(self) -> None:
+        if self.draining:
+            raise ShuttingDown
         if sum(served.users for served in self.models) >= (most := self._policy.max_requests):
             raise Overloaded(f"The server already has its limit of {most} requests. Try again.")
 
@@ -83,14 +93,23 @@ class AsyncEngine:
         """`using` for a client's work: it takes a place in the queue, and has the deadline for waiting."""
         try:
             self.check_capacity()
-            try:
-                async with asyncio.timeout(self._policy.deadlines.waiting), self.using(served) as model:
-                    yield model
-            except TimeoutError:
-                raise waited_too_long(self._policy.deadlines) from None
+            async with self._waiting(), self.using(served) as model:
+                yield model
         except RequestError:
             self.on_refusal(served.spec.name)
             raise
+
+    @contextlib.asynccontextmanager
+    async def _waiting(self) -> AsyncIterator[None]:
+        wait = asyncio.timeout(self._policy.deadlines.waiting)
+        try:
+            async with wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            raise (ShuttingDown() if self.draining else waited_too_long(self._policy.deadlines)) from None
+        finally:
+            self._waits.discard(wait)
 
     async def reload(self, served: ServedModel, still_wanted: Callable[[], bool] = lambda: True) -> None:
         """From its source as that is now. Raises ReloadFailed, with the cause."""
@@ -101,17 +120,33 @@ class AsyncEngine:
         served = self.find(request.model, request.route)
         began = time.monotonic()
         async with self.admitted(served) as model:
-            job = await asyncio.to_thread(model.inputs.prepare, request)
+            has_grammar = bool(request.constraint or request.tools)
+            job = await self.preparer.run(request.size, partial(model.inputs.prepare, request), has_grammar)
             self._residency.hold(served)
-        stop = partial(self._engine.end, model.core, job)
+        stop = partial(model.engine.end, job)
         generation = self.generations[job] = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
         generation.ended.add_done_callback(lambda _: self._finish(served, job))
         self._loop = generation.loop
-        self._engine.submit(model.core, job, self._wake_loop)
+        model.engine.submit(job, self._wake_loop)
         return generation
 
+    async def drain(self, seconds: float | None) -> None:
+        """Refuses new work, and gives the rest this long to finish. What is left then ends with an error."""
+        self.draining = True
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while self._waits or self.generations:
+            if time.monotonic() >= deadline:
+                for wait in self._waits:
+                    if not wait.expired():
+                        wait.reschedule(0)
+                for generation in self.generations.values():
+                    generation.stop(Ended(ShuttingDown()))
+            await asyncio.sleep(0.05)
+
     def close(self) -> None:
-        self._engine.close()
+        for served in self.models:
+            if served.model:
+                served.model.engine.close()
 
     def _wake_loop(self, events: Events) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

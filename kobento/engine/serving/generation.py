@@ -28,14 +28,14 @@ class Generation:
         self.began = began  # these are time.monotonic()
         self.first_token: float | None = None
         self.last_token = began
-        self._stop = stop
+        self.stop = stop
         self._deadlines = deadlines
         self._timer = self._expire(began + deadlines.waiting - time.monotonic(), waited_too_long(deadlines))
         self._unread: list[Delta] = []
         self._news = asyncio.Event()
 
     def _expire(self, seconds: float, error: DeadlineExceeded) -> asyncio.TimerHandle:
-        return self.loop.call_later(seconds, self._stop, Ended(error))
+        return self.loop.call_later(seconds, self.stop, Ended(error))
 
     def receive(self, event: Event) -> None:
         self._news.set()
@@ -62,7 +62,7 @@ class Generation:
 
     def cancel(self) -> None:
         if not self.ended.done():
-            self._stop(Ended(cancelled=True))
+            self.stop(Ended(cancelled=True))
 
     def __enter__(self) -> "Generation":
         return self

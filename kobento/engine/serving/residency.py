@@ -8,6 +8,7 @@ import contextlib
 import gc
 import logging
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 WAIT_FOR_ROOM_SECONDS = 120
+_MANY_MODULES = 100  # torch and transformers have thousands
 _FOLDERS = re.compile(r"(?<![\w/:.])/(?:[^/\s]+/)+")
 
 
@@ -99,7 +101,7 @@ class Residency:
         served.timers = [asyncio.get_running_loop().call_later(after, act, served) for after, act in self._idle_actions]
 
     async def _load(self, served: ServedModel, still_wanted: Callable[[], bool] | None = None) -> None:
-        spec = served.spec
+        spec, modules = served.spec, len(sys.modules)
         try:
             located = await _in_thread(lambda: self._loader.locate(spec, verify=still_wanted is not None))
             check_room(located.sizes, self._budget)
@@ -109,7 +111,7 @@ class Residency:
                 model, sizes = await _in_thread(lambda: self._loader.load(spec, located))
                 if still_wanted and not still_wanted():
                     raise ModelError("Its files changed while they were read.")
-                self._replace(served, model, sizes)
+                served.model, served.sizes = model, sizes
                 served.facts = model.facts()
             self._restart_timers(served)
         except Exception as error:
@@ -118,6 +120,8 @@ class Residency:
             raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
         finally:
             served.loading = None
+            if len(sys.modules) > modules + _MANY_MODULES:
+                gc.freeze()  # they stay for good, and each full collection would hold up every thread to scan them
 
     async def _make_room(self, sizes: Sizes) -> None:
         with contextlib.suppress(TimeoutError):
@@ -133,18 +137,11 @@ class Residency:
 
     def unload(self, served: ServedModel) -> None:
         if served.model and not served.users:
-            self._replace(served, None, {})
+            served.model, served.sizes = None, {}  # no cycle holds it, so this frees it
             logger.info("Unloaded %s.", served.spec.name)
 
     def _sizes_in_use(self) -> Sizes:
         return {key: size for served in self._models for key, size in served.sizes.items()}
-
-    def _replace(self, served: ServedModel, model: "Model | None", sizes: Sizes) -> None:
-        old = served.model and served.model.checkpoint.identity
-        served.model, served.sizes = model, sizes
-        if old and old not in self._sizes_in_use():
-            gc.unfreeze()
-            gc.collect()  # a transformers model refers to itself
 
 
 def _cause(error: BaseException | None) -> str:

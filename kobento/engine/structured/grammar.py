@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
+from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint
 from kobento.engine.structured.call_formats import CallFormat
 from kobento.engine.structured.markers import Markers, quoted
 from kobento.engine.structured.rules import Rules
-from kobento.engine.structured.schemas import Schema, closed, json_rule
+from kobento.engine.structured.schemas import Schema, closed, json_rule, optional_in_a_row
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def answer_grammar(
 ) -> str:
     """An answer that fits the constraint, or else the tag at which the grammar of a call takes over."""
     rules = Rules(markers)
-    choices = [rules.add(_answer_rule(constraint))] if constraint else []
+    choices = [rules.add(_answer_rule(constraint, rules))] if constraint else []
     choices += [rules.literal(call_opening)] if call_opening else []
     thought = ""
     if thinking:
@@ -35,18 +36,25 @@ def answer_grammar(
     return rules.grammar(f"{thought} ({' | '.join(choices)})")
 
 
-def _answer_rule(constraint: Constraint) -> str:
+def _answer_rule(constraint: Constraint, rules: Rules) -> str:
     if constraint.kind == "json":
+        _check_width(constraint.value, constraint.field)
         return json_rule(closed(constraint.value))
     if constraint.kind == "regex":
         return f"/{regex_to_lark(constraint.value, use_ascii='d')}/"
     if not constraint.value or not all(constraint.value):
         raise InvalidRequest(f"{constraint.field} must list some strings, none of them empty.", constraint.field)
-    return " | ".join(map(quoted, constraint.value))
+    return rules.add(" | ".join(map(quoted, constraint.value)), "CHOICE")  # one lexeme takes any number of them
+
+
+def _check_width(schema: Schema, field: str) -> None:
+    limits.check(field, optional_in_a_row(schema), limits.OPTIONAL_PROPERTIES, "optional properties in a row")
 
 
 def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers) -> str:
     """One call of one of these functions, after its opening tag."""
+    for schema in schemas.values():
+        _check_width(schema, "tools")
     rules = Rules(markers)
     choices = " | ".join(calls.rule(name, schema, rules) for name, schema in schemas.items())
     return rules.grammar(f"({choices}) {rules.literal(calls.closing)}")

@@ -1,10 +1,13 @@
 """Structured output: llguidance says at each step which tokens keep the answer valid."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
+from kobento.engine import limits
+from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Tools
 from kobento.engine.structured.call_formats import CallFormat
@@ -13,6 +16,14 @@ from kobento.engine.structured.schemas import Schema, relaxations
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.base import Logits
 from kobento.runners.native.logits import forbid
+
+# An optional property is four of the parser's items. A full row costs each token some milliseconds.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=4 * limits.OPTIONAL_PROPERTIES + 64)
+_PAST_A_LIMIT = re.compile("Current row has|too many|too large|too big|too complex|fuel|symbols.len", re.IGNORECASE)
+_TOO_COMPLEX = (
+    "it is too complex. An answer may go on in about 1,000 ways at one place, as through `anyOf`, and a schema may "
+    "have about 10,000 properties in all. Make it smaller, or lower its bounds on lengths and repeats."
+)
 
 
 class Guide:
@@ -29,6 +40,17 @@ class Guide:
     @property
     def finished(self) -> bool:
         return self._matcher.is_stopped()
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def may_end_after(self, text: str) -> bool:
+        tokens = self._tokens.table.greedy_tokenize(text)
+        taken = self._matcher.try_consume_tokens(tokens)
+        is_whole = taken == len(tokens) and self.may_end
+        self._matcher.rollback(taken)
+        return is_whole
 
     def forced_text(self) -> str:
         """How every answer must go on."""
@@ -49,13 +71,15 @@ class Guide:
             raise self.refusal()
 
     def takes(self, text: str) -> bool:
-        """Moves on by what a token had after the tag that began this grammar."""
+        """Moves on by it, if it may come next."""
         return self._matcher.consume_tokens(self._tokens.table.greedy_tokenize(text))
 
     def refusal(self) -> InvalidRequest:
         reason = self._matcher.get_error().strip().partition("\n")[0][:300]
         if not reason or "NoExtension" in reason:
             reason = "this model's vocabulary can't spell an answer that fits"
+        elif _PAST_A_LIMIT.search(reason):
+            reason = _TOO_COMPLEX
         return InvalidRequest(f"{self._field} can't be enforced: {reason}", self._field)
 
 
@@ -67,8 +91,8 @@ def answer_guide(
         constraint = replace(constraint, value=list(filter(tokens.spells, constraint.value)) or constraint.value)
     grammar = answer_grammar(constraint, call_opening, thinking, tokens.markers)
     guide = Guide(tokens, _compiled(tokens, grammar), constraint.field if constraint else "tools")
-    guide.copy().allowed(tokens.vocab_size)
-    if not tokens.spells(guide.forced_text()):
+    guide.allowed(tokens.vocab_size)  # its copies inherit the lexer states that this builds
+    if not (tokens.has_every_byte or tokens.spells(guide.forced_text())):
         raise guide.refusal()
     return guide
 
@@ -79,7 +103,7 @@ def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Gui
     def matcher_for(schemas: dict[str, Schema]) -> LLMatcher | None:
         try:
             matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers))
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):  # it is no valid schema
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError, InvalidRequest):
             return None
         return None if matcher.is_error() else matcher
 
@@ -99,6 +123,7 @@ def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Gui
 
 
 def _compiled(tokens: TokenBytes, grammar: str) -> LLMatcher:
+    stop_if_abandoned()
     if tokens.names_added_token(grammar):  # llguidance would force it as that token, which it then refuses as text
         grammar = f'%llguidance {{"no_forcing": true}}\n{grammar}'
-    return LLMatcher(tokens.table, LLMatcher.grammar_from_lark(grammar), log_level=0)
+    return LLMatcher(tokens.table, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=_PARSER_LIMITS)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 Schema = dict[str, Any]
@@ -35,6 +36,25 @@ def _closed(schema: Schema) -> Schema:
     listed = isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
     last = {"additionalProperties": False} if listed and not schema.keys() & _OPEN_ENDED else {}
     return _with_parts(schema, _closed) | last
+
+
+def optional_in_a_row(schema: Schema) -> int:
+    """The most properties of any one of its objects that follow each other, and may all be left out."""
+    most = 0
+
+    def visit(part: Schema) -> Schema:
+        nonlocal most
+        properties, required = part.get("properties"), part.get("required")
+        if isinstance(properties, dict):
+            needed = set(map(str, required)) if isinstance(required, list) else set()
+            runs = (len(list(run)) for is_needed, run in groupby(properties, needed.__contains__) if not is_needed)
+            most = max([most, *runs])
+        for other in part["allOf"] if isinstance(part.get("allOf"), list) else ():
+            visit(other if isinstance(other, dict) else {})
+        return _with_parts(part, visit)
+
+    visit(schema)
+    return most
 
 
 def _with_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:

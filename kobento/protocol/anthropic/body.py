@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Request
 from kobento.protocol.api import APIBody
@@ -103,6 +104,8 @@ class MessagesBody(APIBody):
     def request(self) -> Request:
         self.refuse_unsupported()
         turns = [Turn(role="system", content=self.system or []), *self.messages]
+        blocks = (block for turn in turns if not isinstance(turn.content, str) for block in turn.content)
+        limits.check("messages", sum(block.type == "tool_result" for block in blocks), limits.MESSAGES, "results")
         messages = joined([message for turn in turns for message in turn.messages()])
         last = messages[-1] if messages else {}
         continues = last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last

@@ -80,10 +80,11 @@ class ResponsesBody(APIBody):
         if self.previous_response_id:
             pieces.append(store.get(self.previous_response_id, "previous_response_id"))
         given = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        limits.check("input", len(given), limits.MESSAGES)
         pieces += [store.get(item.id, "input") if item.is_reference else stored([item]) for item in given]
         limits.check("input", sum(map(len, pieces)), MAX_BODY_BYTES, "bytes with the earlier turns")
-        return ITEMS.validate_python(parse_json(b"[%s]" % b",".join(pieces)))
+        items = parse_json(b"[%s]" % b",".join(pieces))
+        limits.check("input", len(items), limits.MESSAGES, "items with the earlier turns")
+        return ITEMS.validate_python(items)
 
     def request(self, conversation: list[Item]) -> Request:
         self.refuse_unsupported()

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kobento.engine.errors import RequestError
 from kobento.protocol.errors import BodyTooLarge, NotJSON, Unauthorized
-from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.json_body import MAX_BODY_BYTES, check_body
 from kobento.server.errors import client_gone, error_response
 from kobento.server.ui.gateway import is_for_page
 
@@ -82,5 +82,5 @@ async def _json_body(request: Request) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and (media_type or "origin" in request.headers):
         raise NotJSON("Send the body as JSON, with `Content-Type: application/json`.")
-    parse_json(body or b"{}")
+    check_body(body or b"{}")
     return bytes(body)

@@ -1,0 +1,61 @@
+"""What the scheduler knows of a request."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from kobento.engine.kv_cache import BlockContent
+from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
+
+_ids = itertools.count()
+
+
+@dataclass(eq=False)
+class Group:
+    """The sequences of one request. Steps are shared among groups, however many sequences each has."""
+
+    waiting: deque["Sequence"] = field(default_factory=deque)
+    running: list["Sequence"] = field(default_factory=list)  # oldest first
+    asked: int = 0  # tokens of its prompts that were not cached when they came
+    scheduled: int = 0  # tokens in all its chunks so far
+
+    @property
+    def size(self) -> int:
+        return max(self.asked, self.scheduled)
+
+    @property
+    def wants_more(self) -> bool:
+        """Than the one token that each step owes it."""
+        return bool(self.waiting or self.running[1:]) or self.running[0].computed + 1 < len(self.running[0].tokens)
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # what the model sees: the prompt, then the answer so far
+    group: Group
+    adapter: AttachedAdapter | None = None
+    id: int = field(default_factory=_ids.__next__)
+    computed: int = 0  # tokens whose keys and values are in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
+    shareable: bool = True
+    long: bool = False  # it was past the runner's RoPE boundary when it last started
+    reused: int = 0  # tokens that it found in the cache when it last started
+    copied_from: int | None = None  # the block that the last of those came from, which it does not hold
+    wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
+
+    def __post_init__(self) -> None:
+        self.wanted = len(self.tokens) - 1
+
+    @property
+    def salt(self) -> bytes:
+        """Stands for all but the tokens that changes its keys and values."""
+        return f"{self.adapter.version if self.adapter else 0} {self.long}".encode()
+
+    def open_block(self, stop: int) -> BlockContent:
+        """The first block that has no key yet, up to position `stop`."""
+        start = len(self.keys) * BLOCK_SIZE
+        return BlockContent(
+            self.keys[-1] if self.keys else self.salt, tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)])
+        )
