@@ -36,7 +36,7 @@ benchmark: install
 	PYTHONPATH=$(PEERS)/openvino $(BIN)/python -m benchmarks $(PEERS) $(ARGS)
 
 soak: install
-	$(BIN)/python -m tests.manual.soak
+	$(BIN)/python -m tests.manual.soak $(ARGS)
 
 # Real agent frameworks, and real evaluation and load tools, in a venv of their own.
 tools-test: install .venv-tools/installed

@@ -45,12 +45,13 @@ def smollm2(peers: Path) -> None:
 
 
 def release(peers: Path) -> None:
-    """No change may make a load slower."""
+    """No change may make a load slower. The KV cache is small, so that neither is still touching new pages."""
+    same = {"KOBENTO_SPECULATION": "false", "KOBENTO_KV_CACHE_MB": "128"}
     leads: dict[str, Figures] = {}
     for weights in PAIRS:
         with (
-            kobento(SMOLLM2, weights, KOBENTO_SPECULATION="false") as ours,
-            kobento(SMOLLM2, weights, peers / "release", KOBENTO_SPECULATION="false") as theirs,
+            kobento(SMOLLM2, weights, **same) as ours,
+            kobento(SMOLLM2, weights, peers / "release", **same) as theirs,
         ):
             figures = in_turns({server.name: partial(one_round, server) for server in (ours, theirs)}, rounds=15)
         print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)
@@ -72,7 +73,7 @@ def granite(peers: Path) -> None:
 
 def billions(peers: Path) -> None:
     race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, "1.7b-", 3, INT8)
-    race(peers, "SmolLM3-3B", SMOLLM3, "3b-", 3, INT8)
+    race(peers, "SmolLM3-3B", SMOLLM3, "3b-", 1, INT8)
 
 
 def larger(peers: Path) -> None:

@@ -14,7 +14,7 @@ from kobento.runners.cpu.attention import Attend
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.matmul import Matmul
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.cpu.thread_pool import shared_thread_pool
+from kobento.runners.cpu.thread_pool import ThreadPool
 
 _BLOCKS = list(range(128))
 STEPS = {
@@ -38,7 +38,7 @@ class _Profile:
         runner = self._runner = load(hub_folder(SMOLLM2), weights).selected.runner
         assert isinstance(runner, FusedRunner)
         self._buffer = runner.buffer
-        self._pool = shared_thread_pool(THREADS)
+        self._pool = ThreadPool(THREADS)
         self._products = [(op.matrix, over) for op, over in runner.operations if isinstance(op, Matmul)]
         self._attentions = [op for op, _ in runner.operations if isinstance(op, Attend)]
         self._programs = {
