@@ -1,5 +1,6 @@
 """An accepted request, as the compute thread sees it."""
 
+import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -50,6 +51,9 @@ class Job:
     text_guide: "Guide | None" = None  # of the text alone, if stop strings meet a constraint
     unfinished: list["Choice"] = field(default_factory=list)
     group: Group = field(default_factory=Group)
+    # time.monotonic() where the tokens are drawn: an event loop that was busy gets many of them at once
+    first_token: float | None = None
+    last_token: float = 0
 
 
 class Choice:
@@ -76,8 +80,16 @@ class Choice:
         """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
         self._echo = Delta(self.index, text)
         if self.job.logprobs is not None:
-            self._echo.logprobs.append(Logprob(self.job.token_bytes.bytes_of(self.sequence.tokens[0]), None, []))
+            first = self.sequence.tokens[0]
+            self._echo.logprobs.append(Logprob(first, self.job.token_bytes.bytes_of(first), None, []))
             self.sequence.wanted = 0
+
+    def resume(self, tokens: list[int]) -> None:
+        """Start the answer with the text of these tokens, which end the prompt."""
+        self._echo = Delta(self.index)
+        for token in tokens:
+            self._parser.add(token, self._echo)
+        self._echo.text = self._stops.add(self._echo.text)
 
     def score(self, token: int, ranking: Ranked) -> None:
         assert self._echo is not None
@@ -86,6 +98,8 @@ class Choice:
     def accept(self, token: int | None, ranking: Ranked | None) -> Delta:
         """None ends an answer that may have no tokens."""
         job = self.job
+        job.last_token = time.monotonic()
+        job.first_token = job.first_token or job.last_token
         delta = Delta(self.index)
         if not self.generated and self.index % job.sampling.n == 0:
             # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
@@ -138,4 +152,5 @@ class Choice:
 
     def _logprob(self, token: int, ranking: Ranked) -> Logprob:
         spell = self.job.token_bytes.bytes_of
-        return Logprob(spell(token), ranking.logprob(token), [(spell(other), value) for other, value in ranking.top])
+        top = [(spell(other), value) for other, value in ranking.top]
+        return Logprob(token, spell(token), ranking.logprob(token), top)

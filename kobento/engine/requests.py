@@ -94,19 +94,22 @@ class Request:
     tools: Tools | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
+    answer_so_far: list[int] = field(default_factory=list)  # ids of a cut-off answer, which is repeated and goes on
     text_only: bool = False  # its reader never sees `reasoning`
 
     @property
     def size(self) -> int:
         """Roughly in characters: what it costs to prepare."""
         said = sum(64 + len(message["content"]) + len(str(message.get("tool_calls"))) for message in self.messages)
-        return said + sum(map(len, self.prompts or ())) + len(str([self.constraint, self.tools, self.template_options]))
+        said += sum(map(len, self.prompts or ())) + len(self.answer_so_far)
+        return said + len(str([self.constraint, self.tools, self.template_options]))
 
 
 @dataclass(slots=True)
 class Logprob:
     """Of the model's own distribution, before penalties, filters and temperature."""
 
+    id: int
     token: bytes
     logprob: float | None  # None for a prompt's first token
     top: list[tuple[bytes, float]]

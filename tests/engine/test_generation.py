@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from benchmarks.models import GRANITE, SMOLLM2, hub_folder
-from kobento.engine.errors import ContextExceeded, GenerationFailed
+from kobento.engine.errors import ContextExceeded, GenerationFailed, InvalidRequest
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import Request
 from kobento.runners import parity
@@ -20,7 +21,7 @@ from kobento.runners.hf import widening
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.models.families import FAMILIES
 from tests import tiny
-from tests.support import answer, ask, drain, edit_json, load, run, text_of, user
+from tests.support import answer, ask, drain, edit_json, load, run, text_of, user, whole
 
 STORY = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
 
@@ -89,6 +90,21 @@ def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path)
     for _ in range(2):
         ((echo, _),) = run(model, Request(prompts=[prompt], options={"max_tokens": 0}, echo=True, logprobs=1))
         assert [entry.logprob for entry in echo.logprobs] == [None, *(pytest.approx(x, abs=1e-4) for x in wanted)]
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_an_answer_that_is_resumed_at_any_token_equals_an_uncut_one(thinks, tmp_path):
+    opening = "{% if add_generation_prompt %}<think>\n{% endif %}" * thinks
+    model = load(tiny.save(tmp_path, words=tiny.tokenizer(tiny.TEMPLATE + opening)))
+    request = replace(ask("Hi", temperature=0, max_tokens=24, ignore_eos=True, repetition_penalty=1.3), logprobs=0)
+    uncut = whole(run(model, request)[0])
+    ids = [drawn.id for drawn in uncut.logprobs]
+    assert uncut.reasoning if thinks else uncut.text
+    for cut in range(1, 24):
+        rest = replace(request, answer_so_far=ids[:cut], options=request.options | {"max_tokens": 24 - cut})
+        assert whole(run(model, rest)[0]) == replace(uncut, logprobs=uncut.logprobs[cut:])
+    with pytest.raises(InvalidRequest, match="token id outside"):
+        model.inputs.prepare(replace(request, answer_so_far=[tiny.VOCAB]))
 
 
 def test_preemptions_for_want_of_blocks_change_no_text(tiny_folder):

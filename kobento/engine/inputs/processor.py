@@ -53,9 +53,10 @@ class InputProcessor:
         )
 
     def prepare(self, request: Request) -> Job:
-        sampling = self._sampling(request)
+        sampling = self.sampling(request)
         self._check_sizes(request, sampling)
-        prompts = self._prompts(request)
+        asked = self._prompts(request)
+        prompts = [prompt + request.answer_so_far for prompt in asked]
         lengths = [self._answer_length(request, prompt, sampling.max_tokens) for prompt in prompts]
         entries = sampling.n * (sum(lengths) + request.echo * sum(map(len, prompts))) * (1 + (request.logprobs or 0))
         limits.check("max_tokens", entries, limits.OUTPUT_ENTRIES, "output tokens over all choices and alternatives")
@@ -67,16 +68,18 @@ class InputProcessor:
         job.text_only = request.text_only
         if request.constraint and sampling.stop:
             job.text_guide = answer_guide(self._token_bytes, request.constraint, None, None)
-        new_parser = self._planner.parser_factory(request, prompts[0])
+        new_parser = self._planner.parser_factory(request, asked[0])
         for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             for _ in range(sampling.n):
                 job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, new_parser()))
                 if request.echo and request.prompts:
                     given = request.prompts[number]
                     job.unfinished[-1].echo(given if isinstance(given, str) else self.detokenize(prompt))
+                elif request.answer_so_far:
+                    job.unfinished[-1].resume(request.answer_so_far)
         return job
 
-    def _sampling(self, request: Request) -> SamplingParams:
+    def sampling(self, request: Request) -> SamplingParams:
         if self.is_juliagpt:
             options = juliagpt.clamp_options(request.options, self._defaults, self.context, self.vocab_size)
             if request.prompts is not None and request.options.get("max_tokens") == 0:
@@ -116,7 +119,7 @@ class InputProcessor:
             ]
         if not prompts or not all(prompts):
             raise InvalidRequest(f"{_prompt_field(request)} must make at least one token.", _prompt_field(request))
-        for prompt in prompts:
+        for prompt in (*prompts, request.answer_so_far):
             self._check_ids(_prompt_field(request), prompt)
         return prompts
 
