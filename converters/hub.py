@@ -19,7 +19,9 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
+from kobento import load_progress
 from kobento.converters import layout
 from kobento.converters.signatures import GGUF_ADVICE
 from kobento.errors import ModelError
@@ -37,6 +39,20 @@ ADVICE = (
 
 class HubUnreachable(ModelError):
     """The repo may well exist."""
+
+
+class _ReportingBar(tqdm):
+    """Of a download's bars, one counts the bytes written to all its files. Without a terminal, tqdm counts nothing."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        counts_bytes = options.get("name") == "huggingface_hub.snapshot_download" and options.get("unit") == "B"
+        self._progress = load_progress.begin("downloading it") if counts_bytes else load_progress.LoadProgress()
+        super().__init__(*args, **options)
+
+    def update(self, n: float = 1) -> Any:
+        self._progress.done += int(n)
+        self._progress.total = int(self.total or 0)
+        return super().update(n)
 
 
 def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
@@ -58,8 +74,9 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
         raise ModelError(f"The model in {repo} {GGUF_ADVICE}")
     if not (wanted := choose(names)):
         raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
+    only = list(map(glob.escape, wanted))
     try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=list(map(glob.escape, wanted))))
+        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=only, tqdm_class=_ReportingBar))
     except Exception as error:
         raise _explain(source, error) from error
 

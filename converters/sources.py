@@ -9,6 +9,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from kobento import load_progress
 from kobento.converters import bases, hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.converters.weights import check_finite
@@ -110,6 +111,7 @@ def folder_to_serve(
         for file in layout.weight_files(layout.names_in(conversion.folder)) if verify else ():
             check_finite(conversion.folder / file)
         return conversion.folder
+    load_progress.begin("importing it")
     return _announced(store.find_or_save(name, conversion), name)
 
 

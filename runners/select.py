@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from kobento import load_progress
 from kobento.errors import ModelError
 from kobento.runners.base import Runner, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint, Description
@@ -108,6 +109,7 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
     if checkpoint.device == "cpu" and checkpoint.recall(*verdict):
         return build(None)
 
+    load_progress.begin("checking it against transformers")
     model = hf_model()
     from kobento.runners import parity
     from kobento.runners.hf.survey import refuse_unpackable

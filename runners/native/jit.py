@@ -16,6 +16,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
+from kobento import load_progress
 from kobento.runners.base import CACHE_HOME
 
 logger = logging.getLogger(__name__)
@@ -96,6 +97,7 @@ class _DiskCache(FunctionCache):
                 self.flush()
         if compiled is None:
             _announce_compiling()
+            load_progress.begin("compiling the kernels, which happens once")
         return compiled
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

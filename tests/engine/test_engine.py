@@ -20,6 +20,7 @@ from kobento.engine.errors import (
 from kobento.engine.models.loading import FolderLoader, Located
 from kobento.engine.requests import Constraint, Request
 from kobento.engine.serving.async_engine import AsyncEngine, Policy
+from kobento.engine.serving.causes import public_cause
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
@@ -59,6 +60,20 @@ def gate(engine, served=0):
     return permits
 
 
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (ModelError("/home/a b/runs/best has no config.json."), "best has no config.json."),
+        (OSError("Can't open '/root/.cache/hub/blobs/f1'"), "OSError: Can't open 'f1'"),
+        (ModelError("a/b failed (403 for 'https://me:pw@cdn.example/f?sign=1')."), "a/b failed (403 for '[hidden]')."),
+        (ValueError("Illegal header value b'Bearer abc'"), "ValueError: Illegal header value b'[hidden]'"),
+        (ValueError(f"hf_{'x' * 34} has expired"), "ValueError: [hidden] has expired"),
+    ],
+)
+def test_a_client_is_told_why_a_load_failed_with_no_path_or_secret(error, told):
+    assert public_cause(error, ModelSpec("best", "/home/a b/runs/best")) == told
+
+
 def test_a_request_finds_its_model(tiny_folder):
     engine = engine_of(tiny_folder)
     asked = [(None, None), ("default", "/v1/chat"), ("bee", None), (None, "/generate"), ("a", "/generate")]
@@ -84,7 +99,7 @@ async def test_a_load_that_fails_or_hangs_touches_only_its_own_requests(tiny_fol
     go_on.set()
     for error in await asyncio.gather(*waiting, return_exceptions=True):
         assert isinstance(error, ModelUnavailable)
-        assert "secret" not in str(error)
+        assert str(error) == "The model 'b' can't be loaded. The download broke off at path."
     await finish(engine, "b")
     assert len(attempts) == 2
 

@@ -24,8 +24,6 @@ Sizes = dict[Hashable, int]  # the bytes of each set of weights that a model nee
 
 
 class NoRoom(ModelError):
-    """Its message has sizes and no paths, so clients may read it."""
-
     def __init__(self, size: int, budget: int, why: str) -> None:
         super().__init__(
             f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {budget / 2**20:,.0f} MB{why}."

@@ -5,20 +5,21 @@ All state here belongs to the event loop. Only fetching and loading run in threa
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import logging
-import re
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kobento import load_progress
 from kobento.engine.errors import ModelUnavailable, ReloadFailed
 from kobento.engine.models.loading import FolderLoader, NoRoom, Sizes, check_room
+from kobento.engine.serving.causes import cause_of, public_cause
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 
@@ -31,7 +32,6 @@ Result = TypeVar("Result")
 
 WAIT_FOR_ROOM_SECONDS = 120
 _MANY_MODULES = 100  # torch and transformers have thousands
-_FOLDERS = re.compile(r"(?<![\w/:.])/(?:[^/\s]+/)+")
 
 
 @dataclass(eq=False)
@@ -39,6 +39,7 @@ class ServedModel:
     spec: ModelSpec
     model: "Model | None" = None
     loading: "asyncio.Task[None] | None" = None
+    progress: load_progress.LoadProgress | None = None  # while it is loading
     sizes: Sizes = field(default_factory=dict)  # while it is loaded
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
     users: int = 0
@@ -84,7 +85,7 @@ class Residency:
             served.loading = asyncio.create_task(self._load(served, still_wanted))
             await asyncio.shield(served.loading)
         except ModelUnavailable as error:
-            cause = _FOLDERS.sub("", _cause(error.__cause__).replace(f"{Path(served.spec.source).parent}/", ""))
+            cause = public_cause(error.__cause__, served.spec)
             raise ReloadFailed(f"The model {served.spec.name!r} stays as it was. {cause}", "model") from error
         finally:
             self.release(served)
@@ -102,12 +103,16 @@ class Residency:
 
     async def _load(self, served: ServedModel, still_wanted: Callable[[], bool] | None = None) -> None:
         spec, modules = served.spec, len(sys.modules)
+        served.progress = load_progress.LoadProgress()
+        load_progress.current.set(served.progress)
         try:
             located = await _in_thread(lambda: self._loader.locate(spec, verify=still_wanted is not None))
             check_room(located.sizes, self._budget)
             check_room(served.sizes | located.sizes, self._budget, ", counting the old ones")
+            load_progress.begin("waiting for room")
             async with self._one_load:
                 await self._make_room(located.sizes)
+                load_progress.begin("reading its weights")
                 model, sizes = await _in_thread(lambda: self._loader.load(spec, located))
                 if still_wanted and not still_wanted():
                     raise ModelError("Its files changed while they were read.")
@@ -115,11 +120,11 @@ class Residency:
                 served.facts = model.facts()
             self._restart_timers(served)
         except Exception as error:
-            logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, _cause(error))
-            told = str(error) if isinstance(error, NoRoom) else "The server's log says why."
+            logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause_of(error))
+            told = public_cause(error, spec)
             raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
         finally:
-            served.loading = None
+            served.loading = served.progress = None
             if len(sys.modules) > modules + _MANY_MODULES:
                 gc.freeze()  # they stay for good, and each full collection would hold up every thread to scan them
 
@@ -144,10 +149,6 @@ class Residency:
         return {key: size for served in self._models for key, size in served.sizes.items()}
 
 
-def _cause(error: BaseException | None) -> str:
-    return str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-
-
 async def _in_thread(function: Callable[[], Result]) -> Result:
     """In a daemon thread, unlike `asyncio.to_thread`, so that a long download doesn't hold up a shutdown."""
     future: Future[Result] = Future()
@@ -159,5 +160,5 @@ async def _in_thread(function: Callable[[], Result]) -> Result:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="kobento-loader", daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], name="kobento-loader", daemon=True).start()
     return await asyncio.wrap_future(future)
