@@ -10,9 +10,9 @@ from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.replies import Completion, ModelCard
 from kobento.server import folders, methods, models, shutdown, startup, supervisor, watching
+from kobento.server.access_log import set_up_logging
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
-from kobento.server.middleware.access_log import set_up_logging
 from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()

@@ -36,10 +36,10 @@ class Metrics(Collector):
         counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
         for counter, count in zip(self._tokens.values(), counts, strict=True):
             counter.labels(model).inc(count)
-        if generation.first_token is not None:
-            self._first.labels(model).observe(generation.first_token - generation.began)
-            if (later_tokens := usage.completion_tokens / generation.choices - 1) > 0:
-                self._next.labels(model).observe((generation.last_token - generation.first_token) / later_tokens)
+        if generation.seconds_to_first_token is not None:
+            self._first.labels(model).observe(generation.seconds_to_first_token)
+        if generation.seconds_per_token is not None:
+            self._next.labels(model).observe(generation.seconds_per_token)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         waiting = GaugeMetricFamily("kobento_requests_waiting", "Requests with no token yet", labels=["model"])
@@ -49,7 +49,7 @@ class Metrics(Collector):
         for served in self._engine.models:
             name = served.spec.name
             pool = served.model and served.model.core.scheduler.pool
-            started = sum(g.model == name and g.first_token is not None for g in self._engine.generations.values())
+            started = sum(g.model == name and g.has_token for g in self._engine.generations.values())
             running.add_metric([name], started)
             waiting.add_metric([name], served.users - started)
             held.add_metric([name], pool.count - pool.available if pool else 0)

@@ -1,20 +1,26 @@
 """The real service, with a fault to inject and a spy: `bentoml serve tests.server.faulty:Kobento`."""
 
 import json
+import threading
 import time
 from dataclasses import asdict
 
 from kobento.engine.jobs import Choice
 from kobento.engine.serving.async_engine import AsyncEngine
+from kobento.engine.serving.generation import Generation
 from kobento.service import Kobento
 
 __all__ = ["Kobento"]
 
-_submit, _accept = AsyncEngine.submit, Choice.accept
+_submit, _accept, _cancel = AsyncEngine.submit, Choice.accept, Generation.cancel
+_cancelled = threading.Event()
 
 
 async def submit(self, request):
-    """A request whose last message is FAIL breaks at its tenth token. SLOW takes long, and DIE kills the engine."""
+    """A request whose last message is FAIL breaks at its tenth token. SLOW takes long, and DIE kills the engine.
+
+    MUTE gets no token until a request is cancelled, and BLOCK holds up the event loop for a second.
+    """
     doomed = request.messages and request.messages[-1]["content"] == "FAIL"
     if doomed:
         request.options.update(seed=-13, ignore_eos=True, logit_bias={70: 100})
@@ -22,7 +28,20 @@ async def submit(self, request):
         request.options.update(seed=-14)
     if request.messages and request.messages[-1]["content"] == "DIE":
         self.find(request.model).model.core.scheduler.schedule = None
-    return await _submit(self, request)
+    if request.messages and request.messages[-1]["content"] == "MUTE":
+        request.options.update(seed=-15)
+        _cancelled.clear()
+    if blocks := request.messages and request.messages[-1]["content"] == "BLOCK":
+        request.options.update(seed=-14)
+    generation = await _submit(self, request)
+    if blocks:
+        time.sleep(1)  # noqa: ASYNC251
+    return generation
+
+
+def cancel(self):
+    _cancel(self)
+    _cancelled.set()
 
 
 def accept(self, token, ranking):
@@ -33,7 +52,9 @@ def accept(self, token, ranking):
         raise RuntimeError("injected at /secret/path")
     if self.job.sampling.seed == -14:
         time.sleep(0.05)
+    if self.job.sampling.seed == -15:
+        _cancelled.wait(60)
     return _accept(self, token, ranking)
 
 
-AsyncEngine.submit, Choice.accept = submit, accept
+AsyncEngine.submit, Choice.accept, Generation.cancel = submit, accept, cancel

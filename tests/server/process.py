@@ -39,7 +39,7 @@ class Server:
         self.url = f"http://{self.host}:{self.port}"
         key = environment.get("KOBENTO_API_KEY")
         self.http = httpx.Client(
-            base_url=self.url, timeout=180, headers={"authorization": f"Bearer {key}"} if key else {}
+            base_url=self.url, timeout=180, headers={"authorization": f"Bearer {key}".encode()} if key else {}
         )
         environment = os.environ | {"BENTOML_HOME": str(folder / "home")} | {k: str(v) for k, v in environment.items()}
         self._mark = environment["_TEST_SERVER"] = uuid.uuid4().hex

@@ -2,12 +2,6 @@
 
 import contextlib
 import json
-import re
-import shutil
-import socket
-import socketserver
-import struct
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +10,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from benchmarks.servers import free_port
 from tests.server.process import Server, until
+from tests.server.proxy import nginx
 from tests.server.test_clients import KOBENTO
 from tests.support import DEMO, ROOT, user
 
@@ -44,52 +38,11 @@ def replica(folder, port=None, host="127.0.0.1"):
     return Server(folder, [KOBENTO, "serve", DEMO], port=port, host=host, CPU_THREADS=1)
 
 
-@contextlib.contextmanager
-def name_server(replicas):
-    """Answers `kobento-N` with the address that the Nth replica has now."""
-
-    class Lookup(socketserver.DatagramRequestHandler):
-        def handle(self):
-            query = self.rfile.read()
-            address = socket.inet_aton(replicas[int(re.search(rb"kobento-(\d)", query)[1]) - 1].host)
-            header = query[:2] + struct.pack("!5H", 0x8180, 1, 1, 0, 0)
-            self.wfile.write(header + query[12:] + struct.pack("!3HIH", 0xC00C, 1, 1, 600, 4) + address)
-
-    with socketserver.UDPServer(("127.0.0.1", 0), Lookup) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server.server_address[1]
-        server.shutdown()
-
-
-@contextlib.contextmanager
-def nginx(folder, replicas, name_server_port):
-    program, port = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin"), free_port()
-    if not program:
-        pytest.skip("nginx is not installed")
-    site = (ROOT / "deploy/nginx.conf").read_text().replace("listen 8080", f"listen 127.0.0.1:{port}")
-    site = site.replace("127.0.0.11", f"127.0.0.1:{name_server_port}")
-    for number, server in enumerate(replicas, start=1):
-        site = site.replace(f"kobento-{number}:3000", f"kobento-{number}:{server.port}")
-    temporary = "".join(
-        f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {temporary}\n{site} }}"
-    )
-    process = subprocess.Popen([program, "-c", folder / "nginx.conf", "-e", folder / "error.log"])
-    try:
-        until((folder / "pid").exists)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
-            yield client
-    finally:
-        process.terminate()
-        process.wait()
-
-
 def test_two_replicas_behind_nginx(tmp_path):
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(server) for server in [replica(tmp_path / name) for name in "ab"]]
-        front = stack.enter_context(nginx(tmp_path, replicas, stack.enter_context(name_server(replicas))))
+        url = stack.enter_context(nginx(tmp_path, replicas))
+        front = stack.enter_context(httpx.Client(base_url=url, timeout=120))
 
         def served():
             return [server.metric("kobento_requests_total", outcome="finished") for server in replicas]

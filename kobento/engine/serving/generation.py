@@ -25,10 +25,10 @@ class Generation:
         self.choices = len(job.unfinished)
         self.loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Ended] = self.loop.create_future()
-        self.began = began  # these are time.monotonic()
-        self.first_token: float | None = None
-        self.last_token = began
+        self.has_token = False
         self.stop = stop
+        self._job = job
+        self._began = began  # time.monotonic()
         self._deadlines = deadlines
         self._timer = self._expire(began + deadlines.waiting - time.monotonic(), waited_too_long(deadlines))
         self._unread: list[Delta] = []
@@ -44,14 +44,25 @@ class Generation:
             self.ended.set_result(event)
             return
         self._unread.append(event)
-        self.last_token = time.monotonic()
-        if self.first_token is None:
-            self.first_token = self.last_token
+        if not self.has_token:
+            self.has_token = True
             seconds = self._deadlines.generating
             self._timer.cancel()
             self._timer = self._expire(
                 seconds, DeadlineExceeded(f"The answer took longer than the limit of {seconds:g} s.")
             )
+
+    @property
+    def seconds_to_first_token(self) -> float | None:
+        return self._job.first_token and self._job.first_token - self._began
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """Of one choice, after its first."""
+        later_tokens = self.usage.completion_tokens / self.choices - 1
+        if self._job.first_token is None or later_tokens <= 0:
+            return None
+        return (self._job.last_token - self._job.first_token) / later_tokens
 
     @property
     def outcome(self) -> str:

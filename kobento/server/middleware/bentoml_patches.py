@@ -12,7 +12,7 @@ from bentoml._internal.server.http.traffic import TimeoutMiddleware
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kobento.server.middleware.access_log import AccessLog
+from kobento.server.access_log import AccessLog
 from kobento.server.strays import no_route
 
 _REAL_PATH = "kobento.path"  # a key of the ASGI scope

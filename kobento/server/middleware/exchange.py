@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kobento.engine.requests import Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
+from kobento.server.access_log import GENERATIONS
 from kobento.server.errors import client_gone
-from kobento.server.middleware.access_log import GENERATIONS
 
 
 @dataclass

@@ -63,9 +63,8 @@ class Guard:
 
     def _signed_in(self, request: Request) -> Response:
         response = Response(status_code=204)
-        response.set_cookie(
-            _COOKIE, self._pass, httponly=True, samesite="strict", secure=request.scope["scheme"] == "https"
-        )
+        origin = request.headers.get("origin", str(request.url))  # only the browser knows if a proxy speaks HTTPS to it
+        response.set_cookie(_COOKIE, self._pass, httponly=True, samesite="strict", secure=origin.startswith("https:"))
         return response
 
 

@@ -16,10 +16,11 @@ from kobento.engine.serving.async_engine import AsyncEngine
 
 _NEEDED = re.compile(
     r"/(assets|static|svelte)/[-\w/@]+(\.[-\w]+)+|/(config|theme\.css|favicon\.ico)"
-    r"|/gradio_api/(queue/join|queue/data|cancel|heartbeat/\w+|app_id)",
+    r"|/gradio_api/(queue/join|queue/data|heartbeat/\w+|app_id)",
     re.ASCII,
 )
-_ONLY_THIS_HOST = "default-src 'self' 'unsafe-inline' data: blob:; form-action 'none'; base-uri 'self'"
+# Gradio compiles its components' templates and scripts in the browser.
+_ONLY_THIS_HOST = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'none'; base-uri 'self'"
 _FROM_OTHER_HOSTS = re.compile(rb'<(link|script)\b[^<>]*\b(?:href|src)="https?://[^<>]*>(\s*</script>)?')
 
 

@@ -49,9 +49,11 @@ class AccessLog:
             await self._app(scope, receive, watch)
         finally:
             if not path.startswith(_UNLOGGED):
-                milliseconds = (time.perf_counter() - start) * 1e3
-                work = "".join(map(_summary, generations))
-                logger.info("%s %s %s %.0f ms%s", scope["method"], quote(path[:200]), status, milliseconds, work)
+                log_request(f"{scope['method']} {quote(path[:200])} {status}", start, generations)
+
+
+def log_request(what: str, start: float, generations: list[Generation]) -> None:
+    logger.info("%s %.0f ms%s", what, (time.perf_counter() - start) * 1e3, "".join(map(_summary, generations)))
 
 
 def _summary(generation: Generation) -> str:

@@ -1,0 +1,63 @@
+"""What a visitor has chosen beside the chat. Their browser keeps it, and sends it with each message."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from kobento.engine.requests import Options, Request
+from kobento.engine.serving.async_engine import AsyncEngine
+from kobento.protocol.openai.chat import DEFAULTS
+
+SliderName = Literal["max_tokens", "temperature", "top_p", "top_k", "repetition_penalty"]
+
+
+class Slider(NamedTuple):
+    label: str
+    step: float
+    lowest: float
+    highest: float
+    value: float = 0
+
+
+SLIDERS: dict[SliderName, Slider] = {
+    "max_tokens": Slider("Max tokens", 1, 1, 4096),
+    "temperature": Slider("Temperature", 0.05, 0, 2),
+    "top_p": Slider("Top-p", 0.01, 0, 1),
+    "top_k": Slider("Top-k", 1, 0, 200),
+    "repetition_penalty": Slider("Repetition penalty", 0.05, 1, 2),
+}
+
+
+class Preferences(BaseModel):
+    model: str = ""
+    compared_with: str = ""
+    system_prompt: str = ""
+    probabilities: bool = False
+    # By model, and only those that were moved: the others follow its defaults. An emptied box is None.
+    moved: dict[str, dict[SliderName, float | None]] = {}
+
+    def models(self, engine: AsyncEngine) -> list[str]:
+        """One, or two to compare, as `restore` in page.js shows them."""
+        names = [served.spec.name for served in engine.models]
+        second = [self.compared_with] if self.compared_with in names else []
+        return [self.model if self.model in names else names[0], *second]
+
+    async def sliders(self, engine: AsyncEngine) -> dict[SliderName, Slider]:
+        """Of the first model, which this loads."""
+        name = self.models(engine)[0]
+        async with engine.admitted(engine.find(name)) as model:
+            inputs = model.inputs
+        defaults = inputs.sampling(Request(route_defaults=DEFAULTS))
+        own = {"top_k": (1, inputs.vocab_size), "repetition_penalty": (1, 3)} if inputs.is_juliagpt else {}
+        sliders = {}
+        for option, slider in SLIDERS.items():
+            default, moved = getattr(defaults, option), self.moved.get(name, {}).get(option)
+            lowest, highest = own.get(option, (min(slider.lowest, default), max(slider.highest, default)))
+            highest = inputs.context if option == "max_tokens" else highest
+            value = min(max(default if moved is None else moved, lowest), highest)
+            value = round(value) if slider.step == 1 else value
+            sliders[option] = slider._replace(lowest=lowest, highest=highest, value=value)
+        return sliders
+
+    async def options(self, engine: AsyncEngine) -> Options:
+        return {option: slider.value for option, slider in (await self.sliders(engine)).items()}

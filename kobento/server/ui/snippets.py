@@ -1,0 +1,20 @@
+"""A request from the page, as code that gives the same answer."""
+
+import json
+import shlex
+
+from kobento.engine.requests import Request
+from kobento.protocol.openai.chat import PATH
+
+
+def snippets(url: str, request: Request, needs_key: bool) -> dict[str, str]:
+    fields = {"model": request.model} | request.options
+    body = json.dumps({"messages": request.messages} | fields, indent=2, ensure_ascii=False)
+    key = '  -H "Authorization: Bearer $KOBENTO_API_KEY" \\\n' if needs_key else ""
+    curl = f"curl {shlex.quote(url + PATH)} \\\n{key}  -H 'Content-Type: application/json' \\\n  -d {shlex.quote(body)}"
+    arguments = "".join(f"    {name}={value!r},\n" for name, value in fields.items())
+    python = (
+        f"from kobento import Client\n\nmessages = {request.messages!r}\nfor text in Client({url!r}).chat(\n"
+        f'    messages,\n{arguments}):\n    print(text, end="", flush=True)'
+    )
+    return {"curl": curl, "Python": python}
