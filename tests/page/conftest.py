@@ -60,4 +60,10 @@ def studio(tmp_path_factory):
     models = [{"name": name, "source": str(source), "defaults": defaults} for name, source in sources.items()]
     models.append({"name": "julia", "source": str(DEMO)})
     with Server(folder, WITH_FAULTS, KOBENTO_CONFIG=settings_file(folder, models)) as running:
+        for name in (
+            "tuned",
+            "thinker",
+            "julia",
+        ):  # a first load may compile kernels, which takes longer than a page waits
+            running.post("/tokenize", model=name, prompt="a").raise_for_status()
         yield running

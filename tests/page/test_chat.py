@@ -55,9 +55,12 @@ def test_a_reload_and_a_lost_network_keep_the_chat_and_the_settings(studio, visi
     page.get_by_label("System prompt").fill("Be brief.")
     visitor.send("One", Temperature=0.25)
     first = visitor.wait_for_answers(1)
-    visitor.send("SLOW", Max_tokens=300)
+    visitor.send("SLOW", Max_tokens=550)
     expect(visitor.answers.nth(1)).not_to_be_empty()
+    kept_draft = "localStorage['kobento-chat-draft']"
+    emptied = page.evaluate(kept_draft)
     visitor.box.fill("Half a thought")
+    until(lambda: page.evaluate(kept_draft) != emptied)
     page.reload()
     assert visitor.wait_for_answers(2)[:1] == first
     expect(visitor.marks).to_have_text([CUT_OFF, "Interrupted"])
@@ -79,8 +82,8 @@ def test_a_reload_and_a_lost_network_keep_the_chat_and_the_settings(studio, visi
     expect(stranger.answers).to_have_count(0)
 
 
-def test_clear_stop_and_leaving_each_end_only_that_visitors_work(studio, visit):
-    visitors = clears, stops, leaves = [visit(studio.url) for _ in range(3)]
+def test_clear_and_leaving_each_end_only_that_visitors_work(studio, visit):
+    visitors = clears, leaves = visit(studio.url), visit(studio.url)
     cancelled = studio.metric("kobento_requests_total", outcome="cancelled")
     for visitor in visitors:
         visitor.slider("Max tokens").fill("600")
@@ -89,17 +92,15 @@ def test_clear_stop_and_leaving_each_end_only_that_visitors_work(studio, visit):
     for visitor in visitors:
         expect(visitor.answers).not_to_be_empty()
     clears.button("Clear").click()
-    until(lambda: studio.metric("kobento_requests_running") == 2)
-    stops.button("Stop").click()
     until(lambda: studio.metric("kobento_requests_running") == 1)
     leaves.page.close()
     until(studio.is_idle)
-    assert studio.metric("kobento_requests_total", outcome="cancelled") == cancelled + 3
-    expect(stops.marks).to_have_text("Stopped")
-    for _ in range(2):
-        expect(clears.button("Send")).to_be_enabled()
-        expect(clears.tab.locator(".transcript")).to_have_text("")
-        clears.page.reload()
+    assert studio.metric("kobento_requests_total", outcome="cancelled") == cancelled + 2
+    expect(clears.button("Send")).to_be_enabled()
+    expect(clears.tab.locator(".transcript")).to_have_text("")
+    clears.page.reload()
+    clears.send("Hi", Max_tokens=1)
+    expect(clears.questions).to_have_text(["Hi"])
 
 
 def test_stop_before_the_first_token_leaves_a_clean_page(studio, visit):

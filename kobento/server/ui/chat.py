@@ -12,7 +12,7 @@ from kobento.server.ui.controls import Controls, kept_in_browser, notice
 from kobento.server.ui.preferences import Preferences
 from kobento.server.ui.reply import Reply
 from kobento.server.ui.snippets import snippets
-from kobento.server.ui.tasks import Tasks, Updates, closing_notice, refreshes, waiting_notice
+from kobento.server.ui.tasks import Shown, Tasks, Updates, closing_notice, refreshes, waiting_notice
 from kobento.server.ui.transcript import Answer, Turn, html
 
 
@@ -97,29 +97,29 @@ class Chat:
             return
         as_code = partial(snippets, visit.headers.get("origin", ""), needs_key=self._needs_key)
         names = [answer.model for answer in reply.answers]
-        chat = self._chat_updates(reply, chosen.probabilities, empties_box=press.action == "send" and self._remembers)
+        chat, shown = self._chat_updates(reply, chosen.probabilities), Shown()
+
+        def updates(status: str, busy: bool) -> Updates:
+            box = {self._box: ""} if reply.accepted and press.action == "send" and self._remembers else {}
+            return next(chat) | shown.changes(box | {self._notice: status} | self._buttons(busy)) or gr.skip()
+
         with self._tasks.run(visit, reply.write(self._engine, chosen, as_code)) as task:
             async for _ in refreshes(task):
-                status = waiting_notice(self._engine, names) if reply.is_waiting else ""
-                yield next(chat) | {self._notice: status} | self._buttons(busy=True)
-            if self._tasks.is_wanted(visit, task):
-                yield next(chat) | {self._notice: closing_notice(task)} | self._buttons(busy=False)
-            else:  # an update may have been on its way when Clear was pressed
-                yield self._cleared()
+                yield updates(waiting_notice(self._engine, names) if reply.is_waiting else "", busy=True)
+            # An update may have been on its way when Clear was pressed.
+            yield updates(closing_notice(task), busy=False) if self._tasks.is_wanted(visit, task) else self._cleared()
 
-    def _chat_updates(self, reply: Reply, probabilities: bool, empties_box: bool) -> Iterator[Updates]:
+    def _chat_updates(self, reply: Reply, probabilities: bool) -> Iterator[Updates]:
         """Each has the reply as it is by then."""
         while not reply.accepted:
             yield {}
         for turn in reply.earlier:
             turn.drop_details()
         kept = [turn.model_dump_json() for turn in reply.earlier]
-        shown = [html.turn(turn, number, False, probabilities) for number, turn in enumerate(reply.earlier)]
-        once = {self._box: ""} if empties_box else {}
+        earlier = [html.turn(turn, number, False, probabilities) for number, turn in enumerate(reply.earlier)]
         while True:
-            last = html.turn(reply.turn, len(shown), True, probabilities)
-            yield once | {self._turns: [*kept, reply.turn.model_dump_json()], self._transcript: [*shown, last]}
-            once = {}
+            last = html.turn(reply.turn, len(earlier), True, probabilities)
+            yield {self._turns: [*kept, reply.turn.model_dump_json()], self._transcript: [*earlier, last]}
 
     def _reply_to(self, press: Press, turns: list[Turn], models: list[str], text: str) -> Reply:
         if press.action == "send":

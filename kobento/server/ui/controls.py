@@ -8,7 +8,7 @@ import gradio as gr
 
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.server.ui.preferences import SLIDERS, Preferences, Slider, SliderName
-from kobento.server.ui.tasks import Tasks, Updates, closing_notice, refreshes, waiting_notice
+from kobento.server.ui.tasks import Shown, Tasks, Updates, closing_notice, refreshes, waiting_notice
 
 
 def kept_in_browser(name: str, empty: Any) -> gr.BrowserState:
@@ -71,19 +71,19 @@ class Controls:
         """A model's defaults are known only once it is loaded."""
         chosen = Preferences.model_validate(kept)
         names = chosen.models(self._engine)
-        shown: Updates = {slider: gr.update(interactive=False) for slider in self._sliders.values()}
+        sliders: Updates = {slider: gr.update(interactive=False) for slider in self._sliders.values()}
+        shown = Shown()
 
         async def load() -> None:
-            shown.update(self._show(await chosen.sliders(self._engine)))
+            sliders.update(self._show(await chosen.sliders(self._engine)))
             async with self._engine.admitted(self._engine.find(names[-1])):
                 pass
 
         with self._tasks.run(visit, load()) as task:
             async for _ in refreshes(task):
-                changed, shown = shown, {}  # once, since the visitor may move a slider while a second model loads
-                yield changed | {self._notice: waiting_notice(self._engine, names)}
+                yield shown.changes(sliders | {self._notice: waiting_notice(self._engine, names)}) or gr.skip()
             is_latest = self._tasks.is_wanted(visit, task)
-            yield shown | {self._notice: closing_notice(task)} if is_latest else gr.skip()
+            yield shown.changes(sliders) | {self._notice: closing_notice(task)} if is_latest else gr.skip()
 
     def _show(self, sliders: dict[SliderName, Slider]) -> Updates:
         return {

@@ -1,6 +1,7 @@
 """The work that a part of the page is doing for each visitor."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -43,6 +44,18 @@ class Tasks:
 
     def is_wanted(self, visit: gr.Request, task: asyncio.Task[Any]) -> bool:
         return self._latest.get(visit.session_hash) is task
+
+
+class Shown:
+    """Each update of a component costs the browser time, and undoes what the visitor did to it meanwhile."""
+
+    def __init__(self) -> None:
+        self._sent: Updates = {}
+
+    def changes(self, updates: Updates) -> Updates:
+        new = {component: update for component, update in updates.items() if self._sent.get(component) != update}
+        self._sent |= {component: copy.copy(update) for component, update in new.items()}  # Gradio empties an update
+        return new
 
 
 async def refreshes(task: asyncio.Task[Any]) -> AsyncIterator[None]:
