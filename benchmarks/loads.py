@@ -37,7 +37,7 @@ def user(text: str) -> dict[str, str]:
 def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Reply:
     body = {"model": "default", "messages": messages, "max_tokens": tokens, **SAMPLING, **endpoint.extra}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    connection = http.client.HTTPConnection("127.0.0.1", endpoint.port, timeout=300)
+    connection = http.client.HTTPConnection("127.0.0.1", endpoint.port, timeout=1800)
     start = time.perf_counter()
     connection.request("POST", "/v1/chat/completions", json.dumps(body), {"content-type": "application/json"})
     response = connection.getresponse()
