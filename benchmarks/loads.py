@@ -27,7 +27,7 @@ class Endpoint:
 class Reply:
     text: str
     tokens: int  # by the server's own count
-    arrivals: list[float]  # seconds from the request to each piece of text
+    arrivals: list[float]  # seconds from the request to each piece of text or thinking
 
 
 def user(text: str) -> dict[str, str]:
@@ -46,9 +46,10 @@ def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Rep
     lines = [(time.perf_counter() - start, line) for line in response if line.startswith(b"data: {")]
     connection.close()
     chunks = [(arrival, json.loads(line[6:])) for arrival, line in lines]
-    pieces = [(t, text) for t, chunk in chunks for c in chunk["choices"] if (text := c["delta"].get("content"))]
-    arrivals = [arrival for arrival, _ in pieces] or [chunks[-1][0]]
-    return Reply("".join(text for _, text in pieces), chunks[-1][1]["usage"]["completion_tokens"], arrivals)
+    deltas = [(arrival, choice["delta"]) for arrival, chunk in chunks for choice in chunk["choices"]]
+    arrivals = [arrival for arrival, delta in deltas if delta.get("content") or delta.get("reasoning_content")]
+    text = "".join(delta.get("content") or "" for _, delta in deltas)
+    return Reply(text, chunks[-1][1]["usage"]["completion_tokens"], arrivals or [chunks[-1][0]])
 
 
 def story_prompts(rng: random.Random, count: int) -> list[str]:
