@@ -1,4 +1,4 @@
-"""Thinking and tool calls, in each format. tests/server/test_agents.py has a real model make them."""
+"""Thinking and tool calls, in each format. tests/server/agents has a real model make them."""
 
 import json
 from dataclasses import replace
