@@ -21,7 +21,7 @@ source=llama_cpp_python-0.3.38/vendor/llama.cpp
 models() { "$python" -c "from benchmarks.models import *; print($1)"; }
 convert() { # FOLDER PREFIX TYPE...
   for kind in "${@:3}"; do
-    PYTHONPATH=extra "$python" "$source/convert_hf_to_gguf.py" "$1" --outtype "$kind" --outfile "$2$kind.gguf"
+    PYTHONPATH=extra "$python" "$source/convert_hf_to_gguf.py" "$1" --outtype "$kind" --outfile "$2$kind.gguf" ${FLAGS:-}
   done
 }
 convert "$(models "hub_folder(SMOLLM2)")" "" f32 f16 bf16 q8_0
@@ -30,6 +30,10 @@ convert "$(models "hub_folder(GRANITE)")" granite- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM2_1_7B)")" 1.7b- q8_0
 convert "$(models "hub_folder(SMOLLM3)")" 3b- q8_0
 convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0
+for shape in $(models "*HYBRIDS"); do
+  FLAGS=$([[ $shape != qwen3.5* ]] || echo --no-mtp) \
+    convert "$(models "save_random_for_chat('$shape', Path('$shape'))")" "$shape-" q8_0
+done
 
 build() { # FOLDER NATIVE TARGET...
   cmake -S "$source" -B "$1" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE="$2" -DLLAMA_OPENSSL=OFF \

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.loads import UNITS, lead, one_round
-from benchmarks.models import GRANITE, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3
+from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
 
@@ -74,6 +74,11 @@ def granite(peers: Path) -> None:
 def billions(peers: Path) -> None:
     race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, "1.7b-", 3, INT8)
     race(peers, "SmolLM3-3B", SMOLLM3, "3b-", 1, INT8)
+
+
+def hybrids(peers: Path) -> None:
+    for shape in HYBRIDS:
+        race(peers, f"A random {shape}", str(peers / shape), f"{shape}-", 3, INT8)
 
 
 def larger(peers: Path) -> None:

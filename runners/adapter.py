@@ -8,7 +8,7 @@ import numpy as np
 
 from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint, unreadable_as_unsuitable
-from kobento.runners.models.config import Linear
+from kobento.runners.models.config import Experts, Linear
 from kobento.runners.weights.floats import Array, widened
 from kobento.runners.weights.lora import LowRank, PeftFiles, finite
 from kobento.runners.weights.source import Weight
@@ -172,6 +172,8 @@ class AdaptableRunner(Protocol):
 def _linears(part: object) -> Iterator[Linear]:
     if isinstance(part, Linear):
         yield part
+    elif isinstance(part, Experts):  # an adapter that changes the routed ones is merged
+        yield from _linears((part.router, part.shared))
     elif is_dataclass(part):
         for field in fields(part):
             yield from _linears(getattr(part, field.name))

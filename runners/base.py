@@ -66,6 +66,7 @@ class Chunk:
     outputs: int  # logits are wanted for this many of its last tokens
     long: bool = False  # the sequence is past the runner's `rope_boundary`, and so all its chunks say
     adapter: AttachedAdapter | None = None  # only for the runner that attached it
+    state: Sequence[int] = ()  # the blocks of its recurrent state, which is that of `start` and will be that of its end
 
     @property
     def output_positions(self) -> range:
@@ -77,8 +78,9 @@ class Runner(Protocol):
     device: str
     block_count: int
     kv_bytes_per_token: int | None  # None if the model keeps a cache of its own
+    state_blocks: int  # that a sequence's recurrent state takes, however long it is
     # A paged runner keeps all its state in the blocks that a chunk names. So chunks can share a
-    # step and a prefix, and a step that failed can be run again.
+    # step and a prefix. A step that fails leaves recurrent states as they were, so it can be run again.
     paged: bool
     # LongRoPE: a sequence of more tokens than this has other keys at all its positions, so it must be computed anew.
     rope_boundary: int | None
@@ -109,6 +111,7 @@ def is_long(tokens: int, rope_boundary: int | None) -> bool:
     return rope_boundary is not None and tokens > rope_boundary
 
 
-def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int) -> int:
+def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int, state_blocks: int = 0) -> int:
     """As many as fit and can be used, and at least the three that the check against transformers needs."""
-    return max(3, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), MAX_BATCH_SEQUENCES * blocks_for(context)))
+    most = MAX_BATCH_SEQUENCES * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
+    return max(3 + state_blocks, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), most))

@@ -46,6 +46,7 @@ class JuliaGPTRunner:
         self.name = inner.name
         self.device = inner.device
         self.block_count = inner.block_count
+        self.state_blocks = inner.state_blocks
         self.paged = inner.paged
         self.kv_bytes_per_token = inner.kv_bytes_per_token
         self.exact = inner.exact

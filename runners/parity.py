@@ -24,7 +24,7 @@ from kobento.runners.base import (
 )
 from kobento.runners.hf.loading import rope_boundary, use_attention
 from kobento.runners.hf.widening import Widening, fastest_arithmetic
-from kobento.runners.models.config import Layer, ModelConfig
+from kobento.runners.models.config import Attention, Layer, ModelConfig
 
 PROBE_TOKENS = 40  # in three blocks
 DECODED_TOKENS = 3  # its last tokens are fed one at a time
@@ -52,6 +52,8 @@ class Reach:
 
         def cut_layer(layer: Layer) -> Layer:
             mixer = layer.mixer
+            if not isinstance(mixer, Attention):
+                return layer
             if self.window and mixer.window == self.window:
                 mixer = replace(mixer, window=SHORT_REACH)
             if self.boundary and mixer.rope and mixer.rope.boundary == self.boundary:
@@ -64,21 +66,20 @@ class Reach:
 Build = Callable[[Reach | None], Runner]
 
 
-def checked(build: Build, hf_model: Any, precision: str, context: int, *, widen: bool) -> Runner:
-    """With `widen`, for a runner whose arithmetic is mostly float32, the reference's is too."""
+def checked(build: Build, hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Runner:
+    """A runner that compiles the description has arithmetic that is mostly float32, so then the reference's is too."""
+    measure = median_error if described and described.has_experts and precision != "float32" else relative_error
 
     def compare(reach: Reach | None) -> Runner:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
         use_attention(hf_model, "eager")
         reference = hf_logits(hf_model, tokens, widen=False)
         tolerance = TOLERANCES[precision]
-        if (
-            widen and hf_model.dtype != torch.float32
-        ):  # a model that rounding upsets is allowed what transformers suffers
+        if described and hf_model.dtype != torch.float32:  # it is allowed what rounding does to transformers
             rounded, reference = reference, hf_logits(hf_model, tokens)
-            tolerance *= max(1, 2 * relative_error(rounded, reference) / TOLERANCES["bfloat16"])
+            tolerance *= max(1, 2 * measure(rounded, reference) / TOLERANCES["bfloat16"])
         runner = build(reach)
-        if not (error := relative_error(runner_logits(runner, tokens), reference)) <= tolerance:
+        if not (error := measure(runner_logits(runner, tokens), reference)) <= tolerance:
             where = " past a window or a RoPE boundary" if reach else ""
             raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
         return runner
@@ -139,17 +140,23 @@ def runner_logits(
 ) -> Logits:
     """The same rows from an idle runner: a prefill, then single tokens."""
     blocks = list(range(blocks_for(len(tokens))))
+    state = range(runner.block_count - runner.state_blocks, runner.block_count)
     prefill = max(1, len(tokens) - last + 1)
     starts = [*range(0, prefill, MAX_BATCH_TOKENS), *range(prefill, len(tokens))]
     long = is_long(len(tokens), runner.rope_boundary)
     rows: list[Logits] = []
     try:
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
-            chunk = Chunk(-1, tokens[start:stop], start, blocks, int(stop >= prefill), long, adapter)
+            chunk = Chunk(-1, tokens[start:stop], start, blocks, int(stop >= prefill), long, adapter, state)
             rows += list(on_host(runner.forward([chunk]))[:, : adapter.vocab_size if adapter else None])
     finally:
         runner.release(-1)
     return np.array(rows)
+
+
+def median_error(logits: Logits, reference: Logits) -> float:
+    """Over the tokens. Rounding can tip a close choice between two experts, which moves that one token a long way."""
+    return float(np.median([relative_error(*rows) for rows in zip(logits, reference, strict=True)]))
 
 
 def relative_error(logits: Logits, reference: Logits) -> float:

@@ -118,6 +118,6 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
         parity.refuse_unread_settings(model.config, checkpoint.settings, described.settings_read)
     else:
         refuse_unpackable(model.to(checkpoint.device))
-    runner = parity.checked(build, model, precision, context, widen=candidate.described)
+    runner = parity.checked(build, model, precision, context, described.config if described else None)
     checkpoint.remember(*verdict)
     return runner

@@ -47,7 +47,10 @@ _MULTIPLIERS = {
 _GRANITE4 = _MODERN | _MULTIPLIERS | {"layer_types": ["attention"] * 2, "num_local_experts": 0}
 _GRANITE4 |= {"shared_intermediate_size": 42, "mamba_n_heads": 6}
 _QWEN3_5 = _MODERN | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
-_QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_value_heads": 16}
+_QWEN3_5 |= {"linear_key_head_dim": 19, "linear_num_key_heads": 2}
+_QWEN3_5 |= {"linear_value_head_dim": 83, "linear_num_value_heads": 6}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_SHARED_EXPERT = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 28}
 BOUNDARY = 44
 _LONGROPE = {
     "original_max_position_embeddings": BOUNDARY,
@@ -59,7 +62,7 @@ _LONGROPE = {
     },
 }
 
-FUSED = {
+DENSE = {
     "llama": ("llama", _MODERN | {"tie_word_embeddings": True}),
     "llama-biased": ("llama", _MODERN | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "llama3": ("llama", _MODERN | {"rope_parameters": _LLAMA3_ROPE | {"low_freq_factor": 1, "high_freq_factor": 4}}),
@@ -87,21 +90,33 @@ FUSED = {
     "olmo2": ("olmo2", _MODERN),
     "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 50, "hidden_size": 96}),
 }
+HYBRID = {
+    "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 7}),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN3_5 | _SHARED_EXPERT | {"layer_types": ["full_attention", "linear_attention"]},
+    ),
+}
+EXPERTS = {
+    "granitemoe": (
+        "granitemoe",
+        _MODERN | _MULTIPLIERS | {"num_local_experts": 19, "num_experts_per_tok": 8, "intermediate_size": 52},
+    ),
+    "qwen2_moe": ("qwen2_moe", _MODERN | _MIXED | _SHARED_EXPERT | {"use_sliding_window": True}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _MODERN | _QWEN_EXPERTS | {"head_dim": 10, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    ),
+}
+FUSED = DENSE | HYBRID | EXPERTS
 PACKED = {
     "olmo": ("olmo", _MODERN | {"hidden_size": 48}),
     "starcoder2": ("starcoder2", _MODERN | {"sliding_window": WINDOW}),
-    "qwen2_moe": (
-        "qwen2_moe",
-        _MODERN
-        | _MIXED
-        | _EXPERTS
-        | {"use_sliding_window": True, "num_experts": 4}
-        | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
-    ),
+    "mixtral": ("mixtral", _MODERN | _EXPERTS | {"num_local_experts": 4}),
     "gpt_oss": ("gpt_oss", _MODERN | _MIXED | _EXPERTS | {"head_dim": 8, "num_local_experts": 4}),
 }
 PLAIN = {
-    "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
     "bloom": ("bloom", {"hidden_size": 36, "n_layer": 2, "n_head": 6}),
 }

@@ -18,7 +18,7 @@ from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners import parity
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
+from kobento.runners.base import BLOCK_SIZE, AdapterFolders, RunnerOptions, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.juliagpt import head_bias
@@ -86,8 +86,9 @@ def _facts(model: Model) -> dict[str, Any]:
 
 def _kv_mb(model: Model) -> float | None:
     """None where the model keeps a cache of its own."""
-    kv_bytes_per_token = model.selected.runner.kv_bytes_per_token
-    return None if kv_bytes_per_token is None else round(kv_bytes_per_token * model.inputs.context / 2**20, 1)
+    runner = model.selected.runner
+    positions = model.inputs.context + runner.state_blocks * BLOCK_SIZE
+    return None if runner.kv_bytes_per_token is None else round(runner.kv_bytes_per_token * positions / 2**20, 1)
 
 
 def _vocabulary(model: Model, rows: int) -> Finding:

@@ -25,7 +25,7 @@ class EngineCore:
         self, runner: Runner, vocab_size: int, speculate: bool = True, limits: StepLimits | None = None
     ) -> None:
         self.runner = runner
-        self._speculate = speculate and runner.exact
+        self._speculate = speculate and runner.exact and not runner.state_blocks  # a state can't take a guess back
         # A GPU's step takes about as long for few tokens as for many, so deep prompts gain nothing from smaller chunks.
         default = StepLimits(deep=math.inf) if runner.device == "cuda" else StepLimits()
         self.scheduler = Scheduler(runner, limits or default)

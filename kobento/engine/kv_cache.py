@@ -70,7 +70,9 @@ class BlockPool:
         self._holders[block] = self._holders.get(block, 0) + 1
 
     def publish(self, block: int, content: BlockContent) -> None:
-        """The block is computed, and won't change while it is held. If a twin was published first, that one stays."""
+        """The block is computed, and won't change while it is held. It takes the place of a twin that is idle."""
+        if (twin := self.find(content)) is not None and twin in self._idle:
+            self.withdraw([twin])
         if content not in self._by_content:
             self._by_content[content] = block
             self._contents[block] = content

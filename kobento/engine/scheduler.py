@@ -1,9 +1,22 @@
 """Decides which sequences run, and gives them their blocks. It works on plain integers."""
 
-from kobento.engine.kv_cache import BlockPool
+from typing import NamedTuple
+
+from kobento.engine import snapshots
+from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.sequences import Group, Sequence
 from kobento.engine.step_plan import Schedule, StepLimits, StepPlan
 from kobento.runners.base import BLOCK_SIZE, Runner, blocks_for, is_long
+
+
+class _Prefix(NamedTuple):
+    """What the cache has of a sequence."""
+
+    shared: int  # tokens whose keys and values it has
+    length: int  # those that can be reused, which with a recurrent state are those of a snapshot
+    blocks: list[int]  # the whole ones among those
+    partial: int | None  # the block that starts with the rest
+    snapshot: list[int]
 
 
 class Scheduler:
@@ -24,7 +37,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.groups[sequence.group] = None
         sequence.group.waiting.append(sequence)
-        sequence.group.asked += len(sequence.tokens) - len(self._cached_prefix(sequence)) * BLOCK_SIZE
+        sequence.group.asked += len(sequence.tokens) - len(self._cached_prefix(sequence).blocks) * BLOCK_SIZE
 
     def remove(self, sequence: Sequence) -> None:
         group = sequence.group
@@ -38,6 +51,7 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         self._restart_past_boundary()
+        self._pass_checkpoints()
         self._allocate_or_preempt()
         plan = StepPlan(self._limits, self._admit)
         if starved := self._starved():
@@ -56,6 +70,7 @@ class Scheduler:
         """Keep its blocks from later prompts: one NaN spoils the keys and values of the tokens before it too."""
         sequence.shareable = False
         self.pool.withdraw(sequence.blocks)
+        self.pool.withdraw(block for block in map(self.pool.find, sequence.snapshots) if block is not None)
         if sequence.copied_from is not None:
             self.pool.withdraw([sequence.copied_from])
 
@@ -80,6 +95,39 @@ class Scheduler:
                 del sequence.draft[max(0, boundary - len(sequence.tokens)) :]
                 if len(sequence.tokens) > boundary:
                     self._preempt(sequence)
+
+    def _pass_checkpoints(self) -> None:
+        """Those that are still computing the same tokens skip ahead, as the choices of one request do."""
+        for leader in [sequence for sequence in self.running if sequence.checkpoints[:1] == [sequence.computed]]:
+            if leader.checkpoints[:1] == [leader.computed]:  # unless it has skipped ahead itself
+                length = leader.checkpoints.pop(0)
+                if self._keep_snapshot(leader):
+                    for other in [other for other in self.running if other.can_skip_to(leader, length)]:
+                        self._preempt(other)
+                        self._start(other)
+
+    def _keep_snapshot(self, sequence: Sequence) -> bool:
+        """Copies of all that it will go on to change. A snapshot is never worth a preemption."""
+        originals = self._unpublished(sequence)
+        if len(originals) > self.pool.available:
+            return False
+        copies = [self.pool.allocate() for _ in originals]
+        for copy, (original, content) in zip(copies, originals, strict=True):
+            self._runner.copy_block(original, copy)
+            self.pool.publish(copy, content)
+        self.pool.release(copies)
+        return bool(copies)
+
+    def _unpublished(self, sequence: Sequence) -> list[tuple[int, BlockContent]]:
+        """The blocks of its state, and one that it has filled in part."""
+        if not (sequence.shareable and sequence.computed):
+            return []
+        parts = list(snapshots.parts(sequence, sequence.computed, len(sequence.state)))
+        sequence.snapshots += parts
+        found = list(zip(sequence.state, parts, strict=True))
+        if sequence.computed % BLOCK_SIZE:
+            found.append((sequence.blocks[len(sequence.keys)], sequence.open_block(sequence.computed)))
+        return found
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
@@ -122,42 +170,57 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> bool:
         """Only if there are blocks for all its tokens."""
-        cached = self._cached_prefix(sequence)
-        needed = blocks_for(len(sequence.tokens))
-        if needed - sum(map(self.pool.is_held, cached)) > self.pool.available:
+        prefix = self._cached_prefix(sequence)
+        new_blocks = blocks_for(len(sequence.tokens)) - len(prefix.blocks)
+        idle = len(prefix.blocks) - sum(map(self.pool.is_held, prefix.blocks))
+        if new_blocks + idle + self._runner.state_blocks > self.pool.available:
             return False
-        for block in cached:
+        for block in prefix.blocks + prefix.snapshot:
             self.pool.share(block)
-        copied, source = self.pool.closest(sequence.open_block(sequence.wanted if sequence.shareable else 0))
-        sequence.blocks = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
-        if copied:  # the source may have just been evicted, but nothing has been written to it since
-            self._runner.copy_block(source, sequence.blocks[len(cached)])
-        sequence.copied_from = source if copied else None
-        sequence.computed = sequence.reused = len(cached) * BLOCK_SIZE + copied
+        self.pool.withdraw(prefix.snapshot)  # it becomes the sequence's own, and a copy takes its place
+        sequence.blocks = prefix.blocks + [self.pool.allocate() for _ in range(new_blocks)]
+        if prefix.partial is not None:  # it may have just been evicted, but nothing has been written to it since
+            self._runner.copy_block(prefix.partial, sequence.blocks[len(prefix.blocks)])
+        sequence.state = prefix.snapshot or [self.pool.allocate() for _ in range(self._runner.state_blocks)]
+        sequence.copied_from = prefix.partial
+        sequence.computed = sequence.reused = prefix.length
+        if sequence.state and sequence.shareable:
+            sequence.checkpoints = snapshots.checkpoints(sequence, prefix.shared)
+            self._keep_snapshot(sequence)
         self.running.append(sequence)
         sequence.group.running.append(sequence.group.waiting.popleft())
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _cached_prefix(self, sequence: Sequence) -> _Prefix:
         """Also sets what a waiting sequence is cached by. Tokens whose logits are wanted are left to compute."""
         sequence.long = is_long(len(sequence.tokens), self._runner.rope_boundary)
         sequence.keys = []
+        most = sequence.wanted if sequence.shareable else 0
         blocks: list[int] = []
-        while sequence.shareable and len(blocks) < sequence.wanted // BLOCK_SIZE:
-            content = sequence.open_block(sequence.wanted)
+        while len(blocks) < most // BLOCK_SIZE:
+            content = sequence.open_block(most)
             if (block := self.pool.find(content)) is None:
                 break
             sequence.keys.append(content.key())
             blocks.append(block)
-        return blocks
+        rest, closest = self.pool.closest(sequence.open_block(most))
+        length = shared = len(blocks) * BLOCK_SIZE + rest
+        snapshot: list[int] = []
+        if self._runner.state_blocks:
+            length, snapshot = snapshots.latest(self.pool, sequence, shared, self._runner.state_blocks)
+        whole, rest = divmod(length, BLOCK_SIZE)
+        del sequence.keys[whole:]
+        return _Prefix(shared, length, blocks[:whole], [*blocks, closest][whole] if rest else None, snapshot)
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         sequence.group.running.remove(sequence)
-        if sequence.shareable and sequence.computed % BLOCK_SIZE:
-            self.pool.publish(sequence.blocks[len(sequence.keys)], sequence.open_block(sequence.computed))
-        self.pool.release(reversed(sequence.blocks))  # so that a prefix is forgotten from its end
+        for block, content in self._unpublished(sequence):
+            self.pool.publish(block, content)
+        self.pool.release(reversed(sequence.blocks + sequence.state))  # so that a prefix is forgotten from its end
         sequence.blocks = []
+        sequence.state = []
+        sequence.checkpoints = []
         sequence.keys = []
         sequence.draft = []
         sequence.computed = 0

@@ -37,6 +37,7 @@ class Sequence:
     id: int = field(default_factory=_ids.__next__)
     computed: int = 0  # tokens whose keys and values are in `blocks`
     blocks: list[int] = field(default_factory=list)
+    state: list[int] = field(default_factory=list)  # the blocks of its recurrent state, which is that of `computed`
     keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
     shareable: bool = True
     long: bool = False  # it was past the runner's RoPE boundary when it last started
@@ -44,6 +45,9 @@ class Sequence:
     copied_from: int | None = None  # the block that the last of those came from, which it does not hold
     wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
     draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
+    first_turn: int = 0  # its length; it is often a system prompt, which other chats will start with
+    checkpoints: list[int] = field(default_factory=list)  # the lengths, in order, at which its state is yet to be kept
+    snapshots: list[BlockContent] = field(default_factory=list)  # the parts of those that it has taken or left
 
     def __post_init__(self) -> None:
         self.wanted = len(self.tokens) - 1
@@ -53,9 +57,16 @@ class Sequence:
         """Stands for all but the tokens that changes its keys and values."""
         return f"{self.adapter.version if self.adapter else 0} {self.long}".encode()
 
+    def can_skip_to(self, other: "Sequence", length: int) -> bool:
+        """By taking the other's state after so many tokens."""
+        is_behind = self.shareable and self.computed < length <= self.wanted
+        return is_behind and self.salt == other.salt and self.tokens[:length] == other.tokens[:length]
+
     def open_block(self, stop: int) -> BlockContent:
         """The first block that has no key yet, up to position `stop`."""
-        start = len(self.keys) * BLOCK_SIZE
-        return BlockContent(
-            self.keys[-1] if self.keys else self.salt, tuple(self.tokens[start : min(stop, start + BLOCK_SIZE)])
-        )
+        return self.block(len(self.keys), stop)
+
+    def block(self, index: int, stop: int) -> BlockContent:
+        """Up to position `stop`. The blocks before it have keys."""
+        tokens = self.tokens[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)]
+        return BlockContent(self.keys[index - 1] if index else self.salt, tuple(tokens))

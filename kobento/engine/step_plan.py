@@ -88,8 +88,8 @@ class StepPlan:
     def _give(self, sequence: Sequence, most: int) -> None:
         start = self._stops.get(sequence, sequence.computed)
         first_output = max(start, sequence.wanted)
-        known = len(sequence.tokens) + len(sequence.draft)
-        stop = min(start + most, known, first_output + self._outputs, len(sequence.blocks) * BLOCK_SIZE)
+        end = sequence.checkpoints[0] if sequence.checkpoints else len(sequence.tokens) + len(sequence.draft)
+        stop = min(start + most, end, first_output + self._outputs, len(sequence.blocks) * BLOCK_SIZE)
         self._stops[sequence] = stop
         self._spent += (stop - start) * self._limits.cost(sequence)
         self._outputs -= max(0, stop - first_output)
@@ -100,4 +100,13 @@ def _chunk(sequence: Sequence, stop: int) -> Chunk:
     tokens = sequence.tokens[sequence.computed : stop] + sequence.draft[: max(0, stop - len(sequence.tokens))]
     sequence.draft = []
     outputs = max(0, stop - sequence.wanted)
-    return Chunk(sequence.id, tokens, sequence.computed, sequence.blocks, outputs, sequence.long, sequence.adapter)
+    return Chunk(
+        sequence.id,
+        tokens,
+        sequence.computed,
+        sequence.blocks,
+        outputs,
+        sequence.long,
+        sequence.adapter,
+        sequence.state,
+    )

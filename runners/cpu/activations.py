@@ -18,8 +18,15 @@ from kobento.runners.native.simd import (
     where_less,
 )
 
-SILU, GELU_TANH, GELU_ERF, RELU, SCALE, SOFT_CAP = range(6)
-ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gelu_erf": GELU_ERF, "relu": RELU}
+SILU, GELU_TANH, GELU_ERF, RELU, SIGMOID, IDENTITY, SCALE, SOFT_CAP = range(8)
+ACTIVATIONS = {
+    "silu": SILU,
+    "gelu_tanh": GELU_TANH,
+    "gelu_erf": GELU_ERF,
+    "relu": RELU,
+    "sigmoid": SIGMOID,
+    "identity": IDENTITY,
+}
 
 
 class Activate(NamedTuple):
@@ -53,6 +60,10 @@ def activated(x: Vector, function: int, parameter: float) -> Vector:
         return x * _normal_cdf(x)
     if function == RELU:
         return maximum(x, splat(0))
+    if function == SIGMOID:
+        return _sigmoid(x)
+    if function == IDENTITY:
+        return x
     return x * splat(parameter) if function == SCALE else soft_cap(x, parameter)
 
 

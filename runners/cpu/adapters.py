@@ -42,12 +42,12 @@ class OwnHead:
         self.ids = adapter.head_rows.ids
         values = adapter.head_rows.values
         dtype = "bfloat16" if precision == "bfloat16" else "float32"
-        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, precision, {}, 1, threads)
+        self._batch = BatchBuffer(1, 1, 1).batch
+        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, precision, None, self._batch, 1, threads)
         inputs = builder.buffer("inputs", values.shape[1])
         output = Linear(Weight("head", values.shape), scale=head.output.scale)
         self._inputs = inputs.as_array()
         self._logits = logits_of(inputs, output, head.soft_cap, builder).as_array()
-        self._batch = BatchBuffer(1, 1, 1).batch
         self._program = AssembledProgram(builder.operations(), self._batch)
 
     def logits(self, inputs: Floats, threads: ThreadPool) -> Logits:

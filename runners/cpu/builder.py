@@ -1,50 +1,35 @@
 """The CPU back end of models/forward.py. It computes nothing: it writes each operation down, with its buffers."""
 
-import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kobento.runners.base import MAX_BATCH_OUTPUTS, MAX_BATCH_TOKENS
-from kobento.runners.batch import OUTPUTS, TOKENS
+from kobento.runners.batch import OUTPUTS, ROUTED, TOKENS, Batch
 from kobento.runners.cpu.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
-from kobento.runners.cpu.attention import Attend, LayerCache, StoreKV, scratch_words
+from kobento.runners.cpu.attention import Attend, StoreKV, scratch_words
+from kobento.runners.cpu.buffers import Buffer, Buffers
 from kobento.runners.cpu.encoding import Encode
+from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route
 from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, hadamard_of, padded
+from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.lora import Amend, Shrink, Slot
 from kobento.runners.cpu.matmul import UNGATED, Embed, Matmul
 from kobento.runners.cpu.quantizing import Quantize
+from kobento.runners.cpu.recurrence import FACTORS, STRIP, Convolve, DeltaRule
 from kobento.runners.cpu.repack import FORMATS, Keep, Layout, pack_all
 from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
 from kobento.runners.models import config
-from kobento.runners.models.config import Activation, Attention, Linear, Norm
-from kobento.runners.native.memory import Floats, Rows, aligned_floats
+from kobento.runners.models.config import Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
+from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
 from kobento.runners.weights.floats import Array, rounded
 from kobento.runners.weights.lora import MAX_RANK
 from kobento.runners.weights.source import Weight, WeightSource
 
 TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a late thread still finds work
-ROW_SLACK = 48  # words: a loop may run a panel past a row's end, and a tile's rows stay out of one cache set
-
-
-@dataclass(eq=False)
-class Buffer:
-    """A row for each token. Once the forward pass has dropped it, a later operation may write to its memory."""
-
-    rows: Rows
-    width: int
-    encoded: bool = False  # the tile can take it as it is
-
-    def columns(self, start: int) -> Rows:
-        return Rows(self.rows.data[start:], self.rows.stride)
-
-    def as_array(self) -> Floats:
-        return self.rows.data.reshape(-1, self.rows.stride)[:, : self.width]
 
 
 class Product(NamedTuple):
@@ -57,48 +42,53 @@ class Product(NamedTuple):
 
 class Builder:
     def __init__(
-        self, source: WeightSource, dtype: str, precision: str, kv: dict[int, LayerCache], context: int, threads: int
+        self,
+        source: WeightSource,
+        dtype: str,
+        precision: str,
+        pool: KVPool | None,
+        batch: Batch,
+        context: int,
+        threads: int,
     ) -> None:
-        """The weights are read as `dtype`, and packed in `precision`."""
+        """The weights are read as `dtype`, and packed in `precision`. A head alone needs no pool."""
         self.lookups: list[tuple[Array, Floats]] = []  # before each step, Python copies its tokens' rows of these
         self.products: list[Product] = []  # by their slots' numbers
         self.adapters = np.zeros((2, MAX_BATCH_TOKENS), np.int64)  # Slot's, for TOKENS and for OUTPUTS
         self._source = source
         self._dtype = dtype
         self._format = FORMATS[precision]
-        self._kv = kv
+        self._kv = pool.layers if pool else {}
+        self._states = pool.states if pool else {}
+        self._batch = batch
         self._context = context
         self._threads = threads
         self._operations: list[tuple[Any, int]] = []
+        self._layouts: list[Layout] = []
         self._over = TOKENS  # what the next operations' rows are
-        self._memory: dict[object, Rows] = {}
-        self._in_use: weakref.WeakValueDictionary[object, Buffer] = weakref.WeakValueDictionary()
+        self._heights = {TOKENS: MAX_BATCH_TOKENS, OUTPUTS: MAX_BATCH_OUTPUTS}
+        self._buffers = Buffers()
         self._angles: dict[config.Rope, Buffer] = {}
         self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)
 
     def operations(self, keep: Keep = lambda *_: None) -> list[tuple[Any, int]]:
         """Each with what it ranges over. Until now, a Layout has stood in for each matrix."""
-        layouts: list[Any] = [op.matrix for op, _ in self._operations if isinstance(op, Matmul | Embed)]
-        packed: dict[Any, Any] = pack_all(layouts, self._source, self._dtype, keep)
-        return [
-            (op._replace(matrix=packed[op.matrix]) if isinstance(op, Matmul | Embed) else op, over)
-            for op, over in self._operations
-        ]
+        packed: dict[Any, Any] = pack_all(self._layouts, self._source, self._dtype, keep)
+
+        def completed(op: Any) -> Any:
+            if isinstance(op, ExpertMatmul):
+                return op._replace(first=completed(op.first))
+            return op._replace(matrix=packed[op.matrix]) if isinstance(op, Matmul | Embed) else op
+
+        return [(completed(op), over) for op, over in self._operations]
 
     def buffer(self, purpose: str, width: int, encoded: bool = False, rows: int = 0) -> Buffer:
-        """Layers reuse the same few, which keeps them in the CPU's cache. One purpose keeps its padding as it is."""
-        key = next(key for slot in count() if (key := (purpose, width, self._over, slot)) not in self._in_use)
-        if key not in self._memory:
-            stride = padded(width) + ROW_SLACK
-            rows = rows or (MAX_BATCH_TOKENS if self._over == TOKENS else MAX_BATCH_OUTPUTS)
-            self._memory[key] = Rows(aligned_floats(rows * stride), stride)
-        buffer = self._in_use[key] = Buffer(self._memory[key], width, encoded)
-        return buffer
+        return self._buffers.take((purpose, self._over), rows or self._heights[self._over], width, encoded)
 
     def embed(self, table: Weight) -> Buffer:
         stream = self.buffer("stream", table.shape[1])
         rows = self.buffer("rotated", stream.width) if self._format == INT8 else stream
-        self._emit(Embed(_pending(Layout((table,), self._format)), rows.rows, by_position=False))
+        self._emit(Embed(self._pending(Layout((table,), self._format)), rows.rows, by_position=False))
         if self._format == INT8:
             self._emit(hadamard_of(rows.rows, stream.rows, stream.width))
         self.amendments = self.buffer("amendments", stream.width)
@@ -112,7 +102,7 @@ class Builder:
         return target
 
     def add_positions(self, x: Buffer, table: Weight) -> Buffer:
-        self._emit(Embed(_pending(Layout((table,), FORMATS[self._dtype])), x.rows, by_position=True))
+        self._emit(Embed(self._pending(Layout((table,), FORMATS[self._dtype])), x.rows, by_position=True))
         return x
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
@@ -166,12 +156,61 @@ class Builder:
         self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, scratch.rows))
         return target
 
+    def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
+        target = self.buffer("convolved", x.width)
+        weights = np.zeros((convolution.taps + 1, padded(x.width)), np.float32)
+        weights[:-1, : x.width] = self._vector(convolution.weight, x.width)[:, 0].T
+        weights[-1, : x.width] = self._vector(convolution.bias, x.width)
+        rows = Rows(weights.ravel(), padded(x.width))
+        self._emit(Convolve(x.rows, target.rows, x.width, convolution.taps, rows, self._states[convolution]))
+        return target
+
+    def apply_delta_rule(self, qkv: Buffer, decays_and_strengths: Buffer, delta: GatedDelta) -> Buffer:
+        target = self.buffer("recalled", delta.value_heads * delta.value_size)
+        scratch = self.buffer("factors", STRIP + FACTORS * MAX_BATCH_TOKENS, rows=self._threads)
+        rows = qkv.rows, decays_and_strengths.rows, target.rows
+        sizes = delta.key_heads, delta.key_size, delta.value_size
+        log_rates, bias = (self._vector(weight, delta.value_heads) for weight in (delta.log_rates, delta.decay_bias))
+        self._emit(DeltaRule(*rows, *sizes, np.exp(log_rates), bias, self._states[delta], scratch.rows))
+        return target
+
+    def mix_experts(self, x: Buffer, scores: Buffer, experts: Experts, add_to: Buffer) -> Buffer:
+        over = self._over
+        mlps = experts.experts
+        visits = self._heights[ROUTED] = MAX_BATCH_TOKENS * experts.chosen
+        places, origins, groups, cursors = (
+            np.zeros(n, np.int64) for n in (visits, visits, 1 + 3 * len(mlps), len(mlps))
+        )
+        shares = self.buffer("shares", experts.chosen)
+        encoded = self._encoded(x, self._format)
+        rule = len(mlps), experts.chosen, experts.renormalized
+        self._emit(Route(scores.rows, *rule, shares.rows, places, origins, groups, cursors))
+        self._over = ROUTED
+        inputs = self.buffer("routed", x.width, encoded=True)
+        self._emit(Select(encoded.rows, inputs.rows, padded(x.width) + 2, origins))
+        gated = self.buffer("gated", mlps[0].up.outputs, encoded=self._format != INT8)
+        pairs = [[linear for linear in (mlp.gate, mlp.up) if linear] for mlp in mlps]
+        self._multiply_by_experts(inputs, pairs, gated, groups, ACTIVATIONS[mlps[0].activation])
+        outputs = self.buffer("projected", x.width)
+        self._multiply_by_experts(gated, [[mlp.output] for mlp in mlps], outputs, groups)
+        self._over = over
+        self._emit(Combine(outputs.rows, add_to.rows, x.width, experts.chosen, shares.rows, places))
+        return add_to
+
+    def add_weighted(self, x: Buffer, shares: Buffer, add_to: Buffer) -> Buffer:
+        self._emit(Combine(x.rows, add_to.rows, x.width, 1, shares.rows, np.arange(MAX_BATCH_TOKENS)))
+        return add_to
+
     def keep_outputs(self, x: Buffer) -> Buffer:
         """From here on, no buffer is one of the tokens', which another thread may still be reading."""
         self._over = OUTPUTS
         target = self.buffer("outputs", x.width)
-        self._emit(Select(x.rows, target.rows, x.width))
+        self._emit(Select(x.rows, target.rows, x.width, self._batch.output_rows))
         return target
+
+    def _pending(self, layout: Layout) -> Any:
+        self._layouts.append(layout)
+        return layout
 
     def _emit(self, operation: Any) -> None:
         self._operations.append((operation, self._over))
@@ -198,34 +237,49 @@ class Builder:
     def _multiply(
         self, x: Buffer, linears: Sequence[Linear], target: Buffer, *, accumulate: bool = False, gate: int = UNGATED
     ) -> None:
-        layout = Layout(tuple(linear.weight for linear in linears), self._format, gated=gate != UNGATED)
+        slot = Slot(self.adapters[self._over], len(self.products), self._shrunk.rows)
+        layout = self._layout(linears, gate)
+        product = self._matmul(x, linears, layout, target, gate, slot)
+        self.products.append(Product(layout, linears, x.as_array()))
+        self._emit(Shrink(product.source, layout.format, layout.lines, slot))
+        self._emit(product._replace(accumulate=accumulate))
+
+    def _multiply_by_experts(
+        self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, gate: int = UNGATED
+    ) -> None:
+        """Their matrices are packed one after another. No adapter changes them."""
+        first, *_ = (self._layout(linears, gate) for linears in experts)
+        slot = Slot(np.zeros(self._heights[ROUTED], np.int64), 0, self._shrunk.rows)
+        self._emit(ExpertMatmul(self._matmul(x, experts[0], first, target, gate, slot), first.words, groups))
+
+    def _layout(self, linears: Sequence[Linear], gate: int) -> Any:
+        format = FORMATS[self._dtype] if linears[0].sensitive else self._format
+        return self._pending(Layout(tuple(linear.weight for linear in linears), format, gated=gate != UNGATED))
+
+    def _matmul(
+        self, x: Buffer, linears: Sequence[Linear], layout: Any, target: Buffer, gate: int, slot: Slot
+    ) -> Matmul:
         (scale,) = {linear.scale for linear in linears}
         bias = np.zeros(layout.columns, np.float32)
         for start, linear in zip(layout.starts, linears, strict=False):
             bias[start : start + linear.outputs] = self._vector(linear.bias, linear.outputs)
         threads = self._threads
         parts = min(layout.columns // PANEL, threads * -(-layout.columns * layout.lines // (TASK_WORDS * threads)))
-        source = self._encoded(x).rows
-        slot = Slot(self.adapters[self._over], len(self.products), self._shrunk.rows)
-        self.products.append(Product(layout, linears, x.as_array()))
-        self._emit(Shrink(source, self._format, layout.lines, slot))
-        self._emit(Matmul(source, target.rows, _pending(layout), bias, scale, accumulate, gate, parts, threads, slot))
+        return Matmul(
+            self._encoded(x, layout.format).rows, target.rows, layout, bias, scale, False, gate, parts, threads, slot
+        )
 
-    def _encoded(self, x: Buffer) -> Buffer:
+    def _encoded(self, x: Buffer, format: int) -> Buffer:
         """As the format's tile takes it."""
-        needs_padding = x.width % (HADAMARD_BLOCK if self._format == INT8 else STEP_LINES * self._format)
-        if x.encoded or not (needs_padding or self._format == INT8 or (self._format == BFLOAT16 and HAS_BFLOAT16_DOT)):
+        needs_padding = x.width % (HADAMARD_BLOCK if format == INT8 else STEP_LINES * format)
+        if x.encoded or not (needs_padding or format == INT8 or (format == BFLOAT16 and HAS_BFLOAT16_DOT)):
             return x
         target = self.buffer("encoded", x.width, encoded=True)
-        if self._format != INT8:
-            self._emit(Encode(x.rows, target.rows, x.width, self._format))
+        if format != INT8:
+            self._emit(Encode(x.rows, target.rows, x.width, format))
             return target
         if needs_padding:
             self._emit(Encode(x.rows, (x := self.buffer("padded", x.width)).rows, x.width, FLOAT32))
         self._emit(hadamard_of(x.rows, target.rows, x.width))
         self._emit(Quantize(target.rows, padded(x.width)))
         return target
-
-
-def _pending(layout: Layout) -> Any:
-    return layout

@@ -5,26 +5,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kobento.runners.batch import QUERY_GROUPS, Batch
+from kobento.runners.batch import CHUNKS, QUERY_GROUPS, Batch
 from kobento.runners.cpu.activations import Activate, activate
 from kobento.runners.cpu.attention import Attend, StoreKV, attend, store_kv
 from kobento.runners.cpu.encoding import Encode, encode
+from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route, combine, expert_matmul, route
 from kobento.runners.cpu.hadamard import Hadamard, hadamard
 from kobento.runners.cpu.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
 from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
 from kobento.runners.cpu.quantizing import Quantize, quantize
+from kobento.runners.cpu.recurrence import Convolve, DeltaRule, convolve, delta_rule
 from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 
-_ALONE = (Matmul, Attend, Shrink)  # each is an instruction of its own
-_OPERATIONS = (*_ALONE, Embed, Amend, Normalize, Encode, Hadamard, Quantize, Angles, Rope, StoreKV, Activate, Select)
-_KINDS = range(len(_OPERATIONS))
-_READ = [reader(operation) for operation in _OPERATIONS]
-_MATMUL, _ATTEND, _SHRINK = _KINDS[:3]
-_matmul, _attend, _shrink = _READ[:3]
-_EMBED, _AMEND, _NORMALIZE, _ENCODE, _HADAMARD, _QUANTIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _SELECT = _KINDS[3:]
-_embed, _amend, _normalize, _encode, _hadamard, _quantize, _angles, _rope, _store_kv, _activate, _select = _READ[3:]
+_ALONE = (Matmul, ExpertMatmul, Attend, Convolve, DeltaRule, Route, Shrink)  # each is an instruction of its own
+_ON_INPUTS = (Embed, Amend, Encode, Hadamard, Quantize, Select)
+_IN_LAYERS = (Normalize, Angles, Rope, StoreKV, Activate, Combine)
+_OPERATIONS = (*_ALONE, *_ON_INPUTS, *_IN_LAYERS)
+_MATMUL, _EXPERT_MATMUL, _ATTEND, _CONVOLVE, _DELTA_RULE, _ROUTE, _SHRINK = map(_OPERATIONS.index, _ALONE)
+_matmul, _expert_matmul, _attend, _convolve, _delta_rule, _route, _shrink = map(reader, _ALONE)
+_EMBED, _AMEND, _ENCODE, _HADAMARD, _QUANTIZE, _SELECT = map(_OPERATIONS.index, _ON_INPUTS)
+_embed, _amend, _encode, _hadamard, _quantize, _select = map(reader, _ON_INPUTS)
+_NORMALIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _COMBINE = map(_OPERATIONS.index, _IN_LAYERS)
+_normalize, _angles, _rope, _store_kv, _activate, _combine = map(reader, _IN_LAYERS)
 
 ROWWISE_ROWS = 8
 
@@ -34,7 +38,7 @@ class Instruction(NamedTuple):
 
     operations: Ints  # [length, 2]: the kind and the address of each
     length: int
-    over: int  # TOKENS, OUTPUTS or QUERY_GROUPS: what its rows are
+    over: int  # TOKENS, OUTPUTS or ROUTED: what its rows are
 
 
 class Program(NamedTuple):
@@ -69,33 +73,53 @@ def _barrier(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
 
 def _instruction_for(run: list[Struct], over: int) -> Instruction:
     table = np.array([(_OPERATIONS.index(type(struct.fields)), struct.address) for struct in run], np.int64)
-    return Instruction(table, len(run), QUERY_GROUPS if isinstance(run[0].fields, Attend) else over)
+    return Instruction(table, len(run), over)
 
 
 @kernel
 def count_tasks(program: Program, index: int) -> int:
     operations, _, over = _instruction(program.instructions[index])
-    rows = program.batch.counts[over]
-    if operations[0] == _MATMUL:
-        return count_parts(_matmul(operations[1]), rows)
-    if operations[0] == _ATTEND:
-        return rows * _attend(operations[1]).cache.heads
-    return -(-rows // (SHRINK_ROWS if operations[0] == _SHRINK else ROWWISE_ROWS))
+    kind, address = operations[0], operations[1]
+    counts = program.batch.counts
+    if kind == _MATMUL:
+        return count_parts(_matmul(address), counts[over])
+    if kind == _EXPERT_MATMUL:
+        return _expert_matmul(address).groups[0] * _expert_matmul(address).first.parts
+    if kind == _ATTEND:
+        return counts[QUERY_GROUPS] * _attend(address).cache.heads
+    if kind == _CONVOLVE:
+        return counts[CHUNKS] * _convolve(address).state.pieces
+    if kind == _DELTA_RULE:
+        return counts[CHUNKS] * _delta_rule(address).state.pieces
+    if kind == _ROUTE:
+        return 1
+    return -(-counts[over] // (SHRINK_ROWS if kind == _SHRINK else ROWWISE_ROWS))
 
 
 @kernel
 def run_task(program: Program, index: int, task: int, thread: int) -> None:
     """Tasks are numbered in the order of their rows, and a matmul's band by band."""
     operations, length, over = _instruction(program.instructions[index])
+    kind, address = operations[0], operations[1]
     batch = program.batch
-    rows = program.batch.counts[over]
-    if operations[0] == _MATMUL:
-        matmul(_matmul(operations[1]), rows, task)
-    elif operations[0] == _ATTEND:
-        op = _attend(operations[1])
-        attend(op, batch, task // op.cache.heads, task % op.cache.heads, thread)
-    elif operations[0] == _SHRINK:
-        shrink(_shrink(operations[1]), rows, task)
+    rows = batch.counts[over]
+    if kind == _MATMUL:
+        matmul(_matmul(address), rows, task)
+    elif kind == _EXPERT_MATMUL:
+        expert_matmul(_expert_matmul(address), task)
+    elif kind == _ATTEND:
+        group, head = divmod(task, _attend(address).cache.heads)
+        attend(_attend(address), batch, group, head, thread)
+    elif kind == _CONVOLVE:
+        chunk, piece = divmod(task, _convolve(address).state.pieces)
+        convolve(_convolve(address), batch, chunk, piece)
+    elif kind == _DELTA_RULE:
+        chunk, head = divmod(task, _delta_rule(address).state.pieces)
+        delta_rule(_delta_rule(address), batch, chunk, head, thread)
+    elif kind == _ROUTE:
+        route(_route(address), batch, rows)
+    elif kind == _SHRINK:
+        shrink(_shrink(address), rows, task)
     else:
         for row in range(task * ROWWISE_ROWS, min((task + 1) * ROWWISE_ROWS, rows)):
             for i in range(length):
@@ -125,4 +149,6 @@ def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
     elif kind == _ACTIVATE:
         activate(_activate(address), row)
     elif kind == _SELECT:
-        select(_select(address), batch, row)
+        select(_select(address), row)
+    elif kind == _COMBINE:
+        combine(_combine(address), row)

@@ -1,30 +1,69 @@
-"""The memory behind the KV blocks, in the layout that attention.py describes."""
+"""The memory behind the blocks, in the layouts that attention.py and recurrence.py describe."""
 
 from itertools import accumulate
 
+import numpy as np
+
 from kobento.runners.base import BLOCK_SIZE, pool_blocks
 from kobento.runners.cpu.attention import LayerCache
+from kobento.runners.cpu.recurrence import CHANNELS, STRIP, State
 from kobento.runners.cpu.repack import whole_panels
-from kobento.runners.models.config import Attention
+from kobento.runners.models.config import Attention, Convolution, GatedDelta, ModelConfig
 from kobento.runners.native.memory import Rows, aligned_floats
 
 SKEW = 16 * 17  # words between blocks, so that the same page of every block doesn't fall in the same cache sets
 
 
 class KVPool:
-    """A block holds all its layers together, so the pages in use are those of the blocks in use."""
+    """A block holds all layers' keys and values of some tokens, or else some pieces of a recurrent state.
 
-    def __init__(self, layers: dict[int, Attention], format: int, context: int, budget_bytes: int) -> None:
-        """`layers` are those that keep keys and values."""
-        shapes = {index: (attention.kv_heads, attention.head_size) for index, attention in layers.items()}
+    So the pages in use are those of the blocks in use, and both kinds come out of one budget.
+    """
+
+    def __init__(self, config: ModelConfig, format: int, context: int, budget_bytes: int) -> None:
+        shapes = {index: (attention.kv_heads, attention.head_size) for index, attention in config.kv_layers.items()}
         pages = {layer: BLOCK_SIZE * whole_panels(size) // format for layer, (_, size) in shapes.items()}
         offsets = list(accumulate((2 * heads * pages[layer] for layer, (heads, _) in shapes.items()), initial=0))
-        stride = offsets[-1] + SKEW
+        pieces = _state_pieces(config)
+        room = max([offsets[-1], *(words for _, words in pieces.values())])
+        places, self.state_blocks = _placed(pieces, room)
+        stride = room + SKEW
         self.kv_bytes_per_token = 4 * stride // BLOCK_SIZE
-        self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context)
+        self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context, self.state_blocks)
         words = aligned_floats(self.block_count * stride)
         self.blocks = words.reshape(self.block_count, stride)
         self.layers = {
             layer: LayerCache(Rows(words[offset:], stride), heads, size, whole_panels(size), format, pages[layer])
             for (layer, (heads, size)), offset in zip(shapes.items(), offsets, strict=False)
         }
+        self.states = {part: State(Rows(words, stride), np.array(places[part]), *pieces[part]) for part in pieces}
+
+
+Recurrent = Convolution | GatedDelta
+
+
+def _state_pieces(config: ModelConfig) -> dict[Recurrent, tuple[int, int]]:
+    """How many each part has, and the words in one."""
+    pieces: dict[Recurrent, tuple[int, int]] = {}
+    for mixer in (layer.mixer for layer in config.layers):
+        if not isinstance(mixer, Attention):
+            pieces[mixer.convolution] = (
+                -(-mixer.convolution.channels // CHANNELS),
+                (mixer.convolution.taps - 1) * CHANNELS,
+            )
+        if isinstance(mixer, GatedDelta):
+            pieces[mixer] = mixer.value_heads, mixer.key_size * -(-mixer.value_size // STRIP) * STRIP
+    return pieces
+
+
+def _placed(pieces: dict[Recurrent, tuple[int, int]], room: int) -> tuple[dict[Recurrent, list[tuple[int, int]]], int]:
+    """Each piece's block and first word, and the number of blocks. The largest go first, which leaves fewer gaps."""
+    places: dict[Recurrent, list[tuple[int, int]]] = {part: [] for part in pieces}
+    blocks = used = 0
+    for part, (count, words) in sorted(pieces.items(), key=lambda item: -item[1][1]):
+        for _ in range(count):
+            if not blocks or used + words > room:
+                blocks, used = blocks + 1, 0
+            places[part].append((blocks - 1, used))
+            used += words
+    return places, blocks

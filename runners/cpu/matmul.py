@@ -75,16 +75,20 @@ def count_parts(op: Matmul, rows: int) -> int:
 
 @kernel
 def matmul(op: Matmul, rows: int, task: int) -> None:
-    """A band's tiles are numbered down each panel in turn, and a task is a run of them."""
-    words, panels, lines, format, _ = op.matrix
-    size = lines * LANES
-    sums = Rows(tile_memory(), PANEL)
     bands = _bands(op, rows)
     all_tiles = -(-rows // TILE_ROWS)
     parts = count_parts(op, rows) // bands
     band, part = divmod(task, parts)
     above = all_tiles * band // bands
-    tiles = all_tiles * (band + 1) // bands - above
+    multiply_part(op, rows, above, all_tiles * (band + 1) // bands - above, part, parts)
+
+
+@kernel
+def multiply_part(op: Matmul, rows: int, above: int, tiles: int, part: int, parts: int) -> None:
+    """Of a band that is `tiles` tall. Its tiles are numbered down each panel in turn, and a part is a run of them."""
+    words, panels, lines, format, _ = op.matrix
+    size = lines * LANES
+    sums = Rows(tile_memory(), PANEL)
     for number in range(panels * tiles * part // parts, panels * tiles * (part + 1) // parts):
         index, tile = divmod(number, tiles)
         panel = one_page(words[index * size :], words[(panels + index) * size :], lines)

@@ -1,4 +1,4 @@
-"""The operations that work on one row at a time: norms, rotary positions and the choice of outputs.
+"""The operations that work on one row at a time: norms, rotary positions and the choice of rows.
 
 Rows are padded to whole vectors, so a loop may read a little past their width.
 """
@@ -10,7 +10,7 @@ import numpy as np
 
 from kobento.runners.batch import Batch
 from kobento.runners.native.jit import kernel
-from kobento.runners.native.memory import Floats, Rows, row_of
+from kobento.runners.native.memory import Floats, Ints, Rows, row_of
 from kobento.runners.native.simd import LANES, keep_lanes, lane_sum, load, multiply_add, splat, store
 
 
@@ -90,16 +90,17 @@ def rope(op: Rope, row: int) -> None:
 
 
 class Select(NamedTuple):
-    """Copies the rows whose logits are wanted to the top of `target`."""
+    """target[row] = source[rows[row]]"""
 
     source: Rows
     target: Rows
     width: int
+    rows: Ints
 
 
 @kernel
-def select(op: Select, batch: Batch, output: int) -> None:
-    source = row_of(op.source, batch.output_rows[output])
-    target = row_of(op.target, output)
+def select(op: Select, row: int) -> None:
+    source = row_of(op.source, op.rows[row])
+    target = row_of(op.target, row)
     for i in range(0, op.width, LANES):
         store(target, i, load(source, i))

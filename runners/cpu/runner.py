@@ -36,8 +36,9 @@ class FusedRunner:
         assert checkpoint.description
         options = checkpoint.options
         precision = checkpoint.precision
-        pool = KVPool(config.kv_layers, FLOAT32 if precision == "float32" else BFLOAT16, context, options.kv_bytes)
+        pool = KVPool(config, FLOAT32 if precision == "float32" else BFLOAT16, context, options.kv_bytes)
         self.block_count = pool.block_count
+        self.state_blocks = pool.state_blocks
         self.kv_bytes_per_token: int | None = pool.kv_bytes_per_token
         self.rope_boundary = config.rope_boundary
         self._blocks = pool.blocks
@@ -47,14 +48,14 @@ class FusedRunner:
             return options.cache.mapped(name, checkpoint.files, size, fill) if options.cache else None
 
         weights = checkpoint.description.weights
-        builder = Builder(weights, checkpoint.dtype, precision, pool.layers, context, options.threads)
+        self.buffer = BatchBuffer(config.vocab_size, context, self.block_count, self.state_blocks)
+        builder = Builder(weights, checkpoint.dtype, precision, pool, self.buffer.batch, context, options.threads)
         self._logits = forward(config, builder).as_array()
         self._dtype = checkpoint.dtype
         self._builder = builder
         self._packing = config.head, precision, options.threads
         self._all_operations = builder.operations(keep)
         self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]
-        self.buffer = BatchBuffer(config.vocab_size, context, self.block_count)
         self._program = AssembledProgram(self.operations, self.buffer.batch)
         self._thread_pool = ThreadPool(options.threads)
 

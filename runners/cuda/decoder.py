@@ -1,11 +1,13 @@
 """The CUDA back end of models/forward.py, in about nine launches a layer."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from kobento.runners.base import UnsuitableRunner
 from kobento.runners.cuda.rowwise import DeviceNorm, activate, add_and_normalize, rope_and_store_kv
 from kobento.runners.hf.attention import Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
@@ -15,10 +17,16 @@ from kobento.runners.weights.floats import Array, converted, widened
 from kobento.runners.weights.source import Weight, WeightSource
 
 
+def _lacking(*_: object, **__: object) -> NoReturn:
+    raise UnsuitableRunner("the fused decoder has no experts or recurrent layers on a GPU")
+
+
 class FusedDecoder:
     """A TorchModel. Its tensors are made on its first pass, and so before any graph is captured."""
 
     def __init__(self, config: ModelConfig, source: WeightSource, dtype: str) -> None:
+        if config.has_experts or len(config.attentions) < len(config.layers):
+            _lacking()
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = config.vocab_size
         self.rope_boundary = config.rope_boundary
@@ -75,6 +83,8 @@ class _Sum:
 
 
 class _Backend:
+    convolve = apply_delta_rule = mix_experts = add_weighted = _lacking
+
     def __init__(self, decoder: FusedDecoder, step: Step) -> None:
         self._decoder = decoder
         self._step = step

@@ -54,6 +54,7 @@ class PackedRunner:
     name = "packed"
     paged = True
     exact = False
+    state_blocks = 0
 
     def __init__(
         self, model: TorchModel, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
@@ -128,6 +129,6 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
 
 
 def _on_device(batch: Batch, device: str) -> DeviceBatch:
-    rows, outputs, groups, tables = batch.counts
+    rows, outputs, _, groups, _, tables = batch.counts
     lengths = rows, rows, rows, rows, tables, groups + 1, outputs
-    return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:], lengths, strict=True)))
+    return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:-1], lengths, strict=True)))

@@ -26,6 +26,7 @@ class PlainRunner:
     name = "plain"
     paged = False
     exact = False
+    state_blocks = 0
     rope_boundary: int | None = None  # it sees to that itself
     kv_bytes_per_token: int | None = None
 

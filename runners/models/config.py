@@ -6,7 +6,7 @@ from typing import Literal
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.weights.source import Weight
 
-Activation = Literal["silu", "gelu_tanh", "gelu_erf", "relu"]
+Activation = Literal["silu", "gelu_tanh", "gelu_erf", "relu", "sigmoid", "identity"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Linear:
     weight: Weight  # [outputs, inputs]
     bias: Weight | None = None
     scale: float = 1
+    sensitive: bool = False  # it is small, and a slight error in it has a large effect, so it is never quantised
 
     @property
     def outputs(self) -> int:
@@ -69,6 +70,64 @@ class Attention:
     soft_cap: float | None = None
     norms: tuple[Norm, ...] = ()  # for the first few of `qkv`, before RoPE
     kv_layer: int | None = None  # the earlier layer whose keys and values it shares
+    gate: Linear | None = None  # the attended values are multiplied by its sigmoid
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Of each channel on its own, over a token and those just before it."""
+
+    weight: Weight  # [channel, 1, tap]; the last tap is the token's own
+    bias: Weight | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[2]
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """output(output_gate(x) * convolution(input_gate(x) * input(x)))"""
+
+    input_gate: Linear
+    output_gate: Linear
+    input: Linear
+    convolution: Convolution
+    output: Linear
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    """Linear attention. Each value head has a matrix S of [key_size, value_size], and each token does this to it:
+
+        S *= exp(-exp(log_rates) * softplus(decay(x) + decay_bias))
+        S += outer(k, v - k @ S) * sigmoid(strength(x))
+
+    q, k and v are activation(convolution(qkv(x))), with q and k at unit length. The result is
+    output(norm(q @ S / sqrt(key_size)) * silu(gate(x))).
+    """
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    qkv: Linear
+    convolution: Convolution
+    activation: Activation
+    decay: Linear
+    decay_bias: Weight
+    log_rates: Weight
+    strength: Linear
+    norm: Norm
+    gate: Linear
+    output: Linear
+
+
+Mixer = Attention | ShortConvolution | GatedDelta
 
 
 @dataclass(frozen=True)
@@ -79,6 +138,25 @@ class MLP:
     up: Linear
     output: Linear
     activation: Activation
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """mlp(x) * sigmoid(gate(x)), where the gate has one output"""
+
+    mlp: MLP
+    gate: Linear
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A token goes through the few that softmax(router(x)) gives the largest shares, and gets their weighted sum."""
+
+    router: Linear
+    experts: tuple[MLP, ...]  # alike but for their weights, with gates and without biases
+    chosen: int
+    renormalized: bool  # the chosen ones' shares are scaled to add up to 1
+    shared: SharedExpert | None = None  # every token goes through it too
 
 
 @dataclass(frozen=True)
@@ -101,8 +179,8 @@ class PerLayerGate:
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention
-    mlp: MLP
+    mixer: Mixer
+    mlp: MLP | Experts
     mixer_norms: Norms
     mlp_norms: Norms
     # parallel: both branches read the layer's input. post_norm: a branch's first norm goes on the sum instead.
@@ -150,8 +228,13 @@ class ModelConfig:
         """The kernels check no bounds, so what the tensors' shapes don't ensure is checked here."""
         if not self.layers or self.context < 1:
             raise UnsuitableRunner("it has no layers or no context")
-        for mixer in (layer.mixer for layer in self.layers):
-            owner = mixer if mixer.kv_layer is None else self.layers[mixer.kv_layer].mixer
+        for layer in self.layers:
+            if isinstance(layer.mlp, Experts) and not 0 < layer.mlp.chosen <= len(layer.mlp.experts):
+                raise UnsuitableRunner("the number of experts for each token is out of range")
+            if isinstance(layer.mixer, GatedDelta) and layer.mixer.value_heads % layer.mixer.key_heads:
+                raise UnsuitableRunner("its value heads don't fit its key heads")
+        for mixer in self.attentions.values():
+            owner = mixer if mixer.kv_layer is None else self.attentions[mixer.kv_layer]
             if mixer.heads % mixer.kv_heads or (mixer.kv_heads, mixer.head_size) != (owner.kv_heads, owner.head_size):
                 raise UnsuitableRunner("its query heads don't fit its KV heads")
             if (mixer.window is not None and mixer.window < 1) or (
@@ -164,11 +247,19 @@ class ModelConfig:
         return self.head.output.outputs
 
     @property
+    def attentions(self) -> dict[int, Attention]:
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, Experts) for layer in self.layers)
+
+    @property
     def kv_layers(self) -> dict[int, Attention]:
         """Those that keep keys and values of their own."""
-        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer.kv_layer is None}
+        return {index: mixer for index, mixer in self.attentions.items() if mixer.kv_layer is None}
 
     @property
     def rope_boundary(self) -> int | None:
         """All layers that have one have the same."""
-        return next((rope.boundary for layer in self.layers if (rope := layer.mixer.rope) and rope.boundary), None)
+        return next((m.rope.boundary for m in self.attentions.values() if m.rope and m.rope.boundary), None)

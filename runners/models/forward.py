@@ -6,7 +6,22 @@ The CUDA back end computes as it goes. The CPU's only writes each operation down
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
-from kobento.runners.models.config import MLP, Activation, Attention, Head, Layer, Linear, ModelConfig, Norm, Norms
+from kobento.runners.models.config import (
+    MLP,
+    Activation,
+    Attention,
+    Convolution,
+    Experts,
+    GatedDelta,
+    Head,
+    Layer,
+    Linear,
+    Mixer,
+    ModelConfig,
+    Norm,
+    Norms,
+    ShortConvolution,
+)
 from kobento.runners.weights.source import Weight
 
 X = TypeVar("X")  # a back end's matrix, with a row for each token
@@ -44,6 +59,17 @@ class Backend(Protocol[X]):
         """Applies the attention's norms and RoPE, stores any keys and values, and returns the queries. In place."""
 
     def attend(self, queries: X, attention: Attention, kv_layer: int) -> X: ...
+
+    def convolve(self, x: X, convolution: Convolution) -> X:
+        """It reads and updates each sequence's state, as the next does."""
+
+    def apply_delta_rule(self, qkv: X, decays_and_strengths: X, delta: GatedDelta) -> X: ...
+
+    def mix_experts(self, x: X, scores: X, experts: Experts, add_to: X) -> X:
+        """Without a shared one."""
+
+    def add_weighted(self, x: X, shares: X, add_to: X) -> X:
+        """`shares` has one column."""
 
     def keep_outputs(self, x: X) -> X:
         """Only the rows whose logits are wanted."""
@@ -86,17 +112,20 @@ class _Forward(Generic[X]):
 
     def _layer(self, index: int, layer: Layer) -> None:
         ops = self._ops
-        attended = self._attention(self._input(layer, layer.mixer_norms), layer.mixer, index)
+        mixed = self._mix(self._input(layer, layer.mixer_norms), layer.mixer, index)
         if index == len(self._config.layers) - 1:  # from here on, no token affects another
-            attended = ops.keep_outputs(attended)
+            mixed = ops.keep_outputs(mixed)
             self._stream = ops.keep_outputs(self._stream)
             if self._per_layer_inputs is not None:
                 self._per_layer_inputs = ops.keep_outputs(self._per_layer_inputs)
         mlp_input = self._input(layer, layer.mlp_norms) if layer.residual == "parallel" else None
-        self._add(layer, attended, layer.mixer.output, layer.mixer_norms)
+        self._add(layer, mixed, layer.mixer.output, layer.mixer_norms)
         if mlp_input is None:
             mlp_input = self._input(layer, layer.mlp_norms)
-        self._add(layer, self._mlp(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
+        if isinstance(layer.mlp, Experts):
+            self._add_experts(mlp_input, layer.mlp)
+        else:
+            self._add(layer, self._mlp(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
         if branch := layer.per_layer_gate:
             gate = ops.project(self._stream, [branch.gate])
             gated = ops.activate(gate, branch.activation, self._per_layer_inputs, index * branch.gate.outputs)
@@ -106,9 +135,37 @@ class _Forward(Generic[X]):
     def _input(self, layer: Layer, norms: Norms) -> X:
         return self._normalized(self._stream, None if layer.residual == "post_norm" else norms.before)
 
+    def _mix(self, x: X, mixer: Mixer, index: int) -> X:
+        """All but its output projection."""
+        if isinstance(mixer, ShortConvolution):
+            return self._short_convolution(x, mixer)
+        return self._gated_delta(x, mixer) if isinstance(mixer, GatedDelta) else self._attention(x, mixer, index)
+
     def _attention(self, x: X, attention: Attention, index: int) -> X:
         queries = self._ops.rope_and_store_kv(self._ops.project(x, attention.qkv), attention, index)
-        return self._ops.attend(queries, attention, index if attention.kv_layer is None else attention.kv_layer)
+        attended = self._ops.attend(queries, attention, index if attention.kv_layer is None else attention.kv_layer)
+        return self._gated(attended, x, attention.gate, "sigmoid") if attention.gate else attended
+
+    def _short_convolution(self, x: X, mixer: ShortConvolution) -> X:
+        inputs = self._gated(self._ops.project(x, [mixer.input]), x, mixer.input_gate, "identity")
+        return self._gated(self._ops.convolve(inputs, mixer.convolution), x, mixer.output_gate, "identity")
+
+    def _gated_delta(self, x: X, delta: GatedDelta) -> X:
+        ops = self._ops
+        qkv = ops.activate(ops.convolve(ops.project(x, [delta.qkv]), delta.convolution), delta.activation)
+        recalled = ops.apply_delta_rule(qkv, ops.project(x, [delta.decay, delta.strength]), delta)
+        return self._gated(ops.normalize(recalled, delta.norm), x, delta.gate, "silu")
+
+    def _gated(self, values: X, x: X, gate: Linear, activation: Activation) -> X:
+        return self._ops.activate(self._ops.project(x, [gate]), activation, times=values)
+
+    def _add_experts(self, x: X, experts: Experts) -> None:
+        ops = self._ops
+        self._stream = ops.mix_experts(x, ops.project(x, [experts.router]), experts, add_to=self._stream)
+        if shared := experts.shared:
+            output = ops.project(self._mlp(x, shared.mlp), [shared.mlp.output])
+            shares = ops.activate(ops.project(x, [shared.gate]), "sigmoid")
+            self._stream = ops.add_weighted(output, shares, add_to=self._stream)
 
     def _mlp(self, x: X, mlp: MLP) -> X:
         if mlp.gate:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kobento.runners.base import UnsuitableRunner
-from kobento.runners.models.config import Activation, Linear, Norm
+from kobento.runners.models.config import Activation, Convolution, Linear, Norm
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import Weight, WeightSource
 
@@ -41,6 +41,12 @@ class Reader:
     def defaults(self, **values: Any) -> None:
         """As the family's config class in transformers has them."""
         self._defaults |= values
+
+    def override(self, **older_keys: str) -> None:
+        """Each of these settings also has an older name, which counts if it is there."""
+        self._settings = self._settings | {
+            k: self._settings[old] for k, old in older_keys.items() if old in self._settings
+        }
 
     def __getitem__(self, key: str) -> Any:
         self.settings_read.add(key)
@@ -75,6 +81,8 @@ class Reader:
     def tensor(self, name: str, *shape: int, transposed: bool = False) -> Weight:
         """A checkpoint that was saved from the model's body alone lacks the first part of every name."""
         found = self._find(name)
+        if min(shape) < 1:
+            raise UnsuitableRunner(f"its {name} would be empty")
         if found is None:
             raise UnsuitableRunner(f"it has no tensor {name}")
         self.unread_tensors.discard(found)
@@ -83,6 +91,9 @@ class Reader:
             raise UnsuitableRunner(problem)
         self.tensors_read.add(weight)
         return weight
+
+    def has(self, name: str) -> bool:
+        return self._find(name) is not None
 
     def _find(self, name: str) -> str | None:
         return next((form for form in (name, name.partition(".")[2]) if form in self._names), None)
@@ -99,6 +110,10 @@ class Reader:
     def rms_norm(self, name: str, size: int, offset: float = 0) -> Norm:
         return Norm(size, self["rms_norm_eps"], self.tensor(f"{name}.weight", size), offset=offset)
 
+    def convolution(self, name: str, channels: int, taps: int, bias: bool = False) -> Convolution:
+        weight = self.tensor(f"{name}.weight", channels, 1, taps)
+        return Convolution(weight, self.tensor(f"{name}.bias", channels) if bias else None)
+
     def layer_norm(self, name: str, size: int, epsilon: float, affine: bool = True) -> Norm:
         weight, bias = (self.tensor(f"{name}.{part}", size) if affine else None for part in ("weight", "bias"))
         return Norm(size, epsilon, weight, bias, centered=True)
@@ -107,7 +122,7 @@ class Reader:
         """If they are tied, either may stand for both. Where both are stored and differ, transformers unties them."""
         names = [f"{embedding}.weight", f"{head}.weight"]
         tied = self["tie_word_embeddings"]
-        present = [name for name in names if not tied or self._find(name)]
+        present = [name for name in names if not tied or self.has(name)]
         stored = [self.tensor(name, self["vocab_size"], width) for name in present or names]
         if tied and stored[1:] and self._equal(*stored):
             self.tensors_read.remove(stored.pop())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 # Multimodal checkpoints whose language model is served alone.
-TEXT_MODELS = {"gemma3": "gemma3_text", "gemma4": "gemma4_text"}
+TEXT_MODELS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 
 # torch.compile, FSDP, activation checkpointing and Lightning wrap modules at any depth.
 _INNER_WRAPPERS = (
@@ -14,7 +14,7 @@ _INNER_WRAPPERS = (
 _OUTER_WRAPPERS = r"^(module\.|pretrained_model\.|base_model\.model\.)+"
 # Some releases of transformers add this level again each time that they save a Qwen3.5.
 _REPEATED_LEVEL = r"language_model\.(?=language_model\.|visual\.)"
-_VALUE_HEAD = r"v_head\."
+_OTHER_HEADS = r"(v_head|mtp)\."  # TRL's for values, and Qwen3.5's for multi-token prediction
 _OTHER_MODALITIES = (
     r"(model\.)?(vision_(tower|model|embedder)|visual|audio_tower|multi_modal_projector|embed_(vision|audio))\."
 )
@@ -68,7 +68,7 @@ def moved_to(body: str, name: str) -> str:
 
 
 def is_for_text(name: str) -> bool:
-    return not re.match(f"{_VALUE_HEAD}|{_OTHER_MODALITIES}", name)
+    return not re.match(f"{_OTHER_HEADS}|{_OTHER_MODALITIES}", name)
 
 
 def holds_lora(stored: Iterable[str]) -> bool:

@@ -25,11 +25,15 @@ class Weight:
     shape: tuple[int, ...]  # as it is used
     transposed: bool = False  # in the file
     runs: tuple[range, ...] = ()  # of its rows, after transposing; all of them if there are none
+    stacked_at: int | None = None  # its index in a tensor that holds all the experts' matrices
     # What transformers calls it. An embedding and a head that are tied differ only in this.
     parameter: str = field(default="", compare=False)
 
     def rows(self, runs: Sequence[range]) -> "Weight":
         return replace(self, shape=(sum(map(len, runs)), *self.shape[1:]), runs=tuple(runs))
+
+    def unstacked(self) -> list["Weight"]:
+        return [replace(self, shape=self.shape[1:], stacked_at=index) for index in range(self.shape[0])]
 
 
 class StoredTensor(NamedTuple):
@@ -64,6 +68,7 @@ class WeightSource:
     def __getitem__(self, weight: Weight) -> Array:
         """In the type that it is stored in."""
         array = self.tensors[weight.name].read()
+        array = array if weight.stacked_at is None else array[weight.stacked_at]
         array = array.T if weight.transposed else array
         pieces = [array[run.start : run.stop] for run in weight.runs] or [array]
         return np.concatenate(pieces) if pieces[1:] else pieces[0]

@@ -16,6 +16,7 @@ DEPTH = 3000  # at this position, attention costs a token as much as all the res
 
 class CountingRunner:
     paged = exact = True
+    state_blocks = 0
     device = "cpu"
     rope_boundary = None
 

@@ -33,20 +33,22 @@ def expected(prompt, count, context):
 
 
 class FakeRunner:
-    """Its KV is the tokens themselves, so a wrong block gives a wrong answer."""
+    """Its KV is the tokens themselves, and so is each block of its state. So a wrong block gives a wrong answer."""
 
     paged = exact = True
     device = "cpu"
     rope_boundary = None
 
-    def __init__(self, block_count):
-        self.block_count, self.slots, self.steps = block_count, {}, []
+    def __init__(self, block_count, state_blocks=0):
+        self.block_count, self.state_blocks, self.slots, self.steps = block_count, state_blocks, {}, []
 
     def forward(self, chunks):
         assert sum(len(chunk.tokens) for chunk in chunks) <= LIMITS.tokens
         assert sum(chunk.outputs for chunk in chunks) <= LIMITS.outputs
         assert 0 < len(chunks) <= LIMITS.sequences
         self.steps.append([len(chunk.tokens) for chunk in chunks])
+        if any(POISON in chunk.tokens for chunk in chunks) and self.state_blocks:
+            raise RuntimeError("injected before any state has changed")
         rows = []
         for chunk in chunks:
             stop = chunk.start + len(chunk.tokens)
@@ -55,6 +57,10 @@ class FakeRunner:
             if POISON in chunk.tokens:
                 raise RuntimeError("injected")
             seen = [self.slots[place] for place in places]
+            for index, block in enumerate(chunk.state):
+                assert not chunk.start or self.slots[block, 0] == (index, *seen[: chunk.start])
+                self.slots[block, 0] = (index, *seen)
+            assert len(chunk.state) == self.state_blocks
             rows += [np.eye(VOCAB)[next_token(seen[: end + 1])] for end in range(stop - chunk.outputs, stop)]
         return np.array(rows, np.float32).reshape(-1, VOCAB)
 
@@ -82,8 +88,8 @@ def job_for(prompt, count, n=1, context=CONTEXT):
     return job
 
 
-def core_with(blocks):
-    return EngineCore(FakeRunner(blocks), VOCAB, limits=LIMITS)
+def core_with(blocks, state_blocks=0):
+    return EngineCore(FakeRunner(blocks, state_blocks), VOCAB, limits=LIMITS)
 
 
 def finish(core):
@@ -92,9 +98,10 @@ def finish(core):
     return core.take_events()
 
 
-@given(seed=st.integers(0, 2**32), spare_blocks=st.sampled_from([0, 1, 3, 40]), jobs=st.integers(1, 12))
-def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(seed, spare_blocks, jobs):
-    rng, core = random.Random(seed), core_with(blocks_for(CONTEXT) + spare_blocks)
+@pytest.mark.parametrize("state_blocks", [0, 1, 3])
+@given(seed=st.integers(0, 2**32), spare_blocks=st.sampled_from([0, 1, 3, 9, 40]), jobs=st.integers(1, 12))
+def test_every_job_ends_once_with_its_own_text_and_gives_back_its_blocks(state_blocks, seed, spare_blocks, jobs):
+    rng, core = random.Random(seed), core_with(blocks_for(CONTEXT) + state_blocks + spare_blocks, state_blocks)
     stem, wanted, cancelled = rng.choices(range(POISON), k=50), {}, set()
     for _ in range(jobs):
         prompt = stem[: rng.randint(0, 50)] + rng.choices(range(POISON), k=rng.randint(1, 8))

@@ -44,7 +44,7 @@ def error(runner, hf_model, ids, last):
     )
 
 
-@pytest.mark.parametrize("family", tiny.FUSED)
+@pytest.mark.parametrize("family", tiny.DENSE)
 def test_the_fused_decoder_matches_the_hf_class(family):
     hf_model, runner = build(family, fused=True)
     assert error(runner, hf_model, tokens(tiny.WINDOW + 11), 3) < 1e-4

@@ -1,6 +1,7 @@
 """The first two laws: batched equals alone, cached equals cold, and every runner agrees with the transformers class."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -39,9 +40,15 @@ def long(runner, ids):
     return is_long(len(ids), runner.rope_boundary)
 
 
+def state(runner, number):
+    """Blocks of its own for each number, from the pool's end."""
+    return [runner.block_count - 1 - number * runner.state_blocks - index for index in range(runner.state_blocks)]
+
+
 def whole(runner, ids):
     """The logits of every position, from one chunk."""
-    return runner.forward([Chunk(0, ids, 0, list(range(blocks_for(len(ids)))), len(ids), long(runner, ids))]).copy()
+    blocks = list(range(blocks_for(len(ids))))
+    return runner.forward([Chunk(0, ids, 0, blocks, len(ids), long(runner, ids), state=state(runner, 0))]).copy()
 
 
 def among_others(runner, ids, seed):
@@ -51,10 +58,12 @@ def among_others(runner, ids, seed):
     while done < len(ids):
         size = min(rng.choice([1, 1, 2, 3, 7, 17, 40]), len(ids) - done)
         others = [
-            Chunk(i, tokens(rng.randint(1, 30), i), 0, blocks[2 * i : 2 * i + 2], 1) for i in range(rng.randint(0, 4))
+            Chunk(i, tokens(rng.randint(1, 30), i), 0, blocks[2 * i : 2 * i + 2], 1, state=state(runner, i))
+            for i in range(rng.randint(0, 4))
         ]
         place = rng.randint(0, len(others))
-        others.insert(place, Chunk(99, ids[done : done + size], done, blocks[20:], size, long(runner, ids)))
+        own = Chunk(99, ids[done : done + size], done, blocks[20:], size, long(runner, ids), state=state(runner, 4))
+        others.insert(place, own)
         rows += list(parity.on_host(runner.forward(others))[place : place + size])
         done += size
     return np.array(rows)
@@ -75,8 +84,23 @@ def test_each_family_gets_its_runner_and_matches_the_hf_class(family, tmp_path):
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_narrow_weights_stay_within_their_tolerance(family, precision):
-    reference = parity.hf_logits(tiny.model(family).bfloat16(), tokens(70), 70)
-    assert parity.relative_error(whole(fused(family, precision), tokens(70)), reference) < parity.TOLERANCES[precision]
+    """Every expert is chosen, so that no token's choice can tip."""
+    sizes = tiny.FUSED[family][1]
+    experts = sizes.get("num_experts") or sizes.get("num_local_experts")
+    everyone = {"num_experts_per_tok": experts} if experts else {}
+    reference = parity.hf_logits(tiny.model(family, **everyone).bfloat16(), tokens(70), 70)
+    served = whole(fused(family, precision, **everyone), tokens(70))
+    assert parity.relative_error(served, reference) < parity.TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
+@pytest.mark.parametrize("family", [*tiny.EXPERTS, "qwen3_5_moe"])
+def test_with_a_choice_of_experts_nearly_every_token_does(family, precision, tmp_path):
+    runner = choose(tiny.save(tmp_path, family, dtype=torch.bfloat16), replace(OPTIONS, weights=precision)).runner
+    assert runner.name == "fused"
+    reference = parity.hf_logits(tiny.model(family).bfloat16(), tokens(120), 120)
+    errors = np.abs(whole(runner, tokens(120)) - reference).max(axis=1) / np.abs(reference).max()
+    assert np.quantile(errors, 0.85) < parity.TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -99,11 +123,12 @@ def test_packed_logits_agree_with_the_hf_class_in_any_batch(family):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_nan_left_in_a_block_never_reaches_its_next_user(precision):
+@pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5_moe"])
+def test_a_nan_left_in_a_block_never_reaches_its_next_user(family, precision):
     def spoil(model):
         model.model.embed_tokens.weight.data[7] = torch.nan
 
-    runner = fused("llama", precision, changed=spoil, tie_word_embeddings=False)
+    runner = fused(family, precision, changed=spoil, tie_word_embeddings=False)
     clean = whole(runner, [8] * 5)
     assert np.isnan(whole(runner, [7] * 40)).all()
     assert np.array_equal(whole(runner, [8] * 5), clean)
@@ -172,13 +197,9 @@ def test_float16_is_refused_for_gemma_which_overflows_in_it():
         choose_dtype(tiny.checkpoint("gemma3"), "float16", "cuda")
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
-def test_a_multimodal_gemma_loads_its_language_model_alone(family, tmp_path):
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = AutoConfig.for_model(family, text_config=tiny.config(family).to_dict(), vision_config=vision)
-    full = tiny.scramble(AutoModelForImageTextToText.from_config(config))
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])
+def test_a_multimodal_model_loads_its_language_model_alone(family, tmp_path):
+    full = tiny.multimodal(family)
     full.save_pretrained(tmp_path)
     choice = choose(tmp_path)
     assert choice.runner.name == "fused"

@@ -5,6 +5,7 @@ import mmap
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,11 +18,12 @@ from kobento.runners.base import (
     Chunk,
     blocks_for,
 )
-from kobento.runners.cpu import builder, kv_pool
+from kobento.runners.cpu import buffers, builder, kv_pool
+from kobento.runners.cpu.experts import ExpertMatmul
 from kobento.runners.native.jit import CPU_FEATURES
 from kobento.runners.native.memory import Rows
 from tests import tiny
-from tests.runners.test_families import PRECISIONS, fused
+from tests.runners.test_families import PRECISIONS, fused, state
 from tests.support import ROOT
 
 AVX2 = "+avx2,+fma"
@@ -33,7 +35,7 @@ TARGETS = {
     "AVX-512 with dots": f"{AVX512},+avx512bf16,+avx512vnni",
 }
 SOME_TESTS = "llama-biased or mistral or gpt2-odd or gemma2 or gemma4-k or nan_left or transformers_gives or ranking"
-SOME_TESTS += " or never_overflow"
+SOME_TESTS += " or never_overflow or qwen3_5_moe"
 
 
 def python(*arguments, **environment):
@@ -80,17 +82,27 @@ def fenced(count, at_end, dtype=np.float32):
 
 @pytest.mark.parametrize("at_end", [True, False])
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", ["gpt2-odd", "mistral", "gemma4", "opt-350m", "phi4-mini", "olmo2"])
+@pytest.mark.parametrize(
+    "family", ["gpt2-odd", "mistral", "gemma4", "opt-350m", "phi4-mini", "olmo2", "lfm2", "qwen3_5_moe"]
+)
 def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkeypatch):
     """A stray access ends the test run with a segmentation fault."""
 
+    copies = {}  # an array that two operations share has one, and the originals stay alive
+
     def moved(array):
-        copy = fenced(len(array), at_end, array.dtype)
-        copy[:] = array
-        return copy
+        if id(array) not in copies:
+            copy = fenced(array.size, at_end, array.dtype)
+            copy[:] = array.ravel()
+            copies[id(array)] = copies[id(copy)] = copy, array
+        return copies[id(array)][0]
 
     def all_moved(fields):
         """Buffers are fenced already, and other operations point into them."""
+        if isinstance(fields, ExpertMatmul):  # the other experts' matrices follow the first
+            return fields._replace(
+                first=all_moved(fields.first)._replace(matrix=fields.first.matrix), groups=moved(fields.groups)
+            )
         if isinstance(fields, Rows) or not isinstance(fields, tuple | np.ndarray):
             return fields
         return moved(fields) if isinstance(fields, np.ndarray) else type(fields)(*map(all_moved, fields))
@@ -98,11 +110,11 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
     operations, make_batch, context = builder.Builder.operations, batch.Batch, 299
     monkeypatch.setattr(builder.Builder, "operations", lambda *a: [(all_moved(op), on) for op, on in operations(*a)])
     monkeypatch.setattr(batch, "Batch", lambda **arrays: make_batch(**{name: moved(a) for name, a in arrays.items()}))
-    for module in (builder, kv_pool):
+    for module in (buffers, kv_pool):
         monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
     runner = fused(family, precision, threads=3, kv_bytes=1 << 30, max_position_embeddings=context)
 
-    top, last = tiny.VOCAB - 1, list(range(runner.block_count))[-blocks_for(context) :]
+    top, last = tiny.VOCAB - 1, list(range(runner.block_count - runner.state_blocks))[-blocks_for(context) :]
     steps = [
         [Chunk(0, [top] * MAX_BATCH_TOKENS, 0, last, MAX_BATCH_OUTPUTS)],
         [Chunk(0, [0] * (context - MAX_BATCH_TOKENS), MAX_BATCH_TOKENS, last, 1)],
@@ -111,6 +123,7 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
         [Chunk(i, [i] * 4, 0, [i], 2) for i in range(MAX_BATCH_SEQUENCES)],
     ]
     for chunks in steps:
+        chunks = [replace(chunk, state=state(runner, chunk.sequence_id)) for chunk in chunks]
         assert np.isfinite(runner.forward(chunks)).all()
 
 

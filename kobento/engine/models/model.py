@@ -52,7 +52,7 @@ class Model:
             if not isinstance(runner, AdaptableRunner):
                 raise UnsuitableRunner(f"its base is on the {runner.name} runner")
             inputs.adapter = runner.attach(adapter)
-        if (room := runner.block_count * BLOCK_SIZE) < inputs.context:
+        if (room := (runner.block_count - runner.state_blocks) * BLOCK_SIZE) < inputs.context:
             logger.warning(
                 "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that.",
                 *(spec.name, room, inputs.context),

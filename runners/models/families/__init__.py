@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kobento.runners.models.config import ModelConfig
-from kobento.runners.models.families import gemma, gpt, llama
+from kobento.runners.models.families import gemma, gpt, hybrid, llama, moe
 from kobento.runners.models.reader import Reader
 
 # By config.json's model_type.
@@ -15,13 +15,19 @@ FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
     "gpt2": gpt.gpt2,
     "gpt_neox": gpt.gpt_neox,
     "granite": llama.granite,
+    "granitemoe": moe.granite_moe,
     "granitemoehybrid": llama.granite4,
+    "lfm2": hybrid.lfm2,
     "llama": llama.llama,
     "mistral": llama.mistral,
     "olmo2": llama.olmo2,
     "opt": gpt.opt,
     "phi3": llama.phi3,
     "qwen2": llama.qwen2,
+    "qwen2_moe": moe.qwen2_moe,
     "qwen3": llama.qwen3,
+    "qwen3_5_moe_text": hybrid.qwen3_5_moe,
+    "qwen3_5_text": hybrid.qwen3_5,
+    "qwen3_moe": moe.qwen3_moe,
     "smollm3": llama.smollm3,
 }

@@ -66,7 +66,7 @@ def gemma3(r: Reader) -> ModelConfig:
     windows = {SLIDING: r["sliding_window"], FULL: None}
 
     def layer(i: int) -> Layer:
-        norms = tuple(r.rms_norm(f"model.layers.{i}.self_attn.{name}_norm", r["head_dim"], 1) for name in "qk")
+        norms = parts.head_norms(r, i, offset=1)
         more = {"scale": r["query_pre_attn_scalar"] ** -0.5, "window": windows[kinds[i]], "norms": norms}
         attention = parts.attention(r, i, ropes[kinds[i]], r["attention_bias"], **more)
         return _layer(r, i, attention, parts.mlp(r, i, activation="hidden_activation"), offset=1)

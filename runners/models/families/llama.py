@@ -2,24 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
-from kobento.runners.models.config import MLP, Attention, Layer, ModelConfig, Rope
+from kobento.runners.models.config import MLP, Attention, Experts, Layer, ModelConfig, Rope
 from kobento.runners.models.families import parts
 from kobento.runners.models.reader import Reader
 from kobento.runners.models.rope import read_rope, rope_settings
 
-_DEFAULTS = {
-    "hidden_act": "silu",
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "attention_bias": False,
-    "mlp_bias": False,
-}
+Branch = TypeVar("Branch", Attention, MLP)
 
 
 def llama(r: Reader) -> ModelConfig:
-    r.defaults(**_DEFAULTS)
+    r.defaults(**parts.DEFAULTS)
     rope = parts.rope(r)
 
     def layer(i: int) -> Layer:
@@ -29,7 +23,7 @@ def llama(r: Reader) -> ModelConfig:
 
 
 def mistral(r: Reader) -> ModelConfig:
-    r.defaults(**_DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})
+    r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096})
     rope = parts.rope(r)
 
     def layer(i: int) -> Layer:
@@ -44,16 +38,11 @@ def qwen2(r: Reader) -> ModelConfig:
 
 def qwen3(r: Reader) -> ModelConfig:
     r.defaults(head_dim=128)
-
-    def attention(i: int, rope: Rope) -> Attention:
-        norms = tuple(r.rms_norm(f"model.layers.{i}.self_attn.{name}_norm", r["head_dim"]) for name in "qk")
-        return parts.attention(r, i, rope, r["attention_bias"], norms=norms)
-
-    return _qwen(r, attention)
+    return _qwen(r, lambda i, rope: parts.attention(r, i, rope, r["attention_bias"], norms=parts.head_norms(r, i)))
 
 
 def _qwen(r: Reader, attention: Callable[[int, Rope], Attention]) -> ModelConfig:
-    r.defaults(**_DEFAULTS | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096})
+    r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096})
     rope = parts.rope(r)
     slides = r.get("use_sliding_window", False)
     first = r.get("max_window_layers", 28)
@@ -66,7 +55,7 @@ def _qwen(r: Reader, attention: Callable[[int, Rope], Attention]) -> ModelConfig
 
 
 def smollm3(r: Reader) -> ModelConfig:
-    r.defaults(**_DEFAULTS | {"max_position_embeddings": 32768, "tie_word_embeddings": True})
+    r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 32768, "tie_word_embeddings": True})
     r.defaults(num_key_value_heads=4, sliding_window=None)
     rope = parts.rope(r, theta=2e6)
     interval = r.get("no_rope_layer_interval", 4)
@@ -82,13 +71,13 @@ def smollm3(r: Reader) -> ModelConfig:
 
 
 def granite(r: Reader) -> ModelConfig:
-    r.defaults(**_DEFAULTS)
-    return _granite(r, parts.rope(r), lambda i: parts.mlp(r, i, r["mlp_bias"]))
+    r.defaults(**parts.DEFAULTS)
+    return granite_with(r, parts.rope(r), lambda i: parts.mlp(r, i, r["mlp_bias"]))
 
 
 def granite4(r: Reader) -> ModelConfig:
     """Only its models without Mamba layers and experts."""
-    r.defaults(**_DEFAULTS | {"num_local_experts": 8})
+    r.defaults(**parts.DEFAULTS | {"num_local_experts": 8})
     r.require("num_local_experts", 0)
     r.require("layer_types", *([kind] * r["num_hidden_layers"] for kind in ("attention", parts.FULL)))
     r.ignore(settings=["intermediate_size", "num_experts_per_tok", "mamba_.*", "time_step_limit"])
@@ -98,14 +87,18 @@ def granite4(r: Reader) -> ModelConfig:
         at = f"model.layers.{i}.shared_mlp"
         return parts.joined_mlp(r, f"{at}.input_linear", f"{at}.output_linear", r["shared_intermediate_size"])
 
-    return _granite(r, rope if r.get("position_embedding_type") == "rope" else None, mlp)
+    return granite_with(r, rope if r.get("position_embedding_type") == "rope" else None, mlp)
 
 
-def _granite(r: Reader, rope: Rope | None, mlp: Callable[[int], MLP]) -> ModelConfig:
+def granite_with(r: Reader, rope: Rope | None, mlp_at: Callable[[int], MLP | Experts]) -> ModelConfig:
+    def scaled(branch: Branch) -> Branch:
+        return replace(branch, output=replace(branch.output, scale=r.get("residual_multiplier", 1)))
+
     def layer(i: int) -> Layer:
-        branches = parts.attention(r, i, rope, r["attention_bias"], scale=r.get("attention_multiplier", 1)), mlp(i)
-        outputs = [replace(branch.output, scale=r.get("residual_multiplier", 1)) for branch in branches]
-        return parts.layer(r, i, replace(branches[0], output=outputs[0]), replace(branches[1], output=outputs[1]))
+        attention = parts.attention(r, i, rope, r["attention_bias"], scale=r.get("attention_multiplier", 1))
+        mlp = mlp_at(i)
+        mlp = scaled(mlp) if isinstance(mlp, MLP) else replace(mlp, experts=tuple(map(scaled, mlp.experts)))
+        return parts.layer(r, i, scaled(attention), mlp)
 
     config = parts.model(r, layer, r.get("embedding_multiplier", 1))
     output = replace(config.head.output, scale=1 / r.get("logits_scaling", 1))
@@ -114,7 +107,7 @@ def _granite(r: Reader, rope: Rope | None, mlp: Callable[[int], MLP]) -> ModelCo
 
 def olmo2(r: Reader) -> ModelConfig:
     """Its norms come after the branches, and those of queries and keys span all heads."""
-    r.defaults(**_DEFAULTS | {"rms_norm_eps": 1e-5})
+    r.defaults(**parts.DEFAULTS | {"rms_norm_eps": 1e-5})
     rope = parts.rope(r)
     heads, kv_heads, size = parts.head_shape(r)
 
@@ -129,7 +122,7 @@ def olmo2(r: Reader) -> ModelConfig:
 
 def phi3(r: Reader) -> ModelConfig:
     """Also Phi-3.5 and Phi-4. It stores its projections joined, and had other names for LongRoPE."""
-    r.defaults(**_DEFAULTS | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
+    r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
     width = r["hidden_size"]
     heads, kv_heads, size = parts.head_shape(r)
     sizes = heads * size, kv_heads * size, kv_heads * size

@@ -1,0 +1,42 @@
+"""The memory in which one operation leaves its rows for the next."""
+
+import weakref
+from dataclasses import dataclass
+from itertools import count
+
+from kobento.runners.cpu.hadamard import padded
+from kobento.runners.native.memory import Floats, Rows, aligned_floats
+
+ROW_SLACK = 80  # words: a loop may run four vectors past a row's end, and a tile's rows stay out of one cache set
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Once the forward pass has dropped it, a later operation may write to its memory."""
+
+    rows: Rows
+    width: int
+    encoded: bool = False  # the tile can take it as it is
+
+    def columns(self, start: int) -> Rows:
+        return Rows(self.rows.data[start:], self.rows.stride)
+
+    def as_array(self) -> Floats:
+        return self.rows.data.reshape(-1, self.rows.stride)[:, : self.width]
+
+
+class Buffers:
+    """Layers reuse the same few, which keeps them in the CPU's cache."""
+
+    def __init__(self) -> None:
+        self._memory: dict[object, Rows] = {}
+        self._in_use: weakref.WeakValueDictionary[object, Buffer] = weakref.WeakValueDictionary()
+
+    def take(self, purpose: object, height: int, width: int, encoded: bool) -> Buffer:
+        """Memory serves only one purpose, so its padding stays as that leaves it."""
+        key = next(key for slot in count() if (key := (purpose, height, width, slot)) not in self._in_use)
+        if key not in self._memory:
+            stride = padded(width) + ROW_SLACK
+            self._memory[key] = Rows(aligned_floats(height * stride), stride)
+        buffer = self._in_use[key] = Buffer(self._memory[key], width, encoded)
+        return buffer

@@ -1,0 +1,131 @@
+"""A mixture of experts. A step's rows are sorted by expert, so each chosen expert is read once, and no other at all.
+
+A routed row is one token's visit to one expert. Its result doesn't depend on the rows beside it, and a token adds its
+results up in the order of their shares. So the sums are the same bits in any batch.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kobento.runners.batch import ROUTED, Batch
+from kobento.runners.cpu.matmul import Matmul, Matrix, multiply_part
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Ints, Rows, corner, row_of
+from kobento.runners.native.simd import (
+    LANES,
+    TILE_ROWS,
+    exp,
+    keep_lanes,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+)
+
+
+class Route(NamedTuple):
+    scores: Rows  # it uses them up
+    experts: int
+    chosen: int
+    renormalized: bool
+    shares: Rows  # [row, chosen]
+    places: Ints  # [row, chosen]: its routed rows
+    origins: Ints  # [routed row]: its row
+    groups: Ints  # how many experts are in use, and then each one's number, first routed row and count of them
+    cursors: Ints  # [expert]
+
+
+@kernel
+def route(op: Route, batch: Batch, rows: int) -> None:
+    """A counting sort."""
+    for expert in range(op.experts):
+        op.cursors[expert] = 0
+    for row in range(rows):
+        _choose(op, row_of(op.scores, row), row_of(op.shares, row), op.places[row * op.chosen :])
+    used = 0
+    routed = 0
+    for expert in range(op.experts):
+        count = op.cursors[expert]
+        if count:
+            group = op.groups[1 + 3 * used :]
+            group[0], group[1], group[2] = expert, routed, count
+            op.cursors[expert] = routed
+            used += 1
+            routed += count
+    for visit in range(routed):
+        place = op.cursors[op.places[visit]]
+        op.cursors[op.places[visit]] = place + 1
+        op.places[visit] = place
+        op.origins[place] = visit // op.chosen
+    op.groups[0] = used
+    batch.counts[ROUTED] = routed
+
+
+@kernel
+def _choose(op: Route, scores: Floats, shares: Floats, choices: Ints) -> None:
+    """A NaN comes through in the shares, and the choices are valid even then."""
+    highest = splat(-np.inf)
+    for i in range(0, op.experts, LANES):
+        store(scores, i, keep_lanes(load(scores, i), 0, op.experts - i, -np.inf))
+        highest = maximum(load(scores, i), highest)
+    highest = splat(lane_max(highest))
+    everyone = splat(0)
+    for i in range(0, op.experts, LANES):
+        store(scores, i, exp(load(scores, i) - highest))
+        everyone += load(scores, i)
+    total = np.float32(0) * lane_sum(everyone)
+    for rank in range(op.chosen):
+        best = 0
+        for expert in range(1, op.experts):
+            best = expert if scores[expert] > scores[best] else best
+        choices[rank], shares[rank] = best, scores[best]
+        total += scores[best]
+        scores[best] = -1
+        op.cursors[best] += 1
+    for rank in range(op.chosen):
+        shares[rank] /= total if op.renormalized else lane_sum(everyone)
+
+
+class ExpertMatmul(NamedTuple):
+    """Each group of routed rows times its expert's matrix."""
+
+    first: Matmul  # with the first expert's
+    stride: int  # words from one expert's matrix to the next
+    groups: Ints
+
+
+@kernel
+def expert_matmul(op: ExpertMatmul, task: int) -> None:
+    number, part = divmod(task, op.first.parts)
+    group = op.groups[1 + 3 * number :]
+    source, target, first, bias, scale, accumulate, gate, parts, threads, slot = op.first
+    offset = group[0] * op.stride
+    matrix = Matrix(first.words[offset:], first.panels, first.lines, first.format, first.scales[offset:])
+    source, target = corner(source, group[1], 0), corner(target, group[1], 0)
+    product = Matmul(source, target, matrix, bias, scale, accumulate, gate, parts, threads, slot)
+    multiply_part(product, group[2], 0, -(-group[2] // TILE_ROWS), part, parts)
+
+
+class Combine(NamedTuple):
+    """target[row] += shares[row] @ source[places[row]]"""
+
+    source: Rows
+    target: Rows
+    width: int
+    chosen: int
+    shares: Rows
+    places: Ints
+
+
+@kernel
+def combine(op: Combine, row: int) -> None:
+    target = row_of(op.target, row)
+    for rank in range(op.chosen):
+        source = row_of(op.source, op.places[row * op.chosen + rank])
+        share = splat(row_of(op.shares, row)[rank])
+        for i in range(0, op.width, LANES):
+            store(target, i, multiply_add(share, load(source, i), load(target, i)))

@@ -1,0 +1,132 @@
+"""The families in which most layers keep a state of fixed size, in place of keys and values."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from kobento.runners.models.config import (
+    MLP,
+    Attention,
+    Experts,
+    GatedDelta,
+    Layer,
+    ModelConfig,
+    Norm,
+    Norms,
+    Rope,
+    ShortConvolution,
+)
+from kobento.runners.models.families import parts
+from kobento.runners.models.families.moe import qwen_experts
+from kobento.runners.models.reader import Reader
+from kobento.runners.models.rope import read_rope, rope_settings
+
+
+def lfm2(r: Reader) -> ModelConfig:
+    r.defaults(max_position_embeddings=128000, num_key_value_heads=8, norm_eps=1e-5, conv_bias=False, conv_L_cache=3)
+    r.defaults(tie_word_embeddings=True)
+    r.override(tie_word_embeddings="tie_embedding", intermediate_size="block_ff_dim")
+    r.ignore(settings=["conv_bias", "conv_L_cache"])  # if no layer has a convolution
+    width = r["hidden_size"]
+    inner = _lfm2_inner_size(r)
+    rope = parts.rope(r, theta=1e6)
+    attending = r.get("full_attn_idxs", range(r["num_hidden_layers"]))
+    kinds = parts.layer_types(r, lambda i: i not in attending, "conv")
+
+    def layer(i: int) -> Layer:
+        at = f"model.layers.{i}"
+        mixer = _lfm2_attention(r, f"{at}.self_attn", rope) if kinds[i] == parts.FULL else _lfm2_convolution(r, at)
+        gate, up = (r.linear(f"{at}.feed_forward.{name}", inner, width) for name in ("w1", "w3"))
+        mlp = MLP(gate, up, r.linear(f"{at}.feed_forward.w2", width, inner), "silu")
+        first, second = (Norms(_lfm2_norm(r, f"{at}.{name}_norm", width)) for name in ("operator", "ffn"))
+        return Layer(mixer, mlp, first, second)
+
+    return parts.model(r, layer, norm=_lfm2_norm(r, "model.embedding_norm", width))
+
+
+def _lfm2_inner_size(r: Reader) -> int:
+    multiplier = r.get("block_ffn_dim_multiplier", 1)
+    multiple = r.get("block_multiple_of", 256)
+    if not r.get("block_auto_adjust_ff_dim", True):
+        return int(r["intermediate_size"])
+    return int(-(-int(multiplier * (2 * r["intermediate_size"] // 3)) // multiple) * multiple)
+
+
+def _lfm2_norm(r: Reader, name: str, size: int) -> Norm:
+    return Norm(size, r["norm_eps"], r.tensor(f"{name}.weight", size))
+
+
+def _lfm2_attention(r: Reader, at: str, rope: Rope) -> Attention:
+    heads, kv_heads, size = parts.head_shape(r)
+    output = r.linear(f"{at}.out_proj", r["hidden_size"], heads * size)
+    norms = tuple(_lfm2_norm(r, f"{at}.{name}_layernorm", size) for name in "qk")
+    return Attention(heads, kv_heads, size, parts.qkv(r, at, False), output, size**-0.5, rope, norms=norms)
+
+
+def _lfm2_convolution(r: Reader, at: str) -> ShortConvolution:
+    width = r["hidden_size"]
+    bias = r["conv_bias"]
+    input_gate, output_gate, inputs = r.linear(f"{at}.conv.in_proj", 3 * width, width, bias).split(width, width, width)
+    convolution = r.convolution(f"{at}.conv.conv", width, r["conv_L_cache"], bias)
+    output = r.linear(f"{at}.conv.out_proj", width, width, bias)
+    return ShortConvolution(input_gate, output_gate, inputs, convolution, output)
+
+
+def qwen3_5(r: Reader) -> ModelConfig:
+    r.defaults(num_key_value_heads=4)
+    return _qwen3_5(r, lambda i: parts.mlp(r, i))
+
+
+def qwen3_5_moe(r: Reader) -> ModelConfig:
+    r.defaults(num_key_value_heads=2, num_experts=256, num_experts_per_tok=8)
+    return _qwen3_5(r, lambda i: qwen_experts(r, i, r["num_experts"], renormalized=True, has_shared=True))
+
+
+def _qwen3_5(r: Reader, mlp: Callable[[int], MLP | Experts]) -> ModelConfig:
+    """Its norms scale by one plus their weights, but for the one inside a delta layer."""
+    r.defaults(**parts.DEFAULTS, head_dim=256, partial_rotary_factor=0.25, linear_conv_kernel_dim=4)
+    r.defaults(linear_num_key_heads=16, linear_key_head_dim=128, linear_num_value_heads=32, linear_value_head_dim=128)
+    r.defaults(max_position_embeddings=32768)
+    r.ignore(settings=["linear_.*", "attention_bias"])  # if no layer is of their kind
+    # Multimodal RoPE has three positions for each token, and in text they are the same.
+    settings = {key: value for key, value in rope_settings(r).items() if not key.startswith("mrope_")}
+    rope = read_rope(settings, r["head_dim"], r["max_position_embeddings"], partial=True)
+    interval = r.get("full_attention_interval", 4)
+    kinds = parts.layer_types(r, lambda i: (i + 1) % interval != 0, "linear_attention")
+
+    def layer(i: int) -> Layer:
+        mixer = _gated_attention(r, i, rope) if kinds[i] == parts.FULL else _gated_delta(r, i)
+        return parts.layer(r, i, mixer, mlp(i), offset=1)
+
+    return parts.model(r, layer, offset=1)
+
+
+def _gated_attention(r: Reader, index: int, rope: Rope) -> Attention:
+    """In q_proj, each head's query is followed by its gate."""
+    at = f"model.layers.{index}.self_attn"
+    heads, kv_heads, size = parts.head_shape(r)
+    both, keys, values = parts.qkv(r, at, r["attention_bias"], wider_queries=2)
+    runs = [range(start, start + size) for start in range(0, both.outputs, size)]
+    output = r.linear(f"{at}.o_proj", r["hidden_size"], heads * size, r["attention_bias"])
+    attention = Attention(heads, kv_heads, size, (both.rows(*runs[::2]), keys, values), output, size**-0.5, rope)
+    return replace(attention, norms=parts.head_norms(r, index, offset=1), gate=both.rows(*runs[1::2]))
+
+
+def _gated_delta(r: Reader, index: int) -> GatedDelta:
+    at = f"model.layers.{index}.linear_attn"
+    width = r["hidden_size"]
+    key_heads, key_size = r["linear_num_key_heads"], r["linear_key_head_dim"]
+    value_heads, value_size = r["linear_num_value_heads"], r["linear_value_head_dim"]
+    channels = 2 * key_heads * key_size + value_heads * value_size
+    return GatedDelta(
+        *(key_heads, key_size, value_heads, value_size),
+        qkv=r.linear(f"{at}.in_proj_qkv", channels, width),
+        convolution=r.convolution(f"{at}.conv1d", channels, r["linear_conv_kernel_dim"]),
+        activation=r.activation("hidden_act"),
+        decay=replace(r.linear(f"{at}.in_proj_a", value_heads, width), sensitive=True),
+        decay_bias=r.tensor(f"{at}.dt_bias", value_heads),
+        log_rates=r.tensor(f"{at}.A_log", value_heads),
+        strength=replace(r.linear(f"{at}.in_proj_b", value_heads, width), sensitive=True),
+        norm=r.rms_norm(f"{at}.norm", value_size),
+        gate=r.linear(f"{at}.in_proj_z", value_heads * value_size, width),
+        output=r.linear(f"{at}.out_proj", width, value_heads * value_size),
+    )

@@ -1,0 +1,91 @@
+"""The families with a mixture of experts."""
+
+from dataclasses import replace
+
+from kobento.runners.models.config import MLP, Experts, Layer, Linear, ModelConfig, SharedExpert
+from kobento.runners.models.families import parts
+from kobento.runners.models.families.llama import granite_with
+from kobento.runners.models.reader import Reader
+
+_QWEN_DEFAULTS = parts.DEFAULTS | {"max_position_embeddings": 32768, "sliding_window": 4096, "decoder_sparse_step": 1}
+# Of the router, the gates with the up projections, and the outputs.
+_GRANITE_NAMES = "router.layer.weight", "input_linear.weight", "output_linear.weight"
+_NAMES_IN_MEMORY = "router.weight", "experts.gate_up_proj", "experts.down_proj"  # which a training loop may save
+
+
+def granite_moe(r: Reader) -> ModelConfig:
+    r.defaults(**parts.DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2})
+    count = r["num_local_experts"]
+
+    def experts(i: int) -> Experts:
+        at = f"model.layers.{i}.block_sparse_moe"
+        names = _GRANITE_NAMES if r.has(f"{at}.{_GRANITE_NAMES[0]}") else _NAMES_IN_MEMORY
+        router, gate_and_up, down = (f"{at}.{name}" for name in names)
+        mlps = _stacked(r, gate_and_up, down, count, r["intermediate_size"])
+        return Experts(_router(r, router, count), mlps, r["num_experts_per_tok"], renormalized=True)
+
+    return granite_with(r, parts.rope(r), experts)
+
+
+def qwen2_moe(r: Reader) -> ModelConfig:
+    r.defaults(**_QWEN_DEFAULTS, num_key_value_heads=16, qkv_bias=True, num_experts=60, num_experts_per_tok=4)
+    rope = parts.rope(r)
+    slides = r.get("use_sliding_window", False)
+    last = r.get("max_window_layers", 28)
+    windows = parts.windows(r, lambda i: slides and i % 2 == 0 and i < last)
+
+    def layer(i: int) -> Layer:
+        attention = parts.attention(r, i, rope, r["qkv_bias"], output_bias=False, window=windows[i])
+        return parts.layer(r, i, attention, _qwen_mlp(r, i, r["num_experts"], has_shared=True))
+
+    return parts.model(r, layer)
+
+
+def qwen3_moe(r: Reader) -> ModelConfig:
+    r.defaults(**_QWEN_DEFAULTS, num_key_value_heads=4, num_experts_per_tok=8)
+    rope = parts.rope(r)
+    stated = r["sliding_window"]
+    window = stated if r.get("use_sliding_window") else None
+    count = r.get("num_experts", r.get("num_local_experts", 128))
+
+    def layer(i: int) -> Layer:
+        attention = parts.attention(r, i, rope, r["attention_bias"], norms=parts.head_norms(r, i), window=window)
+        return parts.layer(r, i, attention, _qwen_mlp(r, i, count, has_shared=False))
+
+    return parts.model(r, layer)
+
+
+def _qwen_mlp(r: Reader, index: int, count: int, has_shared: bool) -> MLP | Experts:
+    """Some layers may be dense. The tensors' shapes check the sizes that are in use."""
+    r.ignore(settings=[".*intermediate_size", "num_experts_per_tok"])
+    renormalized = r.get("norm_topk_prob", False)
+    if (index + 1) % r["decoder_sparse_step"] or index in r.get("mlp_only_layers", ()) or not count:
+        return parts.mlp(r, index)
+    return qwen_experts(r, index, count, renormalized, has_shared)
+
+
+def qwen_experts(r: Reader, index: int, count: int, renormalized: bool, has_shared: bool) -> Experts:
+    at = f"model.layers.{index}.mlp"
+    inner = r["moe_intermediate_size"]
+    router = _router(r, f"{at}.gate.weight", count)
+    if r.has(f"{at}.experts.gate_up_proj"):
+        mlps = _stacked(r, f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj", count, inner)
+    else:
+        mlps = tuple(parts.mlp_at(r, f"{at}.experts.{number}", inner) for number in range(count))
+    experts = Experts(router, mlps, r["num_experts_per_tok"], renormalized)
+    if not has_shared:
+        return experts
+    mlp = parts.mlp_at(r, f"{at}.shared_expert", r["shared_expert_intermediate_size"])
+    return replace(experts, shared=SharedExpert(mlp, _router(r, f"{at}.shared_expert_gate.weight", 1)))
+
+
+def _router(r: Reader, name: str, count: int) -> Linear:
+    return Linear(r.tensor(name, count, r["hidden_size"]), sensitive=True)
+
+
+def _stacked(r: Reader, gate_and_up: str, down: str, count: int, inner: int) -> tuple[MLP, ...]:
+    joined = r.tensor(gate_and_up, count, 2 * inner, r["hidden_size"]).unstacked()
+    outputs = r.tensor(down, count, r["hidden_size"], inner).unstacked()
+    halves = (Linear(weight).split(inner, inner) for weight in joined)
+    activation = r.activation("hidden_act")
+    return tuple(MLP(gate, up, Linear(out), activation) for (gate, up), out in zip(halves, outputs, strict=True))
