@@ -42,8 +42,7 @@ def _measure(server: Endpoint, number: int) -> Figures:
 
 def fallback(peers: Path) -> None:
     contenders = (("bfloat16", ROOT), ("float32", ROOT), ("bfloat16", peers / "release"))
-    for shape in ("OLMo 135M", "LFM2 135M"):
-        with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-            folder = str(save_random_for_chat(shape, Path(scratch)))
-            servers = [stack.enter_context(kobento(folder, weights, checkout)) for weights, checkout in contenders]
-            print_figures(f"A random {shape}", in_turns({s.name: partial(_measure, s) for s in servers}, rounds=3))
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = str(save_random_for_chat("OLMo 135M", Path(scratch)))
+        servers = [stack.enter_context(kobento(folder, weights, checkout)) for weights, checkout in contenders]
+        print_figures("A random OLMo 135M", in_turns({s.name: partial(_measure, s) for s in servers}, rounds=3))

@@ -53,7 +53,6 @@ SHAPES = {
     "JuliaGPT": ("gpt2", _JULIAGPT | {"juliagpt": {"lowercase": True}}),
     "Gemma 4 E2B": ("gemma4_text", _shape(35, 1536, 6144, 8, 1, 262144, layer_types=_E2B_LAYERS, **_E2B)),
     "OLMo 135M": ("olmo", _shape(30, 576, 1536, 9, 3, 49152)),
-    "LFM2 135M": ("lfm2", _shape(30, 576, 2304, 9, 3, 49152, layer_types=["conv", "conv", "full_attention"] * 10)),
     "qwen3.5-0.8b": ("qwen3_5_text", _shape(24, 1024, 3584, 8, 2, 248320, linear_num_value_heads=16)),
     "lfm2-350m": ("lfm2", _shape(16, 1024, 6656, 16, 8, 65536, full_attn_idxs=[2, 5, 8, 10, 12, 14])),
     "granite-1b-a400m": (

@@ -24,7 +24,7 @@ from kobento.runners.base import (
 )
 from kobento.runners.hf.loading import rope_boundary, use_attention
 from kobento.runners.hf.widening import Widening, fastest_arithmetic
-from kobento.runners.models.config import Attention, Layer, ModelConfig
+from kobento.runners.models.config import Attention, Experts, GatedDelta, Layer, ModelConfig
 
 PROBE_TOKENS = 40  # in three blocks
 DECODED_TOKENS = 3  # its last tokens are fed one at a time
@@ -68,7 +68,8 @@ Build = Callable[[Reach | None], Runner]
 
 def checked(build: Build, hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Runner:
     """A runner that compiles the description has arithmetic that is mostly float32, so then the reference's is too."""
-    measure = median_error if described and described.has_experts and precision != "float32" else relative_error
+    abrupt = described and precision != "float32" and any(map(_is_abrupt, described.layers))
+    measure = median_error if abrupt else relative_error
 
     def compare(reach: Reach | None) -> Runner:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
@@ -88,6 +89,11 @@ def checked(build: Build, hf_model: Any, precision: str, context: int, described
         if reach:
             compare(reach)
     return compare(None)
+
+
+def _is_abrupt(layer: Layer) -> bool:
+    """Rounding can move one token a long way: it tips a close choice of experts, or a norm magnifies a faint recall."""
+    return isinstance(layer.mlp, Experts) or isinstance(layer.mixer, GatedDelta)
 
 
 @contextmanager
@@ -155,7 +161,7 @@ def runner_logits(
 
 
 def median_error(logits: Logits, reference: Logits) -> float:
-    """Over the tokens. Rounding can tip a close choice between two experts, which moves that one token a long way."""
+    """Over the tokens."""
     return float(np.median([relative_error(*rows) for rows in zip(logits, reference, strict=True)]))
 
 

@@ -149,6 +149,9 @@ def scramble(model):
         for tensor in (*model.parameters(), *scalars):
             noise = torch.randn(tensor.shape, generator=generator)
             tensor.copy_(tensor + 0.2 * noise if tensor.dim() == 1 else noise * tensor.shape[-1] ** -0.5)
+        for name, tensor in model.named_parameters():
+            if name.endswith("A_log"):
+                tensor -= 6  # as they start, most heads would forget a token at once
         for name, norm in model.named_modules():
             if name.endswith("k_norm") and "Gemma4" in type(norm).__name__ and norm.with_scale:
                 norm.weight *= len(norm.weight) ** -0.5  # Gemma 4 doesn't scale its scores, so this weight must

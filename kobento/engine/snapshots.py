@@ -14,7 +14,7 @@ from kobento.runners.base import BLOCK_SIZE
 BEFORE_THE_END = 8
 # Two questions may begin with the same few words by chance, and a third one won't.
 BEFORE_A_PARTING = 32
-LEAST_GAIN = BLOCK_SIZE  # tokens between two snapshots
+LEAST_GAIN = BLOCK_SIZE  # tokens past the snapshot that a sequence started from
 
 
 def checkpoints(sequence: Sequence, shared: int) -> list[int]:
@@ -22,11 +22,9 @@ def checkpoints(sequence: Sequence, shared: int) -> list[int]:
 
     Its end needs none: a sequence that stops leaves its state itself.
     """
-    lengths = [sequence.computed]
-    for length in sorted((sequence.first_turn, shared - BEFORE_A_PARTING, len(sequence.tokens) - BEFORE_THE_END)):
-        if lengths[-1] + LEAST_GAIN <= length <= len(sequence.tokens) - BEFORE_THE_END:
-            lengths.append(length)
-    return lengths[1:]
+    end = len(sequence.tokens) - BEFORE_THE_END
+    lengths = {sequence.first_turn, max(sequence.first_turn, shared - BEFORE_A_PARTING), end}
+    return sorted(length for length in lengths if sequence.computed + LEAST_GAIN <= length <= end)
 
 
 def parts(sequence: Sequence, length: int, count: int) -> Iterator[BlockContent]:

@@ -11,7 +11,7 @@ from kobento.runners.base import UnsuitableRunner
 from kobento.runners.cuda.rowwise import DeviceNorm, activate, add_and_normalize, rope_and_store_kv
 from kobento.runners.hf.attention import Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
-from kobento.runners.models.config import Activation, Attention, Linear, ModelConfig, Norm, Rope
+from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import forward
 from kobento.runners.weights.floats import Array, converted, widened
 from kobento.runners.weights.source import Weight, WeightSource
@@ -25,7 +25,7 @@ class FusedDecoder:
     """A TorchModel. Its tensors are made on its first pass, and so before any graph is captured."""
 
     def __init__(self, config: ModelConfig, source: WeightSource, dtype: str) -> None:
-        if config.has_experts or len(config.attentions) < len(config.layers):
+        if not all(isinstance(layer.mixer, Attention) and isinstance(layer.mlp, MLP) for layer in config.layers):
             _lacking()
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = config.vocab_size

@@ -251,10 +251,6 @@ class ModelConfig:
         return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
 
     @property
-    def has_experts(self) -> bool:
-        return any(isinstance(layer.mlp, Experts) for layer in self.layers)
-
-    @property
     def kv_layers(self) -> dict[int, Attention]:
         """Those that keep keys and values of their own."""
         return {index: mixer for index, mixer in self.attentions.items() if mixer.kv_layer is None}

@@ -47,7 +47,12 @@ WRAPPERS = {
     [
         *(("llama", "fused", wrapper) for wrapper in WRAPPERS),
         *(("gpt2", "fused", "compiled"), ("gpt_neox", "fused", "ddp"), ("granite4", "fused", "fsdp")),
-        *(("qwen2_moe", "packed", "fsdp"), ("lfm2", "plain", "trl")),
+        *(
+            ("qwen2_moe", "fused", "fsdp"),
+            ("lfm2", "fused", "trl"),
+            ("mixtral", "packed", "fsdp"),
+            ("mamba", "plain", "trl"),
+        ),
     ],
 )
 def test_a_model_with_a_wrappers_names(family, runner, wrapper, imported, tmp_path):

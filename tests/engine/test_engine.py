@@ -120,7 +120,7 @@ def no_collections(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_collections")
-@pytest.mark.parametrize("family", ["llama", "olmo", "lfm2"], ids=["fused", "packed", "plain"])
+@pytest.mark.parametrize("family", ["llama", "olmo", "mamba"], ids=["fused", "packed", "plain"])
 async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path):
     engine = engine_of(tiny.save(tmp_path, family), idle_seconds=0.05)
     await finish(engine)

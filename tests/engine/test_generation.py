@@ -83,7 +83,7 @@ def test_a_cached_prefix_scores_like_a_cold_one_past_the_window(family, tmp_path
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "olmo", "mamba", "lfm2", "qwen3_5_moe"])
 def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path):
     model, prompt = load(tiny.save(tmp_path, family)), [5 + 7 * i % 250 for i in range(150)]
     wanted = tiny.model(family)(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(149), prompt[1:]].tolist()
@@ -198,7 +198,7 @@ def test_one_requests_failure_is_not_its_neighbours(fault, tiny_model, monkeypat
     assert pool.available == pool.count
 
 
-@pytest.mark.parametrize("family", ["olmo", "lfm2"])
+@pytest.mark.parametrize("family", ["olmo", "mamba"])
 def test_a_parked_model_returns_on_demand(family, tmp_path):
     model, request = load(tiny.save(tmp_path, family)), ask("a prompt of more than one block", seed=1, **STORY)
     before = answer(model, request)
@@ -257,7 +257,7 @@ def test_an_answer_crosses_longropes_boundary_as_whole_forward_passes_do(runner,
             prompt = [*prompt, best.indices.item()]
 
 
-@pytest.mark.parametrize("family", ["olmo", "qwen2_moe", "lfm2"])
+@pytest.mark.parametrize("family", ["olmo", "mixtral", "lfm2"])
 def test_the_fallback_multiplies_no_prompt_in_emulated_bfloat16(family, tmp_path, monkeypatch):
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, _, args=(), kwargs=None):
@@ -268,6 +268,7 @@ def test_the_fallback_multiplies_no_prompt_in_emulated_bfloat16(family, tmp_path
             return result
 
     monkeypatch.setattr(widening, "HAS_BFLOAT16", False)
+    monkeypatch.delitem(FAMILIES, "lfm2")
     model, dtypes = load(tiny.save(tmp_path, family, dtype=torch.bfloat16)), set()
     with Spy():
         rows = parity.runner_logits(model.selected.runner, list(range(5, 205)), 1)

@@ -35,7 +35,7 @@ def constrained(kind, value, seed=0, text="hi"):
     return Request([user(text)], options=WILD | {"seed": seed}, constraint=Constraint(kind, value, "the_field"))
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "olmo", "mamba", "qwen3_5"])
 def test_a_random_model_obeys_each_kind_in_one_batch_on_every_runner(family, tmp_path):
     kinds = [("json", PERSON), ("regex", r"\d{3}/[a-z]{2}"), ("choice", ["yés", 'n"o'])] * 3
     requests = [constrained(kind, value, seed) for seed, (kind, value) in enumerate(kinds)]

@@ -14,7 +14,7 @@ from kobento.engine.requests import Constraint, Request, Tools
 from kobento.engine.sampler.device import DeviceSampler
 from kobento.engine.sampler.host import HostSampler
 from kobento.runners import parity, select
-from kobento.runners.base import Chunk, RunnerOptions
+from kobento.runners.base import Chunk, RunnerOptions, UnsuitableRunner
 from kobento.runners.hf import packed
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
@@ -48,6 +48,12 @@ def error(runner, hf_model, ids, last):
 def test_the_fused_decoder_matches_the_hf_class(family):
     hf_model, runner = build(family, fused=True)
     assert error(runner, hf_model, tokens(tiny.WINDOW + 11), 3) < 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.HYBRID | tiny.EXPERTS)
+def test_it_leaves_hybrids_and_experts_to_transformers(family):
+    with pytest.raises(UnsuitableRunner, match="no experts or recurrent layers on a GPU"):
+        build(family, fused=True)
 
 
 def test_the_fused_decoder_takes_longropes_frequencies_for_each_row():

@@ -71,9 +71,21 @@ def test_what_peft_writes_is_shared_and_equals_peft(name, tied, opened, tmp_path
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_every_fused_family_shares(family, opened, tmp_path):
     base = tiny.save(tmp_path / "base", family)
-    reference = adapters.save(tmp_path / "adapter", base, use_dora=True, modules_to_save=["lm_head"])
+    targets = r".*self_attn\.._proj|.*shared_expert_gate" if family in ("qwen2_moe", "qwen3_moe") else "all-linear"
+    options = {"target_modules": targets, "use_dora": True, "modules_to_save": ["lm_head"]}
+    reference = adapters.save(tmp_path / "adapter", base, **options)
     model = opened(tmp_path / "adapter")
     assert model.inputs.adapter
+    assert error_of(model, reference) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_lora_on_the_experts_is_merged(family, opened, tmp_path):
+    """For Qwen's, peft takes "all-linear" to mean them too."""
+    targets = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if family == "granitemoe" else {}
+    reference = adapters.save(tmp_path / "adapter", tiny.save(tmp_path / "base", family), **targets)
+    model = opened(tmp_path / "adapter")
+    assert (model.inputs.adapter, model.selected.runner.name) == (None, "fused")
     assert error_of(model, reference) < 1e-4
 
 

@@ -208,6 +208,25 @@ def test_a_multimodal_model_loads_its_language_model_alone(family, tmp_path):
     assert parity.relative_error(parity.runner_logits(choice.runner, tokens(20)), reference) < 2e-5
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_an_expert_that_no_token_chooses_is_never_read(precision):
+    def spoil(model):
+        chosen = set()
+        for layer in model.model.layers:
+            layer.block_sparse_moe.router.register_forward_hook(
+                lambda _, __, out: chosen.update(out[0].topk(6)[1][0].tolist())
+            )
+        model(torch.tensor([[9]]))
+        for layer in model.model.layers:
+            layer.block_sparse_moe.experts.down_proj.data[sorted(set(range(19)) - chosen)] = torch.nan
+
+    spoiled, clean = (
+        fused("granitemoe", precision, num_experts_per_tok=2, **more) for more in ({"changed": spoil}, {})
+    )
+    assert np.array_equal(whole(spoiled, [9]), whole(clean, [9]))
+    assert np.isnan(whole(spoiled, tokens(60))).any()
+
+
 def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
     ((table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._builder.lookups
     with open("/proc/self/maps") as maps:

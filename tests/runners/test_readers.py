@@ -25,6 +25,7 @@ from tests.support import edit_json
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 160}
 LONG = {"short_factor": [1.0, 1.3, 1.7], "long_factor": [3.0, 5.0, 8.0]}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
+MROPE = {"mrope_interleaved": True, "mrope_section": [3, 3, 2], "rope_theta": 1e7, "partial_rotary_factor": 0.5}
 ABSENT = object()
 
 # As config.json has them, in transformers 5's spelling or in the one before.
@@ -94,6 +95,21 @@ SETTINGS = {
         {"per_layer_config": ABSENT, "global_head_dim": 40, "num_global_key_value_heads": 1},
     ),
     "unscaled GPT-2": ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
+    "LFM2 as published": (
+        "lfm2",
+        {"layer_types": ABSENT, "full_attn_idxs": [1], "intermediate_size": ABSENT, "block_ff_dim": 50}
+        | {"tie_word_embeddings": False, "tie_embedding": True, "rope_parameters": ABSENT, "rope_theta": 700.0},
+    ),
+    "Qwen3.5 as published": (
+        "qwen3_5",
+        {"layer_types": ABSENT, "full_attention_interval": 2, "attn_output_gate": True, "mlp_only_layers": []}
+        | {"rope_parameters": MROPE | {"rope_type": "default"}, "partial_rotary_factor": ABSENT},
+    ),
+    "Qwen3.5 with YaRN": ("qwen3_5", {"rope_parameters": MROPE | YARN}),
+    "Qwen3-MoE as published": ("qwen3_moe", {"num_local_experts": ABSENT, "num_experts": 5, "max_window_layers": 1}),
+    "Qwen3-MoE slides": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 20, "norm_topk_prob": False}),
+    "Qwen2-MoE's first layers slide": ("qwen2_moe", {"layer_types": ABSENT, "norm_topk_prob": True}),
+    "one expert for each token": ("granitemoe", {"num_experts_per_tok": 1, "hidden_act": "gelu"}),
     "a training tool's keys": ("llama", {"unsloth_version": "1", "_name_or_path": "x", "sliding_window": 4}),
 }
 BUILT = {
@@ -101,6 +117,15 @@ BUILT = {
     "a bare OPT": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
     "OPT without a last norm": ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
     "SmolLM3 with biases": ("smollm3", {"attention_bias": True, "mlp_bias": True}),
+    **{family: (family, {}) for family in tiny.HYBRID | tiny.EXPERTS},
+    "LFM2 with biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.3}),
+    "LFM2 without attention": ("lfm2", {"layer_types": ["conv"] * 2, "block_auto_adjust_ff_dim": False}),
+    "LFM2 without convolutions": ("lfm2", {"layer_types": None, "tie_word_embeddings": False}),
+    "Qwen3.5 with one tap": ("qwen3_5", {"linear_conv_kernel_dim": 1, "attention_bias": True, "hidden_act": "gelu"}),
+    "Qwen3.5's real heads": ("qwen3_5", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    "Granite MoE with biases": ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True}),
+    "experts in every other layer": ("qwen2_moe", {"decoder_sparse_step": 2, "qkv_bias": False}),
+    "no experts at all": ("qwen2_moe", {"num_experts": 0}),
     "OLMo 2 with biases": ("olmo2", {"attention_bias": True}),
     "Gemma 4 without per-layer inputs": ("gemma4", {"hidden_size_per_layer_input": 0, "attention_bias": True}),
 }
@@ -136,6 +161,13 @@ def test_a_setting_gives_transformers_logits(case, tmp_path):
 def test_so_does_one_that_changes_the_tensors(case, tmp_path):
     family, changes = BUILT[case]
     assert_fused_and_right(tiny.save(tmp_path, family, **changes))
+
+
+@pytest.mark.parametrize("family", [*tiny.EXPERTS, "qwen3_5_moe"])
+def test_experts_that_are_saved_as_transformers_holds_them(family, tmp_path):
+    tiny.model(family).save_pretrained(tmp_path, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    assert_fused_and_right(tmp_path, [20])
 
 
 def test_phis_longrope_at_its_real_boundary(tmp_path):
@@ -192,6 +224,9 @@ def test_what_a_reader_cannot_express_goes_to_transformers_with_the_reason(famil
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}),
         ("mistral", {"sliding_window": -3}),
+        ("granitemoe", {"num_experts_per_tok": 20}),
+        ("qwen3_moe", {"num_experts_per_tok": 0}),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention"]}),
     ],
 )
 def test_nor_is_any_of_these_described(family, changes, tmp_path):
@@ -232,6 +267,7 @@ EMBEDDING = "model.embed_tokens.weight"
         ("llama", lambda t: t | {"lm_head.weight": t[EMBEDDING] + (torch.arange(tiny.VOCAB) == 260)[:, None]}, False),
         ("llama", lambda t: {name.replace(EMBEDDING, "lm_head.weight"): value for name, value in t.items()}, True),
         ("llama", lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)}, True),
+        ("lfm2", lambda t: t | {"mtp.fc.weight": torch.ones(3, 3)}, True),
         (
             "gpt2",
             lambda t: {n.removeprefix("transformer."): v for n, v in t.items()} | {"h.0.attn.bias": torch.ones(1, 2)},
@@ -243,6 +279,7 @@ EMBEDDING = "model.embed_tokens.weight"
         "a head that differs",
         "the head alone",
         "an old buffer",
+        "a head for further tokens",
         "a body without its prefix",
     ],
 )
@@ -262,7 +299,7 @@ def test_a_broken_config_is_named(content, tmp_path):
 def test_no_value_of_a_setting_crashes_the_load(tmp_path):
     """The kernels check no bounds, so a stray access would end the test run."""
     rng, outcomes = random.Random(0), set()
-    for family in ("mistral", "gemma4", "gpt_neox", "opt-350m"):
+    for family in ("mistral", "gemma4", "gpt_neox", "opt-350m", "lfm2", "qwen3_5_moe", "granitemoe"):
         whole = (tiny.save(tmp_path, family) / "config.json").read_text()
         for key in sorted(json.loads(whole).keys() - {"model_type", "transformers_version"}):
             (tmp_path / "config.json").write_text(whole)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kobento.runners.base import UnsuitableRunner
 from kobento.runners.models.config import MLP, Experts, Layer, Linear, ModelConfig, SharedExpert
 from kobento.runners.models.families import parts
 from kobento.runners.models.families.llama import granite_with
@@ -33,6 +34,8 @@ def qwen2_moe(r: Reader) -> ModelConfig:
     slides = r.get("use_sliding_window", False)
     last = r.get("max_window_layers", 28)
     windows = parts.windows(r, lambda i: slides and i % 2 == 0 and i < last)
+    if any(window is not None for window in windows) and not slides:
+        raise UnsuitableRunner("it lists sliding layers, but has no window")
 
     def layer(i: int) -> Layer:
         attention = parts.attention(r, i, rope, r["qkv_bias"], output_bias=False, window=windows[i])
