@@ -1,14 +1,14 @@
 """What a LoRA changes in its base's ModelConfig, in terms that any back end can apply to some of a step's rows."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint, unreadable_as_unsuitable
-from kobento.runners.models.config import Experts, Linear
+from kobento.runners.models.config import Linear
+from kobento.runners.models.storage import linears_in
 from kobento.runners.weights.floats import Array, widened
 from kobento.runners.weights.lora import LowRank, PeftFiles, finite
 from kobento.runners.weights.source import Weight
@@ -67,9 +67,11 @@ class Adapter:
             table, head = config.embedding.table, config.head.output
             self.vocab_size, embedding_rows, head_rows = self._read_ends(table, head.weight)
             self.embedding = self._embedding(table, embedding_rows)
-            # By the parameter's name and the rows of it that the projection has.
+            # By the parameter's name and the rows of it that the projection has. Routed experts take no update.
             self._updates = {
-                _key(linear): self._update(linear) for linear in _linears(config) if _key(linear) != _key(head)
+                _key(linear): self._update(linear)
+                for linear in linears_in(config, routed=False)
+                if _key(linear) != _key(head)
             }
             self._updates[_key(head)], self.head_rows = self._head(head.weight, head_rows)
         if self._files.unread:
@@ -167,19 +169,6 @@ class Adapter:
 class AdaptableRunner(Protocol):
     def attach(self, adapter: Adapter) -> AttachedAdapter:
         """What a chunk names to be computed with the adapter. It may be called while another thread runs steps."""
-
-
-def _linears(part: object) -> Iterator[Linear]:
-    if isinstance(part, Linear):
-        yield part
-    elif isinstance(part, Experts):  # an adapter that changes the routed ones is merged
-        yield from _linears((part.router, part.shared))
-    elif is_dataclass(part):
-        for field in fields(part):
-            yield from _linears(getattr(part, field.name))
-    elif isinstance(part, tuple):
-        for item in filter(is_dataclass, part):
-            yield from _linears(item)
 
 
 def _key(linear: Linear) -> tuple[str, tuple[range, ...]]:

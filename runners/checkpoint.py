@@ -7,6 +7,7 @@ import struct
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ from kobento.runners.base import RunnerOptions, UnsuitableRunner
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
+from kobento.runners.models.storage import storage_of
 from kobento.runners.weights.floats import DTYPES
+from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
-from kobento.runners.weights.source import WeightSource
+from kobento.runners.weights.source import Weight, WeightSource
 
+QUANTISED = ("int8", "int4")
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
 
 
@@ -91,8 +95,13 @@ class Checkpoint:
 
     @property
     def precision(self) -> str:
-        """Of the fused runner's weights. int8 ones are made from those of `dtype`."""
-        return "int8" if self.options.weights == "int8" and self.device == "cpu" else self.dtype
+        """Of the fused runner's weights. Quantised ones are made from those of `dtype`."""
+        return self.options.weights if self.options.weights in QUANTISED and self.device == "cpu" else self.dtype
+
+    @cached_property
+    def storage(self) -> dict[Weight, Storage]:
+        assert self.description
+        return storage_of(self.description.config, self.description.weights, self.dtype, self.precision)
 
     def weight_bytes(self) -> int:
         """What the weights will take once loaded. Gemma 4's per-layer table stays on disk."""
@@ -102,7 +111,9 @@ class Checkpoint:
             return count_parameters(self.folder, self.options.trust_remote_code) * DTYPES[self.dtype].itemsize
         per_layer = self.description.config.embedding.per_layer
         on_disk = math.prod(per_layer.table.shape) if per_layer else 0
-        return (self.description.parameters - on_disk) * DTYPES[self.precision].itemsize
+        sizes = [(math.prod(weight.shape), bits_per_value(storage) / 8) for weight, storage in self.storage.items()]
+        rest = max(0, self.description.parameters - on_disk - sum(count for count, _ in sizes))
+        return round(sum(count * size for count, size in sizes)) + rest * DTYPES[self.dtype].itemsize
 
     def tokenizer(self) -> Any:
         from kobento.runners.tokenizer import load_tokenizer, public_class_name  # transformers is slow to import
@@ -140,7 +151,7 @@ def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:
         raise ModelError("float16 weights are for GPUs. On a CPU, use bfloat16 or float32.")
     if weights == "float16" and checkpoint.model_type.startswith("gemma"):
         raise ModelError("Gemma's activations overflow in float16. Use bfloat16 or float32.")
-    if weights not in ("auto", "int8"):
+    if weights not in ("auto", *QUANTISED):
         return weights
     if checkpoint.juliagpt:
         return "float32"

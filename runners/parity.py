@@ -31,7 +31,7 @@ DECODED_TOKENS = 3  # its last tokens are fed one at a time
 SHORT_REACH = 8  # tokens
 
 # Of `relative_error`. 16-bit and 8-bit runners round their inputs and their keys and values, not only their weights.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15, "int4": 0.5}
 
 _FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretraining_tp|output_.*|.*_loss_coef"
 

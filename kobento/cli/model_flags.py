@@ -23,7 +23,7 @@ Dtype = Annotated[
     typer.Option(help="The weights' precision. The default is KOBENTO_WEIGHTS.", rich_help_panel=_PANEL),
 ]
 Quantization = Annotated[
-    Literal["int8"] | None,
+    Literal["int8", "int4"] | None,
     typer.Option("--quantization", "-q", help="Quantise at load. It comes before --dtype.", rich_help_panel=_PANEL),
 ]
 ChatTemplate = Annotated[

@@ -5,7 +5,7 @@ from typing import Literal
 
 from kobento.engine.requests import Options
 
-Weights = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 
 HUMAN_FORMAT = "human"  # as a chat template: "Human: ...", then "Assistant:"
 ROUTES = (

@@ -9,16 +9,17 @@ from kobento.runners.adapter import Adapter, Update
 from kobento.runners.base import Logits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder, Product
+from kobento.runners.cpu.grouped import UNIT
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.lora import PackedUpdate
 from kobento.runners.cpu.repack import Layout, pack_all
 from kobento.runners.cpu.thread_pool import ThreadPool
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
 from kobento.runners.models.config import Head, Linear
 from kobento.runners.models.forward import logits_of
 from kobento.runners.native.memory import Floats, Ints, Struct, aligned_floats
 from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import Array, converted
+from kobento.runners.weights.groups import Coding
 from kobento.runners.weights.source import Weight, WeightSource
 
 _versions = itertools.count(1)
@@ -43,9 +44,10 @@ class OwnHead:
         values = adapter.head_rows.values
         dtype = "bfloat16" if precision == "bfloat16" else "float32"
         self._batch = BatchBuffer(1, 1, 1).batch
-        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, precision, None, self._batch, 1, threads)
-        inputs = builder.buffer("inputs", values.shape[1])
         output = Linear(Weight("head", values.shape), scale=head.output.scale)
+        storage = {output.weight: "int8"} if precision.startswith("int") else {}
+        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, storage, None, self._batch, 1, threads)
+        inputs = builder.buffer("inputs", values.shape[1])
         self._inputs = inputs.as_array()
         self._logits = logits_of(inputs, output, head.soft_cap, builder).as_array()
         self._program = AssembledProgram(builder.operations(), self._batch)
@@ -67,9 +69,9 @@ def _packed(adapter: Adapter, product: Product) -> Struct | None:
     if not updates:
         return None
     downs = {name: update.down for name, _, update in updates}  # the parts of one stored matrix share theirs
-    stacked = Layout(tuple(Weight(name, down.shape) for name, down in downs.items()), layout.format)
-    dtype = "bfloat16" if layout.format == BFLOAT16 else "float32"
-    down = pack_all([stacked], WeightSource.of_arrays(downs), dtype, lambda *_: None)[stacked]
+    storage = layout.storage if isinstance(layout.storage, str) else Coding(8, UNIT, rotated=layout.storage.rotated)
+    stacked = Layout(tuple(Weight(name, down.shape) for name, down in downs.items()), storage)
+    down = pack_all([stacked], WeightSource.of_arrays(downs), "float32", lambda *_: None)[stacked]
     *offsets, rank = stacked.starts
 
     up = np.zeros((layout.columns, rank + rank % 2), np.float32)
@@ -80,8 +82,8 @@ def _packed(adapter: Adapter, product: Product) -> Struct | None:
         up[columns, offsets[list(downs).index(name)] :][:, : len(update.down)] = update.up
         scales[columns] = 1 if update.scales is None else update.scales
         shifts[columns] = 0 if update.shifts is None else update.shifts
-    strips = _nonzero_lines(converted(up, "float32" if layout.format == FLOAT32 else "bfloat16"))
-    return Struct(PackedUpdate(down.words, -(-rank // LANES), down.scales, *strips, affine, scales, shifts))
+    strips = _nonzero_lines(converted(up, "float32" if storage == "float32" else "bfloat16"))
+    return Struct(PackedUpdate(down, -(-rank // LANES), *strips, affine, scales, shifts))
 
 
 def _nonzero_lines(up: Array) -> tuple[Floats, Ints]:

@@ -1,7 +1,7 @@
 """The memory in which one operation leaves its rows for the next."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from kobento.runners.cpu.hadamard import padded
@@ -17,6 +17,12 @@ class Buffer:
     rows: Rows
     width: int
     encoded: bool = False  # the tile can take it as it is
+    encodings: dict[object, "Buffer"] = field(default_factory=dict)  # of its present values
+
+    def changed(self) -> Rows:
+        """For an operation that writes to it."""
+        self.encodings.clear()
+        return self.rows
 
     def columns(self, start: int) -> Rows:
         return Rows(self.rows.data[start:], self.rows.stride)

@@ -1,6 +1,7 @@
 """The CPU back end of models/forward.py. It computes nothing: it writes each operation down, with its buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,20 +13,22 @@ from kobento.runners.cpu.attention import Attend, StoreKV, scratch_words
 from kobento.runners.cpu.buffers import Buffer, Buffers
 from kobento.runners.cpu.encoding import Encode
 from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route
-from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, hadamard_of, padded
+from kobento.runners.cpu.grouped import QuantizeGroups
+from kobento.runners.cpu.hadamard import hadamard_of, padded
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.lora import Amend, Shrink, Slot
 from kobento.runners.cpu.matmul import UNGATED, Embed, Matmul
 from kobento.runners.cpu.quantizing import Quantize
 from kobento.runners.cpu.recurrence import FACTORS, STRIP, Convolve, DeltaRule
-from kobento.runners.cpu.repack import FORMATS, Keep, Layout, pack_all
+from kobento.runners.cpu.repack import Keep, Layout, format_of, pack_all, padded_inputs
 from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
+from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
-from kobento.runners.models.config import Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
+from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
 from kobento.runners.weights.floats import Array, rounded
+from kobento.runners.weights.groups import Storage, is_rotated
 from kobento.runners.weights.lora import MAX_RANK
 from kobento.runners.weights.source import Weight, WeightSource
 
@@ -40,24 +43,32 @@ class Product(NamedTuple):
     inputs: Floats  # before they are encoded. Only the last product's outlast a step.
 
 
+class Lookup(NamedTuple):
+    """Before each step, Python copies its tokens' rows."""
+
+    table: Weight
+    stored: Array
+    target: Floats
+
+
 class Builder:
     def __init__(
         self,
         source: WeightSource,
         dtype: str,
-        precision: str,
+        storage: Mapping[Weight, Storage],
         pool: KVPool | None,
         batch: Batch,
         context: int,
         threads: int,
     ) -> None:
-        """The weights are read as `dtype`, and packed in `precision`. A head alone needs no pool."""
-        self.lookups: list[tuple[Array, Floats]] = []  # before each step, Python copies its tokens' rows of these
+        """The weights are read as `dtype`, and stay in it unless `storage` lists them. A head alone needs no pool."""
+        self.lookups: list[Lookup] = []
         self.products: list[Product] = []  # by their slots' numbers
         self.adapters = np.zeros((2, MAX_BATCH_TOKENS), np.int64)  # Slot's, for TOKENS and for OUTPUTS
         self._source = source
         self._dtype = dtype
-        self._format = FORMATS[precision]
+        self._storage = storage
         self._kv = pool.layers if pool else {}
         self._states = pool.states if pool else {}
         self._batch = batch
@@ -87,9 +98,10 @@ class Builder:
 
     def embed(self, table: Weight) -> Buffer:
         stream = self.buffer("stream", table.shape[1])
-        rows = self.buffer("rotated", stream.width) if self._format == INT8 else stream
-        self._emit(Embed(self._pending(Layout((table,), self._format)), rows.rows, by_position=False))
-        if self._format == INT8:
+        storage = self._storage_of(table)
+        rows = self.buffer("rotated", stream.width) if is_rotated(storage) else stream
+        self._emit(Embed(self._pending(Layout((table,), storage)), rows.rows, by_position=False))
+        if is_rotated(storage):
             self._emit(hadamard_of(rows.rows, stream.rows, stream.width))
         self.amendments = self.buffer("amendments", stream.width)
         self.changes = np.zeros(MAX_BATCH_TOKENS, np.int64)
@@ -98,41 +110,48 @@ class Builder:
 
     def look_up(self, table: Weight) -> Buffer:
         target = self.buffer("looked up", table.shape[1])
-        self.lookups.append((self._source[table], target.as_array()))
+        self.lookups.append(Lookup(table, self._source.stored(table), target.as_array()))
         return target
 
     def add_positions(self, x: Buffer, table: Weight) -> Buffer:
-        self._emit(Embed(self._pending(Layout((table,), FORMATS[self._dtype])), x.rows, by_position=True))
+        self._emit(Embed(self._pending(Layout((table,), self._dtype)), x.changed(), by_position=True))
         return x
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
-        self._emit(Activate(x.rows, x.width, SCALE, factor, False, x.rows))
+        self._emit(Activate(x.changed(), x.width, SCALE, factor, False, x.rows))
         return x
 
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
-        self._emit(Activate(x.rows, x.width, SOFT_CAP, cap, False, x.rows))
+        self._emit(Activate(x.changed(), x.width, SOFT_CAP, cap, False, x.rows))
         return x
 
     def activate(self, x: Buffer, activation: Activation, times: Buffer | None = None, start: int = 0) -> Buffer:
         self._emit(
-            Activate(x.rows, x.width, ACTIVATIONS[activation], 0, times is not None, (times or x).columns(start))
+            Activate(x.changed(), x.width, ACTIVATIONS[activation], 0, times is not None, (times or x).columns(start))
         )
         return x
 
     def normalize(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
         target = add_to or self.buffer("normalised", x.width)
-        self._normalize(x.rows, target.rows, x.width, norm, accumulate=add_to is not None)
+        self._normalize(x.rows, target.changed(), x.width, norm, accumulate=add_to is not None)
         return target
 
     def project(self, x: Buffer, linears: Sequence[Linear], add_to: Buffer | None = None) -> Buffer:
         target = add_to or self.buffer("projected", sum(linear.outputs for linear in linears))
-        self._multiply(x, linears, target, accumulate=add_to is not None)
+        start = 0
+        for _, alike in groupby(linears, lambda linear: self._storage_of(linear.weight)):
+            run = list(alike)  # its padding runs into the next one's columns, which are written later
+            self._multiply(x, run, target.columns(start), accumulate=add_to is not None)
+            start += sum(linear.outputs for linear in run)
+        target.changed()
         return target
 
-    def gate(self, x: Buffer, gate: Linear, up: Linear, activation: Activation) -> Buffer:
-        """Neither product is stored: in a prefill they would overflow L2."""
-        target = self.buffer("gated", up.outputs, encoded=self._format != INT8)
-        self._multiply(x, [gate, up], target, gate=ACTIVATIONS[activation])
+    def gate(self, x: Buffer, gate: Linear, mlp: MLP) -> Buffer:
+        """Neither product is stored, if they can be one matrix: in a prefill they would overflow L2."""
+        if self._storage_of(gate.weight) != self._storage_of(mlp.up.weight):
+            return self.activate(self.project(x, [gate]), mlp.activation, self.project(x, [mlp.up]))
+        target, format = self._gated(mlp)
+        self._multiply(x, [gate, mlp.up], target.rows, gate=ACTIVATIONS[mlp.activation], target_format=format)
         return target
 
     def rope_and_store_kv(self, qkv: Buffer, attention: Attention, layer: int) -> Buffer:
@@ -182,23 +201,25 @@ class Builder:
             np.zeros(n, np.int64) for n in (visits, visits, 1 + 3 * len(mlps), len(mlps))
         )
         shares = self.buffer("shares", experts.chosen)
-        encoded = self._encoded(x, self._format)
+        encoded = self._encoded(x, self._storage_of(mlps[0].up.weight))
         rule = len(mlps), experts.chosen, experts.renormalized
         self._emit(Route(scores.rows, *rule, shares.rows, places, origins, groups, cursors))
         self._over = ROUTED
         inputs = self.buffer("routed", x.width, encoded=True)
         self._emit(Select(encoded.rows, inputs.rows, padded(x.width) + 2, origins))
-        gated = self.buffer("gated", mlps[0].up.outputs, encoded=self._format != INT8)
+        gated, format = self._gated(mlps[0])
         pairs = [[linear for linear in (mlp.gate, mlp.up) if linear] for mlp in mlps]
-        self._multiply_by_experts(inputs, pairs, gated, groups, ACTIVATIONS[mlps[0].activation])
+        self._multiply_by_experts(
+            inputs, pairs, gated, groups, gate=ACTIVATIONS[mlps[0].activation], target_format=format
+        )
         outputs = self.buffer("projected", x.width)
         self._multiply_by_experts(gated, [[mlp.output] for mlp in mlps], outputs, groups)
         self._over = over
-        self._emit(Combine(outputs.rows, add_to.rows, x.width, experts.chosen, shares.rows, places))
+        self._emit(Combine(outputs.rows, add_to.changed(), x.width, experts.chosen, shares.rows, places))
         return add_to
 
     def add_weighted(self, x: Buffer, shares: Buffer, add_to: Buffer) -> Buffer:
-        self._emit(Combine(x.rows, add_to.rows, x.width, 1, shares.rows, np.arange(MAX_BATCH_TOKENS)))
+        self._emit(Combine(x.rows, add_to.changed(), x.width, 1, shares.rows, np.arange(MAX_BATCH_TOKENS)))
         return add_to
 
     def keep_outputs(self, x: Buffer) -> Buffer:
@@ -234,52 +255,62 @@ class Builder:
             self._emit(Angles(frequencies, rope.pairs, rope.scale, self._angles[rope].rows))
         return self._angles[rope].rows
 
-    def _multiply(
-        self, x: Buffer, linears: Sequence[Linear], target: Buffer, *, accumulate: bool = False, gate: int = UNGATED
-    ) -> None:
+    def _storage_of(self, weight: Weight) -> Storage:
+        return self._storage.get(weight, self._dtype)
+
+    def _gated(self, mlp: MLP) -> tuple[Buffer, int]:
+        """A gated product encodes its own rows for the next one, unless that is quantised."""
+        format = format_of(self._storage_of(mlp.output.weight))
+        return self.buffer(f"gated for {format}", mlp.up.outputs, encoded=format not in (INT8, GROUPED)), format
+
+    def _multiply(self, x: Buffer, linears: Sequence[Linear], target: Rows, **more: Any) -> None:
+        """`more` replaces any of Matmul's fields."""
         slot = Slot(self.adapters[self._over], len(self.products), self._shrunk.rows)
-        layout = self._layout(linears, gate)
-        product = self._matmul(x, linears, layout, target, gate, slot)
+        layout = self._layout(linears, gated="gate" in more)
+        product = self._matmul(x, linears, layout, target, slot)._replace(**more)
         self.products.append(Product(layout, linears, x.as_array()))
-        self._emit(Shrink(product.source, layout.format, layout.lines, slot))
-        self._emit(product._replace(accumulate=accumulate))
+        self._emit(Shrink(product.source, slot))
+        self._emit(product)
 
     def _multiply_by_experts(
-        self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, gate: int = UNGATED
+        self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, **more: Any
     ) -> None:
         """Their matrices are packed one after another. No adapter changes them."""
-        first, *_ = (self._layout(linears, gate) for linears in experts)
+        first, *_ = (self._layout(linears, gated="gate" in more) for linears in experts)
         slot = Slot(np.zeros(self._heights[ROUTED], np.int64), 0, self._shrunk.rows)
-        self._emit(ExpertMatmul(self._matmul(x, experts[0], first, target, gate, slot), first.words, groups))
+        product = self._matmul(x, experts[0], first, target.rows, slot)._replace(**more)
+        self._emit(ExpertMatmul(product, first.words, groups))
 
-    def _layout(self, linears: Sequence[Linear], gate: int) -> Any:
-        format = FORMATS[self._dtype] if linears[0].sensitive else self._format
-        return self._pending(Layout(tuple(linear.weight for linear in linears), format, gated=gate != UNGATED))
+    def _layout(self, linears: Sequence[Linear], gated: bool) -> Any:
+        weights = tuple(linear.weight for linear in linears)
+        return self._pending(Layout(weights, self._storage_of(weights[0]), gated))
 
-    def _matmul(
-        self, x: Buffer, linears: Sequence[Linear], layout: Any, target: Buffer, gate: int, slot: Slot
-    ) -> Matmul:
+    def _matmul(self, x: Buffer, linears: Sequence[Linear], layout: Any, target: Rows, slot: Slot) -> Matmul:
         (scale,) = {linear.scale for linear in linears}
         bias = np.zeros(layout.columns, np.float32)
         for start, linear in zip(layout.starts, linears, strict=False):
             bias[start : start + linear.outputs] = self._vector(linear.bias, linear.outputs)
         threads = self._threads
-        parts = min(layout.columns // PANEL, threads * -(-layout.columns * layout.lines // (TASK_WORDS * threads)))
-        return Matmul(
-            self._encoded(x, layout.format).rows, target.rows, layout, bias, scale, False, gate, parts, threads, slot
-        )
+        parts = min(layout.columns // PANEL, threads * -(-layout.words // (TASK_WORDS * threads)))
+        source = self._encoded(x, layout.storage).rows
+        return Matmul(source, target, layout, bias, scale, False, UNGATED, FLOAT32, parts, threads, slot)
 
-    def _encoded(self, x: Buffer, format: int) -> Buffer:
-        """As the format's tile takes it."""
-        needs_padding = x.width % (HADAMARD_BLOCK if format == INT8 else STEP_LINES * format)
-        if x.encoded or not (needs_padding or format == INT8 or (format == BFLOAT16 and HAS_BFLOAT16_DOT)):
+    def _encoded(self, x: Buffer, storage: Storage) -> Buffer:
+        """As the storage's tile takes it. Products that follow each other on the same rows share that."""
+        format = format_of(storage)
+        width = padded_inputs(x.width, storage)
+        is_quantised = format in (INT8, GROUPED)
+        if x.encoded or not (width > x.width or is_quantised or (format == BFLOAT16 and HAS_BFLOAT16_DOT)):
             return x
-        target = self.buffer("encoded", x.width, encoded=True)
-        if format != INT8:
+        if (known := x.encodings.get((format, is_rotated(storage)))) is not None:
+            return known
+        target = x.encodings[format, is_rotated(storage)] = self.buffer("encoded", x.width, encoded=True)
+        if not is_quantised:
             self._emit(Encode(x.rows, target.rows, x.width, format))
             return target
-        if needs_padding:
+        if width > x.width:
             self._emit(Encode(x.rows, (x := self.buffer("padded", x.width)).rows, x.width, FLOAT32))
-        self._emit(hadamard_of(x.rows, target.rows, x.width))
-        self._emit(Quantize(target.rows, padded(x.width)))
+        if is_rotated(storage):
+            self._emit(hadamard_of(x.rows, (x := target).rows, x.width))
+        self._emit(Quantize(target.rows, width) if format == INT8 else QuantizeGroups(x.rows, target.rows, width))
         return target

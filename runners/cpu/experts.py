@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.batch import ROUTED, Batch
-from kobento.runners.cpu.matmul import Matmul, Matrix, multiply_part
+from kobento.runners.cpu.matmul import Matmul, multiply_part
+from kobento.runners.cpu.matrix import shifted, tile_rows
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, row_of
 from kobento.runners.native.simd import (
     LANES,
-    TILE_ROWS,
     exp,
     keep_lanes,
     lane_max,
@@ -102,12 +102,11 @@ class ExpertMatmul(NamedTuple):
 def expert_matmul(op: ExpertMatmul, task: int) -> None:
     number, part = divmod(task, op.first.parts)
     group = op.groups[1 + 3 * number :]
-    source, target, first, bias, scale, accumulate, gate, parts, threads, slot = op.first
-    offset = group[0] * op.stride
-    matrix = Matrix(first.words[offset:], first.panels, first.lines, first.format, first.scales[offset:])
+    source, target, first, bias, scale, accumulate, gate, target_format, parts, threads, slot = op.first
+    matrix = shifted(first, group[0] * op.stride)
     source, target = corner(source, group[1], 0), corner(target, group[1], 0)
-    product = Matmul(source, target, matrix, bias, scale, accumulate, gate, parts, threads, slot)
-    multiply_part(product, group[2], 0, -(-group[2] // TILE_ROWS), part, parts)
+    product = Matmul(source, target, matrix, bias, scale, accumulate, gate, target_format, parts, threads, slot)
+    multiply_part(product, group[2], 0, -(-group[2] // tile_rows(matrix)), part, parts)
 
 
 class Combine(NamedTuple):

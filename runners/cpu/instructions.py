@@ -10,6 +10,7 @@ from kobento.runners.cpu.activations import Activate, activate
 from kobento.runners.cpu.attention import Attend, StoreKV, attend, store_kv
 from kobento.runners.cpu.encoding import Encode, encode
 from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route, combine, expert_matmul, route
+from kobento.runners.cpu.grouped import QuantizeGroups, quantize_groups
 from kobento.runners.cpu.hadamard import Hadamard, hadamard
 from kobento.runners.cpu.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
 from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
@@ -20,13 +21,13 @@ from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 
 _ALONE = (Matmul, ExpertMatmul, Attend, Convolve, DeltaRule, Route, Shrink)  # each is an instruction of its own
-_ON_INPUTS = (Embed, Amend, Encode, Hadamard, Quantize, Select)
+_ON_INPUTS = (Embed, Amend, Encode, Hadamard, Quantize, QuantizeGroups, Select)
 _IN_LAYERS = (Normalize, Angles, Rope, StoreKV, Activate, Combine)
 _OPERATIONS = (*_ALONE, *_ON_INPUTS, *_IN_LAYERS)
 _MATMUL, _EXPERT_MATMUL, _ATTEND, _CONVOLVE, _DELTA_RULE, _ROUTE, _SHRINK = map(_OPERATIONS.index, _ALONE)
 _matmul, _expert_matmul, _attend, _convolve, _delta_rule, _route, _shrink = map(reader, _ALONE)
-_EMBED, _AMEND, _ENCODE, _HADAMARD, _QUANTIZE, _SELECT = map(_OPERATIONS.index, _ON_INPUTS)
-_embed, _amend, _encode, _hadamard, _quantize, _select = map(reader, _ON_INPUTS)
+_EMBED, _AMEND, _ENCODE, _HADAMARD, _QUANTIZE, _QUANTIZE_GROUPS, _SELECT = map(_OPERATIONS.index, _ON_INPUTS)
+_embed, _amend, _encode, _hadamard, _quantize, _quantize_groups, _select = map(reader, _ON_INPUTS)
 _NORMALIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _COMBINE = map(_OPERATIONS.index, _IN_LAYERS)
 _normalize, _angles, _rope, _store_kv, _activate, _combine = map(reader, _IN_LAYERS)
 
@@ -140,6 +141,8 @@ def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
         hadamard(_hadamard(address), row)
     elif kind == _QUANTIZE:
         quantize(_quantize(address), row)
+    elif kind == _QUANTIZE_GROUPS:
+        quantize_groups(_quantize_groups(address), row)
     elif kind == _ANGLES:
         angles(_angles(address), batch, row)
     elif kind == _ROPE:

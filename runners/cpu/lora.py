@@ -6,8 +6,8 @@ its outputs, so what the adapter adds is never stored. Both compute a row from t
 
 from typing import NamedTuple
 
-from kobento.runners.cpu.quantizing import dequantized
-from kobento.runners.cpu.tile import FLOAT32, INT8, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead, multiply, one_page
+from kobento.runners.cpu.matrix import Matrix, multiply_strips, scaled
+from kobento.runners.cpu.tile import FLOAT32, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead
 from kobento.runners.native.jit import kernel, macro
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, ints_at, prefetch_to_l2, reader, row_of
 from kobento.runners.native.narrow import load_bfloat16
@@ -19,9 +19,8 @@ SHRINK_ROWS = 4  # in a task
 class PackedUpdate(NamedTuple):
     """One adapter's part in one product. The ranks of its projections follow each other."""
 
-    down: Floats  # strips in the product's own format, so that they take the same encoded rows
+    down: Matrix  # it takes the same encoded rows as the product
     down_strips: int
-    down_scales: Floats  # [rank], for INT8
     up: Floats  # for each strip of the product, the lines that aren't zero: float32 beside FLOAT32, else bfloat16
     spans: Ints  # [strip, 3]: where those lines are in `up`, the first one's number, and the end
     affine: bool  # it has the next two
@@ -38,9 +37,7 @@ class Slot(NamedTuple):
 
 
 class Shrink(NamedTuple):
-    source: Rows  # encoded for the format
-    format: int
-    lines: int
+    source: Rows  # the product's
     slot: Slot
 
 
@@ -76,17 +73,14 @@ def shrink(op: Shrink, rows: int, task: int) -> None:
 @kernel
 def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> None:
     sums = Rows(tile_memory(), PANEL)
-    size = op.lines * LANES
+    ahead = Lookahead(STREAM_AHEAD, STEP_WORDS)
     for left in range(0, update.down_strips, 2):
         right = min(left + 1, update.down_strips - 1)  # a last, single strip is taken twice, and read once
-        panel = one_page(update.down[left * size :], update.down[right * size :], op.lines)
-        multiply(op.format, height, corner(op.source, first, 0), panel, sums, Lookahead(STREAM_AHEAD, STEP_WORDS))
+        multiply_strips(update.down, left, right, height, corner(op.source, first, 0), sums, ahead)
         for row in range(height):
             for strip in range(left, right + 1):
                 values = load(row_of(sums, row), (strip - left) * LANES)
-                if op.format == INT8:
-                    scales = load(update.down_scales, strip * LANES)
-                    values = dequantized(values, row_of(op.source, first + row), op.lines, scales)
+                values = scaled(update.down, values, row_of(op.source, first + row), strip * LANES)
                 store(row_of(op.slot.shrunk, first + row), strip * LANES, values)
 
 

@@ -34,10 +34,12 @@ from kobento.runners.native.narrow import (
 )
 from kobento.runners.native.simd import (
     LANES,
+    ROUNDER,
     Vector,
     lane_max,
     lane_sum,
     load,
+    magnitude,
     maximum,
     multiply_add,
     partners_at,
@@ -50,7 +52,6 @@ LEVELS = 127
 GROUP = STEP_LINES * INT8
 LONGEST = 179.5  # rounding 8 values can lengthen their vector by sqrt(8) / 2
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves round(x) in the low bits
 _HALVES = np.array([[1, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES, np.float32)  # which sum each value of a group is in
 _next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
 
@@ -78,18 +79,13 @@ def quantize(op: Quantize, row: int) -> None:
     total = splat(0)
     scale = _scale(values, op.width)
     for i in range(0, op.width, LANES):
-        rounded = multiply_add(load(values, i), splat(1 / scale), splat(_ROUNDER))
-        total += rounded - splat(_ROUNDER)
+        rounded = multiply_add(load(values, i), splat(1 / scale), splat(ROUNDER))
+        total += rounded - splat(ROUNDER)
         store_low_bytes(values, i, rounded)
     values[op.width] = scale
     values[op.width + 1] = -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
     if not HAS_INT8_DOT:
         _write_offsets(values, op.width // INT8)
-
-
-@kernel
-def _magnitude(values: Vector) -> Vector:
-    return maximum(values, splat(0) - values)
 
 
 @kernel
@@ -101,10 +97,10 @@ def _scale(values: Floats, count: int) -> float:
         squares = splat(0)
         for i in range(group, group + GROUP, LANES):
             value = load(values, i)
-            largest = maximum(_magnitude(value), largest)
+            largest = maximum(magnitude(value), largest)
             poison = multiply_add(value, splat(0), poison)  # NaN if any value is NaN or Inf, which integers would hide
             if not HAS_INT8_DOT:
-                largest = maximum(_magnitude(value + _next(value)), largest)
+                largest = maximum(magnitude(value + _next(value)), largest)
                 squares = multiply_add(value, value, squares)
         squares += _next(squares)
         if LANES > 4:

@@ -1,4 +1,4 @@
-"""A checkpoint's matrices, to the strips that matmul.py describes."""
+"""A checkpoint's matrices, to the strips that matrix.py describes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -7,18 +7,21 @@ from itertools import accumulate
 import numpy as np
 
 from kobento.runners.cache import Bytes
+from kobento.runners.cpu.fitting import fitted, in_units
+from kobento.runners.cpu.grouped import UNIT, UNIT_LINES, unit_words
 from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, rotated_weights
-from kobento.runners.cpu.matmul import Matrix
+from kobento.runners.cpu.matrix import Matrix
 from kobento.runners.cpu.quantizing import quantized_weights
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, INT8, PANEL, STEP_LINES
-from kobento.runners.native.memory import CACHE_WORDS, aligned_floats
+from kobento.runners.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
+from kobento.runners.native.memory import CACHE_WORDS, Floats, aligned_floats
 from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import DTYPES, Array, converted, widened
+from kobento.runners.weights.groups import Coding, Groups, Storage, is_rotated
 from kobento.runners.weights.source import Weight, WeightSource
 
-SLAB_VALUES = 1 << 20  # that are packed at a time
+SLAB_VALUES = 1 << 18  # that are packed at a time
 
-FORMATS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int8": INT8}
+_FORMATS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "int8": INT8}
 
 # Given a size and a function that fills so many bytes, those bytes from an earlier start, or None.
 Keep = Callable[[int, Callable[[Bytes], None]], Bytes | None]
@@ -32,12 +35,26 @@ def whole_panels(width: int) -> int:
     return _rounded_up(width, PANEL)
 
 
+def format_of(storage: Storage) -> int:
+    return _FORMATS[storage] if isinstance(storage, str) else GROUPED
+
+
+def _values_per_word(storage: Storage) -> int:
+    return 4 // DTYPES[storage].itemsize if isinstance(storage, str) else 4
+
+
+def padded_inputs(width: int, storage: Storage) -> int:
+    if is_rotated(storage):
+        return _rounded_up(width, HADAMARD_BLOCK)
+    return _rounded_up(width, STEP_LINES * _values_per_word(storage) if isinstance(storage, str) else UNIT)
+
+
 @dataclass(frozen=True)
 class Layout:
     """A matrix that is still to be packed: the outputs of some weights, side by side."""
 
     weights: tuple[Weight, ...]
-    format: int
+    storage: Storage
     gated: bool = False  # each of the two is padded so that it has one strip of every panel
 
     @property
@@ -51,22 +68,30 @@ class Layout:
         return whole_panels(self.starts[-1])
 
     @property
-    def lines(self) -> int:
-        multiple = HADAMARD_BLOCK if self.format == INT8 else STEP_LINES * self.format
-        return _rounded_up(self.weights[0].shape[1], multiple) // self.format
+    def inputs(self) -> int:
+        return padded_inputs(self.weights[0].shape[1], self.storage)
+
+    @property
+    def strip_words(self) -> int:
+        if isinstance(self.storage, str):
+            return self.inputs // _values_per_word(self.storage) * LANES
+        return int(self.inputs // UNIT * unit_words.py_func(self.storage))  # type: ignore[attr-defined]
 
     @property
     def words(self) -> int:
         """Its strips, and then any scales."""
-        return _rounded_up(self.columns * (self.lines + (self.format == INT8)), CACHE_WORDS)
+        scales = self.columns * (format_of(self.storage) > BFLOAT16)
+        return _rounded_up(self.columns // LANES * self.strip_words + scales, CACHE_WORDS)
 
     def matrix(self, words: Array) -> Matrix:
-        strips = self.columns * self.lines
-        return Matrix(words[:strips], self.columns // PANEL, self.lines, self.format, words[strips : self.words])
+        strips = self.columns // LANES * self.strip_words
+        shape = self.columns // PANEL, self.inputs // _values_per_word(self.storage), self.strip_words
+        coding = Coding(0, 0) if isinstance(self.storage, str) else self.storage
+        return Matrix(words[:strips], words[strips : self.words], *shape, format_of(self.storage), coding)
 
 
 def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: Keep) -> dict[Layout, Matrix]:
-    """In one run of memory, in the order of their use. INT8 is made from the weights as `dtype` has them."""
+    """In one run of memory, in the order of their use. What it quantises, it takes as `dtype` has it."""
     layouts = list(dict.fromkeys(layouts))  # tied weights are packed once
     *starts, count = accumulate((layout.words for layout in layouts), initial=0)
 
@@ -76,29 +101,107 @@ def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: 
 
     def fill(memory: Bytes) -> None:
         for layout, matrix in matrices(memory).items():
-            _pack(_slabs(layout, source, dtype), matrix)
+            _pack(layout, source, dtype, matrix)
 
     if (memory := keep(4 * count, fill)) is None:
         fill(memory := aligned_floats(count).view(np.uint8))
     return matrices(memory)
 
 
-def _slabs(layout: Layout, source: WeightSource, dtype: str) -> Iterator[tuple[int, Array]]:
-    """A few panels' columns at a time, as rows that are padded with zeros."""
-    arrays = [source[weight] for weight in layout.weights]
-    step = whole_panels(SLAB_VALUES // layout.lines // layout.format + 1)
+def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix) -> None:
+    """A few panels' columns at a time. Each slab maps its rows anew, so no more than that stays in memory."""
+    strips = matrix.words.view(np.uint32).reshape(-1, matrix.strip_words)
+    step = whole_panels(SLAB_VALUES // layout.inputs + 1)
     for first in range(0, layout.columns, step):
-        slab = np.zeros((min(step, layout.columns - first), layout.lines * layout.format), DTYPES[dtype])
-        for start, array in zip(layout.starts, arrays, strict=False):
-            rows = array[max(0, first - start) : max(0, first + step - start)]
-            slab[max(0, start - first) :][: len(rows), : rows.shape[1]] = converted(rows, dtype)
-        yield first, slab
+        slab = _Slab(layout, source, first, min(step, layout.columns - first))
+        words, scales = _packed(slab, layout.storage, dtype)
+        strips[first // LANES :][: len(words)] = words
+        if scales is not None:
+            matrix.scales[first : first + slab.count] = scales
 
 
-def _pack(slabs: Iterator[tuple[int, Array]], matrix: Matrix) -> None:
-    strips = matrix.words.view(np.int32).reshape(-1, matrix.lines, LANES)
-    for first, values in slabs:
-        if matrix.format == INT8:
-            values, matrix.scales[first : first + len(values)] = quantized_weights(rotated_weights(widened(values)))
-        words = values.view(np.int32).reshape(-1, LANES, matrix.lines)
-        strips[first // LANES :][: len(words)] = words.transpose(0, 2, 1)
+@dataclass(frozen=True)
+class _Slab:
+    """Some of a layout's columns, as rows that are padded with zeros."""
+
+    layout: Layout
+    source: WeightSource
+    first: int
+    count: int
+
+    def _pieces(self) -> Iterator[tuple[Weight, slice, Array]]:
+        for start, weight in zip(self.layout.starts, self.layout.weights, strict=False):
+            begin, end = max(start, self.first), min(start + weight.shape[0], self.first + self.count)
+            if begin < end:
+                rows = self.source.stored(weight)[begin - start : end - start]
+                yield weight, slice(begin - self.first, end - self.first), rows
+
+    def values(self, dtype: str) -> Array:
+        values = np.zeros((self.count, self.layout.inputs), DTYPES[dtype])
+        for weight, place, rows in self._pieces():
+            values[place, : weight.shape[1]] = converted(self.source.decoded(weight, rows), dtype)
+        return values
+
+    def groups(self, coding: Coding, dtype: str) -> Groups:
+        """The source's own, if it is quantised."""
+        if not self.source.tensors[self.layout.weights[0].name].decoder:
+            values = widened(self.values(dtype))
+            return fitted(rotated_weights(values) if coding.rotated else values, coding)
+        shape = self.count, self.layout.inputs // coding.group
+        groups = Groups(np.zeros((*shape, coding.group), np.uint8), np.zeros((*shape, 1 + coding.affine), np.float32))
+        for weight, place, rows in self._pieces():
+            decoder = self.source.tensors[weight.name].decoder
+            assert decoder
+            groups.codes[place], groups.factors[place] = decoder.groups(rows)
+        return groups
+
+
+def _packed(slab: _Slab, storage: Storage, dtype: str) -> tuple[Array, Floats | None]:
+    """[strip, word], and any scales."""
+    if isinstance(storage, Coding):
+        return _packed_groups(slab.groups(storage, dtype), storage)
+    values: Array
+    scales = None
+    if storage == "int8":
+        values, scales = quantized_weights(rotated_weights(widened(slab.values(dtype))))
+    elif storage == "float16":
+        values, scales = _normal_halves(slab.values("float32"))
+    else:
+        values = slab.values(storage)
+    return _by_strip(values.view(np.uint32)).reshape(slab.count // LANES, -1), scales
+
+
+def _by_strip(rows: Array) -> Array:
+    """[row, ...] to [strip, ..., LANES]"""
+    return np.ascontiguousarray(np.moveaxis(rows.reshape(-1, LANES, *rows.shape[1:]), 1, -1))
+
+
+def _normal_halves(values: Floats) -> tuple[Array, Floats]:
+    """For `load_float16`. A row is scaled by a power of two, so that its largest value has the highest exponent.
+
+    Every float16 is then a normal number, and stays exact. A zero becomes 2^-31 of the row's largest.
+    """
+    largest = np.abs(values).max(axis=1)
+    scales = np.ldexp(np.float32(1), np.frexp(largest)[1] - 1)
+    bits = np.maximum(np.abs(values) / scales[:, None], np.float32(2**-31)).view(np.uint32)
+    magnitudes = np.minimum(bits + 0x1000, 0x3FFF_FFFF) >> 13 & 0x7FFF
+    halves = (magnitudes | np.signbit(values) * 0x8000).astype(np.uint16)
+    with np.errstate(invalid="ignore"):  # a row of zeros gets 0, and a NaN lives on
+        return halves, np.where(largest == 0, 0, scales + 0 * largest)
+
+
+def _packed_groups(groups: Groups, coding: Coding) -> tuple[Array, Floats]:
+    rows = len(groups.codes)
+    lines = _by_strip(groups.codes.reshape(rows, -1).view(np.uint32).reshape(rows, -1, UNIT_LINES))
+    planes = np.zeros((*lines.shape[:2], coding.bits, LANES), np.uint32)
+    done = 0
+    for width in (4, 4, 2, 1):
+        if done + width <= coding.bits:
+            fields = lines >> done & (2**width - 1) * 0x0101_0101
+            for field in range(8 // width):
+                planes[:, :, done : done + width] |= fields[:, :, field :: 8 // width] << field * width
+            done += width
+    integers, units = in_units(groups.factors, coding)
+    factors = _by_strip(np.nan_to_num(integers).astype(f"i{coding.factor_bytes}").reshape(rows, lines.shape[1], -1))
+    parts = [part.reshape(*lines.shape[:2], -1).view(np.uint32) for part in (planes, factors)]
+    return np.concatenate(parts, axis=2).reshape(len(lines), -1), units

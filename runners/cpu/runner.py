@@ -47,9 +47,11 @@ class FusedRunner:
             name = checkpoint.folder.resolve(), precision, checkpoint.dtype, sorted(CPU_FEATURES)
             return options.cache.mapped(name, checkpoint.files, size, fill) if options.cache else None
 
-        weights = checkpoint.description.weights
+        weights = self._weights = checkpoint.description.weights
         self.buffer = BatchBuffer(config.vocab_size, context, self.block_count, self.state_blocks)
-        builder = Builder(weights, checkpoint.dtype, precision, pool, self.buffer.batch, context, options.threads)
+        builder = Builder(
+            weights, checkpoint.dtype, checkpoint.storage, pool, self.buffer.batch, context, options.threads
+        )
         self._logits = forward(config, builder).as_array()
         self._dtype = checkpoint.dtype
         self._builder = builder
@@ -68,8 +70,8 @@ class FusedRunner:
         return self._run(self._program, self.buffer.fill(chunks))
 
     def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
-        for table, rows in self._builder.lookups:
-            rows[: len(tokens)] = rounded(table[tokens], self._dtype)
+        for table, stored, target in self._builder.lookups:
+            target[: len(tokens)] = rounded(self._weights.decoded(table, stored[tokens]), self._dtype)
         self._thread_pool.run(program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
 

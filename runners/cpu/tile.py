@@ -22,7 +22,8 @@ STEP_LINES = 4
 STEP_WORDS = STEP_LINES * LANES  # of each strip
 _STEP_CACHE_LINES = STEP_WORDS // CACHE_WORDS
 
-FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # a format is the number of values in a word
+FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # each of these formats is the number of values in a word
+FLOAT16, GROUPED = 5, 6  # for weights alone; grouped.py has the tile of the second
 
 
 class Panel(NamedTuple):
@@ -76,8 +77,8 @@ def _fetcher(prefetch: Any) -> Any:
 
 
 # A tall tile needs L1 for its inputs. A stream is about a tenth faster through L1 on Ice Lake, and through L2 on Zen 4.
-_fetch_panel = _fetcher(prefetch_to_l2)
-_fetch_stream = _fetch_panel if CPU_NAME.startswith("znver") else _fetcher(prefetch_to_l1)
+prefetch_stream = prefetch_to_l2 if CPU_NAME.startswith("znver") else prefetch_to_l1
+_fetch_panel, _fetch_stream = _fetcher(prefetch_to_l2), _fetcher(prefetch_stream)
 
 
 class Arithmetic(NamedTuple):
@@ -125,6 +126,7 @@ def _load_whole(words: Floats, index: int, _: int) -> Vector:
 
 _FLOAT32 = _word_by_word("float32", 1, _load_whole, narrow.float32_dot)
 _BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, narrow.float32_dot)
+_FLOAT16 = _word_by_word("float16", 2, narrow.load_float16, narrow.float32_dot)
 _INT8 = Arithmetic("int8_in_shorts", 1, _step_in_shorts)
 if narrow.HAS_BFLOAT16_DOT:
     _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
@@ -177,7 +179,9 @@ def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
     return by_height
 
 
-_float32_tile, _bfloat16_tile, _int8_tile = (_tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _INT8))
+_float32_tile, _bfloat16_tile, _float16_tile, _int8_tile = (
+    _tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _FLOAT16, _INT8)
+)
 
 
 @kernel
@@ -187,5 +191,7 @@ def multiply(format: int, rows: int, source: Rows, panel: Panel, target: Rows, a
         _float32_tile(rows, source, panel, target, ahead)
     elif format == BFLOAT16:
         _bfloat16_tile(rows, source, panel, target, ahead)
+    elif format == FLOAT16:
+        _float16_tile(rows, source, panel, target, ahead)
     else:
         _int8_tile(rows, source, panel, target, ahead)

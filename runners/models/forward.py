@@ -49,8 +49,8 @@ class Backend(Protocol[X]):
     def project(self, x: X, linears: Sequence[Linear], add_to: X | None = None) -> X:
         """Their outputs side by side. They have the same scale."""
 
-    def gate(self, x: X, gate: Linear, up: Linear, activation: Activation) -> X:
-        """activation(gate(x)) * up(x)"""
+    def gate(self, x: X, gate: Linear, mlp: MLP) -> X:
+        """mlp.activation(gate(x)) * mlp.up(x)"""
 
     def activate(self, x: X, activation: Activation, times: X | None = None, start: int = 0) -> X:
         """activation(x), multiplied by the columns of `times` from `start` on. In place."""
@@ -169,7 +169,7 @@ class _Forward(Generic[X]):
 
     def _mlp(self, x: X, mlp: MLP) -> X:
         if mlp.gate:
-            return self._ops.gate(x, mlp.gate, mlp.up, mlp.activation)
+            return self._ops.gate(x, mlp.gate, mlp)
         return self._ops.activate(self._ops.project(x, [mlp.up]), mlp.activation)
 
     def _add(self, layer: Layer, x: X, output: Linear, norms: Norms) -> None:

@@ -89,6 +89,32 @@ def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, hal
     return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), second, first), FLOATS)
 
 
+@primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
+def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
+    """As `load_bfloat16`, but times 2^-16. It takes every exponent as a normal one, so it needs no special instruction."""
+    words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
+    high = builder.select(builder.trunc(half, ir.IntType(1)), words, builder.shl(words, WORDS([16] * LANES)))
+    fields = builder.and_(builder.ashr(high, WORDS([3] * LANES)), WORDS([0x8FFF_E000] * LANES))
+    return builder.bitcast(builder.or_(fields, WORDS([0x3000_0000] * LANES)), FLOATS)
+
+
+@primitive(VECTOR, VECTOR, types.int32, types.int32, types.int32)
+def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: ir.Value, to: ir.Value) -> ir.Value:
+    """Of each byte, the `width` bits from bit `start` on, moved to bit `to`."""
+    mask = builder.mul(builder.sub(builder.shl(I32(1), width), I32(1)), I32(0x0101_0101))
+    fields = builder.and_(
+        builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, start)), broadcast(builder, mask)
+    )
+    return builder.bitcast(builder.shl(fields, broadcast(builder, to)), FLOATS)
+
+
+@primitive(VECTOR, VECTOR, types.int32)
+def byte_of_words(builder: ir.IRBuilder, value: ir.Value, byte: ir.Value) -> ir.Value:
+    """Unsigned, as floats."""
+    low = builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, builder.mul(byte, I32(8))))
+    return builder.sitofp(builder.and_(low, WORDS([0xFF] * LANES)), FLOATS)
+
+
 @primitive(VECTOR, VECTOR)
 def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
@@ -132,12 +158,14 @@ def set_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, valu
     builder.store(high, _element(builder, pointer, index, _I16))
 
 
-@primitive(types.float32, FLOAT_POINTER, types.int64)
-def get_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
-    bits = builder.zext(builder.load(_element(builder, pointer, index, _I16)), I32)
-    return builder.bitcast(builder.shl(bits, I32(16)), ir.FloatType())
+def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:
+    """LANES signed integers, as floats."""
+
+    def load_integers(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+        source = builder.bitcast(_element(builder, pointer, index, kind), ir.VectorType(kind, LANES).as_pointer())
+        return builder.sitofp(builder.load(source, align=1), FLOATS)
+
+    return primitive(VECTOR, FLOAT_POINTER, types.int64)(load_integers)
 
 
-@primitive(types.float32, FLOAT_POINTER, types.int64)
-def get_uint8(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.uitofp(builder.load(_element(builder, pointer, index, _I8)), ir.FloatType())
+load_int8, load_int16 = _integer_loader(_I8), _integer_loader(_I16)

@@ -23,6 +23,7 @@ elif "+avx2" in CPU_FEATURES:
     INSTRUCTION_SET, LANES, TILE_ROWS = "AVX2", 8, 6
 else:
     INSTRUCTION_SET, LANES, TILE_ROWS = "portable", 4, 4
+TALL_ROWS = 32  # of a tile that keeps weights in the registers, and its sums in memory
 
 Vector = Any  # exists only in compiled code
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
@@ -68,19 +69,19 @@ def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.V
     builder.store(value, builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer()), align=4)
 
 
-def _tile_on_stack(builder: ir.IRBuilder, element: ir.Type) -> ir.Value:
-    return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(FLOATS, 2 * TILE_ROWS)), element.as_pointer())
+def _tile_on_stack(builder: ir.IRBuilder, element: ir.Type, rows: int) -> ir.Value:
+    return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(FLOATS, 2 * rows)), element.as_pointer())
 
 
 @primitive(types.CPointer(VECTOR))
 def tile_registers(builder: ir.IRBuilder) -> ir.Value:
     """Room for a tile's sums. Indexed by constants only, it ends up in registers."""
-    return _tile_on_stack(builder, FLOATS)
+    return _tile_on_stack(builder, FLOATS, TILE_ROWS)
 
 
 @primitive(FLOAT_POINTER)
 def tile_memory(builder: ir.IRBuilder) -> ir.Value:
-    return _tile_on_stack(builder, ir.FloatType())
+    return _tile_on_stack(builder, ir.FloatType(), TALL_ROWS)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
@@ -108,6 +109,11 @@ def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir
     started = builder.icmp_signed(">=", lanes, broadcast(builder, first))
     unfinished = builder.icmp_signed("<", lanes, broadcast(builder, stop))
     return builder.select(builder.and_(started, unfinished), value, broadcast(builder, fill))
+
+
+@primitive(types.float32, VECTOR, types.int64)
+def lane_at(builder: ir.IRBuilder, value: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.extract_element(value, index)
 
 
 def _partners(builder: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
@@ -159,10 +165,16 @@ def maximum(a: Vector, b: Vector) -> Vector:
     return where_less(a, b, b, a)
 
 
+@kernel
+def magnitude(values: Vector) -> Vector:
+    return maximum(values, splat(0) - values)
+
+
+ROUNDER = 1.5 * 2**23  # adding it leaves round(x) in the low bits
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float32's biased exponent, in the low bits
+_ROUNDER = ROUNDER + 127  # which leaves a float32's biased exponent there
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 _ROUGH_TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(4, -1, -1))  # of 2^r
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from kobento.runners.weights.floats import DTYPES, Array
+from kobento.runners.weights.groups import Coding, Groups
 
 FLOATS = {"F64": DTYPES["float64"], "F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
 _FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
@@ -36,10 +37,23 @@ class Weight:
         return [replace(self, shape=self.shape[1:], stacked_at=index) for index in range(self.shape[0])]
 
 
+class Decoder(Protocol):
+    """Of a quantised tensor, whose rows are read as bytes."""
+
+    @property
+    def coding(self) -> Coding | None:
+        """One that can hold its values as they are."""
+
+    def floats(self, rows: Array) -> Array: ...
+
+    def groups(self, rows: Array) -> Groups: ...
+
+
 class StoredTensor(NamedTuple):
-    dtype: str  # by safetensors' name
+    dtype: str  # by safetensors' name, or GGUF's
     shape: tuple[int, ...]
-    read: Callable[[], Array]  # only for one of FLOATS
+    read: Callable[[], Array]  # only for one of FLOATS, or with a decoder
+    decoder: Decoder | None = None
 
 
 class WeightSource:
@@ -66,7 +80,15 @@ class WeightSource:
         return cls({name: StoredTensor("F32", array.shape, array.view) for name, array in arrays.items()})
 
     def __getitem__(self, weight: Weight) -> Array:
-        """In the type that it is stored in."""
+        """In the type that it is stored in, or float32 if that is quantised."""
+        return self.decoded(weight, self.stored(weight))
+
+    def decoded(self, weight: Weight, rows: Array) -> Array:
+        decoder = self.tensors[weight.name].decoder
+        return decoder.floats(rows) if decoder else rows
+
+    def stored(self, weight: Weight) -> Array:
+        """Any of its rows can be `decoded` on their own."""
         array = self.tensors[weight.name].read()
         array = array if weight.stacked_at is None else array[weight.stacked_at]
         array = array.T if weight.transposed else array
@@ -75,8 +97,8 @@ class WeightSource:
 
     def mismatch(self, weight: Weight) -> str | None:
         """Why the whole tensor can't be this weight, as a clause."""
-        dtype, shape, _ = self.tensors[weight.name]
-        if dtype not in FLOATS:
+        dtype, shape, _, decoder = self.tensors[weight.name]
+        if dtype not in FLOATS and not decoder:
             return f"its {weight.name} is stored as {dtype}"
         if (shape[::-1] if weight.transposed else shape) != weight.shape:
             return f"its {weight.name} has the shape {shape}, which config.json doesn't imply"

@@ -18,7 +18,7 @@ from kobento.runners.hf.packed import PackedModel, PackedRunner
 from kobento.runners.select import select_runner
 from tests import tiny
 
-PRECISIONS = ["float32", "bfloat16", "int8"]
+PRECISIONS = ["float32", "bfloat16", "int8", "int4"]
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
 
 
@@ -183,7 +183,10 @@ def test_the_verdict_is_kept_until_the_files_change(tmp_path, monkeypatch):
 def test_precision(stored, weights, served, tmp_path):
     choice = choose(tiny.save(tmp_path, dtype=stored), RunnerOptions(weights))
     assert (choice.runner.name, f"torch.{choice.precision}") == ("fused", str(served))
-    assert Checkpoint(tmp_path, RunnerOptions(weights)).weight_bytes() == choice.parameters * served.itemsize
+    norms = 5 * 36  # which are never quantised
+    assert Checkpoint(tmp_path, RunnerOptions(weights)).weight_bytes() == (
+        choice.parameters - norms
+    ) * served.itemsize + norms * max(2, served.itemsize)
 
 
 def test_float16_is_refused_on_a_cpu(tiny_folder):
@@ -228,7 +231,7 @@ def test_an_expert_that_no_token_chooses_is_never_read(precision):
 
 
 def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
-    ((table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._builder.lookups
+    ((_, table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._builder.lookups
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
     assert any(int(start, 16) <= table.ctypes.data < int(stop, 16) for start, stop in spans)

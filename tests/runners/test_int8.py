@@ -12,7 +12,7 @@ from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.models.config import Linear
-from kobento.runners.weights.source import StoredTensor, Weight, WeightSource
+from kobento.runners.weights.source import Weight, WeightSource
 
 WIDTHS = [7, 64, 576, 1536, 2432]
 
@@ -38,11 +38,11 @@ def test_the_rotation_keeps_products_and_undoes_itself(width):
 def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     count = padded(width)
     rows = torch.tensor(rotated_weights(extremes(count).numpy())[:, :width])
-    build = Builder(WeightSource({"w": StoredTensor("F32", rows.shape, rows.numpy)}), "float32", "int8", {}, 64, 1)
+    weight, buffer = Weight("w", tuple(rows.shape)), BatchBuffer(1, 64, 4)
+    build = Builder(WeightSource.of_arrays({"w": rows.numpy()}), "float32", {weight: "int8"}, None, buffer.batch, 64, 1)
     source = build.buffer("source", width)
     source.as_array()[: len(rows)] = rows
-    target, operations = build.project(source, [Linear(Weight("w", tuple(rows.shape)))]).rows, build.operations()
-    buffer = BatchBuffer(1, 64, 4)
+    target, operations = build.project(source, [Linear(weight)]).rows, build.operations()
     buffer.fill([Chunk(0, [0] * len(rows), 0, [0, 1, 2, 3], 0)])
     ThreadPool(1).run(AssembledProgram(operations, buffer.batch))
 
@@ -50,7 +50,7 @@ def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
         return buffer_rows.data.reshape(-1, buffer_rows.stride)[: buffer.batch.counts[TOKENS]]
 
     product = operations[-1][0]
-    encoded, (words, panels, lines, _, scales) = taken(product.source), product.matrix
+    encoded, (words, scales, panels, lines, *_) = taken(product.source), product.matrix
     inputs = encoded.view(np.int8)[:, :count].astype(np.int64)
     weights = words.reshape(2 * panels, lines, -1).transpose(0, 2, 1).copy().view(np.uint8).reshape(-1, count)
     exact = inputs @ (weights.astype(np.int64) - WEIGHT_ZERO).T * encoded[:, count, None] * scales

@@ -1,0 +1,214 @@
+"""The tile for weights that are coded in groups: int4's, and a GGUF file's own.
+
+A strip is a run of units, and a unit has the next UNIT values of each of its columns:
+
+    `bits` lines      their codes, cut into planes of 4, 2 or 1 bits, the lowest first
+    factors           for each group, LANES steps and then any LANES minimums, as integers of 1 or 2 bytes
+
+Unpacked, the codes are 8 lines of bytes, as INT8's are. Each byte of a plane holds a field of several such lines.
+A row of inputs has UNIT_INPUTS words for each unit: its signed bytes, their scale, the sum of the values that they
+stand for, and the sums of their two halves.
+
+Unpacking costs as much as multiplying a row. So this tile keeps a group's codes in the registers, and takes its rows
+past them. Each output is still a single chain of sums down the groups.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kobento.runners.cpu.tile import STREAM_AHEAD, prefetch_stream
+from kobento.runners.native.jit import kernel, macro
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, row_of
+from kobento.runners.native.narrow import (
+    HAS_INT8_DOT,
+    add_shorts,
+    add_words,
+    byte_fields,
+    byte_of_words,
+    byte_pair_products,
+    int8_dot,
+    int32_to_float,
+    load_int8,
+    load_int16,
+    short_pair_products,
+    splat_bits,
+    store_low_bytes,
+)
+from kobento.runners.native.simd import (
+    LANES,
+    ROUNDER,
+    Vector,
+    lane_max,
+    lane_sum,
+    load,
+    magnitude,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+    tile_registers,
+)
+from kobento.runners.weights.groups import Coding
+
+UNIT = 32
+UNIT_LINES = UNIT // 4
+UNIT_INPUTS = UNIT_LINES + 4
+_LEVELS = 127
+_STRIPS = 2 if LANES == 16 else 1  # whose codes fit in the registers together
+
+
+@kernel
+def unit_words(coding: Coding) -> int:
+    return coding.bits * LANES + UNIT // coding.group * (1 + coding.affine) * coding.factor_bytes * LANES // 4
+
+
+@macro
+def _codes(unit: Floats, line: int, lowest: int, stop: int) -> Vector:
+    """Bits `lowest` to `stop` of a line's codes. A plane's first line is the number of its lowest bit."""
+    codes = splat(0)
+    done = lowest
+    for width in (4, 4, 2, 1):
+        if done + width <= stop:
+            packed = load(unit, (done + line * width // 8) * LANES)
+            codes = add_words(codes, byte_fields(packed, line * width % 8, width, done - lowest))
+            done = done + width
+    return codes
+
+
+@macro
+def _step_and_minimum(unit: Floats, coding: Coding, bits: int, number: int) -> tuple[Vector, Vector]:
+    """Of a unit's first or second group."""
+    factors = unit[bits * LANES :]
+    at = number * (1 + coding.affine) * LANES
+    step = load_int8(factors, at) if coding.factor_bytes == 1 else load_int16(factors, at)
+    minimum = step * splat(1 << bits - 1)
+    if coding.affine:
+        minimum = load_int8(factors, at + LANES) if coding.factor_bytes == 1 else load_int16(factors, at + LANES)
+    return step, minimum
+
+
+def _tile(bits: int, group: int) -> Any:
+    lines = group // 4
+    # Without a dot instruction, products are summed in int16, and a byte's would overflow. It is then two passes.
+    pass_bits = 4 if bits == 8 and not HAS_INT8_DOT else bits
+    run = min(lines, 2**15 // (2 * _LEVELS * (2**pass_bits - 1)))
+    run = 1 << max(0, run.bit_length() - 1)  # lines in one such sum
+
+    @macro
+    def dot(codes: Any, at: int, inputs: Floats) -> Vector:
+        total = splat(0)
+        if HAS_INT8_DOT:
+            for line in range(lines):
+                total = int8_dot(splat(inputs[line]), codes[at + line], total)
+        else:
+            for first in range(lines // run):
+                shorts = splat(0)
+                for line in range(first * run, (first + 1) * run):
+                    shorts = add_shorts(shorts, byte_pair_products(codes[at + line], splat(inputs[line])))
+                total = add_words(total, short_pair_products(shorts, splat_bits(0x0001_0001)))
+        return int32_to_float(total)
+
+    @macro
+    def add_group(
+        coding: Coding, unit: Floats, apart: int, number: int, lowest: int, rows: int, inputs: Rows, sums: Rows
+    ) -> None:
+        codes, factors = tile_registers(), tile_registers()
+        for strip in range(_STRIPS):
+            step, minimum = _step_and_minimum(unit[strip * apart :], coding, bits, number)
+            factors[2 * strip] = step * splat(1 << lowest)
+            factors[2 * strip + 1] = splat(0) - minimum
+            for line in range(lines):
+                codes[strip * lines + line] = _codes(
+                    unit[strip * apart :], number * lines + line, lowest, lowest + pass_bits
+                )
+        values, totals = inputs.data, sums.data
+        for _ in range(rows):
+            scale, total = splat(values[UNIT_LINES]), splat(values[UNIT_LINES + (1 if group == UNIT else 2 + number)])
+            for strip in range(_STRIPS):
+                before = load(totals, strip * LANES)
+                if lowest == 0:
+                    before = multiply_add(total, factors[2 * strip + 1], before)
+                products = dot(codes, strip * lines, values[number * lines :])
+                store(totals, strip * LANES, multiply_add(products, factors[2 * strip] * scale, before))
+            values, totals = values[inputs.stride :], totals[2 * LANES :]
+
+    def tile(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
+        size = unit_words(coding)
+        for index in range(2 * rows):
+            store(sums.data, index * LANES, splat(0))
+        for index in range(units):
+            inputs = Rows(source.data[index * UNIT_INPUTS :], source.stride)
+            for word in range(0, (bits + 1) * LANES + CACHE_WORDS // 2, CACHE_WORDS):
+                prefetch_stream(left, index * size + STREAM_AHEAD + word)
+                prefetch_stream(left, index * size + STREAM_AHEAD + word + apart)
+            for strip in range(2 // _STRIPS):
+                unit = left[index * size + strip * apart :]
+                own = Rows(sums.data[strip * LANES :], sums.stride)
+                add_group(coding, unit, apart, 0, 0, rows, inputs, own)
+                if group < UNIT:
+                    add_group(coding, unit, apart, 1, 0, rows, inputs, own)
+                if pass_bits < bits:
+                    add_group(coding, unit, apart, 0, pass_bits, rows, inputs, own)
+
+    tile.__qualname__ = f"tile_grouped_{bits}"  # the symbol that profilers show
+    return kernel(tile)
+
+
+GROUP_SIZES = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16, 8: 32}  # by bits: the codings that there is a tile for
+_two, _three, _four, _five, _six, _eight = (_tile(*coding) for coding in GROUP_SIZES.items())
+
+
+@kernel
+def multiply_grouped(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
+    """The right strip is `apart` words after the left one. The sums are PANEL wide, and lack their columns' units."""
+    if coding.bits == 4:
+        _four(coding, left, apart, units, rows, source, sums)
+    elif coding.bits == 5:
+        _five(coding, left, apart, units, rows, source, sums)
+    elif coding.bits == 6:
+        _six(coding, left, apart, units, rows, source, sums)
+    elif coding.bits == 8:
+        _eight(coding, left, apart, units, rows, source, sums)
+    elif coding.bits == 3:
+        _three(coding, left, apart, units, rows, source, sums)
+    else:
+        _two(coding, left, apart, units, rows, source, sums)
+
+
+@kernel
+def grouped_line(coding: Coding, strip: Floats, line: int, byte: int) -> Vector:
+    """Value 4 * line + byte of each column, in the column's unit."""
+    unit = strip[line // UNIT_LINES * unit_words(coding) :]
+    step, minimum = _step_and_minimum(unit, coding, coding.bits, line % UNIT_LINES * 4 // coding.group)
+    codes = byte_of_words(_codes(unit, line % UNIT_LINES, 0, coding.bits), byte)
+    return codes * step - minimum
+
+
+class QuantizeGroups(NamedTuple):
+    source: Rows  # which may be the target
+    target: Rows
+    width: int  # a multiple of UNIT
+
+
+@kernel
+def quantize_groups(op: QuantizeGroups, row: int) -> None:
+    for index in range(op.width // UNIT):
+        values = row_of(op.source, row)[index * UNIT :]
+        target = row_of(op.target, row)[index * UNIT_INPUTS :]
+        largest = splat(1e-30)
+        poison = first = second = splat(0)
+        for i in range(0, UNIT, LANES):
+            largest = maximum(magnitude(load(values, i)), largest)
+            poison = multiply_add(load(values, i), splat(0), poison)  # NaN for a NaN or Inf, which integers would hide
+        scale = lane_max(largest) * np.float32(1 / _LEVELS)
+        for i in range(0, UNIT, LANES):
+            rounded = multiply_add(load(values, i), splat(np.float32(1) / scale), splat(ROUNDER))
+            store_low_bytes(target, i, rounded)
+            if i < UNIT // 2:
+                first += rounded - splat(ROUNDER)
+            else:
+                second += rounded - splat(ROUNDER)
+        low, high = lane_sum(first + poison) * scale, lane_sum(second) * scale
+        target[UNIT_LINES], target[UNIT_LINES + 1] = scale, low + high
+        target[UNIT_LINES + 2], target[UNIT_LINES + 3] = low, high

@@ -1,0 +1,83 @@
+"""A packed weight matrix, and the ways to read one whatever its format.
+
+A matrix is cut into strips (see tile.py and grouped.py) that are stored one after another. The first half are the
+panels' left strips, and the second half their right ones. So a thread reads its share of the weights as two streams,
+which is faster than one.
+"""
+
+from typing import NamedTuple
+
+from kobento.runners.cpu.grouped import UNIT_LINES, grouped_line, multiply_grouped
+from kobento.runners.cpu.quantizing import WEIGHT_ZERO, dequantized
+from kobento.runners.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, Lookahead, multiply, one_page
+from kobento.runners.native.jit import kernel, macro
+from kobento.runners.native.memory import Floats, Rows
+from kobento.runners.native.narrow import byte_of_words, load_bfloat16, load_float16
+from kobento.runners.native.simd import LANES, TALL_ROWS, TILE_ROWS, Vector, lane_at, load, splat
+from kobento.runners.weights.groups import Coding
+
+
+class Matrix(NamedTuple):
+    words: Floats
+    scales: Floats  # [column], for the formats after BFLOAT16
+    panels: int
+    lines: int  # of a strip; for GROUPED, once it is unpacked
+    strip_words: int
+    format: int
+    coding: Coding  # for GROUPED
+
+
+@kernel
+def shifted(matrix: Matrix, words: int) -> Matrix:
+    """The one of the same shape that is packed so much later."""
+    first, scales, panels, lines, strip_words, format, coding = matrix
+    return Matrix(first[words:], scales[words:], panels, lines, strip_words, format, coding)
+
+
+@kernel
+def tile_rows(matrix: Matrix) -> int:
+    return TALL_ROWS if matrix.format == GROUPED else TILE_ROWS
+
+
+@macro
+def multiply_strips(
+    matrix: Matrix, left: int, right: int, rows: int, source: Rows, sums: Rows, ahead: Lookahead
+) -> None:
+    """At most `tile_rows` rows, which are encoded for its format. Their sums are then to be `scaled`."""
+    size = matrix.strip_words
+    if matrix.format == GROUPED:
+        units = matrix.lines // UNIT_LINES
+        multiply_grouped(matrix.coding, matrix.words[left * size :], (right - left) * size, units, rows, source, sums)
+    else:
+        panel = one_page(matrix.words[left * size :], matrix.words[right * size :], matrix.lines)
+        multiply(matrix.format, rows, source, panel, sums, ahead)
+
+
+@kernel
+def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Vector:
+    if matrix.format == INT8:
+        return dequantized(sums, encoded_row, matrix.lines, load(matrix.scales, column))
+    return sums * load(matrix.scales, column) if matrix.format > BFLOAT16 else sums
+
+
+@kernel
+def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -> None:
+    """With its padding, and as rotated as it was packed."""
+    strip = matrix.words[column // LANES * matrix.strip_words :]
+    format = matrix.format
+    count = 2 if format == FLOAT16 else min(format, INT8)
+    for line in range(matrix.lines):
+        for i in range(count):
+            if format == FLOAT32:
+                values = load(strip, line * LANES)
+            elif format == BFLOAT16:
+                values = load_bfloat16(strip, line * LANES, i)
+            elif format == FLOAT16:
+                values = load_float16(strip, line * LANES, i)
+            elif format == INT8:
+                values = byte_of_words(load(strip, line * LANES), i) - splat(WEIGHT_ZERO)
+            else:
+                values = grouped_line(matrix.coding, strip, line, i)
+            value = lane_at(values, column % LANES)
+            value = value * matrix.scales[column] if format > BFLOAT16 else value
+            target[line * count + i] = target[line * count + i] + value if accumulate else value
