@@ -10,7 +10,6 @@ from typing import Any
 
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
 from benchmarks.report import Figures, print_figures
-from kobento.engine.inputs.model_files import listed_end_ids
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.tokenizer import load_tokenizer
 
@@ -24,7 +23,7 @@ def _tokenizer_megabytes(folder: Path) -> float:
     """With llguidance's table of it. Neither's size is Kobento's to choose."""
     before = _megabytes("VmRSS")
     tokenizer = load_tokenizer(folder)
-    _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset(listed_end_ids([folder], tokenizer)))
+    _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))
     ctypes.CDLL(None).malloc_trim(0)
     return _megabytes("VmRSS") - before
 

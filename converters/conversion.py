@@ -45,7 +45,7 @@ class Conversion:
     source: str
     digest: Callable[[], str]
     write: Callable[[Path], Report]  # fills an empty folder
-    folder: Path | None = None  # set if the source can be served where it is
+    in_place: Path | None = None  # the folder or GGUF file, if the source can be served where it is
     notes: tuple[str, ...] = ()  # about how it was found
     adapter: AdapterFolders | None = None  # what can be served in its place, without merging
 

@@ -23,7 +23,6 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from kobento import load_progress
 from kobento.converters import layout
-from kobento.converters.signatures import GGUF_ADVICE
 from kobento.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -67,11 +66,9 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
     try:
         names = list_repo_files(repo, revision=revision or None)
     except Exception as error:
-        if cached:
+        if cached and (_has_the_model(cached, choose) or not layout.gguf_models(layout.names_in(cached))):
             return cached
         raise _explain(source, error) from None
-    if any(name.endswith(".gguf") for name in names) and not any(n.endswith((".safetensors", ".bin")) for n in names):
-        raise ModelError(f"The model in {repo} {GGUF_ADVICE}")
     if not (wanted := choose(names)):
         raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
     only = list(map(glob.escape, wanted))
@@ -88,10 +85,17 @@ def _from_cache(repo: str, revision: str) -> Path | None:
         return None
 
 
+def _has_the_model(cached: Path, choose: Choose) -> bool:
+    """A repo's cache may have another quantisation than the one that is wanted."""
+    with contextlib.suppress(ModelError):
+        return layout.has_weights(names := layout.names_in(cached)) and bool(choose(names))
+    return False
+
+
 def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
     """The question runs in a thread that may be left behind, since no timeout covers a look-up of the Hub's name."""
     names = layout.names_in(cached)
-    if not (layout.weight_files(names) or layout.checkpoint_files(names)):
+    if not _has_the_model(cached, choose):
         return False
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 

@@ -56,10 +56,10 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
     if folder != root:
         names = layout.within(names, folder.name)
     if not (weights := layout.weight_files(names)):
-        for stray in sorted(root.glob("*.gguf")):
-            first_bytes(stray)
         refuse_foreign_weights(names)
-        raise ModelError(f"{root} has no weights: no model.safetensors, pytorch_model.bin, adapter or .jld2 file.")
+        raise ModelError(
+            f"{root} has no weights: no model.safetensors, pytorch_model.bin, adapter, .gguf or .jld2 file."
+        )
     adapter = weights[0].startswith("adapter_model")
     config, other = (layout.ADAPTER_CONFIG, "config.json") if adapter else ("config.json", layout.ADAPTER_CONFIG)
     if config not in names:

@@ -1,15 +1,19 @@
 """Which files of a folder or a Hub repo make up a model. It goes by names alone, so it runs before a download."""
 
+import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
 from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
+from kobento.errors import ModelError
+from kobento.runners.gguf.parts import model_of
 from kobento.runners.juliagpt import HEAD_BIAS_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
 USUAL_CHECKPOINT = "best_model.jld2"
+USUAL_QUANTISATION = "Q4_K_M"  # as in llama.cpp and Ollama
 TRAINER_STATE = "trainer_state.json"  # the last file that Trainer writes into a checkpoint's folder
 
 _CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
@@ -62,6 +66,38 @@ def checkpoint_files(names: Collection[str]) -> list[str]:
     return [] if weight_files(names) else _matching(names, "*.jld2")
 
 
+def gguf_models(names: Collection[str]) -> dict[str, list[str]]:
+    """The parts of each GGUF model, by its name. There are none where the model is also there in its first form."""
+    models: dict[str, list[str]] = {}
+    for name in [] if weight_files(names) or checkpoint_files(names) or trainer_checkpoints(names) else sorted(names):
+        if model := model_of(name):
+            models.setdefault(model, []).append(name)
+    return models
+
+
+def gguf_files(names: Collection[str], quantisation: str = "") -> list[str]:
+    """The parts of the model whose name ends in this quantisation, or else of the only one or the usual one."""
+    models = gguf_models(list(filter(model_of, names)) if quantisation else names)
+    helpers = [name for name in models if re.search(r"mmproj|imatrix$|(^|/)mtp-", name.lower())]
+    candidates = [name for name in models if name not in helpers] or list(models)
+    ending = rf"(^|[-./]|(?<!\d)_){re.escape(quantisation or USUAL_QUANTISATION)}$"
+    chosen = [name for name in candidates if re.search(ending, name, re.IGNORECASE)]
+    if not quantisation and not candidates[1:]:
+        chosen = candidates
+    if len(chosen) != 1 and (candidates or quantisation):
+        listed = ", ".join(name.rpartition("/")[2] for name in chosen or candidates)[:600] or "none"
+        verdict = "Several of its GGUF files are" if chosen else "None of its GGUF files is"
+        raise ModelError(
+            f"{verdict} {quantisation or USUAL_QUANTISATION}. It has {listed}. "
+            "Give one file, or for a repo the end of its name, as in REPO:Q8_0."
+        )
+    return models[chosen[0]] if chosen else []
+
+
+def has_weights(names: Collection[str]) -> bool:
+    return bool(weight_files(names) or checkpoint_files(names) or gguf_models(names))
+
+
 def trainer_checkpoints(names: Collection[str]) -> list[str]:
     """The checkpoint-N folders that have weights, by rising N, and without any that is still being written."""
     folders = {name.partition("/")[0] for name in _matching(names, "checkpoint-[0-9]*/*")}
@@ -75,7 +111,9 @@ def within(names: Collection[str], folder: str) -> list[str]:
     return [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
 
 
-def needed_files(names: Collection[str], with_code: bool) -> list[str]:
+def needed_files(names: Collection[str], with_code: bool, quantisation: str = "") -> list[str]:
+    if parts := gguf_files(names, quantisation):
+        return parts
     if checkpoints := checkpoint_files(names):
         return checkpoints + _matching(names, *VOCABULARY_NAMES)
     if not weight_files(names):

@@ -5,7 +5,6 @@ from pathlib import Path
 from kobento.errors import ModelError
 
 JLD2_SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
-GGUF_ADVICE = "is a GGUF file, which Kobento doesn't read. Use the Hugging Face model that it was made from."
 
 
 def first_bytes(file: Path) -> bytes:
@@ -14,8 +13,6 @@ def first_bytes(file: Path) -> bytes:
         head = stream.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise ModelError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
-    if head.startswith(b"GGUF"):
-        raise ModelError(f"{file} {GGUF_ADVICE}")
     if not head:
         raise ModelError(f"{file} is empty, as if its download was cut off. Fetch it again.")
     return head
@@ -25,5 +22,6 @@ def require_jld2(file: Path) -> None:
     head = first_bytes(file)
     if not any(signature.startswith(head[: len(signature)]) for signature in JLD2_SIGNATURES):
         raise ModelError(
-            f"{file} is not a JLD2 file. Pass a checkpoint that JLD2.jl saved, or a Hugging Face model's folder."
+            f"{file} is not a JLD2 file. "
+            "Pass a checkpoint that JLD2.jl saved, a GGUF file, or a Hugging Face model's folder."
         )

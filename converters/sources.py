@@ -1,6 +1,6 @@
-"""From a SOURCE to a folder that transformers can open.
+"""From a SOURCE to a folder that transformers can open, or a GGUF file.
 
-A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an optional `@revision`.
+A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an optional `:QUANT` and `@revision`.
 """
 
 import contextlib
@@ -10,16 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from kobento import load_progress
-from kobento.converters import bases, hub, huggingface, layout, store
+from kobento.converters import bases, gguf, hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.converters.weights import check_finite
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders
+from kobento.runners.gguf.parts import parts_of
 
 logger = logging.getLogger(__name__)
 
 STORE_PREFIX = "bento:"
-_HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<repo>[-.\w]+/[-.\w]+)")
+_HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<repo>[-.\w]+/[-.\w]+(:[-.\w]+)?)")
+_HUB_ID = re.compile(r"(?P<repo>[-.\w]+/[-.\w]+):(?P<quantisation>[-.\w]+)(?P<revision>@.*)?")
 
 _downloaded: dict[str, Path] = {}  # so that the Hub is asked about a base once, and not for each of its adapters
 
@@ -29,11 +31,22 @@ def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
         return store.get(source.removeprefix(STORE_PREFIX)).folder
     if not Path(source).is_absolute():
         _refuse_other_spellings(source)
-        _downloaded[source] = hub.download(source, choose, patient=patient)
-        return _downloaded[source]
+        return hub.download(source, choose, patient=patient)
     if not Path(source).exists():
         raise ModelError(f"{source} doesn't exist. Check the path.")
     return Path(source)
+
+
+def _fetch_model(source: str, with_code: bool, patient: bool) -> Path:
+    """A folder, a JLD2 file or a GGUF file."""
+    match = _HUB_ID.fullmatch(source)
+    quantisation = match["quantisation"] if match else ""
+    repo = match["repo"] + (match["revision"] or "") if match else source
+    path = _fetch(repo, lambda names: layout.needed_files(names, with_code, quantisation), patient)
+    path = gguf.file_in(path, quantisation) or path
+    if not source.startswith(STORE_PREFIX) and not Path(source).is_absolute():
+        _downloaded[source] = path
+    return path
 
 
 def _refuse_other_spellings(source: str) -> None:
@@ -43,16 +56,17 @@ def _refuse_other_spellings(source: str) -> None:
     if store.versions(source) and ":" in source:
         raise ModelError(f"{source} is in the model store. Give it as {STORE_PREFIX}{source}.")
     if "://" in source:
-        raise ModelError(f"{source} is an address. Download the model, and give its folder or its .jld2 file.")
+        raise ModelError(f"{source} is an address. Download the model, and give its folder or its file.")
     if ":" in source.partition("@")[0]:
         raise ModelError(f"{source} looks like an Ollama tag, and Kobento can't read Ollama's models. {hub.ADVICE}")
 
 
 def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conversion:
-    def fetch_model(name: str) -> Path:
-        return _fetch(name, lambda names: layout.needed_files(names, options.trust_remote_code), patient)
-
-    path = fetch_model(source)
+    path = _fetch_model(source, options.trust_remote_code, patient)
+    if gguf.is_one(path):
+        if options.tokenizer:
+            raise ModelError("A GGUF file is served with its own tokenizer. Leave --tokenizer out.")
+        return gguf.from_file(source, path)
     if path.is_file():
         return _from_jld2(source, path, options)
     if checkpoints := layout.checkpoint_files(layout.names_in(path)):
@@ -71,7 +85,10 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
     named = bases.NamedBase(options.base) if options.base else bases.base_of(parts.folder)
     try:
         known = None if patient else _downloaded.get(named.source)
-        base = huggingface.find_parts(known or fetch_model(named.source), options.trust_remote_code)
+        path = known or _fetch_model(named.source, options.trust_remote_code, patient)
+        if gguf.is_one(path):
+            return gguf.with_adapter(source, parts, path, tokenizer)
+        base = huggingface.find_parts(path, options.trust_remote_code)
         if base.is_adapter:
             raise ModelError(f"{named.source} is an adapter itself.")
     except ModelError as error:
@@ -107,10 +124,12 @@ def folder_to_serve(
         logger.info("%s: %s", name, note)
     if conversion.adapter and not merge:
         return conversion.adapter
-    if conversion.folder:
-        for file in layout.weight_files(layout.names_in(conversion.folder)) if verify else ():
-            check_finite(conversion.folder / file)
-        return conversion.folder
+    if path := conversion.in_place:
+        if verify and path.is_file():
+            gguf.check_finite(path)
+        for file in layout.weight_files(layout.names_in(path)) if verify else ():
+            check_finite(path / file)
+        return path
     load_progress.begin("importing it")
     return _announced(store.find_or_save(name, conversion), name)
 
@@ -120,12 +139,12 @@ def _announced(entry: store.Entry, name: str) -> Path:
     logger.info("%s is %s in the model store. %s", name, entry.tag, " ".join(report.notes))
     for warning in report.warnings:
         logger.warning("%s: %s", name, warning)
-    return entry.folder
+    return gguf.file_in(entry.folder) or entry.folder
 
 
 def saved_state(source: Path) -> list[tuple[Path, int, int]]:
     """It changes whenever a training run saves a model there, and not when the run only writes its logs."""
-    files = [source]
+    files = parts_of(source)
     state = []
     with contextlib.suppress(OSError, ModelError):  # while files are moved, the next look differs from this one
         if source.is_dir():

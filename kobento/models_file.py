@@ -16,6 +16,7 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import SamplingParams
 from kobento.engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec
 from kobento.errors import SettingsError
+from kobento.runners.gguf.parts import model_of
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -56,7 +57,9 @@ def spec_for(source: str) -> ModelSpec:
     source = anchor(source, Path.cwd())
     if not (path := Path(source)).is_absolute():
         return ModelSpec(source.split(":")[1] if source.startswith("bento:") else source.partition("@")[0], source)
-    name = path.parent.name if path.name == "best_model.jld2" else path.name.removesuffix(".jld2")
+    name = (
+        path.parent.name if path.name == "best_model.jld2" else model_of(path.name) or path.name.removesuffix(".jld2")
+    )
     return ModelSpec(name or "model", source)
 
 

@@ -5,8 +5,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint, unreadable_as_unsuitable
+from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.models.config import Linear
 from kobento.runners.models.storage import linears_in
 from kobento.runners.weights.floats import Array, widened
@@ -101,7 +101,7 @@ class Adapter:
         part = _some_outputs(whole, rows)
         if part.bias is not None:
             shifts = part.bias if shifts is None else shifts + part.bias
-        return Update(part.down, part.up, part.row_scales(self._weights[weight]), shifts)
+        return Update(part.down, part.up, part.row_scales(lambda: self._weights[weight]), shifts)
 
     def _read_ends(self, table: Weight, head: Weight) -> tuple[int, TokenRows, TokenRows]:
         """The vocabulary's size, and the rows that differ in the embedding and in the head."""
@@ -129,7 +129,11 @@ class Adapter:
             values.append(trained[1])
         for start in range(0, 0 if saved is None else len(saved), _SLAB_ROWS):
             assert saved is not None
-            new, old = (widened(table[start : start + _SLAB_ROWS]) for table in (saved, self._weights[end]))
+            slab = slice(start, start + _SLAB_ROWS)
+            new, old = (
+                widened(saved[slab]),
+                (widened(self._weights.rows(end, slab)) if start < end.shape[0] else values[0]),
+            )
             differs = np.ones(len(new), bool)
             differs[: len(old)] = (new[: len(old)] != old[: len(new)]).any(axis=1)
             ids.append(start + np.flatnonzero(differs))
@@ -147,7 +151,7 @@ class Adapter:
         low_rank = self._files.low_rank(_module(table), table.shape[1], self.vocab_size)
         if low_rank and low_rank.magnitudes is not None:  # DoRA rescales the columns, and so every row
             whole = self._whole(table, rows)
-            changed = (whole + (low_rank.up @ low_rank.down).T) * low_rank.row_scales(whole.T)
+            changed = (whole + (low_rank.up @ low_rank.down).T) * low_rank.row_scales(lambda: whole.T)
             return EmbeddingChange(TokenRows(np.arange(self.vocab_size), changed), None)
         return EmbeddingChange(rows, low_rank) if low_rank or len(rows.ids) else None
 
@@ -158,10 +162,10 @@ class Adapter:
         if low_rank.bias is not None:
             raise UnsuitableRunner("it gives the head a bias")
         own = _some_outputs(low_rank, rows.ids)
-        scales = own.row_scales(rows.values)
+        scales = own.row_scales(lambda: rows.values)
         merged = (rows.values + own.up @ own.down) * (1 if scales is None else scales[:, None])
         shared = _some_outputs(low_rank, slice(head.shape[0]))
-        update = Update(shared.down, shared.up, shared.row_scales(self._weights[head][: self.vocab_size]))
+        update = Update(shared.down, shared.up, shared.row_scales(lambda: self._weights[head][: self.vocab_size]))
         return update, TokenRows(rows.ids, merged)
 
 

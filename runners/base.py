@@ -1,7 +1,9 @@
 """What the engine asks of a runner."""
 
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias
@@ -24,6 +26,15 @@ Logits: TypeAlias = "NDArray[np.float32]"
 
 class UnsuitableRunner(Exception):
     """A runner would be wrong for a model. The message says why, as a clause."""
+
+
+@contextmanager
+def unreadable_as_unsuitable() -> Iterator[None]:
+    """For files whose content is taken as it comes. transformers or peft, if they get them next, will say more."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError, struct.error) as error:
+        raise UnsuitableRunner(f"its files can't be read ({error!r:.100})") from error
 
 
 @dataclass(frozen=True)

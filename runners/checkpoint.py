@@ -1,26 +1,28 @@
-"""A model's folder, read as far as is possible without torch: its limits, its precision and its ModelConfig."""
+"""A model's folder or GGUF file, read as far as is possible without torch: its limits, precision and ModelConfig."""
 
 import json
 import math
 import os
-import struct
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kobento.errors import ModelError
-from kobento.runners.base import RunnerOptions, UnsuitableRunner
+from kobento.runners.base import RunnerOptions, UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.gguf.parts import parts_of
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
-from kobento.runners.models.storage import storage_of
+from kobento.runners.models.storage import AS_STORED, storage_of
 from kobento.runners.weights.floats import DTYPES
 from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
 from kobento.runners.weights.source import Weight, WeightSource
+
+if TYPE_CHECKING:
+    from kobento.runners.gguf.model import GGUFModel
 
 QUANTISED = ("int8", "int4")
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
@@ -30,18 +32,25 @@ _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, th
 class Description:
     config: ModelConfig
     weights: WeightSource
-    parameters: int
+    tensors: dict[str, Weight]  # whole, by the names of their parameters
     settings_read: frozenset[str]  # as patterns
+
+    @property
+    def parameters(self) -> int:
+        return sum(
+            math.prod(weight.shape) for name, weight in self.tensors.items() if not name.endswith("layer_scalar")
+        )
 
 
 class Checkpoint:
     """transformers is asked only about a model that no reader can describe."""
 
-    def __init__(self, folder: Path, options: RunnerOptions) -> None:
-        self.folder = folder
+    def __init__(self, path: Path, options: RunnerOptions) -> None:
+        self.path = path
         self.options = options
-        self.files = state_of_files(folder)  # before any is read, so that a change meanwhile can't be missed
-        whole = _read_settings(folder)
+        self.files = state_of_files(path)  # before any is read, so that a change meanwhile can't be missed
+        self.gguf = _read_gguf(path) if path.is_file() else None
+        whole = self.gguf.settings if self.gguf else _read_settings(path)
         multimodal = whole.get("model_type") in TEXT_MODELS
         self.settings: dict[str, Any] = whole.get("text_config") or {} if multimodal else whole
         self.model_type: str = whole.get("model_type", "")
@@ -56,6 +65,8 @@ class Checkpoint:
             with unreadable_as_unsuitable():
                 self.description = self._describe(whole)
         except UnsuitableRunner as error:
+            if self.gguf:
+                raise self.gguf.refusal(str(error)) from error
             self.objection = str(error)
 
         if self.description:
@@ -64,7 +75,7 @@ class Checkpoint:
         else:
             from kobento.runners.hf.loading import context_of, read_config
 
-            config = read_config(folder, options.trust_remote_code)
+            config = read_config(path, options.trust_remote_code)
             self.context = context_of(config)
             self.vocab_size = config.get_text_config().vocab_size
 
@@ -75,7 +86,7 @@ class Checkpoint:
             raise UnsuitableRunner("it runs code of its own")
         if whole.get("quantization_config"):
             raise UnsuitableRunner("its weights are stored quantised")
-        weights = WeightSource.of_folder(self.folder)
+        weights = self.gguf.weights if self.gguf else WeightSource.of_folder(self.path)
         names = {name: key for name, key in model_names(weights.tensors, self.model_type).items() if is_for_text(name)}
         reader = Reader(self.settings, weights, names, self.dtype)
         reader.require("is_causal", None, True)
@@ -84,19 +95,40 @@ class Checkpoint:
             reader.require("per_layer_config", None, {})
         if reader.unread_tensors:
             raise UnsuitableRunner(f"the fused decoder has no place for its tensor {min(reader.unread_tensors)}")
-        parameters = sum(math.prod(w.shape) for w in reader.tensors_read if not w.name.endswith("layer_scalar"))
-        return Description(config, weights, parameters, frozenset(reader.settings_read))
+        tensors = {weight.parameter: weight for weight in reader.tensors_read}
+        return Description(config, weights, tensors, frozenset(reader.settings_read))
 
     @property
     def identity(self) -> Hashable:
         """Equal for checkpoints that one runner can serve."""
         options = replace(self.options, weights=self.precision)
-        return self.folder.resolve(), tuple(self.files), self.dtype, options
+        return self.path.resolve(), tuple(self.files), self.dtype, options
 
     @property
     def precision(self) -> str:
-        """Of the fused runner's weights. Quantised ones are made from those of `dtype`."""
-        return self.options.weights if self.options.weights in QUANTISED and self.device == "cpu" else self.dtype
+        """Of the fused runner's weights. Quantised ones are made from those of `dtype`, and never made again."""
+        asked = self.options.weights if self.device == "cpu" else self.dtype
+        if self.gguf and asked == "auto" and self.gguf.is_narrow:
+            return AS_STORED
+        if self.gguf and asked in QUANTISED and self.gguf.is_quantised:
+            return AS_STORED
+        return asked if asked in QUANTISED else self.dtype
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the weights are not held as a user may expect."""
+        if not (self.gguf and self.gguf.is_quantised):
+            return []
+        if self.precision != AS_STORED:
+            return [f"Its {self.gguf.quantisation} weights are widened to {self.dtype}, which takes more memory."]
+        notes = []
+        if self.options.weights in QUANTISED:
+            notes.append(
+                f"It is quantised already, so it stays {self.gguf.quantisation} and not {self.options.weights}."
+            )
+        if types := self.gguf.widened_types:
+            notes.append(f"Its {' and '.join(types)} tensors are widened to bfloat16, which takes more memory.")
+        return notes
 
     @cached_property
     def storage(self) -> dict[Weight, Storage]:
@@ -108,7 +140,7 @@ class Checkpoint:
         if not self.description:
             from kobento.runners.hf.loading import count_parameters
 
-            return count_parameters(self.folder, self.options.trust_remote_code) * DTYPES[self.dtype].itemsize
+            return count_parameters(self.path, self.options.trust_remote_code) * DTYPES[self.dtype].itemsize
         per_layer = self.description.config.embedding.per_layer
         on_disk = math.prod(per_layer.table.shape) if per_layer else 0
         sizes = [(math.prod(weight.shape), bits_per_value(storage) / 8) for weight, storage in self.storage.items()]
@@ -118,8 +150,10 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         from kobento.runners.tokenizer import load_tokenizer, public_class_name  # transformers is slow to import
 
+        if self.gguf:
+            return self.gguf.tokenizer()
         known = self.recall("tokenizer")
-        tokenizer = load_tokenizer(self.folder, self.options.trust_remote_code, known)
+        tokenizer = load_tokenizer(self.path, self.options.trust_remote_code, known)
         if not known and (name := public_class_name(tokenizer)):
             self.remember("tokenizer", text=name)
         return tokenizer
@@ -133,16 +167,7 @@ class Checkpoint:
             self.options.cache.remember(self._note(topic), self.files, text)
 
     def _note(self, topic: object) -> object:
-        return self.folder.resolve(), self.options.trust_remote_code, topic
-
-
-@contextmanager
-def unreadable_as_unsuitable() -> Iterator[None]:
-    """transformers or peft, which get the files next, will say more."""
-    try:
-        yield
-    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError, struct.error) as error:
-        raise UnsuitableRunner(f"its files can't be read ({error!r:.100})") from error
+        return self.path.resolve(), self.options.trust_remote_code, topic
 
 
 def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:
@@ -170,6 +195,12 @@ def _default_device(options: RunnerOptions) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def _read_gguf(path: Path) -> "GGUFModel":
+    from kobento.runners.gguf.model import GGUFModel  # other models start sooner without the gguf package
+
+    return GGUFModel(path)
+
+
 def _read_settings(folder: Path) -> dict[str, Any]:
     try:
         settings = json.loads((folder / "config.json").read_bytes())
@@ -180,7 +211,8 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def state_of_files(folder: Path) -> list[tuple[str, int, int, int]]:
+def state_of_files(path: Path) -> list[tuple[str, int, int, int]]:
     """A copy can keep a file's size and the time of its last write, but not the time of its last change."""
-    files = {file.name: file.stat() for file in sorted(folder.glob("*.*")) if file.is_file()}
+    listed = parts_of(path) if path.is_file() else sorted(path.glob("*.*"))
+    files = {file.name: file.stat() for file in listed if file.is_file()}
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files.items()]

@@ -25,13 +25,14 @@ from kobento.runners.base import (
 from kobento.runners.hf.loading import rope_boundary, use_attention
 from kobento.runners.hf.widening import Widening, fastest_arithmetic
 from kobento.runners.models.config import Attention, Experts, GatedDelta, Layer, ModelConfig
+from kobento.runners.models.storage import AS_STORED
 
 PROBE_TOKENS = 40  # in three blocks
 DECODED_TOKENS = 3  # its last tokens are fed one at a time
 SHORT_REACH = 8  # tokens
 
 # Of `relative_error`. 16-bit and 8-bit runners round their inputs and their keys and values, not only their weights.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15, "int4": 0.5}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15, "int4": 0.5, AS_STORED: 0.15}
 
 _FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretraining_tp|output_.*|.*_loss_coef"
 
@@ -142,18 +143,23 @@ def on_host(logits: Any) -> Logits:
 
 
 def runner_logits(
-    runner: Runner, tokens: list[int], last: int = DECODED_TOKENS + 1, adapter: AttachedAdapter | None = None
+    runner: Runner,
+    tokens: list[int],
+    last: int = DECODED_TOKENS + 1,
+    adapter: AttachedAdapter | None = None,
+    stride: int = 1,
 ) -> Logits:
-    """The same rows from an idle runner: a prefill, then single tokens."""
+    """The same rows from an idle runner: a prefill, then `stride` tokens at a time."""
     blocks = list(range(blocks_for(len(tokens))))
     state = range(runner.block_count - runner.state_blocks, runner.block_count)
     prefill = max(1, len(tokens) - last + 1)
-    starts = [*range(0, prefill, MAX_BATCH_TOKENS), *range(prefill, len(tokens))]
+    starts = [*range(0, prefill, MAX_BATCH_TOKENS), *range(prefill, len(tokens), stride)]
     long = is_long(len(tokens), runner.rope_boundary)
     rows: list[Logits] = []
     try:
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
-            chunk = Chunk(-1, tokens[start:stop], start, blocks, int(stop >= prefill), long, adapter, state)
+            outputs = stop - start if start >= prefill else int(stop == prefill)
+            chunk = Chunk(-1, tokens[start:stop], start, blocks, outputs, long, adapter, state)
             rows += list(on_host(runner.forward([chunk]))[:, : adapter.vocab_size if adapter else None])
     finally:
         runner.release(-1)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kobento import load_progress
 from kobento.errors import ModelError
 from kobento.runners.base import Runner, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint, Description
+from kobento.runners.checkpoint import QUANTISED, Checkpoint, Description
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.juliagpt import JuliaGPTRunner
 from kobento.runners.native.jit import FINGERPRINT
@@ -42,7 +42,7 @@ def select_runner(checkpoint: Checkpoint, context: int) -> SelectedRunner:
     reasons: list[str] = []
 
     def selected(runner: Runner, described: Description | None = None) -> SelectedRunner:
-        runner = JuliaGPTRunner(runner, checkpoint.folder) if checkpoint.juliagpt else runner
+        runner = JuliaGPTRunner(runner, checkpoint.path) if checkpoint.juliagpt else runner
         if described:
             return SelectedRunner(runner, "; ".join(reasons), checkpoint.precision, described.parameters)
         weakref.finalize(runner, hf_model().to, "meta").atexit = False  # frees the weights of one that refers to itself
@@ -86,11 +86,14 @@ def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
     yield _Candidate("packed", False, lambda hf_model: PackedRunner(PackedModel(hf_model), **given))
 
 
-def _load_hf_model(checkpoint: Checkpoint) -> Any:
+def _load_hf_model(checkpoint: Checkpoint, *, streamed: bool = False) -> Any:
     from kobento.runners.hf.loading import load_hf_model, use_threads
+    from kobento.runners.hf.streaming import hf_model_of
 
     use_threads(checkpoint.options.threads)
-    return load_hf_model(checkpoint.folder, checkpoint.dtype, checkpoint.options.trust_remote_code)
+    if streamed or checkpoint.gguf:
+        return hf_model_of(checkpoint, streamed=streamed)
+    return load_hf_model(checkpoint.path, checkpoint.dtype, checkpoint.options.trust_remote_code)
 
 
 def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_model: Callable[[], Any]) -> Runner:
@@ -110,7 +113,8 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
         return build(None)
 
     load_progress.begin("checking it against transformers")
-    model = hf_model()
+    streamed = described and (checkpoint.gguf or precision in QUANTISED)  # the whole model may not fit in memory
+    model = _load_hf_model(checkpoint, streamed=True) if streamed else hf_model()
     from kobento.runners import parity
     from kobento.runners.hf.survey import refuse_unpackable
 

@@ -7,6 +7,7 @@ import torch
 
 from kobento.check.findings import Checkup, Finding
 from kobento.check.losses import loss_of
+from kobento.check.quantising import cost_of_quantising
 from kobento.check.samples import sample, side_by_side
 from kobento.check.template_findings import template_findings
 from kobento.check.training_data import Example
@@ -16,11 +17,13 @@ from kobento.engine.inputs.templates import QUESTION
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
+from kobento.errors import ModelError
 from kobento.runners import parity
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import BLOCK_SIZE, AdapterFolders, RunnerOptions, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.hf.streaming import hf_model_of
 from kobento.runners.juliagpt import head_bias
 
 FLOAT16_MAX = 65504
@@ -29,9 +32,9 @@ USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
 _SPEC = ModelSpec("model", "")
 
 
-def examine(folder: Path, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]) -> Checkup:
-    """`folder` is a whole model, with any adapter merged in. Raises ModelError if it can't load at all."""
-    whole = Checkpoint(folder, options)
+def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]) -> Checkup:
+    """`path` is a whole model, with any adapter merged in, or a GGUF base. Raises ModelError if it can't load."""
+    whole = Checkpoint(path, options)
     findings = [Finding("weights", "ok", "None is missing.")]
     if adapter:
         base, model, sharing = _with_base(adapter, whole)
@@ -39,12 +42,13 @@ def examine(folder: Path, options: RunnerOptions, adapter: AdapterFolders | None
         findings.append(sharing)
     else:
         models = {"model": (model := Model(whole, _SPEC))}
-    findings.append(_vocabulary(model, whole.vocab_size))
+    compared = base if adapter and whole.gguf else model  # the one that `whole` is
+    findings.append(_vocabulary(compared, whole.vocab_size))
     if isinstance(model.inputs.prompter, ChatPrompter):
         findings += template_findings(model, model.inputs.prompter)
     checkup = Checkup(_facts(model), findings)
     try:
-        checkup.findings += _numbers(model, folder, options)
+        checkup.findings += _numbers(compared, whole)
         text, speed = sample(model, Request(QUESTION))
         checkup.facts |= {"prompt": QUESTION[0]["content"], "sample": text, "tokens_per_second": speed}
     except RequestError as error:
@@ -54,6 +58,12 @@ def examine(folder: Path, options: RunnerOptions, adapter: AdapterFolders | None
     for name, scored in models.items() if examples else ():  # the base's is where the training log starts
         inputs = model.inputs if scored.inputs.vocab_size >= model.inputs.vocab_size else scored.inputs
         checkup.losses[name] = loss_of(scored, examples, inputs)
+    if options.weights in QUANTISED:
+        cost = cost_of_quantising(compared, whole, examples)
+        if isinstance(cost, Finding):
+            checkup.findings.append(cost)
+        else:
+            checkup.quantising = cost
     return checkup
 
 
@@ -64,6 +74,8 @@ def _with_base(folders: AdapterFolders, merged: Checkpoint) -> tuple[Model, Mode
         adapter = Adapter(folders, base.checkpoint)
         model = Model(base.checkpoint, _SPEC, adapter, [base])
     except UnsuitableRunner as reason:
+        if merged.gguf:
+            raise ModelError(f"It can't share its base, as {reason}, and can't be merged into a GGUF file.") from reason
         message = f"It can't share its base, as {reason}. It is served merged into a copy of that."
         return base, Model(merged, _SPEC), Finding("adapter", "warning", message)
     message = f"It shares its base's weights, and adds at most {adapter.weight_bytes() / 2**20:.1f} MB."
@@ -108,11 +120,14 @@ def _vocabulary(model: Model, rows: int) -> Finding:
     )
 
 
-def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding]:
+def _numbers(model: Model, whole: Checkpoint) -> list[Finding]:
     runner = model.selected.runner
     dtype = model.selected.precision
     tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 2 :]
-    hf_model = load_hf_model(folder, torch.float32, options.trust_remote_code)
+    if whole.gguf or dtype in QUANTISED:
+        hf_model = hf_model_of(whole, streamed=True, dtype="float32")
+    else:
+        hf_model = load_hf_model(whole.path, torch.float32, whole.options.trust_remote_code)
     peaks = [0.0]
 
     def record_peak(_module: Any, _inputs: Any, output: Any) -> None:
@@ -121,7 +136,7 @@ def _numbers(model: Model, folder: Path, options: RunnerOptions) -> list[Finding
 
     for module in hf_model.modules():
         module.register_forward_hook(record_peak)
-    expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(folder)
+    expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(whole.path)
     error = parity.relative_error(parity.runner_logits(runner, tokens, adapter=model.inputs.adapter), expected)
     tolerance = parity.TOLERANCES[dtype]
     difference = (

@@ -22,12 +22,26 @@ class Loss:
     examples_cut: int  # to the context
 
 
+@dataclass(frozen=True)
+class Quantising:
+    """The quantised model beside the same in float32, and beside what `auto` would serve."""
+
+    tokens: int
+    kl_divergence: float  # the mean for a token, in nats
+    top_token_agreement: float
+    weights_mb: float
+    unquantised_weights_mb: float
+    tokens_per_second: float | None
+    unquantised_tokens_per_second: float | None  # None if both can't be in memory at once
+
+
 @dataclass
 class Checkup:
     facts: dict[str, Any] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     answers: list[dict[str, str]] = field(default_factory=list)  # of an adapter and its base
     losses: dict[str, Loss] = field(default_factory=dict)  # by model
+    quantising: Quantising | None = None
 
     @property
     def ok(self) -> bool:

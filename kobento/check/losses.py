@@ -26,10 +26,7 @@ def loss_of(model: Model, examples: list[Example], inputs: InputProcessor) -> Lo
     def requests() -> Iterator[tuple[tuple[int, set[int]], Request]]:
         nonlocal cut
         for example in examples:
-            try:
-                ids, answers = _tokenized(example, inputs)
-            except InvalidRequest as error:
-                raise KobentoError(f"Line {example.line} of the data can't be used. {error}") from error
+            ids, answers = tokenized(example, inputs)
             cut += len(ids) > context
             request = Request(prompts=[ids[:context]], echo=True, logprobs=0, options={"max_tokens": 0})
             yield (example.line, answers), request
@@ -52,8 +49,15 @@ def _mean(total: float, count: int) -> float | None:
     return round(total / count, 4) if count else None
 
 
-def _tokenized(example: Example, inputs: InputProcessor) -> tuple[list[int], set[int]]:
+def tokenized(example: Example, inputs: InputProcessor) -> tuple[list[int], set[int]]:
     """Its ids, and the positions of the answers among them."""
+    try:
+        return _tokenized(example, inputs)
+    except InvalidRequest as error:
+        raise KobentoError(f"Line {example.line} of the data can't be used. {error}") from error
+
+
+def _tokenized(example: Example, inputs: InputProcessor) -> tuple[list[int], set[int]]:
     prompter = inputs.prompter
     if not (chat := example.chat):
         ids = prompter.encode_text(example.text)

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kobento.check.findings import Checkup, Finding
+from kobento.check.findings import Checkup, Finding, Quantising
 from kobento.check.training_data import Example, read_examples
 from kobento.cli.models import from_here
-from kobento.converters import sources, store
+from kobento.converters import gguf, sources, store
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.huggingface import verify
 from kobento.errors import ModelError
@@ -25,10 +25,10 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 _SHOWN_CHARACTERS = 300  # of a prompt
 
 
-def check_model(source: str, options: ImportOptions, data: Path | None, as_json: bool) -> bool:
+def check_model(source: str, options: ImportOptions, data: Path | None, weights: str | None, as_json: bool) -> bool:
     examples = read_examples(data) if data else []
     try:
-        checkup = _examined(source, from_here(options), examples)
+        checkup = _examined(source, from_here(options), weights, examples)
     except ModelError as error:
         checkup = Checkup(findings=[Finding("load", "problem", str(error))])
     if as_json:
@@ -39,16 +39,22 @@ def check_model(source: str, options: ImportOptions, data: Path | None, as_json:
     return checkup.ok
 
 
-def _examined(source: str, options: ImportOptions, examples: list[Example]) -> Checkup:
+def _examined(source: str, options: ImportOptions, weights: str | None, examples: list[Example]) -> Checkup:
     """Leaves the store as it is: a source that needs converting goes to a temporary folder."""
     from kobento.check.checkup import examine  # slow to import
 
     runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
+    runner_options = replace(runner_options, weights=weights or runner_options.weights)
     with tempfile.TemporaryDirectory() as scratch:
         conversion = sources.find(anchor(source, Path.cwd()), options)
-        folder = conversion.folder or Path(scratch)
-        report = verify(folder, options) if conversion.folder else conversion.write(folder)
-        checkup = examine(folder, runner_options, conversion.adapter, examples)
+        path = conversion.in_place or Path(scratch)
+        if conversion.adapter and conversion.adapter.base.is_file():
+            path = conversion.adapter.base
+        if path.is_file():
+            report = gguf.verify(path)
+        else:
+            report = verify(path, options) if conversion.in_place else conversion.write(path)
+        checkup = examine(path, runner_options, conversion.adapter, examples)
     if source.startswith(sources.STORE_PREFIX):
         report = store.get(source.removeprefix(sources.STORE_PREFIX)).report
     notes = [*conversion.notes, *(() if conversion.adapter else report.notes)]  # the merged copy is only a reference
@@ -74,10 +80,22 @@ def _print(checkup: Checkup) -> None:
     for finding in checkup.findings:
         findings.add_row(finding.check, Text(finding.status, _COLOURS[finding.status]), Text(finding.message))
     console = Console()
-    for table in (facts, findings, answers, losses):
+    for table in (facts, findings, answers, losses, _costs(checkup.quantising)):
         if table.row_count:
             console.print(table, "")
     console.print("No problem found." if checkup.ok else "There is a problem.")
+
+
+def _costs(cost: Quantising | None) -> Table:
+    table = Table("Quantising", "With", "Without", box=None, pad_edge=False)
+    if cost:
+        table.add_row("Weights, MB", str(cost.weights_mb), str(cost.unquantised_weights_mb))
+        table.add_row(
+            "Tokens a second", *(str(s or "") for s in (cost.tokens_per_second, cost.unquantised_tokens_per_second))
+        )
+        table.add_row(f"KL divergence from float32, over {cost.tokens:,} tokens", str(cost.kl_divergence))
+        table.add_row("The same top token as float32", f"{cost.top_token_agreement:.1%}")
+    return table
 
 
 def _shown(value: Any) -> str:

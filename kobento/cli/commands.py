@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 import typer
 
 from kobento.cli.model_flags import Base, ChatTemplate, Dtype, MaxModelLen, Quantization, Trust, model_keys
+from kobento.engine.specs import Weights
 from kobento.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_SOURCE = "A Hub id (with @revision if you like), a folder, a .jld2 file, or bento:NAME[:VERSION]."
+_SOURCE = "A Hub id (with :QUANT or @revision if you like), a folder, a .gguf or .jld2 file, or bento:NAME[:VERSION]."
 Source = Annotated[str, typer.Argument(help=_SOURCE, metavar="SOURCE")]
 Sources = Annotated[
     list[str] | None,
@@ -191,6 +192,9 @@ def check(
         Path | None,
         typer.Option(help="A JSONL of training examples, to print the loss on.", exists=True, dir_okay=False),
     ] = None,
+    weights: Annotated[
+        Weights | None, typer.Option(help="The precision to check. With int8 or int4, also tell what quantising costs.")
+    ] = None,
     base: Base = None,
     trust_remote_code: Trust = False,
 ) -> None:
@@ -198,7 +202,7 @@ def check(
     from kobento.cli.check import check_model
     from kobento.converters.conversion import ImportOptions
 
-    if not check_model(source, ImportOptions(base=base, trust_remote_code=trust_remote_code), data, as_json):
+    if not check_model(source, ImportOptions(base=base, trust_remote_code=trust_remote_code), data, weights, as_json):
         raise typer.Exit(1)
 
 

@@ -123,7 +123,7 @@ def _downloaded_repos() -> list[Any]:
     except CacheNotFound:
         return []
     names = {repo: [file.file_name for revision in repo.revisions for file in revision.files] for repo in repos}
-    usable = [repo for repo in repos if layout.weight_files(names[repo]) or layout.checkpoint_files(names[repo])]
+    usable = [repo for repo in repos if layout.has_weights(names[repo])]
     return sorted(usable, key=lambda repo: repo.repo_id)
 
 

@@ -44,7 +44,7 @@ class FusedRunner:
         self._blocks = pool.blocks
 
         def keep(size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
-            name = checkpoint.folder.resolve(), precision, checkpoint.dtype, sorted(CPU_FEATURES)
+            name = checkpoint.path.resolve(), precision, checkpoint.dtype, sorted(CPU_FEATURES)
             return options.cache.mapped(name, checkpoint.files, size, fill) if options.cache else None
 
         weights = self._weights = checkpoint.description.weights

@@ -32,7 +32,7 @@ class Widening(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function is functional.linear:
+        if function is functional.linear and isinstance(args[1], torch.Tensor):  # a streamed matrix widens itself
             return self._linear(*args, **kwargs)
         if getattr(function, "__name__", "") in _PRODUCTS:
             dtypes = {value.dtype for value in (*args, *kwargs.values()) if _is_float(value)}

@@ -86,7 +86,7 @@ class Reader:
         if found is None:
             raise UnsuitableRunner(f"it has no tensor {name}")
         self.unread_tensors.discard(found)
-        weight = Weight(self._names[found], shape, transposed, parameter=name)
+        weight = Weight(self._names[found], shape, transposed and self._weights.transposes, parameter=name)
         if (problem := self._weights.mismatch(weight)) is not None:
             raise UnsuitableRunner(problem)
         self.tensors_read.add(weight)

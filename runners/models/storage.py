@@ -7,7 +7,7 @@ from kobento.runners.models.config import Experts, Linear, ModelConfig
 from kobento.runners.weights.groups import Coding, Storage
 from kobento.runners.weights.source import Weight, WeightSource
 
-AS_STORED = "as stored"
+AS_STORED = "gguf"  # the precision of a GGUF file whose tensors each keep their own type
 _FLOATS = {"F16": "float16", "BF16": "bfloat16"}
 _INT4 = {bits: Coding(bits, 16 if bits == 6 else 32, factor_bytes=1, rotated=True) for bits in (4, 5, 6)}
 

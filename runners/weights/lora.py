@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,11 @@ class LowRank:
     magnitudes: Array | None  # [outputs]: the lengths of the changed matrix's rows
     bias: Array | None  # [outputs]
 
-    def row_scales(self, weight: Array) -> Array | None:
+    def row_scales(self, read_weight: Callable[[], Array]) -> Array | None:
         """What gives the rows of `weight + up @ down` their magnitudes. That sum is never made."""
         if self.magnitudes is None:
             return None
-        weight = widened(weight)
+        weight = widened(read_weight())
         cross = 2 * weight @ self.down.T + self.up @ (self.down @ self.down.T)
         return self.magnitudes / np.sqrt(np.einsum("ij,ij->i", weight, weight) + np.einsum("ij,ij->i", cross, self.up))
 

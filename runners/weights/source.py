@@ -59,8 +59,10 @@ class StoredTensor(NamedTuple):
 class WeightSource:
     """Each array has a mapping of its own, so its pages leave the process when it is dropped."""
 
-    def __init__(self, tensors: dict[str, StoredTensor]) -> None:
+    def __init__(self, tensors: dict[str, StoredTensor], *, transposes: bool = True) -> None:
+        """`transposes` says whether it keeps GPT-2's matrices as [inputs, outputs], as transformers does."""
         self.tensors = tensors
+        self.transposes = transposes
 
     @classmethod
     def of_folder(cls, folder: Path) -> "WeightSource":
@@ -81,7 +83,10 @@ class WeightSource:
 
     def __getitem__(self, weight: Weight) -> Array:
         """In the type that it is stored in, or float32 if that is quantised."""
-        return self.decoded(weight, self.stored(weight))
+        return self.rows(weight, slice(None))
+
+    def rows(self, weight: Weight, index: Any) -> Array:
+        return self.decoded(weight, self.stored(weight)[index])
 
     def decoded(self, weight: Weight, rows: Array) -> Array:
         decoder = self.tensors[weight.name].decoder
@@ -101,7 +106,7 @@ class WeightSource:
         if dtype not in FLOATS and not decoder:
             return f"its {weight.name} is stored as {dtype}"
         if (shape[::-1] if weight.transposed else shape) != weight.shape:
-            return f"its {weight.name} has the shape {shape}, which config.json doesn't imply"
+            return f"its {weight.name} has the shape {shape}, which its settings don't imply"
         return None
 
 

@@ -167,14 +167,12 @@ def test_remote_code_runs_only_when_it_is_trusted(imported, refused, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_a_gated_repo_and_a_gguf_repo(refused, monkeypatch):
+def test_a_gated_repo(refused, monkeypatch):
     def gated(*_, local_files_only=False, **__):
         if local_files_only:
             raise LocalEntryNotFoundError("It isn't cached.")
         raise GatedRepoError("401", response=httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1")))
 
-    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["README.md", "model-q4.gguf"])
-    assert "GGUF" in refused("someone/quantised")
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["config.json", "model.safetensors"])
     monkeypatch.setattr(hub, "snapshot_download", gated)
     assert "is gated. Accept its terms on huggingface.co, and" in (message := refused("someone/gated"))
@@ -188,7 +186,7 @@ def test_a_cached_repo_is_served_without_the_hub(monkeypatch):
     folder = hub_folder(SMOLLM2)
     monkeypatch.setattr(hub, "list_repo_files", unreachable)
     monkeypatch.setattr(hub, "model_info", unreachable)
-    assert folder_to_serve(SMOLLM2, "m") == find(SMOLLM2, ImportOptions()).folder == folder
+    assert folder_to_serve(SMOLLM2, "m") == find(SMOLLM2, ImportOptions()).in_place == folder
 
 
 @pytest.mark.parametrize("change", ["none", "a new commit", "a file that is not cached"])

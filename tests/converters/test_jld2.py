@@ -152,7 +152,7 @@ def test_a_wrong_vocabulary_is_refused(content, reason, alone, refused):
         (b"", "cut off"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (b"<!doctype html>", "not a JLD2 file"),
-        (b"GGUF\3\0\0\0", "GGUF"),
+        (b"GGUF\3\0\0\0", "cut off"),
         (checkpoint("mlp").read_bytes(), "no GPT"),
         (checkpoint("nan").read_bytes(), "model_state.blocks.layers.2.attn.proj.weight holds NaN"),
     ],

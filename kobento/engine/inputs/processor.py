@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
-from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids
+from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids, read_model_files
 from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
 from kobento.engine.inputs.vocabulary import vocabulary_of
 from kobento.engine.jobs import Choice, Job
@@ -24,7 +24,7 @@ class InputProcessor:
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
         own_tokenizer = adapter.folders.tokenizer if adapter else ()
-        folders = [*([adapter.folders.folder] if adapter else []), checkpoint.folder]
+        files = read_model_files(checkpoint, adapter.folders.folder if adapter else None)
         self._vocabulary = vocabulary_of(checkpoint, own_tokenizer)
         if adapter and self._vocabulary.has_new_tokens and self._vocabulary.size > adapter.vocab_size:
             raise UnsuitableRunner("it lacks some embeddings of its new tokens")
@@ -34,8 +34,8 @@ class InputProcessor:
         self.context = min(checkpoint.context, spec.context or checkpoint.context)
         self.vocab_size = min((adapter or checkpoint).vocab_size, self._vocabulary.size)
         self._defaults = spec.defaults
-        self._generation_defaults = generation_defaults(folders)
-        self.listed_end_ids = listed_end_ids(folders, self.tokenizer)
+        self._generation_defaults = generation_defaults(files)
+        self.listed_end_ids = listed_end_ids(files, self.tokenizer)
 
         self.prompter: Prompter
         self.end_ids: frozenset[int] = frozenset()

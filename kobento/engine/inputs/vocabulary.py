@@ -44,8 +44,8 @@ def vocabulary_of(checkpoint: Checkpoint, own_files: tuple[Path, ...] = ()) -> V
 
 def _adapters_own(folder: Path, base: Checkpoint) -> Any:
     """If it is of its base's kind, it takes the class that was chosen for that, which spares importing torch."""
-    chosen = base.recall("tokenizer") or public_class_name(base.tokenizer())
-    same_kind = _stated_class(folder) in (chosen, _stated_class(base.folder))
+    chosen = None if base.gguf else base.recall("tokenizer") or public_class_name(base.tokenizer())
+    same_kind = _stated_class(folder) in (chosen, _stated_class(base.path))
     return load_tokenizer(folder, base.options.trust_remote_code, chosen if same_kind else None)
 
 

@@ -96,7 +96,7 @@ class FolderLoader:
         if not checkpoint.description:
             from kobento.runners.hf.loading import inspect_hf_model
 
-            inspect_hf_model(checkpoint.folder, spec.trust_remote_code)
+            inspect_hf_model(checkpoint.path, spec.trust_remote_code)
         checkpoint.remember("servable", spec.chat_template)
 
     def open(self, spec: ModelSpec) -> "Model":

@@ -11,6 +11,7 @@ from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.models.storage import AS_STORED
 from kobento.runners.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
@@ -41,11 +42,13 @@ class Model:
             self.core, self.engine = sibling.core, sibling.engine
         else:
             self._positions = checkpoint.context if adapter else inputs.context
+            for note in checkpoint.notes:
+                logger.warning("%s: %s", spec.name, note)
             self.selected = select_runner(checkpoint, self._positions)
             self.core = EngineCore(self.selected.runner, inputs.vocab_size, checkpoint.options.speculate)
             self.engine = Engine(self.core)
             if checkpoint.device == "cpu":  # cached prefixes would in time fill every model's whole budget
-                others = {other.core for other in loaded if other.checkpoint.folder != checkpoint.folder}
+                others = {other.core for other in loaded if other.checkpoint.path != checkpoint.path}
                 self.core.scheduler.pool.most_idle //= 1 + len(others)
         runner = self.selected.runner
         if adapter:
@@ -60,10 +63,10 @@ class Model:
             inputs.context = room
 
     def facts(self) -> dict[str, Any]:
-        runner = self.selected.runner
+        runner, precision, gguf = self.selected.runner, self.selected.precision, self.checkpoint.gguf
         return {
             "runner": runner.name,
             "device": runner.device,
-            "dtype": f"torch.{self.selected.precision}",
+            "dtype": f"gguf.{gguf.quantisation}" if gguf and precision == AS_STORED else f"torch.{precision}",
             "max_model_len": self.inputs.context,
         }

@@ -21,9 +21,8 @@ def granite_moe(r: Reader) -> ModelConfig:
     def experts(i: int) -> Experts:
         at = f"model.layers.{i}.block_sparse_moe"
         names = _GRANITE_NAMES if r.has(f"{at}.{_GRANITE_NAMES[0]}") else _NAMES_IN_MEMORY
-        router, gate_and_up, down = (f"{at}.{name}" for name in names)
-        mlps = _stacked(r, gate_and_up, down, count, r["intermediate_size"])
-        return Experts(_router(r, router, count), mlps, r["num_experts_per_tok"], renormalized=True)
+        mlps = _routed(r, at, count, r["intermediate_size"], names)
+        return Experts(_router(r, f"{at}.{names[0]}", count), mlps, r["num_experts_per_tok"], renormalized=True)
 
     return granite_with(r, parts.rope(r), experts)
 
@@ -69,12 +68,8 @@ def _qwen_mlp(r: Reader, index: int, count: int, has_shared: bool) -> MLP | Expe
 
 def qwen_experts(r: Reader, index: int, count: int, renormalized: bool, has_shared: bool) -> Experts:
     at = f"model.layers.{index}.mlp"
-    inner = r["moe_intermediate_size"]
     router = _router(r, f"{at}.gate.weight", count)
-    if r.has(f"{at}.experts.gate_up_proj"):
-        mlps = _stacked(r, f"{at}.experts.gate_up_proj", f"{at}.experts.down_proj", count, inner)
-    else:
-        mlps = tuple(parts.mlp_at(r, f"{at}.experts.{number}", inner) for number in range(count))
+    mlps = _routed(r, at, count, r["moe_intermediate_size"])
     experts = Experts(router, mlps, r["num_experts_per_tok"], renormalized)
     if not has_shared:
         return experts
@@ -86,7 +81,11 @@ def _router(r: Reader, name: str, count: int) -> Linear:
     return Linear(r.tensor(name, count, r["hidden_size"]), sensitive=True)
 
 
-def _stacked(r: Reader, gate_and_up: str, down: str, count: int, inner: int) -> tuple[MLP, ...]:
+def _routed(r: Reader, at: str, count: int, inner: int, names: tuple[str, ...] = _NAMES_IN_MEMORY) -> tuple[MLP, ...]:
+    """They are stored one by one, or stacked under these names."""
+    _, gate_and_up, down = (f"{at}.{name}" for name in names)
+    if not r.has(gate_and_up):
+        return tuple(parts.mlp_at(r, f"{at}.experts.{number}", inner) for number in range(count))
     joined = r.tensor(gate_and_up, count, 2 * inner, r["hidden_size"]).unstacked()
     outputs = r.tensor(down, count, r["hidden_size"], inner).unstacked()
     halves = (Linear(weight).split(inner, inner) for weight in joined)

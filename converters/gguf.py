@@ -1,0 +1,80 @@
+"""A GGUF file, which is served and stored as it is."""
+
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from kobento.converters import layout
+from kobento.converters.conversion import Conversion, Report, digest_of
+from kobento.converters.huggingface import Files, Parts, copy
+from kobento.converters.signatures import first_bytes
+from kobento.converters.weights import CHUNK_BYTES
+from kobento.errors import ModelError
+from kobento.runners.base import AdapterFolders, RunnerOptions
+from kobento.runners.gguf.parts import model_of, parts_of
+from kobento.runners.weights.floats import widened
+
+
+def file_in(path: Path, quantisation: str = "") -> Path | None:
+    """The GGUF file that a path is, or that a folder has in place of other weights. Of a split one, the first part."""
+    if path.is_dir():
+        return next((path / name for name in layout.gguf_files(layout.names_in(path), quantisation)), None)
+    return parts_of(path)[0] if is_one(path) else None
+
+
+def is_one(path: Path) -> bool:
+    """Ollama's files have no ending."""
+    return not path.is_dir() and (model_of(path.name) is not None or first_bytes(path).startswith(b"GGUF"))
+
+
+def from_file(source: str, file: Path) -> Conversion:
+    from kobento.runners.gguf.file import read_file  # other models start sooner without the gguf package
+
+    parts = parts_of(file)
+    for part in filter(Path.exists, parts):
+        first_bytes(part)
+    read_file(file)  # as quick as the check of a folder's files
+
+    def write(folder: Path) -> Report:
+        report = verify(file)
+        copy({part.name if model_of(part.name) else "model.gguf": part for part in parts}, folder)
+        return report
+
+    return Conversion("gguf", source, lambda: digest_of(parts), write, file)
+
+
+def with_adapter(source: str, adapter: Parts, base: Path, tokenizer: Files) -> Conversion:
+    """It can be served on a base that it shares, and in no other way."""
+
+    def refuse(*_: Path) -> NoReturn:
+        raise ModelError(
+            "An adapter can't be merged into a GGUF file. Give --base the Hugging Face model that it was trained on."
+        )
+
+    folders = AdapterFolders(adapter.folder, base, tuple((tokenizer or adapter.tokenizer).values()))
+    return Conversion("adapter", source, refuse, refuse, notes=adapter.notes, adapter=folders)
+
+
+def verify(file: Path) -> Report:
+    """Refuses a file that can't be served, or whose weights aren't finite."""
+    from kobento.runners.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(file, RunnerOptions(use_gpu=False))
+    assert checkpoint.gguf and checkpoint.description
+    checkpoint.tokenizer()
+    check_finite(file)
+    summary = f"{checkpoint.model_type} with {checkpoint.description.parameters:,} parameters"
+    return Report([f"{summary}, in {checkpoint.gguf.quantisation}.", *checkpoint.notes])
+
+
+def check_finite(file: Path) -> None:
+    from kobento.runners.gguf.file import read_file
+
+    for name, tensor in read_file(file)[1].items():
+        step = max(1, CHUNK_BYTES // 4 // tensor.shape[-1])
+        for start in range(0, int(np.prod(tensor.shape[:-1])), step):  # each with a mapping of its own
+            stored = tensor.read()
+            rows = stored.reshape(-1, stored.shape[-1])[start : start + step]
+            if not np.isfinite(tensor.decoder.floats(rows) if tensor.decoder else widened(rows)).all():
+                raise ModelError(f"The tensor {name} of {file} holds NaN or Inf. Convert the model again.")

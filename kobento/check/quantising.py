@@ -1,0 +1,77 @@
+"""What quantising costs a model, and what it saves."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kobento.check.findings import Finding, Quantising
+from kobento.check.losses import tokenized
+from kobento.check.samples import sample
+from kobento.check.training_data import Example
+from kobento.engine.inputs.templates import QUESTION
+from kobento.engine.models.model import Model
+from kobento.engine.requests import Request
+from kobento.engine.specs import ModelSpec
+from kobento.machine import usable_megabytes
+from kobento.runners import parity
+from kobento.runners.base import Logits
+from kobento.runners.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.hf.streaming import hf_model_of
+from kobento.runners.juliagpt import head_bias
+
+WINDOW = 256  # tokens that are scored together
+MOST_WINDOWS = 16
+_TEXT = Path(__file__).with_name("mixed_text.txt")
+
+
+def cost_of_quantising(model: Model, whole: Checkpoint, examples: list[Example]) -> Quantising | Finding:
+    """`whole` is the model with any adapter merged in. In float32 it is the reference, and is read a slab at a time."""
+    if model.selected.precision not in QUANTISED:
+        why = " ".join(whole.notes) or "Only the fused runner on a CPU quantises."
+        return Finding("quantising", "warning", f"It is served in {model.facts()['dtype']}. {why}")
+    reference = hf_model_of(whole, streamed=True, dtype="float32")
+    divergences, agreements = [], []
+    for tokens in islice(_windows(model, examples), MOST_WINDOWS):
+        expected = parity.hf_logits(reference, tokens, len(tokens), widen=False) + head_bias(whole.path)
+        actual = parity.runner_logits(model.selected.runner, tokens, len(tokens), model.inputs.adapter, stride=64)
+        divergences += kl_divergences(expected, actual)
+        agreements += list(expected.argmax(-1) == actual.argmax(-1))
+    unquantised = Checkpoint(whole.path, replace(whole.options, weights="auto"))
+    fits = (unquantised.weight_bytes() + whole.weight_bytes()) / 2**20 < usable_megabytes() / 2
+    return Quantising(
+        tokens=len(divergences),
+        kl_divergence=round(float(np.mean(divergences)), 5),
+        top_token_agreement=round(float(np.mean(agreements)), 4),
+        weights_mb=round(model.checkpoint.weight_bytes() / 2**20, 1),
+        unquantised_weights_mb=round(unquantised.weight_bytes() / 2**20, 1),
+        tokens_per_second=_speed(model),
+        unquantised_tokens_per_second=_speed(Model(unquantised, ModelSpec("model", ""))) if fits else None,
+    )
+
+
+def kl_divergences(reference: Logits, logits: Logits) -> list[float]:
+    """In nats, for each row."""
+    rows = (torch.tensor(np.array(pair)).double().log_softmax(-1) for pair in zip(reference, logits, strict=True))
+    return [float((first.exp() * (first - second)).sum()) for first, second in rows]
+
+
+def _windows(model: Model, examples: list[Example]) -> Iterator[list[int]]:
+    """The start of each example, or else the built-in text in pieces."""
+    length = min(WINDOW, model.inputs.context)
+    if examples:
+        return filter(None, (tokenized(example, model.inputs)[0][:length] for example in examples))
+    tokenizer = model.inputs.tokenizer
+    start = tokenizer.encode("")[:1]  # without its first token, a Gemma predicts nothing well
+    ids = tokenizer.encode(_TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
+    step = length - len(start)
+    return (start + ids[first : first + step] for first in range(0, len(ids), step))
+
+
+def _speed(model: Model) -> float | None:
+    """The best of a few, since the first run also warms the caches."""
+    speeds = (sample(model, Request(QUESTION)).tokens_per_second for _ in range(3))
+    return max(filter(None, speeds), default=None)

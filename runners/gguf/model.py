@@ -1,0 +1,76 @@
+"""A GGUF file as a whole model."""
+
+from pathlib import Path
+from typing import Any
+
+from gguf import LlamaFileType
+
+from kobento.errors import ModelError
+from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.gguf.file import read_file
+from kobento.runners.gguf.settings import ARCHITECTURES, Keys
+from kobento.runners.gguf.tensors import as_in_transformers, separated
+from kobento.runners.gguf.tokenizer import StoredTokenizer
+from kobento.runners.weights.source import WeightSource
+
+_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING["repetition_penalty"] = "penalty_repeat"
+_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+
+
+class GGUFModel:
+    """Only the headers are read. Raises ModelError for a file that is no model that Kobento knows."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        metadata, tensors = read_file(path)
+        architecture = str(metadata.get("general.architecture"))
+        if architecture == "clip" or metadata.get("general.type") == "mmproj":
+            raise ModelError(
+                f"{path} is a vision projector. Give the language model's file, which has no mmproj in its name."
+            )
+        if metadata.get("general.type") == "adapter":
+            raise ModelError(
+                f"{path} is an adapter. Give the peft folder that it was made from, with a GGUF file as --base."
+            )
+        if architecture not in ARCHITECTURES:
+            raise self.refusal(f"its architecture {architecture!r:.40} is none of {', '.join(ARCHITECTURES)}")
+        model_type, read_settings = ARCHITECTURES[architecture]
+        try:
+            with unreadable_as_unsuitable():
+                self._tokenizer = StoredTokenizer(metadata)
+                keys = Keys(metadata, separated(tensors, architecture))
+                self.settings: dict[str, Any] = read_settings(keys) | {"model_type": model_type}  # as in config.json
+                restored = dict(as_in_transformers(keys.tensors, self.settings, keys.layers))
+                self.quantisation = _FILE_TYPES.get(metadata.get("general.file_type", -1), "unknown")
+                # As in generation_config.json. The numbers were rounded to float32.
+                stated = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+                self.generation: dict[str, Any] = {name: round(v, 6) for name, v in stated.items() if v is not None}
+        except UnsuitableRunner as reason:
+            raise self.refusal(str(reason)) from reason
+        self.generation["eos_token_id"] = self._tokenizer.end_ids
+        self.weights = WeightSource(restored, transposes=False)
+
+    def tokenizer(self) -> Any:
+        from kobento.runners.tokenizer import loading  # transformers is slow to import
+
+        with loading("tokenizer"):
+            return self._tokenizer.build()
+
+    @property
+    def is_narrow(self) -> bool:
+        return any(tensor.dtype != "F32" for tensor in self.weights.tensors.values())
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(tensor.decoder for tensor in self.weights.tensors.values())
+
+    @property
+    def widened_types(self) -> list[str]:
+        """Those that the kernels can't hold as they are."""
+        return sorted({t.dtype for t in self.weights.tensors.values() if t.decoder and not t.decoder.coding})
+
+    def refusal(self, reason: str) -> ModelError:
+        return ModelError(
+            f"{self.path} can't be served, as {reason}. Use the Hugging Face model that it was made from."
+        )

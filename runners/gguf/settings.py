@@ -1,0 +1,260 @@
+"""The config.json that each of llama.cpp's architectures was written from, as far as it affects the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kobento.runners.base import UnsuitableRunner
+from kobento.runners.models.families.parts import FULL, SLIDING
+from kobento.runners.weights.source import StoredTensor
+
+Settings = dict[str, Any]
+
+
+class Keys(dict[str, Any]):
+    """The metadata under the architecture's prefix. Some settings show only in the tensors."""
+
+    def __init__(self, metadata: dict[str, Any], tensors: dict[str, StoredTensor]) -> None:
+        prefix = f"{metadata['general.architecture']}."
+        super().__init__({key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)})
+        self.tensors = tensors
+        self.layers: int = self["block_count"] - self.get("nextn_predict_layers", 0)  # those only draft tokens
+        if not 0 < self.layers <= len(tensors):
+            raise UnsuitableRunner(f"it has {len(tensors)} tensors for {self.layers} layers")
+
+    def __missing__(self, key: str) -> Any:
+        raise UnsuitableRunner(f"its metadata has no {key}")
+
+    def by_layer(self, key: str) -> list[Any]:
+        return self[key][: self.layers] if isinstance(self[key], list) else [self[key]] * self.layers
+
+    def has(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.tensors)
+
+    def numbers(self, tensor: str) -> list[float]:
+        return [float(number) for number in self.tensors[f"{tensor}.weight"].read()]
+
+    def renamed(self, **keys: str) -> Settings:
+        """Those that it has."""
+        return {name: self[key] for name, key in keys.items() if key in self}
+
+    @property
+    def head_size(self) -> int:
+        return int(self.get("attention.key_length") or self["embedding_length"] // self["attention.head_count"])
+
+
+def _sizes(keys: Keys) -> Settings:
+    if not keys.get("attention.causal", True) or keys.get("pooling_type"):
+        raise UnsuitableRunner("it is an embedding model")
+    return {
+        "vocab_size": keys.tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in keys.tensors,
+        "hidden_size": keys["embedding_length"],
+        "num_hidden_layers": keys.layers,
+        "num_attention_heads": keys["attention.head_count"],
+        "max_position_embeddings": keys["context_length"],
+    }
+
+
+def _rope(keys: Keys) -> Settings:
+    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 1e4)}
+    if (turned := keys.get("rope.dimension_count", keys.head_size)) != keys.head_size:
+        rope["partial_rotary_factor"] = (turned + 0.5) / keys.head_size  # the count is rounded down from this
+    context = keys["context_length"]
+    original = {"original_max_position_embeddings": keys.get("rope.scaling.original_context_length", context)}
+    if keys.has("rope_factors_long.weight"):
+        factors = {f"{length}_factor": keys.numbers(f"rope_factors_{length}") for length in ("short", "long")}
+        scale = keys.renamed(attention_factor="rope.scaling.attn_factor")
+        return rope | {"rope_type": "longrope"} | original | factors | scale
+    if keys.has("rope_freqs.weight"):  # of Llama 3's scaling, only each pair's divisor is left
+        factors = dict.fromkeys(("short_factor", "long_factor"), keys.numbers("rope_freqs"))
+        return rope | {"rope_type": "longrope", "factor": 1.0, "original_max_position_embeddings": context} | factors
+    kind = keys.get("rope.scaling.type", "linear" if "rope.scaling.factor" in keys else "none")
+    if kind == "yarn":
+        names = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
+        rope |= original | keys.renamed(**{name: f"rope.scaling.yarn_{key}" for name, key in names.items()})
+        rope |= keys.renamed(truncate="rope.scaling.yarn_truncate")
+    return rope if kind == "none" else rope | {"rope_type": kind, "factor": keys["rope.scaling.factor"]}
+
+
+def _modern(keys: Keys) -> Settings:
+    """Llama's settings. A layer without attention has no KV heads."""
+    heads = keys.by_layer("attention.head_count_kv" if "attention.head_count_kv" in keys else "attention.head_count")
+    dense = {"intermediate_size": keys.by_layer("feed_forward_length")[0]} if "feed_forward_length" in keys else {}
+    return {
+        **_sizes(keys),
+        **dense,
+        "num_key_value_heads": max(heads),
+        "head_dim": keys.head_size,
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "rope_parameters": _rope(keys),
+    }
+
+
+def _biased(keys: Keys) -> Settings:
+    return _modern(keys) | {"attention_bias": keys.has("attn_output.bias")}
+
+
+def _llama(keys: Keys) -> Settings:
+    """Also Mistral, whose window the file doesn't keep."""
+    if keys.get("expert_count"):
+        raise UnsuitableRunner("it is a Mixtral")
+    return _biased(keys) | {"mlp_bias": keys.has("ffn_down.bias")}
+
+
+def _granite(keys: Keys) -> Settings:
+    if not keys.get("rope.scaling.finetuned", True):  # llama.cpp uses this key to say so
+        raise UnsuitableRunner("it is a Granite without RoPE")
+    return _biased(keys) | keys.renamed(
+        attention_multiplier="attention.scale",
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+    )
+
+
+def _experts(keys: Keys, count: str = "num_experts") -> Settings:
+    return {count: keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]}
+
+
+def _qwen_experts(keys: Keys) -> Settings:
+    settings = _experts(keys)
+    for name, tensor in keys.tensors.items():
+        if name.endswith("ffn_down_exps.weight"):
+            settings["moe_intermediate_size"] = tensor.shape[-1]
+        if name.endswith("ffn_down_shexp.weight"):
+            settings["shared_expert_intermediate_size"] = tensor.shape[-1]
+    if dense := [index for index in range(keys.layers) if f"blk.{index}.ffn_down.weight" in keys.tensors]:
+        settings["mlp_only_layers"] = dense
+    return settings
+
+
+def _windows(keys: Keys, period: int) -> Settings:
+    """The last layer of each period sees the whole context."""
+    pattern = keys.get("attention.sliding_window_pattern", period)
+    slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(keys.layers)]
+    window = keys.get("attention.sliding_window")
+    kinds = [SLIDING if window and layer_slides else FULL for layer_slides in slides]
+    return {"layer_types": kinds, "sliding_window": window or keys["context_length"]}
+
+
+def _gemma(keys: Keys, period: int, layers_of_27b: int = 0) -> Settings:
+    """From Gemma 2 on. The file has no scale for the scores, and the 27B models have another than the rest."""
+    heads_in_width = keys["embedding_length"] // keys["attention.head_count"]
+    scalar = {"query_pre_attn_scalar": heads_in_width if keys.layers == layers_of_27b else keys.head_size}
+    cap = {"final_logit_softcapping": keys.get("final_logit_softcapping") or None}
+    return _biased(keys) | _windows(keys, period) | cap | (scalar if layers_of_27b else {})
+
+
+def _local_rope(keys: Keys) -> Settings:
+    return {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 1e4)}
+
+
+def _gemma4(keys: Keys) -> Settings:
+    if keys.get("expert_count"):
+        raise UnsuitableRunner("it is a Gemma 4 with experts")
+    settings = _gemma(keys, 6)
+    kinds = settings["layer_types"]
+    kv_heads = dict(zip(kinds, keys.by_layer("attention.head_count_kv"), strict=True))
+    divisors = keys.numbers("rope_freqs")  # a pair that doesn't turn has a huge one
+    turned = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
+    first_full = f"blk.{kinds.index(FULL)}"
+    keys_are_values = (
+        f"{first_full}.attn_k.weight" in keys.tensors and f"{first_full}.attn_v.weight" not in keys.tensors
+    )
+    return settings | {
+        "rope_parameters": {FULL: turned | {"rope_theta": keys["rope.freq_base"]}, SLIDING: _local_rope(keys)},
+        "head_dim": keys["attention.key_length_swa"],
+        "global_head_dim": keys.head_size,
+        "num_key_value_heads": kv_heads.get(SLIDING, kv_heads[FULL]),
+        "num_global_key_value_heads": kv_heads[FULL],
+        "attention_k_eq_v": keys_are_values,
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", 0),
+        "use_double_wide_mlp": len(set(keys.by_layer("feed_forward_length"))) > 1,
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": keys.tensors.get(
+            "per_layer_token_embd.weight", keys.tensors["token_embd.weight"]
+        ).shape[0],
+    }
+
+
+def _olmo2(keys: Keys) -> Settings:
+    if keys.get("attention.sliding_window"):
+        raise UnsuitableRunner("it is an Olmo 3")
+    return _biased(keys)
+
+
+def _phi3(keys: Keys) -> Settings:
+    original = keys.get("rope.scaling.original_context_length", keys["context_length"])
+    window = keys.get("attention.sliding_window") or None
+    return _modern(keys) | {"sliding_window": window, "original_max_position_embeddings": original}
+
+
+def _gpt2(keys: Keys) -> Settings:
+    sizes = _sizes(keys)
+    names = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"}
+    names["max_position_embeddings"] = "n_positions"
+    return {names.get(name, name): size for name, size in sizes.items()} | {
+        "n_inner": keys.tensors["blk.0.ffn_up.weight"].shape[0],
+        "layer_norm_epsilon": keys["attention.layer_norm_epsilon"],
+    }
+
+
+def _gpt_neox(keys: Keys) -> Settings:
+    return _sizes(keys) | {
+        "intermediate_size": keys["feed_forward_length"],
+        "layer_norm_eps": keys["attention.layer_norm_epsilon"],
+        "rope_parameters": {"partial_rotary_factor": 1.0} | _rope(keys),
+        "use_parallel_residual": keys["use_parallel_residual"],
+        "attention_bias": keys.has("attn_output.bias"),
+    }
+
+
+def _lfm2(keys: Keys) -> Settings:
+    settings = _modern(keys)
+    settings["norm_eps"] = settings.pop("rms_norm_eps")
+    return settings | {
+        "layer_types": [FULL if heads else "conv" for heads in keys.by_layer("attention.head_count_kv")],
+        "block_auto_adjust_ff_dim": False,
+        "conv_L_cache": keys["shortconv.l_cache"],
+        "conv_bias": keys.has("shortconv.conv.bias"),
+    }
+
+
+def _qwen3_5(keys: Keys) -> Settings:
+    recurrent = (f"blk.{index}.ssm_a" in keys.tensors for index in range(keys.layers))
+    return _biased(keys) | {
+        "rope_parameters": {"partial_rotary_factor": 1.0} | _rope(keys),
+        "layer_types": ["linear_attention" if is_recurrent else FULL for is_recurrent in recurrent],
+        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
+        "linear_num_key_heads": keys["ssm.group_count"],
+        "linear_key_head_dim": keys["ssm.state_size"],
+        "linear_num_value_heads": keys["ssm.time_step_rank"],
+        "linear_value_head_dim": keys["ssm.inner_size"] // keys["ssm.time_step_rank"],
+    }
+
+
+# By general.architecture: the model_type, and the other settings.
+ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
+    "gemma": ("gemma", _biased),
+    "gemma2": ("gemma2", lambda keys: _gemma(keys, 2, 46) | {"attn_logit_softcapping": keys["attn_logit_softcapping"]}),
+    "gemma3": (
+        "gemma3_text",
+        lambda keys: _gemma(keys, 6, 62) | {"rope_parameters": {FULL: _rope(keys), SLIDING: _local_rope(keys)}},
+    ),
+    "gemma4": ("gemma4_text", _gemma4),
+    "gpt2": ("gpt2", _gpt2),
+    "gptneox": ("gpt_neox", _gpt_neox),
+    "granite": ("granite", lambda keys: _llama(keys) | _granite(keys)),
+    "granitemoe": ("granitemoe", lambda keys: _granite(keys) | _experts(keys, "num_local_experts")),
+    "lfm2": ("lfm2", _lfm2),
+    "llama": ("llama", _llama),
+    "olmo2": ("olmo2", _olmo2),
+    "phi3": ("phi3", _phi3),
+    "qwen2": ("qwen2", _modern),
+    "qwen2moe": ("qwen2_moe", lambda keys: _modern(keys) | _qwen_experts(keys) | {"qkv_bias": keys.has("attn_q.bias")}),
+    "qwen3": ("qwen3", _biased),
+    "qwen35": ("qwen3_5_text", _qwen3_5),
+    "qwen35moe": ("qwen3_5_moe_text", lambda keys: _qwen3_5(keys) | _qwen_experts(keys)),
+    "qwen3moe": ("qwen3_moe", lambda keys: _biased(keys) | _qwen_experts(keys) | {"norm_topk_prob": True}),
+    "smollm3": ("smollm3", _llama),
+}

@@ -1,0 +1,125 @@
+"""A described model in its transformers class, with the weights of a WeightSource and not of transformers' loader."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.hf.loading import read_config
+from kobento.runners.hf.widening import SLAB_VALUES
+from kobento.runners.models.config import Experts
+from kobento.runners.tokenizer import loading
+from kobento.runners.weights.floats import rounded
+from kobento.runners.weights.source import Weight
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """Stands in for a parameter, and reads only the rows that are being used."""
+
+    rows: Callable[[Any], torch.Tensor]  # in float32
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device = torch.device("cpu")
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.rows(index).to(self.dtype)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs, matrix, *others = args
+        if function is functional.embedding:
+            return matrix[inputs.numpy()]
+        if function is not functional.linear:
+            return NotImplemented
+        step = max(1, SLAB_VALUES // matrix.shape[1])
+        outputs = torch.empty(*inputs.shape[:-1], matrix.shape[0])
+        for start in range(0, matrix.shape[0], step):
+            slab = slice(start, start + step)
+            outputs[..., slab] = functional.linear(inputs.float(), matrix.rows(slab))
+        return (outputs + others[0] if others and others[0] is not None else outputs).to(inputs.dtype)
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Stands in for the parameter that holds all the experts' matrices."""
+
+    of_expert: Callable[[int], torch.Tensor]
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.of_expert(int(index))
+
+
+def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = None) -> Any:
+    """If it is `streamed`, its matrices stay on disk: it takes next to no memory, and each pass reads them anew."""
+    assert checkpoint.description
+    described, source = checkpoint.description.config, checkpoint.description.weights
+    dtype = dtype or checkpoint.dtype
+    torch_dtype = getattr(torch, dtype)
+
+    def rows_of(weight: Weight) -> Callable[[Any], torch.Tensor]:
+        return lambda index: torch.tensor(rounded(source.rows(weight, index), dtype))
+
+    def whole(*weights: Weight) -> torch.Tensor:
+        return torch.cat([rows_of(weight)(slice(None)) for weight in weights]).to(torch_dtype)
+
+    def stack(parts: Sequence[Sequence[Weight]]) -> Any:
+        return _Stack(lambda index: whole(*parts[index])) if streamed else torch.stack([whole(*p) for p in parts])
+
+    model = _shell(checkpoint, torch_dtype, {"experts_implementation": "eager"} if streamed else {})
+    weights = {
+        name.replace("router.layer.", "router."): weight for name, weight in checkpoint.description.tensors.items()
+    }
+    names = {module: name for name, module in model.named_modules()}
+    weights[f"{names[model.get_input_embeddings()]}.weight"] = described.embedding.table
+    weights[f"{names[model.get_output_embeddings()]}.weight"] = described.head.output.weight
+    mixtures = (layer.mlp.experts for layer in described.layers if isinstance(layer.mlp, Experts))
+    tables: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once
+    for module, prefix in names.items():
+        if prefix.endswith(".experts"):
+            experts = next(mixtures)
+            _set(module, "gate_up_proj", stack([(mlp.gate.weight, mlp.up.weight) for mlp in experts if mlp.gate]))
+            _set(module, "down_proj", stack([(mlp.output.weight,) for mlp in experts]))
+        for name, weight in _stored_in(module, prefix, weights):
+            if streamed and name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
+                _set(module, name, _Matrix(rows_of(weight), weight.shape, torch_dtype))
+            else:
+                tensor = tables[weight] = tables[weight] if weight in tables else whole(weight)
+                _set(module, name, tensor.T if isinstance(module, Conv1D) and name == "weight" else tensor)
+        if streamed and isinstance(module, Conv1D):  # GPT-2's name for a linear layer that is stored transposed
+            module.__class__ = torch.nn.Linear  # type: ignore[assignment]
+    return model.eval()
+
+
+def _shell(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+    """With the buffers that follow from the config, such as RoPE's frequencies, and without any weights."""
+    if checkpoint.gguf:
+        with loading("settings"):
+            config = AutoConfig.for_model(**copy.deepcopy(checkpoint.settings))
+    else:
+        config = read_config(checkpoint.path).get_text_config()
+    with loading("settings"):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager", **options)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.empty_like(buffer, device="cpu"))
+        model.initialize_weights()
+    return model
+
+
+def _stored_in(module: torch.nn.Module, prefix: str, weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
+    for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        if weight := weights.get(f"{prefix}.{name}"):
+            yield name, weight
+
+
+def _set(module: torch.nn.Module, name: str, value: Any) -> None:
+    delattr(module, name)
+    setattr(module, name, torch.nn.Parameter(value, requires_grad=False) if isinstance(value, torch.Tensor) else value)
