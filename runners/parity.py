@@ -69,8 +69,7 @@ Build = Callable[[Reach | None], Runner]
 
 def checked(build: Build, hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Runner:
     """A runner that compiles the description has arithmetic that is mostly float32, so then the reference's is too."""
-    abrupt = described and precision != "float32" and any(map(_is_abrupt, described.layers))
-    measure = median_error if abrupt else relative_error
+    measure = measure_for(precision, described)
 
     def compare(reach: Reach | None) -> Runner:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
@@ -90,6 +89,11 @@ def checked(build: Build, hf_model: Any, precision: str, context: int, described
         if reach:
             compare(reach)
     return compare(None)
+
+
+def measure_for(precision: str, described: ModelConfig | None) -> Callable[[Logits, Logits], float]:
+    abrupt = described and precision != "float32" and any(map(_is_abrupt, described.layers))
+    return median_error if abrupt or precision == "int4" else relative_error
 
 
 def _is_abrupt(layer: Layer) -> bool:

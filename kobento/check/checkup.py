@@ -137,7 +137,8 @@ def _numbers(model: Model, whole: Checkpoint) -> list[Finding]:
     for module in hf_model.modules():
         module.register_forward_hook(record_peak)
     expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(whole.path)
-    error = parity.relative_error(parity.runner_logits(runner, tokens, adapter=model.inputs.adapter), expected)
+    measure = parity.measure_for(dtype, whole.description.config if whole.description else None)
+    error = measure(parity.runner_logits(runner, tokens, adapter=model.inputs.adapter), expected)
     tolerance = parity.TOLERANCES[dtype]
     difference = (
         f"They differ from plain transformers in float32 by {error:.1e} of the largest (allowed: {tolerance:g})."

@@ -47,6 +47,7 @@ def _sizes(keys: Keys) -> Settings:
         raise UnsuitableRunner("it is an embedding model")
     return {
         "vocab_size": keys.tensors["token_embd.weight"].shape[0],
+        "pad_token_id": None,  # a class's default may lie outside the vocabulary
         "tie_word_embeddings": "output.weight" not in keys.tensors,
         "hidden_size": keys["embedding_length"],
         "num_hidden_layers": keys.layers,
@@ -123,8 +124,6 @@ def _qwen_experts(keys: Keys) -> Settings:
             settings["moe_intermediate_size"] = tensor.shape[-1]
         if name.endswith("ffn_down_shexp.weight"):
             settings["shared_expert_intermediate_size"] = tensor.shape[-1]
-    if dense := [index for index in range(keys.layers) if f"blk.{index}.ffn_down.weight" in keys.tensors]:
-        settings["mlp_only_layers"] = dense
     return settings
 
 

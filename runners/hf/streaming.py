@@ -93,7 +93,7 @@ def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = N
                 tensor = tables[weight] = tables[weight] if weight in tables else whole(weight)
                 _set(module, name, tensor.T if isinstance(module, Conv1D) and name == "weight" else tensor)
         if streamed and isinstance(module, Conv1D):  # GPT-2's name for a linear layer that is stored transposed
-            module.__class__ = torch.nn.Linear  # type: ignore[assignment]
+            module.__class__ = torch.nn.Linear
     return model.eval()
 
 

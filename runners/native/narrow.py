@@ -91,7 +91,7 @@ def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, hal
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
 def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
-    """As `load_bfloat16`, but times 2^-16. It takes every exponent as a normal one, so it needs no special instruction."""
+    """As `load_bfloat16`, but times 2^-16. It takes every exponent as a normal one, so any CPU can do it."""
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
     high = builder.select(builder.trunc(half, ir.IntType(1)), words, builder.shl(words, WORDS([16] * LANES)))
     fields = builder.and_(builder.ashr(high, WORDS([3] * LANES)), WORDS([0x8FFF_E000] * LANES))

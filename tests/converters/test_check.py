@@ -78,3 +78,19 @@ def test_served_logits_that_differ(check, tmp_path, monkeypatch):
     forward = FusedRunner.forward
     monkeypatch.setattr(FusedRunner, "forward", lambda self, c: forward(self, c) + (c[0].start > PROBE_TOKENS))
     assert check(tiny.save(tmp_path))[1]["logits"][0] == "problem"
+
+
+def test_it_tells_what_quantising_costs(kobento, tmp_path):
+    folder = tiny.save(tmp_path / "m", hidden_size=192, intermediate_size=384)
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"text": "a" * 99}))
+    int8, int4, own = (
+        json.loads(kobento("check", folder, "--json", "--weights", *flags)[1])["quantising"]
+        for flags in (["int8"], ["int4"], ["int4", "--data", data])
+    )
+    assert 0 < 10 * int8["kl_divergence"] < int4["kl_divergence"] < 0.1
+    assert 0.4 < int4["top_token_agreement"] < int8["top_token_agreement"] < 1
+    assert int4["weights_mb"] < int8["weights_mb"] < int4["unquantised_weights_mb"] / 3
+    assert int4["tokens_per_second"] and int4["unquantised_tokens_per_second"]
+    assert (int4["tokens"], own["tokens"]) == (4096, 100)
+    assert "KL divergence from float32, over 4,096 tokens" in kobento("check", folder, "--weights", "int8")[1]
+    assert "quantising" not in json.loads(kobento("check", folder, "--json")[1])

@@ -16,6 +16,7 @@ _PLAINER = {
     "llama-biased": {"hidden_act": "silu"},
     "mistral": {"sliding_window": None, "head_dim": 10},
     "qwen3": _NO_WINDOW,
+    "qwen3_moe": {"mlp_only_layers": []},
     "qwen2_moe": _NO_WINDOW,
     "smollm3": _NO_WINDOW
     | {"num_hidden_layers": 4, "layer_types": ["full_attention"] * 4, "no_rope_layer_interval": 4},
@@ -23,6 +24,7 @@ _PLAINER = {
     "gemma2": {"query_pre_attn_scalar": 12},
     "gemma3": {"query_pre_attn_scalar": 12, "num_hidden_layers": 6, "layer_types": None},
     "gpt_neox": {"hidden_size": 48},
+    "granite4": {"num_experts_per_tok": 0, "intermediate_size": 42},
     "granitemoe": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 20},
     "qwen3_5": _SMALL_HEADS,
     "qwen3_5_moe": _SMALL_HEADS,

@@ -21,6 +21,7 @@ from tests import tiny
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
 
 ROOT = Path(__file__).parents[2]
+OLDER_KEYS = {"gpt2": {"n_ctx": 640}, "gpt_neox": {"rotary_pct": 0.25}, "granite4": {"layer_types": ["attention"] * 2}}
 
 
 def convert(folder, target, *flags, own_vocabulary=False):
@@ -30,7 +31,8 @@ def convert(folder, target, *flags, own_vocabulary=False):
 
     def set_vocab(model):
         model.get_vocab_base_pre = lambda _: "gpt-2"
-        model._set_vocab_gpt2()
+        with patch("transformers.AutoTokenizer.from_pretrained", return_value=tiny.tokenizer()):
+            model._set_vocab_gpt2()
 
     def prepare_metadata(model, *arguments, usual=TextModel.prepare_metadata, **options):
         if not own_vocabulary:
@@ -38,7 +40,8 @@ def convert(folder, target, *flags, own_vocabulary=False):
         usual(model, *arguments, **options)
 
     arguments = ["convert", str(folder), "--outtype", "bf16", "--outfile", str(target), *flags]
-    with patch("sys.argv", arguments), patch.object(TextModel, "prepare_metadata", prepare_metadata):
+    as_saved = patch("conversion.base.AutoConfig.from_pretrained", side_effect=OSError)  # it would rename older keys
+    with as_saved, patch("sys.argv", arguments), patch.object(TextModel, "prepare_metadata", prepare_metadata):
         convert_hf_to_gguf.main()
 
 
@@ -50,7 +53,7 @@ def save(folder, family, **changes):
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     settings = json.loads((folder / "config.json").read_text())
-    older = {"gpt2": {"n_ctx": 640}, "gpt_neox": {"rotary_pct": 0.25}}.get(settings["model_type"], {})
+    older = OLDER_KEYS.get(family, {})
     (folder / "config.json").write_text(json.dumps(settings | older))
     model.set_attn_implementation("eager")
     return model
