@@ -27,7 +27,7 @@ convert() { # FOLDER PREFIX TYPE...
 convert "$(models "hub_folder(SMOLLM2)")" "" f32 f16 bf16 q8_0
 convert "$(models "hub_folder(SMOLLM2_360M)")" 360m- bf16 q8_0
 convert "$(models "hub_folder(GRANITE)")" granite- bf16 q8_0
-convert "$(models "hub_folder(SMOLLM2_1_7B)")" 1.7b- q8_0
+convert "$(models "hub_folder(SMOLLM2_1_7B)")" 1.7b- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM3)")" 3b- q8_0
 convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0
 for shape in $(models "*HYBRIDS"); do
@@ -40,5 +40,8 @@ build() { # FOLDER NATIVE TARGET...
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF
   cmake --build "$1" -j "$(nproc)" --target "${@:3}"
 }
-build build ON llama-server llama-perplexity
+build build ON llama-server llama-perplexity llama-quantize
+for file in q4_0 q4_k_m; do
+  for prefix in ./ ./1.7b-; do build/bin/llama-quantize "${prefix}bf16.gguf" "$prefix$file.gguf" "$file"; done
+done
 build build-avx2 OFF ggml-cpu # the same server runs with this library to race the AVX2 kernels

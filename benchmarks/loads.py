@@ -79,6 +79,10 @@ def one_round(endpoint: Endpoint, seed: int) -> dict[str, float]:
     return figures | {"prefill": reply.arrivals[0] * 1e3, "follow-up": chat(endpoint, turns, 8).arrivals[0] * 1e3}
 
 
+def long_prefill(endpoint: Endpoint, seed: int) -> dict[str, float]:
+    return {"8,000 tokens, s": chat(endpoint, [user(long_prompt(random.Random(seed), 7960))], 1).arrivals[0]}
+
+
 def lead(load: str, ours: float, theirs: float) -> float:
     """How many times better `ours` is."""
     return ours / theirs if UNITS[load] == "tokens/s" else theirs / ours

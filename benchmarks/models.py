@@ -17,7 +17,6 @@ from kobento.engine.specs import ModelSpec
 from kobento.runners.base import CACHE_HOME, RunnerOptions
 from kobento.runners.cache import Cache
 from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.weights.floats import DTYPES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -108,7 +107,7 @@ def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
 
 
 def weight_bytes(model: Model) -> int:
-    return model.selected.parameters * DTYPES[model.selected.precision].itemsize
+    return model.checkpoint.weight_bytes()
 
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:

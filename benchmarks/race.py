@@ -7,13 +7,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.loads import UNITS, lead, one_round
+from benchmarks.loads import UNITS, lead, long_prefill, one_round
 from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
 
-PAIRS = {"bfloat16": "bf16", "int8": "q8_0"}
+# Kobento's weights, and the types of the peer's files.
 INT8 = {"int8": "q8_0"}
+PAIRS = {"bfloat16": "bf16"} | INT8
+INT4 = {"int4": "q4_0 q4_k_m"}
 PEER_SETTINGS = ("-fa on", "-fa off")  # which is faster depends on the load; the peer is given its best
 
 
@@ -23,11 +25,14 @@ def race(
     """Returns how many times better Kobento is, by precision and load. Speculation has a section of its own."""
     leads: dict[str, Figures] = {}
     figures: dict[str, Figures] = {}
-    for weights, kind in pairs.items():
+    for weights, kinds in pairs.items():
         with ExitStack() as servers:
             ours = servers.enter_context(kobento(source, weights, KOBENTO_SPECULATION="false", **environment))
-            gguf = peers / f"{prefix}{kind}.gguf"
-            theirs = [servers.enter_context(llama_server(peers, gguf, flags, **environment)) for flags in PEER_SETTINGS]
+            theirs = [
+                servers.enter_context(llama_server(peers, peers / f"{prefix}{kind}.gguf", flags, **environment))
+                for kind in kinds.split()
+                for flags in PEER_SETTINGS
+            ]
             figures |= in_turns({server.name: partial(one_round, server) for server in (ours, *theirs)}, rounds)
         leads[ours.name] = {
             load: min(lead(load, figures[ours.name][load], figures[peer.name][load]) for peer in theirs)
@@ -74,6 +79,24 @@ def granite(peers: Path) -> None:
 def billions(peers: Path) -> None:
     race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, "1.7b-", 3, INT8)
     race(peers, "SmolLM3-3B", SMOLLM3, "3b-", 1, INT8)
+
+
+def four_bits(peers: Path) -> None:
+    for title, source, prefix, rounds in (("135M", SMOLLM2, "", 5), ("1.7B", SMOLLM2_1_7B, "1.7b-", 1)):
+        race(peers, f"SmolLM2-{title}-Instruct", source, prefix, rounds, INT4)
+        same_file = str(peers / f"{prefix}q4_k_m.gguf")
+        race(peers, f"SmolLM2-{title}-Instruct, both from one file", same_file, prefix, rounds, {"auto": "q4_k_m"})
+
+
+def long_prompts(peers: Path) -> None:
+    """The time to the first token after 8,000, most of which is attention's."""
+    for weights, kind in PAIRS.items():
+        with ExitStack() as stack:
+            contenders = [kobento(SMOLLM2, weights), kobento(SMOLLM2, weights, peers / "release")]
+            contenders.append(llama_server(peers, peers / f"{kind}.gguf", "-fa on -np 1 -c 8192"))
+            servers = list(map(stack.enter_context, contenders))
+            figures = in_turns({server.name: partial(long_prefill, server) for server in servers}, rounds=3)
+        print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)
 
 
 def hybrids(peers: Path) -> None:

@@ -15,6 +15,7 @@ from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.matmul import Matmul
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.cpu.thread_pool import ThreadPool
+from kobento.runners.cpu.tile import INT8, PANEL
 
 _BLOCKS = list(range(128))
 STEPS = {
@@ -55,12 +56,14 @@ class _Profile:
         weights = sum(matrix.words.nbytes for matrix, _ in self._products)
         products = 0
         for matrix, over in self._products:
-            products += len(matrix.words) * matrix.format * int(self._buffer.batch.counts[over])
+            products += (
+                matrix.panels * PANEL * matrix.lines * min(matrix.format, INT8) * int(self._buffer.batch.counts[over])
+            )
         seen = sum(chunk.start + index + 1 for chunk in chunks for index in range(len(chunk.tokens)))
         attended = sum(2 * seen * op.gqa_group_size * op.cache.heads * op.cache.head_size for op in self._attentions)
         return parts | {
             "least to read the weights": 1e3 * weights / bytes_per_second(),
-            "least to multiply them": 1e3 * products / products_per_second(self._products[0][0].format),
+            "least to multiply them": 1e3 * products / products_per_second(min(self._products[0][0].format, INT8)),
             "least to attend": 1e3 * attended / products_per_second(self._attentions[0].cache.format),
         }
 
@@ -74,7 +77,7 @@ class _Profile:
 
 
 def steps(_: Path) -> None:
-    profiles = {weights: _Profile(weights) for weights in ("bfloat16", "int8")}
+    profiles = {weights: _Profile(weights) for weights in ("bfloat16", "int8", "int4")}
     contenders = {
         f"{step}, {weights}": partial(profile.measure, chunks)
         for step, chunks in STEPS.items()

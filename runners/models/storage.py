@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 
-from kobento.runners.models.config import Experts, Linear, ModelConfig
+from kobento.runners.models.config import MLP, Attention, Experts, Linear, ModelConfig
 from kobento.runners.weights.groups import Coding, Storage
 from kobento.runners.weights.source import Weight, WeightSource
 
@@ -35,8 +35,16 @@ def _as_stored(source: WeightSource, weight: Weight) -> Storage:
 
 
 def _more_bits(config: ModelConfig) -> Iterator[tuple[Weight, int]]:
-    """Those in which a bit buys the most."""
-    yield from ((config.embedding.table, 6), (config.head.output.weight, 6))
+    """Those in which a bit lowers the KL divergence most, as measured on SmolLM2."""
+    yield from ((config.embedding.table, 5), (config.head.output.weight, 5))
+    count = len(config.layers)
+    for index, layer in enumerate(config.layers):
+        mlps = [layer.mlp] if isinstance(layer.mlp, MLP) else layer.mlp.experts
+        if not count / 12 <= index < count * 5 / 6:
+            yield from ((linear.weight, 5) for linear in linears_in(layer.mlp))
+        yield from ((mlp.output.weight, 5) for mlp in mlps)
+        if isinstance(layer.mixer, Attention):
+            yield from ((values.weight, 6) for values in layer.mixer.qkv[2:])
 
 
 def linears_in(part: object, routed: bool = True) -> Iterator[Linear]:
