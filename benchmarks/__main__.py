@@ -30,7 +30,7 @@ SECTIONS = {
         *(race.four_bits, race.long_prompts, adapters.adapters),
         *(serving.features, serving.growth, fairness.fairness, starting.start, batches.batch, fallback.fallback),
         *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt, steps.steps),
-        *(large_shapes.gemmas, accuracy.accuracy, tool_calls.tools, conversion.conversion),
+        *(large_shapes.gemmas, accuracy.accuracy, accuracy.accuracy_at_4_bits, tool_calls.tools, conversion.conversion),
     )
 }
 

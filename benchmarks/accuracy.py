@@ -1,4 +1,4 @@
-"""How far narrow weights move the model's distribution from float32, beside llama.cpp's Q8_0."""
+"""How far narrow weights move a model's distribution from float32, beside llama.cpp's own quantisations."""
 
 import re
 import subprocess
@@ -6,55 +6,58 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import torch
+import numpy as np
 
-from benchmarks.models import SMOLLM2, hub_folder, load
+from benchmarks.models import SMOLLM2, SMOLLM2_1_7B, hub_folder, load
 from benchmarks.report import print_table
+from kobento.check.quantising import kl_divergences
 from kobento.engine.models.model import Model
-from kobento.runners.base import Chunk, blocks_for
+from kobento.runners.base import Logits
+from kobento.runners.parity import runner_logits
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "types", "exceptions"))  # from Python's own manual
 CHUNKS = 8
 LENGTH = 512  # as llama-perplexity does, only the second half of each chunk is scored
+HEADER = ["", "weights, MB", "mean KL divergence"]
 
 
-def _logprobs(model: Model, ids: list[int]) -> torch.Tensor:
-    rows = []
-    blocks = list(range(blocks_for(LENGTH)))
-    for first in range(0, CHUNKS * LENGTH, LENGTH):
-        for start in range(0, LENGTH, 128):
-            chunk = Chunk(0, ids[first + start : first + start + 128], start, blocks, 128 * (start >= LENGTH // 2))
-            rows.append(torch.tensor(model.selected.runner.forward([chunk])))
-    return torch.cat(rows).view(CHUNKS, LENGTH // 2, -1)[:, :-1].log_softmax(-1)
+def _logits(model: Model) -> Logits:
+    ids = model.inputs.prompter.encode_text(TEXT)
+    chunks = (ids[first : first + LENGTH - 1] for first in range(0, CHUNKS * LENGTH, LENGTH))
+    return np.concatenate(
+        [runner_logits(model.selected.runner, chunk, LENGTH // 2 - 1, stride=128) for chunk in chunks]
+    )
+
+
+def _ours(repo: str, contenders: dict[str, tuple[Path, str]]) -> list[list[str]]:
+    reference = _logits(load(hub_folder(repo), "float32"))
+
+    def measured(model: Model) -> list[str]:
+        divergence = np.mean(kl_divergences(reference, _logits(model)))
+        return [f"{model.checkpoint.weight_bytes() / 1e6:,.1f}", f"{divergence:.5f}"]
+
+    return [[f"Kobento {name}", *measured(load(*model))] for name, model in contenders.items()]
 
 
 def accuracy(peers: Path) -> None:
-    exact = load(hub_folder(SMOLLM2), "float32")
-    ids = exact.inputs.prompter.encode_text(TEXT)
-    targets = torch.tensor(ids[: CHUNKS * LENGTH]).view(CHUNKS, LENGTH, 1)[:, LENGTH // 2 + 1 :]
-    reference = _logprobs(exact, ids)
-    rows = []
-    for weights in ("bfloat16", "int8"):
-        ours = _logprobs(load(hub_folder(SMOLLM2), weights), ids)
-        divergence = (reference.exp() * (reference - ours)).sum(-1).mean()
-        ratio = (reference - ours).gather(2, targets).mean().exp()
-        rows.append((f"Kobento {weights}", f"{divergence:.5f}", f"{ratio:.4f}"))
-
+    contenders = {weights: (hub_folder(SMOLLM2), weights) for weights in ("bfloat16", "int8", "int4")}
+    rows = _ours(SMOLLM2, contenders | {"from the Q4_K_M file": (peers / "q4_k_m.gguf", "auto")})
     with tempfile.TemporaryDirectory() as scratch:
         (text := Path(scratch, "text")).write_text(TEXT)
-        command = [
-            str(peers / "build/bin/llama-perplexity"),
-            "-f",
-            str(text),
-            "-c",
-            str(LENGTH),
-            "--chunks",
-            str(CHUNKS),
-        ]
-        command += ["--kl-divergence-base", f"{scratch}/base", "-m"]
+        command = [str(peers / "build/bin/llama-perplexity"), "-f", str(text), "-c", str(LENGTH)]
+        command += ["--chunks", str(CHUNKS), "--kl-divergence-base", f"{scratch}/base", "-m"]
         subprocess.run([*command, str(peers / "f32.gguf")], capture_output=True, check=True)
-        output = subprocess.check_output(
-            [*command, str(peers / "q8_0.gguf"), "--kl-divergence"], stderr=subprocess.STDOUT, text=True
-        )
-    theirs = [re.findall(rf"Mean\s+{label}\s*:\s*([\d.]+)", output)[0] for label in ("KLD", r"PPL\(Q\)/PPL\(base\)")]
-    print_table("Against float32", ["", "mean KL divergence", "perplexity ratio"], [*rows, ("llama.cpp Q8_0", *theirs)])
+        for file in (peers / f"{kind}.gguf" for kind in ("q8_0", "q4_0", "q4_k_m")):
+            output = subprocess.check_output([*command, file, "--kl-divergence"], stderr=subprocess.STDOUT, text=True)
+            divergence = re.findall(r"Mean\s+KLD\s*:\s*([\d.]+)", output)[0]
+            rows.append([f"llama.cpp {file.stem.upper()}", f"{file.stat().st_size / 1e6:,.1f}", divergence])
+    print_table("SmolLM2-135M against float32", HEADER, rows)
+
+
+def accuracy_at_4_bits(peers: Path) -> None:
+    """Kobento also runs the peer's file, which the small model shows to give the peer's own figure."""
+    contenders = {
+        "int4": (hub_folder(SMOLLM2_1_7B), "int4"),
+        "from the Q4_K_M file": (peers / "1.7b-q4_k_m.gguf", "auto"),
+    }
+    print_table("SmolLM2-1.7B against float32", HEADER, _ours(SMOLLM2_1_7B, contenders))

@@ -76,7 +76,7 @@ def adapters(peers: Path) -> None:
         folders = _save(Path(scratch), peers)
         named = json.dumps({folder.name: str(folder) for folder in folders})
         flags = "".join(f" --lora {folder}.gguf" for folder in folders) + " --lora-init-without-apply"
-        for weights, kind in PAIRS.items():
+        for kind, (weights,) in PAIRS.items():
             with ExitStack() as servers:
                 server = kobento(SMOLLM2, weights, KOBENTO_LORA_MODULES=named, KOBENTO_SPECULATION="false")
                 base = servers.enter_context(server)

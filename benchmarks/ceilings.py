@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from benchmarks.models import THREADS
-from kobento.runners.cpu.tile import BFLOAT16, INT8
+from kobento.runners.cpu.tile import BFLOAT16, INT8, INT16
 from kobento.runners.native import narrow
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers
@@ -68,6 +68,9 @@ def products_per_second(format: int) -> float:
     if format == INT8:
         accumulate = narrow.int8_dot if narrow.HAS_INT8_DOT else _in_shorts
         products = 4 * LANES
+    elif format == INT16:
+        accumulate = narrow.int16_dot
+        products = 2 * LANES
     elif format == BFLOAT16 and narrow.HAS_BFLOAT16_DOT:
         accumulate = narrow.bfloat16_dot
         products = 2 * LANES

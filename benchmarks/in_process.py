@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.ceilings import bytes_per_second
 from benchmarks.loads import long_prompt, story_prompts
-from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
+from benchmarks.models import SMOLLM2, SMOLLM2_1_7B, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, in_turns, print_figures
 from kobento.runners.hf.loading import load_hf_model
 
@@ -60,12 +60,14 @@ def bandwidth(_: Path) -> None:
         return {"GB/s": bytes_per_second(passes=20) / 1e9}
 
     def decode(model: Any, number: int) -> Figures:
-        return {"GB/s": 64 * weight_bytes(model) / seconds_for(model, [[number + 5]], 64) / 1e9}
+        return {"GB/s": 64 * model.checkpoint.weight_bytes() / seconds_for(model, [[number + 5]], 64) / 1e9}
 
     decoders = {
-        f"{weights} decoding": partial(decode, load(hub_folder(SMOLLM2), weights)) for weights in ("bfloat16", "int8")
+        f"135M, {weights}": partial(decode, load(hub_folder(SMOLLM2), weights))
+        for weights in ("bfloat16", "int8", "int4")
     }
-    results = in_turns({"plain read": read, **decoders}, rounds=31)
+    decoders["1.7B, int4"] = partial(decode, load(hub_folder(SMOLLM2_1_7B), "int4"))
+    results = in_turns({"plain read": read, **decoders}, rounds=9)
     print_figures(
         "Solo decoding", {n: v | {"share": v["GB/s"] / results["plain read"]["GB/s"]} for n, v in results.items()}
     )
@@ -115,7 +117,7 @@ def juliagpt(_: Path) -> None:
             )
 
         def only_reading(_: int) -> Figures:
-            steps = bytes_per_second(passes=10) / weight_bytes(model)
+            steps = bytes_per_second(passes=10) / model.checkpoint.weight_bytes()
             return {f"{n} at once, characters/s": n * steps for n in (1, 16)}
 
         contenders = {"Kobento": ours, "recomputing in torch": theirs, "only reading the weights": only_reading}

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for, weight_bytes
+from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, print_figures
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.tokenizer import load_tokenizer
@@ -36,7 +36,7 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     rng = random.Random(0)
     assert model.selected.runner.name == "fused", model.selected.reason
     memory = {
-        "weights, MB": weight_bytes(model) / 2**20,
+        "weights, MB": model.checkpoint.weight_bytes() / 2**20,
         "runtime, MB": runtime,
         "peak above it, MB": _megabytes("VmHWM") - runtime,
         "resident above it, MB": _megabytes("VmRSS") - runtime,
@@ -62,7 +62,7 @@ def gemmas(_: Path) -> None:
     """Gemma 4 E2B needs 10 GB of disk, and as much memory while it is written."""
     both = ("bfloat16", "int8")
     results = {f"SmolLM2-135M, {weights}": _apart(_measure, hub_folder(SMOLLM2), weights, 64) for weights in both}
-    for shape, precisions, tokens in (("Gemma 3 270M", both, 64), ("Gemma 4 E2B", both[:1], 16)):
+    for shape, precisions, tokens in (("Gemma 3 270M", both, 64), ("Gemma 4 E2B", ("bfloat16", "int4"), 16)):
         with tempfile.TemporaryDirectory() as scratch:
             folder = _apart(save_random, shape, Path(scratch))
             results |= {f"{shape}, {weights}": _apart(_measure, folder, weights, tokens) for weights in precisions}

@@ -106,10 +106,6 @@ def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
     return Model(Checkpoint(folder, options), ModelSpec(folder.name, str(folder)))
 
 
-def weight_bytes(model: Model) -> int:
-    return model.checkpoint.weight_bytes()
-
-
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:
     """All the prompts at once, each continued by exactly `tokens`, greedily unless `options` say otherwise."""
     start = time.perf_counter()

@@ -6,39 +6,48 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.loads import UNITS, lead, long_prefill, one_round
 from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
 
-# Kobento's weights, and the types of the peer's files.
-INT8 = {"int8": "q8_0"}
-PAIRS = {"bfloat16": "bf16"} | INT8
-INT4 = {"int4": "q4_0 q4_k_m"}
+SAME_FILE = "auto"  # Kobento serves the peer's own file
+# The type of the peer's file, and the weights that Kobento races it with.
+INT8 = {"q8_0": ["int8"]}
+PAIRS = {"bf16": ["bfloat16"]} | INT8
+INT4 = {"q4_0": ["int4"], "q4_k_m": ["int4", SAME_FILE]}
 PEER_SETTINGS = ("-fa on", "-fa off")  # which is faster depends on the load; the peer is given its best
 
 
 def race(
-    peers: Path, title: str, source: str, prefix: str, rounds: int, pairs: dict[str, str] = PAIRS, /, **environment: str
+    peers: Path,
+    title: str,
+    source: str,
+    prefix: str,
+    rounds: int,
+    pairs: dict[str, list[str]] = PAIRS,
+    /,
+    **environment: str,
 ) -> dict[str, Figures]:
     """Returns how many times better Kobento is, by precision and load. Speculation has a section of its own."""
     leads: dict[str, Figures] = {}
-    figures: dict[str, Figures] = {}
-    for weights, kinds in pairs.items():
+    rows: list[list[Any]] = []
+    for kind, precisions in pairs.items():
+        gguf = peers / f"{prefix}{kind}.gguf"
         with ExitStack() as servers:
-            ours = servers.enter_context(kobento(source, weights, KOBENTO_SPECULATION="false", **environment))
-            theirs = [
-                servers.enter_context(llama_server(peers, peers / f"{prefix}{kind}.gguf", flags, **environment))
-                for kind in kinds.split()
-                for flags in PEER_SETTINGS
-            ]
-            figures |= in_turns({server.name: partial(one_round, server) for server in (ours, *theirs)}, rounds)
-        leads[ours.name] = {
-            load: min(lead(load, figures[ours.name][load], figures[peer.name][load]) for peer in theirs)
-            for load in UNITS
-        }
-    rows = ([name, *values.values()] for name, values in figures.items())
+            sources = {weights: str(gguf) if weights == SAME_FILE else source for weights in precisions}
+            settings = environment | {"KOBENTO_SPECULATION": "false"}
+            ours = [servers.enter_context(kobento(sources[weights], weights, **settings)) for weights in precisions]
+            theirs = [servers.enter_context(llama_server(peers, gguf, flags, **environment)) for flags in PEER_SETTINGS]
+            figures = in_turns({server.name: partial(one_round, server) for server in (*ours, *theirs)}, rounds)
+        rows += ([name, *values.values()] for name, values in figures.items())
+        for server in ours:
+            leads[f"{server.name} against {kind.upper()}"] = {
+                load: min(lead(load, figures[server.name][load], figures[peer.name][load]) for peer in theirs)
+                for load in UNITS
+            }
     print_table(title, ["", *(f"{load}, {unit}" for load, unit in UNITS.items())], rows)
     print_figures(f"{title}: times better than the peer's best", leads)
     return leads
@@ -53,7 +62,7 @@ def release(peers: Path) -> None:
     """No change may make a load slower. The KV cache is small, so that neither is still touching new pages."""
     same = {"KOBENTO_SPECULATION": "false", "KOBENTO_KV_CACHE_MB": "128"}
     leads: dict[str, Figures] = {}
-    for weights in PAIRS:
+    for (weights,) in PAIRS.values():
         with (
             kobento(SMOLLM2, weights, **same) as ours,
             kobento(SMOLLM2, weights, peers / "release", **same) as theirs,
@@ -82,18 +91,15 @@ def billions(peers: Path) -> None:
 
 
 def four_bits(peers: Path) -> None:
-    for title, source, prefix, rounds in (("135M", SMOLLM2, "", 5), ("1.7B", SMOLLM2_1_7B, "1.7b-", 1)):
+    for title, source, prefix, rounds in (("135M", SMOLLM2, "", 3), ("1.7B", SMOLLM2_1_7B, "1.7b-", 1)):
         race(peers, f"SmolLM2-{title}-Instruct", source, prefix, rounds, INT4)
-        same_file = str(peers / f"{prefix}q4_k_m.gguf")
-        race(peers, f"SmolLM2-{title}-Instruct, both from one file", same_file, prefix, rounds, {"auto": "q4_k_m"})
 
 
 def long_prompts(peers: Path) -> None:
-    """The time to the first token after 8,000, most of which is attention's."""
-    for weights, kind in PAIRS.items():
+    """Beside the last release, the time to the first token after 8,000, most of which is attention's."""
+    for (weights,) in PAIRS.values():
         with ExitStack() as stack:
             contenders = [kobento(SMOLLM2, weights), kobento(SMOLLM2, weights, peers / "release")]
-            contenders.append(llama_server(peers, peers / f"{kind}.gguf", "-fa on -np 1 -c 8192"))
             servers = list(map(stack.enter_context, contenders))
             figures = in_turns({server.name: partial(long_prefill, server) for server in servers}, rounds=3)
         print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)
@@ -115,11 +121,9 @@ def _chart(leads: dict[str, Figures], file: Path) -> None:
 
     figure = Figure((7, 2.8), layout="constrained")
     axes = figure.subplots()
-    for offset, (name, values), kind in zip((-0.2, 0.2), leads.items(), PAIRS.values(), strict=True):
+    for offset, (name, values) in zip((-0.2, 0.2), leads.items(), strict=True):
         places = [index + offset for index in range(len(values))]
-        axes.bar_label(
-            axes.bar(places, list(values.values()), 0.38, label=f"{name} against {kind.upper()}"), fmt="%.2f×"
-        )
+        axes.bar_label(axes.bar(places, list(values.values()), 0.38, label=name), fmt="%.2f×")
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.set_xticks(range(len(UNITS)), list(UNITS))
     axes.set_ylabel("times better than llama-server")

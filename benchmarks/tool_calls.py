@@ -66,7 +66,7 @@ def _mistakes(server: Endpoint) -> dict[str, str]:
 
 def tools(peers: Path) -> None:
     count = len(list(_questions()))
-    for weights, kind in PAIRS.items():
+    for kind, (weights,) in PAIRS.items():
         mistakes = {}
         for server in (kobento(GRANITE, weights), llama_server(peers, peers / f"granite-{kind}.gguf", "--jinja")):
             with server as endpoint:

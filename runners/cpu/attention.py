@@ -1,12 +1,7 @@
-"""Attention over paged keys and values.
+"""Attention over the pages that kv_pages.py describes.
 
-A block holds BLOCK_SIZE positions of every layer. Within it, each KV head of a layer has two pages of
-strips (see tile.py), in FLOAT32 or BFLOAT16:
-
-    keys     lines run along the head, and a column is a position:   scores = queries @ keys
-    values   lines run along the positions:                          output = weights @ values
-
-Keys are cut into vectors and words by absolute position, and a hidden key weighs exactly 0. So a query
+The keys are taken a stretch at a time with an online softmax, so the scores stay in the CPU's cache however long the
+context is. Stretches, vectors and words are cut by absolute position, and a hidden key weighs exactly 0. So a query
 gets the same bits whichever neighbours it is grouped with.
 """
 
@@ -15,24 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE
-from kobento.runners.batch import QUERY_GROUP, TOKENS, Batch
-from kobento.runners.cpu.encoding import put_inputs
-from kobento.runners.cpu.tile import (
-    BFLOAT16,
-    FLOAT32,
-    NO_LOOKAHEAD,
-    PANEL,
-    Panel,
-    lines_for,
-    multiply,
-    one_page,
-    word_at,
-)
+from kobento.runners.batch import QUERY_GROUP, Batch
+from kobento.runners.cpu.kv_pages import LEVELS, TINY, LayerCache, key_column, pages_at, scale_by_length, scales_at
+from kobento.runners.cpu.tile import INT16, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
-from kobento.runners.native.narrow import round_to_bfloat16, set_bfloat16
+from kobento.runners.native.narrow import int32_to_float, store_low_shorts
 from kobento.runners.native.simd import (
     LANES,
+    ROUNDER,
     TILE_ROWS,
     exp,
     keep_lanes,
@@ -40,6 +26,7 @@ from kobento.runners.native.simd import (
     lane_sum,
     load,
     maximum,
+    multiply_add,
     rough_exp,
     soft_cap,
     splat,
@@ -47,65 +34,13 @@ from kobento.runners.native.simd import (
 )
 
 SPAN = max(PANEL, BLOCK_SIZE)  # a pass over the keys starts at a multiple of this
+STRETCH = 512  # positions
 FETCH_AHEAD = 4 * BLOCK_SIZE
 
-
-class LayerCache(NamedTuple):
-    blocks: Rows  # a row for each block, starting at this layer's part of it
-    heads: int
-    head_size: int
-    padded_size: int  # head_size, rounded up to whole panels
-    format: int
-    page_words: int  # a head has two such pages: its keys, then its values
-
-
-@kernel
-def _pages(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
-    return row_of(cache.blocks, table[position // BLOCK_SIZE])[2 * head * cache.page_words :]
-
-
-@kernel
-def _key_column(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
-    return _pages(cache, table, head, position)[word_at(0, position % BLOCK_SIZE, cache.page_words // BLOCK_SIZE) :]
-
-
-class StoreKV(NamedTuple):
-    """Writes each token's keys and values to its block."""
-
-    keys: Rows
-    values: Rows
-    cache: LayerCache
-
-
-@kernel
-def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
-    table = batch.tables[batch.table_starts[row] :]
-    position = batch.positions[row]
-    cache = op.cache
-    slot = position % BLOCK_SIZE
-    size = cache.head_size
-    value_lines = BLOCK_SIZE // cache.format
-    is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
-    if cache.format == BFLOAT16:
-        for rows in (op.keys, op.values):
-            for i in range(0, cache.heads * size, LANES):
-                store(row_of(rows, row), i, round_to_bfloat16(load(row_of(rows, row), i)))
-    for head in range(cache.heads):
-        key, value = row_of(op.keys, row)[head * size :], row_of(op.values, row)[head * size :]
-        keys = _key_column(cache, table, head, position)
-        values = _pages(cache, table, head, position)[cache.page_words :]
-        if is_last:  # the rest of the tile's last step will weigh 0, but must not be a stale NaN
-            for line in range((slot + cache.format - 1) // cache.format, lines_for(slot + 1, cache.format)):
-                for column in range(0, size, LANES):
-                    store(values, word_at(line, column, value_lines), splat(0))
-        if cache.format == FLOAT32:
-            for i in range(size):
-                keys[i * LANES] = key[i]
-                values[word_at(slot, i, value_lines)] = value[i]
-        else:
-            for i in range(size):
-                set_bfloat16(keys[(i >> 1) * LANES :], i & 1, key[i])
-                set_bfloat16(values[word_at(slot >> 1, i, value_lines) :], slot & 1, value[i])
+# What a row carries from one stretch to the next, after its sums of values: lanes of the sum of its weights, the
+# factor of its scores, its highest score, and what this stretch multiplies the earlier sums and its own by.
+_TOTALS, _SCORE_SCALE, _HIGHEST, _KEPT, _WEIGHT_SCALE = 0, LANES, LANES + 1, LANES + 2, LANES + 3
+_CARRIED = 2 * CACHE_WORDS
 
 
 class Attend(NamedTuple):
@@ -119,107 +54,174 @@ class Attend(NamedTuple):
     scratch: Rows  # a row of `scratch_words` for each thread
 
 
-def scratch_words(gqa_group_size: int, padded_size: int, context: int) -> int:
-    return QUERY_GROUP * gqa_group_size * (2 * padded_size + context + 3 * SPAN)
+def scratch_words(gqa_group_size: int, padded_size: int) -> int:
+    return 2 * STRETCH + QUERY_GROUP * gqa_group_size * (3 * padded_size + _CARRIED + STRETCH + CACHE_WORDS)
 
 
 @kernel
 def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None:
     """One group of tokens against one KV head. The scratch has a row for each query head of each token."""
     first = batch.query_groups[group]
-    size = op.cache.head_size
-    padded = op.cache.padded_size
+    cache = op.cache
+    size, padded, heads = cache.head_size, cache.padded_size, op.gqa_group_size
     tokens = batch.query_groups[group + 1] - first
-    rows = tokens * op.gqa_group_size
+    rows = tokens * heads
     table = batch.tables[batch.table_starts[first] :]
     position = batch.positions[first]
     begin, end = max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens
-    span = (end - begin + SPAN - 1) // SPAN * SPAN
 
-    scratch = row_of(op.scratch, thread)
-    queries = Rows(scratch, padded)
-    attended = Rows(scratch[rows * padded :], padded)
-    scores = Rows(scratch[2 * rows * padded :], span + LANES)  # a row's total is kept after its weights
+    scales = row_of(op.scratch, thread)  # of the stretch's keys, and then of its values
+    queries = Rows(scales[2 * STRETCH :], padded)
+    added = Rows(row_of(queries, rows), padded)
+    sums = Rows(row_of(added, rows), padded + _CARRIED)
+    scores = Rows(row_of(sums, rows), STRETCH + CACHE_WORDS)
     for row in range(rows):
-        query = row_of(op.queries, first + row // op.gqa_group_size)[
-            (head * op.gqa_group_size + row % op.gqa_group_size) * size :
-        ]
-        for i in range(0, padded, LANES):
-            put_inputs(row_of(queries, row), i, keep_lanes(load(query, i), 0, size - i, 0), op.cache.format)
+        query = row_of(op.queries, first + row // heads)[(head * heads + row % heads) * size :]
+        _start(op, query, row_of(queries, row), row_of(sums, row))
 
-    _score(op.cache, table, head, begin, end, rows, queries, scores)
-    for row in range(rows):
-        stop = position + row // op.gqa_group_size + 1 - begin
-        weights = row_of(scores, row)
-        weights[span] = _softmax(op, weights, span, stop)
-    _weighted_sum(op.cache, table, head, begin, end, rows, scores, attended)
+    while begin < end:
+        stop = min(end, (begin // STRETCH + 1) * STRETCH)
+        _score(cache, table, head, begin, stop, end, rows, queries, scores, scales)
+        for token in range(tokens):
+            seen = position + token + 1 - begin
+            for row in range(token * heads, (token + 1) * heads):
+                carried = row_of(sums, row)[padded:]
+                _weigh(op, row_of(scores, row), scales, stop - begin, seen - op.window, seen, carried)
+        _weighted_sum(cache, table, head, begin, stop, rows, scores, added)
+        for row in range(rows):
+            _accumulate(cache, row_of(added, row), row_of(sums, row))
+        begin = stop
 
     for row in range(rows):
-        target = row_of(op.target, first + row // op.gqa_group_size)[
-            (head * op.gqa_group_size + row % op.gqa_group_size) * size :
-        ]
-        share = np.float32(1) / row_of(scores, row)[span]
+        target = row_of(op.target, first + row // heads)[(head * heads + row % heads) * size :]
+        share = np.float32(1) / lane_sum(load(row_of(sums, row), padded + _TOTALS))
         for i in range(size):
-            target[i] = attended.data[row * padded + i] * share
+            target[i] = row_of(sums, row)[i] * share
+
+
+@kernel
+def _start(op: Attend, query: Floats, encoded: Floats, sums: Floats) -> None:
+    size, padded = op.cache.head_size, op.cache.padded_size
+    scale = scale_by_length(query, size) if op.cache.format == INT16 else np.float32(1)
+    for i in range(0, padded, LANES):
+        values = keep_lanes(load(query, i), 0, size - i, 0)
+        if op.cache.format == INT16:
+            store_low_shorts(encoded, i, multiply_add(values, splat(np.float32(1) / scale), splat(ROUNDER)))
+        else:
+            store(encoded, i, values)
+        store(sums, i, splat(0))
+    store(sums, padded + _TOTALS, splat(0))
+    sums[padded + _SCORE_SCALE], sums[padded + _HIGHEST] = scale * op.scale, -np.inf
 
 
 @kernel
 def _score(
-    cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, queries: Rows, out: Rows
+    cache: LayerCache,
+    table: Ints,
+    head: int,
+    begin: int,
+    stop: int,
+    end: int,
+    rows: int,
+    queries: Rows,
+    out: Rows,
+    scales: Floats,
 ) -> None:
-    lines = lines_for(cache.head_size, cache.format)
+    lines = lines_for(cache.head_size, cache.per_word)
     fetched = begin
-    for key in range(begin, end, PANEL):
+    for key in range(begin, stop, PANEL):
         while fetched < min(end, key + FETCH_AHEAD):  # the CPU can't guess where the next page is
-            pages = _pages(cache, table, head, fetched)
+            pages = pages_at(cache, table, head, fetched)
             fetched = fetched + BLOCK_SIZE
-            for i in range(0, 2 * cache.page_words, CACHE_WORDS):
+            for i in range(0, cache.head_words, CACHE_WORDS):
                 prefetch_to_l2(pages, i)
-        second = key + LANES if key + LANES < end else key  # past the end there may be no block
-        panel = one_page(_key_column(cache, table, head, key), _key_column(cache, table, head, second), lines)
+        second = key + LANES if key + LANES < stop else key  # past the end there may be no block
+        panel = one_page(key_column(cache, table, head, key), key_column(cache, table, head, second), lines)
         for row in range(0, rows, TILE_ROWS):
             multiply(
                 cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), NO_LOOKAHEAD
             )
+    for key in range(begin, stop if cache.format == INT16 else 0, LANES):
+        store(scales, key - begin, load(scales_at(cache, table, head, key), 0))
+        store(scales, STRETCH + key - begin, load(scales_at(cache, table, head, key), BLOCK_SIZE))
 
 
 @kernel
-def _softmax(op: Attend, scores: Floats, span: int, stop: int) -> float:
-    """Replace the window's scores by unnormalised softmax weights, and the others by 0, encoded for the tile.
+def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, stop: int, carried: Floats) -> None:
+    """Replaces the scores from `first` to `stop` by softmax weights, and the others by 0, encoded for the tile.
 
-    Returns their sum.
+    In INT16 the weights take on their values' scales, and add up to LEVELS, so that no sum of products overflows.
     """
-    first = stop - op.window
-    scale = op.scale
-    highest = splat(-np.inf)
-    total = splat(0)
-    if op.cap:
-        for i in range(0, span, LANES):
-            store(scores, i, soft_cap(load(scores, i) * splat(scale), op.cap))
-        scale = 1.0
-    for start, end in ((0, first), (stop // LANES * LANES, span)):
+    is_narrow = op.cache.format == INT16
+    first, stop = max(first, 0), min(stop, count)
+    low, high = first // LANES * LANES, (stop + LANES - 1) // LANES * LANES
+    carried[_KEPT] = carried[_WEIGHT_SCALE] = 1
+    if first >= stop:
+        low = high = 0
+    else:
+        highest = _scale_scores(op, scores, scales, carried[_SCORE_SCALE], first, stop, carried[_HIGHEST])
+        kept = exp(splat(carried[_HIGHEST] - highest))
+        carried[_HIGHEST], carried[_KEPT] = highest, lane_max(kept)
+        totals = load(carried, _TOTALS) * kept
+        if is_narrow:
+            mass = splat(TINY)
+            for i in range(low, high, LANES):
+                weights = rough_exp(load(scores, i) - splat(highest))
+                totals += weights
+                store(scores, i, weights * load(scales, STRETCH + i))
+                mass += load(scores, i)
+            carried[_WEIGHT_SCALE] = lane_sum(mass) / np.float32(LEVELS)
+            per_weight = splat(np.float32(1) / carried[_WEIGHT_SCALE])
+            for i in range(low, high, LANES):
+                store_low_shorts(scores, i, multiply_add(load(scores, i), per_weight, splat(ROUNDER)))
+        else:
+            for i in range(low, high, LANES):
+                store(scores, i, exp(load(scores, i) - splat(highest)))
+                totals += load(scores, i)
+        store(carried, _TOTALS, totals)
+    for start, end in ((0, low), (high, (count + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE)):
         for i in range(start, end, LANES):
-            store(scores, i, keep_lanes(load(scores, i), first - i, stop - i, -np.inf))
-    for i in range(0, span, LANES):
-        highest = maximum(load(scores, i), highest)
-    highest = splat(lane_max(highest))
-    for i in range(0, span, LANES):
-        below = load(scores, i) - highest
-        weights = exp(below * splat(scale)) if op.cache.format == FLOAT32 else rough_exp(below, scale)
-        total += weights
-        put_inputs(scores, i, weights, op.cache.format)
-    return lane_sum(total)
+            if is_narrow:
+                store_low_shorts(scores, i, splat(0))
+            else:
+                store(scores, i, splat(0))
+
+
+@kernel
+def _scale_scores(
+    op: Attend, scores: Floats, scales: Floats, scale: float, first: int, stop: int, before: float
+) -> float:
+    """Those outside the range, in the vectors at its ends, become -inf. Returns the highest so far."""
+    highest = splat(before)
+    for i in range(first // LANES * LANES, stop, LANES):
+        values = load(scores, i)
+        values = (int32_to_float(values) * load(scales, i) if op.cache.format == INT16 else values) * splat(scale)
+        if op.cap:
+            values = soft_cap(values, op.cap)
+        if i < first or i + LANES > stop:
+            values = keep_lanes(values, first - i, stop - i, -np.inf)
+        store(scores, i, values)
+        highest = maximum(values, highest)
+    return lane_max(highest)
 
 
 @kernel
 def _weighted_sum(
-    cache: LayerCache, table: Ints, head: int, begin: int, end: int, rows: int, weights: Rows, out: Rows
+    cache: LayerCache, table: Ints, head: int, begin: int, stop: int, rows: int, weights: Rows, out: Rows
 ) -> None:
-    lines = lines_for(end - begin, cache.format)
-    page_lines = BLOCK_SIZE // cache.format
+    lines = lines_for(stop - begin, cache.per_word)
+    page_lines = BLOCK_SIZE // cache.per_word
     pages = table[begin // BLOCK_SIZE :]
     for column in range(0, cache.padded_size, PANEL):
-        values = cache.blocks.data[(2 * head + 1) * cache.page_words + word_at(0, column, page_lines) :]
+        values = cache.blocks.data[head * cache.head_words + cache.page_words + word_at(0, column, page_lines) :]
         panel = Panel(values, values[word_at(0, LANES, page_lines) :], lines, page_lines, cache.blocks.stride, pages)
         for row in range(0, rows, TILE_ROWS):
             multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), NO_LOOKAHEAD)
+
+
+@kernel
+def _accumulate(cache: LayerCache, added: Floats, sums: Floats) -> None:
+    kept, scale = splat(sums[cache.padded_size + _KEPT]), splat(sums[cache.padded_size + _WEIGHT_SCALE])
+    for i in range(0, cache.padded_size, LANES):
+        values = int32_to_float(load(added, i)) if cache.format == INT16 else load(added, i)
+        store(sums, i, multiply_add(values, scale, load(sums, i) * kept))

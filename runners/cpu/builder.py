@@ -9,12 +9,13 @@ import numpy as np
 from kobento.runners.base import MAX_BATCH_OUTPUTS, MAX_BATCH_TOKENS
 from kobento.runners.batch import OUTPUTS, ROUTED, TOKENS, Batch
 from kobento.runners.cpu.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
-from kobento.runners.cpu.attention import Attend, StoreKV, scratch_words
+from kobento.runners.cpu.attention import Attend, scratch_words
 from kobento.runners.cpu.buffers import Buffer, Buffers
 from kobento.runners.cpu.encoding import Encode
 from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route
 from kobento.runners.cpu.grouped import QuantizeGroups
 from kobento.runners.cpu.hadamard import hadamard_of, padded
+from kobento.runners.cpu.kv_pages import StoreKV
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.lora import Amend, Shrink, Slot
 from kobento.runners.cpu.matmul import UNGATED, Embed, Matmul
@@ -170,7 +171,7 @@ class Builder:
         cache = self._kv[kv_layer]
         group = attention.heads // attention.kv_heads
         target = self.buffer("attended", attention.heads * attention.head_size)
-        scratch = self.buffer("scratch", scratch_words(group, cache.padded_size, self._context), rows=self._threads)
+        scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self._threads)
         scoring = attention.scale, attention.soft_cap or 0, min(attention.window or self._context, self._context)
         self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, scratch.rows))
         return target

@@ -7,11 +7,12 @@ import numpy as np
 
 from kobento.runners.batch import CHUNKS, QUERY_GROUPS, Batch
 from kobento.runners.cpu.activations import Activate, activate
-from kobento.runners.cpu.attention import Attend, StoreKV, attend, store_kv
+from kobento.runners.cpu.attention import Attend, attend
 from kobento.runners.cpu.encoding import Encode, encode
 from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route, combine, expert_matmul, route
 from kobento.runners.cpu.grouped import QuantizeGroups, quantize_groups
 from kobento.runners.cpu.hadamard import Hadamard, hadamard
+from kobento.runners.cpu.kv_pages import StoreKV, store_kv
 from kobento.runners.cpu.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
 from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
 from kobento.runners.cpu.quantizing import Quantize, quantize

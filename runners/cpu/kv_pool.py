@@ -1,13 +1,14 @@
-"""The memory behind the blocks, in the layouts that attention.py and recurrence.py describe."""
+"""The memory behind the blocks, in the layouts that kv_pages.py and recurrence.py describe."""
 
 from itertools import accumulate
 
 import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE, pool_blocks
-from kobento.runners.cpu.attention import LayerCache
+from kobento.runners.cpu.kv_pages import LayerCache
 from kobento.runners.cpu.recurrence import CHANNELS, STRIP, State
 from kobento.runners.cpu.repack import whole_panels
+from kobento.runners.cpu.tile import INT16
 from kobento.runners.models.config import Attention, Convolution, GatedDelta, ModelConfig
 from kobento.runners.native.memory import Rows, aligned_floats
 
@@ -22,8 +23,10 @@ class KVPool:
 
     def __init__(self, config: ModelConfig, format: int, context: int, budget_bytes: int) -> None:
         shapes = {index: (attention.kv_heads, attention.head_size) for index, attention in config.kv_layers.items()}
-        pages = {layer: BLOCK_SIZE * whole_panels(size) // format for layer, (_, size) in shapes.items()}
-        offsets = list(accumulate((2 * heads * pages[layer] for layer, (heads, _) in shapes.items()), initial=0))
+        per_word, scale_words = (2, 2 * BLOCK_SIZE) if format == INT16 else (1, 0)
+        pages = {layer: BLOCK_SIZE * whole_panels(size) // per_word for layer, (_, size) in shapes.items()}
+        head_words = {layer: 2 * page + scale_words for layer, page in pages.items()}
+        offsets = list(accumulate((heads * head_words[layer] for layer, (heads, _) in shapes.items()), initial=0))
         pieces = _state_pieces(config)
         room = max([offsets[-1], *(words for _, words in pieces.values())])
         places, self.state_blocks = _placed(pieces, room)
@@ -33,7 +36,16 @@ class KVPool:
         words = aligned_floats(self.block_count * stride)
         self.blocks = words.reshape(self.block_count, stride)
         self.layers = {
-            layer: LayerCache(Rows(words[offset:], stride), heads, size, whole_panels(size), format, pages[layer])
+            layer: LayerCache(
+                Rows(words[offset:], stride),
+                heads,
+                size,
+                whole_panels(size),
+                format,
+                per_word,
+                pages[layer],
+                head_words[layer],
+            )
             for (layer, (heads, size)), offset in zip(shapes.items(), offsets, strict=False)
         }
         self.states = {part: State(Rows(words, stride), np.array(places[part]), *pieces[part]) for part in pieces}

@@ -19,7 +19,7 @@ from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
 from kobento.runners.cpu.thread_pool import ThreadPool
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT32
+from kobento.runners.cpu.tile import FLOAT32, INT16
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
 from kobento.runners.native.jit import CPU_FEATURES
@@ -36,7 +36,7 @@ class FusedRunner:
         assert checkpoint.description
         options = checkpoint.options
         precision = checkpoint.precision
-        pool = KVPool(config, FLOAT32 if precision == "float32" else BFLOAT16, context, options.kv_bytes)
+        pool = KVPool(config, FLOAT32 if precision == "float32" else INT16, context, options.kv_bytes)
         self.block_count = pool.block_count
         self.state_blocks = pool.state_blocks
         self.kv_bytes_per_token: int | None = pool.kv_bytes_per_token

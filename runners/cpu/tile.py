@@ -24,6 +24,7 @@ _STEP_CACHE_LINES = STEP_WORDS // CACHE_WORDS
 
 FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # each of these formats is the number of values in a word
 FLOAT16, GROUPED = 5, 6  # for weights alone; grouped.py has the tile of the second
+INT16 = 7  # for keys and values alone
 
 
 class Panel(NamedTuple):
@@ -38,8 +39,8 @@ class Panel(NamedTuple):
 
 
 @kernel
-def lines_for(values: int, format: int) -> int:
-    return (values + STEP_LINES * format - 1) // (STEP_LINES * format) * STEP_LINES
+def lines_for(values: int, per_word: int) -> int:
+    return (values + STEP_LINES * per_word - 1) // (STEP_LINES * per_word) * STEP_LINES
 
 
 @kernel
@@ -127,6 +128,7 @@ def _load_whole(words: Floats, index: int, _: int) -> Vector:
 _FLOAT32 = _word_by_word("float32", 1, _load_whole, narrow.float32_dot)
 _BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, narrow.float32_dot)
 _FLOAT16 = _word_by_word("float16", 2, narrow.load_float16, narrow.float32_dot)
+_INT16 = _word_by_word("int16", 1, _load_whole, narrow.int16_dot)
 _INT8 = Arithmetic("int8_in_shorts", 1, _step_in_shorts)
 if narrow.HAS_BFLOAT16_DOT:
     _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
@@ -179,19 +181,21 @@ def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
     return by_height
 
 
-_float32_tile, _bfloat16_tile, _float16_tile, _int8_tile = (
-    _tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _FLOAT16, _INT8)
+_float32_tile, _bfloat16_tile, _float16_tile, _int16_tile, _int8_tile = (
+    _tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _FLOAT16, _INT16, _INT8)
 )
 
 
 @kernel
 def multiply(format: int, rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-    """The first min(rows, TILE_ROWS) rows of source @ panel. The source is encoded for the format; INT8 gives int32."""
+    """The first min(rows, TILE_ROWS) rows of source @ panel. The source is encoded for it; integers give int32."""
     if format == FLOAT32:
         _float32_tile(rows, source, panel, target, ahead)
     elif format == BFLOAT16:
         _bfloat16_tile(rows, source, panel, target, ahead)
     elif format == FLOAT16:
         _float16_tile(rows, source, panel, target, ahead)
+    elif format == INT16:
+        _int16_tile(rows, source, panel, target, ahead)
     else:
         _int8_tile(rows, source, panel, target, ahead)

@@ -44,7 +44,8 @@ def _more_bits(config: ModelConfig) -> Iterator[tuple[Weight, int]]:
             yield from ((linear.weight, 5) for linear in linears_in(layer.mlp))
         yield from ((mlp.output.weight, 5) for mlp in mlps)
         if isinstance(layer.mixer, Attention):
-            yield from ((values.weight, 6) for values in layer.mixer.qkv[2:])
+            are_keys_few = layer.mixer.kv_heads < layer.mixer.heads
+            yield from ((linear.weight, 6) for linear in layer.mixer.qkv[1 if are_keys_few else 2 :])
 
 
 def linears_in(part: object, routed: bool = True) -> Iterator[Linear]:

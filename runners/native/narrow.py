@@ -6,9 +6,9 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 
-from kobento.runners.native.jit import CPU_FEATURES, call, primitive
+from kobento.runners.native.jit import CPU_FEATURES, call, kernel, primitive
 from kobento.runners.native.memory import FLOAT_POINTER, I32
-from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, broadcast, multiply_add
+from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, Vector, broadcast, multiply_add
 
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
 HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES
@@ -76,6 +76,21 @@ add_shorts, subtract_shorts = _wrapping(ir.IRBuilder.add, _SHORTS), _wrapping(ir
 add_words = _wrapping(ir.IRBuilder.add, WORDS)
 
 
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def _int16_dot_in_two(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(ir.LiteralStructType([FLOATS, FLOATS]), [FLOATS] * 3)
+    text = "vpmaddwd $4, $3, $1\nvpaddd $1, $0, $0"
+    return builder.extract_value(builder.asm(signature, text, "=v,=&v,0,v,v", [total, weights, inputs], True), 0)
+
+
+@kernel
+def _portable_int16_dot(inputs: Vector, weights: Vector, total: Vector) -> Vector:
+    return add_words(total, short_pair_products(inputs, weights))
+
+
+int16_dot = _dot_instruction("vpdpwssd") if HAS_INT8_DOT else _int16_dot_in_two if LANES > 4 else _portable_int16_dot
+
+
 @primitive(VECTOR, types.uint32)
 def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
     return broadcast(builder, builder.bitcast(word, ir.FloatType()))
@@ -120,15 +135,6 @@ def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.sitofp(builder.bitcast(value, WORDS), FLOATS)
 
 
-@primitive(VECTOR, VECTOR)
-def round_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """To nearest, ties to even. The result is still float32."""
-    bits = builder.bitcast(value, WORDS)
-    odd = builder.and_(builder.lshr(bits, WORDS([16] * LANES)), WORDS([1] * LANES))
-    raised = builder.add(builder.add(bits, WORDS([0x7FFF] * LANES)), odd)
-    return builder.bitcast(builder.and_(raised, WORDS([-1 << 16] * LANES)), FLOATS)
-
-
 def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [index])
 
@@ -144,18 +150,23 @@ def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, va
     builder.store(rounded, builder.bitcast(_element(builder, pointer, index, _I16), shorts.as_pointer()), align=1)
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
-def store_low_bytes(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    narrow = ir.VectorType(_I8, LANES)
-    target = builder.bitcast(_element(builder, pointer, index, _I8), narrow.as_pointer())
-    builder.store(builder.trunc(builder.bitcast(value, WORDS), narrow), target, align=1)
+def _low_bits_storer(kind: ir.IntType) -> Callable[..., ir.Value]:
+    """A float to which ROUNDER was added has the nearest integer in its low bits."""
+
+    def store_low_bits(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+        narrow = ir.VectorType(kind, LANES)
+        target = builder.bitcast(_element(builder, pointer, index, kind), narrow.as_pointer())
+        builder.store(builder.trunc(builder.bitcast(value, WORDS), narrow), target, align=1)
+
+    return primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)(store_low_bits)
+
+
+store_low_bytes, store_low_shorts = _low_bits_storer(_I8), _low_bits_storer(_I16)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
-def set_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    """The value must be rounded already."""
-    high = builder.trunc(builder.lshr(builder.bitcast(value, I32), I32(16)), _I16)
-    builder.store(high, _element(builder, pointer, index, _I16))
+def set_low_short(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    builder.store(builder.trunc(builder.bitcast(value, I32), _I16), _element(builder, pointer, index, _I16))
 
 
 def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:

@@ -193,9 +193,9 @@ def exp(x: Vector) -> Vector:
 
 
 @kernel
-def rough_exp(x: Vector, scale: float) -> Vector:
-    """e^(x * scale) to four digits, which is enough beside bfloat16. For x <= 0, and exactly 0 below -88."""
-    x = maximum(x * splat(scale * _LOG2_E), splat(-127))
+def rough_exp(x: Vector) -> Vector:
+    """e^x to four digits, which is enough beside 16-bit numbers. For x <= 0, and exactly 0 below -88."""
+    x = maximum(x * splat(_LOG2_E), splat(-127))
     rounded = x + splat(_ROUNDER)
     r = x - (rounded - splat(_ROUNDER))
     series = splat(_ROUGH_TAYLOR[0])

@@ -35,7 +35,7 @@ TARGETS = {
     "AVX-512 with dots": f"{AVX512},+avx512bf16,+avx512vnni",
 }
 SOME_TESTS = "llama-biased or mistral or gpt2-odd or gemma2 or gemma4-k or nan_left or transformers_gives or ranking"
-SOME_TESTS += " or never_overflow or qwen3_5_moe"
+SOME_TESTS += " or never_overflow or qwen3_5_moe or files_values or files_own or f16"
 
 
 def python(*arguments, **environment):
@@ -61,6 +61,7 @@ def test_each_x86_target_runs_or_at_least_compiles(target):
     cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[target]}
     if features <= CPU_FEATURES:
         files = ("tests/runners/test_families.py", "tests/runners/test_int8.py", "tests/engine/test_sampler.py")
+        files += ("tests/gguf/test_families.py",)
         assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", SOME_TESTS, **cpu)
     else:
         script = (

@@ -93,9 +93,9 @@ def gemma4(r: Reader) -> ModelConfig:
         mlp = parts.mlp(r, i, activation="hidden_activation", wider=2 if double_wide and i >= first_shared else 1)
         gate = None
         if extra:
-            linears = (
-                r.linear(f"{at}.per_layer_input_gate", extra, width),
-                r.linear(f"{at}.per_layer_projection", width, extra),
+            linears = (  # few gates open, and the norm that follows magnifies any error in them
+                replace(r.linear(f"{at}.per_layer_input_gate", extra, width), sensitive=True),
+                replace(r.linear(f"{at}.per_layer_projection", width, extra), sensitive=True),
             )
             gate = PerLayerGate(*linears, r.rms_norm(f"{at}.post_per_layer_input_norm", width), mlp.activation)
         return replace(_layer(r, i, attention, mlp, 0), per_layer_gate=gate, scale=r.scalar(f"{at}.layer_scalar"))
@@ -105,10 +105,11 @@ def gemma4(r: Reader) -> ModelConfig:
         return config
     if table_rows < r["vocab_size"]:
         raise UnsuitableRunner("some of its tokens have no per-layer embedding")
+    projection = r.linear("model.per_layer_model_projection", len(kinds) * extra, width, scale=width**-0.5)
     per_layer = PerLayerInputs(
         table=r.tensor("model.embed_tokens_per_layer.weight", table_rows, len(kinds) * extra),
         table_scale=r.rounded(extra**0.5),
-        projection=r.linear("model.per_layer_model_projection", len(kinds) * extra, width, scale=width**-0.5),
+        projection=replace(projection, sensitive=True),
         norm=r.rms_norm("model.per_layer_projection_norm", extra),
         scale=0.5**0.5,
     )

@@ -1,0 +1,127 @@
+"""How keys and values lie in the cache's blocks, and the operation that writes them.
+
+A block holds BLOCK_SIZE positions of every layer. Within it, each KV head of a layer has two pages of
+strips (see tile.py), in FLOAT32 or INT16:
+
+    keys     lines run along the head, and a column is a position:   scores = queries @ keys
+    values   lines run along the positions:                          output = weights @ values
+
+INT16 pages are followed by each position's scale for its key, and then by those for the values. A key is scaled by its
+length, as a query is, so that their product fits in int32. A value is scaled by its largest element.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.batch import TOKENS, Batch
+from kobento.runners.cpu.tile import FLOAT32, lines_for, word_at
+from kobento.runners.native.jit import kernel
+from kobento.runners.native.memory import Floats, Ints, Rows, row_of
+from kobento.runners.native.narrow import set_low_short
+from kobento.runners.native.simd import (
+    LANES,
+    ROUNDER,
+    keep_lanes,
+    lane_max,
+    lane_sum,
+    load,
+    magnitude,
+    maximum,
+    multiply_add,
+    splat,
+    store,
+)
+
+LEVELS = 32760  # a little below int16's limit, which rounding may not pass
+TINY = 1e-30  # keeps a scale of zero from being divided by
+
+
+class LayerCache(NamedTuple):
+    blocks: Rows  # a row for each block, starting at this layer's part of it
+    heads: int
+    head_size: int
+    padded_size: int  # head_size, rounded up to whole panels
+    format: int
+    per_word: int  # values
+    page_words: int
+    head_words: int
+
+
+@kernel
+def pages_at(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+    return row_of(cache.blocks, table[position // BLOCK_SIZE])[head * cache.head_words :]
+
+
+@kernel
+def key_column(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+    return pages_at(cache, table, head, position)[word_at(0, position % BLOCK_SIZE, cache.page_words // BLOCK_SIZE) :]
+
+
+@kernel
+def scales_at(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+    """The key's. The value's is BLOCK_SIZE words on."""
+    return pages_at(cache, table, head, position)[2 * cache.page_words + position % BLOCK_SIZE :]
+
+
+@kernel
+def scale_by_length(vector: Floats, size: int) -> float:
+    squares = splat(0)
+    for i in range(0, size, LANES):
+        values = keep_lanes(load(vector, i), 0, size - i, 0)
+        squares = multiply_add(values, values, squares)
+    return np.float32(math.sqrt(lane_sum(squares) + TINY) / LEVELS)  # type: ignore[return-value]
+
+
+@kernel
+def _scale_by_largest(vector: Floats, size: int) -> float:
+    largest = splat(TINY)
+    poison = splat(0)
+    for i in range(0, size, LANES):
+        values = keep_lanes(load(vector, i), 0, size - i, 0)
+        largest = maximum(magnitude(values), largest)
+        poison = multiply_add(values, splat(0), poison)  # NaN for a NaN or Inf, which integers would hide
+    return lane_max(largest) / np.float32(LEVELS) + lane_sum(poison)
+
+
+class StoreKV(NamedTuple):
+    """Writes each token's keys and values to its block."""
+
+    keys: Rows
+    values: Rows
+    cache: LayerCache
+
+
+@kernel
+def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
+    """The positions after a chunk's last will weigh 0, but must not be a stale NaN."""
+    table = batch.tables[batch.table_starts[row] :]
+    position = batch.positions[row]
+    cache = op.cache
+    slot = position % BLOCK_SIZE
+    size = cache.head_size
+    value_lines = BLOCK_SIZE // cache.per_word
+    is_last = row + 1 == batch.counts[TOKENS] or batch.table_starts[row + 1] != batch.table_starts[row]
+    for head in range(cache.heads):
+        key, value = row_of(op.keys, row)[head * size :], row_of(op.values, row)[head * size :]
+        keys = key_column(cache, table, head, position)
+        values = pages_at(cache, table, head, position)[cache.page_words :]
+        if cache.format == FLOAT32:
+            for line in range(slot + 1, lines_for(slot + 1, 1) if is_last else 0):
+                for column in range(0, size, LANES):
+                    store(values, word_at(line, column, value_lines), splat(0))
+            for i in range(size):
+                keys[i * LANES] = key[i]
+                values[word_at(slot, i, value_lines)] = value[i]
+            continue
+        scales = scales_at(cache, table, head, position)
+        scales[0], scales[BLOCK_SIZE] = scale_by_length(key, size), _scale_by_largest(value, size)
+        for later in range(1, BLOCK_SIZE - slot if is_last else 0):
+            scales[BLOCK_SIZE + later] = 0
+        per_key, per_value = np.float32(1) / scales[0], np.float32(1) / scales[BLOCK_SIZE]
+        for i in range(size):
+            set_low_short(keys[(i >> 1) * LANES :], i & 1, key[i] * per_key + np.float32(ROUNDER))
+            word = values[word_at(slot >> 1, i, value_lines) :]
+            set_low_short(word, slot & 1, value[i] * per_value + np.float32(ROUNDER))
