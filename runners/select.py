@@ -88,7 +88,7 @@ def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
 
 def _load_hf_model(checkpoint: Checkpoint, *, streamed: bool = False) -> Any:
     from kobento.runners.hf.loading import load_hf_model, use_threads
-    from kobento.runners.hf.streaming import hf_model_of
+    from kobento.runners.reference import hf_model_of
 
     use_threads(checkpoint.options.threads)
     if streamed or checkpoint.gguf:

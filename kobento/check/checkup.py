@@ -23,8 +23,8 @@ from kobento.runners.adapter import Adapter
 from kobento.runners.base import BLOCK_SIZE, AdapterFolders, RunnerOptions, UnsuitableRunner
 from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.hf.loading import load_hf_model
-from kobento.runners.hf.streaming import hf_model_of
 from kobento.runners.juliagpt import head_bias
+from kobento.runners.reference import hf_model_of
 
 FLOAT16_MAX = 65504
 USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size

@@ -20,8 +20,8 @@ from kobento.machine import usable_megabytes
 from kobento.runners import parity
 from kobento.runners.base import Logits
 from kobento.runners.checkpoint import QUANTISED, Checkpoint
-from kobento.runners.hf.streaming import hf_model_of
 from kobento.runners.juliagpt import head_bias
+from kobento.runners.reference import hf_model_of
 
 WINDOW = 256  # tokens that are scored together
 MOST_WINDOWS = 16

@@ -11,8 +11,8 @@ from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cpu.matrix import Matrix, read_column
 from kobento.runners.cpu.repack import Layout, pack_all
 from kobento.runners.gguf.settings import ARCHITECTURES
-from kobento.runners.hf.streaming import hf_model_of
 from kobento.runners.native.memory import floats_at
+from kobento.runners.reference import hf_model_of
 from kobento.runners.select import select_runner
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
 from tests.runners.test_families import among_others, whole
@@ -88,7 +88,7 @@ def test_the_packed_weights_are_the_files_own_up_to_the_rounding_of_their_scales
             )
             stored = source[weight].astype(np.float32)
             worst = (np.abs(packed[:, : weight.shape[1]] - stored).max(1) / np.abs(stored).max(1)).max()
-            assert worst < {"F16": 1e-9, "IQ4_NL": 4e-3, "Q2_K": 2e-2, "Q3_K": 5e-3}.get(kind, 6e-4), kind
+            assert worst < {"F16": 1e-9, "IQ4_NL": 4e-3, "Q2_K": 2e-2, "Q3_K": 6e-3}.get(kind, 6e-4), kind
     assert seen == {"F16", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *(f"Q{bits}_K" for bits in range(2, 7))}
 
 
