@@ -1,4 +1,4 @@
-"""The one inner loop: a few rows times a panel of PANEL columns, with the sums in registers.
+"""The inner loop: a few rows times a panel of PANEL columns, with the sums in registers.
 
 A panel is two strips of LANES columns, a left and a right one, and a strip is a run of lines. A line is a vector:
 it has one 32-bit word for each column, and a word holds that column's next 1, 2 or 4 values, by the format.
