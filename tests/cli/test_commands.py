@@ -80,7 +80,7 @@ def test_remote_code_needs_its_flag(serve, tmp_path):
         (["llama3.2:1b"], "Ollama tag.*Hugging Face id as OWNER/NAME"),
         (["llama3.2"], "Ollama name.*Hugging Face id as OWNER/NAME"),
         (["https://huggingface.co/owner/name/tree/main"], "Hub id alone: owner/name.$"),
-        (["hf.co/owner/name:Q4_K_M"], "Hub id alone: owner/name.$"),
+        (["hf.co/owner/name:Q4_K_M"], "Hub id alone: owner/name:Q4_K_M.$"),
         (["owner/absent"], "no repo on the Hub"),
         (["bento:absent"], "not in the model store"),
         ([DEMO, "./absent"], "absent doesn't exist"),
