@@ -8,6 +8,7 @@ import bentoml
 
 from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
+from kobento.protocol.pooling import ClassifyBody, EmbedInput, RerankBody
 from kobento.replies import Completion, ModelCard
 from kobento.server import folders, methods, models, shutdown, startup, supervisor, watching
 from kobento.server.access_log import set_up_logging
@@ -84,10 +85,25 @@ class Kobento:
         """The whole answer to a prompt or a conversation, with why it ended and its token counts."""
         return await methods.complete(self.engine, CompleteInput(**given))
 
+    @bentoml.api(input_spec=EmbedInput)
+    async def embed(self, **given: Any) -> dict[str, Any]:
+        """A vector for each text, as /v1/embeddings gives it."""
+        return await methods.pool(self.engine, EmbedInput(**given), "/embed")
+
+    @bentoml.api(input_spec=RerankBody)
+    async def rerank(self, **given: Any) -> dict[str, Any]:
+        """The documents in order of their relevance to the query, as /v1/rerank gives them."""
+        return await methods.pool(self.engine, RerankBody(**given), "/rerank")
+
+    @bentoml.api(input_spec=ClassifyBody)
+    async def classify(self, **given: Any) -> dict[str, Any]:
+        """Each text's likeliest label, and the probabilities of all."""
+        return await methods.pool(self.engine, ClassifyBody(**given), "/classify")
+
     @bentoml.api
     async def list_models(self) -> list[ModelCard]:
         """The served models. The first is the default."""
-        return models.cards(self.engine)
+        return await models.cards(self.engine)
 
 
 add_middleware(Kobento, settings)

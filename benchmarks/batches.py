@@ -18,7 +18,7 @@ from benchmarks.loads import SAMPLING, story_prompts, user
 from benchmarks.models import SMOLLM2, hub_folder, save_random
 from benchmarks.report import Figures, in_turns, print_figures
 from benchmarks.servers import bentoml_serve
-from kobento.engine.offline import IN_FLIGHT
+from kobento.runners.base import StepLimits
 
 REQUESTS = 192
 CHAT = "/v1/chat/completions"
@@ -54,7 +54,7 @@ def _from_a_file(folder: Path, number: int) -> Figures:
 
 def _over_http(folder: Path, number: int) -> Figures:
     began = time.perf_counter()
-    with bentoml_serve(MODEL_ID=str(folder)) as (port, _), ThreadPoolExecutor(IN_FLIGHT) as pool:
+    with bentoml_serve(MODEL_ID=str(folder)) as (port, _), ThreadPoolExecutor(2 * StepLimits.sequences) as pool:
 
         def post(body: dict[str, Any]) -> None:
             """On a connection of its own: httpx's pool, shared by this many threads, can leave a reply unread."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kobento.converters import layout
 from kobento.errors import ModelError
+from kobento.runners.pooling.kinds import purpose_of, read_json
 
 # Unsloth swaps a base for its own quantised copy, and keeps the full-precision one under the name without the ending.
 _UNSLOTH_COPY = re.compile(r"(?P<full>unsloth/.+?)((-unsloth)?-bnb-[48]bit|-fp8-(dynamic|block))", re.IGNORECASE)
@@ -32,3 +33,13 @@ def base_of(adapter: Path) -> NamedBase:
         return NamedBase(copy["full"], (note,))
     revision = config.get("revision")
     return NamedBase(f"{base}@{revision}" if revision and revision != _UNSLOTH_MARK else base)
+
+
+def refuse_other_kinds(folder: Path) -> None:
+    """Of an adapter, or of its base."""
+    task = read_json(folder / layout.ADAPTER_CONFIG).get("task_type")
+    if task in ("SEQ_CLS", "FEATURE_EXTRACTION") or purpose_of(folder).kind != "generation":
+        raise ModelError(
+            "Adapters are served only for generating text. "
+            "Merge one for embeddings or scores with peft's `merge_and_unload`, and save the whole model."
+        )

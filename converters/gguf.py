@@ -29,12 +29,11 @@ def is_one(path: Path) -> bool:
 
 
 def from_file(source: str, file: Path) -> Conversion:
-    from kobento.runners.gguf.file import read_file  # other models start sooner without the gguf package
-
     parts = parts_of(file)
-    for part in filter(Path.exists, parts):
+    for part in parts:
+        if not part.exists():
+            raise ModelError(f"{part} is missing. Fetch every part of the model into one folder.")
         first_bytes(part)
-    read_file(file)  # as quick as the check of a folder's files
 
     def write(folder: Path) -> Report:
         report = verify(file)

@@ -6,7 +6,7 @@ import glob
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,11 @@ class _ReportingBar(tqdm):
         return super().update(n)
 
 
+class _SilentBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
     """The files that `choose` picks from `owner/name[@revision]`. Without the Hub, those that are cached.
 
@@ -74,6 +79,18 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
     only = list(map(glob.escape, wanted))
     try:
         return Path(snapshot_download(repo, revision=revision or None, allow_patterns=only, tqdm_class=_ReportingBar))
+    except Exception as error:
+        raise _explain(source, error) from error
+
+
+def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
+    """Into `folder`, unless the whole model is cached: a cache with only these files would pass for a broken model."""
+    repo, _, revision = source.partition("@")
+    if (cached := _from_cache(repo, revision)) and layout.has_weights(layout.names_in(cached)):
+        return cached
+    try:
+        options: dict[str, Any] = {"allow_patterns": list(patterns), "cache_dir": folder, "tqdm_class": _SilentBar}
+        return Path(snapshot_download(repo, revision=revision or None, **options))
     except Exception as error:
         raise _explain(source, error) from error
 

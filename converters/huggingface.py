@@ -12,6 +12,7 @@ from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
 from kobento.errors import ModelError
+from kobento.runners.pooling.kinds import purpose_of, read_json
 
 Files = dict[str, Path]  # by their names in the finished folder
 
@@ -146,10 +147,13 @@ def _digest(files: Files) -> Callable[[], str]:
 def verify(folder: Path, options: ImportOptions) -> Report:
     """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
     from kobento.runners.hf.loading import inspect_hf_model  # slow to import
+    from kobento.runners.pooling.modules import read_pipeline
     from kobento.runners.tokenizer import load_tokenizer
 
     for name in layout.weight_files(layout.names_in(folder)):
         check_finite(folder / name)
+    if (purpose := purpose_of(folder)).kind != "generation":
+        read_pipeline(folder, purpose, read_json(folder / "config.json"))
     shell, unused = inspect_hf_model(folder, options.trust_remote_code)
     load_tokenizer(folder, options.trust_remote_code)
     report = Report([f"{type(shell).__name__} with {shell.num_parameters():,} parameters."])

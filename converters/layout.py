@@ -10,13 +10,15 @@ from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.errors import ModelError
 from kobento.runners.gguf.parts import model_of
 from kobento.runners.juliagpt import HEAD_BIAS_FILE
+from kobento.runners.pooling import kinds
 
 ADAPTER_CONFIG = "adapter_config.json"
 USUAL_CHECKPOINT = "best_model.jld2"
 USUAL_QUANTISATION = "Q4_K_M"  # as in llama.cpp and Ollama
 TRAINER_STATE = "trainer_state.json"  # the last file that Trainer writes into a checkpoint's folder
 
-_CONFIGS = ("config.json", "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
+_CONFIGS = (*kinds.FILES, "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
+_MODULE_FOLDERS = "[0-9]*_*"  # as sentence-transformers names them
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
@@ -56,7 +58,12 @@ def tokenizer_files(names: Collection[str]) -> list[str]:
 
 
 def config_files(names: Collection[str], with_code: bool) -> list[str]:
-    return _matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
+    """With a sentence-transformers model's modules."""
+    found = _matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
+    for config in _matching(names, f"{_MODULE_FOLDERS}/config.json") if kinds.MODULES in names else ():
+        folder = config.partition("/")[0]
+        found += [config, *(f"{folder}/{name}" for name in weight_files(within(names, folder)))]
+    return found
 
 
 def checkpoint_files(names: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an o
 import contextlib
 import logging
 import re
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from kobento.converters.weights import check_finite
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders
 from kobento.runners.gguf.parts import parts_of
+from kobento.runners.pooling import kinds
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +84,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
     if not parts.is_adapter:
         return huggingface.from_model(source, parts, tokenizer, options)
+    bases.refuse_other_kinds(parts.folder)
     named = bases.NamedBase(options.base) if options.base else bases.base_of(parts.folder)
     try:
         known = None if patient else _downloaded.get(named.source)
@@ -91,6 +94,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         base = huggingface.find_parts(path, options.trust_remote_code)
         if base.is_adapter:
             raise ModelError(f"{named.source} is an adapter itself.")
+        bases.refuse_other_kinds(base.folder)
     except ModelError as error:
         explained = " ".join((*named.notes, str(error)))
         raise ModelError(f"The adapter's base can't be used. {explained} --base names another.") from error
@@ -98,6 +102,18 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
     tokenizer = tokenizer or parts.tokenizer or (base.tokenizer if base.folder != base.tokenizer_folder else {})
     folders = AdapterFolders(parts.folder, base.folder, tuple(tokenizer.values()))
     return replace(conversion, notes=conversion.notes + named.notes, adapter=folders)
+
+
+def kind_of(source: str) -> kinds.Kind:
+    """Without fetching any weights. Only a folder can hold a model that doesn't generate."""
+    if _HUB_ID.fullmatch(source):
+        return "generation"
+    with tempfile.TemporaryDirectory() as scratch:
+        is_here = source.startswith(STORE_PREFIX) or Path(source).is_absolute()
+        folder = _fetch(source, list) if is_here else hub.download_small(source, kinds.FILES, Path(scratch))
+        names = layout.names_in(folder)
+        newest = [] if layout.weight_files(names) else layout.trainer_checkpoints(names)[-1:]
+        return kinds.purpose_of(folder.joinpath(*newest)).kind
 
 
 def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:

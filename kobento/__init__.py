@@ -34,14 +34,16 @@ if not (PACKAGE / "runners").is_dir():
 if TYPE_CHECKING:
     from kobento.client import AsyncClient, Client
     from kobento.llm import LLM
-    from kobento.replies import Completion, Score
+    from kobento.replies import Classification, Completion, RankedDocument, Score
 
-_LAZY = {"AsyncClient": "client", "Client": "client", "Completion": "replies", "LLM": "llm", "Score": "replies"}
+_LAZY = {"AsyncClient": "client", "Client": "client", "LLM": "llm"}
+_LAZY |= dict.fromkeys(["Classification", "Completion", "RankedDocument", "Score"], "replies")
 __all__ = [
     "LLM",
     "AsyncClient",
     "AuthenticationError",
     "BadRequestError",
+    "Classification",
     "Client",
     "Completion",
     "IncompleteAnswerError",
@@ -49,6 +51,7 @@ __all__ = [
     "ModelError",
     "ModelNotFoundError",
     "OverloadedError",
+    "RankedDocument",
     "Score",
     "SettingsError",
     "UnreachableError",

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self, TypedDict, Unpack
@@ -13,9 +13,10 @@ from bentoml.exceptions import BentoMLException
 from pydantic import BaseModel
 
 from kobento.errors import IncompleteAnswerError, UnreachableError, error_for, message_in
-from kobento.replies import Completion, ModelCard, Shape
+from kobento.replies import Classification, Completion, ModelCard, RankedDocument, Shape
 
 Messages = Sequence[Mapping[str, Any]]
+Inputs = str | Iterable[str | tuple[str, str]]
 
 DEFAULT_URL = "http://127.0.0.1:3000"
 
@@ -38,6 +39,14 @@ class Options(TypedDict, total=False):
     json_schema: dict[str, Any] | None
     regex: str | None
     choices: list[str] | None
+
+
+class TextOptions(TypedDict, total=False):
+    """For embedding, reranking and classifying. docs/retrieval.md describes each."""
+
+    model: str | None
+    truncate: bool
+    prompt_name: str | None
 
 
 class _Base:
@@ -73,6 +82,23 @@ def _with_schema(shape: type[BaseModel], options: Options) -> Options:
     return {**options, "json_schema": shape.model_json_schema()}
 
 
+def _texts(texts: Any) -> list[Any]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def _vectors(reply: Any) -> list[list[float]]:
+    return [item["embedding"] for item in reply["data"]]
+
+
+def _ranked(reply: Any) -> list[RankedDocument]:
+    results = reply["results"]
+    return [RankedDocument(index=r["index"], score=r["relevance_score"], text=r["document"]["text"]) for r in results]
+
+
+def _classifications(reply: Any) -> list[Classification]:
+    return list(map(Classification.model_validate, reply["data"]))
+
+
 class Client(_Base):
     @cached_property
     def _generated(self) -> Any:
@@ -96,6 +122,25 @@ class Client(_Base):
     def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
         """An answer that is an instance of a pydantic class."""
         return self.complete(prompt, **_with_schema(shape, options)).parse(shape)
+
+    def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, **options: Unpack[TextOptions]
+    ) -> list[list[float]]:
+        """A vector for each text."""
+        with self._clear_errors():
+            return _vectors(self._generated.embed(_texts(texts), dimensions=dimensions, **options))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Unpack[TextOptions]
+    ) -> list[RankedDocument]:
+        """The documents that suit the query best, first."""
+        with self._clear_errors():
+            return _ranked(self._generated.rerank(query, _texts(documents), top_n=top_n, **options))
+
+    def classify(self, texts: Inputs, **options: Unpack[TextOptions]) -> list[Classification]:
+        """The likeliest label of each text or pair of texts, and the probabilities of all."""
+        with self._clear_errors():
+            return _classifications(self._generated.classify(_texts(texts), **options))
 
     def list_models(self) -> list[ModelCard]:
         with self._clear_errors():
@@ -143,6 +188,22 @@ class AsyncClient(_Base):
 
     async def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
         return (await self.complete(prompt, **_with_schema(shape, options))).parse(shape)
+
+    async def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, **options: Unpack[TextOptions]
+    ) -> list[list[float]]:
+        with self._clear_errors():
+            return _vectors(await (await self._connected()).embed(_texts(texts), dimensions=dimensions, **options))
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Unpack[TextOptions]
+    ) -> list[RankedDocument]:
+        with self._clear_errors():
+            return _ranked(await (await self._connected()).rerank(query, _texts(documents), top_n=top_n, **options))
+
+    async def classify(self, texts: Inputs, **options: Unpack[TextOptions]) -> list[Classification]:
+        with self._clear_errors():
+            return _classifications(await (await self._connected()).classify(_texts(texts), **options))
 
     async def list_models(self) -> list[ModelCard]:
         with self._clear_errors():

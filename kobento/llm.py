@@ -3,15 +3,16 @@
 import gc
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Self
 
+from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest, RequestError
-from kobento.engine.offline import IN_FLIGHT, Answer, OfflineEngine
+from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import Weights
 from kobento.errors import error_for
@@ -19,9 +20,10 @@ from kobento.models_file import overridden, spec_for, unknown
 from kobento.progress import Progress
 from kobento.protocol.conversation import user_turn
 from kobento.protocol.errors import status_of
-from kobento.protocol.library import OPTION_NAMES, chat_request, text_request
+from kobento.protocol.library import OPTION_NAMES, chat_request, text_request, validated
 from kobento.protocol.methods import GENERATE_DEFAULTS, completion_of, token_logprobs
-from kobento.replies import Completion, Score, Shape
+from kobento.protocol.pooling import ClassifyBody, EmbedInput, PoolingBody, RerankBody, classification_of, values_of
+from kobento.replies import Classification, Completion, RankedDocument, Score, Shape
 from kobento.settings import read_settings
 
 Messages = Sequence[Mapping[str, Any]]
@@ -105,6 +107,23 @@ class LLM:
         scored = [token_logprobs(a.choices[0].logprobs[start:]) for a, start in zip(answers, starts, strict=True)]
         return [Score(logprob=sum(token.logprob for token in tokens), tokens=tokens) for tokens in scored]
 
+    def embed(self, texts: str | Iterable[str], **options: Any) -> list[list[float]]:
+        """A vector for each text."""
+        return list(map(values_of, self._pool(EmbedInput, "input", texts, options)))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Any
+    ) -> list[RankedDocument]:
+        """The documents that suit the query best, first."""
+        texts = [documents] if isinstance(documents, str) else list(documents)
+        with _public_errors():
+            body = validated(RerankBody, {"query": query, "documents": texts, "top_n": top_n})
+        return body.ranked(self._pool(RerankBody, "documents", texts, options | {"query": query}))
+
+    def classify(self, texts: str | Iterable[str | tuple[str, str]], **options: Any) -> list[Classification]:
+        """The likeliest label of each text or pair of texts, and the probabilities of all."""
+        return list(map(classification_of, self._pool(ClassifyBody, "input", texts, options)))
+
     def close(self) -> None:
         """Frees its threads and its memory. Calls that are still running fail."""
         self._close()
@@ -120,12 +139,36 @@ class LLM:
         answers = self._answers(inputs, request_for)
         return [completion_of(choice, answer.usage, self.name) for answer in answers for choice in answer.choices]
 
+    def _pool(self, shape: type[PoolingBody], field: str, texts: Any, options: dict[str, Any]) -> list[Delta]:
+        """Any number of texts, in requests that keep within the limits of one."""
+        _known(options, shape.model_fields.keys() - {field})
+        listed = [texts] if isinstance(texts, str) else list(texts)
+        results: list[Delta] = []
+        with _public_errors(), Progress(len(listed), shown=self._progress) as bar:
+            step = max(1, min(limits.TEXTS, limits.ALL_TEXT_TOKENS // self._engine.model.processor.context))
+            requests = [
+                replace(validated(shape, options | {field: listed[start : start + step]}).request(), first_index=start)
+                for start in range(0, len(listed), step)
+            ]
+            for request in requests[1:]:  # so that a bad input late in a long list wastes no work
+                self._engine.model.prepare(request)
+            for request in requests:
+                with closing(self._engine.run([(0, request)])) as events:
+                    for _, event in events:
+                        if isinstance(event, RequestError):
+                            raise event
+                        results += event.choices if isinstance(event, Answer) else ()
+                        bar.update(isinstance(event, Delta))
+        return results
+
     def _answers(self, inputs: list[Any], request_for: Callable[[Any], Request]) -> list[Answer]:
         requests: list[Request] = []
         for index, given in enumerate(inputs):
             with _public_errors(index if inputs[1:] else None):
                 requests.append(request_for(given))
-        for index, request in islice(enumerate(requests), IN_FLIGHT, None):
+        with _public_errors():
+            in_flight = self._engine.in_flight
+        for index, request in islice(enumerate(requests), in_flight, None):
             with _public_errors(index):  # so that a bad input late in a long list wastes no work
                 self._engine.model.inputs.prepare(request)
         answers: dict[int, Answer] = {}
@@ -155,10 +198,10 @@ def _listed(inputs: Any) -> list[Any]:
     return [listed] if listed and isinstance(listed[0], Mapping) else listed
 
 
-def _known(options: dict[str, Any]) -> dict[str, Any]:
+def _known(options: dict[str, Any], names: Collection[str] = OPTION_NAMES) -> dict[str, Any]:
     """HTTP ignores an unknown field, but in Python it is a mistake."""
-    for name in options.keys() - OPTION_NAMES:
-        raise TypeError(unknown("option", name, OPTION_NAMES))
+    for name in options.keys() - set(names):
+        raise TypeError(unknown("option", name, sorted(names)))
     return options
 
 

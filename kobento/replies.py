@@ -64,12 +64,25 @@ class Score(BaseModel):
         return math.exp(-self.logprob / len(self.tokens))
 
 
+class RankedDocument(BaseModel):
+    index: int = Field(description="Its place among the documents that were given.")
+    score: float = Field(description="Higher is more relevant.")
+    text: str
+
+
+class Classification(BaseModel):
+    label: str = Field(description="The likeliest.")
+    labels: list[str]
+    probs: list[float] = Field(description="The probability of each label.")
+
+
 class ModelCard(BaseModel):
     id: str
     object: str = "model"
     created: int
     owned_by: str = "kobento"
     aliases: list[str]
+    kind: str | None = Field(None, description="generation, embedding, reranking or classification. Null if unknown.")
     loaded: bool = Field(description="The fields below are null until the model has been loaded once.")
     runner: str | None = None
     device: str | None = None

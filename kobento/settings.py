@@ -17,6 +17,7 @@ from kobento.errors import SettingsError
 from kobento.machine import allowed_cores, usable_cores, usable_megabytes
 from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, AdapterFolders, RunnerOptions
+from kobento.runners.pooling.kinds import Kind
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class Settings(BaseSettings):
         )
 
     def loader(self, models: int = 1) -> FolderLoader:
-        return FolderLoader(self._fetch, replace(self.runner_options(), models=models))
+        return FolderLoader(self._fetch, self._kind_of, replace(self.runner_options(), models=models))
 
     def _fetch(self, spec: ModelSpec, *, merge: bool, verify: bool) -> Path | AdapterFolders:
         from kobento.converters.conversion import ImportOptions  # BentoML's supervisor never needs these
@@ -92,6 +93,11 @@ class Settings(BaseSettings):
 
         options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code, last_saved=self.watch)
         return folder_to_serve(spec.source, spec.name, options, merge=merge, verify=verify)
+
+    def _kind_of(self, spec: ModelSpec) -> Kind:
+        from kobento.converters.sources import kind_of
+
+        return kind_of(spec.source)
 
     def policy(self) -> Policy:
         deadlines = Deadlines(self.wait_seconds, self.generate_seconds)

@@ -62,6 +62,7 @@ class Adapter:
             raise UnsuitableRunner(base.objection)
         self._weights = base.description.weights
         config = base.description.config
+        assert config.head.output
         with unreadable_as_unsuitable():
             self._files = PeftFiles(folders.folder)
             table, head = config.embedding.table, config.head.output
@@ -130,10 +131,8 @@ class Adapter:
         for start in range(0, 0 if saved is None else len(saved), _SLAB_ROWS):
             assert saved is not None
             slab = slice(start, start + _SLAB_ROWS)
-            new, old = (
-                widened(saved[slab]),
-                (widened(self._weights.rows(end, slab)) if start < end.shape[0] else values[0]),
-            )
+            new = widened(saved[slab])
+            old = widened(self._weights.rows(end, slab)) if start < end.shape[0] else new[:0]
             differs = np.ones(len(new), bool)
             differs[: len(old)] = (new[: len(old)] != old[: len(new)]).any(axis=1)
             ids.append(start + np.flatnonzero(differs))

@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
@@ -15,9 +15,6 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from kobento.runners.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
-MAX_BATCH_TOKENS = 256  # tokens in one step; bounds how long a prefill pauses the running streams
-MAX_BATCH_SEQUENCES = 64
-MAX_BATCH_OUTPUTS = 128  # rows of logits in one step
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -51,6 +48,27 @@ class RunnerOptions:
 
 
 @dataclass(frozen=True)
+class StepLimits:
+    """What one step of a runner may hold. The defaults suit a CPU."""
+
+    tokens: int = 256  # which bounds how long a prefill pauses the running streams
+    sequences: int = 64
+    outputs: int = 128  # rows of logits
+    deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
+    # An encoder takes each sequence whole, so the last one of a step may take it this far past `tokens`.
+    # A chunk's outputs are then those of its first tokens.
+    whole: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.tokens + self.whole
+
+    def for_pooling(self, whole: int) -> "StepLimits":
+        """Hidden states are narrow, so every token may have an output."""
+        return replace(self, outputs=self.tokens + whole, whole=whole)
+
+
+@dataclass(frozen=True)
 class AdapterFolders:
     """Where a peft adapter's parts are."""
 
@@ -78,6 +96,7 @@ class Chunk:
     long: bool = False  # the sequence is past the runner's `rope_boundary`, and so all its chunks say
     adapter: AttachedAdapter | None = None  # only for the runner that attached it
     state: Sequence[int] = ()  # the blocks of its recurrent state, which is that of `start` and will be that of its end
+    types: Sequence[int] = ()  # for an encoder, which text of a pair each token is in; none means the first
 
     @property
     def output_positions(self) -> range:
@@ -87,6 +106,7 @@ class Chunk:
 class Runner(Protocol):
     name: str
     device: str
+    limits: StepLimits
     block_count: int
     kv_bytes_per_token: int | None  # None if the model keeps a cache of its own
     state_blocks: int  # that a sequence's recurrent state takes, however long it is
@@ -100,6 +120,7 @@ class Runner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """[outputs, vocabulary]. The caller may change it; it is valid until the next call.
 
+        A model with another head gives hidden states or the scores of its labels in place of logits.
         It is as wide as the largest vocabulary among the chunks' adapters, and a row means nothing past its own.
         A paged runner on a GPU leaves it there, as a tensor.
         """
@@ -122,7 +143,7 @@ def is_long(tokens: int, rope_boundary: int | None) -> bool:
     return rope_boundary is not None and tokens > rope_boundary
 
 
-def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int, state_blocks: int = 0) -> int:
+def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int, sequences: int, state_blocks: int = 0) -> int:
     """As many as fit and can be used, and at least the three that the check against transformers needs."""
-    most = MAX_BATCH_SEQUENCES * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
+    most = sequences * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
     return max(3 + state_blocks, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), most))

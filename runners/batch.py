@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk, blocks_for
+from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits, blocks_for
+from kobento.runners.models.config import Encoder
 from kobento.runners.native.memory import Ints
 
 # Each indexes Batch.counts. The first three are what an operation's rows can be. A step itself counts ROUTED, which
@@ -28,27 +30,31 @@ class Batch(NamedTuple):
     query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
     output_rows: Ints  # [output]: the rows whose logits are wanted
     chunks: Ints  # chunk c is rows chunks[c] to chunks[c + 1]
+    # Only for an encoder:
+    lengths: Ints  # [row]: of its sequence
+    types: Ints  # [row]: which text of a pair it is in
+    ordinals: Ints  # [row]: its row in the table of positions
 
 
 class BatchBuffer:
     """Owns a Batch's arrays. The kernels check nothing, so every index is checked here."""
 
-    def __init__(self, vocab_size: int, context: int, block_count: int, state_blocks: int = 0) -> None:
+    def __init__(
+        self, limits: StepLimits, vocab_size: int, context: int, block_count: int, state_blocks: int = 0
+    ) -> None:
+        self.limits = limits
         self._vocab_size = vocab_size
         self._context = context
         self._block_count = block_count
         self._state_blocks = state_blocks
-        self.batch = Batch(
-            counts=np.zeros(6, np.int64),
-            tokens=np.zeros(MAX_BATCH_TOKENS, np.int64),
-            positions=np.zeros(MAX_BATCH_TOKENS, np.int64),
-            long=np.zeros(MAX_BATCH_TOKENS, np.int64),
-            table_starts=np.zeros(MAX_BATCH_TOKENS, np.int64),
-            tables=np.zeros(MAX_BATCH_SEQUENCES * (state_blocks + blocks_for(context)), np.int64),
-            query_groups=np.zeros(MAX_BATCH_TOKENS + 1, np.int64),
-            output_rows=np.zeros(MAX_BATCH_OUTPUTS, np.int64),
-            chunks=np.zeros(MAX_BATCH_SEQUENCES + 1, np.int64),
-        )
+        sizes = {
+            "counts": 6,
+            "tables": limits.sequences * (state_blocks + blocks_for(context)),
+            "query_groups": limits.rows + 1,
+            "output_rows": limits.outputs,
+            "chunks": limits.sequences + 1,
+        }
+        self.batch = Batch(*(np.zeros(sizes.get(name, limits.rows), np.int64) for name in Batch._fields))
 
     def fill(self, chunks: Sequence[Chunk]) -> list[int]:
         """Returns the token of each row."""
@@ -60,6 +66,7 @@ class BatchBuffer:
         query_groups: list[int] = []
         output_rows: list[int] = []
         bounds = [0]
+        limits = self.limits
         for chunk in chunks:
             count = len(chunk.tokens)
             stop = chunk.start + len(chunk.tokens)
@@ -74,9 +81,11 @@ class BatchBuffer:
             long += [chunk.long] * count
             table_starts += [len(tables)] * count
             tables += chunk.blocks[: blocks_for(stop)]
-            output_rows += range(len(tokens) - min(chunk.outputs, count), len(tokens))
+            outputs = min(chunk.outputs, count)
+            first_output = bounds[-1] if limits.whole else len(tokens) - outputs
+            output_rows += range(first_output, first_output + outputs)
             bounds.append(len(tokens))
-        if len(tokens) > MAX_BATCH_TOKENS or len(chunks) > MAX_BATCH_SEQUENCES or len(output_rows) > MAX_BATCH_OUTPUTS:
+        if len(tokens) > limits.rows or len(chunks) > limits.sequences or len(output_rows) > limits.outputs:
             raise ValueError(f"{len(tokens)} tokens in {len(chunks)} chunks are too many for one step")
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise ValueError("a token id is outside the vocabulary")
@@ -86,9 +95,20 @@ class BatchBuffer:
         counts = [len(tokens), len(output_rows), 0, len(query_groups), len(chunks), len(tables)]
         query_groups.append(len(tokens))
         columns = counts, tokens, positions, long, table_starts, tables, query_groups, output_rows, bounds
-        for array, values in zip(self.batch, columns, strict=True):
+        for array, values in zip(self.batch, columns, strict=False):
             array[: len(values)] = values
         return tokens
+
+    def fill_for_encoder(self, chunks: Sequence[Chunk], encoder: Encoder) -> None:
+        """After `fill`."""
+        batch = self.batch
+        for chunk, rows in zip(chunks, starmap(slice, pairwise(batch.chunks)), strict=False):
+            if chunk.start or not set(chunk.types) <= set(range(encoder.types.shape[0])):
+                raise ValueError("an encoder's chunk is not a whole sequence, or has a token type that the model lacks")
+            batch.lengths[rows] = len(chunk.tokens)
+            batch.types[rows] = chunk.types or 0
+            counted = batch.tokens[rows] != encoder.padding
+            batch.ordinals[rows] = batch.positions[rows] if encoder.padding is None else counted.cumsum() * counted
 
 
 def _even_share(count: int) -> int:

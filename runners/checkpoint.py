@@ -1,6 +1,5 @@
 """A model's folder or GGUF file, read as far as is possible without torch: its limits, precision and ModelConfig."""
 
-import json
 import math
 import os
 from collections.abc import Hashable
@@ -16,6 +15,8 @@ from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.models.storage import AS_STORED, storage_of
+from kobento.runners.pooling.kinds import AUTO_CLASSES, Purpose, purpose_of, read_json
+from kobento.runners.pooling.modules import read_pipeline
 from kobento.runners.weights.floats import DTYPES
 from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
@@ -50,7 +51,9 @@ class Checkpoint:
         self.options = options
         self.files = state_of_files(path)  # before any is read, so that a change meanwhile can't be missed
         self.gguf = _read_gguf(path) if path.is_file() else None
-        whole = self.gguf.settings if self.gguf else _read_settings(path)
+        whole = self.gguf.settings if self.gguf else read_json(path / "config.json", required=True)
+        self.purpose = Purpose() if self.gguf else purpose_of(path)
+        self.pipeline = None if self.purpose.kind == "generation" else read_pipeline(path, self.purpose, whole)
         multimodal = whole.get("model_type") in TEXT_MODELS
         self.settings: dict[str, Any] = whole.get("text_config") or {} if multimodal else whole
         self.model_type: str = whole.get("model_type", "")
@@ -72,25 +75,27 @@ class Checkpoint:
         if self.description:
             self.context = self.description.config.context
             self.vocab_size = self.description.config.vocab_size
+            self.width = self.description.config.embedding.table.shape[1]
         else:
             from kobento.runners.hf.loading import context_of, read_config
 
             config = read_config(path, options.trust_remote_code)
             self.context = context_of(config)
             self.vocab_size = config.get_text_config().vocab_size
+            self.width = getattr(config.get_text_config(), "hidden_size", 0)  # of a hidden state
 
     def _describe(self, whole: dict[str, Any]) -> Description:
         if (family := FAMILIES.get(TEXT_MODELS.get(self.model_type, self.model_type))) is None:
             raise UnsuitableRunner(f"the fused decoder lacks the family {self.model_type}")
-        if self.options.trust_remote_code and "AutoModelForCausalLM" in whole.get("auto_map", ()):
+        if self.options.trust_remote_code and AUTO_CLASSES[self.purpose.output] in whole.get("auto_map", ()):
             raise UnsuitableRunner("it runs code of its own")
         if whole.get("quantization_config"):
             raise UnsuitableRunner("its weights are stored quantised")
         weights = self.gguf.weights if self.gguf else WeightSource.of_folder(self.path)
         names = {name: key for name, key in model_names(weights.tensors, self.model_type).items() if is_for_text(name)}
-        reader = Reader(self.settings, weights, names, self.dtype)
+        reader = Reader(self.settings, weights, names, self.dtype, self.purpose.output)
         reader.require("is_causal", None, True)
-        config = family(reader)
+        config = reader.with_own_head(family(reader))
         if "per_layer_config" not in reader.settings_read:
             reader.require("per_layer_config", None, {})
         if reader.unread_tensors:
@@ -113,6 +118,11 @@ class Checkpoint:
         if self.gguf and asked in QUANTISED and self.gguf.is_quantised:
             return AS_STORED
         return asked if asked in QUANTISED else self.dtype
+
+    @property
+    def streams_reference(self) -> bool:
+        """Whether transformers should check it with its matrices on disk, since they may not fit in memory."""
+        return bool(self.description and not self.pipeline and (self.gguf or self.precision in QUANTISED))
 
     @property
     def notes(self) -> list[str]:
@@ -199,16 +209,6 @@ def _read_gguf(path: Path) -> "GGUFModel":
     from kobento.runners.gguf.model import GGUFModel  # other models start sooner without the gguf package
 
     return GGUFModel(path)
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"The model's config.json can't be read: {error}") from error
-    if not isinstance(settings, dict):
-        raise ModelError("The model's config.json must hold a JSON object.")
-    return settings
 
 
 def state_of_files(path: Path) -> list[tuple[str, int, int, int]]:

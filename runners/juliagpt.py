@@ -45,6 +45,7 @@ class JuliaGPTRunner:
     def __init__(self, inner: Runner, folder: Path) -> None:
         self.name = inner.name
         self.device = inner.device
+        self.limits = inner.limits
         self.block_count = inner.block_count
         self.state_blocks = inner.state_blocks
         self.paged = inner.paged

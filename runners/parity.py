@@ -13,7 +13,6 @@ import torch
 from transformers import PreTrainedConfig
 
 from kobento.runners.base import (
-    MAX_BATCH_TOKENS,
     AttachedAdapter,
     Chunk,
     Logits,
@@ -23,6 +22,7 @@ from kobento.runners.base import (
     is_long,
 )
 from kobento.runners.hf.loading import rope_boundary, use_attention
+from kobento.runners.hf.whole import rows_of
 from kobento.runners.hf.widening import Widening, fastest_arithmetic
 from kobento.runners.models.config import Attention, Experts, GatedDelta, Layer, ModelConfig
 from kobento.runners.models.storage import AS_STORED
@@ -74,13 +74,14 @@ def checked(build: Build, hf_model: Any, precision: str, context: int, described
     def compare(reach: Reach | None) -> Runner:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
         use_attention(hf_model, "eager")
-        reference = hf_logits(hf_model, tokens, widen=False)
+        last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
+        reference = hf_logits(hf_model, tokens, last, widen=False)
         tolerance = TOLERANCES[precision]
         if described and hf_model.dtype != torch.float32:  # it is allowed what rounding does to transformers
-            rounded, reference = reference, hf_logits(hf_model, tokens)
+            rounded, reference = reference, hf_logits(hf_model, tokens, last)
             tolerance *= max(1, 2 * measure(rounded, reference) / TOLERANCES["bfloat16"])
         runner = build(reach)
-        if not (error := measure(runner_logits(runner, tokens), reference)) <= tolerance:
+        if not (error := measure(runner_logits(runner, tokens, len(reference)), reference)) <= tolerance:
             where = " past a window or a RoPE boundary" if reach else ""
             raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
         return runner
@@ -138,7 +139,7 @@ def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, 
     """[last, vocabulary]. With `widen`, in float32 arithmetic whatever the weights are stored in."""
     with Widening(from_the_start=True) if widen else fastest_arithmetic(hf_model, len(tokens)):
         output = hf_model(torch.tensor([tokens], device=hf_model.device), use_cache=False)
-    logits: Logits = output.logits[0, -last:].float().cpu().numpy()
+    logits: Logits = rows_of(output)[-last:].float().cpu().numpy()
     return logits
 
 
@@ -155,9 +156,11 @@ def runner_logits(
 ) -> Logits:
     """The same rows from an idle runner: a prefill, then `stride` tokens at a time."""
     blocks = list(range(blocks_for(len(tokens))))
+    if runner.limits.whole:
+        return on_host(runner.forward([Chunk(-1, tokens, 0, blocks, last)]))
     state = range(runner.block_count - runner.state_blocks, runner.block_count)
     prefill = max(1, len(tokens) - last + 1)
-    starts = [*range(0, prefill, MAX_BATCH_TOKENS), *range(prefill, len(tokens), stride)]
+    starts = [*range(0, prefill, runner.limits.tokens), *range(prefill, len(tokens), stride)]
     long = is_long(len(tokens), runner.rope_boundary)
     rows: list[Logits] = []
     try:

@@ -78,6 +78,7 @@ def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = N
     }
     names = {module: name for name, module in model.named_modules()}
     weights[f"{names[model.get_input_embeddings()]}.weight"] = described.embedding.table
+    assert described.head.output
     weights[f"{names[model.get_output_embeddings()]}.weight"] = described.head.output.weight
     mixtures = (layer.mlp.experts for layer in described.layers if isinstance(layer.mlp, Experts))
     tables: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once

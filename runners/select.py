@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kobento import load_progress
 from kobento.errors import ModelError
 from kobento.runners.base import Runner, UnsuitableRunner
-from kobento.runners.checkpoint import QUANTISED, Checkpoint, Description
+from kobento.runners.checkpoint import Checkpoint, Description
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.juliagpt import JuliaGPTRunner
 from kobento.runners.native.jit import FINGERPRINT
@@ -64,9 +64,10 @@ def select_runner(checkpoint: Checkpoint, context: int) -> SelectedRunner:
             return selected(runner, checkpoint.description if candidate.described else None)
 
     from kobento.runners.hf.plain import PlainRunner
+    from kobento.runners.hf.whole import WholeRunner
 
     hf_model.cache_clear()  # a check may have replaced its attention
-    return selected(PlainRunner(hf_model(), context, checkpoint.device))
+    return selected((WholeRunner if checkpoint.pipeline else PlainRunner)(hf_model(), context, checkpoint.device))
 
 
 def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
@@ -74,7 +75,9 @@ def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
     given: dict[str, Any] = {"context": context, "options": checkpoint.options, "device": checkpoint.device}
     if checkpoint.device == "cpu":
         yield _Candidate("fused", True, partial(FusedRunner, checkpoint=checkpoint, context=context))
-    elif importlib.util.find_spec("triton"):
+    if checkpoint.pipeline:
+        return
+    if checkpoint.device == "cuda" and importlib.util.find_spec("triton"):
         from kobento.runners.cuda.runner import fused_runner, packed_runner
 
         yield _Candidate("packed+triton+graphs+fused", True, partial(fused_runner, checkpoint=checkpoint, **given))
@@ -113,7 +116,7 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
         return build(None)
 
     load_progress.begin("checking it against transformers")
-    streamed = described and (checkpoint.gguf or precision in QUANTISED)  # the whole model may not fit in memory
+    streamed = described and checkpoint.streams_reference
     model = _load_hf_model(checkpoint, streamed=True) if streamed else hf_model()
     from kobento.runners import parity
     from kobento.runners.hf.survey import refuse_unpackable

@@ -41,7 +41,9 @@ def _explain(part: str, error: Exception) -> ModelError:
             "or set `trust_remote_code: true` for it in models.yaml."
         )
     if "Unrecognized configuration class" in str(error):
-        return ModelError("This is no causal language model, so it can't generate text. Kobento serves only those.")
+        return ModelError(
+            "This is no causal language model, embedding model or text classifier. Kobento serves only those."
+        )
     return ModelError(f"transformers can't load the model's {part}: {' '.join(str(error).split())[:300]}")
 
 

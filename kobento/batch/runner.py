@@ -8,16 +8,22 @@ from pydantic import ValidationError
 from kobento.batch.ledger import Ledger, Line
 from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.engine.offline import Answer, OfflineEngine
-from kobento.engine.requests import Request
+from kobento.engine.requests import AnyRequest
 from kobento.progress import Progress
+from kobento.protocol import pooling
 from kobento.protocol.errors import invalid_body
 from kobento.protocol.fields import Json
 from kobento.protocol.openai import chat, completions
 from kobento.protocol.openai.body import OpenAIBody
 
-_BODIES: dict[str, type[OpenAIBody]] = {
+Body = OpenAIBody | pooling.PoolingBody
+
+_BODIES: dict[str, type[Body]] = {
     chat.PATH: chat.ChatCompletionBody,
     completions.PATH: completions.CompletionBody,
+    pooling.EMBEDDINGS_PATH: pooling.EmbeddingsBody,
+    **dict.fromkeys(pooling.RERANK_PATHS, pooling.RerankBody),
+    pooling.CLASSIFY_PATH: pooling.ClassifyBody,
 }
 
 
@@ -28,7 +34,7 @@ def answer_missing(ledger: Ledger, engine: OfflineEngine, model: str) -> None:
             ledger.record(line, result)
             bar.update()
 
-        def requests() -> Iterator[tuple[tuple[Line, OpenAIBody], Request]]:
+        def requests() -> Iterator[tuple[tuple[Line, Body], AnyRequest]]:
             for line in ledger.missing_lines():
                 try:
                     body = _body_of(line.request)
@@ -39,22 +45,22 @@ def answer_missing(ledger: Ledger, engine: OfflineEngine, model: str) -> None:
         with closing(engine.run(requests())) as events:
             for (line, body), event in events:
                 if isinstance(event, Answer):
-                    record(line, body.reply(body.model or model, event.usage).whole(event.choices))
+                    record(line, body.whole(event.choices, body.model or model, event.usage))
                 elif isinstance(event, RequestError):
-                    record(line, body.in_its_own_words(event))
+                    record(line, body.in_its_own_words(event) if isinstance(body, OpenAIBody) else event)
                 else:
                     bar.update(0)
 
 
-def _body_of(request: Json) -> OpenAIBody:
+def _body_of(request: Json) -> Body:
     if str(request.get("method") or "POST").upper() != "POST":
         raise InvalidRequest("method must be POST.", "method")
     if (shape := _BODIES.get(str(request.get("url")))) is None:
-        raise InvalidRequest(f"url must be {' or '.join(_BODIES)}.", "url")
+        raise InvalidRequest(f"url must be one of {', '.join(_BODIES)}.", "url")
     try:
         body = shape.model_validate(request.get("body"))
     except ValidationError as error:
         raise invalid_body(error.errors()) from None
-    if body.stream:
+    if isinstance(body, OpenAIBody) and body.stream:
         raise InvalidRequest("stream is not supported in a batch.", "stream")
     return body

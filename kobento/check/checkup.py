@@ -11,6 +11,7 @@ from kobento.check.quantising import cost_of_quantising
 from kobento.check.samples import sample, side_by_side
 from kobento.check.template_findings import template_findings
 from kobento.check.training_data import Example
+from kobento.check.vectors import examine_vectors
 from kobento.engine.errors import RequestError
 from kobento.engine.inputs.prompts import ChatPrompter
 from kobento.engine.inputs.templates import QUESTION
@@ -20,7 +21,7 @@ from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners import parity
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import BLOCK_SIZE, AdapterFolders, RunnerOptions, UnsuitableRunner
+from kobento.runners.base import BLOCK_SIZE, AdapterFolders, Logits, RunnerOptions, UnsuitableRunner
 from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.juliagpt import head_bias
@@ -44,10 +45,13 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
         models = {"model": (model := Model(whole, _SPEC))}
     compared = base if adapter and whole.gguf else model  # the one that `whole` is
     findings.append(_vocabulary(compared, whole.vocab_size))
-    if isinstance(model.inputs.prompter, ChatPrompter):
-        findings += template_findings(model, model.inputs.prompter)
     checkup = Checkup(_facts(model), findings)
     try:
+        if whole.pipeline:
+            examine_vectors(model, checkup, examples)
+            return checkup
+        if isinstance(model.inputs.prompter, ChatPrompter):
+            findings += template_findings(model, model.inputs.prompter)
         checkup.findings += _numbers(compared, whole)
         text, speed = sample(model, Request(QUESTION))
         checkup.facts |= {"prompt": QUESTION[0]["content"], "sample": text, "tokens_per_second": speed}
@@ -83,17 +87,18 @@ def _with_base(folders: AdapterFolders, merged: Checkpoint) -> tuple[Model, Mode
 
 
 def _facts(model: Model) -> dict[str, Any]:
-    return {
+    facts = {
+        "kind": model.kind,
         "architecture": model.checkpoint.model_type,
         "parameters": model.selected.parameters,
-        "context": model.inputs.context,
+        "context": model.processor.context,
         "runner": model.selected.runner.name,
         "runner_reason": model.selected.reason,
         "device": model.selected.runner.device,
         "dtype": model.facts()["dtype"],
         "weights_mb": round(model.checkpoint.weight_bytes() / 2**20, 1),
-        "kv_mb_per_full_context": _kv_mb(model),
     }
+    return facts if model.checkpoint.pipeline else facts | {"kv_mb_per_full_context": _kv_mb(model)}
 
 
 def _kv_mb(model: Model) -> float | None:
@@ -104,10 +109,10 @@ def _kv_mb(model: Model) -> float | None:
 
 
 def _vocabulary(model: Model, rows: int) -> Finding:
-    tokens = len(model.inputs.tokenizer)
+    tokens = len(model.processor.tokenizer)
     sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
     if tokens > rows:
-        first = model.inputs.tokenizer.convert_ids_to_tokens(rows)
+        first = model.processor.tokenizer.convert_ids_to_tokens(rows)
         message = (
             f"{sizes}, so a prompt with {first} or a later token is refused. Some models ship like that. If you added "
             "the tokens, call `resize_token_embeddings` before training."
@@ -124,7 +129,7 @@ def _numbers(model: Model, whole: Checkpoint) -> list[Finding]:
     runner = model.selected.runner
     dtype = model.selected.precision
     tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 2 :]
-    if whole.gguf or dtype in QUANTISED:
+    if whole.streams_reference:
         hf_model = hf_model_of(whole, streamed=True, dtype="float32")
     else:
         hf_model = load_hf_model(whole.path, torch.float32, whole.options.trust_remote_code)
@@ -137,16 +142,25 @@ def _numbers(model: Model, whole: Checkpoint) -> list[Finding]:
     for module in hf_model.modules():
         module.register_forward_hook(record_peak)
     expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(whole.path)
-    measure = parity.measure_for(dtype, whole.description.config if whole.description else None)
-    error = measure(parity.runner_logits(runner, tokens, adapter=model.inputs.adapter), expected)
-    tolerance = parity.TOLERANCES[dtype]
-    difference = (
-        f"They differ from plain transformers in float32 by {error:.1e} of the largest (allowed: {tolerance:g})."
-    )
+    actual = parity.runner_logits(runner, tokens, adapter=model.inputs.adapter)
     return [
-        Finding("logits", "ok" if error <= tolerance else "problem", difference),
+        _logits(actual, expected, dtype, whole),
         _float16(max(peaks), "float16" in (*model.checkpoint.stored_dtypes, dtype)),
     ]
+
+
+def _logits(actual: Logits, expected: Logits, dtype: str, whole: Checkpoint) -> Finding:
+    """Where a load bounds only the median token, one token past the bound is a warning."""
+    worst, tolerance = parity.relative_error(actual, expected), parity.TOLERANCES[dtype]
+    message = f"They differ from plain transformers in float32 by {worst:.1e} of the largest (allowed: {tolerance:g})."
+    if worst <= tolerance:
+        return Finding("logits", "ok", message)
+    bounded = parity.measure_for(dtype, whole.description.config if whole.description else None)(actual, expected)
+    if bounded <= tolerance:
+        return Finding(
+            "logits", "warning", f"{message} That is the worst token. The median one differs by {bounded:.1e}."
+        )
+    return Finding("logits", "problem", message)
 
 
 def _float16(peak: float, in_use: bool) -> Finding:

@@ -25,7 +25,7 @@ from kobento.runners.reference import hf_model_of
 
 WINDOW = 256  # tokens that are scored together
 MOST_WINDOWS = 16
-_TEXT = Path(__file__).with_name("mixed_text.txt")
+BUILT_IN_TEXT = Path(__file__).with_name("mixed_text.txt")
 
 
 def cost_of_quantising(model: Model, whole: Checkpoint, examples: list[Example]) -> Quantising | Finding:
@@ -66,7 +66,7 @@ def _windows(model: Model, examples: list[Example]) -> Iterator[list[int]]:
         return filter(None, (tokenized(example, model.inputs)[0][:length] for example in examples))
     tokenizer = model.inputs.tokenizer
     start = tokenizer.encode("")[:1]  # without its first token, a Gemma predicts nothing well
-    ids = tokenizer.encode(_TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
+    ids = tokenizer.encode(BUILT_IN_TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
     step = length - len(start)
     return (start + ids[first : first + step] for first in range(0, len(ids), step))
 

@@ -38,7 +38,8 @@ def talk_to_server(url: str, system: str | None, options: dict[str, Any]) -> Non
     from kobento.client import Client
 
     with Client(url) as client:
-        _converse(options["model"] or client.list_models()[0].id, partial(client.chat, **options), system)
+        cards = sorted(client.list_models(), key=lambda card: card.kind not in (None, "generation"))
+        _converse(options["model"] or cards[0].id, partial(client.chat, **options), system)
 
 
 def _opening(system: str | None) -> Messages:

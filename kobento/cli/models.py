@@ -41,8 +41,9 @@ def pull_model(source: str, keys: dict[str, Any]) -> None:
     (spec,) = overridden([spec_for(source)], keys)
     options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code)
     sources.find(spec.source, options)  # it waits for a slow Hub
-    read_settings().loader().open(spec)
-    print(f"{spec.name} is ready. Try it with `kobento run`, or serve it with `kobento serve`.")
+    can_talk = read_settings().loader().open(spec).kind == "generation"
+    advice = "Try it with `kobento run`, or serve" if can_talk else "Serve"
+    print(f"{spec.name} is ready. {advice} it with `kobento serve`.")
 
 
 def list_imported() -> None:

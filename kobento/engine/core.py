@@ -1,53 +1,45 @@
-"""One model's step: schedule, run, sample. Only the compute thread calls it."""
+"""One model's step: schedule, run, and take in the results. Only the compute thread calls it."""
 
 import logging
-import math
+from abc import ABC, abstractmethod
 from itertools import accumulate
+from typing import Generic
 
-from kobento.engine import speculation
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
-from kobento.engine.jobs import Choice, Ended, Event, Job
+from kobento.engine.jobs import AnyJob, Ended, Event, Job, P
 from kobento.engine.kv_cache import BlockPool
-from kobento.engine.sampler.base import Sampler
-from kobento.engine.sampler.host import HostSampler
 from kobento.engine.scheduler import Scheduler
 from kobento.engine.sequences import Sequence
-from kobento.engine.step_plan import Schedule, StepLimits
-from kobento.runners.base import Chunk, Runner
+from kobento.engine.step_plan import Schedule
+from kobento.runners.base import Chunk, Logits, Runner
 
 logger = logging.getLogger(__name__)
 
-CHOICES_AT_ONCE = 16  # of one job, which bounds its blocks
 
-
-class EngineCore:
-    def __init__(
-        self, runner: Runner, vocab_size: int, speculate: bool = True, limits: StepLimits | None = None
-    ) -> None:
+class EngineCore(ABC, Generic[P]):
+    def __init__(self, runner: Runner, parts_at_once: int) -> None:
+        """A job runs at most `parts_at_once` sequences at a time, which bounds its blocks."""
         self.runner = runner
-        self._speculate = speculate and runner.exact and not runner.state_blocks  # a state can't take a guess back
-        # A GPU's step takes about as long for few tokens as for many, so deep prompts gain nothing from smaller chunks.
-        default = StepLimits(deep=math.inf) if runner.device == "cuda" else StepLimits()
-        self.scheduler = Scheduler(runner, limits or default)
-        self.sampler = _sampler_for(runner, vocab_size)
-        self._choices: dict[Sequence, Choice] = {}  # those in the scheduler: each job's first unfinished ones
-        self._events: list[tuple[Job, Event]] = []
+        self.scheduler = Scheduler(runner)
+        self._parts_at_once = parts_at_once
+        self._parts: dict[Sequence, P] = {}  # those in the scheduler: each job's first unfinished ones
+        self._events: list[tuple[AnyJob, Event]] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._choices)
+        return bool(self._parts)
 
-    def add(self, job: Job) -> None:
-        for choice in job.unfinished[:CHOICES_AT_ONCE]:
-            if choice.sequence not in self._choices:
-                choice.sequence.shareable = self.runner.paged
-                self._choices[choice.sequence] = choice
-                self.scheduler.add(choice.sequence)
+    def add(self, job: Job[P]) -> None:
+        for part in job.unfinished[: self._parts_at_once]:
+            if part.sequence not in self._parts:
+                part.sequence.shareable = self.runner.paged and not self.runner.limits.whole
+                self._parts[part.sequence] = part
+                self.scheduler.add(part.sequence)
 
-    def end(self, job: Job, how: Ended) -> None:
+    def end(self, job: Job[P], how: Ended) -> None:
         """Does nothing if the job has ended already."""
-        for choice in reversed(job.unfinished):
-            self._retire(choice, how)
+        for part in reversed(job.unfinished):
+            self._retire(part, how)
 
     def park(self) -> None:
         if not self.busy and self.runner.device != "cpu":
@@ -58,13 +50,12 @@ class EngineCore:
         """While no job is running."""
         self.scheduler.pool = BlockPool(self.runner.block_count)
 
-    def take_events(self) -> list[tuple[Job, Event]]:
+    def take_events(self) -> list[tuple[AnyJob, Event]]:
         events = self._events
         self._events = []
         return events
 
     def step(self) -> None:
-        self._draft()
         schedule = self.scheduler.schedule()
         schedule.sort(key=lambda pair: pair[1].adapter.version if pair[1].adapter else 0)  # neighbours share a read
         if self.runner.paged and len(schedule) > 1:
@@ -74,7 +65,7 @@ class EngineCore:
             except Exception:
                 logger.exception("A step failed. Its sequences now run one by one, to find the cause.")
         for sequence, chunk in schedule:
-            if choice := self._choices.get(sequence):
+            if part := self._parts.get(sequence):
                 try:
                     self._run([(sequence, chunk)])
                 except Exception as error:
@@ -82,80 +73,47 @@ class EngineCore:
                         import torch
 
                         torch.cuda.synchronize()  # raises if the context is broken, and that is the engine's failure
-                    self._fail(choice.job, error)
-
-    def _draft(self) -> None:
-        if self._speculate and len(self._choices) <= speculation.MOST_SEQUENCES:
-            for sequence, choice in self._choices.items():
-                if choice.generated and sequence.computed == len(sequence.tokens) - 1:
-                    room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))
-                    sequence.draft = choice.lookup.draft(sequence.tokens, room)
+                    self._fail(part.job, error)
 
     def _run(self, schedule: Schedule) -> None:
         """If this raises, no sequence has changed."""
-        logits = self.runner.forward([chunk for _, chunk in schedule])
-        work = [(self._choices[sequence], chunk) for sequence, chunk in schedule]
-        self.sampler.begin(logits, work)
+        outputs = self.runner.forward([chunk for _, chunk in schedule])
+        work = [(self._parts[sequence], chunk) for sequence, chunk in schedule]
+        self._begin(outputs, work)
         first_rows = accumulate((chunk.outputs for _, chunk in work), initial=0)
-        for (choice, chunk), row in zip(work, first_rows, strict=False):
-            if choice.sequence in self._choices:  # unless another choice has just failed its job
+        for (part, chunk), row in zip(work, first_rows, strict=False):
+            if part.sequence in self._parts:  # unless another part has just failed its job
                 try:
-                    self._absorb(choice, chunk, row)
+                    self._absorb(part, chunk, row)
                 except Exception as error:
-                    if isinstance(error, NotFinite) and choice.sequence.reused:  # the NaN may be another prompt's
-                        self.scheduler.restart_cold(choice.sequence)
+                    if isinstance(error, NotFinite) and part.sequence.reused:  # the NaN may be another prompt's
+                        self.scheduler.restart_cold(part.sequence)
                     else:
-                        self._fail(choice.job, error)
+                        self._fail(part.job, error)
 
-    def _absorb(self, choice: Choice, chunk: Chunk, first_row: int) -> None:
-        """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""
-        sequence = choice.sequence
-        positions = chunk.output_positions
-        self.scheduler.mark_computed(sequence, positions.start)
-        for row, position in enumerate(positions, start=first_row):
-            if sequence.tokens[position] != chunk.tokens[position - chunk.start]:
-                return
-            self.scheduler.mark_computed(sequence, position + 1)
-            if position + 1 < len(sequence.tokens):
-                choice.score(sequence.tokens[position + 1], self.sampler.ranking(row, choice))
-            elif not self._generate(choice, row):
-                return
+    @abstractmethod
+    def _begin(self, outputs: Logits, work: list[tuple[P, Chunk]]) -> None:
+        """Given all of a step's outputs, before any is absorbed."""
 
-    def _generate(self, choice: Choice, row: int) -> bool:
-        """Returns whether the sequence is still running."""
-        job = choice.job
-        ranking = None if job.logprobs is None else self.sampler.ranking(row, choice)
-        token = self.sampler.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
-        delta = choice.accept(token if choice.max_tokens else None, ranking)
-        self._events.append((job, delta))
-        if delta.finish_reason:
-            self._retire(choice, Ended())
-            self.add(job)
-            return False
-        if len(choice.sequence.tokens) > job.context:
-            self.scheduler.slide(choice.sequence)
-            return False
-        return True
+    @abstractmethod
+    def _absorb(self, part: P, chunk: Chunk, first_row: int, /) -> None:
+        """Marks the chunk as computed, and turns its outputs into events."""
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _finish(self, part: P) -> None:
+        self._retire(part, Ended())
+        self.add(part.job)
+
+    def _fail(self, job: Job[P], error: Exception) -> None:
         if not isinstance(error, RequestError):
             logger.error("A request failed.", exc_info=error)
             error = GenerationFailed("Generation failed. The server's log says why.")
-        for choice in job.unfinished:
-            self.scheduler.invalidate(choice.sequence)
+        for part in job.unfinished:
+            self.scheduler.invalidate(part.sequence)
         self.end(job, Ended(error))
 
-    def _retire(self, choice: Choice, how: Ended) -> None:
-        if self._choices.pop(choice.sequence, None):
-            self.scheduler.remove(choice.sequence)
-        choice.job.unfinished.remove(choice)
-        if not choice.job.unfinished:
-            self._events.append((choice.job, how))
-
-
-def _sampler_for(runner: Runner, vocab_size: int) -> Sampler:
-    if runner.paged and runner.device == "cuda":
-        from kobento.engine.sampler.device import DeviceSampler  # it needs torch
-
-        return DeviceSampler(vocab_size)
-    return HostSampler(vocab_size)
+    def _retire(self, part: P, how: Ended) -> None:
+        if self._parts.pop(part.sequence, None):
+            self.scheduler.remove(part.sequence)
+        part.job.unfinished.remove(part)
+        if not part.job.unfinished:
+            self._events.append((part.job, how))

@@ -9,17 +9,17 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kobento.engine.errors import EngineClosed, GenerationFailed
-from kobento.engine.jobs import Ended, Event, Job
+from kobento.engine.jobs import AnyJob, Ended, Event
 
 if TYPE_CHECKING:
     from kobento.engine.core import EngineCore
 
 logger = logging.getLogger(__name__)
 
-Events = list[tuple[Job, Event]]
+Events = list[tuple[AnyJob, Event]]
 Listener = Callable[[Events], None]  # runs on the compute thread, so it only passes the events on
 
 # A stream's tokens are handed over together until they are this many, or this old.
@@ -28,18 +28,18 @@ HELD_SECONDS = 0.04
 
 
 class Engine:
-    def __init__(self, core: "EngineCore") -> None:
+    def __init__(self, core: "EngineCore[Any]") -> None:
         self.healthy = True
         self._core = core
         self._lock = threading.RLock()  # over the next three, so that no action is left behind a thread that ends
         self._inbox: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread | None = None
         self._closed = False
-        self._listeners: dict[Job, Listener] = {}
+        self._listeners: dict[AnyJob, Listener] = {}
         self._undelivered: Events = []
         self._delivered_at = 0.0
 
-    def submit(self, job: Job, listener: Listener) -> None:
+    def submit(self, job: AnyJob, listener: Listener) -> None:
         """The listener gets the job's deltas, and then exactly one Ended."""
 
         def start() -> None:
@@ -49,7 +49,7 @@ class Engine:
         if not self.call(start):
             raise EngineClosed
 
-    def end(self, job: Job, how: Ended) -> None:
+    def end(self, job: AnyJob, how: Ended) -> None:
         self.call(lambda: self._core.end(job, how))
 
     def call(self, action: Callable[[], None]) -> bool:

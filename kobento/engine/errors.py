@@ -1,5 +1,14 @@
 """Why a request got no answer. Every message here is safe to show to a client."""
 
+from kobento.runners.pooling.kinds import Kind
+
+_USES: dict[Kind, tuple[str, str]] = {
+    "generation": ("generate text", "a language model, for /v1/chat/completions and the other routes that generate"),
+    "embedding": ("embed", "an embedding model, for /v1/embeddings and `embed`"),
+    "reranking": ("rerank", "a reranker, for /v1/rerank and `rerank`"),
+    "classification": ("classify", "a classifier, for /classify and `classify`"),
+}
+
 
 class RequestError(Exception):
     code = "request_failed"
@@ -35,7 +44,7 @@ class GenerationFailed(RequestError):
 
 class NotFinite(GenerationFailed):
     def __init__(self) -> None:
-        super().__init__("The model's logits are not finite numbers.")
+        super().__init__("The model's outputs are not finite numbers.")
 
 
 class EngineClosed(GenerationFailed):
@@ -56,3 +65,10 @@ class Overloaded(RequestError):
 
 class DeadlineExceeded(RequestError):
     code = "deadline_exceeded"
+
+
+class WrongKind(InvalidRequest):
+    code = "wrong_kind_of_model"
+
+    def __init__(self, model: str, kind: Kind, asked: Kind) -> None:
+        super().__init__(f"The model {model!r} can't {_USES[asked][0]}. It is {_USES[kind][1]}.", "model")

@@ -2,29 +2,11 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from kobento.engine.errors import RequestError
-from kobento.engine.requests import Delta, Logprob, SamplingParams, Usage
+from kobento.engine.requests import Delta, Usage
 from kobento.engine.sequences import Group, Sequence
-from kobento.engine.speculation import PromptLookup
-from kobento.engine.stop_filter import StopFilter
-from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
-
-if TYPE_CHECKING:
-    from kobento.engine.outputs.parsers import OutputParser
-    from kobento.engine.structured.guide import Guide
-    from kobento.engine.structured.token_bytes import TokenBytes
-
-THINKING_CUT_OFF = "[The token limit cut the model off while it was still thinking. Raise the limit to get an answer.]"
-
-
-class Ranked(Protocol):
-    """The log-probabilities of one position."""
-
-    top: list[tuple[int, float]]
-
-    def logprob(self, token: int) -> float: ...
 
 
 @dataclass
@@ -38,119 +20,31 @@ class Ended:
 Event = Delta | Ended
 
 
-@dataclass(eq=False)
-class Job:
-    sampling: SamplingParams
-    usage: Usage
-    end_ids: frozenset[int]
-    context: int  # a sequence that outgrows this slides
-    logprobs: int | None
-    token_bytes: "TokenBytes"
-    adapter: AttachedAdapter | None = None
-    text_only: bool = False
-    text_guide: "Guide | None" = None  # of the text alone, if stop strings meet a constraint
-    unfinished: list["Choice"] = field(default_factory=list)
-    group: Group = field(default_factory=Group)
-    # time.monotonic() where the tokens are drawn: an event loop that was busy gets many of them at once
-    first_token: float | None = None
-    last_token: float = 0
+class Part(Protocol):
+    """One sequence of a job: a choice that is generated, or a text that is pooled."""
 
-
-class Choice:
-    def __init__(self, job: Job, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser") -> None:
-        self.job = job
-        self.index = index
-        self.max_tokens = max_tokens
-        self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter)
-        self.generated: list[int] = []
-        self.lookup = PromptLookup()
-        self._parser = parser
-        self._stops = StopFilter(job.sampling.stop)
-        self._sent = job.text_guide and job.text_guide.copy()  # it follows the text that has left
-        self._called = False
-        self._unseen_thinking: str | None = "" if job.text_only else None  # until the answer begins
-        self._echo: Delta | None = None
+    index: int
+    sequence: Sequence
 
     @property
-    def guide(self) -> "Guide | None":
-        """What the next token must fit."""
-        return self._parser.guide
+    def job(self) -> "AnyJob": ...
 
-    def echo(self, text: str) -> None:
-        """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
-        self._echo = Delta(self.index, text)
-        if self.job.logprobs is not None:
-            first = self.sequence.tokens[0]
-            self._echo.logprobs.append(Logprob(first, self.job.token_bytes.bytes_of(first), None, []))
-            self.sequence.wanted = 0
 
-    def resume(self, tokens: list[int]) -> None:
-        """Start the answer with the text of these tokens, which end the prompt."""
-        self._echo = Delta(self.index)
-        for token in tokens:
-            self._parser.add(token, self._echo)
-        self._echo.text = self._stops.add(self._echo.text)
+P = TypeVar("P", bound=Part)
 
-    def score(self, token: int, ranking: Ranked) -> None:
-        assert self._echo is not None
-        self._echo.logprobs.append(self._logprob(token, ranking))
 
-    def accept(self, token: int | None, ranking: Ranked | None) -> Delta:
-        """None ends an answer that may have no tokens."""
-        job = self.job
-        job.last_token = time.monotonic()
-        job.first_token = job.first_token or job.last_token
-        delta = Delta(self.index)
-        if not self.generated and self.index % job.sampling.n == 0:
-            # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
-            job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
-        if token is not None:
-            self._take(token, ranking, delta)
-        if not delta.finish_reason and len(self.generated) == self.max_tokens:
-            delta.finish_reason = "length"
-        if delta.finish_reason:
-            self._parser.finish(delta)
-        delta.text = self._stops.add(
-            delta.text, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
-        )
-        if self._sent:
-            self._sent.takes(delta.text)
-        if self._unseen_thinking is not None:
-            self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
-        self._called |= bool(delta.tool_calls)
-        delta.stop_string = self._stops.found
-        if delta.stop_string or delta.finish_reason == "stop":
-            delta.finish_reason = "tool_calls" if self._called and not delta.in_call else "stop"
-        if self._echo:
-            self._echo.extend(delta)
-            delta = self._echo
-            self._echo = None
-        return delta
+@dataclass(eq=False)
+class Job(Generic[P]):
+    usage: Usage
+    unfinished: list[P] = field(default_factory=list, init=False)
+    group: Group = field(default_factory=Group, init=False)
+    # time.monotonic() where the results are made: an event loop that was busy gets many of them at once
+    first_token: float | None = field(default=None, init=False)
+    last_token: float = field(default=0, init=False)
 
-    def _may_end(self, unsent: str) -> bool:
-        """At a stop string, after this text."""
-        too_soon = len(self.generated) < self.job.sampling.min_tokens
-        return not too_soon and (not self._sent or self._sent.may_end_after(unsent))
+    def mark_time(self) -> None:
+        self.last_token = time.monotonic()
+        self.first_token = self.first_token or self.last_token
 
-    def _take(self, token: int, ranking: Ranked | None, delta: Delta) -> None:
-        self.job.usage.completion_tokens += 1
-        self.generated.append(token)
-        self.sequence.tokens.append(token)
-        if ranking:
-            delta.logprobs.append(self._logprob(token, ranking))
-        if token in self.job.end_ids and (not self.guide or self.guide.may_end):
-            delta.finish_reason = "stop"
-            return
-        self._parser.add(token, delta)
-        self.job.usage.reasoning_tokens += bool(delta.reasoning)
 
-    def _show_cut_thinking(self, thinking: str, delta: Delta) -> None:
-        """In place of an empty answer."""
-        self._unseen_thinking = None if delta.text else thinking
-        if delta.finish_reason == "length" and self._unseen_thinking:
-            delta.text = f"{thinking.rstrip()}\n\n{THINKING_CUT_OFF}"
-
-    def _logprob(self, token: int, ranking: Ranked) -> Logprob:
-        spell = self.job.token_bytes.bytes_of
-        top = [(spell(other), value) for other, value in ranking.top]
-        return Logprob(token, spell(token), ranking.logprob(token), top)
+AnyJob = Job[Any]

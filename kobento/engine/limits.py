@@ -4,6 +4,8 @@ from kobento.engine.errors import InvalidRequest
 
 MESSAGES = 4096
 PROMPTS = 256
+TEXTS = 2048  # to embed, rerank or classify
+ALL_TEXT_TOKENS = 2048 * 512
 CHOICES = 128  # `n`
 ALL_CHOICES = 1024  # prompts x n
 STOP_STRINGS = 256

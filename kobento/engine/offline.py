@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kobento.engine.engine import Events
 from kobento.engine.errors import EngineClosed, RequestError
-from kobento.engine.jobs import Ended, Job
-from kobento.engine.requests import Delta, Request, Usage
-from kobento.runners.base import MAX_BATCH_SEQUENCES
+from kobento.engine.jobs import AnyJob, Ended
+from kobento.engine.requests import AnyRequest, Delta, Usage
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
 
 Key = TypeVar("Key")
-
-IN_FLIGHT = 2 * MAX_BATCH_SEQUENCES  # of one caller's requests: enough to keep every step full
 
 
 @dataclass
@@ -37,24 +34,29 @@ class OfflineEngine:
             raise EngineClosed
         return self._model
 
+    @property
+    def in_flight(self) -> int:
+        """Of one caller's requests: enough to keep every step full."""
+        return 2 * self.model.selected.runner.limits.sequences
+
     def close(self) -> None:
         model, self._model = self._model, None
         if model:
             model.engine.close()
 
-    def run(self, requests: Iterable[tuple[Key, Request]]) -> Generator[tuple[Key, Delta | Answer | RequestError]]:
+    def run(self, requests: Iterable[tuple[Key, AnyRequest]]) -> Generator[tuple[Key, Delta | Answer | RequestError]]:
         """Each request's deltas as they come, and then its Answer or its error. Closing this cancels the rest.
 
         Requests are drawn as places come free, so there may be any number.
         """
         inbox: queue.SimpleQueue[Events] = queue.SimpleQueue()
-        running: dict[Job, tuple[Key, Answer]] = {}
-        waiting = iter(requests)
+        running: dict[AnyJob, tuple[Key, Answer]] = {}
+        waiting, in_flight = iter(requests), self.in_flight
         try:
-            while (drawn := list(islice(waiting, IN_FLIGHT - len(running)))) or running:
+            while (drawn := list(islice(waiting, in_flight - len(running)))) or running:
                 for key, request in drawn:
                     try:
-                        job = self.model.inputs.prepare(request)
+                        job = self.model.prepare(request)
                     except RequestError as error:
                         yield key, error
                     else:

@@ -1,12 +1,16 @@
-"""The one request type that every route translates to, and what comes back."""
+"""The requests that every route translates to, and what comes back."""
 
 import math
 import secrets
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
+from kobento.runners.pooling.kinds import Kind
+
+if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
+    from kobento.runners.weights.floats import Array
 
 Message = dict[str, Any]  # as chat templates take it: a role, content that is a string, and perhaps tool_calls
 Options = dict[str, Any]  # some fields of SamplingParams
@@ -82,6 +86,8 @@ class Tools:
 
 @dataclass(frozen=True)
 class Request:
+    kind: ClassVar[Kind] = "generation"
+
     messages: list[Message] = field(default_factory=list)
     model: str | None = None
     options: Options = field(default_factory=dict)  # what the client asked for
@@ -105,6 +111,39 @@ class Request:
         return said + len(str([self.constraint, self.tools, self.template_options]))
 
 
+TextInput = str | tuple[str, str] | list[int]  # a text, a pair of texts, or token ids
+
+
+@dataclass(frozen=True)
+class PoolingRequest:
+    """For a vector for each input: its embedding, its score, or the probabilities of its labels."""
+
+    route: ClassVar[None] = None
+
+    kind: Kind
+    inputs: list[TextInput]
+    model: str | None = None
+    field: str = "input"  # as the client named the inputs
+    first_index: int = 0  # by which a message names the first, if they are part of a longer list
+    truncate: bool = False
+    max_tokens: int | None = None  # of an input, if that is less than the model's limit
+    max_second_tokens: int | None = None  # the second text of a pair is cut to this first
+    prompt_name: str | None = None
+    dimensions: int | None = None
+
+    def __post_init__(self) -> None:
+        limits.check(self.field, len(self.inputs), limits.TEXTS)
+        if not self.inputs:
+            raise InvalidRequest(f"{self.field} must hold at least one text.", self.field)
+
+    @property
+    def size(self) -> int:
+        return sum(64 + (sum(map(len, given)) if isinstance(given, tuple) else len(given)) for given in self.inputs)
+
+
+AnyRequest = Request | PoolingRequest
+
+
 @dataclass(slots=True)
 class Logprob:
     """Of the model's own distribution, before penalties, filters and temperature."""
@@ -125,7 +164,10 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Delta:
-    """What one token adds to a choice. Its text is empty while a character or a stop string is incomplete."""
+    """What one token adds to a choice. Its text is empty while a character or a stop string is incomplete.
+
+    A text that is pooled gets a single one, with its vector.
+    """
 
     choice: int
     text: str = ""
@@ -135,6 +177,8 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     stop_string: str | None = None  # that ended the answer
     in_call: bool = False  # the last call has not ended
+    vector: "Array | None" = None
+    labels: tuple[str, ...] = ()  # of a classifier's vector
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
@@ -150,6 +194,7 @@ class Delta:
         self.finish_reason = later.finish_reason
         self.stop_string = later.stop_string
         self.in_call = later.in_call
+        self.vector, self.labels = later.vector, later.labels
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kobento.engine import snapshots
 from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.sequences import Group, Sequence
-from kobento.engine.step_plan import Schedule, StepLimits, StepPlan
+from kobento.engine.step_plan import Schedule, StepPlan, tier_of
 from kobento.runners.base import BLOCK_SIZE, Runner, blocks_for, is_long
 
 
@@ -25,14 +25,14 @@ class Scheduler:
     The pool must fit any one sequence.
     """
 
-    def __init__(self, runner: Runner, limits: StepLimits) -> None:
+    def __init__(self, runner: Runner) -> None:
         """The runner is only told which blocks to copy, and which sequences have lost theirs."""
         self.pool = BlockPool(runner.block_count)
         self.groups: dict[Group, None] = {}  # in order of arrival
         self.running: list[Sequence] = []  # oldest first
         self._overtaken: dict[Group, int] = {}  # how many sequences have started since a group found no room
         self._runner = runner
-        self._limits = limits
+        self._limits = runner.limits
 
     def add(self, sequence: Sequence) -> None:
         self.groups[sequence.group] = None
@@ -56,7 +56,10 @@ class Scheduler:
         plan = StepPlan(self._limits, self._admit)
         if starved := self._starved():
             self._admit(starved, plan)
-        return plan.share(self.groups)
+        schedule = plan.share(self.groups)
+        if self._limits.whole and not self._overtaken:  # whole sequences can use up the room that was kept for others
+            self._overtaken = dict.fromkeys([group for group in self.groups if not group.running][:1], 0)
+        return schedule
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Its first `length` tokens are in its blocks, and their logits have been used."""
@@ -158,7 +161,7 @@ class Scheduler:
             return False
         while (is_full := len(self.running) >= self._limits.sequences) or not self._start(group.waiting[0]):
             victim = self._victim()
-            is_larger = self._limits.tier(victim.group) > self._limits.tier(group)
+            is_larger = tier_of(victim.group, self._limits) > tier_of(group, self._limits)
             if len(victim.group.running) < len(group.running) + 2 or not (is_full or is_larger):
                 if not group.running:
                     self._overtaken.setdefault(group, 0)

@@ -34,6 +34,7 @@ class Sequence:
     tokens: list[int]  # what the model sees: the prompt, then the answer so far
     group: Group
     adapter: AttachedAdapter | None = None
+    types: list[int] = field(default_factory=list)  # as in a Chunk
     id: int = field(default_factory=_ids.__next__)
     computed: int = 0  # tokens whose keys and values are in `blocks`
     blocks: list[int] = field(default_factory=list)

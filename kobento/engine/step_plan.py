@@ -5,29 +5,18 @@ of arrival. So a prompt can reuse the prefix of the one before it.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 from kobento.engine.sequences import Group, Sequence
-from kobento.runners.base import BLOCK_SIZE, MAX_BATCH_OUTPUTS, MAX_BATCH_SEQUENCES, MAX_BATCH_TOKENS, Chunk
+from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits
 
 Schedule = list[tuple[Sequence, Chunk]]
 
 
-@dataclass(frozen=True)
-class StepLimits:
-    tokens: int = MAX_BATCH_TOKENS
-    sequences: int = MAX_BATCH_SEQUENCES
-    outputs: int = MAX_BATCH_OUTPUTS
-    deep: float = 1024
-
-    def cost(self, sequence: Sequence) -> int:
-        """Of its next tokens, each. Attention makes deep ones dearer, and a newcomer must wait for a step to end."""
-        return 1 if sequence.computed < self.deep else 2 if sequence.computed < 2 * self.deep else 4
-
-    def tier(self, group: Group) -> int:
-        """The first goes up to a quarter of a step's tokens, and each other to four times as many as the one before."""
-        return ((4 * group.size // self.tokens).bit_length() + 1) // 2
+def tier_of(group: Group, limits: StepLimits) -> int:
+    """The first goes up to a quarter of a step's tokens, and each other to four times as many as the one before."""
+    return ((4 * group.size // limits.tokens).bit_length() + 1) // 2
 
 
 class StepPlan:
@@ -41,7 +30,8 @@ class StepPlan:
 
     def share(self, groups: Iterable[Group]) -> Schedule:
         limits = self._limits
-        tiers = [list(tier) for _, tier in groupby(sorted(groups, key=limits.tier), limits.tier)]
+        by_tier = partial(tier_of, limits=limits)
+        tiers = [list(tier) for _, tier in groupby(sorted(groups, key=by_tier), by_tier)]
         for group in (group for tier in tiers for group in tier if group.running):
             self._give(group.running[0], 1)
         owed, budget = self._spent, limits.tokens
@@ -69,7 +59,7 @@ class StepPlan:
             return self._spent < budget and self._outputs > 0
 
         def give_all(sequence: Sequence) -> None:
-            self._give(sequence, max(1, (budget - self._spent) // self._limits.cost(sequence)))
+            self._give(sequence, max(1, (budget - self._spent) // self._cost(sequence)))
 
         for sequence in (sequence for group in tier for sequence in group.running[1:]):
             if has_room():
@@ -85,13 +75,19 @@ class StepPlan:
                     break
                 give_all(group.running[-1])
 
+    def _cost(self, sequence: Sequence) -> int:
+        """Of its next tokens, each. Attention makes deep ones dearer, and a newcomer must wait for a step to end."""
+        deep = self._limits.deep
+        return 1 if sequence.computed < deep else 2 if sequence.computed < 2 * deep else 4
+
     def _give(self, sequence: Sequence, most: int) -> None:
         start = self._stops.get(sequence, sequence.computed)
         first_output = max(start, sequence.wanted)
         end = sequence.checkpoints[0] if sequence.checkpoints else len(sequence.tokens) + len(sequence.draft)
+        most = end if self._limits.whole else most
         stop = min(start + most, end, first_output + self._outputs, len(sequence.blocks) * BLOCK_SIZE)
         self._stops[sequence] = stop
-        self._spent += (stop - start) * self._limits.cost(sequence)
+        self._spent += (stop - start) * self._cost(sequence)
         self._outputs -= max(0, stop - first_output)
         sequence.group.scheduled += stop - start
 
@@ -109,4 +105,5 @@ def _chunk(sequence: Sequence, stop: int) -> Chunk:
         sequence.long,
         sequence.adapter,
         sequence.state,
+        sequence.types,
     )

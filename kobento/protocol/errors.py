@@ -56,7 +56,7 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     504: "timeout_error",
 }
-_UNION_BRANCHES = ("str", "int", "bool", "ToolChoice", "ResponsesToolChoice", "FunctionName")
+_UNION_BRANCHES = ("str", "int", "bool", "ToolChoice", "ResponsesToolChoice", "FunctionName", "_Document")
 
 
 def status_of(error: RequestError) -> int:

@@ -13,6 +13,7 @@ MAX_NESTING = 64
 MAX_CONTAINERS = 50_000  # objects and arrays; each costs the event loop some microseconds
 _CONTAINERS = {dict, list}
 _LISTS = {"messages": limits.MESSAGES, "input": limits.MESSAGES, "tools": limits.TOOLS, "functions": limits.TOOLS}
+_LISTS |= {"documents": limits.TEXTS}
 
 
 def parse_json(body: bytes | bytearray) -> Any:
@@ -29,7 +30,7 @@ def check_body(body: bytes | bytearray) -> None:
     """Long lists are refused before a route's model is made of them, which takes the event loop far longer."""
     if isinstance(content := parse_json(body), dict):
         for field, limit in _LISTS.items():
-            if isinstance(content.get(field), list):
+            if isinstance(content.get(field), list) and type(next(iter(content[field]), None)) is not int:  # or ids
                 limits.check(field, len(content[field]), limit)
 
 

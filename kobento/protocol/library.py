@@ -11,6 +11,7 @@ from kobento.engine.requests import Constraint, Options, Request
 from kobento.protocol.errors import invalid_body
 from kobento.protocol.methods import MethodOptions
 from kobento.protocol.openai.chat import ChatCompletionBody
+from kobento.replies import Shape
 
 
 class _LibraryBody(ChatCompletionBody, MethodOptions):
@@ -21,15 +22,20 @@ class _LibraryBody(ChatCompletionBody, MethodOptions):
 OPTION_NAMES = sorted(_LibraryBody.model_fields.keys() - {"messages", "stream", "stream_options"})
 
 
-def chat_request(messages: Any, options: dict[str, Any], defaults: Options) -> Request:
+def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
     try:
-        body = _LibraryBody.model_validate(options | {"messages": messages})
+        body = shape.model_validate(fields)
     except ValidationError as error:
         raise invalid_body(error.errors()) from None
     try:
         body.model_dump_json()
     except PydanticSerializationError:  # JSON from a client can't hold one, but a Python string can
         raise InvalidRequest("The input has a lone surrogate, which is not text.") from None
+    return body
+
+
+def chat_request(messages: Any, options: dict[str, Any], defaults: Options) -> Request:
+    body = validated(_LibraryBody, options | {"messages": messages})
     return replace(body.request(), route=None, route_defaults=defaults)
 
 

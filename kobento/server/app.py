@@ -8,12 +8,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kobento.engine.errors import RequestError
-from kobento.server import generation, legacy, models, tokens
+from kobento.server import generation, legacy, models, pooling, tokens
 from kobento.server.errors import error_response, validation_response
 from kobento.version import __version__
 
 app = FastAPI(title="Kobento", version=__version__, openapi_url=None, strict_content_type=False)
-_ROUTERS = [routes.router for routes in (generation, tokens, models, legacy)]
+_ROUTERS = [routes.router for routes in (generation, pooling, tokens, models, legacy)]
 for router in _ROUTERS:
     app.include_router(router)
 

@@ -12,7 +12,7 @@ from kobento.engine.errors import (
 )
 from kobento.protocol.errors import UnknownRoute, anthropic_error, invalid_body, openai_error, status_of
 
-API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/list_models")
+API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/embed", "/rerank", "/classify", "/list_models")
 FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/health")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -128,7 +128,7 @@ async def describe_server(engine: AsyncEngine) -> dict[str, Any]:
     summary = {"name": served.spec.name, "version": __version__, "status": "online"}
     async with engine.using(served) as model:
         config = model.checkpoint.settings
-        if not model.inputs.is_juliagpt:
+        if not model.checkpoint.juliagpt:
             return summary | {"endpoints": {"chat": "POST /v1/chat", "health": "GET /health", "docs": "GET /docs"}}
         return summary | {
             "description": "A JuliaGPT trained with Flux.jl, served by Kobento",

@@ -6,6 +6,8 @@ from typing import Any
 from kobento.engine.errors import RequestError
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput, completion_of
+from kobento.protocol.pooling import PoolingBody
+from kobento.server import pooling
 from kobento.server.errors import error_response
 from kobento.server.middleware.exchange import current_exchange, submit
 
@@ -40,3 +42,11 @@ async def complete(engine: AsyncEngine, given: CompleteInput) -> Any:
     except RequestError as error:
         return error_response("/complete", error)
     return completion_of(answer, generation.usage, generation.model)
+
+
+async def pool(engine: AsyncEngine, given: PoolingBody, path: str) -> Any:
+    """A Response, with the body that the HTTP route has."""
+    try:
+        return await pooling.answer(engine, given)
+    except RequestError as error:
+        return error_response(path, error)

@@ -13,15 +13,18 @@ from kobento.replies import ModelCard
 router = APIRouter()
 
 _STARTED = int(time.time())
+_PATIENCE_SECONDS = 1  # for the Hub to tell a model's kind
 
 
 def card_of(served: ServedModel) -> ModelCard:
     name = served.spec.name
     aliases = list(served.spec.aliases)
-    return ModelCard(id=name, created=_STARTED, aliases=aliases, loaded=served.model is not None, **served.facts)
+    loaded = served.model is not None
+    return ModelCard(id=name, created=_STARTED, aliases=aliases, kind=served.kind, loaded=loaded, **served.facts)
 
 
-def cards(engine: AsyncEngine) -> list[ModelCard]:
+async def cards(engine: AsyncEngine) -> list[ModelCard]:
+    await engine.survey(engine.models, _PATIENCE_SECONDS)
     return [card_of(served) for served in engine.models]
 
 
@@ -32,12 +35,14 @@ class ModelList(BaseModel):
 
 @router.get("/v1/models")
 async def list_models(http: Request) -> ModelList:
-    return ModelList(data=cards(http.app.state.engine))
+    return ModelList(data=await cards(http.app.state.engine))
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, http: Request) -> ModelCard:
-    return card_of(http.app.state.engine.find(name))
+    engine: AsyncEngine = http.app.state.engine
+    await engine.survey([served := engine.find(name)], _PATIENCE_SECONDS)
+    return card_of(served)
 
 
 @router.post("/v1/models/{name:path}/reload")

@@ -2,6 +2,7 @@
 
 import gc
 import ipaddress
+import json
 import logging
 import os
 import sys
@@ -13,10 +14,17 @@ from kobento.engine.errors import ModelUnavailable
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.errors import SettingsError
 from kobento.server import supervisor
-from kobento.server.models import cards
+from kobento.server.models import card_of
 from kobento.settings import ANNOUNCE_URL, Settings, read_settings
 
 logger = logging.getLogger(__name__)
+
+_FIRST_REQUESTS = {
+    "generation": ("/generate", {"prompt": "What is a bento?"}),
+    "embedding": ("/v1/embeddings", {"input": "A lunch in a box."}),
+    "reranking": ("/v1/rerank", {"query": "What is a bento?", "documents": ["A small boat.", "A lunch in a box."]}),
+    "classification": ("/classify", {"input": "What a fine lunch!"}),
+}
 
 
 def settings_or_exit() -> Settings:
@@ -70,10 +78,9 @@ def _welcome(engine: AsyncEngine, url: str, has_key: bool) -> str:
     models = [
         f"  {card.id:{width}}  "
         + (f"{card.runner} runner, {card.device}, {card.dtype}" if card.loaded else "loads on first use")
-        for card in cards(engine)
+        for card in map(card_of, engine.models)
     ]
     key = ' -H "Authorization: Bearer $KOBENTO_API_KEY"' if has_key else ""
-    request = (
-        f"  curl -N {url}/generate{key} -H 'Content-Type: application/json' -d '{{\"prompt\": \"What is a bento?\"}}'"
-    )
+    path, body = _FIRST_REQUESTS[engine.models[0].kind or "generation"]
+    request = f"  curl -N {url}{path}{key} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"
     return "\n".join(["", f"Kobento is ready at {url}", "", *models, "", "Try:", request, ""])

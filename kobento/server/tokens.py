@@ -36,22 +36,22 @@ async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
     if (body.prompt is None) == ("messages" not in body.model_fields_set):
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     engine: AsyncEngine = http.app.state.engine
-    async with engine.admitted(engine.find(body.model)) as model:
+    async with engine.admitted(await engine.choose("generation", body.model)) as model:
         if body.prompt is not None:
-            model.inputs.check_characters("prompt", len(body.prompt))
-            encode = partial(model.inputs.prompter.encode_text, body.prompt, body.add_special_tokens)
+            model.processor.check_characters("prompt", len(body.prompt))
+            encode = partial(model.processor.tokenize, body.prompt, body.add_special_tokens)
             tokens = await engine.preparer.run(len(body.prompt), encode)
         else:
             request = body.chat_request(constraint=one_constraint(*body.constraints()))
             tokens = await engine.preparer.run(request.size, partial(model.inputs.tokenize_chat, request))
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.inputs.context}
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.processor.context}
 
 
 @router.post(f"{anthropic.PATH}/count_tokens")
 async def count_tokens(body: anthropic.MessagesBody, http: HTTPRequest) -> dict[str, int]:
     engine: AsyncEngine = http.app.state.engine
     request = body.request()
-    async with engine.admitted(engine.find(request.model, request.route)) as model:
+    async with engine.admitted(await engine.choose(request.kind, request.model, request.route)) as model:
         tokens = await engine.preparer.run(request.size, partial(model.inputs.tokenize_chat, request))
         return {"input_tokens": len(tokens)}
 
@@ -59,13 +59,13 @@ async def count_tokens(body: anthropic.MessagesBody, http: HTTPRequest) -> dict[
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
     engine: AsyncEngine = http.app.state.engine
-    async with engine.admitted(engine.find(body.model)) as model:
-        return {"prompt": await engine.preparer.run(len(body.tokens), partial(model.inputs.detokenize, body.tokens))}
+    async with engine.admitted(await engine.choose("generation", body.model)) as model:
+        return {"prompt": await engine.preparer.run(len(body.tokens), partial(model.processor.detokenize, body.tokens))}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(http: HTTPRequest, model: str | None = None) -> dict[str, Any]:
     engine: AsyncEngine = http.app.state.engine
-    async with engine.admitted(engine.find(model)) as loaded:
+    async with engine.admitted(await engine.choose("generation", model)) as loaded:
         tokens = {name: getattr(loaded.inputs.tokenizer, name) for name in ("bos_token", "eos_token", "pad_token")}
         return tokens | {"chat_template": loaded.inputs.prompter.template, "vocab_size": loaded.inputs.vocab_size}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kobento.runners.adapter import Adapter, Update
-from kobento.runners.base import Logits
+from kobento.runners.base import Logits, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder, Product
 from kobento.runners.cpu.grouped import UNIT
@@ -43,10 +43,12 @@ class OwnHead:
         self.ids = adapter.head_rows.ids
         values = adapter.head_rows.values
         dtype = "bfloat16" if precision == "bfloat16" else "float32"
-        self._batch = BatchBuffer(1, 1, 1).batch
+        buffer = BatchBuffer(StepLimits(), 1, 1, 1)
+        self._batch = buffer.batch
+        assert head.output
         output = Linear(Weight("head", values.shape), scale=head.output.scale)
         storage = {output.weight: "int8"} if precision.startswith("int") else {}
-        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, storage, None, self._batch, 1, threads)
+        builder = Builder(WeightSource.of_arrays({"head": values}), dtype, storage, None, buffer, 1, threads)
         inputs = builder.buffer("inputs", values.shape[1])
         self._inputs = inputs.as_array()
         self._logits = logits_of(inputs, output, head.soft_cap, builder).as_array()

@@ -51,6 +51,7 @@ class Attend(NamedTuple):
     scale: float
     cap: float  # the soft cap on scores, or 0
     window: int  # a token sees this many positions, its own included
+    causal: bool  # or else it sees its whole sequence
     scratch: Rows  # a row of `scratch_words` for each thread
 
 
@@ -68,7 +69,10 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     rows = tokens * heads
     table = batch.tables[batch.table_starts[first] :]
     position = batch.positions[first]
-    begin, end = max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens
+    begin, end = (
+        max(0, position + 1 - op.window) // SPAN * SPAN,
+        position + tokens if op.causal else batch.lengths[first],
+    )
 
     scales = row_of(op.scratch, thread)  # of the stretch's keys, and then of its values
     queries = Rows(scales[2 * STRETCH :], padded)
@@ -83,7 +87,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
         stop = min(end, (begin // STRETCH + 1) * STRETCH)
         _score(cache, table, head, begin, stop, end, rows, queries, scores, scales)
         for token in range(tokens):
-            seen = position + token + 1 - begin
+            seen = (position + token + 1 if op.causal else end) - begin
             for row in range(token * heads, (token + 1) * heads):
                 carried = row_of(sums, row)[padded:]
                 _weigh(op, row_of(scores, row), scales, stop - begin, seen - op.window, seen, carried)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kobento.runners.base import MAX_BATCH_OUTPUTS, MAX_BATCH_TOKENS
-from kobento.runners.batch import OUTPUTS, ROUTED, TOKENS, Batch
+from kobento.runners.batch import OUTPUTS, ROUTED, TOKENS, BatchBuffer
 from kobento.runners.cpu.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
 from kobento.runners.cpu.attention import Attend, scratch_words
 from kobento.runners.cpu.buffers import Buffer, Buffers
@@ -26,6 +25,7 @@ from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
 from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
+from kobento.runners.models.forward import Index
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
 from kobento.runners.weights.floats import Array, rounded
@@ -59,26 +59,28 @@ class Builder:
         dtype: str,
         storage: Mapping[Weight, Storage],
         pool: KVPool | None,
-        batch: Batch,
+        buffer: BatchBuffer,
         context: int,
         threads: int,
     ) -> None:
         """The weights are read as `dtype`, and stay in it unless `storage` lists them. A head alone needs no pool."""
         self.lookups: list[Lookup] = []
         self.products: list[Product] = []  # by their slots' numbers
-        self.adapters = np.zeros((2, MAX_BATCH_TOKENS), np.int64)  # Slot's, for TOKENS and for OUTPUTS
+        self.adapters = np.zeros((2, buffer.limits.rows), np.int64)  # Slot's, for TOKENS and for OUTPUTS
         self._source = source
         self._dtype = dtype
         self._storage = storage
         self._kv = pool.layers if pool else {}
         self._states = pool.states if pool else {}
-        self._batch = batch
+        self._batch = buffer.batch
+        self._causal = not buffer.limits.whole
+        self._rows = buffer.limits.rows
         self._context = context
         self._threads = threads
         self._operations: list[tuple[Any, int]] = []
         self._layouts: list[Layout] = []
         self._over = TOKENS  # what the next operations' rows are
-        self._heights = {TOKENS: MAX_BATCH_TOKENS, OUTPUTS: MAX_BATCH_OUTPUTS}
+        self._heights = {TOKENS: self._rows, OUTPUTS: buffer.limits.outputs}
         self._buffers = Buffers()
         self._angles: dict[config.Rope, Buffer] = {}
         self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)
@@ -101,11 +103,11 @@ class Builder:
         stream = self.buffer("stream", table.shape[1])
         storage = self._storage_of(table)
         rows = self.buffer("rotated", stream.width) if is_rotated(storage) else stream
-        self._emit(Embed(self._pending(Layout((table,), storage)), rows.rows, by_position=False))
+        self._emit(Embed(self._pending(Layout((table,), storage)), rows.rows, self._batch.tokens, accumulate=False))
         if is_rotated(storage):
             self._emit(hadamard_of(rows.rows, stream.rows, stream.width))
         self.amendments = self.buffer("amendments", stream.width)
-        self.changes = np.zeros(MAX_BATCH_TOKENS, np.int64)
+        self.changes = np.zeros(self._rows, np.int64)
         self._emit(Amend(stream.rows, stream.width, self.changes, self.amendments.rows))
         return stream
 
@@ -114,8 +116,10 @@ class Builder:
         self.lookups.append(Lookup(table, self._source.stored(table), target.as_array()))
         return target
 
-    def add_positions(self, x: Buffer, table: Weight) -> Buffer:
-        self._emit(Embed(self._pending(Layout((table,), self._dtype)), x.changed(), by_position=True))
+    def add_rows(self, x: Buffer, table: Weight, by: Index) -> Buffer:
+        self._emit(
+            Embed(self._pending(Layout((table,), self._dtype)), x.changed(), getattr(self._batch, by), accumulate=True)
+        )
         return x
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
@@ -173,7 +177,7 @@ class Builder:
         target = self.buffer("attended", attention.heads * attention.head_size)
         scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self._threads)
         scoring = attention.scale, attention.soft_cap or 0, min(attention.window or self._context, self._context)
-        self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, scratch.rows))
+        self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, self._causal, scratch.rows))
         return target
 
     def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
@@ -187,7 +191,7 @@ class Builder:
 
     def apply_delta_rule(self, qkv: Buffer, decays_and_strengths: Buffer, delta: GatedDelta) -> Buffer:
         target = self.buffer("recalled", delta.value_heads * delta.value_size)
-        scratch = self.buffer("factors", STRIP + FACTORS * MAX_BATCH_TOKENS, rows=self._threads)
+        scratch = self.buffer("factors", STRIP + FACTORS * self._rows, rows=self._threads)
         rows = qkv.rows, decays_and_strengths.rows, target.rows
         sizes = delta.key_heads, delta.key_size, delta.value_size
         log_rates, bias = (self._vector(weight, delta.value_heads) for weight in (delta.log_rates, delta.decay_bias))
@@ -197,7 +201,7 @@ class Builder:
     def mix_experts(self, x: Buffer, scores: Buffer, experts: Experts, add_to: Buffer) -> Buffer:
         over = self._over
         mlps = experts.experts
-        visits = self._heights[ROUTED] = MAX_BATCH_TOKENS * experts.chosen
+        visits = self._heights[ROUTED] = self._rows * experts.chosen
         places, origins, groups, cursors = (
             np.zeros(n, np.int64) for n in (visits, visits, 1 + 3 * len(mlps), len(mlps))
         )
@@ -220,7 +224,7 @@ class Builder:
         return add_to
 
     def add_weighted(self, x: Buffer, shares: Buffer, add_to: Buffer) -> Buffer:
-        self._emit(Combine(x.rows, add_to.changed(), x.width, 1, shares.rows, np.arange(MAX_BATCH_TOKENS)))
+        self._emit(Combine(x.rows, add_to.changed(), x.width, 1, shares.rows, np.arange(self._rows)))
         return add_to
 
     def keep_outputs(self, x: Buffer) -> Buffer:

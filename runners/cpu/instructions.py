@@ -131,7 +131,7 @@ def run_task(program: Program, index: int, task: int, thread: int) -> None:
 @kernel
 def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
     if kind == _EMBED:
-        embed(_embed(address), batch, row)
+        embed(_embed(address), row)
     elif kind == _AMEND:
         amend(_amend(address), row)
     elif kind == _NORMALIZE:

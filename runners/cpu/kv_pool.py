@@ -21,18 +21,20 @@ class KVPool:
     So the pages in use are those of the blocks in use, and both kinds come out of one budget.
     """
 
-    def __init__(self, config: ModelConfig, format: int, context: int, budget_bytes: int) -> None:
+    def __init__(self, config: ModelConfig, format: int, context: int, sequences: int, budget_bytes: int) -> None:
         shapes = {index: (attention.kv_heads, attention.head_size) for index, attention in config.kv_layers.items()}
         per_word, scale_words = (2, 2 * BLOCK_SIZE) if format == INT16 else (1, 0)
         pages = {layer: BLOCK_SIZE * whole_panels(size) // per_word for layer, (_, size) in shapes.items()}
         head_words = {layer: 2 * page + scale_words for layer, page in pages.items()}
-        offsets = list(accumulate((heads * head_words[layer] for layer, (heads, _) in shapes.items()), initial=0))
+        sizes = [heads * head_words[layer] for layer, (heads, _) in shapes.items()]
+        # An encoder has no use for a layer's keys and values after that layer, so all have the same place.
+        offsets = [*[0] * len(sizes), max(sizes)] if config.encoder else list(accumulate(sizes, initial=0))
         pieces = _state_pieces(config)
         room = max([offsets[-1], *(words for _, words in pieces.values())])
         places, self.state_blocks = _placed(pieces, room)
         stride = room + SKEW
         self.kv_bytes_per_token = 4 * stride // BLOCK_SIZE
-        self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context, self.state_blocks)
+        self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context, sequences, self.state_blocks)
         words = aligned_floats(self.block_count * stride)
         self.blocks = words.reshape(self.block_count, stride)
         self.layers = {

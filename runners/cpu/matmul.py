@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from kobento.runners.batch import Batch
 from kobento.runners.cpu.activations import activated
 from kobento.runners.cpu.encoding import put_inputs
 from kobento.runners.cpu.lora import Slot, has_adapter, updated
@@ -15,7 +14,7 @@ from kobento.runners.cpu.tile import (
     Lookahead,
 )
 from kobento.runners.native.jit import kernel
-from kobento.runners.native.memory import Floats, Rows, corner, prefetch_to_l2, row_of
+from kobento.runners.native.memory import Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.simd import LANES, Vector, load, splat, store, tile_memory
 
 ROWS_PER_SPLIT = 32
@@ -122,10 +121,10 @@ class Embed(NamedTuple):
 
     matrix: Matrix
     target: Rows
-    by_position: bool  # add the position's embedding, which is never rotated, rather than write the token's
+    entries: Ints  # [row]
+    accumulate: bool  # only for a table that is not rotated
 
 
 @kernel
-def embed(op: Embed, batch: Batch, row: int) -> None:
-    entry = batch.positions[row] if op.by_position else batch.tokens[row]
-    read_column(op.matrix, entry, row_of(op.target, row), op.by_position)
+def embed(op: Embed, row: int) -> None:
+    read_column(op.matrix, op.entries[row], row_of(op.target, row), op.accumulate)

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import Chunk, Logits
+from kobento.runners.base import Chunk, Logits, StepLimits
 from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
 from kobento.runners.cache import Bytes
 from kobento.runners.checkpoint import Checkpoint
@@ -36,7 +36,11 @@ class FusedRunner:
         assert checkpoint.description
         options = checkpoint.options
         precision = checkpoint.precision
-        pool = KVPool(config, FLOAT32 if precision == "float32" else INT16, context, options.kv_bytes)
+        self._encoder = config.encoder
+        whole = context if config.encoder else 0
+        self.limits = StepLimits() if checkpoint.purpose.output == "logits" else StepLimits().for_pooling(whole)
+        kv_format = FLOAT32 if precision == "float32" else INT16
+        pool = KVPool(config, kv_format, context, self.limits.sequences, options.kv_bytes)
         self.block_count = pool.block_count
         self.state_blocks = pool.state_blocks
         self.kv_bytes_per_token: int | None = pool.kv_bytes_per_token
@@ -48,10 +52,8 @@ class FusedRunner:
             return options.cache.mapped(name, checkpoint.files, size, fill) if options.cache else None
 
         weights = self._weights = checkpoint.description.weights
-        self.buffer = BatchBuffer(config.vocab_size, context, self.block_count, self.state_blocks)
-        builder = Builder(
-            weights, checkpoint.dtype, checkpoint.storage, pool, self.buffer.batch, context, options.threads
-        )
+        self.buffer = BatchBuffer(self.limits, config.vocab_size, context, self.block_count, self.state_blocks)
+        builder = Builder(weights, checkpoint.dtype, checkpoint.storage, pool, self.buffer, context, options.threads)
         self._logits = forward(config, builder).as_array()
         self._dtype = checkpoint.dtype
         self._builder = builder
@@ -67,7 +69,10 @@ class FusedRunner:
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         if any(chunk.adapter for chunk in chunks):
             return self._forward_with_adapters(chunks)
-        return self._run(self._program, self.buffer.fill(chunks))
+        tokens = self.buffer.fill(chunks)
+        if self._encoder:
+            self.buffer.fill_for_encoder(chunks, self._encoder)
+        return self._run(self._program, tokens)
 
     def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
         for table, stored, target in self._builder.lookups:

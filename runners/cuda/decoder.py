@@ -12,7 +12,7 @@ from kobento.runners.cuda.rowwise import DeviceNorm, activate, add_and_normalize
 from kobento.runners.hf.attention import Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
-from kobento.runners.models.forward import forward
+from kobento.runners.models.forward import Index, forward
 from kobento.runners.weights.floats import Array, converted, widened
 from kobento.runners.weights.source import Weight, WeightSource
 
@@ -97,8 +97,8 @@ class _Backend:
     def look_up(self, table: Weight) -> _Sum:
         return self.embed(table)
 
-    def add_positions(self, x: _Sum, table: Weight) -> _Sum:
-        return x.plus(self._decoder.matrix(table)[self._batch.positions])
+    def add_rows(self, x: _Sum, table: Weight, by: Index) -> _Sum:
+        return x.plus(self._decoder.matrix(table)[getattr(self._batch, by)])
 
     def scale(self, x: _Sum, factor: float) -> _Sum:
         return _Sum(x.settled() * factor)

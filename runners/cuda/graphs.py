@@ -5,12 +5,11 @@ from functools import partial
 
 import torch
 
-from kobento.runners.base import MAX_BATCH_SEQUENCES
 from kobento.runners.batch import TABLE_ENTRIES, TOKENS, Batch
 from kobento.runners.hf.attention import DeviceBatch
 
-SIZES = (1, 2, 4, 8, 16, 32, MAX_BATCH_SEQUENCES)
-_ROWS = MAX_BATCH_SEQUENCES
+SIZES = (1, 2, 4, 8, 16, 32, 64)
+_ROWS = 64
 _TABLES = 4 * _ROWS  # the inputs are the batch's four columns for rows, then the spare block and the block tables
 
 Compute = Callable[[DeviceBatch], torch.Tensor]

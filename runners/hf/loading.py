@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from kobento.errors import ModelError
+from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
 from kobento.runners.tokenizer import loading
 from kobento.runners.weights.names import TEXT_MODELS, holds_lora, is_for_text, model_names, quantised_format
 from kobento.runners.weights.source import FLOATS, StoredTensor, WeightSource
@@ -16,6 +18,8 @@ from kobento.runners.weights.source import FLOATS, StoredTensor, WeightSource
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no limit
 
 _MLX_ADVICE = "The weights are in MLX's layout. Use the Hugging Face model that they were made from."
+# What an encoder was pretrained with. A model that is pooled may have them or not, and never runs them.
+_TRAINING_HEADS = re.compile(r"\b(pooler|cls|lm_head|vocab_\w+|(position|token_type)_ids)\b")
 _QUANTISERS = {method.lower(): method for method in ("AWQ", "GPTQ", "EXL2", "EXL3", "HQQ", "AQLM", "FP8")}
 
 
@@ -34,7 +38,7 @@ def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
     """Of those that a load reads, from the config alone."""
     config = read_config(folder, trust_remote_code)
     with loading("config.json"), torch.device("meta"):
-        shell = AutoModelForCausalLM.from_config(
+        shell = _auto_class(purpose_of(folder).output, config).from_config(
             config.get_text_config() if config.model_type in TEXT_MODELS else config,
             trust_remote_code=trust_remote_code,
         )
@@ -76,6 +80,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
 
 
 def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> tuple[Any, list[str]]:
+    output = purpose_of(folder).output
     text = config.get_text_config()
     if config.model_type in TEXT_MODELS:
         config = text
@@ -84,11 +89,22 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with loading("weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = _auto_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
-    _refuse_incomplete(sorted(report["missing_keys"]), sorted(report["mismatched_keys"]))
-    return model.eval().requires_grad_(False), sorted(report["unexpected_keys"])
+    missing, unused = (
+        sorted(name for name in report[kind] if output == "logits" or not _TRAINING_HEADS.search(name))
+        for kind in ("missing_keys", "unexpected_keys")
+    )
+    _refuse_incomplete(
+        sorted(report["missing_keys"]) if output == "labels" else missing, sorted(report["mismatched_keys"])
+    )
+    return model.eval().requires_grad_(False), unused
+
+
+def _auto_class(output: Output, config: Any) -> Any:
+    is_t5_encoder = output == "hidden" and config.model_type in ("t5", "mt5", "umt5")
+    return getattr(transformers, "AutoModelForTextEncoding" if is_t5_encoder else AUTO_CLASSES[output])
 
 
 def use_threads(threads: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, pool_blocks
+from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, pool_blocks
 from kobento.runners.batch import Batch, BatchBuffer
 from kobento.runners.hf.attention import PACKED, DeviceBatch, Kernel, Pages, Step, torch_attention
 from kobento.runners.hf.loading import use_attention
@@ -54,6 +54,7 @@ class PackedRunner:
     name = "packed"
     paged = True
     exact = False
+    limits = StepLimits()
     state_blocks = 0
 
     def __init__(
@@ -66,8 +67,10 @@ class PackedRunner:
         model.to(device)  # before the free memory is measured
         values = sum(call.kv_heads * (call.key_size + call.value_size) for call in model.stores.values())
         self.kv_bytes_per_token: int | None = values * model.dtype.itemsize
-        self.block_count = pool_blocks(_kv_budget(options, device), values * model.dtype.itemsize, context)
-        self._buffer = BatchBuffer(model.vocab_size, context, self.block_count)
+        self.block_count = pool_blocks(
+            _kv_budget(options, device), values * model.dtype.itemsize, context, self.limits.sequences
+        )
+        self._buffer = BatchBuffer(self.limits, model.vocab_size, context, self.block_count)
         self._pages: dict[int, Pages] = {}
         self._stacks: list[torch.Tensor] = []  # [page, slot, KV head, size]: all the pages of one shape
         self._awake = False
@@ -131,4 +134,4 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
 def _on_device(batch: Batch, device: str) -> DeviceBatch:
     rows, outputs, _, groups, _, tables = batch.counts
     lengths = rows, rows, rows, rows, tables, groups + 1, outputs
-    return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:-1], lengths, strict=True)))
+    return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:8], lengths, strict=True)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kobento.runners.base import Chunk, Logits, blocks_for, is_long
+from kobento.runners.base import Chunk, Logits, StepLimits, blocks_for, is_long
 from kobento.runners.hf.loading import rope_boundary
 from kobento.runners.hf.widening import fastest_arithmetic
 
@@ -26,6 +26,7 @@ class PlainRunner:
     name = "plain"
     paged = False
     exact = False
+    limits = StepLimits()
     state_blocks = 0
     rope_boundary: int | None = None  # it sees to that itself
     kv_bytes_per_token: int | None = None
@@ -41,8 +42,7 @@ class PlainRunner:
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """A prompt is run whole, as `generate` runs it: not every recurrent cache can take one in pieces."""
-        if self._hf_model.device.type != self.device:
-            self._hf_model.to(self.device)
+        self._wake()
         rows = []
         for chunk in chunks:
             state = self._states.setdefault(chunk.sequence_id, _State())
@@ -52,6 +52,10 @@ class PlainRunner:
                 state.tokens.append(token)
                 rows.append(self._advance(state))
         return np.array(rows, np.float32)
+
+    def _wake(self) -> None:
+        if self._hf_model.device.type != self.device:
+            self._hf_model.to(self.device)
 
     @torch.inference_mode()
     def _advance(self, state: _State) -> Logits:

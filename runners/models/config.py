@@ -210,11 +210,24 @@ class Embedding:
 
 
 @dataclass(frozen=True)
+class Encoder:
+    """BERT: every token sees all the others. Its embedding is norm(embedding + types[type] + positions[position])."""
+
+    types: Weight
+    positions: Weight
+    norm: Norm
+    padding: int | None = None  # RoBERTa: this token has position 0, and the others count from 1
+
+
+@dataclass(frozen=True)
 class Head:
+    """It gives a token's logits or a text's scores. Without an `output`, it gives hidden states to pool."""
+
     norm: Norm | None
-    output: Linear
+    output: Linear | None
     projection: Linear | None = None  # back to the embedding's width
     soft_cap: float | None = None
+    pooler: Linear | None = None  # BERT: the output reads tanh(pooler(x))
 
 
 @dataclass(frozen=True)
@@ -223,6 +236,7 @@ class ModelConfig:
     layers: tuple[Layer, ...]
     head: Head
     context: int  # positions
+    encoder: Encoder | None = None
 
     def __post_init__(self) -> None:
         """The kernels check no bounds, so what the tensors' shapes don't ensure is checked here."""
@@ -244,7 +258,7 @@ class ModelConfig:
 
     @property
     def vocab_size(self) -> int:
-        return self.head.output.outputs
+        return self.embedding.table.shape[0]
 
     @property
     def attentions(self) -> dict[int, Attention]:

@@ -4,7 +4,7 @@ The CUDA back end computes as it goes. The CPU's only writes each operation down
 """
 
 from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 from kobento.runners.models.config import (
     MLP,
@@ -25,6 +25,7 @@ from kobento.runners.models.config import (
 from kobento.runners.weights.source import Weight
 
 X = TypeVar("X")  # a back end's matrix, with a row for each token
+Index = Literal["positions", "types", "ordinals"]  # a column of the Batch
 
 
 class Backend(Protocol[X]):
@@ -35,8 +36,8 @@ class Backend(Protocol[X]):
     def look_up(self, table: Weight) -> X:
         """As `embed`, for a table that is too large to copy."""
 
-    def add_positions(self, x: X, table: Weight) -> X:
-        """In place."""
+    def add_rows(self, x: X, table: Weight, by: Index) -> X:
+        """Adds each token's row of a learned table, in place."""
 
     def scale(self, x: X, factor: float) -> X:
         """In place."""
@@ -76,7 +77,7 @@ class Backend(Protocol[X]):
 
 
 def forward(config: ModelConfig, backend: Backend[X]) -> X:
-    """[output, vocabulary]"""
+    """[output, vocabulary], or what else its head gives."""
     return _Forward(config, backend).logits()
 
 
@@ -104,7 +105,10 @@ class _Forward(Generic[X]):
         if embedding.projection:
             self._stream = ops.project(self._stream, [embedding.projection])
         if embedding.positions:
-            self._stream = ops.add_positions(self._stream, embedding.positions)
+            self._stream = ops.add_rows(self._stream, embedding.positions, "positions")
+        if encoder := self._config.encoder:
+            typed = ops.add_rows(self._stream, encoder.types, "types")
+            self._stream = ops.normalize(ops.add_rows(typed, encoder.positions, "ordinals"), encoder.norm)
         if per_layer := embedding.per_layer:
             rows = ops.scale(ops.look_up(per_layer.table), per_layer.table_scale)
             summed = ops.normalize(ops.project(self._stream, [per_layer.projection]), per_layer.norm, add_to=rows)
@@ -185,7 +189,9 @@ class _Forward(Generic[X]):
         x = self._normalized(self._stream, head.norm)
         if head.projection:
             x = self._ops.project(x, [head.projection])
-        return logits_of(x, head.output, head.soft_cap, self._ops)
+        if head.pooler:
+            x = self._ops.soft_cap(self._ops.project(x, [head.pooler]), 1)
+        return logits_of(x, head.output, head.soft_cap, self._ops) if head.output else x
 
     def _normalized(self, x: X, norm: Norm | None) -> X:
         return self._ops.normalize(x, norm) if norm else x

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from kobento.runners.base import UnsuitableRunner
-from kobento.runners.models.config import Activation, Convolution, Linear, Norm
+from kobento.runners.models.config import Activation, Convolution, Linear, ModelConfig, Norm
+from kobento.runners.pooling.kinds import Output, label_count
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import Weight, WeightSource
 
@@ -27,8 +28,11 @@ _COMPARED_ROWS = 4096
 class Reader:
     """`reader[key]` is a setting of config.json, or else the family's default. What can't be read is refused."""
 
-    def __init__(self, settings: dict[str, Any], weights: WeightSource, names: dict[str, str], dtype: str) -> None:
+    def __init__(
+        self, settings: dict[str, Any], weights: WeightSource, names: dict[str, str], dtype: str, output: Output
+    ) -> None:
         """`names` maps the names of a text-only checkpoint to the stored ones. The weights will be used in `dtype`."""
+        self.output = output
         self._settings = settings
         self._weights = weights
         self._names = names
@@ -122,11 +126,24 @@ class Reader:
         """If they are tied, either may stand for both. Where both are stored and differ, transformers unties them."""
         names = [f"{embedding}.weight", f"{head}.weight"]
         tied = self["tie_word_embeddings"]
+        if self.output != "logits":  # `with_own_head` will replace it
+            self.ignore(f"^{head}\\.")
+            return (self.tensor(names[0], self["vocab_size"], width),) * 2
         present = [name for name in names if not tied or self.has(name)]
         stored = [self.tensor(name, self["vocab_size"], width) for name in present or names]
         if tied and stored[1:] and self._equal(*stored):
             self.tensors_read.remove(stored.pop())
         return replace(stored[0], parameter=names[0]), replace(stored[-1], parameter="lm_head.weight")
+
+    def classifier(self, name: str, width: int, bias: bool) -> Linear:
+        return replace(self.linear(name, label_count(self._settings), width, bias), sensitive=True)
+
+    def with_own_head(self, config: ModelConfig) -> ModelConfig:
+        """A decoder's reader gives it a head for logits, which a model for scores or hidden states doesn't have."""
+        if self.output == "logits" or config.encoder:
+            return config
+        score = self.classifier("score", config.embedding.table.shape[1], False) if self.output == "labels" else None
+        return replace(config, head=replace(config.head, output=score, soft_cap=None))
 
     def _equal(self, first: Weight, second: Weight) -> bool:
         a, b = (self._weights[weight].view(np.uint8) for weight in (first, second))

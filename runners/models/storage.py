@@ -36,7 +36,7 @@ def _as_stored(source: WeightSource, weight: Weight) -> Storage:
 
 def _more_bits(config: ModelConfig) -> Iterator[tuple[Weight, int]]:
     """Those in which a bit lowers the KL divergence most, as measured on SmolLM2."""
-    yield from ((config.embedding.table, 5), (config.head.output.weight, 5))
+    yield from ((weight, 5) for weight in (config.embedding.table, *(end.weight for end in linears_in(config.head))))
     count = len(config.layers)
     for index, layer in enumerate(config.layers):
         mlps = [layer.mlp] if isinstance(layer.mlp, MLP) else layer.mlp.experts

@@ -34,7 +34,7 @@ OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
 
 def engine_of(folder, other=None, fetch=lambda spec, **_: Path(spec.source), **policy):
     specs = [ModelSpec("a", str(folder)), ModelSpec("b", str(other or folder), aliases=("bee",), routes=("/generate",))]
-    return AsyncEngine(specs, FolderLoader(fetch, OPTIONS), Policy(**policy))
+    return AsyncEngine(specs, FolderLoader(fetch, lambda spec: "generation", OPTIONS), Policy(**policy))
 
 
 def request(model=None, tokens=4):

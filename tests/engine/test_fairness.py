@@ -6,8 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from kobento.engine.core import EngineCore
+from kobento.engine.generating import GeneratingCore
 from kobento.engine.jobs import Choice, Ended
+from kobento.runners.base import StepLimits
 from tests.engine.test_scheduler import VOCAB, Digits, job_for
 
 STEP = 12  # to read the weights
@@ -16,6 +17,7 @@ DEPTH = 3000  # at this position, attention costs a token as much as all the res
 
 class CountingRunner:
     paged = exact = True
+    limits = StepLimits()
     state_blocks = 0
     device = "cpu"
     rope_boundary = None
@@ -36,7 +38,7 @@ class CountingRunner:
 
 
 def core_with(blocks=10_000):
-    return EngineCore(CountingRunner(blocks), VOCAB, speculate=False)
+    return GeneratingCore(CountingRunner(blocks), VOCAB, speculate=False)
 
 
 _seeds = itertools.count()

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kobento.engine.core import CHOICES_AT_ONCE, EngineCore
-from kobento.engine.jobs import Choice, Ended, Job
+from kobento.engine.choices import Choice, GenerationJob
+from kobento.engine.generating import CHOICES_AT_ONCE, GeneratingCore
+from kobento.engine.jobs import Ended
 from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.requests import Delta, SamplingParams, Usage
-from kobento.engine.step_plan import StepLimits
-from kobento.runners.base import BLOCK_SIZE, blocks_for
+from kobento.runners.base import BLOCK_SIZE, StepLimits, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96
 LIMITS = StepLimits(tokens=24, sequences=4, outputs=12, deep=40)
@@ -36,6 +36,7 @@ class FakeRunner:
     """Its KV is the tokens themselves, and so is each block of its state. So a wrong block gives a wrong answer."""
 
     paged = exact = True
+    limits = LIMITS
     device = "cpu"
     rope_boundary = None
 
@@ -83,13 +84,13 @@ class Digits:
 
 def job_for(prompt, count, n=1, context=CONTEXT):
     token_bytes = SimpleNamespace(vocab_size=VOCAB)
-    job = Job(SamplingParams(temperature=0, n=n), Usage(len(prompt)), frozenset(), context, None, token_bytes)
+    job = GenerationJob(Usage(len(prompt)), SamplingParams(temperature=0, n=n), frozenset(), context, None, token_bytes)
     job.unfinished = [Choice(job, index, prompt, count, Digits()) for index in range(n)]
     return job
 
 
 def core_with(blocks, state_blocks=0):
-    return EngineCore(FakeRunner(blocks, state_blocks), VOCAB, limits=LIMITS)
+    return GeneratingCore(FakeRunner(blocks, state_blocks), VOCAB)
 
 
 def finish(core):
@@ -185,7 +186,7 @@ class SpoilingRunner(FakeRunner):
 @pytest.mark.parametrize("max_tokens", [0, 2])
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
 def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
-    core, ends = EngineCore(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS), []
+    core, ends = GeneratingCore(SpoilingRunner(20), VOCAB, speculate=False), []
     for last, count in ((POISON, max_tokens), (1, 2)):
         core.add(job_for([2] * shared + [last], count))
         ends.append(finish(core)[-1][1])
@@ -194,7 +195,7 @@ def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
 
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
 def test_a_prefix_that_a_cancelled_request_spoiled_fails_nobody_and_is_replaced(shared):
-    core = EngineCore(SpoilingRunner(20), VOCAB, speculate=False, limits=LIMITS)
+    core = GeneratingCore(SpoilingRunner(20), VOCAB, speculate=False)
     core.add(bad := job_for([2] * shared + [POISON] + [0] * 40, 1))
     core.step()
     core.end(bad, Ended(cancelled=True))
@@ -209,7 +210,7 @@ def test_a_prefix_that_a_cancelled_request_spoiled_fails_nobody_and_is_replaced(
 
 
 def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
-    core = EngineCore(FakeRunner(20), VOCAB, speculate=False, limits=LIMITS)
+    core = GeneratingCore(FakeRunner(20), VOCAB, speculate=False)
     core.add(job_for([1], 30))
     core.step()
     core.add(job_for([2] * 60, 1))

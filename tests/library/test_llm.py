@@ -15,8 +15,7 @@ import torch
 import kobento
 from benchmarks.models import SMOLLM2
 from kobento import LLM, progress
-from kobento.engine.offline import IN_FLIGHT
-from kobento.runners.base import MAX_BATCH_SEQUENCES
+from kobento.runners.base import StepLimits
 from tests import tiny
 from tests.server.process import until
 from tests.server.test_openai import Pet
@@ -30,6 +29,9 @@ WEATHER = {"name": "weather", "parameters": {"properties": {"city": {"enum": ["P
 def real():
     with LLM(SMOLLM2) as llm:
         yield llm
+
+
+IN_FLIGHT = 2 * StepLimits().sequences
 
 
 @pytest.fixture
@@ -103,7 +105,7 @@ def test_scores_rank_answers_where_a_token_spans_the_join(real):
 def test_a_long_list_is_batched_and_answered_in_order(llm):
     prompts, steps = [f"{'x' * (number % 7)} {number}" for number in range(2 * IN_FLIGHT + 9)], steps_of(llm)
     answers = llm.generate(prompts, raw=True, ignore_eos=True, logprobs=True, **SEEDED | {"max_tokens": 100})
-    assert max(steps) == MAX_BATCH_SEQUENCES
+    assert max(steps) == StepLimits().sequences
     assert {len(answer.logprobs) for answer in answers} == {100}
     for index in (0, IN_FLIGHT, -1):
         (alone,) = llm.generate(prompts[index], raw=True, ignore_eos=True, **SEEDED | {"max_tokens": 100})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kobento.runners.base import Chunk
+from kobento.runners.base import Chunk, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.hadamard import padded, rotated_weights
@@ -38,8 +38,8 @@ def test_the_rotation_keeps_products_and_undoes_itself(width):
 def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     count = padded(width)
     rows = torch.tensor(rotated_weights(extremes(count).numpy())[:, :width])
-    weight, buffer = Weight("w", tuple(rows.shape)), BatchBuffer(1, 64, 4)
-    build = Builder(WeightSource.of_arrays({"w": rows.numpy()}), "float32", {weight: "int8"}, None, buffer.batch, 64, 1)
+    weight, buffer = Weight("w", tuple(rows.shape)), BatchBuffer(StepLimits(), 1, 64, 4)
+    build = Builder(WeightSource.of_arrays({"w": rows.numpy()}), "float32", {weight: "int8"}, None, buffer, 64, 1)
     source = build.buffer("source", width)
     source.as_array()[: len(rows)] = rows
     target, operations = build.project(source, [Linear(weight)]).rows, build.operations()

@@ -12,10 +12,8 @@ import pytest
 
 from kobento.runners import batch
 from kobento.runners.base import (
-    MAX_BATCH_OUTPUTS,
-    MAX_BATCH_SEQUENCES,
-    MAX_BATCH_TOKENS,
     Chunk,
+    StepLimits,
     blocks_for,
 )
 from kobento.runners.cpu import buffers, builder, kv_pool
@@ -117,11 +115,11 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
 
     top, last = tiny.VOCAB - 1, list(range(runner.block_count - runner.state_blocks))[-blocks_for(context) :]
     steps = [
-        [Chunk(0, [top] * MAX_BATCH_TOKENS, 0, last, MAX_BATCH_OUTPUTS)],
-        [Chunk(0, [0] * (context - MAX_BATCH_TOKENS), MAX_BATCH_TOKENS, last, 1)],
-        [Chunk(0, [top] * MAX_BATCH_TOKENS, context - MAX_BATCH_TOKENS, last, 0)],
+        [Chunk(0, [top] * StepLimits.tokens, 0, last, StepLimits.outputs)],
+        [Chunk(0, [0] * (context - StepLimits.tokens), StepLimits.tokens, last, 1)],
+        [Chunk(0, [top] * StepLimits.tokens, context - StepLimits.tokens, last, 0)],
         [Chunk(0, [top], context - 1, last, 1, long=True)],
-        [Chunk(i, [i] * 4, 0, [i], 2) for i in range(MAX_BATCH_SEQUENCES)],
+        [Chunk(i, [i] * 4, 0, [i], 2) for i in range(StepLimits.sequences)],
     ]
     for chunks in steps:
         chunks = [replace(chunk, state=state(runner, chunk.sequence_id)) for chunk in chunks]

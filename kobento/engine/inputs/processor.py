@@ -4,35 +4,30 @@ import json
 from dataclasses import replace
 
 from kobento.engine import limits
+from kobento.engine.choices import Choice, GenerationJob
 from kobento.engine.errors import ContextExceeded, InvalidRequest
+from kobento.engine.inputs.base import BaseProcessor
 from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids, read_model_files
 from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
-from kobento.engine.inputs.vocabulary import vocabulary_of
-from kobento.engine.jobs import Choice, Job
 from kobento.engine.outputs.plans import AnswerPlanner
 from kobento.engine.requests import Request, SamplingParams, Usage
 from kobento.engine.specs import ModelSpec
 from kobento.engine.structured.guide import answer_guide
 from kobento.runners import juliagpt
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import AttachedAdapter, UnsuitableRunner
+from kobento.runners.base import UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
 
 
-class InputProcessor:
-    """A model's tokenizer, with its rules for prompts and defaults. Any thread may use it."""
+class InputProcessor(BaseProcessor):
+    """Of a model that generates, with its rules for prompts and its defaults."""
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
-        own_tokenizer = adapter.folders.tokenizer if adapter else ()
+        super().__init__(checkpoint, spec, adapter)
         files = read_model_files(checkpoint, adapter.folders.folder if adapter else None)
-        self._vocabulary = vocabulary_of(checkpoint, own_tokenizer)
         if adapter and self._vocabulary.has_new_tokens and self._vocabulary.size > adapter.vocab_size:
             raise UnsuitableRunner("it lacks some embeddings of its new tokens")
-        self.tokenizer = self._vocabulary.tokenizer
-        self.adapter: AttachedAdapter | None = None  # that its jobs are computed with, once the runner has it
         self.is_juliagpt = checkpoint.juliagpt is not None
-        self.context = min(checkpoint.context, spec.context or checkpoint.context)
-        self.vocab_size = min((adapter or checkpoint).vocab_size, self._vocabulary.size)
         self._defaults = spec.defaults
         self._generation_defaults = generation_defaults(files)
         self.listed_end_ids = listed_end_ids(files, self.tokenizer)
@@ -52,7 +47,7 @@ class InputProcessor:
             self.tokenizer, self._token_bytes, response_format, self.prompter.has_own_tools, any_word, self.is_juliagpt
         )
 
-    def prepare(self, request: Request) -> Job:
+    def prepare(self, request: Request) -> GenerationJob:
         sampling = self.sampling(request)
         self._check_sizes(request, sampling)
         asked = self._prompts(request)
@@ -64,7 +59,7 @@ class InputProcessor:
         sampling = replace(sampling, min_tokens=min(sampling.min_tokens, sampling.max_tokens))
         end_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.end_ids)
         usage = Usage(sum(map(len, prompts)))
-        job = Job(sampling, usage, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
+        job = GenerationJob(usage, sampling, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
         job.text_only = request.text_only
         if request.constraint and sampling.stop:
             job.text_guide = answer_guide(self._token_bytes, request.constraint, None, None)
@@ -141,17 +136,8 @@ class InputProcessor:
             _prompt_field(request),
         )
 
-    def detokenize(self, ids: list[int]) -> str:
-        limits.check("tokens", len(ids), max(limits.MAX_TOKENS, self.context))
-        self._check_ids("tokens", ids)
-        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
-
-    def _check_ids(self, field: str, ids: list[int]) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            message = f"{field} has a token id outside the model's 0 to {self.vocab_size - 1}."
-            if self.vocab_size <= max(ids) < self._vocabulary.size:
-                message += f" The model has no embedding for {self.tokenizer.convert_ids_to_tokens(max(ids))!r}."
-            raise InvalidRequest(message, field)
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.prompter.encode_text(text, add_special_tokens)
 
     def tokenize_chat(self, request: Request) -> list[int]:
         """Its prompt, which may be longer than the context."""
@@ -167,14 +153,6 @@ class InputProcessor:
             limits.check(constraint.field, len(json.dumps(constraint.value)), limits.SCHEMA_CHARACTERS, "characters")
         limits.check("messages", len(messages), limits.MESSAGES)
         self.check_characters("messages", sum(len(m["content"]) + len(str(m.get("tool_calls", ""))) for m in messages))
-
-    def check_characters(self, field: str, count: int) -> None:
-        if count > (limit := limits.prompt_characters(self.context)):
-            raise ContextExceeded(
-                f"This model's maximum context length is {self.context} tokens, and {field} has {count:,} characters, "
-                f"past the limit of {limit:,}.",
-                field,
-            )
 
 
 def _prompt_field(request: Request) -> str:

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
+from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
@@ -50,7 +51,9 @@ class Located:
 
 
 class FolderLoader:
-    def __init__(self, fetch: Fetch, options: RunnerOptions) -> None:
+    def __init__(self, fetch: Fetch, kind_of: Callable[[ModelSpec], Kind], options: RunnerOptions) -> None:
+        """`kind_of` fetches no weights."""
+        self.kind_of = kind_of
         self._fetch = fetch
         self._options = options
         self._loaded: weakref.WeakSet[Model] = weakref.WeakSet()
@@ -91,7 +94,7 @@ class FolderLoader:
         from kobento.engine.inputs.prompts import ChatPrompter
 
         tokenizer = checkpoint.tokenizer()
-        if spec.chat_template:
+        if spec.chat_template and not checkpoint.pipeline:
             ChatPrompter(tokenizer, spec.chat_template).check_syntax()
         if not checkpoint.description:
             from kobento.runners.hf.loading import inspect_hf_model
@@ -116,8 +119,8 @@ class FolderLoader:
         runner = model.selected.runner
         logger.info(
             "Loaded %s%s: %s runner on %s, %s, context %d; %s.",
-            *(spec.name, ", sharing its base" if model.inputs.adapter else "", runner.name, runner.device),
-            *(model.selected.precision, model.inputs.context, model.selected.reason),
+            *(spec.name, ", sharing its base" if model.processor.adapter else "", runner.name, runner.device),
+            *(model.selected.precision, model.processor.context, model.selected.reason),
         )
         return model, located.sizes
 

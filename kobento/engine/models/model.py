@@ -6,26 +6,33 @@ from typing import Any
 
 from kobento.engine.core import EngineCore
 from kobento.engine.engine import Engine
+from kobento.engine.errors import WrongKind
+from kobento.engine.generating import GeneratingCore
 from kobento.engine.inputs.processor import InputProcessor
+from kobento.engine.inputs.texts import TextProcessor
+from kobento.engine.jobs import AnyJob
+from kobento.engine.pooling import PoolingCore
+from kobento.engine.requests import AnyRequest, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.models.storage import AS_STORED
+from kobento.runners.pooling.kinds import can_do
 from kobento.runners.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
 
 
 class Model:
-    """`inputs` turns requests into jobs, and `core` computes those on the selected runner, in `engine`'s thread.
+    """Its `processor` turns requests into jobs, and `core` computes those on the selected runner, in `engine`'s thread.
 
     Models of one checkpoint, with or without an adapter, have the same runner and core. So they share the weights,
     the KV cache and every step.
     """
 
     selected: SelectedRunner
-    core: EngineCore
+    core: EngineCore[Any]
     engine: Engine
     _positions: int  # that the runner was built for
 
@@ -34,7 +41,11 @@ class Model:
     ) -> None:
         """Raises UnsuitableRunner if the checkpoint's runner takes no adapters."""
         self.checkpoint = checkpoint
-        self.inputs = inputs = InputProcessor(checkpoint, spec, adapter)
+        self.name = spec.name
+        self.kind = checkpoint.purpose.kind
+        pipeline = checkpoint.pipeline
+        inputs = TextProcessor(checkpoint, spec, pipeline) if pipeline else InputProcessor(checkpoint, spec, adapter)
+        self.processor = inputs
         siblings = (other for other in loaded if other.checkpoint.identity == checkpoint.identity)
         if sibling := next((other for other in siblings if other._positions >= inputs.context), None):
             self.checkpoint = sibling.checkpoint
@@ -45,12 +56,15 @@ class Model:
             for note in checkpoint.notes:
                 logger.warning("%s: %s", spec.name, note)
             self.selected = select_runner(checkpoint, self._positions)
-            self.core = EngineCore(self.selected.runner, inputs.vocab_size, checkpoint.options.speculate)
+            runner, speculate = self.selected.runner, checkpoint.options.speculate
+            self.core = PoolingCore(runner) if pipeline else GeneratingCore(runner, inputs.vocab_size, speculate)
             self.engine = Engine(self.core)
             if checkpoint.device == "cpu":  # cached prefixes would in time fill every model's whole budget
                 others = {other.core for other in loaded if other.checkpoint.path != checkpoint.path}
                 self.core.scheduler.pool.most_idle //= 1 + len(others)
         runner = self.selected.runner
+        if isinstance(inputs, TextProcessor):
+            inputs.takes_whole = bool(runner.limits.whole)
         if adapter:
             if not isinstance(runner, AdaptableRunner):
                 raise UnsuitableRunner(f"its base is on the {runner.name} runner")
@@ -62,11 +76,25 @@ class Model:
             )
             inputs.context = room
 
+    @property
+    def inputs(self) -> InputProcessor:
+        """For all that only a model that generates can do."""
+        if not isinstance(self.processor, InputProcessor):
+            raise WrongKind(self.name, self.kind, "generation")
+        return self.processor
+
+    def prepare(self, request: AnyRequest) -> AnyJob:
+        if isinstance(request, Request):
+            return self.inputs.prepare(request)
+        if not (isinstance(self.processor, TextProcessor) and can_do(self.kind, request.kind)):
+            raise WrongKind(self.name, self.kind, request.kind)
+        return self.processor.prepare(request)
+
     def facts(self) -> dict[str, Any]:
         runner, precision, gguf = self.selected.runner, self.selected.precision, self.checkpoint.gguf
         return {
             "runner": runner.name,
             "device": runner.device,
             "dtype": f"gguf.{gguf.quantisation}" if gguf and precision == AS_STORED else f"torch.{precision}",
-            "max_model_len": self.inputs.context,
+            "max_model_len": self.processor.context,
         }

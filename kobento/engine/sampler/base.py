@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from kobento.engine.jobs import Choice, Ranked
+from kobento.engine.choices import Choice, Ranked
 from kobento.engine.sampler.logits import uniform
 from kobento.runners.base import Chunk
 

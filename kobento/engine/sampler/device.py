@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from kobento.engine.choices import Choice, Ranked
 from kobento.engine.errors import NotFinite
-from kobento.engine.jobs import Choice, Ranked
 from kobento.engine.sampler.base import Work, barred_ids, uniform_for
 from kobento.engine.sampler.logits import LOWEST_LOGPROB
 from kobento.runners.native.draw import COLDEST

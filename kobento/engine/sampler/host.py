@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kobento.engine.jobs import Choice, Ranked
+from kobento.engine.choices import Choice, Ranked
 from kobento.engine.sampler.base import Work, barred_ids, uniform_for
 from kobento.engine.sampler.logits import Ranking, RowSampler, penalize
 from kobento.runners.base import Logits

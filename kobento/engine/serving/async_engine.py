@@ -10,17 +10,22 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kobento.engine.engine import Events
-from kobento.engine.errors import Overloaded, RequestError, ShuttingDown, UnknownModel
-from kobento.engine.jobs import Ended, Job
+from kobento.engine.errors import Overloaded, RequestError, ShuttingDown, UnknownModel, WrongKind
+from kobento.engine.jobs import AnyJob, Ended
 from kobento.engine.models.loading import FolderLoader
-from kobento.engine.requests import Request
+from kobento.engine.requests import AnyRequest, Request
 from kobento.engine.serving.generation import Deadlines, Generation, waited_too_long
 from kobento.engine.serving.preparation import Preparer
 from kobento.engine.serving.residency import Residency, ServedModel
 from kobento.engine.specs import ModelSpec
+from kobento.runners.pooling.kinds import Kind, can_do
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
+
+
+SURVEY_SECONDS = 10
+_NO_NAME = (None, "", "default")
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class AsyncEngine:
     def __init__(self, specs: list[ModelSpec], loader: FolderLoader, policy: Policy) -> None:
         """The first model is the default."""
         self.models = [ServedModel(spec) for spec in specs]
-        self.generations: dict[Job, Generation] = {}  # that have not ended
+        self.generations: dict[AnyJob, Generation] = {}  # that have not ended
         self.on_end: Callable[[Generation], None] = lambda _: None
         self.on_refusal: Callable[[str], None] = lambda _: None  # given the model's name
         self._policy = policy
@@ -64,12 +69,30 @@ class AsyncEngine:
         """Load the default model."""
         async with self.using(self.models[0]):
             self._started = True
+        for served in self.models[1:]:
+            self._residency.survey(served)
+
+    async def survey(self, models: list[ServedModel], seconds: float = SURVEY_SECONDS) -> None:
+        """Waits until their kinds are known, unless the Hub is slow to tell."""
+        if surveys := [self._residency.survey(served) for served in models if not served.kind]:
+            await asyncio.wait(surveys, timeout=seconds)
+
+    async def choose(self, kind: Kind, name: str | None = None, route: str | None = None) -> ServedModel:
+        """As `find`, but the default is the first model of this kind."""
+        found = self.find(name, route)
+        if name not in _NO_NAME or name in (found.spec.name, *found.spec.aliases) or route in found.spec.routes:
+            return found
+        for served in self.models:
+            await self.survey([served])
+            if (served.kind or "generation") == kind:
+                return served
+        return next((served for served in self.models if served.kind and can_do(served.kind, kind)), found)
 
     def find(self, name: str | None = None, route: str | None = None, *, exactly: bool = False) -> ServedModel:
         for served in self.models:
             if name in (served.spec.name, *served.spec.aliases):
                 return served
-        if not exactly and (name in (None, "", "default") or len(self.models) == 1):
+        if not exactly and (name in _NO_NAME or len(self.models) == 1):
             return next((served for served in self.models if route in served.spec.routes), self.models[0])
         names = ", ".join(served.spec.name for served in self.models)
         raise UnknownModel(f"The model {name!r:.100} does not exist. This server has: {names}.", "model")
@@ -115,13 +138,16 @@ class AsyncEngine:
         """From its source as that is now. Raises ReloadFailed, with the cause."""
         await self._residency.reload(served, still_wanted)
 
-    async def submit(self, request: Request) -> Generation:
+    async def submit(self, request: AnyRequest) -> Generation:
         """A request that can't be answered raises a RequestError here, before any of its answer exists."""
-        served = self.find(request.model, request.route)
         began = time.monotonic()
+        served = await self.choose(request.kind, request.model, request.route)
+        if served.kind and not can_do(served.kind, request.kind):  # it isn't loaded only to say so
+            self.on_refusal(served.spec.name)
+            raise WrongKind(served.spec.name, served.kind, request.kind)
         async with self.admitted(served) as model:
-            has_grammar = bool(request.constraint or request.tools)
-            job = await self.preparer.run(request.size, partial(model.inputs.prepare, request), has_grammar)
+            has_grammar = isinstance(request, Request) and bool(request.constraint or request.tools)
+            job = await self.preparer.run(request.size, partial(model.prepare, request), has_grammar)
             self._residency.hold(served)
         stop = partial(model.engine.end, job)
         generation = self.generations[job] = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
@@ -156,6 +182,6 @@ class AsyncEngine:
         for job, event in events:
             self.generations[job].receive(event)
 
-    def _finish(self, served: ServedModel, job: Job) -> None:
+    def _finish(self, served: ServedModel, job: AnyJob) -> None:
         self._residency.release(served)
         self.on_end(self.generations.pop(job))

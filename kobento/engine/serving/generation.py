@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from kobento.engine.errors import DeadlineExceeded
-from kobento.engine.jobs import Ended, Event, Job
+from kobento.engine.jobs import AnyJob, Ended, Event
 from kobento.engine.requests import Delta
 
 
@@ -19,7 +19,9 @@ class Deadlines:
 class Generation:
     """Leaving its `with` block, or its stream, cancels whatever work is left."""
 
-    def __init__(self, model: str, job: Job, stop: Callable[[Ended], None], began: float, deadlines: Deadlines) -> None:
+    def __init__(
+        self, model: str, job: AnyJob, stop: Callable[[Ended], None], began: float, deadlines: Deadlines
+    ) -> None:
         self.model = model
         self.usage = job.usage
         self.choices = len(job.unfinished)

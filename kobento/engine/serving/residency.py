@@ -22,6 +22,7 @@ from kobento.engine.models.loading import FolderLoader, NoRoom, Sizes, check_roo
 from kobento.engine.serving.causes import cause_of, public_cause
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
+from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
@@ -41,6 +42,8 @@ class ServedModel:
     loading: "asyncio.Task[None] | None" = None
     progress: load_progress.LoadProgress | None = None  # while it is loading
     sizes: Sizes = field(default_factory=dict)  # while it is loaded
+    kind: Kind | None = None  # once its files have been seen
+    survey: "asyncio.Task[None] | None" = None  # that looks at them, until it has failed
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
     users: int = 0
     last_used: float = 0
@@ -75,6 +78,19 @@ class Residency:
         except BaseException:
             self.release(served)
             raise
+
+    def survey(self, served: ServedModel) -> "asyncio.Task[None]":
+        """Finds its kind without loading it. A source that can't be read has none, and its load will say why."""
+
+        async def look() -> None:
+            try:
+                found = await _in_thread(lambda: self._loader.kind_of(served.spec))
+                served.kind = served.kind or found
+            except Exception:
+                served.survey = None
+
+        served.survey = served.survey or asyncio.create_task(look())
+        return served.survey
 
     async def reload(self, served: ServedModel, still_wanted: Callable[[], bool]) -> None:
         """Whoever has the old model keeps it. It stays for all if the new one fails, or is then no longer wanted."""
@@ -117,7 +133,7 @@ class Residency:
                 if still_wanted and not still_wanted():
                     raise ModelError("Its files changed while they were read.")
                 served.model, served.sizes = model, sizes
-                served.facts = model.facts()
+                served.facts, served.kind = model.facts(), model.kind
             self._restart_timers(served)
         except Exception as error:
             logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause_of(error))

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Request, Usage
+from kobento.engine.requests import Constraint, Delta, Request, Usage
 from kobento.protocol.api import APIBody, Reply
 from kobento.protocol.fields import Body, Json, ListOf, one_constraint
 
@@ -85,6 +85,9 @@ class OpenAIBody(ConstraintFields, APIBody):
 
     @abstractmethod
     def reply(self, model: str, usage: Usage) -> Reply: ...
+
+    def whole(self, answers: list[Delta], model: str, usage: Usage) -> Json:
+        return self.reply(model, usage).whole(answers)
 
     def own_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kobento.engine.requests import Request
+from kobento.engine.requests import AnyRequest
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 from kobento.server.access_log import GENERATIONS
@@ -28,7 +28,7 @@ class Exchange:
 current_exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 
-async def submit(engine: AsyncEngine, request: Request) -> Generation:
+async def submit(engine: AsyncEngine, request: AnyRequest) -> Generation:
     """The work is cancelled when the HTTP exchange ends, however it ends."""
     generation = await engine.submit(request)
     current_exchange.get().generations.append(generation)

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from kobento.engine.serving.async_engine import AsyncEngine
-from kobento.server.ui.preferences import SLIDERS, Preferences, Slider, SliderName
+from kobento.server.ui.preferences import SLIDERS, Preferences, Slider, SliderName, chat_models
 from kobento.server.ui.tasks import Shown, Tasks, Updates, closing_notice, refreshes, waiting_notice
 
 
@@ -28,7 +28,7 @@ class Controls:
         self._engine = engine
         self._tasks = Tasks()
         self.kept = kept_in_browser("preferences", {})
-        self._names = names = [served.spec.name for served in engine.models]
+        self._names = names = chat_models(engine)
         with header:
             self._notice = notice()
         with above, gr.Row():

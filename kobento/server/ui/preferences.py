@@ -28,6 +28,12 @@ SLIDERS: dict[SliderName, Slider] = {
 }
 
 
+def chat_models(engine: AsyncEngine) -> list[str]:
+    """If none generates, the first, whose refusal then says what it is for."""
+    generating = [served for served in engine.models if served.kind in (None, "generation")]
+    return [served.spec.name for served in generating or engine.models[:1]]
+
+
 class Preferences(BaseModel):
     model: str = ""
     compared_with: str = ""
@@ -38,7 +44,7 @@ class Preferences(BaseModel):
 
     def models(self, engine: AsyncEngine) -> list[str]:
         """One, or two to compare, as `restore` in page.js shows them."""
-        names = [served.spec.name for served in engine.models]
+        names = chat_models(engine)
         second = [self.compared_with] if self.compared_with in names else []
         return [self.model if self.model in names else names[0], *second]
 

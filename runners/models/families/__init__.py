@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from kobento.runners.models.config import ModelConfig
-from kobento.runners.models.families import gemma, gpt, hybrid, llama, moe
+from kobento.runners.models.families import bert, gemma, gpt, hybrid, llama, moe
 from kobento.runners.models.reader import Reader
 
 # By config.json's model_type.
 FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
+    "bert": bert.bert,
+    "camembert": bert.roberta,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
@@ -29,5 +31,7 @@ FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
     "qwen3_5_moe_text": hybrid.qwen3_5_moe,
     "qwen3_5_text": hybrid.qwen3_5,
     "qwen3_moe": moe.qwen3_moe,
+    "roberta": bert.roberta,
     "smollm3": llama.smollm3,
+    "xlm-roberta": bert.roberta,
 }

@@ -101,7 +101,7 @@ def granite_with(r: Reader, rope: Rope | None, mlp_at: Callable[[int], MLP | Exp
         return parts.layer(r, i, scaled(attention), mlp)
 
     config = parts.model(r, layer, r.get("embedding_multiplier", 1))
-    output = replace(config.head.output, scale=1 / r.get("logits_scaling", 1))
+    output = config.head.output and replace(config.head.output, scale=1 / r.get("logits_scaling", 1))
     return replace(config, head=replace(config.head, output=output))
 
 

@@ -1,0 +1,105 @@
+"""An embedding model, a reranker or a classifier, beside transformers in float32."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from kobento.check.findings import Checkup, Finding
+from kobento.check.quantising import BUILT_IN_TEXT
+from kobento.check.training_data import Example
+from kobento.engine.errors import RequestError
+from kobento.engine.models.model import Model
+from kobento.engine.offline import Answer, OfflineEngine
+from kobento.engine.requests import PoolingRequest, TextInput
+from kobento.engine.specs import ModelSpec
+from kobento.runners import parity
+from kobento.runners.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.hf.whole import rows_of
+from kobento.runners.weights.floats import Array
+
+MOST_TEXTS = 64
+_QUERY = "What is this text about?"
+
+
+def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> None:
+    """On the examples' texts, or else on the built-in ones."""
+    pipeline = model.checkpoint.pipeline
+    assert pipeline
+    texts = list(_texts(examples))[:MOST_TEXTS]
+    inputs: list[TextInput] = [(_QUERY, text) if model.kind == "reranking" else text for text in texts]
+    request = PoolingRequest(model.kind, inputs, truncate=True)
+    expected = _from_transformers(model, request)
+    vectors, speed = _timed(model, request)
+    about: dict[str, Any] = {"modules": ", ".join(pipeline.modules), "prompts": ", ".join(pipeline.prompts)}
+    if model.kind == "embedding":
+        about |= {"pooling": ", ".join(pipeline.pooling), "dimensions": vectors.shape[1]}
+    elif model.kind == "classification":
+        about["labels"] = ", ".join(pipeline.labels)
+    checkup.facts |= {name: value for name, value in about.items() if value} | {"texts_per_second": speed}
+
+    error, tolerance = parity.relative_error(vectors, expected), parity.TOLERANCES[model.selected.precision]
+    message = f"On {len(texts)} texts, they differ from plain transformers in float32 by {error:.1e}"
+    message += f" (allowed: {tolerance:g}). {_agreement(model, vectors, expected)}"
+    checkup.findings.append(Finding("outputs", "ok" if error <= tolerance else "problem", message.strip()))
+    if model.kind == "embedding" and not pipeline.modules:
+        message = "It has no modules.json, so its vectors are the mean of its tokens', and are not normalised."
+        checkup.findings.append(Finding("pooling", "warning", message))
+    if model.checkpoint.options.weights in QUANTISED:
+        checkup.findings.append(_without_quantising(model, request))
+
+
+def _texts(examples: list[Example]) -> Iterator[str]:
+    for example in examples:
+        yield "\n".join(message["content"] for message in example.chat.messages) if example.chat else example.text
+    if not examples:
+        yield from filter(str.strip, BUILT_IN_TEXT.read_text(encoding="utf-8").split("\n\n"))
+
+
+@torch.inference_mode()
+def _from_transformers(model: Model, request: PoolingRequest) -> Array:
+    hf_model = load_hf_model(model.checkpoint.path, torch.float32, model.checkpoint.options.trust_remote_code)
+    vectors = []
+    for text in model.prepare(request).unfinished:
+        given = {"input_ids": text.sequence.tokens, "token_type_ids": text.sequence.types}
+        output = hf_model(**{name: torch.tensor([ids]) for name, ids in given.items() if ids})
+        vectors.append(text.pool(rows_of(output).numpy()))
+    return np.array(vectors)
+
+
+def _timed(model: Model, request: PoolingRequest) -> tuple[Array, float]:
+    """The vectors, and the texts in a second."""
+    start = time.perf_counter()
+    with closing(OfflineEngine(model)) as engine:
+        *_, (_, answer) = engine.run([(0, request)])
+    if isinstance(answer, RequestError):
+        raise answer
+    assert isinstance(answer, Answer)
+    speed = round(len(answer.choices) / (time.perf_counter() - start), 1)
+    return np.array([choice.vector for choice in answer.choices]), speed
+
+
+def _agreement(model: Model, vectors: Array, expected: Array) -> str:
+    if model.kind == "embedding":
+        lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(expected, axis=1)
+        cosines = (vectors * expected).sum(axis=1) / lengths
+        return f"Their cosine with those is {cosines.mean():.5f} on average, and at least {cosines.min():.5f}."
+    same = (vectors.argmax(axis=1) == expected.argmax(axis=1)).mean()
+    return f"{same:.1%} get the same label." if vectors.shape[1] > 1 else ""
+
+
+def _without_quantising(model: Model, request: PoolingRequest) -> Finding:
+    if model.selected.precision not in QUANTISED:
+        message = f"It is served in {model.facts()['dtype']}. Only the fused runner on a CPU quantises."
+        return Finding("quantising", "warning", message)
+    checkpoint = Checkpoint(model.checkpoint.path, replace(model.checkpoint.options, weights="auto"))
+    _, speed = _timed(Model(checkpoint, ModelSpec("model", "")), request)
+    message = (
+        f"Without it, the weights take {checkpoint.weight_bytes() / 2**20:.1f} MB, and {speed} texts take a second."
+    )
+    return Finding("quantising", "ok", message)

@@ -1,0 +1,139 @@
+"""A job that generates, and each of its answers as it grows."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from kobento.engine.jobs import Job
+from kobento.engine.requests import Delta, Logprob, SamplingParams
+from kobento.engine.sequences import Sequence
+from kobento.engine.speculation import PromptLookup
+from kobento.engine.stop_filter import StopFilter
+from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
+
+if TYPE_CHECKING:
+    from kobento.engine.outputs.parsers import OutputParser
+    from kobento.engine.structured.guide import Guide
+    from kobento.engine.structured.token_bytes import TokenBytes
+
+THINKING_CUT_OFF = "[The token limit cut the model off while it was still thinking. Raise the limit to get an answer.]"
+
+
+class Ranked(Protocol):
+    """The log-probabilities of one position."""
+
+    top: list[tuple[int, float]]
+
+    def logprob(self, token: int) -> float: ...
+
+
+@dataclass(eq=False)
+class GenerationJob(Job["Choice"]):
+    sampling: SamplingParams
+    end_ids: frozenset[int]
+    context: int  # a sequence that outgrows this slides
+    logprobs: int | None
+    token_bytes: "TokenBytes"
+    adapter: AttachedAdapter | None = None
+    text_only: bool = False
+    text_guide: "Guide | None" = None  # of the text alone, if stop strings meet a constraint
+
+
+class Choice:
+    def __init__(
+        self, job: GenerationJob, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser"
+    ) -> None:
+        self.job = job
+        self.index = index
+        self.max_tokens = max_tokens
+        self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter)
+        self.generated: list[int] = []
+        self.lookup = PromptLookup()
+        self._parser = parser
+        self._stops = StopFilter(job.sampling.stop)
+        self._sent = job.text_guide and job.text_guide.copy()  # it follows the text that has left
+        self._called = False
+        self._unseen_thinking: str | None = "" if job.text_only else None  # until the answer begins
+        self._echo: Delta | None = None
+
+    @property
+    def guide(self) -> "Guide | None":
+        """What the next token must fit."""
+        return self._parser.guide
+
+    def echo(self, text: str) -> None:
+        """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
+        self._echo = Delta(self.index, text)
+        if self.job.logprobs is not None:
+            first = self.sequence.tokens[0]
+            self._echo.logprobs.append(Logprob(first, self.job.token_bytes.bytes_of(first), None, []))
+            self.sequence.wanted = 0
+
+    def resume(self, tokens: list[int]) -> None:
+        """Start the answer with the text of these tokens, which end the prompt."""
+        self._echo = Delta(self.index)
+        for token in tokens:
+            self._parser.add(token, self._echo)
+        self._echo.text = self._stops.add(self._echo.text)
+
+    def score(self, token: int, ranking: Ranked) -> None:
+        assert self._echo is not None
+        self._echo.logprobs.append(self._logprob(token, ranking))
+
+    def accept(self, token: int | None, ranking: Ranked | None) -> Delta:
+        """None ends an answer that may have no tokens."""
+        job = self.job
+        job.mark_time()
+        delta = Delta(self.index)
+        if not self.generated and self.index % job.sampling.n == 0:
+            # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
+            job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
+        if token is not None:
+            self._take(token, ranking, delta)
+        if not delta.finish_reason and len(self.generated) == self.max_tokens:
+            delta.finish_reason = "length"
+        if delta.finish_reason:
+            self._parser.finish(delta)
+        delta.text = self._stops.add(
+            delta.text, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
+        )
+        if self._sent:
+            self._sent.takes(delta.text)
+        if self._unseen_thinking is not None:
+            self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
+        self._called |= bool(delta.tool_calls)
+        delta.stop_string = self._stops.found
+        if delta.stop_string or delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls" if self._called and not delta.in_call else "stop"
+        if self._echo:
+            self._echo.extend(delta)
+            delta = self._echo
+            self._echo = None
+        return delta
+
+    def _may_end(self, unsent: str) -> bool:
+        """At a stop string, after this text."""
+        too_soon = len(self.generated) < self.job.sampling.min_tokens
+        return not too_soon and (not self._sent or self._sent.may_end_after(unsent))
+
+    def _take(self, token: int, ranking: Ranked | None, delta: Delta) -> None:
+        self.job.usage.completion_tokens += 1
+        self.generated.append(token)
+        self.sequence.tokens.append(token)
+        if ranking:
+            delta.logprobs.append(self._logprob(token, ranking))
+        if token in self.job.end_ids and (not self.guide or self.guide.may_end):
+            delta.finish_reason = "stop"
+            return
+        self._parser.add(token, delta)
+        self.job.usage.reasoning_tokens += bool(delta.reasoning)
+
+    def _show_cut_thinking(self, thinking: str, delta: Delta) -> None:
+        """In place of an empty answer."""
+        self._unseen_thinking = None if delta.text else thinking
+        if delta.finish_reason == "length" and self._unseen_thinking:
+            delta.text = f"{thinking.rstrip()}\n\n{THINKING_CUT_OFF}"
+
+    def _logprob(self, token: int, ranking: Ranked) -> Logprob:
+        spell = self.job.token_bytes.bytes_of
+        top = [(spell(other), value) for other, value in ranking.top]
+        return Logprob(token, spell(token), ranking.logprob(token), top)

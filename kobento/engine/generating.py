@@ -1,0 +1,68 @@
+"""The core of a model that generates: a step's logits become tokens."""
+
+from kobento.engine import speculation
+from kobento.engine.choices import Choice
+from kobento.engine.core import EngineCore
+from kobento.engine.sampler.base import Sampler, Work
+from kobento.engine.sampler.host import HostSampler
+from kobento.runners.base import Chunk, Logits, Runner
+
+CHOICES_AT_ONCE = 16
+
+
+class GeneratingCore(EngineCore[Choice]):
+    def __init__(self, runner: Runner, vocab_size: int, speculate: bool = True) -> None:
+        super().__init__(runner, CHOICES_AT_ONCE)
+        self.sampler = _sampler_for(runner, vocab_size)
+        self._speculate = speculate and runner.exact and not runner.state_blocks  # a state can't take a guess back
+
+    def step(self) -> None:
+        self._draft()
+        super().step()
+
+    def _draft(self) -> None:
+        if self._speculate and len(self._parts) <= speculation.MOST_SEQUENCES:
+            for sequence, choice in self._parts.items():
+                if choice.generated and sequence.computed == len(sequence.tokens) - 1:
+                    room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))
+                    sequence.draft = choice.lookup.draft(sequence.tokens, room)
+
+    def _begin(self, outputs: Logits, work: Work) -> None:
+        self.sampler.begin(outputs, work)
+
+    def _absorb(self, choice: Choice, chunk: Chunk, first_row: int, /) -> None:
+        """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""
+        sequence = choice.sequence
+        positions = chunk.output_positions
+        self.scheduler.mark_computed(sequence, positions.start)
+        for row, position in enumerate(positions, start=first_row):
+            if sequence.tokens[position] != chunk.tokens[position - chunk.start]:
+                return
+            self.scheduler.mark_computed(sequence, position + 1)
+            if position + 1 < len(sequence.tokens):
+                choice.score(sequence.tokens[position + 1], self.sampler.ranking(row, choice))
+            elif not self._generate(choice, row):
+                return
+
+    def _generate(self, choice: Choice, row: int) -> bool:
+        """Returns whether the sequence is still running."""
+        job = choice.job
+        ranking = None if job.logprobs is None else self.sampler.ranking(row, choice)
+        token = self.sampler.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
+        delta = choice.accept(token if choice.max_tokens else None, ranking)
+        self._events.append((job, delta))
+        if delta.finish_reason:
+            self._finish(choice)
+            return False
+        if len(choice.sequence.tokens) > job.context:
+            self.scheduler.slide(choice.sequence)
+            return False
+        return True
+
+
+def _sampler_for(runner: Runner, vocab_size: int) -> Sampler:
+    if runner.paged and runner.device == "cuda":
+        from kobento.engine.sampler.device import DeviceSampler  # it needs torch
+
+        return DeviceSampler(vocab_size)
+    return HostSampler(vocab_size)

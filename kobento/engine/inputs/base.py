@@ -1,0 +1,45 @@
+"""What the input processors of all kinds of model have."""
+
+from abc import ABC, abstractmethod
+
+from kobento.engine import limits
+from kobento.engine.errors import ContextExceeded, InvalidRequest
+from kobento.engine.inputs.vocabulary import vocabulary_of
+from kobento.engine.specs import ModelSpec
+from kobento.runners.adapter import Adapter
+from kobento.runners.base import AttachedAdapter
+from kobento.runners.checkpoint import Checkpoint
+
+
+class BaseProcessor(ABC):
+    """A model's tokenizer and its limits. Any thread may use it."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
+        self._vocabulary = vocabulary_of(checkpoint, adapter.folders.tokenizer if adapter else ())
+        self.tokenizer = self._vocabulary.tokenizer
+        self.adapter: AttachedAdapter | None = None  # that its jobs are computed with, once the runner has it
+        self.context = min(checkpoint.context, spec.context or checkpoint.context)
+        self.vocab_size = min((adapter or checkpoint).vocab_size, self._vocabulary.size)
+
+    @abstractmethod
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def detokenize(self, ids: list[int]) -> str:
+        limits.check("tokens", len(ids), max(limits.MAX_TOKENS, self.context))
+        self._check_ids("tokens", ids)
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    def _check_ids(self, field: str, ids: list[int], advice: str = "") -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            message = f"{field} has a token id outside the model's 0 to {self.vocab_size - 1}."
+            if self.vocab_size <= max(ids) < self._vocabulary.size:
+                message += f" The model has no embedding for {self.tokenizer.convert_ids_to_tokens(max(ids))!r}."
+            raise InvalidRequest(message + advice, field)
+
+    def check_characters(self, field: str, count: int) -> None:
+        if count > (limit := limits.prompt_characters(self.context)):
+            raise ContextExceeded(
+                f"This model's maximum context length is {self.context} tokens, and {field} has {count:,} characters, "
+                f"past the limit of {limit:,}.",
+                field,
+            )

@@ -1,0 +1,116 @@
+"""A PoolingRequest becomes a Job. Everything that can be wrong with it is found here."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from kobento.engine import limits
+from kobento.engine.errors import ContextExceeded, InvalidRequest
+from kobento.engine.inputs.base import BaseProcessor
+from kobento.engine.inputs.framing import ChatTurns, Cuts, Framed, SpecialTokens
+from kobento.engine.jobs import Job
+from kobento.engine.pooling import Text
+from kobento.engine.requests import PoolingRequest, Usage
+from kobento.engine.sequences import Sequence
+from kobento.engine.specs import ModelSpec
+from kobento.errors import ModelError
+from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.pooling.pipeline import Pipeline
+from kobento.runners.weights.floats import Array
+
+_OTHER_IDS = " If they are another tokenizer's, send text. LangChain does so with check_embedding_ctx_length=False."
+
+
+class TextProcessor(BaseProcessor):
+    """Of an embedding model, a reranker or a classifier."""
+
+    takes_whole = False  # whether its runner does, once that is known
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, pipeline: Pipeline) -> None:
+        super().__init__(checkpoint, spec)
+        self.context = min(self.context, pipeline.longest or int(self.tokenizer.model_max_length))
+        self._pipeline = pipeline
+        self._prompts = {"query": "", "document": ""} | pipeline.prompts
+        kind, self._output = checkpoint.purpose
+        self._padding = checkpoint.settings.get("pad_token_id")
+        self._plain = SpecialTokens(self.tokenizer, pipeline)
+        self._framing = ChatTurns(self.tokenizer, pipeline, 1 + (kind == "reranking")) if pipeline.chat else self._plain
+        width = {"hidden": checkpoint.width, "logits": checkpoint.vocab_size, "labels": len(pipeline.labels)}
+        try:
+            self.dimensions = len(pipeline.vector(np.zeros((1, width[self._output]), np.float32)))
+        except (ValueError, IndexError) as error:
+            raise ModelError("The shapes of its sentence-transformers modules don't fit each other.") from error
+        if kind == "reranking" and self.dimensions != 1:
+            raise ModelError(f"It is saved as a cross-encoder, but gives {self.dimensions} scores for a pair.")
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def prepare(self, request: PoolingRequest) -> Job[Text]:
+        if not 1 <= (self.dimensions if request.dimensions is None else request.dimensions) <= self.dimensions:
+            raise InvalidRequest(f"dimensions must be from 1 to the model's {self.dimensions}.", "dimensions")
+        prompt = self._prompt(request.prompt_name)
+        skipped = 0 if self._pipeline.pools_prompt or self._pipeline.chat or not prompt else self._length_of(prompt)
+        labels = self._pipeline.labels if request.kind == "classification" else ()
+        job: Job[Text] = Job(Usage(0))
+        for index, (ids, types, _) in enumerate(self._framed(request, prompt)):
+            job.usage.prompt_tokens += len(ids)
+            limits.check(request.field, job.usage.prompt_tokens, limits.ALL_TEXT_TOKENS, "tokens or more in all")
+            # A text without tokens is computed as one, and pooled as none.
+            pool = self._pooling(request, skipped if ids else int(self._output == "hidden"))
+            job.unfinished.append(Text(job, index, self._sequence(ids or [0], types, job, skipped), pool, labels))
+        return job
+
+    def _prompt(self, name: str | None) -> str:
+        if name not in (None, *self._prompts):
+            raise InvalidRequest(f"prompt_name must be one of: {', '.join(self._prompts)}.", "prompt_name")
+        return self._prompts.get(name or self._pipeline.default_prompt or "", "")
+
+    def _length_of(self, prompt: str) -> int:
+        """With the special tokens before it."""
+        ids = self.tokenize(prompt)
+        return len(ids) - (ids[-1] in self.tokenizer.all_special_ids) if ids else 0
+
+    def _framed(self, request: PoolingRequest, prompt: str) -> Iterator[Framed]:
+        """Token ids are taken as they are."""
+        cuts = Cuts(min(self.context, request.max_tokens or self.context), request.max_second_tokens)
+        texts = [
+            (given,) if isinstance(given, str) else given for given in request.inputs if not isinstance(given, list)
+        ]
+        for index, given in enumerate(() if request.truncate or cuts.second else texts, request.first_index):
+            self.check_characters(f"{request.field}[{index}]", sum(map(len, given)))
+        framed = self._framing.frame(texts, prompt, cuts)
+        for index, either in enumerate(request.inputs, request.first_index):
+            name = f"{request.field}[{index}]"
+            item = Framed(either[: cuts.whole], [], len(either)) if isinstance(either, list) else next(framed)
+            self._check_ids(name, item.ids, _OTHER_IDS if isinstance(either, list) else "")
+            if item.length > cuts.whole and not request.truncate:
+                counted = " with the query" if request.kind == "reranking" else ""
+                raise ContextExceeded(
+                    f"{name} has {item.length:,} tokens{counted}, past this model's limit of {cuts.whole:,}. "
+                    "Shorten it, or set truncate to true.",
+                    name,
+                )
+            yield item
+
+    def _sequence(self, ids: list[int], types: list[int], job: Job[Text], skipped: int) -> Sequence:
+        """It wants one row if that is all that its pooling reads, and it is the one that the runner gives alone."""
+        if self._output == "labels" and not self.takes_whole:  # a decoder scores its last token that is not padding
+            while ids[1:] and ids[-1] == self._padding:
+                ids.pop()
+        sequence = Sequence(ids, job.group, types=types)
+        alone = ("cls",) if self.takes_whole else ("lasttoken",)
+        if self._output != "labels" and (skipped or self._pipeline.pooling != alone):
+            sequence.wanted = 0
+        return sequence
+
+    def _pooling(self, request: PoolingRequest, skipped: int) -> Callable[[Array], Array]:
+        pipeline, kind, dimensions = self._pipeline, request.kind, request.dimensions
+
+        def pool(rows: Array) -> Array:
+            vector = pipeline.vector(rows, skipped)
+            if kind == "embedding":
+                return pipeline.shortened(vector, dimensions) if dimensions and dimensions < len(vector) else vector
+            return (pipeline.score if kind == "reranking" else pipeline.probabilities)(vector)
+
+        return pool

@@ -1,0 +1,80 @@
+"""What a model is for, from its small JSON files alone."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from kobento.errors import ModelError
+
+Kind = Literal["generation", "embedding", "reranking", "classification"]
+# What the transformer itself gives: a token's logits or its hidden state, or a whole text's score for each label.
+Output = Literal["logits", "hidden", "labels"]
+
+MODULES = "modules.json"
+MODEL_SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = "sentence_*_config.json"
+FILES = ("config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS)  # all that `purpose_of` reads
+
+_OUTPUTS: dict[str, Output] = {
+    "feature-extraction": "hidden",
+    "sequence-classification": "labels",
+    "text-generation": "logits",
+}
+AUTO_CLASSES: dict[Output, str] = {
+    "logits": "AutoModelForCausalLM",
+    "hidden": "AutoModel",
+    "labels": "AutoModelForSequenceClassification",
+}
+_ENCODER = re.compile("bert|mpnet|electra")  # in a model_type
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+
+
+class Purpose(NamedTuple):
+    kind: Kind = "generation"
+    output: Output = "logits"
+
+
+def can_do(kind: Kind, asked: Kind) -> bool:
+    """A reranker is also a classifier with one label, and the files of the two are alike."""
+    return kind == asked or (kind, asked) == ("reranking", "classification")
+
+
+def read_json(file: Path, shape: type = dict, *, required: bool = False) -> Any:
+    """Empty if there is no such file, and none is required."""
+    try:
+        content = json.loads(file.read_bytes()) if required or file.exists() else shape()
+    except (OSError, ValueError) as error:
+        raise ModelError(f"The model's {file.name} can't be read: {error}") from error
+    if not isinstance(content, shape):
+        raise ModelError(f"The model's {file.name} must hold a JSON {'object' if shape is dict else 'array'}.")
+    return content
+
+
+def transformer_settings(folder: Path) -> dict[str, Any]:
+    return next((read_json(file) for file in sorted(folder.glob(TRANSFORMER_SETTINGS))), {})
+
+
+def label_count(config: dict[str, Any]) -> int:
+    """transformers leaves its two default labels out of the file."""
+    return config.get("num_labels") or len(config.get("id2label") or range(2))
+
+
+def purpose_of(folder: Path) -> Purpose:
+    config = read_json(folder / "config.json")
+    scored = Purpose("reranking" if label_count(config) == 1 else "classification", "labels")
+    if (folder / MODULES).exists():
+        task = transformer_settings(folder).get("transformer_task", "feature-extraction")
+        if task not in _OUTPUTS:
+            raise ModelError(f"Its transformer_task is {task!r:.60}, and Kobento knows only {', '.join(_OUTPUTS)}.")
+        is_cross_encoder = read_json(folder / MODEL_SETTINGS).get("model_type") == "CrossEncoder"
+        output = _OUTPUTS[task]
+        return scored if output == "labels" else Purpose("reranking" if is_cross_encoder else "embedding", output)
+    architecture = str(next(iter(config.get("architectures") or ()), ""))
+    if architecture.endswith("ForSequenceClassification"):
+        return scored
+    if architecture.endswith(_OTHER_HEADS):
+        raise ModelError(f"It is a {architecture:.80}. Kobento generates text, and embeds, reranks or classifies it.")
+    is_decoder = config.get("is_decoder") or architecture.endswith(("ForCausalLM", "Decoder"))
+    is_encoder = _ENCODER.search(str(config.get("model_type"))) and not is_decoder
+    return Purpose("embedding", "hidden") if is_encoder else Purpose()

@@ -1,0 +1,167 @@
+"""Reads a folder's Pipeline: every module that sentence-transformers lists there, or else its defaults."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kobento.errors import ModelError
+from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.pooling import kinds
+from kobento.runners.pooling.kinds import Purpose, read_json
+from kobento.runners.pooling.pipeline import (
+    ACTIVATIONS,
+    POOLING_MODES,
+    Dense,
+    Pipeline,
+    Step,
+    identity,
+    normalized,
+    sigmoid,
+    softmax,
+)
+from kobento.runners.weights.floats import Array, widened
+from kobento.runners.weights.source import WeightSource
+
+Settings = dict[str, Any]
+
+# Before version 5.4, each mode was a switch of its own.
+_SWITCHES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+_READ = {"transformer_task", "max_seq_length", "do_lower_case", "modality_config", "processing_kwargs"}
+_WITHOUT_EFFECT = {"module_output_name", "unpad_inputs"}
+_POOLED = ("sentence_embedding", "scores")
+
+
+def read_pipeline(folder: Path, purpose: Purpose, config: Settings) -> Pipeline:
+    try:
+        with unreadable_as_unsuitable():
+            pipeline = _with_labels(config) if purpose.kind != "embedding" else Pipeline()
+            if (folder / kinds.MODULES).exists():
+                return _with_modules(_with_settings(pipeline, folder), folder, purpose)
+    except UnsuitableRunner as reason:
+        raise ModelError(f"Kobento can't follow this sentence-transformers model, as {reason}.") from reason
+    return replace(pipeline, pooling=("mean",)) if purpose.output == "hidden" else pipeline
+
+
+def _with_labels(config: Settings) -> Pipeline:
+    """Its probabilities are those of transformers' pipeline, and its score is that of a CrossEncoder."""
+    count, names = kinds.label_count(config), config.get("id2label") or {}
+    by_problem: dict[Any, Step] = {"regression": identity, "multi_label_classification": sigmoid}
+    stated = config.get("sentence_transformers", {}).get("activation_fn")
+    stated = stated or config.get("sbert_ce_default_activation_function")
+    return Pipeline(
+        score=_activation(stated) if stated and count == 1 else sigmoid,
+        probabilities=by_problem.get(config.get("problem_type"), softmax if count > 1 else sigmoid),
+        labels=tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count)),
+    )
+
+
+def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
+    model, transformer = read_json(folder / kinds.MODEL_SETTINGS), kinds.transformer_settings(folder)
+    processing = transformer.get("processing_kwargs") or {}
+    stated = {key for key, value in (transformer | processing).items() if value}
+    if unknown := stated - _READ - _WITHOUT_EFFECT - {"chat_template"}:
+        raise UnsuitableRunner(f"its Transformer module has the setting {min(unknown):.60}")
+    prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
+    if model.get("default_prompt_name") not in (None, *prompts):
+        raise UnsuitableRunner("its default_prompt_name is none of its prompts")
+    message = transformer.get("modality_config", {}).get("message")
+    return replace(
+        pipeline,
+        score=_activation(model["activation_fn"]) if model.get("activation_fn") else pipeline.score,
+        longest=int(transformer.get("max_seq_length") or 0) or None,
+        lowercase=bool(transformer.get("do_lower_case")),
+        prompts=prompts,
+        default_prompt=model.get("default_prompt_name"),
+        chat=message and message.get("format", "flat"),
+        chat_options=processing.get("chat_template", {}),
+    )
+
+
+def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipeline:
+    modules = read_json(folder / kinds.MODULES, list)
+    names = [_class_name(module["type"]) for module in modules]
+    start = ["Transformer", *{"hidden": ["Pooling"], "logits": ["LogitScore"], "labels": []}[purpose.output]]
+    for index, name in enumerate(names):
+        if name not in (start[index : index + 1] or _STEPS):
+            raise UnsuitableRunner(f"its module {index} is {modules[index]['type']:.120}")
+    if len(names) < len(start):
+        raise UnsuitableRunner(f"it has no {start[len(names)]} module")
+    steps = []
+    for name, module in zip(names[1:], modules[1:], strict=True):
+        if Path(module["path"]).name != module["path"] or module["path"] in ("", ".."):
+            raise UnsuitableRunner(f"its {name} module has no folder of its own beside {kinds.MODULES}")
+        own = folder / module["path"]
+        if not (settings := read_json(own / "config.json")) and name not in ("Normalize", "Dropout"):
+            raise UnsuitableRunner(f"{own.name}/config.json is missing")
+        if name == "Pooling":
+            pipeline = replace(pipeline, pooling=_modes(settings), pools_prompt=settings.get("include_prompt", True))
+        elif name != "LogitScore" and {settings.get(f"module_{end}_name") for end in ("input", "output")} - {
+            None,
+            *_POOLED,
+        }:
+            raise UnsuitableRunner(f"its {name} module works on something other than the pooled vector")
+        else:
+            steps.append(_STEPS[name](settings, own))
+    if size := read_json(folder / kinds.MODEL_SETTINGS).get("truncate_dim"):
+        steps.append(lambda vector: vector[:size])
+    return replace(pipeline, modules=tuple(names), steps=tuple(steps))
+
+
+def _class_name(path: str) -> str:
+    """Releases have moved the classes about. Another package's may have the same name, and other maths."""
+    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
+
+
+def _modes(settings: Settings) -> tuple[str, ...]:
+    switched = [
+        mode for mode, name in zip(POOLING_MODES, _SWITCHES, strict=True) if settings.get(f"pooling_mode_{name}")
+    ]
+    given = settings.get("pooling_mode") or switched or "mean"
+    modes = (given,) if isinstance(given, str) else tuple(given)
+    if unknown := set(modes) - POOLING_MODES.keys():
+        raise UnsuitableRunner(f"its pooling mode is {min(unknown):.60}")
+    return modes
+
+
+def _activation(path: str) -> Step:
+    name = path.rpartition(".")[2]
+    if not path.startswith("torch.") or name not in ACTIVATIONS:
+        raise UnsuitableRunner(f"it has the activation {path:.120}")
+    return ACTIVATIONS[name]
+
+
+def _tensors(folder: Path) -> dict[str, Array]:
+    if not (stored := WeightSource.of_folder(folder).tensors):
+        raise UnsuitableRunner(f"the weights in {folder.name} are missing")
+    return {name: widened(tensor.read()).copy() for name, tensor in stored.items()}
+
+
+def _dense(settings: Settings, folder: Path) -> Step:
+    tensors = _tensors(folder)
+    activation = _activation(settings.get("activation_function", "torch.nn.Tanh"))
+    residual: Step | None = identity if settings.get("use_residual") else None
+    if "residual.weight" in tensors:
+        residual = Dense(tensors["residual.weight"], 0, identity)
+    return Dense(tensors["linear.weight"], tensors.get("linear.bias", 0), activation, residual)
+
+
+def _layer_norm(_: Settings, folder: Path) -> Step:
+    weight, bias = map(_tensors(folder).__getitem__, ("norm.weight", "norm.bias"))
+    return lambda x: (x - x.mean()) / np.sqrt(x.var() + np.float32(1e-5)) * weight + bias
+
+
+def _logit_score(settings: Settings, _: Path) -> Step:
+    yes, no = [int(settings["true_token_id"])], settings.get("false_token_id")
+    return lambda logits: logits[yes] - (0 if no is None else logits[no])
+
+
+_STEPS: dict[str, Callable[[Settings, Path], Step]] = {
+    "Dense": _dense,
+    "LayerNorm": _layer_norm,
+    "LogitScore": _logit_score,
+    "Normalize": lambda *_: normalized,
+    "Dropout": lambda *_: identity,
+}

@@ -1,0 +1,93 @@
+"""From the rows that a runner gives for one text to its vector. It sees no other text, so no batch changes it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kobento.runners.weights.floats import Array
+
+Step = Callable[[Array], Array]
+
+
+def sigmoid(x: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def softmax(x: Array) -> Array:
+    return np.exp(x - np.logaddexp.reduce(x))
+
+
+def identity(x: Array) -> Array:
+    return x
+
+
+def normalized(x: Array) -> Array:
+    return x / max(math.sqrt(np.square(x).sum()), 1e-12)
+
+
+# By the names of torch's classes.
+ACTIVATIONS: dict[str, Step] = {
+    "Identity": identity,
+    "Tanh": np.tanh,
+    "Sigmoid": sigmoid,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "SiLU": lambda x: x * sigmoid(x),
+    "GELU": lambda x: x * (1 + np.array(list(map(math.erf, x / math.sqrt(2))), np.float32)) / 2,
+}
+
+# Each takes the rows, and the position of the first.
+POOLING_MODES: dict[str, Callable[[Array, int], Array]] = {
+    "cls": lambda rows, _: rows[0],
+    "max": lambda rows, _: rows.max(axis=0),
+    "mean": lambda rows, _: rows.mean(axis=0),
+    "mean_sqrt_len_tokens": lambda rows, _: rows.sum(axis=0) / math.sqrt(len(rows)),
+    "weightedmean": lambda rows, first: np.average(rows, 0, first + 1 + np.arange(len(rows), dtype=np.float32)),
+    "lasttoken": lambda rows, _: rows[-1],
+}
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Array
+    bias: Array | float
+    activation: Step
+    residual: Step | None = None
+
+    def __call__(self, x: Array) -> Array:
+        """Not with BLAS, whose threads would spin on the runner's cores."""
+        output = self.activation(np.einsum("oi,i->o", self.weight, x) + self.bias)
+        return output + self.residual(x) if self.residual else output
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What stands before and after the transformer."""
+
+    modules: tuple[str, ...] = ()  # their names, in order
+    pooling: tuple[str, ...] = ("lasttoken",)  # their results lie side by side
+    pools_prompt: bool = True
+    steps: tuple[Step, ...] = ()
+    score: Step = sigmoid  # of a reranker
+    probabilities: Step = softmax  # of a classifier
+    labels: tuple[str, ...] = ()
+
+    longest: int | None = None  # tokens; None leaves it to the tokenizer
+    lowercase: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None  # its name
+    chat: str | None = None  # if texts go through the chat template, their format: flat or structured
+    chat_options: dict[str, Any] = field(default_factory=dict)
+
+    def vector(self, rows: Array, skipped: int = 0) -> Array:
+        """If all the rows are skipped, it pools zeros, as sentence-transformers does."""
+        kept = rows[skipped:] if skipped < len(rows) else np.zeros_like(rows[:1])
+        vector = np.concatenate([POOLING_MODES[mode](kept, skipped) for mode in self.pooling])
+        for step in self.steps:
+            vector = step(vector)
+        return vector
+
+    def shortened(self, vector: Array, size: int) -> Array:
+        return normalized(vector[:size]) if normalized in self.steps else vector[:size]
