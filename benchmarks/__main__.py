@@ -9,6 +9,7 @@ from benchmarks import (
     adapters,
     batches,
     conversion,
+    embeddings,
     fairness,
     fallback,
     in_process,
@@ -27,7 +28,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(race.smollm2, race.release, race.granite, race.billions, race.avx2, race.larger, race.hybrids),
-        *(race.four_bits, race.long_prompts, adapters.adapters),
+        *(race.four_bits, race.long_prompts, embeddings.embeddings, adapters.adapters),
         *(serving.features, serving.growth, fairness.fairness, starting.start, batches.batch, fallback.fallback),
         *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt, steps.steps),
         *(large_shapes.gemmas, accuracy.accuracy, accuracy.accuracy_at_4_bits, tool_calls.tools, conversion.conversion),

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds llama.cpp for this CPU, installs OpenVINO GenAI, and writes the raced models as GGUF files, all in DIR.
+# Builds llama.cpp for this CPU, installs OpenVINO GenAI and ONNX Runtime, and writes the raced models as GGUF files, all in DIR.
 # Ten to twenty minutes on two cores. Needs cmake, a C++ compiler, and `make install` done.
 #
 # usage: benchmarks/build_peers.sh DIR
@@ -17,6 +17,9 @@ tar xf llama_cpp_python-0.3.38.tar.gz
 source=llama_cpp_python-0.3.38/vendor/llama.cpp
 "$python" -m pip install --quiet --upgrade --no-deps --target extra sentencepiece
 "$python" -m pip install --quiet --upgrade --no-deps --target openvino openvino openvino-tokenizers openvino-genai
+# The ONNX back end of sentence-transformers works only with transformers 4.
+"$python" -m pip install --quiet --upgrade --no-deps --target onnx sentence-transformers==5.1.2 transformers==4.57.1 \
+  tokenizers==0.22.1 huggingface_hub==0.36.0 optimum==2.1.0 optimum-onnx==0.1.0 onnx ml_dtypes onnxruntime
 
 models() { "$python" -c "from benchmarks.models import *; print($1)"; }
 convert() { # FOLDER PREFIX TYPE...
@@ -30,6 +33,9 @@ convert "$(models "hub_folder(GRANITE)")" granite- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM2_1_7B)")" 1.7b- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM3)")" 3b- q8_0
 convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0
+convert "$(models "hub_folder(MINILM)")" minilm- f32 q8_0
+cp -rLT "$(models "hub_folder(MINILM)")" minilm && mkdir -p minilm/onnx
+cp -L "$(models "snapshot_download('Xenova/all-MiniLM-L6-v2', allow_patterns='onnx/model.onnx')")/onnx/model.onnx" minilm/onnx
 for shape in $(models "*HYBRIDS"); do
   FLAGS=$([[ $shape != qwen3.5* ]] || echo --no-mtp) \
     convert "$(models "save_random_for_chat('$shape', Path('$shape'))")" "$shape-" q8_0

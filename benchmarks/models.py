@@ -23,6 +23,7 @@ SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-4.0-350m"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 HYBRIDS = ("qwen3.5-0.8b", "lfm2-350m", "granite-1b-a400m")  # shapes with recurrent layers or experts
 THREADS = len(os.sched_getaffinity(0))
 
@@ -63,11 +64,8 @@ SHAPES = {
 
 
 def hub_folder(repo: str) -> Path:
-    return Path(
-        snapshot_download(
-            repo, allow_patterns=["*.json", "*.txt", "*.jinja", "model*.safetensors"], ignore_patterns="*/*"
-        )
-    )
+    wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
+    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns="[!0-9]*/*"))
 
 
 def save_random(shape: str, folder: Path) -> Path:

@@ -9,7 +9,9 @@ from kobento.runners.native.simd import (
     LANES,
     Vector,
     exp,
+    exp2,
     load,
+    magnitude,
     maximum,
     multiply_add,
     soft_cap,
@@ -27,6 +29,9 @@ ACTIVATIONS = {
     "sigmoid": SIGMOID,
     "identity": IDENTITY,
 }
+
+# Of log2 of the normal distribution's tail beyond z, from 0 to 6. They are fitted so that GELU's error is under 1e-7.
+_LOG_TAIL = (2.90411702e-5, -7.32311932e-4, 7.95374931e-3, -5.32050546e-2, -0.458934864, -1.15114493, -0.999999097)
 
 
 class Activate(NamedTuple):
@@ -57,7 +62,7 @@ def activated(x: Vector, function: int, parameter: float) -> Vector:
     if function == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
         return x * _sigmoid(splat(2 * math.sqrt(2 / math.pi)) * multiply_add(splat(0.044715) * x * x, x, x))
     if function == GELU_ERF:
-        return x * _normal_cdf(x)
+        return _gelu(x)
     if function == RELU:
         return maximum(x, splat(0))
     if function == SIGMOID:
@@ -73,12 +78,11 @@ def _sigmoid(x: Vector) -> Vector:
 
 
 @kernel
-def _normal_cdf(x: Vector) -> Vector:
-    """Through formula 7.1.26 of Abramowitz and Stegun for erfc, whose error is under 1.5e-7."""
-    z = maximum(x, splat(0) - x) * splat(math.sqrt(0.5))
-    t = splat(1) / multiply_add(z, splat(0.3275911), splat(1))
-    series = splat(0)
-    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = (series + splat(coefficient)) * t
-    tail = splat(0.5) * series * exp(splat(0) - z * z)
-    return where_less(x, splat(0), tail, splat(1) - tail)
+def _gelu(x: Vector) -> Vector:
+    """x * P(X < x) is relu(x) - |x| * P(X > |x|)."""
+    z = magnitude(x)
+    z = where_less(z, splat(6), z, splat(6))
+    series = splat(_LOG_TAIL[0])
+    for coefficient in _LOG_TAIL[1:]:
+        series = multiply_add(series, z, splat(coefficient))
+    return maximum(x, splat(0)) - z * exp2(series)

@@ -17,7 +17,7 @@ from kobento.runners.cpu.hadamard import hadamard_of, padded
 from kobento.runners.cpu.kv_pages import StoreKV
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.lora import Amend, Shrink, Slot
-from kobento.runners.cpu.matmul import UNGATED, Embed, Matmul
+from kobento.runners.cpu.matmul import NO_ACTIVATION, Embed, Matmul
 from kobento.runners.cpu.quantizing import Quantize
 from kobento.runners.cpu.recurrence import FACTORS, STRIP, Convolve, DeltaRule
 from kobento.runners.cpu.repack import Keep, Layout, format_of, pack_all, padded_inputs
@@ -151,12 +151,12 @@ class Builder:
         target.changed()
         return target
 
-    def gate(self, x: Buffer, gate: Linear, mlp: MLP) -> Buffer:
-        """Neither product is stored, if they can be one matrix: in a prefill they would overflow L2."""
-        if self._storage_of(gate.weight) != self._storage_of(mlp.up.weight):
-            return self.activate(self.project(x, [gate]), mlp.activation, self.project(x, [mlp.up]))
-        target, format = self._gated(mlp)
-        self._multiply(x, [gate, mlp.up], target.rows, gate=ACTIVATIONS[mlp.activation], target_format=format)
+    def expand(self, x: Buffer, mlp: MLP) -> Buffer:
+        """No product is stored before its activation, if it can be helped: in a prefill it would overflow L2."""
+        if mlp.gate and self._storage_of(mlp.gate.weight) != self._storage_of(mlp.up.weight):
+            return self.activate(self.project(x, [mlp.gate]), mlp.activation, self.project(x, [mlp.up]))
+        target, activating = self._expanded(mlp)
+        self._multiply(x, mlp.inputs, target.rows, **activating)
         return target
 
     def rope_and_store_kv(self, qkv: Buffer, attention: Attention, layer: int) -> Buffer:
@@ -212,13 +212,10 @@ class Builder:
         self._over = ROUTED
         inputs = self.buffer("routed", x.width, encoded=True)
         self._emit(Select(encoded.rows, inputs.rows, padded(x.width) + 2, origins))
-        gated, format = self._gated(mlps[0])
-        pairs = [[linear for linear in (mlp.gate, mlp.up) if linear] for mlp in mlps]
-        self._multiply_by_experts(
-            inputs, pairs, gated, groups, gate=ACTIVATIONS[mlps[0].activation], target_format=format
-        )
+        expanded, activating = self._expanded(mlps[0])
+        self._multiply_by_experts(inputs, [mlp.inputs for mlp in mlps], expanded, groups, **activating)
         outputs = self.buffer("projected", x.width)
-        self._multiply_by_experts(gated, [[mlp.output] for mlp in mlps], outputs, groups)
+        self._multiply_by_experts(expanded, [[mlp.output] for mlp in mlps], outputs, groups)
         self._over = over
         self._emit(Combine(outputs.rows, add_to.changed(), x.width, experts.chosen, shares.rows, places))
         return add_to
@@ -263,15 +260,16 @@ class Builder:
     def _storage_of(self, weight: Weight) -> Storage:
         return self._storage.get(weight, self._dtype)
 
-    def _gated(self, mlp: MLP) -> tuple[Buffer, int]:
-        """A gated product encodes its own rows for the next one, unless that is quantised."""
+    def _expanded(self, mlp: MLP) -> tuple[Buffer, dict[str, Any]]:
+        """The product's target and fields. It encodes its own rows for the next one, unless that is quantised."""
         format = format_of(self._storage_of(mlp.output.weight))
-        return self.buffer(f"gated for {format}", mlp.up.outputs, encoded=format not in (INT8, GROUPED)), format
+        target = self.buffer(f"expanded for {format}", mlp.up.outputs, encoded=format not in (INT8, GROUPED))
+        return target, {"activation": ACTIVATIONS[mlp.activation], "gated": bool(mlp.gate), "target_format": format}
 
     def _multiply(self, x: Buffer, linears: Sequence[Linear], target: Rows, **more: Any) -> None:
         """`more` replaces any of Matmul's fields."""
         slot = Slot(self.adapters[self._over], len(self.products), self._shrunk.rows)
-        layout = self._layout(linears, gated="gate" in more)
+        layout = self._layout(linears, more.get("gated", False))
         product = self._matmul(x, linears, layout, target, slot)._replace(**more)
         self.products.append(Product(layout, linears, x.as_array()))
         self._emit(Shrink(product.source, slot))
@@ -281,7 +279,7 @@ class Builder:
         self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, **more: Any
     ) -> None:
         """Their matrices are packed one after another. No adapter changes them."""
-        first, *_ = (self._layout(linears, gated="gate" in more) for linears in experts)
+        first, *_ = (self._layout(linears, more.get("gated", False)) for linears in experts)
         slot = Slot(np.zeros(self._heights[ROUTED], np.int64), 0, self._shrunk.rows)
         product = self._matmul(x, experts[0], first, target.rows, slot)._replace(**more)
         self._emit(ExpertMatmul(product, first.words, groups))
@@ -298,7 +296,7 @@ class Builder:
         threads = self._threads
         parts = min(layout.columns // PANEL, threads * -(-layout.words // (TASK_WORDS * threads)))
         source = self._encoded(x, layout.storage).rows
-        return Matmul(source, target, layout, bias, scale, False, UNGATED, FLOAT32, parts, threads, slot)
+        return Matmul(source, target, layout, bias, scale, False, NO_ACTIVATION, False, FLOAT32, parts, threads, slot)
 
     def _encoded(self, x: Buffer, storage: Storage) -> Buffer:
         """As the storage's tile takes it. Products that follow each other on the same rows share that."""

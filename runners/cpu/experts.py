@@ -102,10 +102,10 @@ class ExpertMatmul(NamedTuple):
 def expert_matmul(op: ExpertMatmul, task: int) -> None:
     number, part = divmod(task, op.first.parts)
     group = op.groups[1 + 3 * number :]
-    source, target, first, bias, scale, accumulate, gate, target_format, parts, threads, slot = op.first
+    source, target, first, bias, scale, adds, activation, gated, target_format, parts, threads, slot = op.first
     matrix = shifted(first, group[0] * op.stride)
     source, target = corner(source, group[1], 0), corner(target, group[1], 0)
-    product = Matmul(source, target, matrix, bias, scale, accumulate, gate, target_format, parts, threads, slot)
+    product = Matmul(source, target, matrix, bias, scale, adds, activation, gated, target_format, parts, threads, slot)
     multiply_part(product, group[2], 0, -(-group[2] // tile_rows(matrix)), part, parts)
 
 

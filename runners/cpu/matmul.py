@@ -20,7 +20,7 @@ from kobento.runners.native.simd import LANES, Vector, load, splat, store, tile_
 ROWS_PER_SPLIT = 32
 BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
 
-UNGATED = -1
+NO_ACTIVATION = -1
 
 
 class Matmul(NamedTuple):
@@ -32,8 +32,9 @@ class Matmul(NamedTuple):
     bias: Floats
     scale: float
     accumulate: bool
-    gate: int  # UNGATED, or an activation: a panel gives activation(left strip) * right strip, as `encode` would
-    target_format: int  # what that is encoded for
+    activation: int  # with one, the results are encoded for `target_format`, as `encode` would
+    gated: bool  # a panel gives activation(left strip) * right strip
+    target_format: int
     parts: int  # tasks, when there are few rows
     threads: int
     slot: Slot
@@ -102,8 +103,11 @@ def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int, are_sc
         left = _output(op, load(row_of(sums, row), 0), first + row, column, are_scaled)
         right = _output(op, load(row_of(sums, row), LANES), first + row, opposite, are_scaled)
         target = row_of(op.target, first + row)
-        if op.gate != UNGATED:
-            put_inputs(target, column, activated(left, op.gate, 0.0) * right, op.target_format)
+        if op.gated:
+            put_inputs(target, column, activated(left, op.activation, 0.0) * right, op.target_format)
+        elif op.activation != NO_ACTIVATION:
+            put_inputs(target, column, activated(left, op.activation, 0.0), op.target_format)
+            put_inputs(target, opposite, activated(right, op.activation, 0.0), op.target_format)
         else:
             store(target, column, load(target, column) + left if op.accumulate else left)
             store(target, opposite, load(target, opposite) + right if op.accumulate else right)

@@ -7,6 +7,8 @@ which is faster than one.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from kobento.runners.cpu.grouped import UNIT_LINES, grouped_line, multiply_grouped
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO, dequantized
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, Lookahead, multiply, one_page
@@ -65,12 +67,14 @@ def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -
     """With its padding, and as rotated as it was packed."""
     strip = matrix.words[column // LANES * matrix.strip_words :]
     format = matrix.format
+    if format == FLOAT32:
+        for line in range(matrix.lines):
+            target[line] = strip[line * LANES + column % LANES] + (target[line] if accumulate else np.float32(0))
+        return
     count = 2 if format == FLOAT16 else min(format, INT8)
     for line in range(matrix.lines):
         for i in range(count):
-            if format == FLOAT32:
-                values = load(strip, line * LANES)
-            elif format == BFLOAT16:
+            if format == BFLOAT16:
                 values = load_bfloat16(strip, line * LANES, i)
             elif format == FLOAT16:
                 values = load_float16(strip, line * LANES, i)

@@ -123,8 +123,8 @@ class _Backend:
         output = output if scale == 1 else output * scale
         return add_to.plus(output) if add_to else _Sum(output)
 
-    def gate(self, x: _Sum, gate: Linear, mlp: MLP) -> _Sum:
-        return _Sum(activate(mlp.activation, *self.project(x, [gate, mlp.up]).values.chunk(2, dim=1)))
+    def expand(self, x: _Sum, mlp: MLP) -> _Sum:
+        return _Sum(activate(mlp.activation, *self.project(x, mlp.inputs).values.chunk(len(mlp.inputs), dim=1)))
 
     def activate(self, x: _Sum, activation: Activation, times: _Sum | None = None, start: int = 0) -> _Sum:
         return _Sum(activate(activation, x.settled(), times.settled()[:, start:] if times else None))

@@ -139,6 +139,10 @@ class MLP:
     output: Linear
     activation: Activation
 
+    @property
+    def inputs(self) -> list[Linear]:
+        return [self.gate, self.up] if self.gate else [self.up]
+
 
 @dataclass(frozen=True)
 class SharedExpert:

@@ -50,8 +50,8 @@ class Backend(Protocol[X]):
     def project(self, x: X, linears: Sequence[Linear], add_to: X | None = None) -> X:
         """Their outputs side by side. They have the same scale."""
 
-    def gate(self, x: X, gate: Linear, mlp: MLP) -> X:
-        """mlp.activation(gate(x)) * mlp.up(x)"""
+    def expand(self, x: X, mlp: MLP) -> X:
+        """All but its output projection."""
 
     def activate(self, x: X, activation: Activation, times: X | None = None, start: int = 0) -> X:
         """activation(x), multiplied by the columns of `times` from `start` on. In place."""
@@ -129,7 +129,7 @@ class _Forward(Generic[X]):
         if isinstance(layer.mlp, Experts):
             self._add_experts(mlp_input, layer.mlp)
         else:
-            self._add(layer, self._mlp(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
+            self._add(layer, ops.expand(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
         if branch := layer.per_layer_gate:
             gate = ops.project(self._stream, [branch.gate])
             gated = ops.activate(gate, branch.activation, self._per_layer_inputs, index * branch.gate.outputs)
@@ -167,14 +167,9 @@ class _Forward(Generic[X]):
         ops = self._ops
         self._stream = ops.mix_experts(x, ops.project(x, [experts.router]), experts, add_to=self._stream)
         if shared := experts.shared:
-            output = ops.project(self._mlp(x, shared.mlp), [shared.mlp.output])
+            output = ops.project(ops.expand(x, shared.mlp), [shared.mlp.output])
             shares = ops.activate(ops.project(x, [shared.gate]), "sigmoid")
             self._stream = ops.add_weighted(output, shares, add_to=self._stream)
-
-    def _mlp(self, x: X, mlp: MLP) -> X:
-        if mlp.gate:
-            return self._ops.gate(x, mlp.gate, mlp)
-        return self._ops.activate(self._ops.project(x, [mlp.up]), mlp.activation)
 
     def _add(self, layer: Layer, x: X, output: Linear, norms: Norms) -> None:
         """Ends a branch."""

@@ -176,7 +176,6 @@ _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = ROUNDER + 127  # which leaves a float32's biased exponent there
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
-_ROUGH_TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(4, -1, -1))  # of 2^r
 
 
 @kernel
@@ -192,16 +191,29 @@ def exp(x: Vector) -> Vector:
     return where_less(x, splat(-87), splat(0), series * shift_bits_left(rounded, 23))
 
 
+def _power_of_two(degree: int) -> Callable[[Vector], Vector]:
+    """2^x as 2^n * 2^r with |r| <= 1 / 2, for x from -127 to 127."""
+    taylor = tuple(math.log(2) ** power / math.factorial(power) for power in range(degree, -1, -1))
+
+    @kernel
+    def power_of_two(x: Vector) -> Vector:
+        rounded = x + splat(_ROUNDER)
+        r = x - (rounded - splat(_ROUNDER))
+        series = splat(taylor[0])
+        for coefficient in taylor[1:]:
+            series = multiply_add(series, r, splat(coefficient))
+        return series * shift_bits_left(rounded, 23)
+
+    return power_of_two
+
+
+exp2, _rough_exp2 = _power_of_two(6), _power_of_two(4)
+
+
 @kernel
 def rough_exp(x: Vector) -> Vector:
     """e^x to four digits, which is enough beside 16-bit numbers. For x <= 0, and exactly 0 below -88."""
-    x = maximum(x * splat(_LOG2_E), splat(-127))
-    rounded = x + splat(_ROUNDER)
-    r = x - (rounded - splat(_ROUNDER))
-    series = splat(_ROUGH_TAYLOR[0])
-    for coefficient in _ROUGH_TAYLOR[1:]:
-        series = multiply_add(series, r, splat(coefficient))
-    return series * shift_bits_left(rounded, 23)
+    return _rough_exp2(maximum(x * splat(_LOG2_E), splat(-127)))
 
 
 @kernel

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 
 SURVEY_SECONDS = 10
+_QUERY_SIZE = 512
 _NO_NAME = (None, "", "default")
 
 
@@ -146,8 +147,7 @@ class AsyncEngine:
             self.on_refusal(served.spec.name)
             raise WrongKind(served.spec.name, served.kind, request.kind)
         async with self.admitted(served) as model:
-            has_grammar = isinstance(request, Request) and bool(request.constraint or request.tools)
-            job = await self.preparer.run(request.size, partial(model.prepare, request), has_grammar)
+            job = await self._prepare(model, request)
             self._residency.hold(served)
         stop = partial(model.engine.end, job)
         generation = self.generations[job] = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
@@ -155,6 +155,14 @@ class AsyncEngine:
         self._loop = generation.loop
         model.engine.submit(job, self._wake_loop)
         return generation
+
+    async def _prepare(self, model: "Model", request: AnyRequest) -> AnyJob:
+        if isinstance(request, Request):
+            has_grammar = bool(request.constraint or request.tools)
+            return await self.preparer.run(request.size, partial(model.prepare, request), has_grammar)
+        if request.size <= _QUERY_SIZE:  # it is tokenised in less time than a thread takes to wake
+            return model.prepare(request)
+        return await self.preparer.run(request.size, partial(model.prepare, request))
 
     async def drain(self, seconds: float | None) -> None:
         """Refuses new work, and gives the rest this long to finish. What is left then ends with an error."""

@@ -1,0 +1,15 @@
+"""sentence-transformers in a process of its own: FOLDER BACKEND. For each line of texts, it prints its seconds."""
+
+import json
+import sys
+import time
+
+from sentence_transformers import SentenceTransformer
+
+if __name__ == "__main__":
+    model = SentenceTransformer(sys.argv[1], backend=sys.argv[2], device="cpu")
+    for line in sys.stdin:
+        texts = json.loads(line)
+        start = time.perf_counter()
+        model.encode(texts)
+        print(time.perf_counter() - start, flush=True)
