@@ -22,7 +22,7 @@ from kobento import LLM
 
 PASSAGES = 1000
 QUERIES = 100
-PEER_SETTINGS = ("-fa on -ub 256 -b 256", "-fa off -ub 256 -b 256")
+PEER_SETTINGS = ("-fa on -ub 256 -b 256", "-fa on -ub 512 -b 512")  # with `-fa off` it is a quarter slower
 _WORDS = [
     word for word in (ROOT / "kobento/check/mixed_text.txt").read_text().split() if word.isascii() and word.isalpha()
 ]

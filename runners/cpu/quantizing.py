@@ -10,8 +10,8 @@ first two bytes in each word, and one of the last two. Three things keep that ex
 
 A scale is raised until these hold. Rotated values are nearly Gaussian, so that costs less than half a bit.
 
-An encoded row of n values has its bytes in the first n / 4 words, and then as many words of offsets. Word n is its
-scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
+An encoded row of n values starts with its bytes, and there each group is followed by a word with its two offsets.
+Word n is its scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
 """
 
 import math
@@ -36,6 +36,7 @@ from kobento.runners.native.simd import (
     LANES,
     ROUNDER,
     Vector,
+    lane_at,
     lane_max,
     lane_sum,
     load,
@@ -44,7 +45,6 @@ from kobento.runners.native.simd import (
     multiply_add,
     partners_at,
     splat,
-    store,
 )
 
 WEIGHT_ZERO = 128
@@ -81,11 +81,11 @@ def quantize(op: Quantize, row: int) -> None:
     for i in range(0, op.width, LANES):
         rounded = multiply_add(load(values, i), splat(1 / scale), splat(ROUNDER))
         total += rounded - splat(ROUNDER)
-        store_low_bytes(values, i, rounded)
+        store_low_bytes(values, i if HAS_INT8_DOT else i + i // GROUP * INT8, rounded)
     values[op.width] = scale
     values[op.width + 1] = -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
     if not HAS_INT8_DOT:
-        _write_offsets(values, op.width // INT8)
+        _write_offsets(values, op.width // GROUP)
 
 
 @kernel
@@ -112,12 +112,11 @@ def _scale(values: Floats, count: int) -> float:
 
 
 @kernel
-def _write_offsets(words: Floats, lines: int) -> None:
-    """Each of a group's words gets both the group's offsets."""
-    for line in range(0, lines, LANES):
-        sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, line))
+def _write_offsets(words: Floats, groups: int) -> None:
+    for start in range(0, groups * (STEP_LINES + 1), STEP_LINES + 1):
+        sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, start))
         sums = add_shorts(sums, _next(sums))
-        store(words, lines + line, subtract_shorts(splat(0), add_shorts(sums, _two_on(sums))))
+        words[start + STEP_LINES] = lane_at(subtract_shorts(splat(0), add_shorts(sums, _two_on(sums))), 0)
 
 
 @kernel

@@ -84,7 +84,7 @@ _fetch_panel, _fetch_stream = _fetcher(prefetch_to_l2), _fetcher(prefetch_stream
 
 class Arithmetic(NamedTuple):
     name: str
-    input_words: int  # of a row, for each line
+    input_words: int  # of a row, for each step
     step: Callable[..., None]  # adds the products of STEP_LINES lines to the sums of `height` rows
 
 
@@ -92,7 +92,7 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
     """Where no instruction takes a whole word, it is widened in two passes."""
 
     @macro
-    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
+    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
         for index in range(STEP_LINES * passes):
             at = index // passes * LANES
             half = index % passes
@@ -102,16 +102,16 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
                 sums[2 * row] = accumulate(value, left, sums[2 * row])
                 sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
 
-    return Arithmetic(name, passes, step)
+    return Arithmetic(name, STEP_LINES * passes, step)
 
 
 @macro
-def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats, panel: Panel) -> None:
+def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
     """Sums its lines in int16 before it widens them. quantizing.py explains why they fit."""
     ones = splat_bits(0x0001_0001)
     for row in range(height):
         words = inputs.data[row * inputs.stride :]
-        left = right = splat(words[panel.lines])
+        left = right = splat(words[STEP_LINES])
         for line in range(STEP_LINES):
             value = splat(words[line])
             left = add_shorts(left, byte_pair_products(load(lefts, line * LANES), value))
@@ -129,7 +129,7 @@ _FLOAT32 = _word_by_word("float32", 1, _load_whole, narrow.float32_dot)
 _BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, narrow.float32_dot)
 _FLOAT16 = _word_by_word("float16", 2, narrow.load_float16, narrow.float32_dot)
 _INT16 = _word_by_word("int16", 1, _load_whole, narrow.int16_dot)
-_INT8 = Arithmetic("int8_in_shorts", 1, _step_in_shorts)
+_INT8 = Arithmetic("int8_in_shorts", STEP_LINES + 1, _step_in_shorts)
 if narrow.HAS_BFLOAT16_DOT:
     _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
 if narrow.HAS_INT8_DOT:
@@ -154,9 +154,9 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
             lefts, rights = panel.left[start:], panel.right[start:]
             for _ in range(min(panel.page_lines, panel.lines - done) // STEP_LINES):
                 fetch(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
-                step(height, sums, Rows(inputs, source.stride), lefts, rights, panel)
+                step(height, sums, Rows(inputs, source.stride), lefts, rights)
                 lefts, rights = lefts[STEP_WORDS:], rights[STEP_WORDS:]
-                inputs = inputs[STEP_LINES * input_words :]
+                inputs = inputs[input_words:]
                 upcoming = upcoming + ahead.words
             page = page + 1
             done = done + panel.page_lines

@@ -6,8 +6,12 @@ import random
 import numpy as np
 import pytest
 
+from kobento.engine.choices import Choice
 from kobento.engine.generating import GeneratingCore
-from kobento.engine.jobs import Choice, Ended
+from kobento.engine.jobs import Ended, Job
+from kobento.engine.pooling import PoolingCore, Text
+from kobento.engine.requests import Usage
+from kobento.engine.sequences import Sequence
 from kobento.runners.base import StepLimits
 from tests.engine.test_scheduler import VOCAB, Digits, job_for
 
@@ -156,3 +160,35 @@ def test_ten_long_chats_stay_cached_even_if_the_model_is_parked():
     for history in histories:
         work_until_done(core, turn := chat(history))
         assert turn.usage.cached_tokens == 2000
+
+
+def encoder_core():
+    runner = CountingRunner(10_000)
+    runner.limits = StepLimits().for_pooling(whole=512)
+    return PoolingCore(runner)
+
+
+def to_embed(*lengths):
+    job = Job(Usage(sum(lengths)))
+    job.unfinished = [Text(job, i, Sequence(text(n), job.group), np.ravel) for i, n in enumerate(lengths)]
+    return job
+
+
+@pytest.mark.parametrize("bulk", [[[512] * 2048], [[3] * 2048], [[200] * 100] * 40], ids=["long", "short", "many"])
+def test_a_query_waits_for_at_most_one_text_of_others_in_its_own_step(bulk):
+    core = encoder_core()
+    for lengths in bulk:
+        core.add(to_embed(*lengths))
+    for _ in range(12):
+        core.step()
+        assert work_until_done(core, to_embed(8)) <= STEP + 8 + 2 * 512
+
+
+def test_a_large_request_goes_on_under_a_flood_of_texts_that_fill_every_step():
+    core, large = encoder_core(), to_embed(*[500] * 4)
+    core.add(large)
+    for _ in range(4 * 66):
+        for _ in range(3):
+            core.add(to_embed(250))
+        core.step()
+    assert not large.unfinished

@@ -185,27 +185,35 @@ def test_odd_json_is_never_a_server_error(path, five):
 
 
 WITHOUT_A_BODY = ("/list_models", "/v1/models/{name}/reload")
+POOLING_PATHS = ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/embed", "/rerank", "/classify")
 
 
-def test_schemathesis_finds_no_server_error(five):
-    operations = [result.ok() for result in schemathesis.openapi.from_url(f"{five.url}/docs.json").get_all_operations()]
-    assert {operation.path for operation in operations} >= {CHAT, "/generate", "/api/generate", "/tokenize"}
-    for operation in operations:
+def assert_no_server_error(server, paths, headers=None):
+    """At these paths, which it must have."""
+    specification = schemathesis.openapi.from_url(f"{server.url}/docs.json", headers=headers)
+    operations = [result.ok() for result in specification.get_all_operations()]
+    assert {operation.path for operation in operations} >= set(paths)
+    for operation in (operation for operation in operations if operation.path in paths):
         has_body = operation.method == "post" and operation.path not in WITHOUT_A_BODY
         for mode in GenerationMode if has_body else [GenerationMode.POSITIVE]:
 
             @settings(max_examples=12, suppress_health_check=list(HealthCheck))
             @given(operation.as_strategy(generation_mode=mode))
             def never_5xx(case):
-                assert case.call(base_url=five.url, timeout=120).status_code < 500
+                assert case.call(base_url=server.url, headers=headers, timeout=120).status_code < 500
 
             never_5xx()
+
+
+def test_schemathesis_finds_no_server_error(five):
+    paths = five.http.get("/docs.json").json()["paths"]
+    assert_no_server_error(five, {*paths, CHAT, "/generate", "/api/generate", "/tokenize"})
 
 
 def test_each_route_with_a_body_has_an_example_that_works(five):
     specification = five.http.get("/openapi.json").json()
     posts = {path: methods["post"] for path, methods in specification["paths"].items() if "post" in methods}
-    for path in WITHOUT_A_BODY:
+    for path in (*WITHOUT_A_BODY, *POOLING_PATHS):  # tests/pooling has the models for those
         del posts[path]
     assert len(posts) == 13
     for path, operation in posts.items():

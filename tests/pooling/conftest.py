@@ -1,0 +1,1 @@
+from tests.converters.conftest import imported, kobento, refused, store_root  # noqa: F401

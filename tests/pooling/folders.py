@@ -1,0 +1,69 @@
+"""Tiny encoders and decoders, saved by transformers and by sentence-transformers."""
+
+import string
+
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from tests import tiny
+
+WIDTH = 36
+LIMIT = 300  # tokens, which are more than a step has
+TEXTS = ["A bento is a lunch in a box.", "", "Héllo  WORLD 😀", "a [PAD] b [SEP] c <pad>", "x", "many words " * 40]
+ENCODERS = {
+    "bert": {"type_vocab_size": 2},
+    "xlm-roberta": {"type_vocab_size": 1},
+    "electra": {"embedding_size": 20},
+    "t5": {"d_kv": 6, "d_ff": 50},
+}
+_WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *string.ascii_letters, *(f"##{c}" for c in string.ascii_letters)]
+
+
+def _wordpiece(has_types):
+    backend = Tokenizer(models.WordPiece({word: index for index, word in enumerate(_WORDS)}))
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    special = ("[SEP]", 2), ("[CLS]", 0)
+    backend.post_processor = (processors.BertProcessing if has_types else processors.RobertaProcessing)(*special)
+    names = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk")}
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+    return PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=LIMIT, model_input_names=inputs, **names)
+
+
+def transformer(folder, family, labels=0, template=None, **changes):
+    """With `labels`, it has a head for so many."""
+    if family in ENCODERS:
+        sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 6, "intermediate_size": 50}
+        sizes |= {"vocab_size": len(_WORDS), "pad_token_id": 1, "max_position_embeddings": LIMIT + 2}
+        config = AutoConfig.for_model(family, **sizes | ENCODERS[family] | changes)
+        words = _wordpiece(has_types=family in ("bert", "electra"))
+    else:
+        config, words = tiny.config(family, **changes), tiny.tokenizer(template)
+        words.model_max_length = LIMIT
+    config.num_labels = labels or 2
+    torch.manual_seed(0)
+    tiny.scramble((AutoModelForSequenceClassification if labels else AutoModel).from_config(config)).save_pretrained(
+        folder
+    )
+    words.save_pretrained(folder)
+    return folder
+
+
+def embedder(folder, family="bert", pooling="mean", after=None, template=None, include_prompt=True, **settings):
+    body = modules.Transformer(str(transformer(folder / "body", family, template=template)))
+    parts = [
+        body,
+        modules.Pooling(WIDTH, pooling, include_prompt),
+        *([modules.Normalize()] if after is None else after),
+    ]
+    for part in parts[2:]:
+        tiny.scramble(part)
+    SentenceTransformer(modules=parts, **settings).save(str(folder / "model"), create_model_card=False)
+    return folder / "model"
+
+
+def cross_encoder(folder, source, **settings):
+    CrossEncoder(str(source), **settings).save(str(folder / "model"), create_model_card=False)
+    return folder / "model"
