@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from typing import Any
 NEEDED = {"torch": "", "triton": "", "numba": "", "pytest": "", "transformers": "5.27", "llguidance": "1.9"}
 NEEDED |= {"filelock": "", "xxhash": ""}
 WHEELS = "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
-WHEELS += " xxhash"
+WHEELS += " xxhash httpx2 httpcore2 truststore click anyio kernels tomlkit peft accelerate"
 GPU_SHAPES = ("SmolLM2-360M", "Gemma 3 270M", "Llama 1B", "JuliaGPT")
-STREAMS = 64
 PROMPT = 32
+LONG_PROMPT = 4000
 
 
 def _missing() -> list[str]:
@@ -39,7 +40,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _measure(shape: str, device: str, tokens: int) -> list[Any]:
+def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> list[Any]:
     import torch
     from transformers import GenerationConfig
 
@@ -54,11 +55,16 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
         weight_bytes = model.checkpoint.weight_bytes()
         print(f"{shape}: {runner}; {model.selected.reason}", flush=True)
 
-        def prompts(count: int) -> list[list[int]]:
-            return [rng.choices(range(3, 38), k=PROMPT) for _ in range(count)]
+        def prompts(count: int, length: int = PROMPT) -> list[list[int]]:
+            return [rng.choices(range(3, 38), k=length) for _ in range(count)]
 
-        solo = tokens / _seconds(lambda: seconds_for(model, prompts(1), tokens, repetition_penalty=1))
-        crowd = STREAMS * tokens / _seconds(lambda: seconds_for(model, prompts(STREAMS), tokens, repetition_penalty=1))
+        def generate_for(count: int) -> None:
+            seconds_for(model, prompts(count), tokens, repetition_penalty=1)
+
+        solo = tokens / _seconds(partial(generate_for, 1))
+        crowds = [_seconds(partial(generate_for, count)) for count in streams]
+        length = min(LONG_PROMPT if device == "cuda" else 2 * PROMPT, model.inputs.context - 1)
+        prefill = _seconds(lambda: seconds_for(model, prompts(1, length), 1, repetition_penalty=1))
         model.core.park()
 
         hf_model = load_hf_model(Path(scratch), dtype).to(device)
@@ -66,13 +72,20 @@ def _measure(shape: str, device: str, tokens: int) -> list[Any]:
             max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
         )
         generate = tokens / _seconds(lambda: hf_model.generate(torch.tensor(prompts(1), device=device)).tolist())
-        batching = STREAMS * tokens / _seconds(lambda: _batched(hf_model, prompts(STREAMS), config))
+        with torch.inference_mode():
+            ids = torch.tensor(prompts(1, length), device=device)
+            stock = _seconds(lambda: hf_model(ids, logits_to_keep=1).logits.argmax().item())
+        batching = [_seconds(partial(_batched, hf_model, partial(prompts, count), config)) for count in streams]
     gigabyte = torch.ones(1 << 28, device=device)
     bandwidth = 10 * gigabyte.nbytes / _seconds(lambda: [gigabyte.sum().item() for _ in range(10)])
-    return [shape, runner, solo, solo / generate, crowd, crowd / batching, solo * weight_bytes / bandwidth]
+    row = [shape, runner, solo, solo / generate, solo * weight_bytes / bandwidth]
+    for count, ours, theirs in zip(streams, crowds, batching, strict=True):
+        row += [count * tokens / ours, theirs / ours]
+    return [*row, f"{length:,} in {1e3 * prefill:.1f} ms", stock / prefill]
 
 
-def _batched(hf_model: Any, prompts: list[list[int]], config: Any) -> None:
+def _batched(hf_model: Any, new_prompts: Callable[[], list[list[int]]], config: Any) -> None:
+    prompts = new_prompts()  # so that a second run finds no prefix cached
     results = hf_model.generate_batch(prompts, generation_config=config, progress_bar=False, persistent_manager=True)
     assert [len(result.generated_tokens) for result in results.values()] == [config.max_new_tokens] * len(prompts)
 
@@ -89,9 +102,12 @@ def main() -> None:
     tests = subprocess.run(
         [sys.executable, "-m", "pytest", "--noconftest", "-q", "tests/gpu"], env=environment, check=False
     )
-    rows = [_measure(shape, "cuda", 128) for shape in GPU_SHAPES] if on_gpu else [_measure("tiny", "cpu", 8)]
-    header = ["", "runner", "one stream, tokens/s", "x generate (5)", f"{STREAMS} streams, tokens/s"]
-    header += ["x continuous batching (1.5)", "share of bandwidth (0.5 for 1B)"]
+    streams = (64, 256) if on_gpu else (2, 4)
+    shapes, device, tokens = (GPU_SHAPES, "cuda", 128) if on_gpu else (("tiny",), "cpu", 8)
+    rows = [_measure(shape, device, tokens, streams) for shape in shapes]
+    header = ["", "runner", "one stream, tokens/s", "x generate (8)", "share of bandwidth (0.5 for 1B)"]
+    header += [title for count in streams for title in (f"{count} streams, tokens/s", "x continuous batching (2)")]
+    header += ["a prompt's tokens", "x a forward pass (1)"]
     print_table(
         torch.cuda.get_device_name() if on_gpu else "No GPU: this shows only that the command works", header, rows
     )

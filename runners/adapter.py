@@ -1,5 +1,6 @@
 """What a LoRA changes in its base's ModelConfig, in terms that any back end can apply to some of a step's rows."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
@@ -12,6 +13,8 @@ from kobento.runners.models.storage import linears_in
 from kobento.runners.weights.floats import Array, widened
 from kobento.runners.weights.lora import LowRank, PeftFiles, finite
 from kobento.runners.weights.source import Weight
+
+new_version = itertools.count(1).__next__  # for an AttachedAdapter
 
 _SLAB_ROWS = 4096
 _SAVED_TABLE = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
@@ -56,8 +59,8 @@ class Adapter:
 
     def __init__(self, folders: AdapterFolders, base: Checkpoint) -> None:
         self.folders = folders
-        if base.device != "cpu" or base.juliagpt:
-            raise UnsuitableRunner("only Hugging Face models on a CPU are shared")
+        if base.juliagpt:
+            raise UnsuitableRunner("only Hugging Face models are shared")
         if not base.description:
             raise UnsuitableRunner(base.objection)
         self._weights = base.description.weights

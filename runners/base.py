@@ -5,8 +5,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     import numpy as np
@@ -55,6 +56,7 @@ class StepLimits:
     sequences: int = 64
     outputs: int = 128  # rows of logits
     deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
+    query_group: int = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
     # An encoder takes each sequence whole, so the last one of a step may take it this far past `tokens`.
     # A chunk's outputs are then those of its first tokens.
     whole: int = 0
@@ -102,6 +104,11 @@ class Chunk:
     def output_positions(self) -> range:
         return range(self.start + len(self.tokens) - self.outputs, self.start + len(self.tokens))
 
+    def within(self, vocab_size: int) -> "Chunk":
+        """Any token may stand in for one that its adapter has added, since that one's embedding is replaced."""
+        added = range(vocab_size, self.adapter.vocab_size if self.adapter else 0)
+        return replace(self, tokens=[0 if token in added else token for token in self.tokens]) if added else self
+
 
 class Runner(Protocol):
     name: str
@@ -116,13 +123,14 @@ class Runner(Protocol):
     # LongRoPE: a sequence of more tokens than this has other keys at all its positions, so it must be computed anew.
     rope_boundary: int | None
     exact: bool  # a token's logits are the same bits in any batch
+    runs_ahead: bool  # it is a DeviceRunner
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """[outputs, vocabulary]. The caller may change it; it is valid until the next call.
 
         A model with another head gives hidden states or the scores of its labels in place of logits.
         It is as wide as the largest vocabulary among the chunks' adapters, and a row means nothing past its own.
-        A paged runner on a GPU leaves it there, as a tensor.
+        One that `runs_ahead` returns a tensor at once, which its device is yet to fill.
         """
 
     def copy_block(self, source: int, target: int) -> None:
@@ -133,6 +141,25 @@ class Runner(Protocol):
 
     def park(self) -> None:
         """Give up the device's memory, and what the blocks hold, until the next step."""
+
+
+class DeviceRunner(Runner, Protocol):
+    def submit(self, chunks: Sequence[Chunk], tokens: Any) -> "Logits | None":
+        """As `forward`, for chunks of one token each, whose `tokens` are still being drawn on the device.
+
+        None if it needs them on the host.
+        """
+
+
+def by_adapter(chunks: Sequence[Chunk]) -> Iterator[tuple[AttachedAdapter | None, slice, slice, list[int]]]:
+    """For each run of neighbours with the same adapter: that, their rows, their outputs and their tokens."""
+    rows = outputs = slice(0, 0)
+    for adapter, group in groupby(chunks, lambda chunk: chunk.adapter):
+        neighbours = list(group)
+        tokens = [token for chunk in neighbours for token in chunk.tokens]
+        rows = slice(rows.stop, rows.stop + len(tokens))
+        outputs = slice(outputs.stop, outputs.stop + sum(chunk.outputs for chunk in neighbours))
+        yield adapter, rows, outputs, tokens
 
 
 def blocks_for(tokens: int) -> int:

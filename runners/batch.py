@@ -15,8 +15,6 @@ from kobento.runners.native.memory import Ints
 # has a row for each token and each expert that it has chosen.
 TOKENS, OUTPUTS, ROUTED, QUERY_GROUPS, CHUNKS, TABLE_ENTRIES = range(6)
 
-QUERY_GROUP = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
-
 
 class Batch(NamedTuple):
     counts: Ints
@@ -75,7 +73,7 @@ class BatchBuffer:
             if len(chunk.state) != self._state_blocks:
                 raise ValueError("a part of the recurrent state is outside the chunk's blocks")
             tables += reversed(chunk.state)
-            query_groups += range(len(tokens), len(tokens) + count, _even_share(count))
+            query_groups += range(len(tokens), len(tokens) + count, _even_share(count, limits.query_group))
             tokens += chunk.tokens
             positions += range(chunk.start, stop)
             long += [chunk.long] * count
@@ -111,6 +109,6 @@ class BatchBuffer:
             batch.ordinals[rows] = batch.positions[rows] if encoder.padding is None else counted.cumsum() * counted
 
 
-def _even_share(count: int) -> int:
+def _even_share(count: int, most: int) -> int:
     """20 tokens are two groups of 10, since groups of 16 and 4 would leave a thread waiting."""
-    return math.ceil(count / math.ceil(count / QUERY_GROUP))
+    return math.ceil(count / math.ceil(count / most))

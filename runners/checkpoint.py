@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kobento.errors import ModelError
-from kobento.runners.base import RunnerOptions, UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.gguf.parts import parts_of
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
@@ -144,6 +144,13 @@ class Checkpoint:
     def storage(self) -> dict[Weight, Storage]:
         assert self.description
         return storage_of(self.description.config, self.description.weights, self.dtype, self.precision)
+
+    def limits_from(self, usual: StepLimits, context: int) -> StepLimits:
+        """Of a runner that compiles its description, given those for generating."""
+        assert self.description
+        if self.purpose.output == "logits":
+            return usual
+        return usual.for_pooling(whole=context if self.description.config.encoder else 0)
 
     def weight_bytes(self) -> int:
         """What the weights will take once loaded. Gemma 4's per-layer table stays on disk."""

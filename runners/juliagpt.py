@@ -5,12 +5,11 @@ Its config.json has a `juliagpt` entry, and a bias on its output head, which tra
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 from safetensors.numpy import load_file
 
-from kobento.runners.base import Chunk, Logits, Runner
+from kobento.runners.base import Chunk, DeviceRunner, Logits, Runner
 
 HEAD_BIAS_FILE = "head_bias.safetensors"
 EMPTY_PROMPT = 0  # the id that stands for a prompt with no known character
@@ -51,15 +50,24 @@ class JuliaGPTRunner:
         self.paged = inner.paged
         self.kv_bytes_per_token = inner.kv_bytes_per_token
         self.exact = inner.exact
+        self.runs_ahead = inner.runs_ahead
         self.rope_boundary = inner.rope_boundary
         self._inner = inner
         self._bias = head_bias(folder)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        logits = self._inner.forward(chunks)
+        return self._biased(self._inner.forward(chunks))
+
+    def submit(self, chunks: Sequence[Chunk], tokens: Any) -> "Logits | None":
+        logits = cast(DeviceRunner, self._inner).submit(chunks, tokens)
+        return None if logits is None else self._biased(logits)
+
+    def _biased(self, logits: Any) -> Logits:
         if isinstance(self._bias, int) or not len(logits):
             return logits
-        return logits + (self._bias if isinstance(logits, np.ndarray) else logits.new_tensor(self._bias))
+        if not isinstance(logits, type(self._bias)):  # it goes to the device once
+            self._bias = logits.new_tensor(self._bias)
+        return logits + self._bias
 
     def copy_block(self, source: int, target: int) -> None:
         self._inner.copy_block(source, target)

@@ -144,7 +144,7 @@ def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, 
 
 
 def on_host(logits: Any) -> Logits:
-    return logits.cpu().numpy() if isinstance(logits, torch.Tensor) else logits.copy()
+    return np.array(logits.cpu().numpy() if isinstance(logits, torch.Tensor) else logits)
 
 
 def runner_logits(

@@ -75,14 +75,15 @@ def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
     given: dict[str, Any] = {"context": context, "options": checkpoint.options, "device": checkpoint.device}
     if checkpoint.device == "cpu":
         yield _Candidate("fused", True, partial(FusedRunner, checkpoint=checkpoint, context=context))
-    if checkpoint.pipeline:
-        return
-    if checkpoint.device == "cuda" and importlib.util.find_spec("triton"):
+    elif importlib.util.find_spec("triton"):
         from kobento.runners.cuda.runner import fused_runner, packed_runner
 
         yield _Candidate("packed+triton+graphs+fused", True, partial(fused_runner, checkpoint=checkpoint, **given))
-        yield _Candidate("packed+triton+graphs", False, partial(packed_runner, graphs=True, **given))
-        yield _Candidate("packed+triton", False, partial(packed_runner, graphs=False, **given))
+        if not checkpoint.pipeline:
+            yield _Candidate("packed+triton+graphs", False, partial(packed_runner, graphs=True, **given))
+            yield _Candidate("packed+triton", False, partial(packed_runner, graphs=False, **given))
+    if checkpoint.pipeline:
+        return
 
     from kobento.runners.hf.packed import PackedModel, PackedRunner
 

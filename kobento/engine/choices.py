@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from kobento.engine.jobs import Job
+from kobento.engine.penalties import Changes, Penalties
 from kobento.engine.requests import Delta, Logprob, SamplingParams
 from kobento.engine.sequences import Sequence
 from kobento.engine.speculation import PromptLookup
@@ -48,6 +49,7 @@ class Choice:
         self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter)
         self.generated: list[int] = []
         self.lookup = PromptLookup()
+        self._penalties = Penalties(job.sampling)
         self._parser = parser
         self._stops = StopFilter(job.sampling.stop)
         self._sent = job.text_guide and job.text_guide.copy()  # it follows the text that has left
@@ -59,6 +61,10 @@ class Choice:
     def guide(self) -> "Guide | None":
         """What the next token must fit."""
         return self._parser.guide
+
+    def changes(self) -> Changes | None:
+        """To the logits of its next token."""
+        return self._penalties.changes(self.sequence.tokens, self.generated)
 
     def echo(self, text: str) -> None:
         """Start the answer with the prompt, and with its log-probabilities if those are wanted."""

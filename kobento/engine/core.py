@@ -56,8 +56,7 @@ class EngineCore(ABC, Generic[P]):
         return events
 
     def step(self) -> None:
-        schedule = self.scheduler.schedule()
-        schedule.sort(key=lambda pair: pair[1].adapter.version if pair[1].adapter else 0)  # neighbours share a read
+        schedule = self._schedule()
         if self.runner.paged and len(schedule) > 1:
             try:
                 self._run(schedule)
@@ -75,9 +74,17 @@ class EngineCore(ABC, Generic[P]):
                         torch.cuda.synchronize()  # raises if the context is broken, and that is the engine's failure
                     self._fail(part.job, error)
 
+    def _schedule(self) -> Schedule:
+        schedule = self.scheduler.schedule()
+        schedule.sort(key=lambda pair: pair[1].adapter.version if pair[1].adapter else 0)  # neighbours share a read
+        return schedule
+
+    def _forward(self, chunks: list[Chunk]) -> Logits:
+        return self.runner.forward(chunks)
+
     def _run(self, schedule: Schedule) -> None:
         """If this raises, no sequence has changed."""
-        outputs = self.runner.forward([chunk for _, chunk in schedule])
+        outputs = self._forward([chunk for _, chunk in schedule])
         work = [(self._parts[sequence], chunk) for sequence, chunk in schedule]
         self._begin(outputs, work)
         first_rows = accumulate((chunk.outputs for _, chunk in work), initial=0)

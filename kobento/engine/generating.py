@@ -4,21 +4,21 @@ from kobento.engine import speculation
 from kobento.engine.choices import Choice
 from kobento.engine.core import EngineCore
 from kobento.engine.sampler.base import Sampler, Work
-from kobento.engine.sampler.host import HostSampler
+from kobento.engine.step_plan import Schedule
 from kobento.runners.base import Chunk, Logits, Runner
 
 CHOICES_AT_ONCE = 16
 
 
 class GeneratingCore(EngineCore[Choice]):
-    def __init__(self, runner: Runner, vocab_size: int, speculate: bool = True) -> None:
+    def __init__(self, runner: Runner, sampler: Sampler, speculate: bool = True) -> None:
         super().__init__(runner, CHOICES_AT_ONCE)
-        self.sampler = _sampler_for(runner, vocab_size)
+        self.sampler = sampler
         self._speculate = speculate and runner.exact and not runner.state_blocks  # a state can't take a guess back
 
-    def step(self) -> None:
+    def _schedule(self) -> Schedule:
         self._draft()
-        super().step()
+        return super()._schedule()
 
     def _draft(self) -> None:
         if self._speculate and len(self._parts) <= speculation.MOST_SEQUENCES:
@@ -58,11 +58,3 @@ class GeneratingCore(EngineCore[Choice]):
             self.scheduler.slide(choice.sequence)
             return False
         return True
-
-
-def _sampler_for(runner: Runner, vocab_size: int) -> Sampler:
-    if runner.paged and runner.device == "cuda":
-        from kobento.engine.sampler.device import DeviceSampler  # it needs torch
-
-        return DeviceSampler(vocab_size)
-    return HostSampler(vocab_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -28,8 +29,8 @@ class PoolingCore(EngineCore[Text]):
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner, runner.limits.sequences)
 
-    def _begin(self, outputs: Logits, work: list[tuple[Text, Chunk]]) -> None:
-        self._outputs = outputs
+    def _begin(self, outputs: Any, work: list[tuple[Text, Chunk]]) -> None:
+        self._outputs: Logits = outputs.cpu().numpy() if self.runner.runs_ahead else outputs
 
     def _absorb(self, text: Text, chunk: Chunk, first_row: int, /) -> None:
         rows = self._outputs[first_row : first_row + chunk.outputs]

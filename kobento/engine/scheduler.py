@@ -6,7 +6,7 @@ from kobento.engine import snapshots
 from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.sequences import Group, Sequence
 from kobento.engine.step_plan import Schedule, StepPlan, tier_of
-from kobento.runners.base import BLOCK_SIZE, Runner, blocks_for, is_long
+from kobento.runners.base import BLOCK_SIZE, Chunk, Runner, blocks_for, is_long
 
 
 class _Prefix(NamedTuple):
@@ -60,6 +60,22 @@ class Scheduler:
         if self._limits.whole and not self._overtaken:  # whole sequences can use up the room that was kept for others
             self._overtaken = dict.fromkeys([group for group in self.groups if not group.running][:1], 0)
         return schedule
+
+    def following(self, schedule: Schedule) -> Schedule:
+        """The step after one that gives every sequence a token, with 0 for those, if it needs no decision."""
+        if len(schedule) < len(self.running) or any(group.waiting for group in self.groups):
+            return []
+        for sequence, chunk in schedule:
+            length = len(sequence.tokens)
+            crosses = sequence.long != is_long(length + 1, self._runner.rope_boundary)
+            if chunk.output_positions != range(length - 1, length) or crosses:
+                return []
+        short = [sequence for sequence in self.running if len(sequence.blocks) * BLOCK_SIZE == len(sequence.tokens)]
+        if len(short) > self.pool.available:
+            return []
+        for sequence in short:
+            sequence.blocks.append(self.pool.allocate())
+        return [(s, Chunk(s.id, [0], len(s.tokens), s.blocks, 1, s.long, s.adapter)) for s, _ in schedule]
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Its first `length` tokens are in its blocks, and their logits have been used."""

@@ -1,11 +1,10 @@
 """An Adapter, packed for the kernels of lora.py."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from kobento.runners.adapter import Adapter, Update
+from kobento.runners.adapter import Adapter, Update, new_version
 from kobento.runners.base import Logits, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder, Product
@@ -22,12 +21,10 @@ from kobento.runners.weights.floats import Array, converted
 from kobento.runners.weights.groups import Coding
 from kobento.runners.weights.source import Weight, WeightSource
 
-_versions = itertools.count(1)
-
 
 class PackedAdapter:
     def __init__(self, adapter: Adapter, products: Sequence[Product], head: Head, precision: str, threads: int) -> None:
-        self.version = next(_versions)
+        self.version = new_version()
         self.vocab_size = adapter.vocab_size
         self.embedding = adapter.embedding
         self._updates = [_packed(adapter, product) for product in products]

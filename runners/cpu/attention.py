@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.base import BLOCK_SIZE
-from kobento.runners.batch import QUERY_GROUP, Batch
+from kobento.runners.base import BLOCK_SIZE, StepLimits
+from kobento.runners.batch import Batch
 from kobento.runners.cpu.kv_pages import LEVELS, TINY, LayerCache, key_column, pages_at, scale_by_length, scales_at
 from kobento.runners.cpu.tile import INT16, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
 from kobento.runners.native.jit import kernel
@@ -56,7 +56,7 @@ class Attend(NamedTuple):
 
 
 def scratch_words(gqa_group_size: int, padded_size: int) -> int:
-    return 2 * STRETCH + QUERY_GROUP * gqa_group_size * (3 * padded_size + _CARRIED + STRETCH + CACHE_WORDS)
+    return 2 * STRETCH + StepLimits.query_group * gqa_group_size * (3 * padded_size + _CARRIED + STRETCH + CACHE_WORDS)
 
 
 @kernel

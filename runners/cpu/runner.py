@@ -1,15 +1,13 @@
 """The fused decoder behind the Runner protocol."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
 from typing import cast
 
 import numpy as np
 
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import Chunk, Logits, StepLimits
+from kobento.runners.base import Chunk, Logits, StepLimits, by_adapter
 from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
 from kobento.runners.cache import Bytes
 from kobento.runners.checkpoint import Checkpoint
@@ -31,14 +29,14 @@ class FusedRunner:
     device = "cpu"
     paged = True
     exact = True
+    runs_ahead = False
 
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, context: int) -> None:
         assert checkpoint.description
         options = checkpoint.options
         precision = checkpoint.precision
         self._encoder = config.encoder
-        whole = context if config.encoder else 0
-        self.limits = StepLimits() if checkpoint.purpose.output == "logits" else StepLimits().for_pooling(whole)
+        self.limits = checkpoint.limits_from(StepLimits(), context)
         kv_format = FLOAT32 if precision == "float32" else INT16
         pool = KVPool(config, kv_format, context, self.limits.sequences, options.kv_bytes)
         self.block_count = pool.block_count
@@ -87,15 +85,11 @@ class FusedRunner:
 
     def _forward_with_adapters(self, chunks: Sequence[Chunk]) -> Logits:
         builder = self._builder
-        tokens = self.buffer.fill([self._without_added_tokens(chunk) for chunk in chunks])
+        tokens = self.buffer.fill([chunk.within(self._logits.shape[1]) for chunk in chunks])
         own_heads = []
-        rows = outputs = slice(0, 0)
         try:
-            for adapter, group in groupby(chunks, lambda chunk: cast(PackedAdapter | None, chunk.adapter)):
-                neighbours = list(group)
-                given = [token for chunk in neighbours for token in chunk.tokens]
-                rows = slice(rows.stop, rows.stop + len(given))
-                outputs = slice(outputs.stop, outputs.stop + sum(chunk.outputs for chunk in neighbours))
+            for attached, rows, outputs, given in by_adapter(chunks):
+                adapter = cast(PackedAdapter | None, attached)
                 if adapter:
                     builder.adapters[TOKENS, rows] = builder.adapters[OUTPUTS, outputs] = adapter.address
                 if adapter and adapter.embedding:
@@ -112,11 +106,6 @@ class FusedRunner:
         for head, outputs in own_heads:
             logits[outputs, head.ids] = head.logits(builder.products[-1].inputs[outputs], self._thread_pool)
         return logits
-
-    def _without_added_tokens(self, chunk: Chunk) -> Chunk:
-        """Any token may stand in for one that the adapter has added, since its embedding is replaced."""
-        added = range(self._logits.shape[1], chunk.adapter.vocab_size if chunk.adapter else 0)
-        return replace(chunk, tokens=[0 if token in added else token for token in chunk.tokens]) if added else chunk
 
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]

@@ -1,6 +1,7 @@
-"""The CUDA back end of models/forward.py, in about nine launches a layer."""
+"""The CUDA back end of models/forward.py. One stream of a Llama takes seven launches a layer."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
@@ -8,13 +9,19 @@ import torch
 from torch.nn import functional
 
 from kobento.runners.base import UnsuitableRunner
-from kobento.runners.cuda.rowwise import DeviceNorm, activate, add_and_normalize, rope_and_store_kv
-from kobento.runners.hf.attention import Scoring, Step
+from kobento.runners.cuda import cards, lora, products, rowwise
+from kobento.runners.cuda.products import DeviceLinear
+from kobento.runners.cuda.rowwise import DeviceNorm, DeviceRope
+from kobento.runners.hf.attention import Pages, Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import Index, forward
-from kobento.runners.weights.floats import Array, converted, widened
+from kobento.runners.weights.floats import Array, converted, rounded, widened
 from kobento.runners.weights.source import Weight, WeightSource
+
+# A step's rows from the host. One with AMENDMENTS has adapters: a token's embedding is multiplied by the last of
+# its values, and the others are added.
+PER_LAYER, AMENDMENTS = "per-layer embeddings", "amendments"
 
 
 def _lacking(*_: object, **__: object) -> NoReturn:
@@ -27,16 +34,20 @@ class FusedDecoder:
     def __init__(self, config: ModelConfig, source: WeightSource, dtype: str) -> None:
         if not all(isinstance(layer.mixer, Attention) and isinstance(layer.mlp, MLP) for layer in config.layers):
             _lacking()
+        self.config = config
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = config.vocab_size
         self.rope_boundary = config.rope_boundary
         self.stores = {
             index: AttentionCall(index, mixer.kv_heads, mixer.head_size, mixer.head_size, mixer.window)
             for index, mixer in config.kv_layers.items()
+            if not (config.encoder and index)  # which has no use for a layer's keys and values after that layer
         }
-        self._config = config
+        self.slots: dict[tuple[Linear, ...], int] = {}  # the products, numbered for an adapter's table
         self._dtype_name = dtype
         self._source = source
+        per_layer = config.embedding.per_layer
+        self._per_layer = (per_layer.table, source.stored(per_layer.table)) if per_layer else None
         self._device = "cpu"
         self._tensors: dict[Hashable, torch.Tensor] = {}
 
@@ -44,8 +55,18 @@ class FusedDecoder:
         self._device = device
         self._tensors = {key: tensor.to(device) for key, tensor in self._tensors.items()}
 
+    def rows_from_host(self, tokens: list[int]) -> dict[str, Array]:
+        """Gemma 4's per-layer table is half of the model, so it stays mapped in the host's memory."""
+        if not self._per_layer:
+            return {}
+        table, stored = self._per_layer
+        return {PER_LAYER: rounded(self._source.decoded(table, stored[tokens]), self._dtype_name)}
+
     def __call__(self, step: Step) -> torch.Tensor:
-        return forward(self._config, _Backend(self, step)).settled().float()
+        """With adapters, the head's inputs follow its outputs, for the rows of it that an adapter has saved."""
+        backend = _Backend(self, step)
+        outputs = backend.settled(forward(self.config, backend))
+        return outputs if backend.last_inputs is None else torch.cat([outputs, backend.last_inputs], dim=1)
 
     def constant(self, key: Hashable, make: Callable[[], Array], dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if key not in self._tensors:
@@ -61,108 +82,132 @@ class FusedDecoder:
     def vector(self, weight: Weight | None, size: int, fill: float = 0) -> Array:
         return np.full(size, fill, np.float32) if weight is None else widened(self._source[weight])
 
+    def linear(self, *linears: Linear) -> DeviceLinear:
+        self.slots.setdefault(linears, len(self.slots))
+        bias = None
+        if any(linear.bias for linear in linears):
+            vectors = (self.vector(linear.bias, linear.outputs) for linear in linears)
+            bias = self.constant(linears, lambda: np.concatenate(list(vectors)), self.dtype)
+        (scale,) = {linear.scale for linear in linears}
+        return DeviceLinear(self.matrix(*(linear.weight for linear in linears)), bias, float(scale))
 
-class _Sum:
-    """Rows, and perhaps a branch's output that is `pending` until the next norm's kernel adds it in.
+    def norm(self, *norms: Norm) -> DeviceNorm:
+        """With a row of weights for each."""
+        first = norms[0]
+        weights = self.constant(norms, lambda: np.stack([self.vector(n.weight, n.size, 1) + n.offset for n in norms]))
+        bias = self.constant(("bias", first), lambda: self.vector(first.bias, first.size))
+        return DeviceNorm(weights, bias, float(first.epsilon), first.centered)
 
-    The residual stream is float32.
-    """
+    def rope(self, rope: Rope) -> DeviceRope:
+        both = [rope.frequencies, rope.long_frequencies or rope.frequencies]
+        return DeviceRope(self.constant(rope, lambda: np.array(both, np.float32)), float(rope.scale))
 
-    def __init__(self, values: torch.Tensor, pending: torch.Tensor | None = None) -> None:
-        self.values = values
-        self.pending = pending
 
-    def settled(self) -> torch.Tensor:
-        if self.pending is not None:
-            self.values += self.pending
-            self.pending = None
-        return self.values
+@dataclass
+class _Rows:
+    """norm(values + addend). Either step is left for the next kernel to do on its way. No tensor is ever changed."""
 
-    def plus(self, addend: torch.Tensor) -> "_Sum":
-        return _Sum(self.settled().float(), addend)
+    values: torch.Tensor
+    addend: torch.Tensor | None = None
+    norm: DeviceNorm | None = None
 
 
 class _Backend:
+    """The residual stream is float32."""
+
     convolve = apply_delta_rule = mix_experts = add_weighted = _lacking
 
     def __init__(self, decoder: FusedDecoder, step: Step) -> None:
+        self.last_inputs: torch.Tensor | None = None  # of the latest product, in a step with adapters
         self._decoder = decoder
         self._step = step
         self._batch = step.batch
-        self._angles: dict[Rope, torch.Tensor] = {}
+        self._adapters = step.batch.adapters if AMENDMENTS in step.batch.from_host else None
 
-    def embed(self, table: Weight) -> _Sum:
-        return _Sum(self._decoder.matrix(table)[self._batch.tokens].float())
+    def settled(self, x: _Rows) -> torch.Tensor:
+        if x.norm:
+            x.values, x.norm = rowwise.normalize(x.values, None, x.norm, None, self._decoder.dtype)[1], None
+        elif x.addend is not None:
+            x.values, x.addend = x.values.float() + x.addend, None
+        return x.values
 
-    def look_up(self, table: Weight) -> _Sum:
-        return self.embed(table)
+    def embed(self, table: Weight) -> _Rows:
+        rows = self._decoder.matrix(table)[self._batch.tokens].float()
+        if (amendments := self._batch.from_host.get(AMENDMENTS)) is not None:
+            rows = rows * amendments[:, -1:] + amendments[:, :-1]
+        return _Rows(rows)
 
-    def add_rows(self, x: _Sum, table: Weight, by: Index) -> _Sum:
-        return x.plus(self._decoder.matrix(table)[getattr(self._batch, by)])
+    def look_up(self, table: Weight) -> _Rows:
+        return _Rows(self._batch.from_host[PER_LAYER])
 
-    def scale(self, x: _Sum, factor: float) -> _Sum:
-        return _Sum(x.settled() * factor)
+    def add_rows(self, x: _Rows, table: Weight, by: Index) -> _Rows:
+        return _Rows(self.settled(x), self._decoder.matrix(table)[getattr(self._batch, by)])
 
-    def soft_cap(self, x: _Sum, cap: float) -> _Sum:
-        return _Sum(torch.tanh(x.settled().float() / cap) * cap)
+    def scale(self, x: _Rows, factor: float) -> _Rows:
+        return _Rows(self.settled(x) * factor)
 
-    def normalize(self, x: _Sum, norm: Norm, add_to: _Sum | None = None) -> _Sum:
-        output = add_and_normalize(x.values, x.pending, self._norm(norm), self._decoder.dtype)
-        x.pending = None
-        return add_to.plus(output) if add_to else _Sum(output)
+    def soft_cap(self, x: _Rows, cap: float) -> _Rows:
+        return _Rows((self.settled(x).float() / cap).tanh_().mul_(cap))
 
-    def project(self, x: _Sum, linears: Sequence[Linear], add_to: _Sum | None = None) -> _Sum:
-        decoder = self._decoder
-        bias = None
-        if any(linear.bias for linear in linears):
-            vectors = (decoder.vector(linear.bias, linear.outputs) for linear in linears)
-            bias = decoder.constant(tuple(linears), lambda: np.concatenate(list(vectors)), decoder.dtype)
-        matrix = decoder.matrix(*(linear.weight for linear in linears))
-        output = functional.linear(x.settled().to(decoder.dtype), matrix, bias)
-        (scale,) = {linear.scale for linear in linears}
-        output = output if scale == 1 else output * scale
-        return add_to.plus(output) if add_to else _Sum(output)
+    def normalize(self, x: _Rows, norm: Norm, add_to: _Rows | None = None) -> _Rows:
+        values = self.settled(x) if x.norm else x.values
+        if x.addend is None and not add_to and norm.size == values.shape[1]:
+            return _Rows(values, norm=self._decoder.norm(norm))
+        residual = self.settled(add_to) if add_to else None
+        x.values, output = rowwise.normalize(values, x.addend, self._decoder.norm(norm), residual, self._decoder.dtype)
+        x.addend = None
+        return _Rows(output)
 
-    def expand(self, x: _Sum, mlp: MLP) -> _Sum:
-        return _Sum(activate(mlp.activation, *self.project(x, mlp.inputs).values.chunk(len(mlp.inputs), dim=1)))
+    def project(self, x: _Rows, linears: Sequence[Linear], add_to: _Rows | None = None) -> _Rows:
+        linear = self._decoder.linear(*linears)
+        residual = self.settled(add_to) if add_to else None
+        if self._are_few(x):
+            return _Rows(products.multiply(x.values, x.norm, linear, residual=residual))
+        inputs = self.settled(x).to(self._decoder.dtype)
+        output = functional.linear(inputs, linear.matrix, linear.bias)
+        if self._adapters is not None:
+            processors = cards.card_of(inputs.device).processors
+            lora.adapt(output, inputs, self._adapters, self._decoder.slots[tuple(linears)], processors)
+            self.last_inputs = inputs
+        output = output if linear.scale == 1 else output * linear.scale
+        return _Rows(output) if residual is None else _Rows(residual, output)
 
-    def activate(self, x: _Sum, activation: Activation, times: _Sum | None = None, start: int = 0) -> _Sum:
-        return _Sum(activate(activation, x.settled(), times.settled()[:, start:] if times else None))
+    def expand(self, x: _Rows, mlp: MLP) -> _Rows:
+        if self._are_few(x):
+            linear = self._decoder.linear(*mlp.inputs)
+            return _Rows(products.multiply(x.values, x.norm, linear, activation=mlp.activation, gated=bool(mlp.gate)))
+        halves = self.project(x, mlp.inputs).values.chunk(len(mlp.inputs), dim=1)
+        return _Rows(rowwise.activate(mlp.activation, *halves))
 
-    def rope_and_store_kv(self, qkv: _Sum, attention: Attention, layer: int) -> _Sum:
+    def activate(self, x: _Rows, activation: Activation, times: _Rows | None = None, start: int = 0) -> _Rows:
+        return _Rows(rowwise.activate(activation, self.settled(x), self.settled(times)[:, start:] if times else None))
+
+    def rope_and_store_kv(self, qkv: _Rows, attention: Attention, layer: int) -> _Rows:
         """The kernel applies an RMSNorm of each head itself. Any other norm is a launch of its own."""
-        norms = attention.norms
+        norms, values = attention.norms, qkv.values
         if any(norm.size != attention.head_size or norm.centered or norm.epsilon != norms[0].epsilon for norm in norms):
-            parts = qkv.values.split([linear.outputs for linear in attention.qkv], dim=1)
-            for part, norm in zip(parts, norms, strict=False):
-                part.copy_(self.normalize(_Sum(part.contiguous()), norm).values)
-            norms = ()
-        pages = self._step.pages[layer if attention.kv_layer is None else attention.kv_layer]
-        angles = self._angles_of(attention.rope) if attention.rope else None
-        head_norms = self._norm(*norms) if norms else None
-        return _Sum(rope_and_store_kv(qkv.values, attention.heads, pages, self._step.slots, angles, head_norms))
+            parts = values.split([linear.outputs for linear in attention.qkv], dim=1)
+            normalized = (self.normalize(_Rows(p.contiguous()), norm) for p, norm in zip(parts, norms, strict=False))
+            values, norms = torch.cat([*map(self.settled, normalized), *parts[len(norms) :]], dim=1), ()
+        pages = self._pages(layer if attention.kv_layer is None else attention.kv_layer)
+        rope = self._decoder.rope(attention.rope) if attention.rope else None
+        head_norms = self._decoder.norm(*norms) if norms else None
+        return _Rows(rowwise.rope_and_store_kv(values, attention.heads, pages, self._batch, rope, head_norms))
 
-    def attend(self, queries: _Sum, attention: Attention, kv_layer: int) -> _Sum:
-        scoring = Scoring(attention.scale, attention.window, attention.soft_cap, None)
-        return _Sum(self._step.kernel(queries.values, self._step.pages[kv_layer], self._batch, scoring).flatten(1))
+    def attend(self, queries: _Rows, attention: Attention, kv_layer: int) -> _Rows:
+        scoring = Scoring(attention.scale, attention.window, attention.soft_cap, None, not self._decoder.config.encoder)
+        return _Rows(self._step.kernel(queries.values, self._pages(kv_layer), self._batch, scoring).flatten(1))
 
-    def keep_outputs(self, x: _Sum) -> _Sum:
-        return _Sum(x.settled()[self._batch.output_rows])
+    def keep_outputs(self, x: _Rows) -> _Rows:
+        if self._batch.shape.group_size == 1:  # every row is one
+            return x
+        if self._adapters is not None:
+            self._adapters = self._batch.adapters[self._batch.output_rows]
+        return _Rows(self.settled(x)[self._batch.output_rows])
 
-    def _norm(self, *norms: Norm) -> DeviceNorm:
-        """With a row of weights for each."""
-        decoder = self._decoder
-        first = norms[0]
-        weights = decoder.constant(
-            norms, lambda: np.stack([decoder.vector(n.weight, n.size, 1) + n.offset for n in norms])
-        )
-        bias = decoder.constant(("bias", first), lambda: decoder.vector(first.bias, first.size))
-        return DeviceNorm(weights, bias, first.epsilon, first.centered)
+    def _pages(self, layer: int) -> Pages:
+        return self._step.pages[0 if self._decoder.config.encoder else layer]
 
-    def _angles_of(self, rope: Rope) -> torch.Tensor:
-        if rope not in self._angles:
-            both = [rope.frequencies, rope.long_frequencies or rope.frequencies]
-            frequencies = self._decoder.constant(rope, lambda: np.array(both, np.float32))
-            turns = self._batch.positions[:, None] * frequencies[self._batch.long]
-            self._angles[rope] = torch.cat([turns.cos(), turns.sin()], dim=1) * rope.scale
-        return self._angles[rope]
+    def _are_few(self, x: _Rows) -> bool:
+        (rows, width) = x.values.shape
+        return 0 < rows <= products.FEW_ROWS and width <= products.TILE and x.addend is None and self._adapters is None

@@ -1,55 +1,73 @@
-"""Decode steps over fixed buffers, padded to a few batch sizes, so that each size can be a CUDA graph."""
+"""Steps over fixed buffers, padded to a few shapes, so that each shape can be a CUDA graph."""
 
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from kobento.runners.batch import TABLE_ENTRIES, TOKENS, Batch
-from kobento.runners.hf.attention import DeviceBatch
+from kobento.runners.base import BLOCK_SIZE, StepLimits
+from kobento.runners.hf.device_batch import DeviceBatch, Shape, columns_of, upload, words_for
+from kobento.runners.weights.floats import Array
 
-SIZES = (1, 2, 4, 8, 16, 32, 64)
-_ROWS = 64
-_TABLES = 4 * _ROWS  # the inputs are the batch's four columns for rows, then the spare block and the block tables
+LONGEST_PROMPT = 1024  # tokens in a step. With more, its work takes longer than its launches.
 
 Compute = Callable[[DeviceBatch], torch.Tensor]
 
 
-class DecodeSteps:
-    """A padding row is token 0 at position 0 of a spare block that no sequence has."""
-
-    def __init__(self, compute: Compute, table_length: int, spare_block: int, device: str) -> None:
-        self._host = torch.zeros(_TABLES + 1 + table_length, dtype=torch.int64, pin_memory=device == "cuda")
-        self._host[_TABLES] = spare_block
-        self._inputs = self._host.to(device, copy=True)
-        self._counting = torch.arange(_ROWS + 1, device=device)
-        self._steps = {size: partial(compute, self._batch(size)) for size in SIZES}
-        self._replays: dict[int, Callable[[], torch.Tensor]] = dict(self._steps)
-        if device == "cuda":
-            pool = torch.cuda.graph_pool_handle()
-            self._replays = {size: _captured(self._steps[size], pool) for size in reversed(SIZES)}
-
-    def _batch(self, size: int) -> DeviceBatch:
-        tokens, positions, long, starts = self._inputs[:_TABLES].view(4, _ROWS)[:, :size]
-        return DeviceBatch(
-            tokens, positions, long, starts, self._inputs[_TABLES:], self._counting[: size + 1], self._counting[:size]
-        )
-
-    def run(self, batch: Batch) -> torch.Tensor:
-        """`batch` has one token, and one output, for each sequence."""
-        rows = int(batch.counts[TOKENS])
-        table_length = int(batch.counts[TABLE_ENTRIES])
-        host = self._host.numpy()
-        host[:_TABLES] = 0
-        columns = batch.tokens[:rows], batch.positions[:rows], batch.long[:rows], batch.table_starts[:rows] + 1
-        host[:_TABLES].reshape(4, _ROWS)[:, :rows] = columns
-        used = _TABLES + 1 + table_length
-        host[_TABLES + 1 : used] = batch.tables[:table_length]
-        self._inputs[:used].copy_(self._host[:used])
-        return self._replays[next(size for size in SIZES if size >= rows)]()[:rows]
+def shapes_for(limits: StepLimits) -> list[Shape]:
+    """The smallest first. Most steps with a prompt have few outputs, and a row of logits is dear."""
+    sizes = [1 << power for power in range(limits.rows.bit_length())]
+    shapes = {Shape(size, size, size, 1) for size in sizes if size <= limits.sequences}
+    for rows in (size for size in sizes if 32 <= size <= LONGEST_PROMPT):
+        for outputs in (8, min(rows, limits.outputs)):
+            groups = min(outputs, limits.sequences) + rows // limits.query_group
+            shapes.add(Shape(rows, outputs, groups, limits.query_group))
+    return sorted(shapes)
 
 
-def _captured(step: Callable[[], torch.Tensor], pool: tuple[int, int]) -> Callable[[], torch.Tensor]:
+class Graphs:
+    """All share their inputs, their outputs and their memory, so a step's results last only until the next."""
+
+    def __init__(
+        self, compute: Compute, shapes: list[Shape], widths: dict[str, int], entries: int, spare_block: int, device: str
+    ) -> None:
+        """`widths` are those of the rows from the host, and `entries` is the most that the block tables have."""
+        self._memory = torch.zeros(words_for(shapes[-1], entries), dtype=torch.int64, device=device)
+        self._from_host = {name: torch.zeros(shapes[-1].rows, width, device=device) for name, width in widths.items()}
+        self._spare_slot = spare_block * BLOCK_SIZE
+        width = compute(self._all_padding(shapes[0])).shape[1]
+        self._outputs = torch.empty(max(shape.outputs for shape in shapes), width, device=device)
+        self._replays: dict[Shape, Callable[[], None]] = {}
+        pool = torch.cuda.graph_pool_handle() if device == "cuda" else None
+        for shape in reversed(shapes):
+            step = partial(_compute_into, compute, self._all_padding(shape), self._outputs[: shape.outputs])
+            self._replays[shape] = _captured(step, pool) if pool else step
+
+    def _all_padding(self, shape: Shape) -> DeviceBatch:
+        """Until `run` fills it in."""
+        from_host = {name: rows[: shape.rows] for name, rows in self._from_host.items()}
+        batch = DeviceBatch(shape, from_host, *columns_of(shape, self._memory.zero_()))
+        batch.slots.fill_(self._spare_slot)
+        return batch
+
+    def run(
+        self, shape: Shape, packed: Array, from_host: dict[str, Array], tokens: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`tokens` are on the device, and replace the packed ones."""
+        upload(packed, self._memory.device, self._memory)
+        for name, rows in from_host.items():
+            upload(rows, self._memory.device, self._from_host[name])
+        if tokens is not None:
+            torch.clamp(tokens, min=0, out=self._memory[: len(tokens)])  # a failed draw is negative
+        self._replays[shape]()
+        return self._outputs
+
+
+def _compute_into(compute: Compute, batch: DeviceBatch, outputs: torch.Tensor) -> None:
+    outputs.copy_(compute(batch))
+
+
+def _captured(step: Callable[[], None], pool: tuple[int, int]) -> Callable[[], None]:
     """The first run compiles the kernels. Another model may be serving meanwhile, from another thread."""
     stream = torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
@@ -58,10 +76,5 @@ def _captured(step: Callable[[], torch.Tensor], pool: tuple[int, int]) -> Callab
         step()
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-        logits = step()
-
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return logits
-
-    return replay
+        step()
+    return graph.replay

@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from kobento.runners.cpu.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, SILU
+from kobento.runners.cpu.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, RELU, SILU
 from kobento.runners.hf.attention import Pages
+from kobento.runners.hf.device_batch import DeviceBatch
 from kobento.runners.models.config import Activation
 
-_SILU, _GELU_TANH, _GELU_ERF = map(tl.constexpr, (SILU, GELU_TANH, GELU_ERF))
+_SILU, _GELU_TANH, _GELU_ERF, _RELU = map(tl.constexpr, (SILU, GELU_TANH, GELU_ERF, RELU))
 ACTIVATION_WIDTH = 1024
 
 
@@ -21,110 +22,128 @@ class DeviceNorm(NamedTuple):
     centered: bool
 
 
+class DeviceRope(NamedTuple):
+    frequencies: torch.Tensor  # [2, pair]: for a short sequence, and for a long one
+    scale: float
+
+
 @triton.jit
-def _add_and_normalize(
-    stream, addend, output, weight, bias, epsilon,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, ADDS: tl.constexpr, CENTERED: tl.constexpr,
+def normalized(x, column, weight, bias, epsilon, WIDTH: tl.constexpr, CENTERED: tl.constexpr):
+    """`x` is 0 past the width, and so is the result."""
+    if CENTERED:
+        x = tl.where(column < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight + column, mask=column < WIDTH, other=0.0)
+    return x + tl.load(bias + column, mask=column < WIDTH, other=0.0)
+
+
+@triton.jit
+def _normalize(
+    source, addend, summed, residual, output, weight, bias, epsilon,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTERED: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, PADDED)
     at = tl.program_id(0) * WIDTH + column
     inside = column < WIDTH
-    x = tl.load(stream + at, mask=inside, other=0.0).to(tl.float32)
-    if ADDS:
+    x = tl.load(source + at, mask=inside, other=0.0).to(tl.float32)
+    if addend is not None:
         x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
-        tl.store(stream + at, x, mask=inside)
-    if CENTERED:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-    tl.store(output + at, x * tl.load(weight + column, mask=inside) + tl.load(bias + column, mask=inside), mask=inside)
+        tl.store(summed + at, x, mask=inside)
+    x = normalized(x, column, weight, bias, epsilon, WIDTH, CENTERED)
+    if residual is not None:
+        x += tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
+    tl.store(output + at, x, mask=inside)
 
 
-def add_and_normalize(
-    stream: torch.Tensor, addend: torch.Tensor | None, norm: DeviceNorm, dtype: torch.dtype
-) -> torch.Tensor:
-    """stream += addend, and returns norm(stream). Both are contiguous."""
-    output = torch.empty_like(stream, dtype=dtype)
+def normalize(
+    source: torch.Tensor,
+    addend: torch.Tensor | None,
+    norm: DeviceNorm,
+    residual: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """source + addend, and the norm of that plus the residual. All are contiguous."""
+    summed = source if addend is None else torch.empty_like(source, dtype=torch.float32)
+    output = torch.empty_like(source, dtype=dtype if residual is None else torch.float32)
     width = len(norm.bias)
-    if stream.numel():
-        _add_and_normalize[(stream.numel() // width,)](
-            stream, stream if addend is None else addend, output, norm.weight, norm.bias, norm.epsilon,
-            width, triton.next_power_of_2(width), addend is not None, norm.centered,
-        )  # fmt: skip
-    return output
+    _normalize[(source.numel() // width,)](
+        source, addend, summed, residual, output, norm.weight, norm.bias, norm.epsilon,
+        width, triton.next_power_of_2(width), norm.centered,
+    )  # fmt: skip
+    return summed, output
 
 
 @triton.jit
 def _rope_and_store_kv(
-    qkv, queries, keys, values, slots, angles, norms, epsilon, row_stride,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    qkv, queries, keys, values, slots, positions, long, frequencies, rope_scale, norms, epsilon, row_stride,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     NORMED: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one head of one token. Kind 0 is a query, 1 a key and 2 a value."""
-    row = tl.program_id(0)
-    head = tl.program_id(1)
-    kind = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)
-    i = tl.arange(0, PADDED)
+    """A program takes one token's heads of one kind: 0 is its queries, 1 its keys and 2 its values."""
+    row, kind = tl.program_id(0), tl.program_id(1)
+    head, i = tl.arange(0, HEADS_PADDED)[:, None], tl.arange(0, PADDED)[None, :]
+    real = head < tl.where(kind == 0, HEADS, KV_HEADS)
     turns = i < 2 * PAIRS
     partner = tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
-    source = qkv + row * row_stride + head * SIZE
-    x = tl.load(source + i, mask=i < SIZE, other=0.0).to(tl.float32)
-    y = tl.load(source + partner, mask=turns, other=0.0).to(tl.float32)
-    if kind < NORMED:
-        scale = tl.rsqrt(tl.sum(x * x) / SIZE + epsilon)
-        x *= scale * tl.load(norms + kind * SIZE + i, mask=i < SIZE, other=0.0)
-        y *= scale * tl.load(norms + kind * SIZE + partner, mask=turns, other=0.0)
-    if kind < 2:
-        angle = angles + row * 2 * PAIRS + tl.minimum(i, partner)
-        sine = tl.load(angle + PAIRS, mask=turns, other=0.0)
-        x = x * tl.load(angle, mask=turns, other=1.0) + y * tl.where(i < PAIRS, -sine, sine)
-    target = queries + (row * HEADS + head) * SIZE
+    source = qkv + row * row_stride + (tl.where(kind == 0, 0, HEADS + (kind - 1) * KV_HEADS) + head) * SIZE
+    x = tl.load(source + i, mask=real & (i < SIZE), other=0.0).to(tl.float32)
+    y = tl.load(source + partner, mask=real & turns, other=0.0).to(tl.float32)
+    if NORMED:  # noqa: SIM102 (the first test is made when it is compiled)
+        if kind < NORMED:
+            scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
+            x *= scale * tl.load(norms + kind * SIZE + i, mask=i < SIZE, other=0.0)
+            y *= scale * tl.load(norms + kind * SIZE + partner, mask=turns, other=0.0)
+    if PAIRS:
+        frequency_at = frequencies + tl.load(long + row) * PAIRS + tl.minimum(i, partner)
+        angle = tl.load(positions + row).to(tl.float32) * tl.load(frequency_at, mask=turns, other=0.0)
+        turned = x * tl.cos(angle) + y * tl.sin(tl.where(i < PAIRS, -angle, angle))
+        x = tl.where(i < tl.where(kind < 2, 2 * PAIRS, 0), turned * rope_scale, x)
+    target = queries + row * HEADS * SIZE
     if kind == 1:
-        target = keys + (tl.load(slots + row) * KV_HEADS + head - HEADS) * SIZE
+        target = keys + tl.load(slots + row) * KV_HEADS * SIZE
     if kind == 2:
-        target = values + (tl.load(slots + row) * KV_HEADS + head - HEADS - KV_HEADS) * SIZE
-    tl.store(target + i, x, mask=i < SIZE)
+        target = values + tl.load(slots + row) * KV_HEADS * SIZE
+    tl.store(target + head * SIZE + i, x, mask=real & (i < SIZE))
 
 
 def rope_and_store_kv(
-    qkv: torch.Tensor,
-    heads: int,
-    pages: Pages,
-    slots: torch.Tensor,
-    angles: torch.Tensor | None,
-    norms: DeviceNorm | None,
+    qkv: torch.Tensor, heads: int, pages: Pages, batch: DeviceBatch, rope: DeviceRope | None, norms: DeviceNorm | None
 ) -> torch.Tensor:
-    """Normalises and rotates the heads, writes keys and values to their slots, and returns the queries.
+    """Normalises and rotates the heads, writes any keys and values to their slots, and returns the queries.
 
-    `angles` has each row's cosines, then its sines. `norms.weight` has a row for queries, and perhaps keys and values.
+    `norms.weight` has a row for queries, and perhaps for keys and values.
     """
     _, kv_heads, size = pages.keys.shape
     queries = qkv.new_empty(len(qkv), heads, size)
-    unused = qkv.new_empty(1, dtype=torch.float32)
-    _rope_and_store_kv[len(qkv), qkv.shape[1] // size](
-        qkv, queries, *pages, slots, unused if angles is None else angles, norms.weight if norms else unused,
-        norms.epsilon if norms else 0.0, qkv.stride(0), heads, kv_heads, size, triton.next_power_of_2(size),
-        len(norms.weight) if norms else 0, 0 if angles is None else angles.shape[1] // 2,
+    _rope_and_store_kv[len(qkv), 1 if qkv.shape[1] == heads * size else 3](
+        qkv, queries, *pages, batch.slots, batch.positions, batch.long, *(rope or (None, 1.0)),
+        *((norms.weight, norms.epsilon) if norms else (None, 0.0)), qkv.stride(0),
+        heads, kv_heads, triton.next_power_of_2(heads), size, triton.next_power_of_2(size),
+        len(norms.weight) if norms else 0, rope.frequencies.shape[1] if rope else 0,
     )  # fmt: skip
     return queries
 
 
 @triton.jit
-def _activate(
-    source, factors, output, source_stride, factor_stride, width,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, SPAN: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0)
-    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    x = tl.load(source + row * source_stride + column, mask=column < width, other=0.0).to(tl.float32)
+def activated(x, FUNCTION: tl.constexpr):
     if FUNCTION == _SILU:
         x *= tl.sigmoid(x)
     elif FUNCTION == _GELU_TANH:
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif FUNCTION == _GELU_ERF:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    else:
+    elif FUNCTION == _RELU:
         x = tl.where(x < 0, 0.0, x)
-    if GATED:
+    return x
+
+
+@triton.jit
+def _activate(source, factors, output, source_stride, factor_stride, width, FUNCTION: tl.constexpr, SPAN: tl.constexpr):
+    row = tl.program_id(0)
+    column = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    x = activated(
+        tl.load(source + row * source_stride + column, mask=column < width, other=0.0).to(tl.float32), FUNCTION
+    )
+    if factors is not None:
         x *= tl.load(factors + row * factor_stride + column, mask=column < width, other=0.0).to(tl.float32)
     tl.store(output + row * width + column, x, mask=column < width)
 
@@ -132,17 +151,9 @@ def _activate(
 def activate(activation: Activation, source: torch.Tensor, factors: torch.Tensor | None = None) -> torch.Tensor:
     """activation(source), times `factors` if there are any."""
     (rows, width) = source.shape
-    other = source if factors is None else factors
     output = source.new_empty(rows, width)
     _activate[rows, triton.cdiv(width, ACTIVATION_WIDTH)](
-        source,
-        other,
-        output,
-        source.stride(0),
-        other.stride(0),
-        width,
-        ACTIVATIONS[activation],
-        factors is not None,
-        ACTIVATION_WIDTH,
-    )
+        source, factors, output, source.stride(0), 0 if factors is None else factors.stride(0), width,
+        ACTIVATIONS[activation], ACTIVATION_WIDTH,
+    )  # fmt: skip
     return output

@@ -1,42 +1,116 @@
 """The packed runner with Triton's attention, and optionally with graphs and the fused decoder."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
+from torch.nn import functional
 
-from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions
-from kobento.runners.batch import OUTPUTS, QUERY_GROUPS, TOKENS, Batch
+from kobento.runners.adapter import Adapter
+from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, by_adapter
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.cuda.adapters import DeviceAdapter
 from kobento.runners.cuda.attention import triton_attention
-from kobento.runners.cuda.decoder import FusedDecoder
-from kobento.runners.cuda.graphs import DecodeSteps
-from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel
+from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
+from kobento.runners.cuda.graphs import Graphs, shapes_for
+from kobento.runners.hf.device_batch import Shape, packed
+from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, limits_on
 from kobento.runners.models.config import ModelConfig
+from kobento.runners.weights.floats import Array
 
 
 class CudaRunner(PackedRunner):
-    def __init__(self, model: TorchModel, context: int, options: RunnerOptions, device: str, *, graphs: bool) -> None:
-        super().__init__(model, context, options, device, triton_attention)
-        self.name = "packed+triton" + "+graphs" * graphs + "+fused" * isinstance(model, FusedDecoder)
-        self._graphs = graphs
-        self._decode_steps: DecodeSteps | None = None
+    runs_ahead = True
 
-    def _wake(self) -> None:
-        super()._wake()
-        if self._graphs:
-            compute = partial(CudaRunner._compute, weakref.proxy(self))  # a cycle would keep the card's memory
-            self._decode_steps = DecodeSteps(compute, len(self._buffer.batch.tables), self.block_count, self.device)
+    def __init__(
+        self,
+        model: TorchModel,
+        context: int,
+        options: RunnerOptions,
+        device: str,
+        limits: StepLimits | None = None,
+        *,
+        graphs: bool,
+    ) -> None:
+        super().__init__(model, context, options, device, limits)
+        self.name = "packed+triton" + "+graphs" * graphs + "+fused" * isinstance(model, FusedDecoder)
+        self._kernel = triton_attention
+        self._shapes = shapes_for(self.limits) if graphs else []
+        self._graphs: dict[tuple[str, ...], Graphs] = {}  # by the rows that a step takes from the host
 
     def park(self) -> None:
-        self._decode_steps = None  # the graphs hold the weights' addresses
+        self._graphs = {}  # they hold the weights' addresses
         super().park()
 
-    def _run(self, batch: Batch) -> torch.Tensor:
-        only_decodes = batch.counts[TOKENS] == batch.counts[OUTPUTS] == batch.counts[QUERY_GROUPS]
-        return self._decode_steps.run(batch) if self._decode_steps and only_decodes else super()._run(batch)
+    def forward(self, chunks: Sequence[Chunk]) -> Any:
+        self._fill(chunks)
+        return self._run({}, None)
+
+    def submit(self, chunks: Sequence[Chunk], tokens: torch.Tensor) -> Any:
+        self._fill(chunks)
+        return self._run({}, tokens)
+
+    def _run(self, from_host: dict[str, Array], tokens: torch.Tensor | None) -> torch.Tensor:
+        actual = Shape.of(self._buffer.batch, self.limits.query_group)
+        if shape := next((shape for shape in self._shapes if shape.holds(actual)), None):
+            inputs = packed(self._buffer.batch, self._adapters, shape, self.block_count)
+            return self._graphs_for(from_host).run(shape, inputs, from_host, tokens)[: actual.outputs]
+        batch = self._on_device(from_host)
+        return self._compute(batch if tokens is None else batch._replace(tokens=tokens.clamp(min=0))).float()
+
+    def _graphs_for(self, from_host: dict[str, Array]) -> Graphs:
+        """The first step captures them all, and so does the first with an adapter."""
+        if (names := tuple(from_host)) not in self._graphs:
+            compute = partial(CudaRunner._compute, weakref.proxy(self))  # a cycle would keep the card's memory
+            widths = {name: rows.shape[1] for name, rows in from_host.items()}
+            entries = len(self._buffer.batch.tables)
+            self._graphs[names] = Graphs(compute, self._shapes, widths, entries, self.block_count, self.device)
+        return self._graphs[names]
+
+
+class FusedCudaRunner(CudaRunner):
+    """With all that a ModelConfig allows: adapters, encoders and a table in the host's memory."""
+
+    _model: FusedDecoder
+
+    def attach(self, adapter: Adapter) -> DeviceAdapter:
+        return DeviceAdapter(adapter, self._model, self.device)
+
+    def forward(self, chunks: Sequence[Chunk]) -> Any:
+        return self._step(chunks, None)
+
+    def submit(self, chunks: Sequence[Chunk], tokens: torch.Tensor) -> Any:
+        adapters = (cast(DeviceAdapter, chunk.adapter) for chunk in chunks if chunk.adapter)
+        needs_host = self._model.config.embedding.per_layer or any(adapter.embedding for adapter in adapters)
+        return None if needs_host else self._step(chunks, tokens)
+
+    def _step(self, chunks: Sequence[Chunk], tokens: torch.Tensor | None) -> torch.Tensor:
+        vocab_size, width = self._model.config.embedding.table.shape
+        from_host = self._model.rows_from_host(self._fill([chunk.within(vocab_size) for chunk in chunks]))
+        if encoder := self._model.config.encoder:
+            self._buffer.fill_for_encoder(chunks, encoder)
+        if not any(chunk.adapter for chunk in chunks):
+            return self._run(from_host, tokens)
+
+        amendments = from_host[AMENDMENTS] = np.zeros((sum(len(chunk.tokens) for chunk in chunks), width + 1), "f")
+        amendments[:, -1] = 1
+        own_heads = []
+        for attached, rows, outputs, given in by_adapter(chunks):
+            adapter = cast(DeviceAdapter | None, attached)
+            self._adapters[rows] = adapter.address if adapter else 0
+            if adapter and adapter.embedding:
+                amendments[rows, -1], amendments[rows, :-1] = adapter.embedding.of(given)
+            if adapter and len(adapter.head_ids):
+                own_heads.append((adapter, outputs))
+        logits, inputs = self._run(from_host, tokens).tensor_split([vocab_size], dim=1)
+        logits = functional.pad(logits, (0, max([0, *(adapter.vocab_size - vocab_size for adapter, _ in own_heads)])))
+        for adapter, outputs in own_heads:
+            logits[outputs].index_copy_(1, adapter.head_ids, adapter.head_logits(inputs[outputs]))
+        return logits
 
 
 def packed_runner(hf_model: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool) -> CudaRunner:
@@ -45,11 +119,11 @@ def packed_runner(hf_model: Any, context: int, options: RunnerOptions, device: s
 
 def fused_runner(
     config: ModelConfig, checkpoint: Checkpoint, context: int, options: RunnerOptions, device: str
-) -> CudaRunner:
+) -> FusedCudaRunner:
     """A first step on the smallest pool puts the weights on the card, before its free memory is measured."""
     assert checkpoint.description
     decoder = FusedDecoder(config, checkpoint.description.weights, checkpoint.dtype)
-    CudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, graphs=False).forward(
-        [Chunk(0, [0], 0, [0], 1)]
-    )
-    return CudaRunner(decoder, context, options, device, graphs=True)
+    limits = checkpoint.limits_from(limits_on(device), context)
+    first = FusedCudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, limits, graphs=False)
+    first.forward([Chunk(0, [0], 0, [0], 1)])
+    return FusedCudaRunner(decoder, context, options, device, limits, graphs=True)

@@ -9,21 +9,10 @@ import torch
 from transformers import AttentionInterface
 
 from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.hf.device_batch import DeviceBatch
 from kobento.runners.hf.survey import AttentionCall
 
 PACKED = "kobento_packed"
-
-
-class DeviceBatch(NamedTuple):
-    """A Batch as tensors, cut to the rows of one step."""
-
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    long: torch.Tensor
-    table_starts: torch.Tensor
-    tables: torch.Tensor
-    query_groups: torch.Tensor
-    output_rows: torch.Tensor
 
 
 class Pages(NamedTuple):
@@ -38,6 +27,7 @@ class Scoring(NamedTuple):
     window: int | None
     cap: float | None
     sinks: torch.Tensor | None  # [head]: a score that takes a share of the softmax, and has no value
+    causal: bool = True  # or else a token sees its whole sequence, which only Triton's kernel does
 
 
 Kernel = Callable[[torch.Tensor, Pages, DeviceBatch, Scoring], torch.Tensor]
@@ -46,7 +36,6 @@ Kernel = Callable[[torch.Tensor, Pages, DeviceBatch, Scoring], torch.Tensor]
 @dataclass
 class Step:
     batch: DeviceBatch
-    slots: torch.Tensor  # [row]: where its keys and values go
     pages: dict[int, Pages]
     kernel: Kernel
 
@@ -60,8 +49,8 @@ def _attend(
     index, call = next(calls)
     pages = step.pages[call.store]
     if call.store == index:
-        pages.keys[step.slots] = key[0].transpose(0, 1).to(pages.keys.dtype)
-        pages.values[step.slots] = value[0].transpose(0, 1).to(pages.values.dtype)
+        pages.keys[step.batch.slots] = key[0].transpose(0, 1).to(pages.keys.dtype)
+        pages.values[step.batch.slots] = value[0].transpose(0, 1).to(pages.values.dtype)
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, call.window, kwargs.get("softcap"), kwargs.get("s_aux"))
     return step.kernel(query[0].transpose(0, 1), pages, step.batch, scoring)[None], None

@@ -1,17 +1,21 @@
 """A torch model with paged KV, behind the Runner protocol."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, pool_blocks
-from kobento.runners.batch import Batch, BatchBuffer
-from kobento.runners.hf.attention import PACKED, DeviceBatch, Kernel, Pages, Step, torch_attention
+from kobento.runners.batch import BatchBuffer
+from kobento.runners.hf.attention import PACKED, Kernel, Pages, Step, torch_attention
+from kobento.runners.hf.device_batch import DeviceBatch, Shape, columns_of, packed, upload
 from kobento.runners.hf.loading import use_attention
 from kobento.runners.hf.survey import AttentionCall, survey
 from kobento.runners.hf.widening import fastest_arithmetic
+from kobento.runners.weights.floats import Array
 
 
 class TorchModel(Protocol):
@@ -23,7 +27,7 @@ class TorchModel(Protocol):
     def to(self, device: str) -> None: ...
 
     def __call__(self, step: Step) -> torch.Tensor:
-        """[output, vocabulary] in float32."""
+        """[output, vocabulary]"""
 
 
 class PackedModel:
@@ -47,23 +51,24 @@ class PackedModel:
         given = {"kobento_step": step, "kobento_calls": enumerate(self._calls), "logits_to_keep": batch.output_rows}
         with fastest_arithmetic(self._hf_model, len(batch.tokens)):
             output = self._hf_model(batch.tokens[None], position_ids=batch.positions[None], use_cache=False, **given)
-        return output.logits[0].float()
+        return output.logits[0]
 
 
 class PackedRunner:
     name = "packed"
     paged = True
     exact = False
-    limits = StepLimits()
+    runs_ahead = False
     state_blocks = 0
 
     def __init__(
-        self, model: TorchModel, context: int, options: RunnerOptions, device: str, kernel: Kernel = torch_attention
+        self, model: TorchModel, context: int, options: RunnerOptions, device: str, limits: StepLimits | None = None
     ) -> None:
         self.device = device
         self.rope_boundary = model.rope_boundary
         self._model = model
-        self._kernel = kernel
+        self._kernel: Kernel = torch_attention
+        self.limits = limits or limits_on(device)
         model.to(device)  # before the free memory is measured
         values = sum(call.kv_heads * (call.key_size + call.value_size) for call in model.stores.values())
         self.kv_bytes_per_token: int | None = values * model.dtype.itemsize
@@ -71,6 +76,7 @@ class PackedRunner:
             _kv_budget(options, device), values * model.dtype.itemsize, context, self.limits.sequences
         )
         self._buffer = BatchBuffer(self.limits, model.vocab_size, context, self.block_count)
+        self._adapters = np.zeros(self.limits.rows, np.int64)  # as in a DeviceBatch
         self._pages: dict[int, Pages] = {}
         self._stacks: list[torch.Tensor] = []  # [page, slot, KV head, size]: all the pages of one shape
         self._awake = False
@@ -97,21 +103,24 @@ class PackedRunner:
         torch.cuda.empty_cache()
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
+        self._fill(chunks)
+        return self._compute(self._on_device({})).float().cpu().numpy()
+
+    def _fill(self, chunks: Sequence[Chunk]) -> list[int]:
         if not self._awake:
             self._wake()
             self._awake = True  # only now, so that a wake that ran out of memory is tried again
-        self._buffer.fill(chunks)
-        logits = self._run(self._buffer.batch)
-        return logits.numpy() if logits.is_cpu else logits
+        return self._buffer.fill(chunks)
 
-    def _run(self, batch: Batch) -> torch.Tensor:
-        return self._compute(_on_device(batch, self.device))
+    def _on_device(self, from_host: dict[str, Array]) -> DeviceBatch:
+        shape = Shape.of(self._buffer.batch, self.limits.query_group)
+        memory = upload(packed(self._buffer.batch, self._adapters, shape, self.block_count), self.device)
+        rows = {name: upload(values, self.device) for name, values in from_host.items()}
+        return DeviceBatch(shape, rows, *columns_of(shape, memory))
 
     @torch.inference_mode()
     def _compute(self, batch: DeviceBatch) -> torch.Tensor:
-        blocks = batch.tables[batch.table_starts + batch.positions // BLOCK_SIZE]
-        slots = blocks * BLOCK_SIZE + batch.positions % BLOCK_SIZE
-        return self._model(Step(batch, slots, self._pages, self._kernel))
+        return self._model(Step(batch, self._pages, self._kernel))
 
     def copy_block(self, source: int, target: int) -> None:
         for stack in self._stacks:
@@ -131,7 +140,9 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
     return int(min(free, total / options.models) * options.gpu_kv_fraction)
 
 
-def _on_device(batch: Batch, device: str) -> DeviceBatch:
-    rows, outputs, _, groups, _, tables = batch.counts
-    lengths = rows, rows, rows, rows, tables, groups + 1, outputs
-    return DeviceBatch(*(torch.from_numpy(array[:n]).to(device) for array, n in zip(batch[1:8], lengths, strict=True)))
+def limits_on(device: str) -> StepLimits:
+    """A GPU's step takes about as long for few tokens as for many. A small card lacks the room for the largest."""
+    if device == "cpu":
+        return StepLimits()
+    sequences = 256 if torch.cuda.mem_get_info()[1] > 30e9 else 128
+    return StepLimits(tokens=16 * sequences, sequences=sequences, outputs=2 * sequences, deep=math.inf, query_group=64)

@@ -26,6 +26,7 @@ class PlainRunner:
     name = "plain"
     paged = False
     exact = False
+    runs_ahead = False
     limits = StepLimits()
     state_blocks = 0
     rope_boundary: int | None = None  # it sees to that itself

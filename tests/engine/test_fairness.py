@@ -11,6 +11,7 @@ from kobento.engine.generating import GeneratingCore
 from kobento.engine.jobs import Ended, Job
 from kobento.engine.pooling import PoolingCore, Text
 from kobento.engine.requests import Usage
+from kobento.engine.sampler.host import HostSampler
 from kobento.engine.sequences import Sequence
 from kobento.runners.base import StepLimits
 from tests.engine.test_scheduler import VOCAB, Digits, job_for
@@ -21,6 +22,7 @@ DEPTH = 3000  # at this position, attention costs a token as much as all the res
 
 class CountingRunner:
     paged = exact = True
+    runs_ahead = False
     limits = StepLimits()
     state_blocks = 0
     device = "cpu"
@@ -42,7 +44,7 @@ class CountingRunner:
 
 
 def core_with(blocks=10_000):
-    return GeneratingCore(CountingRunner(blocks), VOCAB, speculate=False)
+    return GeneratingCore(CountingRunner(blocks), HostSampler(VOCAB), speculate=False)
 
 
 _seeds = itertools.count()

@@ -12,8 +12,9 @@ from transformers import (
 )
 
 from kobento.engine.errors import GenerationFailed
+from kobento.engine.penalties import Penalties
 from kobento.engine.requests import SamplingParams
-from kobento.engine.sampler.logits import Ranking, RowSampler, penalize, uniform
+from kobento.engine.sampler.logits import Ranking, RowSampler, uniform
 
 
 def row(size, seed=0):
@@ -61,7 +62,11 @@ def test_penalties():
     wanted = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([visible]), torch.tensor(logits)[None])[0].numpy()
     wanted[[2, 3, 9]] += [-0.25 - 0.5, -0.75 - 0.5, 7]
     sampling = SamplingParams(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=0.5, logit_bias={9: 7})
-    penalize(logits, sampling, visible, generated=[2, 3, 3, 3])
+    penalties = Penalties(sampling)
+    penalties.changes([7, 8, 1], [])  # from which the context then slides
+    for count in range(5):
+        changes = penalties.changes(visible[: 2 + count], visible[2 : 2 + count])
+    changes.apply(logits, np.where)
     np.testing.assert_allclose(logits, wanted, rtol=1e-6)
 
 

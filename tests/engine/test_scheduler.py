@@ -14,6 +14,7 @@ from kobento.engine.generating import CHOICES_AT_ONCE, GeneratingCore
 from kobento.engine.jobs import Ended
 from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.requests import Delta, SamplingParams, Usage
+from kobento.engine.sampler.host import HostSampler
 from kobento.runners.base import BLOCK_SIZE, StepLimits, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96
@@ -36,6 +37,7 @@ class FakeRunner:
     """Its KV is the tokens themselves, and so is each block of its state. So a wrong block gives a wrong answer."""
 
     paged = exact = True
+    runs_ahead = False
     limits = LIMITS
     device = "cpu"
     rope_boundary = None
@@ -90,7 +92,7 @@ def job_for(prompt, count, n=1, context=CONTEXT):
 
 
 def core_with(blocks, state_blocks=0):
-    return GeneratingCore(FakeRunner(blocks, state_blocks), VOCAB)
+    return GeneratingCore(FakeRunner(blocks, state_blocks), HostSampler(VOCAB))
 
 
 def finish(core):
@@ -186,7 +188,7 @@ class SpoilingRunner(FakeRunner):
 @pytest.mark.parametrize("max_tokens", [0, 2])
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
 def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
-    core, ends = GeneratingCore(SpoilingRunner(20), VOCAB, speculate=False), []
+    core, ends = GeneratingCore(SpoilingRunner(20), HostSampler(VOCAB), speculate=False), []
     for last, count in ((POISON, max_tokens), (1, 2)):
         core.add(job_for([2] * shared + [last], count))
         ends.append(finish(core)[-1][1])
@@ -195,7 +197,7 @@ def test_a_request_that_fails_leaves_no_prefix_behind(shared, max_tokens):
 
 @pytest.mark.parametrize("shared", [3, 20], ids=["in a tail", "in a full block"])
 def test_a_prefix_that_a_cancelled_request_spoiled_fails_nobody_and_is_replaced(shared):
-    core = GeneratingCore(SpoilingRunner(20), VOCAB, speculate=False)
+    core = GeneratingCore(SpoilingRunner(20), HostSampler(VOCAB), speculate=False)
     core.add(bad := job_for([2] * shared + [POISON] + [0] * 40, 1))
     core.step()
     core.end(bad, Ended(cancelled=True))
@@ -210,7 +212,7 @@ def test_a_prefix_that_a_cancelled_request_spoiled_fails_nobody_and_is_replaced(
 
 
 def test_a_long_prompt_is_chunked_and_never_stops_a_running_stream():
-    core = GeneratingCore(FakeRunner(20), VOCAB, speculate=False)
+    core = GeneratingCore(FakeRunner(20), HostSampler(VOCAB), speculate=False)
     core.add(job_for([1], 30))
     core.step()
     core.add(job_for([2] * 60, 1))

@@ -1,6 +1,13 @@
+import copy
+
+import torch
+
+from kobento.runners import select
 from kobento.runners.cuda.decoder import FusedDecoder
 from kobento.runners.hf.packed import PackedModel
 from tests import tiny
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def torch_model(family, fused, dtype, **changes):
@@ -8,3 +15,18 @@ def torch_model(family, fused, dtype, **changes):
         return PackedModel(tiny.model(family, **changes).to(dtype))
     described = tiny.checkpoint(family, **changes).description
     return FusedDecoder(described.config, described.weights, str(dtype).removeprefix("torch."))
+
+
+def choose_as_on_a_gpu(monkeypatch):
+    """From now on, a model gets the runner that it would there."""
+    candidates = select._candidates
+
+    def of_a_gpu(checkpoint, context):
+        pretended = copy.copy(checkpoint)
+        pretended.device = "cuda"
+        for candidate in candidates(pretended, context):
+            candidate.build.keywords["device"] = DEVICE
+            yield candidate
+
+    monkeypatch.setattr(select, "_candidates", of_a_gpu)
+    monkeypatch.setattr("kobento.runners.hf.packed._kv_budget", lambda options, _: options.kv_bytes)

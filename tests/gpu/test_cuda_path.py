@@ -1,32 +1,33 @@
 """The GPU path. Without a GPU it runs on the CPU, in Triton's interpreter. It needs no BentoML and no network."""
 
-import copy
 import os
 import subprocess
 import sys
 import weakref
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 
-from kobento.engine.requests import Constraint, Request, Tools
-from kobento.engine.sampler.device import DeviceSampler
-from kobento.engine.sampler.host import HostSampler
 from kobento.runners import parity, select
 from kobento.runners.base import Chunk, RunnerOptions, UnsuitableRunner
+from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.hf import packed
+from kobento.runners.hf.device_batch import Shape
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
-from tests.support import ROOT, answer, ask, load, run, user
+from tests.support import ROOT, answer, ask, load, run
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
-from kobento.runners.cuda.graphs import SIZES
-from kobento.runners.cuda.runner import CudaRunner
-from tests.gpu.models import torch_model
+from kobento.engine.overlapping import OverlappingCore
+from kobento.runners.cuda import cards
+from kobento.runners.cuda.graphs import shapes_for
+from kobento.runners.cuda.runner import CudaRunner, FusedCudaRunner
+from tests.gpu.models import DEVICE, choose_as_on_a_gpu, torch_model
+from tests.gpu.spies import launches
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = RunnerOptions(kv_bytes=1 << 24, gpu_kv_fraction=0.01)
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(DEVICE == "cpu", reason="there is no GPU")]
 NARROW = [torch.float16, pytest.param(torch.bfloat16, marks=needs_cuda)]  # the interpreter has no bfloat16
@@ -35,7 +36,8 @@ NARROW = [torch.float16, pytest.param(torch.bfloat16, marks=needs_cuda)]  # the 
 def build(family, *, fused, dtype=torch.float32, graphs=True, **changes):
     hf_model = tiny.model(family, **changes)
     hf_model.set_attn_implementation("eager")
-    return hf_model, CudaRunner(torch_model(family, fused, dtype, **changes), 640, OPTIONS, DEVICE, graphs=graphs)
+    shape = FusedCudaRunner if fused else CudaRunner
+    return hf_model, shape(torch_model(family, fused, dtype, **changes), 640, OPTIONS, DEVICE, graphs=graphs)
 
 
 def error(runner, hf_model, ids, last):
@@ -82,7 +84,7 @@ def test_decode_steps_of_every_size_with_padding_and_reused_blocks(fused):
     hf_model, runner = build("mistral", fused=fused, **small)
     if DEVICE == "cpu" and not fused:
         runner._kernel = packed.torch_attention  # quick enough for every count
-    counts = range(SIZES[-1], 0, -1) if DEVICE == "cuda" or not fused else (1, 3, 9)
+    counts = range(runner.limits.sequences, 0, -1) if DEVICE == "cuda" or not fused else (1, 3, 9)
     prefix = tokens(16)
     runner.forward([Chunk(0, prefix, 0, [0], 0)])  # a padding row must not touch block 0
     for count in counts:
@@ -116,50 +118,6 @@ def test_a_parked_runner_returns():
     assert error(runner, hf_model, tokens(5), 2) == before < 1e-4
 
 
-def test_the_device_samples_what_the_host_samples_with_one_transfer_a_step(tmp_path, monkeypatch):
-    model, hot = load(tiny.save(tmp_path, "olmo"), "float32"), {"temperature": 1.3, "max_tokens": 12}
-    settings = [
-        {"temperature": 0},
-        {"top_k": 0, "top_p": 1},
-        {"top_k": 5, "top_p": 0.7},
-        {"top_k": 0, "top_p": 0.5, "min_p": 0.3},
-        {"repetition_penalty": 1.8, "presence_penalty": 1, "frequency_penalty": 0.5, "top_k": 3},
-        {"logit_bias": {tiny.EOS: 100, 9: 3}, "min_tokens": 4, "n": 2},
-    ]
-    requests = [ask("hi", seed=seed, **hot | options) for seed, options in enumerate(settings)]
-    requests += [replace(requests[1], constraint=Constraint("regex", "[a-f]{3}[0-9]+", "regex"), logprobs=3)]
-    requests += [Request([user("hi")], options=hot | {"seed": 1}, tools=Tools([{"name": "f"}], required=True))]
-    requests += [Request(prompts=[tokens(30)], options=hot | {"seed": 1}, echo=True, logprobs=2)]
-    forward, tolist, counts = model.core.runner.forward, torch.Tensor.tolist, {"steps": 0, "transfers": 0}
-
-    def on_device(chunks):
-        counts["steps"] += any(chunk.outputs for chunk in chunks)
-        return torch.as_tensor(forward(chunks), device=DEVICE)
-
-    def counted(tensor):
-        counts["transfers"] += tensor.dtype == torch.float64
-        return tolist(tensor)
-
-    model.core.sampler, model.core.runner.forward = (
-        HostSampler(model.inputs.vocab_size),
-        lambda c: parity.on_host(forward(c)),
-    )
-    by_host = run(model, *requests)
-    model.core.sampler, model.core.runner.forward = DeviceSampler(model.inputs.vocab_size), on_device
-    monkeypatch.setattr(torch.Tensor, "tolist", counted)
-    for ours, theirs in zip(run(model, *requests), by_host, strict=True):
-        assert [(d.text, d.finish_reason) for d in ours[:-1]] == [(d.text, d.finish_reason) for d in theirs[:-1]]
-        for a, b in zip(
-            *([entry for d in events[:-1] for entry in d.logprobs] for events in (ours, theirs)), strict=True
-        ):
-            assert (a.token, a.logprob, dict(a.top)) == (
-                b.token,
-                pytest.approx(b.logprob, abs=1e-4),
-                pytest.approx(dict(b.top), abs=1e-4),
-            )
-    assert counts["steps"] == counts["transfers"]
-
-
 def test_running_out_of_memory_fails_a_request_and_a_broken_context_fails_the_engine(tmp_path, monkeypatch):
     model = load(tiny.save(tmp_path, "olmo"))
 
@@ -187,18 +145,9 @@ def test_the_pool_is_a_fair_share_of_the_free_memory(monkeypatch):
 
 @pytest.mark.parametrize("broken", [False, True])
 def test_the_fastest_path_that_passes_the_check_is_taken(broken, tmp_path, monkeypatch):
-    candidates = select._candidates
-
-    def of_a_gpu(checkpoint, context):
-        pretended = copy.copy(checkpoint)
-        pretended.device = "cuda"
-        for candidate in candidates(pretended, context):
-            candidate.build.keywords["device"] = DEVICE
-            yield candidate
-
-    monkeypatch.setattr(select, "_candidates", of_a_gpu)
+    choose_as_on_a_gpu(monkeypatch)
     if broken:
-        monkeypatch.setattr("kobento.runners.cuda.runner.DecodeSteps", None)
+        monkeypatch.setattr("kobento.runners.cuda.runner.Graphs", None)
     chosen = choose(tiny.save(tmp_path), OPTIONS)
     assert chosen.runner.name == ("packed+triton" if broken else "packed+triton+graphs+fused")
     assert ("not packed+triton+graphs, as TypeError" in chosen.reason) == broken
@@ -209,14 +158,78 @@ def test_the_fastest_path_that_passes_the_check_is_taken(broken, tmp_path, monke
 def test_a_model_goes_to_the_gpu_without_any_setting(tmp_path):
     model = load(tiny.save(tmp_path))
     assert (model.facts()["device"], model.facts()["dtype"]) == ("cuda", "torch.bfloat16")
-    assert isinstance(model.core.sampler, DeviceSampler)
+    assert isinstance(model.core, OverlappingCore)
     request = ask("hi", seed=1, max_tokens=20)
     assert answer(model, request) == answer(model, request)
 
 
-def test_the_kernels_compile_for_an_h100():
+def test_the_kernels_compile_for_a_t4_an_a10_and_an_h100():
+    """A T4 has no bfloat16."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.compile_for_sm90"]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == {"_attend", "_add_and_normalize", "_rope_and_store_kv", "_activate"}
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
+    compilers = [
+        subprocess.Popen([*command, *card.split()], cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+        for card in ("75 float16 float32", "86 bfloat16", "90 bfloat16")
+    ]
+    kernels = "_attend _merge _normalize _rope_and_store_kv _activate _multiply _shrink _expand _survey _draw"
+    for compiler, printed in [(compiler, compiler.communicate()[0]) for compiler in compilers]:
+        assert (compiler.returncode, set(printed.split())) == (0, set(kernels.split()))
+
+
+@pytest.mark.parametrize(("asked", "dtype"), [("auto", "float32"), ("float16", "float16")])
+def test_a_card_without_bfloat16_takes_the_fastest_path(asked, dtype, tmp_path, monkeypatch):
+    folder = tiny.save(tmp_path, dtype=torch.bfloat16)
+    with monkeypatch.context() as t4:
+        t4.setattr("kobento.runners.checkpoint._default_device", lambda _: "cuda")
+        t4.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+        checkpoint = Checkpoint(folder, replace(OPTIONS, weights=asked))
+    checkpoint.device = DEVICE
+    choose_as_on_a_gpu(monkeypatch)
+    chosen = select.select_runner(checkpoint, 64)
+    assert (chosen.runner.name, chosen.precision) == ("packed+triton+graphs+fused", dtype)
+
+
+def test_a_card_has_limits_of_its_own(monkeypatch):
+    def limits(gigabytes):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, gigabytes << 30))
+        return packed.limits_on("cuda")
+
+    assert [(limits(size).tokens, limits(size).sequences) for size in (80, 15)] == [(4096, 256), (2048, 128)]
+    shapes = shapes_for(limits(80))
+    for step in (Shape(256, 256, 256, 1), Shape(37, 1, 1, 64), Shape(1000, 256, 255 + 12, 64)):
+        assert any(shape.holds(step) for shape in shapes)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
+def test_a_long_context_is_split_over_the_card(family, monkeypatch):
+    """One family has a window, and the other sinks. Some of the shares have no keys."""
+    hf_model, runner = build(family, fused=family == "mistral", num_hidden_layers=2, sliding_window=100)
+    ids = tokens(150)
+    runner.forward([Chunk(0, ids[:-1], 0, list(range(10)), 0)])
+    monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(16, 64 << 10))
+    with launches() as launched:
+        logits = parity.on_host(runner.forward([Chunk(0, ids[-1:], 149, list(range(10)), 1)]))
+    assert parity.relative_error(logits, parity.hf_logits(hf_model, ids, 1, widen=False)) < 1e-4
+    assert DEVICE == "cuda" or launched.count("_merge") == 2  # a graph's replay launches nothing from Python
+
+
+def test_one_stream_takes_seven_launches_a_layer(monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(4, 64 << 10))
+
+    def launched_by(layers):
+        _, runner = build("llama", fused=True, graphs=False, num_hidden_layers=layers)
+        runner.forward([Chunk(0, [5], 0, [0], 1)])
+        with launches() as launched:
+            runner.forward([Chunk(0, [5], 1, [0], 1)])
+        return Counter(launched)
+
+    assert launched_by(2) - launched_by(1) == {"_multiply": 4, "_rope_and_store_kv": 1, "_attend": 1, "_merge": 1}
+
+
+def test_gemma_4s_per_layer_table_stays_on_the_host():
+    hf_model, runner = build("gemma4", fused=True)
+    assert error(runner, hf_model, tokens(3), 1) < 1e-4
+    assert runner._model.config.embedding.per_layer.table.shape not in [
+        t.shape for t in runner._model._tensors.values()
+    ]
+    assert runner.submit([Chunk(0, [0], 3, [0], 1)], torch.tensor([5], device=DEVICE)) is None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from kobento.engine.core import EngineCore
 from kobento.engine.engine import Engine
@@ -13,9 +13,10 @@ from kobento.engine.inputs.texts import TextProcessor
 from kobento.engine.jobs import AnyJob
 from kobento.engine.pooling import PoolingCore
 from kobento.engine.requests import AnyRequest, Request
+from kobento.engine.sampler.host import HostSampler
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
-from kobento.runners.base import BLOCK_SIZE, UnsuitableRunner
+from kobento.runners.base import BLOCK_SIZE, DeviceRunner, Runner, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.models.storage import AS_STORED
 from kobento.runners.pooling.kinds import can_do
@@ -56,8 +57,7 @@ class Model:
             for note in checkpoint.notes:
                 logger.warning("%s: %s", spec.name, note)
             self.selected = select_runner(checkpoint, self._positions)
-            runner, speculate = self.selected.runner, checkpoint.options.speculate
-            self.core = PoolingCore(runner) if pipeline else GeneratingCore(runner, inputs.vocab_size, speculate)
+            self.core = _core_for(self.selected.runner, checkpoint, inputs.vocab_size)
             self.engine = Engine(self.core)
             if checkpoint.device == "cpu":  # cached prefixes would in time fill every model's whole budget
                 others = {other.core for other in loaded if other.checkpoint.path != checkpoint.path}
@@ -98,3 +98,13 @@ class Model:
             "dtype": f"gguf.{gguf.quantisation}" if gguf and precision == AS_STORED else f"torch.{precision}",
             "max_model_len": self.processor.context,
         }
+
+
+def _core_for(runner: Runner, checkpoint: Checkpoint, vocab_size: int) -> EngineCore[Any]:
+    if checkpoint.pipeline:
+        return PoolingCore(runner)
+    if runner.runs_ahead:
+        from kobento.engine.overlapping import OverlappingCore  # it needs torch and Triton
+
+        return OverlappingCore(cast(DeviceRunner, runner))
+    return GeneratingCore(runner, HostSampler(vocab_size), checkpoint.options.speculate)

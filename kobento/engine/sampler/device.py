@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 
 from kobento.engine.choices import Choice, Ranked
 from kobento.engine.errors import NotFinite
+from kobento.engine.penalties import Changes
 from kobento.engine.sampler.base import Work, barred_ids, uniform_for
 from kobento.engine.sampler.logits import LOWEST_LOGPROB
-from kobento.runners.native.draw import COLDEST
+from kobento.runners.cuda.draw import Draw, draw
+from kobento.runners.hf.device_batch import upload
+from kobento.runners.native.draw import COLDEST, NOT_FINITE
 
 
 @dataclass
@@ -23,73 +28,80 @@ class _Ranking:
 
 
 class DeviceSampler:
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        self._failures: dict[int, Exception] = {}
-        self._results: list[list[float]] = []  # [row]: token, finite?, its logprob, top ids, top logprobs
+    """`begin` only queues its work on the device, and `wait` fetches the results."""
+
+    tokens: torch.Tensor  # of the latest step, on the device
 
     @torch.inference_mode()
-    def begin(self, logits: torch.Tensor, work: Work) -> None:
-        self._failures = {}
-        purposes = list(_purposes(work))
-        if not purposes:
+    def begin(self, logits: Any, work: Work) -> None:
+        self._failures: dict[int, Exception] = {}
+        self._results: list[list[float]] = []  # [row]: token, and if they are wanted its logprob, top ids, top logprobs
+        self._arriving: tuple[torch.Tensor, Any] | None = None
+        if not (purposes := list(_purposes(work))):
             return
-        raw = logits[:, : self._vocab_size]
-        adjusted = self._adjusted(raw, [choice if target is None else None for choice, target in purposes])
-        tokens = _draw(adjusted, [choice for choice, _ in purposes])
-        if any(target is not None for _, target in purposes):
-            targets = tokens.new_tensor([-1 if target is None else target for _, target in purposes])
-            tokens = torch.where(targets < 0, tokens, targets)
-        columns = [tokens, adjusted.amax(dim=1, keepdim=True).isfinite()]
-        if wanted := [choice.job.logprobs for choice, _ in purposes if choice.job.logprobs is not None]:
-            logprobs = raw.log_softmax(dim=1).clamp(min=LOWEST_LOGPROB)
-            top = logprobs.topk(min(max(wanted), self._vocab_size))
-            columns += [logprobs.gather(1, tokens.view(-1, 1)), top.indices, top.values]
-        self._results = torch.column_stack([column.double() for column in columns]).tolist()
+        logits = logits.contiguous()
+        settings = upload(np.array([_settings(choice) for choice, _ in purposes], np.float32), logits.device)
+        wanted = [choice.job.logprobs for choice, _ in purposes if choice.job.logprobs is not None]
+        if wanted:
+            is_padding = torch.arange(logits.shape[1], device=logits.device) >= settings[:, :1]
+            logprobs = logits.masked_fill(is_padding, -torch.inf).log_softmax(dim=1)
+        self._adjust(logits, {row: choice for row, (choice, target) in enumerate(purposes) if target is None})
+        self.tokens = draw(logits, settings)
+        results = self.tokens[:, None]
+        if wanted:
+            targets = upload(np.array([[-1 if target is None else target] for _, target in purposes]), logits.device)
+            own = logprobs.gather(1, torch.where(targets < 0, results.clamp(min=0), targets))
+            top = logprobs.topk(min(max(wanted), logits.shape[1]))
+            results = torch.cat([column.double() for column in (results, own, top.indices, top.values)], dim=1)
+        on_host = results.to("cpu", non_blocking=True)
+        self._arriving = on_host, torch.cuda.current_stream().record_event() if results.is_cuda else None
 
-    def _adjusted(self, raw: torch.Tensor, choices: list[Choice | None]) -> torch.Tensor:
-        """With penalties, biases and masks. Each kind is one indexed operation over all the rows that have it."""
-        repeated: list[tuple[int, int, float]] = []
-        added: list[tuple[int, int, float]] = []
+    def wait(self) -> None:
+        """For these results alone, and not for a step that has been submitted since."""
+        if self._arriving:
+            results, event = self._arriving
+            if event:
+                event.synchronize()
+            self._results = results.tolist()
+
+    def _adjust(self, logits: torch.Tensor, choices: dict[int, Choice]) -> None:
+        """In place. Each kind of change is one operation over all the rows that have it."""
+        width = logits.shape[1]
+        changed: list[Changes] = []
+        barred: list[int] = []
         masks: dict[int, bytes] = {}
-        for row, choice in enumerate(choices):
-            if choice is None:
-                continue
-            sampling = choice.job.sampling
-            if sampling.repetition_penalty != 1:
-                repeated += [(row, token, sampling.repetition_penalty) for token in set(choice.sequence.tokens)]
-            if sampling.frequency_penalty or sampling.presence_penalty:
-                added += [(row, token, -sampling.frequency_penalty) for token in choice.generated]
-                added += [(row, token, -sampling.presence_penalty) for token in set(choice.generated)]
-            added += [(row, token, bias) for token, bias in sampling.logit_bias.items()]
-            added += [(row, token, -torch.inf) for token in barred_ids(choice)]
+        for row, choice in choices.items():
+            if changes := choice.changes():
+                changed.append(changes._replace(ids=changes.ids + row * width))
+            barred += (token + row * width for token in barred_ids(choice))
             try:
                 if choice.guide:
-                    masks[row] = choice.guide.allowed(self._vocab_size)
+                    masks[row] = choice.guide.allowed(choice.job.token_bytes.vocab_size).ljust(width, b"\0")
             except Exception as error:
                 self._failures[row] = error
-        logits = raw.clone() if repeated or added or masks else raw
-        if repeated:
-            where, penalties = _sparse(repeated, logits)
-            logits[where] = torch.where(logits[where] > 0, logits[where] / penalties, logits[where] * penalties)
-        if added:
-            logits.index_put_(*_sparse(added, logits), accumulate=True)
+        if changed:
+            columns = (upload(np.concatenate(column), logits.device) for column in zip(*changed, strict=True))
+            Changes(*columns).apply(logits.view(-1), torch.where)
+        if barred:
+            logits.view(-1).index_fill_(0, upload(np.array(barred), logits.device), -torch.inf)
         if masks:
-            allowed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8).to(logits.device)
-            logits[list(masks)] = logits[list(masks)].masked_fill(allowed.view(len(masks), -1) == 0, -torch.inf)
-        return logits
+            rows = upload(np.array(list(masks)), logits.device)
+            allowed = upload(np.frombuffer(bytearray().join(masks.values()), np.uint8), logits.device)
+            logits[rows] = logits[rows].masked_fill(allowed.view(-1, width) == 0, -torch.inf)
 
     def _result(self, row: int) -> list[float]:
         if row in self._failures:
             raise self._failures[row]
-        if not self._results[row][1]:
+        if self._results[row][0] == NOT_FINITE:
             raise NotFinite
         return self._results[row]
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
-        _, _, own, *top = self._result(row)
-        pairs = zip(map(int, top[: len(top) // 2]), top[len(top) // 2 :], strict=True)
-        return _Ranking(list(pairs)[: choice.job.logprobs], own)
+        _, own, *top = self._result(row)
+        pairs = zip(top[: len(top) // 2], top[len(top) // 2 :], strict=True)
+        size = choice.job.token_bytes.vocab_size
+        best = [(int(token), max(logprob, LOWEST_LOGPROB)) for token, logprob in pairs if token < size]
+        return _Ranking(best[: choice.job.logprobs], max(own, LOWEST_LOGPROB))
 
     def token(self, row: int, choice: Choice) -> int:
         return int(self._result(row)[0])
@@ -103,31 +115,9 @@ def _purposes(work: Work) -> Iterator[tuple[Choice, int | None]]:
             yield choice, tokens[position + 1] if position + 1 < len(tokens) else None
 
 
-def _sparse(entries: list[tuple[int, int, float]], like: torch.Tensor) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
-    rows, tokens, values = torch.tensor(entries, dtype=torch.float64, device=like.device).T
-    return (rows.long(), tokens.long()), values.to(like.dtype)
-
-
-def _draw(logits: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
-    """Each filter is a threshold on the weights. The token is then found by its place in id order, as on the host."""
-    samplings = [choice.job.sampling for choice in choices]
-    size = logits.shape[1]
-    highest, best = logits.max(dim=1, keepdim=True)
-    if not any(sampling.temperature for sampling in samplings):
-        return best[:, 0]
-    counts = [min(s.top_k, size) if s.top_k > 0 else size for s in samplings]
-    settings = [
-        (s.temperature, k, s.top_p, s.min_p, uniform_for(c)) for s, k, c in zip(samplings, counts, choices, strict=True)
-    ]
-    columns = torch.tensor(settings, dtype=torch.float64, device=logits.device).T[..., None]
-    temperature, top_k, top_p, min_p, chance = columns
-
-    weights = ((logits - highest) / temperature.clamp(min=COLDEST).float()).exp()
-    ordered = weights.topk(max(counts)).values
-    by_count = ordered.gather(1, top_k.long() - 1)
-    needed = top_p * (weights * (weights >= by_count)).sum(dim=1, keepdim=True)
-    by_mass = ordered.gather(1, (ordered.cumsum(dim=1) < needed).sum(dim=1, keepdim=True).clamp(max=max(counts) - 1))
-    threshold = torch.maximum(torch.maximum(by_count, by_mass * (top_p < 1)), min_p.float())
-    passed = (weights * (weights >= threshold)).double().cumsum(dim=1)
-    drawn = (passed <= chance * passed[:, -1:]).sum(dim=1, keepdim=True).clamp(max=size - 1)
-    return torch.where(temperature == 0, best, drawn)[:, 0]
+def _settings(choice: Choice) -> Draw:
+    sampling, size = choice.job.sampling, choice.job.token_bytes.vocab_size
+    if sampling.temperature == 0:
+        return Draw(size, 0, 0, 1, 0, 0)
+    top_k = sampling.top_k if 0 < sampling.top_k < size else 0
+    return Draw(size, max(sampling.temperature, COLDEST), top_k, sampling.top_p, sampling.min_p, uniform_for(choice))

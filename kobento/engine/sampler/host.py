@@ -6,7 +6,7 @@ import numpy as np
 
 from kobento.engine.choices import Choice, Ranked
 from kobento.engine.sampler.base import Work, barred_ids, uniform_for
-from kobento.engine.sampler.logits import Ranking, RowSampler, penalize
+from kobento.engine.sampler.logits import Ranking, RowSampler
 from kobento.runners.base import Logits
 
 
@@ -25,7 +25,8 @@ class HostSampler:
 
     def token(self, row: int, choice: Choice) -> int:
         logits = self._row(row, choice)
-        penalize(logits, choice.job.sampling, choice.sequence.tokens, choice.generated)
+        if changes := choice.changes():
+            changes.apply(logits, np.where)
         if barred := barred_ids(choice):
             logits[barred] = -np.inf
         if choice.guide:

@@ -1,4 +1,4 @@
-"""Chooses a token from a row of logits: penalties, temperature, top-k, top-p, then min-p, in transformers' order."""
+"""Chooses a token from a row of penalised logits: temperature, top-k, top-p, then min-p, in transformers' order."""
 
 import hashlib
 import math
@@ -18,20 +18,6 @@ def uniform(seed: int, choice: int, position: int) -> float:
     """In [0, 1). It has no state, so neither the load, a preemption nor speculation can change a text."""
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
-
-
-def penalize(logits: Logits, sampling: SamplingParams, visible: list[int], generated: list[int]) -> None:
-    """The repetition penalty covers all that the model sees, as in transformers. OpenAI's two cover the answer."""
-    if (penalty := sampling.repetition_penalty) != 1:
-        ids = np.array(visible)
-        seen = logits[ids]
-        logits[ids] = np.where(seen > 0, seen / penalty, seen * penalty)
-    if sampling.frequency_penalty and generated:
-        np.subtract.at(logits, generated, np.float32(sampling.frequency_penalty))
-    if sampling.presence_penalty and generated:
-        logits[generated] -= sampling.presence_penalty  # once for each distinct id
-    if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
 
 
 class Ranking:
