@@ -84,14 +84,17 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
 
 
 def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
-    """Into `folder`, unless the whole model is cached: a cache with only these files would pass for a broken model."""
+    """Into `folder`, since a cache with only these files would pass for a broken model.
+
+    The cache serves only without the Hub: another program may have fetched the model without them.
+    """
     repo, _, revision = source.partition("@")
-    if (cached := _from_cache(repo, revision)) and layout.has_weights(layout.names_in(cached)):
-        return cached
     try:
         options: dict[str, Any] = {"allow_patterns": list(patterns), "cache_dir": folder, "tqdm_class": _SilentBar}
         return Path(snapshot_download(repo, revision=revision or None, **options))
     except Exception as error:
+        if cached := _from_cache(repo, revision):
+            return cached
         raise _explain(source, error) from error
 
 

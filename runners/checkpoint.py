@@ -15,8 +15,9 @@ from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.models.storage import AS_STORED, storage_of
-from kobento.runners.pooling.kinds import AUTO_CLASSES, Purpose, purpose_of, read_json
+from kobento.runners.pooling.kinds import AUTO_CLASSES, Purpose, purpose_of
 from kobento.runners.pooling.modules import read_pipeline
+from kobento.runners.settings_files import read_settings
 from kobento.runners.weights.floats import DTYPES
 from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
@@ -51,7 +52,7 @@ class Checkpoint:
         self.options = options
         self.files = state_of_files(path)  # before any is read, so that a change meanwhile can't be missed
         self.gguf = _read_gguf(path) if path.is_file() else None
-        whole = self.gguf.settings if self.gguf else read_json(path / "config.json", required=True)
+        whole = self.gguf.settings if self.gguf else read_settings(path)
         self.purpose = Purpose() if self.gguf else purpose_of(path)
         self.pipeline = None if self.purpose.kind == "generation" else read_pipeline(path, self.purpose, whole)
         multimodal = whole.get("model_type") in TEXT_MODELS
@@ -126,7 +127,9 @@ class Checkpoint:
 
     @property
     def notes(self) -> list[str]:
-        """Where the weights are not held as a user may expect."""
+        """Where it is not served as a user may expect."""
+        if self.pipeline and self.purpose.kind == "embedding" and not self.pipeline.modules:
+            return ["It has no modules.json, so its vectors are the mean of its tokens', and are not normalised."]
         if not (self.gguf and self.gguf.is_quantised):
             return []
         if self.precision != AS_STORED:

@@ -47,9 +47,7 @@ def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> 
     message = f"On {len(texts)} texts, they differ from plain transformers in float32 by {error:.1e}"
     message += f" (allowed: {tolerance:g}). {_agreement(model, vectors, expected)}"
     checkup.findings.append(Finding("outputs", "ok" if error <= tolerance else "problem", message.strip()))
-    if model.kind == "embedding" and not pipeline.modules:
-        message = "It has no modules.json, so its vectors are the mean of its tokens', and are not normalised."
-        checkup.findings.append(Finding("pooling", "warning", message))
+    checkup.findings += [Finding("pooling", "warning", note) for note in model.checkpoint.notes]
     if model.checkpoint.options.weights in QUANTISED:
         checkup.findings.append(_without_quantising(model, request))
 
@@ -73,9 +71,11 @@ def _from_transformers(model: Model, request: PoolingRequest) -> Array:
 
 
 def _timed(model: Model, request: PoolingRequest) -> tuple[Array, float]:
-    """The vectors, and the texts in a second."""
-    start = time.perf_counter()
+    """The vectors, and the texts in a second, of a second run: the first also reads the weights from disk."""
     with closing(OfflineEngine(model)) as engine:
+        list(engine.run([(0, request)]))
+        model.engine.call(model.core.forget_prefixes)
+        start = time.perf_counter()
         *_, (_, answer) = engine.run([(0, request)])
     if isinstance(answer, RequestError):
         raise answer
@@ -99,7 +99,6 @@ def _without_quantising(model: Model, request: PoolingRequest) -> Finding:
         return Finding("quantising", "warning", message)
     checkpoint = Checkpoint(model.checkpoint.path, replace(model.checkpoint.options, weights="auto"))
     _, speed = _timed(Model(checkpoint, ModelSpec("model", "")), request)
-    message = (
-        f"Without it, the weights take {checkpoint.weight_bytes() / 2**20:.1f} MB, and {speed} texts take a second."
-    )
+    megabytes = checkpoint.weight_bytes() / 2**20
+    message = f"Without it, the weights take {megabytes:.1f} MB, and it computes {speed} texts a second."
     return Finding("quantising", "ok", message)

@@ -35,7 +35,11 @@ def read_rope(settings: dict[str, Any], head_size: int, context: int, partial: b
     original = given.pop("original_max_position_embeddings", context)
     factor = given.pop("factor", context / original if kind in ("yarn", "longrope") else 1)
     size = int(head_size * fraction) if partial else head_size
-    if size % 2 or (fraction != 1 and not partial and kind not in ("default", "proportional")):
+    if (
+        size % 2
+        or not 0 <= size <= head_size
+        or (fraction != 1 and not partial and kind not in ("default", "proportional"))
+    ):
         raise UnsuitableRunner(f"its RoPE turns {fraction:g} of {head_size} values")
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     periods = (np.float64(np.float32(theta)) ** exponents).astype(np.float32)  # in positions for each radian

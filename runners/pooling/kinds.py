@@ -1,11 +1,11 @@
 """What a model is for, from its small JSON files alone."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from kobento.errors import ModelError
+from kobento.runners.settings_files import read_json, read_settings
 
 Kind = Literal["generation", "embedding", "reranking", "classification"]
 # What the transformer itself gives: a token's logits or its hidden state, or a whole text's score for each label.
@@ -40,17 +40,6 @@ def can_do(kind: Kind, asked: Kind) -> bool:
     return kind == asked or (kind, asked) == ("reranking", "classification")
 
 
-def read_json(file: Path, shape: type = dict, *, required: bool = False) -> Any:
-    """Empty if there is no such file, and none is required."""
-    try:
-        content = json.loads(file.read_bytes()) if required or file.exists() else shape()
-    except (OSError, ValueError) as error:
-        raise ModelError(f"The model's {file.name} can't be read: {error}") from error
-    if not isinstance(content, shape):
-        raise ModelError(f"The model's {file.name} must hold a JSON {'object' if shape is dict else 'array'}.")
-    return content
-
-
 def transformer_settings(folder: Path) -> dict[str, Any]:
     return next((read_json(file) for file in sorted(folder.glob(TRANSFORMER_SETTINGS))), {})
 
@@ -61,10 +50,10 @@ def label_count(config: dict[str, Any]) -> int:
 
 
 def purpose_of(folder: Path) -> Purpose:
-    config = read_json(folder / "config.json")
+    config = read_settings(folder, required=False)
     scored = Purpose("reranking" if label_count(config) == 1 else "classification", "labels")
     if (folder / MODULES).exists():
-        task = transformer_settings(folder).get("transformer_task", "feature-extraction")
+        task = str(transformer_settings(folder).get("transformer_task", "feature-extraction"))
         if task not in _OUTPUTS:
             raise ModelError(f"Its transformer_task is {task!r:.60}, and Kobento knows only {', '.join(_OUTPUTS)}.")
         is_cross_encoder = read_json(folder / MODEL_SETTINGS).get("model_type") == "CrossEncoder"

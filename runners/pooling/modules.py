@@ -10,7 +10,7 @@ import numpy as np
 from kobento.errors import ModelError
 from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.pooling import kinds
-from kobento.runners.pooling.kinds import Purpose, read_json
+from kobento.runners.pooling.kinds import Purpose
 from kobento.runners.pooling.pipeline import (
     ACTIVATIONS,
     POOLING_MODES,
@@ -22,6 +22,7 @@ from kobento.runners.pooling.pipeline import (
     sigmoid,
     softmax,
 )
+from kobento.runners.settings_files import read_json
 from kobento.runners.weights.floats import Array, widened
 from kobento.runners.weights.source import WeightSource
 
@@ -65,13 +66,15 @@ def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
     if unknown := stated - _READ - _WITHOUT_EFFECT - {"chat_template"}:
         raise UnsuitableRunner(f"its Transformer module has the setting {min(unknown):.60}")
     prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise UnsuitableRunner("one of its prompts is not text")
     if model.get("default_prompt_name") not in (None, *prompts):
         raise UnsuitableRunner("its default_prompt_name is none of its prompts")
     message = transformer.get("modality_config", {}).get("message")
     return replace(
         pipeline,
         score=_activation(model["activation_fn"]) if model.get("activation_fn") else pipeline.score,
-        longest=int(transformer.get("max_seq_length") or 0) or None,
+        longest=_count(transformer, "max_seq_length"),
         lowercase=bool(transformer.get("do_lower_case")),
         prompts=prompts,
         default_prompt=model.get("default_prompt_name"),
@@ -105,9 +108,15 @@ def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipelin
             raise UnsuitableRunner(f"its {name} module works on something other than the pooled vector")
         else:
             steps.append(_STEPS[name](settings, own))
-    if size := read_json(folder / kinds.MODEL_SETTINGS).get("truncate_dim"):
+    if size := _count(read_json(folder / kinds.MODEL_SETTINGS), "truncate_dim"):
         steps.append(lambda vector: vector[:size])
     return replace(pipeline, modules=tuple(names), steps=tuple(steps))
+
+
+def _count(settings: Settings, key: str) -> int | None:
+    if (value := settings.get(key)) is not None and (type(value) is not int or value < 1):
+        raise UnsuitableRunner(f"its {key} is {value!r:.60}")
+    return value
 
 
 def _class_name(path: str) -> str:

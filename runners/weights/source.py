@@ -114,7 +114,7 @@ def read_safetensors(file: Path) -> dict[str, StoredTensor]:
     """Reads only the header. The library would copy each tensor for numpy, and has no bfloat16 for it."""
     with file.open("rb") as stream:
         (header_bytes,) = struct.unpack("<Q", stream.read(8))
-        header = json.loads(stream.read(header_bytes))
+        header = json.loads(stream.read(min(header_bytes, file.stat().st_size)))
     header.pop("__metadata__", None)
 
     def mapped(entry: dict[str, Any]) -> Array:

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests import tiny
 from tests.page.hub import mock_hub
+from tests.pooling.folders import transformer
 from tests.server.process import Server, settings_file
 from tests.support import DEMO, user
 
@@ -140,3 +141,17 @@ def test_a_download_and_a_load_show_their_progress(visit, tmp_path):
             visitor.send("Hi", Max_tokens=4)
             visitor.wait_for_answers(1)
             expect(visitor.model_notice).to_have_text("")
+
+
+def test_only_models_that_generate_are_offered(visit, tmp_path):
+    embedder = {"name": "embedder", "source": str(transformer(tmp_path / "embedder", "bert"))}
+    with Server(tmp_path, KOBENTO_CONFIG=settings_file(tmp_path, [embedder])) as alone:
+        expect(visit(alone.url).model_notice).to_contain_text("It is an embedding model, for /v1/embeddings")
+    with Server(
+        tmp_path, KOBENTO_CONFIG=settings_file(tmp_path, [embedder, {"name": "julia", "source": str(DEMO)}])
+    ) as both:
+        visitor = visit(both.url)
+        visitor.send("the", Max_tokens=5)
+        assert len(visitor.wait_for_answers(1)[0]) == 5
+        visitor.page.get_by_label("Model", exact=True).click()
+        expect(visitor.page.get_by_role("option")).to_have_text([re.compile("julia")])

@@ -17,6 +17,8 @@ ENCODERS = {
     "bert": {"type_vocab_size": 2},
     "xlm-roberta": {"type_vocab_size": 1},
     "electra": {"embedding_size": 20},
+    "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "bos_token_id": 0, "eos_token_id": 2},
+    "deberta-v2": {},
     "t5": {"d_kv": 6, "d_ff": 50},
 }
 _WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *string.ascii_letters, *(f"##{c}" for c in string.ascii_letters)]
@@ -51,8 +53,10 @@ def transformer(folder, family, labels=0, template=None, **changes):
     return folder
 
 
-def embedder(folder, family="bert", pooling="mean", after=None, template=None, include_prompt=True, **settings):
-    body = modules.Transformer(str(transformer(folder / "body", family, template=template)))
+def embedder(
+    folder, family="bert", pooling="mean", after=None, template=None, include_prompt=True, config=(), **settings
+):
+    body = modules.Transformer(str(transformer(folder / "body", family, template=template, **dict(config))))
     parts = [
         body,
         modules.Pooling(WIDTH, pooling, include_prompt),

@@ -18,7 +18,7 @@ from kobento.engine.jobs import Ended
 from kobento.engine.requests import PoolingRequest
 from kobento.runners.pooling.pipeline import POOLING_MODES, Pipeline
 from tests import support, tiny
-from tests.pooling.folders import LIMIT, TEXTS, WIDTH, cross_encoder, embedder, transformer
+from tests.pooling.folders import ENCODERS, LIMIT, TEXTS, WIDTH, cross_encoder, embedder, transformer
 
 PROMPTS = {"query": "find this: ", "document": "passage: "}
 PAIR_TEMPLATE = tiny.TEMPLATE + "<start>judge\n"
@@ -51,11 +51,23 @@ def test_vectors_are_those_of_sentence_transformers(tmp_path, family, runner, po
         assert_close(llm.embed(texts, truncate=True), SentenceTransformer(str(folder)).encode(texts))
 
 
-@pytest.mark.parametrize("family", ["t5", "gemma3", "gpt2", "granite", "opt-350m", "lfm2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["t5", "modernbert", "deberta-v2", "gemma3", "gpt2", "granite", "opt-350m", "lfm2", "qwen3_moe"]
+)
 def test_so_are_those_of_other_families(tmp_path, family):
     folder = embedder(tmp_path, family)
     with LLM(folder) as llm:
-        assert runner_of(llm) == ("plain" if family == "t5" else "fused")
+        assert runner_of(llm) == ("plain" if family in ENCODERS else "fused")
+        assert_close(llm.embed(SOME, truncate=True), SentenceTransformer(str(folder)).encode(SOME, batch_size=1))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"), [("gemma3", {"use_bidirectional_attention": True}), ("qwen3", {"is_causal": False})]
+)
+def test_a_decoder_that_was_made_to_look_both_ways_goes_to_transformers(tmp_path, family, config):
+    folder = embedder(tmp_path, family, config=config)
+    with LLM(folder) as llm:
+        assert runner_of(llm) == "plain"
         assert_close(llm.embed(SOME, truncate=True), SentenceTransformer(str(folder)).encode(SOME, batch_size=1))
 
 

@@ -1,0 +1,1 @@
+from tests.converters.conftest import store_root  # noqa: F401
