@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from kobento.converters import layout
 from kobento.errors import ModelError
+from kobento.runners.json_files import read_json
 from kobento.runners.pooling.kinds import purpose_of
-from kobento.runners.settings_files import read_json
 
 # Unsloth swaps a base for its own quantised copy, and keeps the full-precision one under the name without the ending.
 _UNSLOTH_COPY = re.compile(r"(?P<full>unsloth/.+?)((-unsloth)?-bnb-[48]bit|-fp8-(dynamic|block))", re.IGNORECASE)

@@ -3,17 +3,14 @@
 from pathlib import Path
 from typing import NoReturn
 
-import numpy as np
-
 from kobento.converters import layout
 from kobento.converters.conversion import Conversion, Report, digest_of
 from kobento.converters.huggingface import Files, Parts, copy
 from kobento.converters.signatures import first_bytes
-from kobento.converters.weights import CHUNK_BYTES
+from kobento.converters.weights import is_finite
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders, RunnerOptions
 from kobento.runners.gguf.parts import model_of, parts_of
-from kobento.runners.weights.floats import widened
 
 
 def file_in(path: Path, quantisation: str = "") -> Path | None:
@@ -71,9 +68,5 @@ def check_finite(file: Path) -> None:
     from kobento.runners.gguf.file import read_file
 
     for name, tensor in read_file(file)[1].items():
-        step = max(1, CHUNK_BYTES // 4 // tensor.shape[-1])
-        for start in range(0, int(np.prod(tensor.shape[:-1])), step):  # each with a mapping of its own
-            stored = tensor.read()
-            rows = stored.reshape(-1, stored.shape[-1])[start : start + step]
-            if not np.isfinite(tensor.decoder.floats(rows) if tensor.decoder else widened(rows)).all():
-                raise ModelError(f"The tensor {name} of {file} holds NaN or Inf. Convert the model again.")
+        if not is_finite(tensor):
+            raise ModelError(f"The tensor {name} of {file} holds NaN or Inf. Convert the model again.")

@@ -12,8 +12,8 @@ from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
 from kobento.errors import ModelError
+from kobento.runners.json_files import read_config_json
 from kobento.runners.pooling.kinds import purpose_of
-from kobento.runners.settings_files import read_settings
 
 Files = dict[str, Path]  # by their names in the finished folder
 
@@ -154,7 +154,7 @@ def verify(folder: Path, options: ImportOptions) -> Report:
     for name in layout.weight_files(layout.names_in(folder)):
         check_finite(folder / name)
     if (purpose := purpose_of(folder)).kind != "generation":
-        read_pipeline(folder, purpose, read_settings(folder))
+        read_pipeline(folder, purpose, read_config_json(folder))
     shell, unused = inspect_hf_model(folder, options.trust_remote_code)
     load_tokenizer(folder, options.trust_remote_code)
     report = Report([f"{type(shell).__name__} with {shell.num_parameters():,} parameters."])

@@ -1,4 +1,4 @@
-"""Checks Hugging Face weight files without holding them in memory."""
+"""Checks weight files without holding them in memory."""
 
 import json
 import math
@@ -10,12 +10,11 @@ from safetensors import SafetensorError, safe_open
 
 from kobento.converters.signatures import first_bytes
 from kobento.errors import ModelError
-from kobento.runners.weights.source import read_safetensors
+from kobento.runners.weights.floats import widened
+from kobento.runners.weights.source import FLOATS, StoredTensor, read_safetensors
 
-CHUNK_BYTES = 1 << 22
+SLAB_VALUES = 1 << 20
 
-# A float is NaN or Inf if all its exponent's bits are set.
-_EXPONENTS = {"F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F32": ("<u4", 0xFF << 23), "F64": ("<u8", 0x7FF << 52)}
 _LEARNED = ("weight", "bias", "lora_embedding_A", "lora_embedding_B")  # buffers such as masks may well hold Inf
 
 
@@ -43,15 +42,21 @@ def _is_learned(name: str) -> bool:
     return name.rpartition(".")[2] in _LEARNED
 
 
+def is_finite(tensor: StoredTensor) -> bool:
+    """A slab of rows at a time, each with a mapping of its own."""
+    width = tensor.shape[-1] if tensor.decoder else 1
+    step = max(1, SLAB_VALUES // width)
+    for start in range(0, math.prod(tensor.shape) // width, step):
+        stored = tensor.read()
+        rows = stored.reshape(-1, stored.shape[-1] if tensor.decoder else 1)[start : start + step]
+        if not np.isfinite(tensor.decoder.floats(rows) if tensor.decoder else widened(rows)).all():
+            return False
+    return True
+
+
 def _bad_in_safetensors(file: Path) -> str | None:
-    for name, tensor in read_safetensors(file).items():
-        if _is_learned(name) and tensor.dtype in _EXPONENTS:
-            word, exponent = _EXPONENTS[tensor.dtype]
-            step = CHUNK_BYTES // np.dtype(word).itemsize
-            for start in range(0, math.prod(tensor.shape), step):  # each with a mapping of its own
-                if (tensor.read().reshape(-1).view(word)[start : start + step] & exponent).max() == exponent:
-                    return name
-    return None
+    learned = {name: t for name, t in read_safetensors(file).items() if _is_learned(name) and t.dtype in FLOATS}
+    return next((name for name, tensor in learned.items() if not is_finite(tensor)), None)
 
 
 def _bad_in_pickle(file: Path) -> str | None:

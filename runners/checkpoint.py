@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.gguf.parts import parts_of
+from kobento.runners.json_files import read_config_json
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.models.storage import AS_STORED, storage_of
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Purpose, purpose_of
 from kobento.runners.pooling.modules import read_pipeline
-from kobento.runners.settings_files import read_settings
 from kobento.runners.weights.floats import DTYPES
 from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
@@ -52,7 +52,7 @@ class Checkpoint:
         self.options = options
         self.files = state_of_files(path)  # before any is read, so that a change meanwhile can't be missed
         self.gguf = _read_gguf(path) if path.is_file() else None
-        whole = self.gguf.settings if self.gguf else read_settings(path)
+        whole = self.gguf.settings if self.gguf else read_config_json(path)
         self.purpose = Purpose() if self.gguf else purpose_of(path)
         self.pipeline = None if self.purpose.kind == "generation" else read_pipeline(path, self.purpose, whole)
         multimodal = whole.get("model_type") in TEXT_MODELS

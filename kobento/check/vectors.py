@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from kobento.check.findings import Checkup, Finding
 from kobento.check.quantising import BUILT_IN_TEXT
@@ -18,9 +17,10 @@ from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import PoolingRequest, TextInput
 from kobento.engine.specs import ModelSpec
 from kobento.runners import parity
+from kobento.runners.base import Chunk
 from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.hf.loading import load_hf_model
-from kobento.runners.hf.whole import rows_of
+from kobento.runners.hf.whole import WholeRunner
 from kobento.runners.weights.floats import Array
 
 MOST_TEXTS = 64
@@ -59,14 +59,13 @@ def _texts(examples: list[Example]) -> Iterator[str]:
         yield from filter(str.strip, BUILT_IN_TEXT.read_text(encoding="utf-8").split("\n\n"))
 
 
-@torch.inference_mode()
 def _from_transformers(model: Model, request: PoolingRequest) -> Array:
-    hf_model = load_hf_model(model.checkpoint.path, torch.float32, model.checkpoint.options.trust_remote_code)
+    hf_model = load_hf_model(model.checkpoint.path, "float32", model.checkpoint.options.trust_remote_code)
+    runner = WholeRunner(hf_model, model.processor.context, "cpu")
     vectors = []
     for text in model.prepare(request).unfinished:
-        given = {"input_ids": text.sequence.tokens, "token_type_ids": text.sequence.types}
-        output = hf_model(**{name: torch.tensor([ids]) for name, ids in given.items() if ids})
-        vectors.append(text.pool(rows_of(output).numpy()))
+        tokens, types = text.sequence.tokens, text.sequence.types
+        vectors.append(text.pool(runner.forward([Chunk(0, tokens, 0, [], len(tokens), types=types)])))
     return np.array(vectors)
 
 

@@ -9,12 +9,12 @@ from kobento.engine.requests import Delta
 from kobento.protocol.api import Reply, new_id
 from kobento.protocol.fields import Json
 
-Kind = Literal["thinking", "text", "call"]
+BlockKind = Literal["thinking", "text", "call"]
 
 
 @dataclass
 class Block:
-    kind: Kind
+    kind: BlockKind
     index: int
     name: str = ""  # of the function
     text: str = ""  # or the arguments
@@ -49,7 +49,7 @@ class BlockReply(Reply):
         return self._result(answer)
 
     def events(self, delta: Delta) -> Iterator[Json]:
-        pieces: list[tuple[Kind, str, str]] = [("thinking", "", delta.reasoning), ("text", "", delta.text)]
+        pieces: list[tuple[BlockKind, str, str]] = [("thinking", "", delta.reasoning), ("text", "", delta.text)]
         pieces += [("call", call.name, call.arguments) for call in delta.tool_calls]
         for kind, name, text in pieces:
             if name or (text and not (self._blocks and self._blocks[-1].kind == kind)):
@@ -65,7 +65,7 @@ class BlockReply(Reply):
             yield from self._closed(last)
             yield from self._finished(delta)
 
-    def _begin(self, kind: Kind, name: str) -> Iterator[Json]:
+    def _begin(self, kind: BlockKind, name: str) -> Iterator[Json]:
         if self._blocks:
             yield from self._closed(self._blocks[-1])
         self._blocks.append(Block(kind, len(self._blocks), name))

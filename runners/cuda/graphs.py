@@ -51,10 +51,10 @@ class Graphs:
         return batch
 
     def run(
-        self, shape: Shape, packed: Array, from_host: dict[str, Array], tokens: torch.Tensor | None
+        self, shape: Shape, flattened: Array, from_host: dict[str, Array], tokens: torch.Tensor | None
     ) -> torch.Tensor:
-        """`tokens` are on the device, and replace the packed ones."""
-        upload(packed, self._memory.device, self._memory)
+        """`tokens` are on the device, and replace those of the host."""
+        upload(flattened, self._memory.device, self._memory)
         for name, rows in from_host.items():
             upload(rows, self._memory.device, self._from_host[name])
         if tokens is not None:

@@ -17,7 +17,7 @@ from kobento.runners.cuda.adapters import DeviceAdapter
 from kobento.runners.cuda.attention import triton_attention
 from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
 from kobento.runners.cuda.graphs import Graphs, shapes_for
-from kobento.runners.hf.device_batch import Shape, packed
+from kobento.runners.hf.device_batch import Shape, flattened
 from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, limits_on
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.weights.floats import Array
@@ -57,7 +57,7 @@ class CudaRunner(PackedRunner):
     def _run(self, from_host: dict[str, Array], tokens: torch.Tensor | None) -> torch.Tensor:
         actual = Shape.of(self._buffer.batch, self.limits.query_group)
         if shape := next((shape for shape in self._shapes if shape.holds(actual)), None):
-            inputs = packed(self._buffer.batch, self._adapters, shape, self.block_count)
+            inputs = flattened(self._buffer.batch, self._adapters, shape, self.block_count)
             return self._graphs_for(from_host).run(shape, inputs, from_host, tokens)[: actual.outputs]
         batch = self._on_device(from_host)
         return self._compute(batch if tokens is None else batch._replace(tokens=tokens.clamp(min=0))).float()

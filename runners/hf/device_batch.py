@@ -59,7 +59,7 @@ def words_for(shape: Shape, table_entries: int) -> int:
     return len(DeviceBatch._fields) * (shape.rows + 2) + table_entries
 
 
-def packed(batch: Batch, adapters: Array, shape: Shape, spare_block: int) -> Array:
+def flattened(batch: Batch, adapters: Array, shape: Shape, spare_block: int) -> Array:
     rows, outputs, groups, entries = batch.counts[[TOKENS, OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES]]
     memory = np.zeros(words_for(shape, entries), np.int64)
     *by_row, slots, output_rows, query_groups, tables = columns_of(shape, memory)

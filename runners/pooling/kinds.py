@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from kobento.errors import ModelError
-from kobento.runners.settings_files import read_json, read_settings
+from kobento.runners.json_files import read_config_json, read_json
 
 Kind = Literal["generation", "embedding", "reranking", "classification"]
 # What the transformer itself gives: a token's logits or its hidden state, or a whole text's score for each label.
@@ -50,7 +50,7 @@ def label_count(config: dict[str, Any]) -> int:
 
 
 def purpose_of(folder: Path) -> Purpose:
-    config = read_settings(folder, required=False)
+    config = read_config_json(folder, required=False)
     scored = Purpose("reranking" if label_count(config) == 1 else "classification", "labels")
     if (folder / MODULES).exists():
         task = str(transformer_settings(folder).get("transformer_task", "feature-extraction"))

@@ -9,6 +9,7 @@ import numpy as np
 
 from kobento.errors import ModelError
 from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.json_files import read_json
 from kobento.runners.pooling import kinds
 from kobento.runners.pooling.kinds import Purpose
 from kobento.runners.pooling.pipeline import (
@@ -22,7 +23,6 @@ from kobento.runners.pooling.pipeline import (
     sigmoid,
     softmax,
 )
-from kobento.runners.settings_files import read_json
 from kobento.runners.weights.floats import Array, widened
 from kobento.runners.weights.source import WeightSource
 

@@ -213,9 +213,10 @@ def test_schemathesis_finds_no_server_error(five):
 def test_each_route_with_a_body_has_an_example_that_works(five):
     specification = five.http.get("/openapi.json").json()
     posts = {path: methods["post"] for path, methods in specification["paths"].items() if "post" in methods}
+    surface = (ROOT / "tests/public_surface.txt").read_text()
+    assert posts.keys() == {"/" + name for name in re.findall(r"^(?:route POST /|method )(.+)", surface, re.MULTILINE)}
     for path in (*WITHOUT_A_BODY, *POOLING_PATHS):  # tests/pooling has the models for those
         del posts[path]
-    assert len(posts) == 13
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
         schema = specification["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)

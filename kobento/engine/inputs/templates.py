@@ -9,13 +9,13 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.inputs.shapes import Shape, call_shapes, message_shapes
 from kobento.engine.inputs.template_source import TemplateSource
+from kobento.engine.inputs.tool_prompts import with_calls_as_text, with_result_as_text
 from kobento.engine.inputs.tracing import Trace
 from kobento.engine.inputs.turns import rewrites
 from kobento.engine.outputs.response_formats import response_format
 from kobento.engine.requests import Message
 from kobento.engine.structured.call_formats import JSON_CALLS
 from kobento.engine.structured.markers import any_of
-from kobento.engine.structured.tool_calls import with_calls_as_text, with_result_as_text
 
 # Samples, on which a template shows what it does.
 QUESTION: list[Message] = [{"role": "user", "content": "What is the capital of France?"}]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from kobento.engine.inputs.tool_prompts import with_calls_as_text, with_result_as_text
 from kobento.engine.requests import Message
-from kobento.engine.structured.tool_calls import with_calls_as_text, with_result_as_text
 
 
 def rewrites(messages: list[Message], call_gap: str) -> Iterator[list[Message]]:

@@ -27,7 +27,7 @@ def read_json(file: Path, shape: type = dict, *, required: bool = False) -> Any:
     return content
 
 
-def read_settings(folder: Path, *, required: bool = True) -> dict[str, Any]:
+def read_config_json(folder: Path, *, required: bool = True) -> dict[str, Any]:
     config: dict[str, Any] = read_json(folder / "config.json", required=required)
     _check(config)
     _check(config.get("text_config") or {})
