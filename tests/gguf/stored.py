@@ -8,8 +8,11 @@ from tests import tiny
 FILES = Path(__file__).with_name("files")
 PROBE = random.Random(0).choices(range(tiny.VOCAB), k=60)
 
-# llama.cpp has no OPT. These are the models' settings that its files can't hold.
-_LEFT_OUT = ("opt", "opt-350m", "gpt2-odd", "llama-dynamic")
+_CONVERTED = ["llama", "llama-biased", "llama3", "mistral", "qwen2", "qwen3", "gpt2", "gemma"]
+_CONVERTED += ["gemma2", "gemma3", "gemma4", "gemma4-k-eq-v", "granite", "granite4", "smollm3", "phi3", "phi4-mini"]
+_CONVERTED += ["olmo2", "gpt_neox", "lfm2", "qwen3_5", "qwen3_5_moe", "granitemoe", "qwen2_moe", "qwen3_moe"]
+
+# In place of the models' settings that llama.cpp's files can't hold.
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": ["full_attention"] * 2}
 _SMALL_HEADS = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 16}
 _PLAINER = {
@@ -31,7 +34,7 @@ _PLAINER = {
 }
 
 # By the file's name: the family, its changed settings, and the converter's flags.
-CASES = {family: (family, _PLAINER.get(family, {}), ()) for family in tiny.FUSED if family not in _LEFT_OUT} | {
+CASES = {family: (family, _PLAINER.get(family, {}), ()) for family in _CONVERTED} | {
     "joined": ("qwen3_5_moe", _PLAINER["qwen3_5_moe"], ("--fuse-qkv", "--fuse-gate-up-exps")),
     "joined-llama": ("llama-biased", _PLAINER["llama-biased"], ("--fuse-qkv",)),
     "split": ("llama", {}, ("--split-max-tensors", "12", "--no-tensor-first-split")),

@@ -15,7 +15,7 @@ from schemathesis import GenerationMode
 from kobento.protocol.json_body import MAX_BODY_BYTES
 from tests.server.conftest import KEY
 from tests.server.process import until
-from tests.support import user
+from tests.support import ROOT, user
 
 CHAT = "/v1/chat/completions"
 HI = {"messages": [user("Hi")], "max_tokens": 1}
