@@ -35,7 +35,7 @@ convert "$(models "hub_folder(SMOLLM3)")" 3b- q8_0
 convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0
 convert "$(models "hub_folder(MINILM)")" minilm- f32 q8_0
 cp -rLT "$(models "hub_folder(MINILM)")" minilm && mkdir -p minilm/onnx
-cp -L "$(models "snapshot_download('Xenova/all-MiniLM-L6-v2', allow_patterns='onnx/model.onnx')")/onnx/model.onnx" minilm/onnx
+cp -L "$(models "hub_folder('Xenova/all-MiniLM-L6-v2', 'onnx/model.onnx')")/onnx/model.onnx" minilm/onnx
 for shape in $(models "*HYBRIDS"); do
   FLAGS=$([[ $shape != qwen3.5* ]] || echo --no-mtp) \
     convert "$(models "save_random_for_chat('$shape', Path('$shape'))")" "$shape-" q8_0

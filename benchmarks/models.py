@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from kobento.converters.hub import download
+from kobento.converters.layout import matching
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
@@ -63,9 +64,10 @@ SHAPES = {
 }
 
 
-def hub_folder(repo: str) -> Path:
-    wanted = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
-    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns="[!0-9]*/*"))
+def hub_folder(repo: str, *patterns: str) -> Path:
+    """By default, with all that transformers, sentence-transformers and llama.cpp's converter read."""
+    patterns = patterns or ("*.json", "*.txt", "*.jinja", "model*.safetensors", "[0-9]*/*.json")
+    return download(repo, lambda names: matching(names, *patterns))
 
 
 def save_random(shape: str, folder: Path) -> Path:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import glob
 import logging
 import queue
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_token, list_repo_files, model_info, snapshot_download
+from huggingface_hub import get_token, hf_hub_download, list_repo_files, model_info, resolve_revision, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -41,16 +40,18 @@ class HubUnreachable(ModelError):
 
 
 class _ReportingBar(tqdm):
-    """Of a download's bars, one counts the bytes written to all its files. Without a terminal, tqdm counts nothing."""
+    """Adds one file's bytes to the load's progress. Without a terminal, tqdm itself counts nothing."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        counts_bytes = options.get("name") == "huggingface_hub.snapshot_download" and options.get("unit") == "B"
-        self._progress = load_progress.begin("downloading it") if counts_bytes else load_progress.LoadProgress()
+        self._progress = load_progress.LoadProgress()
+        if not str(options.get("name")).endswith(".transfer"):  # Xet's second bar, for the same file
+            self._progress = load_progress.current.get(self._progress)
+        self._progress.done += options.get("initial") or 0
+        self._progress.total += options.get("total") or 0
         super().__init__(*args, **options)
 
     def update(self, n: float = 1) -> Any:
         self._progress.done += int(n)
-        self._progress.total = int(self.total or 0)
         return super().update(n)
 
 
@@ -76,9 +77,9 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
         raise _explain(source, error) from None
     if not (wanted := choose(names)):
         raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
-    only = list(map(glob.escape, wanted))
+    load_progress.begin("downloading it")
     try:
-        return Path(snapshot_download(repo, revision=revision or None, allow_patterns=only, tqdm_class=_ReportingBar))
+        return _fetch(repo, revision, wanted, _ReportingBar)
     except Exception as error:
         raise _explain(source, error) from error
 
@@ -90,12 +91,20 @@ def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
     """
     repo, _, revision = source.partition("@")
     try:
-        options: dict[str, Any] = {"allow_patterns": list(patterns), "cache_dir": folder, "tqdm_class": _SilentBar}
-        return Path(snapshot_download(repo, revision=revision or None, **options))
+        wanted = layout.matching(list_repo_files(repo, revision=revision or None), *patterns)
+        return _fetch(repo, revision, wanted, _SilentBar, folder) if wanted else folder
     except Exception as error:
         if cached := _from_cache(repo, revision):
             return cached
         raise _explain(source, error) from error
+
+
+def _fetch(repo: str, revision: str, names: list[str], bar: type[tqdm], cache: Path | None = None) -> Path:
+    """All from one commit. `snapshot_download` would list that commit, and some mirrors list only branches."""
+    commit = resolve_revision(repo, revision=revision or None, cache_dir=cache)
+    for name in names:
+        file = hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=bar)
+    return Path(file).parents[name.count("/")]
 
 
 def _from_cache(repo: str, revision: str) -> Path | None:

@@ -44,23 +44,23 @@ def names_in(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
 
 
-def _matching(names: Collection[str], *patterns: str) -> list[str]:
+def matching(names: Collection[str], *patterns: str) -> list[str]:
     """A star doesn't reach into a subfolder."""
     return sorted(n for n in names if any(fnmatch(n, p) and n.count("/") == p.count("/") for p in patterns))
 
 
 def weight_files(names: Collection[str]) -> list[str]:
-    return next((_matching(names, *form) for form in _WEIGHT_FORMS if form[0] in names), [])
+    return next((matching(names, *form) for form in _WEIGHT_FORMS if form[0] in names), [])
 
 
 def tokenizer_files(names: Collection[str]) -> list[str]:
-    return _matching(names, *_VOCABULARIES, *_TOKENIZER_EXTRAS) if _matching(names, *_VOCABULARIES) else []
+    return matching(names, *_VOCABULARIES, *_TOKENIZER_EXTRAS) if matching(names, *_VOCABULARIES) else []
 
 
 def config_files(names: Collection[str], with_code: bool) -> list[str]:
     """With a sentence-transformers model's modules."""
-    found = _matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
-    for config in _matching(names, f"{_MODULE_FOLDERS}/config.json") if kinds.MODULES in names else ():
+    found = matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
+    for config in matching(names, f"{_MODULE_FOLDERS}/config.json") if kinds.MODULES in names else ():
         folder = config.partition("/")[0]
         found += [config, *(f"{folder}/{name}" for name in weight_files(within(names, folder)))]
     return found
@@ -70,7 +70,7 @@ def checkpoint_files(names: Collection[str]) -> list[str]:
     """The JLD2 files that the model could be. There is a choice to make if they are several."""
     if USUAL_CHECKPOINT in names:
         return [USUAL_CHECKPOINT]
-    return [] if weight_files(names) else _matching(names, "*.jld2")
+    return [] if weight_files(names) else matching(names, "*.jld2")
 
 
 def gguf_models(names: Collection[str]) -> dict[str, list[str]]:
@@ -107,7 +107,7 @@ def has_weights(names: Collection[str]) -> bool:
 
 def trainer_checkpoints(names: Collection[str]) -> list[str]:
     """The checkpoint-N folders that have weights, by rising N, and without any that is still being written."""
-    folders = {name.partition("/")[0] for name in _matching(names, "checkpoint-[0-9]*/*")}
+    folders = {name.partition("/")[0] for name in matching(names, "checkpoint-[0-9]*/*")}
     steps = {int(step): folder for folder in folders if (step := folder.removeprefix("checkpoint-")).isdecimal()}
     ordered = [steps[step] for step in sorted(steps)]
     finished = [folder for folder in ordered if f"{folder}/{TRAINER_STATE}" in names]
@@ -122,7 +122,7 @@ def needed_files(names: Collection[str], with_code: bool, quantisation: str = ""
     if parts := gguf_files(names, quantisation):
         return parts
     if checkpoints := checkpoint_files(names):
-        return checkpoints + _matching(names, *VOCABULARY_NAMES)
+        return checkpoints + matching(names, *VOCABULARY_NAMES)
     if not weight_files(names):
         if folders := trainer_checkpoints(names):
             inside = needed_files(within(names, folders[-1]), with_code)

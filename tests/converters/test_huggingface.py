@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -168,13 +168,12 @@ def test_remote_code_runs_only_when_it_is_trusted(imported, refused, tmp_path):
 
 
 def test_a_gated_repo(refused, monkeypatch):
-    def gated(*_, local_files_only=False, **__):
-        if local_files_only:
-            raise LocalEntryNotFoundError("It isn't cached.")
+    def gated(*_, **__):
         raise GatedRepoError("401", response=httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1")))
 
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["config.json", "model.safetensors"])
-    monkeypatch.setattr(hub, "snapshot_download", gated)
+    monkeypatch.setattr(hub, "resolve_revision", lambda *_, **__: "0" * 40)
+    monkeypatch.setattr(hub, "hf_hub_download", gated)
     assert "is gated. Accept its terms on huggingface.co, and" in (message := refused("someone/gated"))
     assert "HF_TOKEN" in message
 
@@ -205,7 +204,7 @@ def test_a_juliagpt_repo_is_imported_once_and_then_found_in_the_store(monkeypatc
     shutil.copytree(DEMO.parent, tmp_path / "repo")
     with monkeypatch.context() as patch:
         patch.setattr(hub, "list_repo_files", lambda *_, **__: ["best_model.jld2", "vocab.json", "README.md"])
-        patch.setattr(hub, "snapshot_download", lambda *_, **__: tmp_path / "repo")
+        patch.setattr(hub, "_fetch", lambda *_, **__: tmp_path / "repo")
         folder = folder_to_serve("someone/julia", "philosophy")
     monkeypatch.setattr(hub, "list_repo_files", None)
     assert folder_to_serve("someone/julia", "philosophy") == folder

@@ -1,13 +1,12 @@
 """A tokenizer that is rebuilt from a GGUF file gives the ids of the original."""
 
 import json
-from pathlib import Path
 
 import pytest
 import sentencepiece
 from gguf import TokenType
-from huggingface_hub import snapshot_download
 
+from benchmarks.models import hub_folder
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.gguf.model import GGUFModel
 from kobento.runners.gguf.tokenizer import StoredTokenizer
@@ -51,7 +50,7 @@ def as_converted(original, pre):
 )
 def test_real_byte_level_tokenizers(repo, pre):
     """The original is tokenizer.json as it stands: transformers' class for SmolLM2 drops its rule for digits."""
-    folder = Path(snapshot_download(repo, allow_patterns=["tokenizer*.json"]))
+    folder = hub_folder(repo, "tokenizer*.json")
     original = load_tokenizer(folder, class_name="TokenizersBackend")
     rebuilt = StoredTokenizer(as_converted(original, pre)).build()
     assert len(rebuilt) == len(original)

@@ -23,7 +23,7 @@ def mock_hub(folder, may_finish):
             path = urlsplit(self.path).path
             name = path.rpartition("/")[2]
             body = files[name] if "/resolve/" in path else json.dumps(tree if "/tree/" in path else info).encode()
-            self.send_response(200)
+            self.send_response(404 if f"/tree/{COMMIT}" in path else 200)  # as some mirrors, it lists only branches
             for header in {"content-length": len(body), "etag": ids.get(name), "x-repo-commit": COMMIT}.items():
                 self.send_header(*header)
             self.end_headers()
