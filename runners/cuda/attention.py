@@ -112,6 +112,7 @@ def triton_attention(queries: torch.Tensor, pages: Pages, batch: DeviceBatch, sc
         *queries.stride()[:2], float(scoring.scale), float(scoring.cap or 0), scoring.window or NO_WINDOW,
         kv_heads, heads // kv_heads, key_size, value_size, key_padded, value_padded, tile_rows, tile_keys,
         splits, BLOCK_SIZE, bool(scoring.cap), scoring.sinks is not None, scoring.causal, num_stages=stages,
+        num_warps=8 if tile_rows * value_padded >= 16384 else 4,  # so that a tile's sums fit in the registers
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, log_totals, output, value_size, value_padded, splits)

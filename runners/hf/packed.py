@@ -145,4 +145,4 @@ def limits_on(device: str) -> StepLimits:
     if device == "cpu":
         return StepLimits()
     sequences = 256 if torch.cuda.mem_get_info()[1] > 30e9 else 128
-    return StepLimits(tokens=16 * sequences, sequences=sequences, outputs=2 * sequences, deep=math.inf, query_group=64)
+    return StepLimits(tokens=16 * sequences, sequences=sequences, outputs=sequences, deep=math.inf, query_group=64)
