@@ -151,7 +151,7 @@ class LLM:
                 for start in range(0, len(listed), step)
             ]
             for request in requests[1:]:  # so that a bad input late in a long list wastes no work
-                self._engine.model.prepare(request)
+                self._engine.model.processor.prepare(request)
             for request in requests:
                 with closing(self._engine.run([(0, request)])) as events:
                     for _, event in events:
@@ -170,7 +170,7 @@ class LLM:
             in_flight = self._engine.in_flight
         for index, request in islice(enumerate(requests), in_flight, None):
             with _public_errors(index):  # so that a bad input late in a long list wastes no work
-                self._engine.model.inputs.prepare(request)
+                self._engine.model.processor.prepare(request)
         answers: dict[int, Answer] = {}
         events = self._engine.run(enumerate(requests))
         with _public_errors(), closing(events), Progress(len(requests), shown=self._progress) as bar:

@@ -12,6 +12,7 @@ from kobento.check.findings import Checkup, Finding
 from kobento.check.quantising import BUILT_IN_TEXT
 from kobento.check.training_data import Example
 from kobento.engine.errors import RequestError
+from kobento.engine.inputs.texts import TextProcessor
 from kobento.engine.models.model import Model
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import PoolingRequest, TextInput
@@ -63,7 +64,8 @@ def _from_transformers(model: Model, request: PoolingRequest) -> Array:
     hf_model = load_hf_model(model.checkpoint.path, "float32", model.checkpoint.options.trust_remote_code)
     runner = WholeRunner(hf_model, model.processor.context, "cpu")
     vectors = []
-    for text in model.prepare(request).unfinished:
+    assert isinstance(model.processor, TextProcessor)
+    for text in model.processor.prepare(request).unfinished:
         tokens, types = text.sequence.tokens, text.sequence.types
         vectors.append(text.pool(runner.forward([Chunk(0, tokens, 0, [], len(tokens), types=types)])))
     return np.array(vectors)

@@ -56,7 +56,7 @@ class OfflineEngine:
             while (drawn := list(islice(waiting, in_flight - len(running)))) or running:
                 for key, request in drawn:
                     try:
-                        job = self.model.prepare(request)
+                        job = self.model.processor.prepare(request)
                     except RequestError as error:
                         yield key, error
                     else:

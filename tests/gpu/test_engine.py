@@ -135,7 +135,7 @@ def test_overlap_survives_arrivals_hang_ups_preemption_and_a_rope_boundary(tmp_p
     model = quickened(load(folder, "float32", kv_bytes=roomy.selected.runner.kv_bytes_per_token * 16 * 5))
     lengths = (tiny.BOUNDARY - 2, 14, 13, 3)
     requests = [Request(prompts=[tokens(n, n)], options=HOT | {"seed": n, "ignore_eos": True}) for n in lengths]
-    jobs = list(map(model.prepare, requests))
+    jobs = list(map(model.processor.prepare, requests))
     for job in jobs:
         model.core.add(job)
         model.core.step()
@@ -212,7 +212,7 @@ def test_encoders_and_score_heads_give_the_vectors_of_the_cpu(tmp_path, monkeypa
     words.save_pretrained(tmp_path)
 
     def vectors(model):
-        job = model.prepare(PoolingRequest(model.kind, [("a<pad>b", "c" * 20), "de"]))
+        job = model.processor.prepare(PoolingRequest(model.kind, [("a<pad>b", "c" * 20), "de"]))
         model.core.add(job)
         return model.selected.runner.name, np.array([delta.vector for delta in drain(model)[job][:-1]])
 

@@ -153,7 +153,7 @@ def test_a_vector_has_the_same_bits_in_any_batch_and_in_a_cramped_cache(tmp_path
     texts = [*SOME, *("shared start " * 3 + "ab " * count for count in range(0, 70, 3))]
 
     def vectors(model, *batches):
-        jobs = [model.prepare(PoolingRequest("embedding", batch, truncate=True)) for batch in batches]
+        jobs = [model.processor.prepare(PoolingRequest("embedding", batch, truncate=True)) for batch in batches]
         for job in jobs:
             model.core.add(job)
         events = support.drain(model)
@@ -203,7 +203,7 @@ def test_a_text_that_is_not_finite_fails_only_its_own_request(tmp_path):
     broken.embeddings.position_embeddings.weight[50] = torch.nan
     broken.save_pretrained(folder)
     model = support.load(folder)
-    jobs = [model.prepare(PoolingRequest("embedding", [text])) for text in ("a " * 60, "a", "b " * 60, "b")]
+    jobs = [model.processor.prepare(PoolingRequest("embedding", [text])) for text in ("a " * 60, "a", "b " * 60, "b")]
     for job in jobs:
         model.core.add(job)
     events = support.drain(model)

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
 from kobento.engine.inputs.vocabulary import vocabulary_of
+from kobento.engine.jobs import AnyJob
+from kobento.engine.requests import AnyRequest
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AttachedAdapter
@@ -15,11 +17,16 @@ class BaseProcessor(ABC):
     """A model's tokenizer and its limits. Any thread may use it."""
 
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
+        self._name, self._kind = spec.name, checkpoint.purpose.kind
         self._vocabulary = vocabulary_of(checkpoint, adapter.folders.tokenizer if adapter else ())
         self.tokenizer = self._vocabulary.tokenizer
         self.adapter: AttachedAdapter | None = None  # that its jobs are computed with, once the runner has it
         self.context = min(checkpoint.context, spec.context or checkpoint.context)
         self.vocab_size = min((adapter or checkpoint).vocab_size, self._vocabulary.size)
+
+    @abstractmethod
+    def prepare(self, request: AnyRequest) -> AnyJob:
+        """Raises WrongKind for what its model can't do."""
 
     @abstractmethod
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]: ...

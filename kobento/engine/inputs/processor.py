@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from kobento.engine import limits
 from kobento.engine.choices import Choice, GenerationJob
-from kobento.engine.errors import ContextExceeded, InvalidRequest
+from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
 from kobento.engine.inputs.base import BaseProcessor
 from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids, read_model_files
 from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
 from kobento.engine.outputs.plans import AnswerPlanner
-from kobento.engine.requests import Request, SamplingParams, Usage
+from kobento.engine.requests import AnyRequest, Request, SamplingParams, Usage
 from kobento.engine.specs import ModelSpec
 from kobento.engine.structured.guide import answer_guide
 from kobento.runners import juliagpt
@@ -47,7 +47,9 @@ class InputProcessor(BaseProcessor):
             self.tokenizer, self._token_bytes, response_format, self.prompter.has_own_tools, any_word, self.is_juliagpt
         )
 
-    def prepare(self, request: Request) -> GenerationJob:
+    def prepare(self, request: AnyRequest) -> GenerationJob:
+        if not isinstance(request, Request):
+            raise WrongKind(self._name, self._kind, request.kind)
         sampling = self.sampling(request)
         self._check_sizes(request, sampling)
         asked = self._prompts(request)

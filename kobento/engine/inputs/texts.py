@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kobento.engine import limits
-from kobento.engine.errors import ContextExceeded, InvalidRequest
+from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
 from kobento.engine.inputs.base import BaseProcessor
 from kobento.engine.inputs.framing import ChatTurns, Cuts, Framed, SpecialTokens
 from kobento.engine.jobs import Job
 from kobento.engine.pooling import Text
-from kobento.engine.requests import PoolingRequest, Usage
+from kobento.engine.requests import AnyRequest, PoolingRequest, Usage
 from kobento.engine.sequences import Sequence
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.pooling.kinds import can_do
 from kobento.runners.pooling.pipeline import Pipeline
 from kobento.runners.weights.floats import Array
 
@@ -46,7 +47,9 @@ class TextProcessor(BaseProcessor):
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def prepare(self, request: PoolingRequest) -> Job[Text]:
+    def prepare(self, request: AnyRequest) -> Job[Text]:
+        if not (isinstance(request, PoolingRequest) and can_do(self._kind, request.kind)):
+            raise WrongKind(self._name, self._kind, request.kind)
         if not 1 <= (self.dimensions if request.dimensions is None else request.dimensions) <= self.dimensions:
             raise InvalidRequest(f"dimensions must be from 1 to the model's {self.dimensions}.", "dimensions")
         prompt = self._prompt(request.prompt_name)

@@ -10,16 +10,13 @@ from kobento.engine.errors import WrongKind
 from kobento.engine.generating import GeneratingCore
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.engine.inputs.texts import TextProcessor
-from kobento.engine.jobs import AnyJob
 from kobento.engine.pooling import PoolingCore
-from kobento.engine.requests import AnyRequest, Request
 from kobento.engine.sampler.host import HostSampler
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, DeviceRunner, Runner, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.models.storage import AS_STORED
-from kobento.runners.pooling.kinds import can_do
 from kobento.runners.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
@@ -82,13 +79,6 @@ class Model:
         if not isinstance(self.processor, InputProcessor):
             raise WrongKind(self.name, self.kind, "generation")
         return self.processor
-
-    def prepare(self, request: AnyRequest) -> AnyJob:
-        if isinstance(request, Request):
-            return self.inputs.prepare(request)
-        if not (isinstance(self.processor, TextProcessor) and can_do(self.kind, request.kind)):
-            raise WrongKind(self.name, self.kind, request.kind)
-        return self.processor.prepare(request)
 
     def facts(self) -> dict[str, Any]:
         runner, precision, gguf = self.selected.runner, self.selected.precision, self.checkpoint.gguf

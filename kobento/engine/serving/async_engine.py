@@ -157,12 +157,12 @@ class AsyncEngine:
         return generation
 
     async def _prepare(self, model: "Model", request: AnyRequest) -> AnyJob:
+        prepare = partial(model.processor.prepare, request)
         if isinstance(request, Request):
-            has_grammar = bool(request.constraint or request.tools)
-            return await self.preparer.run(request.size, partial(model.prepare, request), has_grammar)
+            return await self.preparer.run(request.size, prepare, bool(request.constraint or request.tools))
         if request.size <= _QUERY_SIZE:  # it is tokenised in less time than a thread takes to wake
-            return model.prepare(request)
-        return await self.preparer.run(request.size, partial(model.prepare, request))
+            return prepare()
+        return await self.preparer.run(request.size, prepare)
 
     async def drain(self, seconds: float | None) -> None:
         """Refuses new work, and gives the rest this long to finish. What is left then ends with an error."""
