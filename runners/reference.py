@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.hf.loading import read_config
+from kobento.runners.hf.loading import options_for_experts, read_config
 from kobento.runners.hf.widening import SLAB_VALUES
 from kobento.runners.models.config import Experts
 from kobento.runners.tokenizer import loading
@@ -105,6 +105,7 @@ def _shell(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) 
             config = AutoConfig.for_model(**copy.deepcopy(checkpoint.settings))
     else:
         config = read_config(checkpoint.path).get_text_config()
+    options = options | options_for_experts(config)
     with loading("settings"):
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager", **options)

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from kobento.runners.base import RunnerOptions
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.hf.loading import options_for_experts
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<start>", "<end>"]
 PAD, EOS, BOS, START, END = range(5)
@@ -160,7 +161,8 @@ def scramble(model):
 
 def model(family="llama", **changes):
     torch.manual_seed(0)
-    return scramble(AutoModelForCausalLM.from_config(config(family, **changes)))
+    settings = config(family, **changes)
+    return scramble(AutoModelForCausalLM.from_config(settings, **options_for_experts(settings)))
 
 
 def multimodal(family):

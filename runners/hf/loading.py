@@ -55,6 +55,12 @@ def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any
     return _from_pretrained(folder, trust_remote_code, device_map="meta")
 
 
+def options_for_experts(config: Any) -> dict[str, str]:
+    """By default they go through torch's grouped product, which takes only rows of a multiple of 16 bytes."""
+    widths = (getattr(config, name, 0) for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"))
+    return {"experts_implementation": "eager"} if any(isinstance(n, int) and n % 8 for n in widths) else {}
+
+
 def is_renamed(folder: Path) -> bool:
     """If so, transformers' original format is the one with the stored names, which a text-only config doesn't fit."""
     model_type = PreTrainedConfig.get_config_dict(folder)[0].get("model_type", "")
@@ -86,6 +92,7 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
         config = text
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
+    options |= options_for_experts(text)
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with loading("weights"):

@@ -114,8 +114,10 @@ def test_attention_carries_on_from_one_stretch_of_keys_to_the_next(family, preci
 def test_with_a_choice_of_experts_nearly_every_token_does(family, precision, tmp_path):
     runner = choose(tiny.save(tmp_path, family, dtype=torch.bfloat16), replace(OPTIONS, weights=precision)).runner
     assert runner.name == "fused"
-    reference = parity.hf_logits(tiny.model(family).bfloat16(), tokens(120), 120)
-    errors = np.abs(whole(runner, tokens(120)) - reference).max(axis=1) / np.abs(reference).max()
+    hf_model, errors = tiny.model(family).bfloat16(), []
+    for seed in range(5):  # in a hybrid, one near tie between experts moves the tokens after it as well
+        reference = parity.hf_logits(hf_model, tokens(120, seed), 120)
+        errors.append(np.abs(whole(runner, tokens(120, seed)) - reference).max(axis=1) / np.abs(reference).max())
     assert np.quantile(errors, 0.85) < parity.TOLERANCES[precision]
 
 

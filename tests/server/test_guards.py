@@ -190,7 +190,7 @@ POOLING_PATHS = ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/embed", "/reran
 
 def assert_no_server_error(server, paths, headers=None):
     """At these paths, which it must have."""
-    specification = schemathesis.openapi.from_url(f"{server.url}/docs.json", headers=headers)
+    specification = schemathesis.openapi.from_url(f"{server.url}/docs.json", headers=headers or {})
     operations = [result.ok() for result in specification.get_all_operations()]
     assert {operation.path for operation in operations} >= set(paths)
     for operation in (operation for operation in operations if operation.path in paths):
