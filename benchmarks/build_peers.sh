@@ -41,6 +41,8 @@ for shape in $(models "*HYBRIDS"); do
     convert "$(models "save_random_for_chat('$shape', Path('$shape'))")" "$shape-" q8_0
 done
 
+# GCC 12 takes the stores that set AMX up for dead ones, and llama.cpp then crashes on a CPU that has it.
+export CXXFLAGS="-fno-tree-dse -fno-dse"
 build() { # FOLDER NATIVE TARGET...
   cmake -S "$source" -B "$1" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE="$2" -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF
