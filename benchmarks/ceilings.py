@@ -62,7 +62,7 @@ def _spinner(accumulate: Any) -> Any:
 
 
 def products_per_second(format: int) -> float:
-    """With the format's multiplying instruction alone, on values that are in registers already."""
+    """With the format's vector instruction alone, on values that are in registers already. AMX can do more."""
     accumulate = multiply_add
     products = LANES
     if format == INT8:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.loads import UNITS, lead, long_prefill, one_round
-from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3
+from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3, hub_folder
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
 
@@ -61,11 +61,12 @@ def smollm2(peers: Path) -> None:
 def release(peers: Path) -> None:
     """No change may make a load slower. The KV cache is small, so that neither is still touching new pages."""
     same = {"KOBENTO_SPECULATION": "false", "KOBENTO_KV_CACHE_MB": "128"}
+    folder = str(hub_folder(SMOLLM2))
     leads: dict[str, Figures] = {}
     for (weights,) in PAIRS.values():
         with (
-            kobento(SMOLLM2, weights, **same) as ours,
-            kobento(SMOLLM2, weights, peers / "release", **same) as theirs,
+            kobento(folder, weights, **same) as ours,
+            kobento(folder, weights, peers / "release", **same) as theirs,
         ):
             figures = in_turns({server.name: partial(one_round, server) for server in (ours, theirs)}, rounds=15)
         print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)
@@ -97,9 +98,10 @@ def four_bits(peers: Path) -> None:
 
 def long_prompts(peers: Path) -> None:
     """Beside the last release, the time to the first token after 8,000, most of which is attention's."""
+    folder = str(hub_folder(SMOLLM2))
     for (weights,) in PAIRS.values():
         with ExitStack() as stack:
-            contenders = [kobento(SMOLLM2, weights), kobento(SMOLLM2, weights, peers / "release")]
+            contenders = [kobento(folder, weights), kobento(folder, weights, peers / "release")]
             servers = list(map(stack.enter_context, contenders))
             figures = in_turns({server.name: partial(long_prefill, server) for server in servers}, rounds=3)
         print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)

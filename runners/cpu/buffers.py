@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kobento.runners.cpu.hadamard import padded
+from kobento.runners.native import amx
 from kobento.runners.native.memory import Floats, Rows, aligned_floats
 
 ROW_SLACK = 80  # words: a loop may run four vectors past a row's end, and a tile's rows stay out of one cache set
+_SPARE_ROWS = amx.BLOCK * amx.HAS_AMX  # that its tiles read past the last
 
 
 @dataclass(eq=False)
@@ -43,6 +45,6 @@ class Buffers:
         key = next(key for slot in count() if (key := (purpose, height, width, slot)) not in self._in_use)
         if key not in self._memory:
             stride = padded(width) + ROW_SLACK
-            self._memory[key] = Rows(aligned_floats(height * stride), stride)
+            self._memory[key] = Rows(aligned_floats((height + _SPARE_ROWS) * stride)[: height * stride], stride)
         buffer = self._in_use[key] = Buffer(self._memory[key], width, encoded)
         return buffer

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kobento.runners.cpu.tile import STREAM_AHEAD, prefetch_stream
+from kobento.runners.cpu.amx_tile import int8_amx_tile
+from kobento.runners.cpu.tile import NO_LOOKAHEAD, PANEL, STREAM_AHEAD, one_page, prefetch_stream
+from kobento.runners.native.amx import BLOCK, HAS_AMX
 from kobento.runners.native.jit import kernel, macro
-from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, row_of
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, row_of
 from kobento.runners.native.narrow import (
     HAS_INT8_DOT,
     add_shorts,
@@ -47,6 +49,7 @@ from kobento.runners.native.simd import (
     multiply_add,
     splat,
     store,
+    tile_memory,
     tile_registers,
 )
 from kobento.runners.weights.groups import Coding
@@ -55,6 +58,7 @@ UNIT = 32
 UNIT_LINES = UNIT // 4
 UNIT_INPUTS = UNIT_LINES + 4
 _LEVELS = 127
+_FEWEST_FOR_AMX = 12  # rows
 _STRIPS = 2 if LANES == 16 else 1  # whose codes fit in the registers together
 
 
@@ -88,7 +92,7 @@ def _step_and_minimum(unit: Floats, coding: Coding, bits: int, number: int) -> t
     return step, minimum
 
 
-def _tile(bits: int, group: int) -> Any:
+def _tile(bits: int, group: int, on_amx: bool) -> Any:
     lines = group // 4
     # Without a dot instruction, products are summed in int16, and a byte's would overflow. It is then two passes.
     pass_bits = 4 if bits == 8 and not HAS_INT8_DOT else bits
@@ -111,9 +115,17 @@ def _tile(bits: int, group: int) -> Any:
 
     @macro
     def add_group(
-        coding: Coding, unit: Floats, apart: int, number: int, lowest: int, rows: int, inputs: Rows, sums: Rows
+        coding: Coding,
+        unit: Floats,
+        apart: int,
+        number: int,
+        lowest: int,
+        rows: int,
+        inputs: Rows,
+        sums: Rows,
+        block: Floats,
     ) -> None:
-        codes, factors = tile_registers(), tile_registers()
+        codes, factors, dots = tile_registers(), tile_registers(), tile_memory()
         for strip in range(_STRIPS):
             step, minimum = _step_and_minimum(unit[strip * apart :], coding, bits, number)
             factors[2 * strip] = step * splat(1 << lowest)
@@ -122,19 +134,30 @@ def _tile(bits: int, group: int) -> Any:
                 codes[strip * lines + line] = _codes(
                     unit[strip * apart :], number * lines + line, lowest, lowest + pass_bits
                 )
+        if on_amx:
+            for index in range(2 * lines):
+                store(block, (index // lines * BLOCK + index % lines) * LANES, codes[index])
+            panel = one_page(block, block[BLOCK * LANES :], BLOCK)
+            int8_amx_tile(rows, corner(inputs, 0, number * lines), panel, Rows(dots, PANEL), NO_LOOKAHEAD)
         values, totals = inputs.data, sums.data
-        for _ in range(rows):
+        for row in range(rows):
             scale, total = splat(values[UNIT_LINES]), splat(values[UNIT_LINES + (1 if group == UNIT else 2 + number)])
             for strip in range(_STRIPS):
                 before = load(totals, strip * LANES)
                 if lowest == 0:
                     before = multiply_add(total, factors[2 * strip + 1], before)
-                products = dot(codes, strip * lines, values[number * lines :])
+                if on_amx:
+                    products = int32_to_float(load(dots, row * PANEL + strip * LANES))
+                else:
+                    products = dot(codes, strip * lines, values[number * lines :])
                 store(totals, strip * LANES, multiply_add(products, factors[2 * strip] * scale, before))
             values, totals = values[inputs.stride :], totals[2 * LANES :]
 
     def tile(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
         size = unit_words(coding)
+        block = tile_memory()  # for AMX: a group's lines of each strip, and then zeros
+        for index in range(2 * BLOCK * on_amx):
+            store(block, index * LANES, splat(0))
         for index in range(2 * rows):
             store(sums.data, index * LANES, splat(0))
         for index in range(units):
@@ -145,18 +168,35 @@ def _tile(bits: int, group: int) -> Any:
             for strip in range(2 // _STRIPS):
                 unit = left[index * size + strip * apart :]
                 own = Rows(sums.data[strip * LANES :], sums.stride)
-                add_group(coding, unit, apart, 0, 0, rows, inputs, own)
+                add_group(coding, unit, apart, 0, 0, rows, inputs, own, block)
                 if group < UNIT:
-                    add_group(coding, unit, apart, 1, 0, rows, inputs, own)
+                    add_group(coding, unit, apart, 1, 0, rows, inputs, own, block)
                 if pass_bits < bits:
-                    add_group(coding, unit, apart, 0, pass_bits, rows, inputs, own)
+                    add_group(coding, unit, apart, 0, pass_bits, rows, inputs, own, block)
 
     tile.__qualname__ = f"tile_grouped_{bits}"  # the symbol that profilers show
     return kernel(tile)
 
 
+def _tiles(bits: int, group: int) -> Any:
+    """AMX finds the same integer sums, so the choice changes no result."""
+    short = _tile(bits, group, on_amx=False)
+    if not HAS_AMX or group < UNIT:
+        return short
+    tall = _tile(bits, group, on_amx=True)
+
+    @kernel
+    def by_height(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
+        if rows < _FEWEST_FOR_AMX:
+            short(coding, left, apart, units, rows, source, sums)
+        else:
+            tall(coding, left, apart, units, rows, source, sums)
+
+    return by_height
+
+
 GROUP_SIZES = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16, 8: 32}  # by bits: the codings that there is a tile for
-_two, _three, _four, _five, _six, _eight = (_tile(*coding) for coding in GROUP_SIZES.items())
+_two, _three, _four, _five, _six, _eight = (_tiles(*coding) for coding in GROUP_SIZES.items())
 
 
 @kernel

@@ -9,9 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kobento.runners.cpu.amx_tile import bfloat16_amx_tile, int8_amx_tile
 from kobento.runners.cpu.grouped import UNIT_LINES, grouped_line, multiply_grouped
 from kobento.runners.cpu.quantizing import WEIGHT_ZERO, dequantized
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, Lookahead, multiply, one_page
+from kobento.runners.cpu.tile import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    GROUPED,
+    INT8,
+    STREAMING_ROWS,
+    Lookahead,
+    multiply,
+    one_page,
+)
+from kobento.runners.native.amx import HAS_AMX
 from kobento.runners.native.jit import kernel, macro
 from kobento.runners.native.memory import Floats, Rows
 from kobento.runners.native.narrow import byte_of_words, load_bfloat16, load_float16
@@ -38,7 +50,8 @@ def shifted(matrix: Matrix, words: int) -> Matrix:
 
 @kernel
 def tile_rows(matrix: Matrix) -> int:
-    return TALL_ROWS if matrix.format == GROUPED else TILE_ROWS
+    is_tall = matrix.format == GROUPED or (HAS_AMX and matrix.format in (BFLOAT16, INT8))
+    return TALL_ROWS if is_tall else TILE_ROWS
 
 
 @macro
@@ -52,7 +65,12 @@ def multiply_strips(
         multiply_grouped(matrix.coding, matrix.words[left * size :], (right - left) * size, units, rows, source, sums)
     else:
         panel = one_page(matrix.words[left * size :], matrix.words[right * size :], matrix.lines)
-        multiply(matrix.format, rows, source, panel, sums, ahead)
+        if HAS_AMX and matrix.format == BFLOAT16:  # even for one row, since it rounds in its own way
+            bfloat16_amx_tile(rows, source, panel, sums, ahead)
+        elif HAS_AMX and matrix.format == INT8 and rows > STREAMING_ROWS:
+            int8_amx_tile(rows, source, panel, sums, ahead)
+        else:
+            multiply(matrix.format, rows, source, panel, sums, ahead)
 
 
 @kernel

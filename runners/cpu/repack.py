@@ -13,6 +13,7 @@ from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, rotated_weights
 from kobento.runners.cpu.matrix import Matrix
 from kobento.runners.cpu.quantizing import quantized_weights
 from kobento.runners.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
+from kobento.runners.native import amx
 from kobento.runners.native.memory import CACHE_WORDS, Floats, aligned_floats
 from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import DTYPES, Array, converted, widened
@@ -46,7 +47,8 @@ def _values_per_word(storage: Storage) -> int:
 def padded_inputs(width: int, storage: Storage) -> int:
     if is_rotated(storage):
         return _rounded_up(width, HADAMARD_BLOCK)
-    return _rounded_up(width, STEP_LINES * _values_per_word(storage) if isinstance(storage, str) else UNIT)
+    lines = amx.BLOCK if amx.HAS_AMX and storage == "bfloat16" else STEP_LINES
+    return _rounded_up(width, lines * _values_per_word(storage) if isinstance(storage, str) else UNIT)
 
 
 @dataclass(frozen=True)

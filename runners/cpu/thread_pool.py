@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.cpu.instructions import AssembledProgram, Program, count_tasks, read_program, run_task
+from kobento.runners.native.amx import configure_registers
 from kobento.runners.native.jit import entry_point, kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 from kobento.runners.native.threads import (
@@ -93,6 +94,7 @@ def _take_part(board_address: int, thread: int) -> None:
     """Thread 0 starts a step and returns at its end. The helpers return when they are dismissed."""
     board = _read_board(board_address)
     misses = 0
+    configure_registers()
     if thread == 0:
         _open(board, read_program(board.program[0]), 0, thread)
         for _ in range(1, board.threads):

@@ -1,6 +1,7 @@
 """How kernels are compiled, for which CPU, and where the machine code is kept."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import logging
@@ -26,6 +27,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # This machine's CPU, or the one that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES describe.
 TRIPLE, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 CPU_FEATURES = frozenset(_features.split(","))
+# Linux lets a process use AMX only once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+if "+amx-tile" in CPU_FEATURES and ctypes.CDLL(None).syscall(158, 0x1023, 18) and not numba.config.CPU_FEATURES:
+    CPU_FEATURES -= {"+amx-tile"}
 
 # A tile's step is a loop of constant length. By default LLVM leaves the longest rolled up, and a third slower.
 binding.set_option("", "-unroll-threshold=2000")
@@ -33,7 +37,7 @@ binding.set_option("", "-unroll-threshold=2000")
 
 def _fingerprint() -> str:
     """numba checks only an entry point's own file for edits, so the cache is keyed by every file that it may call."""
-    digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {_features}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {sorted(CPU_FEATURES)}".encode())
     runners = Path(__file__).parents[1]
     patterns = "native/*.py", "cpu/*.py", "ba*.py", "weights/groups.py"
     for source in sorted(file for pattern in patterns for file in runners.glob(pattern)):
@@ -110,7 +114,7 @@ class _DiskCache(FunctionCache):
 
 @functools.cache
 def _announce_compiling() -> None:
-    logger.info("Compiling the kernels for this CPU. It takes under a minute, and happens once.")
+    logger.info("Compiling the kernels for this CPU. It takes about a minute, and happens once.")
 
 
 def primitive(result: Any, *parameters: Any, spelled: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ TARGETS = {
     "AVX2": AVX2,
     "AVX-512": AVX512,
     "AVX-512 with dots": f"{AVX512},+avx512bf16,+avx512vnni",
+    "AMX": f"{AVX512},+avx512bf16,+avx512vnni,+amx-tile,+amx-int8,+amx-bf16",
 }
 SOME_TESTS = "llama-biased or mistral or gpt2-odd or gemma2 or gemma4-k or nan_left or transformers_gives or ranking"
 SOME_TESTS += " or never_overflow or qwen3_5_moe or files_values or files_own or f16"
@@ -54,7 +56,7 @@ def test_each_x86_target_runs_or_at_least_compiles(target):
     features = set(TARGETS[target].split(","))
     if "+sse2" not in CPU_FEATURES:
         pytest.skip("this is no x86 machine")
-    if features == CPU_FEATURES & set(TARGETS["AVX-512 with dots"].split(",")):
+    if features == CPU_FEATURES & set(TARGETS["AMX"].split(",")):
         pytest.skip("the other tests run on this target")
     cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[target]}
     if features <= CPU_FEATURES:
@@ -108,7 +110,8 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
 
     operations, make_batch, context = builder.Builder.operations, batch.Batch, 299
     monkeypatch.setattr(builder.Builder, "operations", lambda *a: [(all_moved(op), on) for op, on in operations(*a)])
-    monkeypatch.setattr(batch, "Batch", lambda **arrays: make_batch(**{name: moved(a) for name, a in arrays.items()}))
+    fenced_batch = Mock(_fields=make_batch._fields, side_effect=lambda *arrays: make_batch(*map(moved, arrays)))
+    monkeypatch.setattr(batch, "Batch", fenced_batch)
     for module in (buffers, kv_pool):
         monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
     runner = fused(family, precision, threads=3, kv_bytes=1 << 30, max_position_embeddings=context)

@@ -1,0 +1,66 @@
+"""Intel's matrix instructions. They have eight registers, and each holds BLOCK lines of LANES words.
+
+A register's number is part of an instruction, so each of these functions returns the primitive for some registers.
+"""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from kobento.runners.native.jit import CPU_FEATURES, primitive
+from kobento.runners.native.memory import FLOAT_POINTER
+from kobento.runners.native.narrow import HAS_BFLOAT16_DOT, HAS_INT8_DOT
+
+HAS_AMX = HAS_BFLOAT16_DOT and HAS_INT8_DOT and {"+amx-tile", "+amx-int8", "+amx-bf16"} <= CPU_FEATURES
+BLOCK = 16
+
+_PALETTE = bytes([1]).ljust(16, b"\0") + bytes([64, 0] * 8).ljust(32, b"\0") + bytes([BLOCK] * 8).ljust(16, b"\0")
+
+
+def _emit(builder: ir.IRBuilder, text: str, *values: ir.Value) -> None:
+    """Without AMX it emits nothing, so that code which is never reached there still compiles."""
+    if HAS_AMX:
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.asm(signature, text, "r," * len(values) + "~{memory}", values, side_effect=True)
+
+
+@primitive(types.void)
+def configure_registers(builder: ir.IRBuilder) -> None:
+    """For the calling thread, until other code gives them other shapes, as torch does."""
+    palette = cgutils.alloca_once_value(builder, cgutils.make_bytearray(_PALETTE))
+    _emit(builder, "ldtilecfg ($0)", palette)
+
+
+def _on_registers(text: str) -> Callable[[], None]:
+    def instruction(builder: ir.IRBuilder) -> None:
+        _emit(builder, text)
+
+    return primitive(types.void)(instruction)
+
+
+def _on_memory(text: str) -> Callable[..., None]:
+    """Its primitive takes the first line, and the words from one line to the next."""
+
+    def instruction(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> None:
+        _emit(builder, text, pointer, stride)
+
+    return primitive(types.void, FLOAT_POINTER, types.int64)(instruction)
+
+
+def loader(register: int) -> Callable[..., None]:
+    return _on_memory(f"tileloadd ($0,$1,4), %tmm{register}")
+
+
+def storer(register: int) -> Callable[..., None]:
+    return _on_memory(f"tilestored %tmm{register}, ($0,$1,4)")
+
+
+def zeroer(*registers: int) -> Callable[[], None]:
+    return _on_registers("\n".join(f"tilezero %tmm{register}" for register in registers))
+
+
+def multiplier(name: str, sums: int, inputs: int, weights: int) -> Callable[[], None]:
+    """sums += inputs @ weights"""
+    return _on_registers(f"{name} %tmm{weights}, %tmm{inputs}, %tmm{sums}")
