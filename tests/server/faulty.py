@@ -21,17 +21,18 @@ async def submit(self, request):
 
     MUTE gets no token until a request is cancelled, and BLOCK holds up the event loop for a second.
     """
-    doomed = request.messages and request.messages[-1]["content"] == "FAIL"
+    last = request.messages[-1]["content"] if getattr(request, "messages", None) else None
+    doomed = last == "FAIL"
     if doomed:
         request.options.update(seed=-13, ignore_eos=True, logit_bias={70: 100})
-    if request.messages and request.messages[-1]["content"] == "SLOW":
+    if last == "SLOW":
         request.options.update(seed=-14)
-    if request.messages and request.messages[-1]["content"] == "DIE":
+    if last == "DIE":
         self.find(request.model).model.core.scheduler.schedule = None
-    if request.messages and request.messages[-1]["content"] == "MUTE":
+    if last == "MUTE":
         request.options.update(seed=-15)
         _cancelled.clear()
-    if blocks := request.messages and request.messages[-1]["content"] == "BLOCK":
+    if blocks := last == "BLOCK":
         request.options.update(seed=-14)
     generation = await _submit(self, request)
     if blocks:
