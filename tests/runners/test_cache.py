@@ -137,9 +137,10 @@ def test_a_warm_server_has_no_torch_and_shares_its_pages(tmp_path):
 def test_a_warm_start_needs_neither_torch_nor_the_hub_nor_glibc():
     hub_folder(SMOLLM2)
     script = """
-import ctypes, sys
+import ctypes, sys, types
 load = ctypes.CDLL
-ctypes.CDLL = lambda name, *a, **k: load(name, *a, **k) if name else object()  # a C library without malloc_trim
+musl = types.SimpleNamespace(syscall=load(None).syscall)  # a C library without malloc_trim
+ctypes.CDLL = lambda name, *a, **k: load(name, *a, **k) if name else musl
 import kobento
 for source in sys.argv[1:]:
     print(kobento.LLM(source).generate("the", max_tokens=2, ignore_eos=True)[0].finish_reason)

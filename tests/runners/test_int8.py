@@ -9,9 +9,10 @@ from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.hadamard import padded, rotated_weights
 from kobento.runners.cpu.instructions import AssembledProgram
-from kobento.runners.cpu.quantizing import WEIGHT_ZERO
+from kobento.runners.cpu.quantizing import GROUP, WEIGHT_ZERO
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.models.config import Linear
+from kobento.runners.native.narrow import HAS_INT8_DOT
 from kobento.runners.weights.source import Weight, WeightSource
 
 WIDTHS = [7, 64, 576, 1536, 2432]
@@ -51,7 +52,8 @@ def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
 
     product = operations[-1][0]
     encoded, (words, scales, panels, lines, *_) = taken(product.source), product.matrix
-    inputs = encoded.view(np.int8)[:, :count].astype(np.int64)
+    places = np.arange(count) + (0 if HAS_INT8_DOT else np.arange(count) // GROUP * 4)  # past each group's offsets
+    inputs = encoded.view(np.int8)[:, places].astype(np.int64)
     weights = words.reshape(2 * panels, lines, -1).transpose(0, 2, 1).copy().view(np.uint8).reshape(-1, count)
     exact = inputs @ (weights.astype(np.int64) - WEIGHT_ZERO).T * encoded[:, count, None] * scales
     got, lengths = taken(target)[:, : len(rows)], rows.norm(dim=1).numpy()
