@@ -6,7 +6,7 @@ that are of no use. No row's sums depend on another row.
 
 from typing import Any
 
-from kobento.runners.cpu.tile import STEP_LINES, Lookahead, Panel, fetch_panel
+from kobento.runners.cpu.tile import STEP_LINES, STREAMING_ROWS, Lookahead, Panel, fetch_panel, fetch_stream
 from kobento.runners.native import amx
 from kobento.runners.native.amx import BLOCK
 from kobento.runners.native.jit import kernel
@@ -31,9 +31,12 @@ def _tile(instruction: str) -> Any:
         _zero_sums()
         for line in range(0, panel.lines, BLOCK):
             for _ in range(BLOCK // STEP_LINES):
-                fetch_panel(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
+                if rows <= STREAMING_ROWS:
+                    fetch_stream(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
+                else:
+                    fetch_panel(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
                 upcoming = upcoming + ahead.words
-            _load_upper(source.data[line:], source.stride)
+            _load_upper(source.data[line:], source.stride if rows > 1 else 0)  # spare rows would crowd L1
             _load_left(panel.left[line * LANES :], LANES)
             upper_left()
             _load_right(panel.right[line * LANES :], LANES)

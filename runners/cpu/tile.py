@@ -79,7 +79,7 @@ def _fetcher(prefetch: Any) -> Any:
 
 # A tall tile needs L1 for its inputs. A stream is about a tenth faster through L1 on Ice Lake, and through L2 on Zen 4.
 prefetch_stream = prefetch_to_l2 if CPU_NAME.startswith("znver") else prefetch_to_l1
-fetch_panel, _fetch_stream = _fetcher(prefetch_to_l2), _fetcher(prefetch_stream)
+fetch_panel, fetch_stream = _fetcher(prefetch_to_l2), _fetcher(prefetch_stream)
 
 
 class Arithmetic(NamedTuple):
@@ -139,7 +139,7 @@ if narrow.HAS_INT8_DOT:
 def _tile(height: int, arithmetic: Arithmetic) -> Any:
     """The height must be a constant for the sums to stay in registers, so each height is a function of its own."""
     name, input_words, step = arithmetic
-    fetch = _fetch_stream if height <= STREAMING_ROWS else fetch_panel
+    fetch = fetch_stream if height <= STREAMING_ROWS else fetch_panel
 
     def tile(source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
         sums = tile_registers()
