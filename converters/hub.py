@@ -87,14 +87,17 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
 def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
     """Into `folder`, since a cache with only these files would pass for a broken model.
 
-    The cache serves only without the Hub: another program may have fetched the model without them.
+    The cache serves only where it would for a load: another program may have fetched the model without them.
     """
     repo, _, revision = source.partition("@")
+    cached = _from_cache(repo, revision)
+    if cached and layout.has_weights(layout.names_in(cached)) and not _quick_answer(repo, revision):
+        return cached
     try:
         wanted = layout.matching(list_repo_files(repo, revision=revision or None), *patterns)
         return _fetch(repo, revision, wanted, _SilentBar, folder) if wanted else folder
     except Exception as error:
-        if cached := _from_cache(repo, revision):
+        if cached:
             return cached
         raise _explain(source, error) from error
 
@@ -122,10 +125,17 @@ def _has_the_model(cached: Path, choose: Choose) -> bool:
 
 
 def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
-    """The question runs in a thread that may be left behind, since no timeout covers a look-up of the Hub's name."""
-    names = layout.names_in(cached)
     if not _has_the_model(cached, choose):
         return False
+    if newest := _quick_answer(repo, revision):
+        wanted = choose([file.rfilename for file in newest.siblings])
+        return newest.sha == cached.name and set(wanted) <= set(layout.names_in(cached))
+    logger.warning("The Hub doesn't answer, so %s comes from its cache. `kobento pull` waits for the Hub.", repo)
+    return True
+
+
+def _quick_answer(repo: str, revision: str) -> Any:
+    """The repo's ModelInfo, or None. The thread may be left behind: no timeout covers a look-up of the Hub's name."""
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask() -> None:
@@ -136,10 +146,8 @@ def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
 
     threading.Thread(target=ask, name="kobento-hub", daemon=True).start()
     with contextlib.suppress(queue.Empty):
-        if newest := answers.get(timeout=PATIENCE_SECONDS):
-            return newest.sha == cached.name and set(choose([file.rfilename for file in newest.siblings])) <= set(names)
-    logger.warning("The Hub doesn't answer, so %s comes from its cache. `kobento pull` waits for the Hub.", repo)
-    return True
+        return answers.get(timeout=PATIENCE_SECONDS)
+    return None
 
 
 def _explain(source: str, error: Exception) -> ModelError:

@@ -1,12 +1,16 @@
 """`kobento check`, `import` and `batch`"""
 
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import pytest
 from openai.types import CreateEmbeddingResponse
 from sentence_transformers.sentence_transformer import modules
 
-from benchmarks.models import MINILM
+from benchmarks.models import MINILM, hub_folder
 from kobento import LLM
 from kobento.converters import sources
 from tests.pooling.folders import WIDTH, embedder, transformer
@@ -47,6 +51,15 @@ def test_the_kind_of_a_model_on_the_hub_is_found_without_its_weights(monkeypatch
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     assert sources.kind_of("cross-encoder/ms-marco-MiniLM-L6-v2") == "reranking"
     assert not list(tmp_path.rglob("*.*"))
+
+
+def test_the_kind_of_a_cached_model_is_found_although_the_hub_hangs():
+    hub_folder(MINILM)
+    script = f"from kobento.converters import sources; print(sources.kind_of({MINILM!r}))"
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # it accepts, and never answers
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        found = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True, timeout=60)
+    assert found == "embedding\n"
 
 
 def test_a_batch_takes_each_kind_of_request(kobento, tmp_path):
