@@ -81,7 +81,7 @@ class FolderLoader:
         return Located(checkpoint, adapter, sizes | {object(): adapter.weight_bytes()})
 
     def _merged(self, spec: ModelSpec, reason: UnsuitableRunner) -> Located:
-        logger.warning("%s can't share its base, as %s. It is merged into a copy of that.", spec.name, reason)
+        logger.warning("%s can't share its base, as %s. It needs a merged copy of that.", spec.name, reason)
         return self.locate(spec, merge=True)
 
     def check(self, spec: ModelSpec, budget: int) -> None:
