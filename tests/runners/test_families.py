@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kobento.errors import ModelError
 from kobento.runners import parity
@@ -13,6 +14,7 @@ from kobento.runners.base import Chunk, RunnerOptions, blocks_for, is_long
 from kobento.runners.cache import Cache
 from kobento.runners.checkpoint import Checkpoint, choose_dtype
 from kobento.runners.cpu.attention import STRETCH
+from kobento.runners.cpu.experts import Route
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.packed import PackedModel, PackedRunner
@@ -109,16 +111,47 @@ def test_attention_carries_on_from_one_stretch_of_keys_to_the_next(family, preci
     assert parity.relative_error(logits, reference) < {"float32": 1e-4, "bfloat16": 0.03}[precision]
 
 
+class RoutedAs(TorchFunctionMode):
+    """Gives transformers' routers the experts of the runner's last step. `agreed` says where they chose the same."""
+
+    def __init__(self, runner):
+        super().__init__()
+        self.routes = [operation for operation, _ in runner.operations if isinstance(operation, Route)]
+        self.agreed = []
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function not in (torch.topk, torch.Tensor.topk):
+            return result
+        route = self.routes[len(self.agreed)]
+        experts, _, counts = route.groups[1 : 1 + 3 * route.groups[0]].reshape(-1, 3).T
+        chosen = torch.tensor(experts.repeat(counts)[route.places[: result.indices.numel()]]).view_as(result.indices)
+        self.agreed.append((chosen.sort().values == result.indices.sort().values).all(dim=-1).numpy())
+        return args[0].gather(-1, chosen), chosen
+
+
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
 @pytest.mark.parametrize("family", [*tiny.EXPERTS, "qwen3_5_moe"])
-def test_with_a_choice_of_experts_nearly_every_token_does(family, precision, tmp_path):
+def test_with_a_choice_of_experts_nearly_every_token_stays_within_it(family, precision, tmp_path):
+    """Rounding tips a near tie between experts, and in a hybrid that moves the tokens after it as well.
+
+    So each text is held to the tolerance with the runner's choices, and all together with transformers' own.
+    """
     runner = choose(tiny.save(tmp_path, family, dtype=torch.bfloat16), replace(OPTIONS, weights=precision)).runner
     assert runner.name == "fused"
-    hf_model, errors = tiny.model(family).bfloat16(), []
-    for seed in range(5):  # in a hybrid, one near tie between experts moves the tokens after it as well
-        reference = parity.hf_logits(hf_model, tokens(120, seed), 120)
-        errors.append(np.abs(whole(runner, tokens(120, seed)) - reference).max(axis=1) / np.abs(reference).max())
-    assert np.quantile(errors, 0.85) < parity.TOLERANCES[precision]
+    hf_model, freely_routed = tiny.model(family).bfloat16(), []
+
+    def errors(served, ids):
+        reference = parity.hf_logits(hf_model, ids, len(ids))
+        return np.abs(served - reference).max(axis=1) / np.abs(reference).max()
+
+    for ids in (tokens(120, seed) for seed in range(5)):
+        served = whole(runner, ids)
+        freely_routed.append(errors(served, ids))
+        with RoutedAs(runner) as routers:
+            assert np.quantile(errors(served, ids), 0.9) < parity.TOLERANCES[precision]
+        assert np.mean(routers.agreed) > (0.7 if precision == "int4" else 0.9)
+    assert np.quantile(freely_routed, 0.85) < parity.TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
