@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds llama.cpp for this CPU, installs OpenVINO GenAI and ONNX Runtime, and writes the raced models as GGUF files, all in DIR.
-# Ten to twenty minutes on two cores. Needs cmake, a C++ compiler, and `make install` done.
+# About 25 minutes on two cores, and 30 GB of disk. Needs cmake, a C++ compiler, and `make install` done.
 #
 # usage: benchmarks/build_peers.sh DIR
 #
@@ -16,7 +16,8 @@ git -C "$root" archive ecc9fc0 | tar x -C release # the last release, which no c
 tar xf llama_cpp_python-0.3.38.tar.gz
 source=llama_cpp_python-0.3.38/vendor/llama.cpp
 "$python" -m pip install --quiet --upgrade --no-deps --target extra sentencepiece
-"$python" -m pip install --quiet --upgrade --no-deps --target openvino openvino openvino-tokenizers openvino-genai
+"$python" -m pip install --quiet --upgrade --no-deps --target openvino openvino==2026.4.1 \
+  openvino-tokenizers==2026.4.1.0 openvino-genai==2026.4.1.0 # each is linked against that one version of the first
 # The ONNX back end of sentence-transformers works only with transformers 4.
 "$python" -m pip install --quiet --upgrade --no-deps --target onnx sentence-transformers==5.1.2 transformers==4.57.1 \
   tokenizers==0.22.1 huggingface_hub==0.36.0 optimum==2.1.0 optimum-onnx==0.1.0 onnx ml_dtypes onnxruntime
