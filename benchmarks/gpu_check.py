@@ -75,19 +75,26 @@ def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> 
         with torch.inference_mode():
             ids = torch.tensor(prompts(1, length), device=device)
             stock = _seconds(lambda: hf_model(ids, logits_to_keep=1).logits.argmax().item())
-        batching = [_seconds(partial(_batched, hf_model, partial(prompts, count), config)) for count in streams]
+        batching = [_batching_seconds(hf_model, partial(prompts, count), config) for count in streams]
     gigabyte = torch.ones(1 << 28, device=device)
-    bandwidth = 10 * gigabyte.nbytes / _seconds(lambda: [gigabyte.sum().item() for _ in range(10)])
+    bandwidth = 10 * gigabyte.nbytes / _seconds(lambda: float(sum(gigabyte.sum() for _ in range(10))))  # one wait
     row = [shape, runner, solo, solo / generate, solo * weight_bytes / bandwidth]
     for count, ours, theirs in zip(streams, crowds, batching, strict=True):
         row += [count * tokens / ours, theirs / ours]
     return [*row, f"{length:,} in {1e3 * prefill:.1f} ms", stock / prefill]
 
 
-def _batched(hf_model: Any, new_prompts: Callable[[], list[list[int]]], config: Any) -> None:
-    prompts = new_prompts()  # so that a second run finds no prefix cached
-    results = hf_model.generate_batch(prompts, generation_config=config, progress_bar=False, persistent_manager=True)
-    assert [len(result.generated_tokens) for result in results.values()] == [config.max_new_tokens] * len(prompts)
+def _batching_seconds(hf_model: Any, new_prompts: Callable[[], list[list[int]]], config: Any) -> float:
+    """transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own."""
+
+    def generate() -> None:
+        prompts = new_prompts()  # so that a second run finds no prefix cached
+        results = hf_model.generate_batch(prompts, generation_config=config, persistent_manager=True)
+        assert [len(result.generated_tokens) for result in results.values()] == [config.max_new_tokens] * len(prompts)
+
+    seconds = _seconds(generate)
+    hf_model.destroy_cached_continuous_batching_manager()
+    return seconds
 
 
 def main() -> None:
