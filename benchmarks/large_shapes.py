@@ -1,6 +1,5 @@
 """Models' memory and speed, up to the largest shapes. Each runs in a process of its own."""
 
-import ctypes
 import multiprocessing
 import random
 import tempfile
@@ -10,6 +9,7 @@ from typing import Any
 
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, print_figures
+from kobento.engine.models.loading import return_freed_memory
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.tokenizer import load_tokenizer
 
@@ -24,7 +24,7 @@ def _tokenizer_megabytes(folder: Path) -> float:
     before = _megabytes("VmRSS")
     tokenizer = load_tokenizer(folder)
     _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))
-    ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
     return _megabytes("VmRSS") - before
 
 
@@ -33,6 +33,7 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
         seconds_for(load(save_random("tiny", Path(scratch)), weights), [[5]], 2)
     runtime = _megabytes("VmRSS")
     model = load(folder, weights)
+    return_freed_memory()  # as a server does
     rng = random.Random(0)
     assert model.selected.runner.name == "fused", model.selected.reason
     memory = {

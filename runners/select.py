@@ -66,7 +66,9 @@ def select_runner(checkpoint: Checkpoint, context: int) -> SelectedRunner:
     from kobento.runners.hf.plain import PlainRunner
     from kobento.runners.hf.whole import WholeRunner
 
-    hf_model.cache_clear()  # a check may have replaced its attention
+    if hf_model.cache_info().currsize:  # a check may have replaced its attention
+        hf_model().to("meta")  # frees its weights, as above
+        hf_model.cache_clear()
     return selected((WholeRunner if checkpoint.pipeline else PlainRunner)(hf_model(), context, checkpoint.device))
 
 

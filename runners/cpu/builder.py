@@ -88,13 +88,7 @@ class Builder:
     def operations(self, keep: Keep = lambda *_: None) -> list[tuple[Any, int]]:
         """Each with what it ranges over. Until now, a Layout has stood in for each matrix."""
         packed: dict[Any, Any] = pack_all(self._layouts, self._source, self._dtype, keep)
-
-        def completed(op: Any) -> Any:
-            if isinstance(op, ExpertMatmul):
-                return op._replace(first=completed(op.first))
-            return op._replace(matrix=packed[op.matrix]) if isinstance(op, Matmul | Embed) else op
-
-        return [(completed(op), over) for op, over in self._operations]
+        return [(_completed(op, packed), over) for op, over in self._operations]
 
     def buffer(self, purpose: str, width: int, encoded: bool = False, rows: int = 0) -> Buffer:
         return self._buffers.take((purpose, self._over), rows or self._heights[self._over], width, encoded)
@@ -317,3 +311,10 @@ class Builder:
             self._emit(hadamard_of(x.rows, (x := target).rows, x.width))
         self._emit(Quantize(target.rows, width) if format == INT8 else QuantizeGroups(x.rows, target.rows, width))
         return target
+
+
+def _completed(op: Any, packed: Mapping[Any, Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would hold the weights after their model is unloaded."""
+    if isinstance(op, ExpertMatmul):
+        return op._replace(first=_completed(op.first, packed))
+    return op._replace(matrix=packed[op.matrix]) if isinstance(op, Matmul | Embed) else op

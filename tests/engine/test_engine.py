@@ -24,8 +24,10 @@ from kobento.engine.serving.causes import public_cause
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
+from kobento.runners import select
 from kobento.runners.base import RunnerOptions
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.cpu.matmul import Matmul
 from tests import tiny
 from tests.support import user
 
@@ -121,14 +123,24 @@ def no_collections(monkeypatch):
 
 @pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize("family", ["llama", "olmo", "mamba"], ids=["fused", "packed", "plain"])
-async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path):
+async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path, monkeypatch):
+    parts, load_hf_model = [], select._load_hf_model
+
+    def watched(*arguments, **options):
+        """Those that only served a check count too."""
+        hf_model = load_hf_model(*arguments, **options)
+        parts.extend(map(weakref.ref, hf_model.parameters()))
+        return hf_model
+
+    monkeypatch.setattr(select, "_load_hf_model", watched)
     engine = engine_of(tiny.save(tmp_path, family), idle_seconds=0.05)
     await finish(engine)
+    assert parts
     model = engine.models[0].model
-    parts = [model.core.runner, model.inputs.tokenizer]
-    if family != "llama":
-        parts += list(getattr(model.core.runner, "_model", model.core.runner)._hf_model.parameters())
-    parts, model = list(map(weakref.ref, parts)), None
+    parts += map(weakref.ref, [model.core.runner, model.inputs.tokenizer])
+    if family == "llama":
+        parts += [weakref.ref(op.matrix.words) for op, _ in model.core.runner.operations if isinstance(op, Matmul)]
+    del model
     await eventually(lambda: not loaded(engine) and not any(part() is not None for part in parts))
     await finish(engine)
     assert engine.models[0].model
