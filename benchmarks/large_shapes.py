@@ -9,8 +9,8 @@ from typing import Any
 
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, print_figures
-from kobento.engine.models.loading import return_freed_memory
 from kobento.engine.structured.token_bytes import TokenBytes
+from kobento.machine import return_freed_memory
 from kobento.runners.tokenizer import load_tokenizer
 
 

@@ -11,13 +11,13 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from kobento.converters.hub import download
-from kobento.converters.layout import matching
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import CACHE_HOME, RunnerOptions
 from kobento.runners.cache import Cache
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.files.file_names import matching
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

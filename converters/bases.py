@@ -1,12 +1,11 @@
 """Which model an adapter belongs on."""
 
-import json
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kobento.converters import layout
 from kobento.errors import ModelError
+from kobento.runners.files import file_names
 from kobento.runners.json_files import read_json
 from kobento.runners.pooling.kinds import purpose_of
 
@@ -21,7 +20,7 @@ class NamedBase(NamedTuple):
 
 
 def base_of(adapter: Path) -> NamedBase:
-    config = json.loads((adapter / layout.ADAPTER_CONFIG).read_bytes())
+    config = read_json(adapter / file_names.ADAPTER_CONFIG, required=True)
     if not (base := config.get("base_model_name_or_path")):
         raise ModelError(f"{adapter} doesn't name its base model. Name it with --base.")
     if Path(base).exists() or base.startswith((".", "/")):
@@ -38,7 +37,7 @@ def base_of(adapter: Path) -> NamedBase:
 
 def refuse_other_kinds(folder: Path) -> None:
     """Of an adapter, or of its base."""
-    task = read_json(folder / layout.ADAPTER_CONFIG).get("task_type")
+    task = read_json(folder / file_names.ADAPTER_CONFIG).get("task_type")
     if task in ("SEQ_CLS", "FEATURE_EXTRACTION") or purpose_of(folder).kind != "generation":
         raise ModelError(
             "Adapters are served only for generating text. "

@@ -29,6 +29,7 @@ class ImportOptions:
     tokenizer: str | None = None
     trust_remote_code: bool = False
     last_saved: bool = False  # of a training run's folder, take the weights that were written last
+    provisional: bool = False  # what is converted replaces the last such entry of its source in the store
 
 
 @dataclass

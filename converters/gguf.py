@@ -10,13 +10,15 @@ from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import is_finite
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders, RunnerOptions
-from kobento.runners.gguf.parts import model_of, parts_of
+from kobento.runners.files import file_names
+from kobento.runners.files.gguf_parts import model_of, parts_of
+from kobento.runners.files.versions import begin_reading
 
 
 def file_in(path: Path, quantisation: str = "") -> Path | None:
     """The GGUF file that a path is, or that a folder has in place of other weights. Of a split one, the first part."""
     if path.is_dir():
-        return next((path / name for name in layout.gguf_files(layout.names_in(path), quantisation)), None)
+        return next((path / name for name in layout.gguf_files(file_names.names_in(path), quantisation)), None)
     return parts_of(path)[0] if is_one(path) else None
 
 
@@ -26,6 +28,7 @@ def is_one(path: Path) -> bool:
 
 
 def from_file(source: str, file: Path) -> Conversion:
+    begin_reading(file)
     parts = parts_of(file)
     for part in parts:
         if not part.exists():

@@ -5,11 +5,12 @@ import errno
 import logging
 import queue
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_token, hf_hub_download, list_repo_files, model_info, resolve_revision, snapshot_download
+from huggingface_hub import get_token, hf_hub_download, list_repo_files, model_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -23,6 +24,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from kobento import load_progress
 from kobento.converters import layout
 from kobento.errors import ModelError
+from kobento.runners.files import file_names
 
 logger = logging.getLogger(__name__)
 
@@ -71,17 +73,29 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
         return cached
     try:
         names = list_repo_files(repo, revision=revision or None)
+        commit = _commit_of(repo, revision)
     except Exception as error:
-        if cached and (_has_the_model(cached, choose) or not layout.gguf_models(layout.names_in(cached))):
-            return cached
+        if cached and (_has_the_model(cached, choose) or not layout.gguf_models(file_names.names_in(cached))):
+            return _not_updated(source, cached, error)
         raise _explain(source, error) from None
     if not (wanted := choose(names)):
         raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
     load_progress.begin("downloading it")
     try:
-        return _fetch(repo, revision, wanted, _ReportingBar)
+        snapshot = _fetch(repo, commit, wanted, _ReportingBar)
     except Exception as error:
+        if cached and cached.name != commit and _has_the_model(cached, choose):
+            return _not_updated(source, cached, error)
         raise _explain(source, error) from error
+    hides_weights = cached and _has_weights(cached) and not _has_weights(snapshot)  # as a tokenizer alone would
+    if revision != commit and not hides_weights:
+        _point_at(snapshot, revision or "main")
+    return snapshot
+
+
+def _not_updated(source: str, cached: Path, error: Exception) -> Path:
+    logger.warning("The copy of %s in the cache is used, and may be out of date. %s", source, _explain(source, error))
+    return cached
 
 
 def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
@@ -91,23 +105,40 @@ def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
     """
     repo, _, revision = source.partition("@")
     cached = _from_cache(repo, revision)
-    if cached and layout.has_weights(layout.names_in(cached)) and not _quick_answer(repo, revision):
+    if cached and _has_weights(cached) and not _quick_answer(repo, revision):
         return cached
     try:
-        wanted = layout.matching(list_repo_files(repo, revision=revision or None), *patterns)
-        return _fetch(repo, revision, wanted, _SilentBar, folder) if wanted else folder
+        wanted = file_names.matching(list_repo_files(repo, revision=revision or None), *patterns)
+        return _fetch(repo, _commit_of(repo, revision), wanted, _SilentBar, folder) if wanted else folder
     except Exception as error:
         if cached:
             return cached
         raise _explain(source, error) from error
 
 
-def _fetch(repo: str, revision: str, names: list[str], bar: type[tqdm], cache: Path | None = None) -> Path:
-    """All from one commit. `snapshot_download` would list that commit, and some mirrors list only branches."""
-    commit = resolve_revision(repo, revision=revision or None, cache_dir=cache)
+def _commit_of(repo: str, revision: str) -> str:
+    """The library's `resolve_revision` would point the cache's branch at the commit before any file of it is there.
+
+    A download that then failed would hide the last whole copy from every program that shares the cache.
+    """
+    return str(model_info(repo, revision=revision or None).sha)
+
+
+def _fetch(repo: str, commit: str, names: list[str], bar: type[tqdm], cache: Path | None = None) -> Path:
+    """`snapshot_download` would list the commit, and some mirrors list only branches."""
     for name in names:
         file = hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=bar)
     return Path(file).parents[name.count("/")]
+
+
+def _point_at(snapshot: Path, revision: str) -> None:
+    """A repo's cache has its commits in snapshots/, and in refs/ a file for each branch or tag that names one."""
+    reference = snapshot.parents[1] / "refs" / revision
+    draft = snapshot.parents[1] / f"{uuid.uuid4().hex}.tmp"
+    with contextlib.suppress(OSError):  # a read-only cache may have had every file
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(snapshot.name)
+        draft.replace(reference)
 
 
 def _from_cache(repo: str, revision: str) -> Path | None:
@@ -117,10 +148,15 @@ def _from_cache(repo: str, revision: str) -> Path | None:
         return None
 
 
+def _has_weights(snapshot: Path) -> bool:
+    names = file_names.names_in(snapshot)
+    return layout.has_weights(names) or bool(layout.trainer_checkpoints(names))
+
+
 def _has_the_model(cached: Path, choose: Choose) -> bool:
     """A repo's cache may have another quantisation than the one that is wanted."""
     with contextlib.suppress(ModelError):
-        return layout.has_weights(names := layout.names_in(cached)) and bool(choose(names))
+        return _has_weights(cached) and bool(choose(file_names.names_in(cached)))
     return False
 
 
@@ -129,7 +165,7 @@ def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
         return False
     if newest := _quick_answer(repo, revision):
         wanted = choose([file.rfilename for file in newest.siblings])
-        return newest.sha == cached.name and set(wanted) <= set(layout.names_in(cached))
+        return newest.sha == cached.name and set(wanted) <= set(file_names.names_in(cached))
     logger.warning("The Hub doesn't answer, so %s comes from its cache. `kobento pull` waits for the Hub.", repo)
     return True
 

@@ -12,6 +12,8 @@ from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
 from kobento.errors import ModelError
+from kobento.runners.files import file_names
+from kobento.runners.files.versions import begin_reading
 from kobento.runners.json_files import read_config_json
 from kobento.runners.pooling.kinds import purpose_of
 
@@ -19,7 +21,7 @@ Files = dict[str, Path]  # by their names in the finished folder
 
 
 def tokenizer_in(folder: Path) -> Files:
-    return {name: folder / name for name in layout.tokenizer_files(layout.names_in(folder))}
+    return {name: folder / name for name in file_names.tokenizer_files(file_names.names_in(folder))}
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
 
     With `last_saved`, those that were written last: a run leaves what an earlier one saved in the same folder.
     """
-    names = layout.names_in(root)
+    begin_reading(root)
+    names = file_names.names_in(root)
     checkpoints = [root / name for name in layout.trainer_checkpoints(names)]
-    final = [root] if layout.weight_files(names) else []
+    final = [root] if file_names.weight_files(names) else []
     if last_saved:
         finished = list(filter(_has_current_state, checkpoints)) or checkpoints
         folder = max([*final, *reversed(finished)], key=_weights_time, default=root)
@@ -56,26 +59,29 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
         folder = root if final or not checkpoints else checkpoints[-1]
         note = f"The weights are only in checkpoint folders. Took the newest, {folder.name}."
     if folder != root:
-        names = layout.within(names, folder.name)
-    if not (weights := layout.weight_files(names)):
+        begin_reading(folder)
+        names = file_names.names_in(folder)
+    if not (weights := file_names.weight_files(names)):
         refuse_foreign_weights(names)
         raise ModelError(
             f"{root} has no weights: no model.safetensors, pytorch_model.bin, adapter, .gguf or .jld2 file."
         )
     adapter = weights[0].startswith("adapter_model")
-    config, other = (layout.ADAPTER_CONFIG, "config.json") if adapter else ("config.json", layout.ADAPTER_CONFIG)
+    config, other = (
+        (file_names.ADAPTER_CONFIG, "config.json") if adapter else ("config.json", file_names.ADAPTER_CONFIG)
+    )
     if config not in names:
         raise ModelError(f"{folder} has weights but no {config}. Copy it there from where the model was saved.")
     if not adapter and other in names:
         raise ModelError(f"{folder} has both full weights and an adapter. Move one of them to a folder of its own.")
-    model = {name: folder / name for name in (*layout.config_files(names, with_code), *weights) if name != other}
+    model = {name: folder / name for name in (*file_names.config_files(names, with_code), *weights) if name != other}
     parts = Parts(folder, model, tokenizer_in(folder) or tokenizer_in(root), () if folder == root else (note,))
     _check_files(parts.model | parts.tokenizer)
     return parts
 
 
 def _weights_time(folder: Path) -> int:
-    weights = layout.weight_files([file.name for file in folder.iterdir()])
+    weights = file_names.weight_files([file.name for file in folder.iterdir()])
     return max(((folder / name).stat().st_mtime_ns for name in weights), default=0)
 
 
@@ -151,7 +157,7 @@ def verify(folder: Path, options: ImportOptions) -> Report:
     from kobento.runners.pooling.modules import read_pipeline
     from kobento.runners.tokenizer import load_tokenizer
 
-    for name in layout.weight_files(layout.names_in(folder)):
+    for name in file_names.weight_files(file_names.names_in(folder)):
         check_finite(folder / name)
     if (purpose := purpose_of(folder)).kind != "generation":
         read_pipeline(folder, purpose, read_config_json(folder))

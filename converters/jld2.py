@@ -6,7 +6,6 @@ more than 10 like items is an array. Functions and `nothing` are left out. Array
 
 import contextlib
 import math
-import mmap
 import struct
 from collections.abc import Iterator
 from functools import cached_property
@@ -155,17 +154,17 @@ def _uses_heap(dtype: np.dtype[Any]) -> bool:
 
 def _check_heaps(filename: str) -> None:
     """Strings live in heaps that have no checksum, and HDF5 loops for ever on an object that takes no room."""
-    with open(filename, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        start = -1
-        while 0 <= (start := content.find(b"GCOL\1", start + 1)) <= len(content) - 16:
-            position = start + 16
-            end = start + struct.unpack_from("<Q", content, start + 8)[0]
-            while position + 16 <= end <= len(content):
-                index, size = struct.unpack_from("<H6xQ", content, position)
-                room = 16 + -(-size // 8) * 8 if index else size  # object 0 is the free space
-                if not 0 < room <= end - start:
-                    raise ValueError("its strings can't be read")
-                position += room
+    content = Path(filename).read_bytes()
+    start = -1
+    while 0 <= (start := content.find(b"GCOL\1", start + 1)) <= len(content) - 16:
+        position = start + 16
+        end = start + struct.unpack_from("<Q", content, start + 8)[0]
+        while position + 16 <= end <= len(content):
+            index, size = struct.unpack_from("<H6xQ", content, position)
+            room = 16 + -(-size // 8) * 8 if index else size  # object 0 is the free space
+            if not 0 < room <= end - start:
+                raise ValueError("its strings can't be read")
+            position += room
 
 
 @contextlib.contextmanager

@@ -10,10 +10,13 @@ from kobento.converters.flux import HEAD_BIAS, FluxGPT
 from kobento.converters.jld2 import open_jld2
 from kobento.converters.signatures import require_jld2
 from kobento.converters.vocabulary import choose_tokenizer, lower_case_if_needed, read_vocabulary, vocabulary_files
-from kobento.runners.juliagpt import HEAD_BIAS_FILE
+from kobento.runners.files.file_names import HEAD_BIAS_FILE
+from kobento.runners.files.versions import begin_reading
 
 
 def from_checkpoint(source: str, checkpoint: Path, options: ImportOptions) -> Conversion:
+    for file in (checkpoint, *vocabulary_files(checkpoint, options.vocab)):
+        begin_reading(file)
     require_jld2(checkpoint)
 
     def digest() -> str:

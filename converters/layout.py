@@ -1,69 +1,17 @@
-"""Which files of a folder or a Hub repo make up a model. It goes by names alone, so it runs before a download."""
+"""Which model a folder or a Hub repo holds, and in which form. It goes by names alone, so it runs before a download."""
 
 import re
 from collections.abc import Collection
-from fnmatch import fnmatch
-from pathlib import Path
 
 from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.errors import ModelError
-from kobento.runners.gguf.parts import model_of
-from kobento.runners.juliagpt import HEAD_BIAS_FILE
-from kobento.runners.pooling import kinds
+from kobento.runners.files.file_names import config_files, matching, tokenizer_files, weight_files, within
+from kobento.runners.files.gguf_parts import model_of
 
-ADAPTER_CONFIG = "adapter_config.json"
 USUAL_CHECKPOINT = "best_model.jld2"
 USUAL_QUANTISATION = "Q4_K_M"  # as in llama.cpp and Ollama
 TRAINER_STATE = "trainer_state.json"  # the last file that Trainer writes into a checkpoint's folder
-
-_CONFIGS = (*kinds.FILES, "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
-_MODULE_FOLDERS = "[0-9]*_*"  # as sentence-transformers names them
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
-_TOKENIZER_EXTRAS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-)
-# In order of preference: only the first form that is there is taken.
-_WEIGHT_FORMS = (
-    ("model.safetensors",),
-    ("model.safetensors.index.json", "model*.safetensors"),
-    ("pytorch_model.bin",),
-    ("pytorch_model.bin.index.json", "pytorch_model*.bin"),
-    ("adapter_model.safetensors",),
-    ("adapter_model.bin",),
-)
-
-
-def names_in(folder: Path) -> list[str]:
-    files = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("checkpoint-*/*/*")]
-    return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
-
-
-def matching(names: Collection[str], *patterns: str) -> list[str]:
-    """A star doesn't reach into a subfolder."""
-    return sorted(n for n in names if any(fnmatch(n, p) and n.count("/") == p.count("/") for p in patterns))
-
-
-def weight_files(names: Collection[str]) -> list[str]:
-    return next((matching(names, *form) for form in _WEIGHT_FORMS if form[0] in names), [])
-
-
-def tokenizer_files(names: Collection[str]) -> list[str]:
-    return matching(names, *_VOCABULARIES, *_TOKENIZER_EXTRAS) if matching(names, *_VOCABULARIES) else []
-
-
-def config_files(names: Collection[str], with_code: bool) -> list[str]:
-    """With a sentence-transformers model's modules."""
-    found = matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
-    for config in matching(names, f"{_MODULE_FOLDERS}/config.json") if kinds.MODULES in names else ():
-        folder = config.partition("/")[0]
-        found += [config, *(f"{folder}/{name}" for name in weight_files(within(names, folder)))]
-    return found
 
 
 def checkpoint_files(names: Collection[str]) -> list[str]:
@@ -112,10 +60,6 @@ def trainer_checkpoints(names: Collection[str]) -> list[str]:
     ordered = [steps[step] for step in sorted(steps)]
     finished = [folder for folder in ordered if f"{folder}/{TRAINER_STATE}" in names]
     return [folder for folder in finished or ordered if weight_files(within(names, folder))]
-
-
-def within(names: Collection[str], folder: str) -> list[str]:
-    return [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
 
 
 def needed_files(names: Collection[str], with_code: bool, quantisation: str = "") -> list[str]:

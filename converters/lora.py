@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file
 
 from kobento.errors import ModelError
 from kobento.runners import parity
@@ -36,7 +37,7 @@ def merge_adapter(
         base = load_hf_model(base_folder, torch.float32, trust_remote_code)
     except ModelError as error:
         raise ModelError(f"The adapter's base can't be used. {error} Name another with --base.") from error
-    saved = _text_part(config, load_peft_weights(str(adapter), device="cpu"), base)
+    saved = _text_part(config, _saved_tensors(adapter), base)
     _fit_vocabulary(base, saved, tokens_in(folder), lambda: tokens_in(base_tokenizer))
     try:
         model = PeftModel(base, config)
@@ -53,6 +54,13 @@ def merge_adapter(
     if not error_size <= MERGE_TOLERANCE:
         raise ModelError(f"Merging this adapter changes its logits by {error_size:.1e}, so it can't be served merged.")
     merged.save_pretrained(folder, save_original_format=not is_renamed(base_folder))
+
+
+def _saved_tensors(adapter: Path) -> Tensors:
+    """peft's own loader would map the file, which training may write again."""
+    if (file := adapter / "adapter_model.safetensors").exists():
+        return load_file(file, backend="pread")
+    return torch.load(adapter / "adapter_model.bin", map_location="cpu", weights_only=True)
 
 
 def _text_part(config: Any, stored: Tensors, base: Any) -> Tensors:

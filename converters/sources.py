@@ -13,10 +13,12 @@ from pathlib import Path
 from kobento import load_progress
 from kobento.converters import bases, gguf, hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
+from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.converters.weights import check_finite
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders
-from kobento.runners.gguf.parts import parts_of
+from kobento.runners.files import file_names
+from kobento.runners.files.versions import ModelFiles, begin_reading
 from kobento.runners.pooling import kinds
 
 logger = logging.getLogger(__name__)
@@ -45,6 +47,8 @@ def _fetch_model(source: str, with_code: bool, patient: bool) -> Path:
     quantisation = match["quantisation"] if match else ""
     repo = match["repo"] + (match["revision"] or "") if match else source
     path = _fetch(repo, lambda names: layout.needed_files(names, with_code, quantisation), patient)
+    if path.is_file():
+        begin_reading(path)
     path = gguf.file_in(path, quantisation) or path
     if not source.startswith(STORE_PREFIX) and not Path(source).is_absolute():
         _downloaded[source] = path
@@ -71,7 +75,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         return gguf.from_file(source, path)
     if path.is_file():
         return _from_jld2(source, path, options)
-    if checkpoints := layout.checkpoint_files(layout.names_in(path)):
+    if checkpoints := layout.checkpoint_files(file_names.names_in(path)):
         if checkpoints[1:]:
             raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
         return _from_jld2(source, path / checkpoints[0], options)
@@ -79,7 +83,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
     parts = huggingface.find_parts(path, options.trust_remote_code, options.last_saved)
     tokenizer = {}
     if options.tokenizer and not (
-        tokenizer := huggingface.tokenizer_in(_fetch(options.tokenizer, layout.tokenizer_files))
+        tokenizer := huggingface.tokenizer_in(_fetch(options.tokenizer, file_names.tokenizer_files))
     ):
         raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
     if not parts.is_adapter:
@@ -91,7 +95,7 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         path = known or _fetch_model(named.source, options.trust_remote_code, patient)
         if gguf.is_one(path):
             return gguf.with_adapter(source, parts, path, tokenizer)
-        base = huggingface.find_parts(path, options.trust_remote_code)
+        base = huggingface.find_parts(path, options.trust_remote_code, options.last_saved)
         if base.is_adapter:
             raise ModelError(f"{named.source} is an adapter itself.")
         bases.refuse_other_kinds(base.folder)
@@ -110,9 +114,11 @@ def kind_of(source: str) -> kinds.Kind:
         return "generation"
     with tempfile.TemporaryDirectory() as scratch:
         is_here = source.startswith(STORE_PREFIX) or Path(source).is_absolute()
-        folder = _fetch(source, list) if is_here else hub.download_small(source, kinds.FILES, Path(scratch))
-        names = layout.names_in(folder)
-        newest = [] if layout.weight_files(names) else layout.trainer_checkpoints(names)[-1:]
+        folder = (
+            _fetch(source, list) if is_here else hub.download_small(source, file_names.PURPOSE_FILES, Path(scratch))
+        )
+        names = file_names.names_in(folder)
+        newest = [] if file_names.weight_files(names) else layout.trainer_checkpoints(names)[-1:]
         return kinds.purpose_of(folder.joinpath(*newest)).kind
 
 
@@ -129,8 +135,9 @@ def folder_to_serve(
 
     With `merge`, an adapter is such a source. With `verify`, weights that are served in place are read for NaN.
     """
+    options = options or ImportOptions()
     try:
-        conversion = find(source, options or ImportOptions(), patient=False)
+        conversion = find(source, options, patient=False)
     except hub.HubUnreachable:
         imported = [entry for _, entry in store.entries() if entry and entry.metadata["source"] == source]
         if not imported:
@@ -143,11 +150,11 @@ def folder_to_serve(
     if path := conversion.in_place:
         if verify and path.is_file():
             gguf.check_finite(path)
-        for file in layout.weight_files(layout.names_in(path)) if verify else ():
+        for file in file_names.weight_files(file_names.names_in(path)) if verify else ():
             check_finite(path / file)
         return path
     load_progress.begin("importing it")
-    return _announced(store.find_or_save(name, conversion), name)
+    return _announced(store.find_or_save(name, conversion, provisional=options.provisional), name)
 
 
 def _announced(entry: store.Entry, name: str) -> Path:
@@ -158,16 +165,23 @@ def _announced(entry: store.Entry, name: str) -> Path:
     return gguf.file_in(entry.folder) or entry.folder
 
 
-def saved_state(source: Path) -> list[tuple[Path, int, int]]:
-    """It changes whenever a training run saves a model there, and not when the run only writes its logs."""
-    files = parts_of(source)
-    state = []
+def saved_state(source: str, base: str | None) -> set[ModelFiles]:
+    """It changes whenever a training run saves a local source or an adapter's local base, and not when it only logs."""
+    state = set()
     with contextlib.suppress(OSError, ModelError):  # while files are moved, the next look differs from this one
-        if source.is_dir():
-            folders = {folder: layout.names_in(folder) for folder in (source, *source.glob("checkpoint-*/"))}
-            files = [folder / name for folder, names in folders.items() for name in layout.needed_files(names, True)]
-            files += source.glob(f"checkpoint-*/{layout.TRAINER_STATE}")
-        for file in sorted(set(files)):
-            status = file.stat()
-            state.append((file, status.st_size, status.st_mtime_ns))
+        state |= _saves_in(source)
+        adapters = [files.path for files in state if (files.path / file_names.ADAPTER_CONFIG).exists()]
+        named = {base} if base else {bases.base_of(adapter).source for adapter in adapters}
+        for base_source in named:
+            state |= _saves_in(base_source)
     return state
+
+
+def _saves_in(source: str) -> set[ModelFiles]:
+    path = Path(source)
+    if not path.is_absolute():
+        return set()
+    beside = [path.with_name(name) for name in VOCABULARY_NAMES] if path.suffix == ".jld2" else []
+    patterns = "*.jld2", "*.gguf", "*/*.gguf", "checkpoint-*/", f"checkpoint-*/{layout.TRAINER_STATE}"
+    inside = [found for pattern in patterns for found in path.glob(pattern)]
+    return {ModelFiles.of(each) for each in (path, *beside, *inside)}

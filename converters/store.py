@@ -3,12 +3,17 @@
 The store is a folder: NAME/VERSION/ holds an entry's files and a model.yaml, and NAME/latest names a version. It is
 read and written here directly. BentoML's own calls would bring a web framework into `LLM`'s process, copy every file
 twice, and leave half an entry behind when they are killed.
+
+A server that follows a training run converts each save. Those entries are provisional: only the newest of a source is
+kept. One becomes permanent as soon as anything else asks for it, by its name or by its content.
 """
 
+import contextlib
 import errno
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -16,14 +21,17 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from kobento.bundle import BUNDLE
 from kobento.converters.conversion import FORMAT_VERSION, Conversion, Report
 from kobento.errors import ModelError
+from kobento.runners.files.versions import refuse_changed_files
 
 VERSION_LENGTH = 16
+LOCK_SECONDS = 30  # the store is locked only while folders are moved, so a longer wait means a suspended process
+_PROVISIONAL = ".provisional"  # an empty file in an entry that the next version of its source replaces
 _NAME = re.compile(r"[a-z0-9]([-._a-z0-9]{0,61}[a-z0-9])?")
 
 
@@ -76,7 +84,13 @@ def get(tag: str) -> Entry:
         raise ModelError(f"{tag} is not in the model store. `kobento list` shows what is.")
     if folders[1:]:
         raise ModelError(f"{tag} may mean {' or '.join(map(tag_of, folders))}. Name one.")
-    return _open(folders[0])
+    return _permanent(_open(folders[0]))
+
+
+def _permanent(entry: Entry) -> Entry:
+    with contextlib.suppress(OSError):  # nothing is removed from a store that can't be written
+        (entry.folder / _PROVISIONAL).unlink()
+    return entry
 
 
 def _open(folder: Path) -> Entry:
@@ -108,13 +122,21 @@ def _find(name: str, digest: str) -> Entry | None:
     return next((entry for _, entry in entries(name, digest[:VERSION_LENGTH]) if entry), None)
 
 
-def find_or_save(name: str, conversion: Conversion) -> Entry:
+def find_or_save(name: str, conversion: Conversion, *, provisional: bool = False) -> Entry:
     """An entry with the same content will do, whatever its name."""
-    digest = conversion.digest()
-    return _find("*", digest) or save(store_name(name), conversion, digest)[0]
+    name, digest = store_name(name), conversion.digest()
+    entry = _find("*", digest) or save(name, conversion, digest, provisional=provisional)[0]
+    if not provisional:
+        return _permanent(entry)
+    for folder, other in list(entries(name)):
+        is_earlier = other and other.metadata["source"] == conversion.source and folder != entry.folder
+        if is_earlier and (folder / _PROVISIONAL).exists():
+            with contextlib.suppress(OSError):  # another worker has removed it first
+                remove(folder)
+    return entry
 
 
-def save(name: str, conversion: Conversion, digest: str) -> tuple[Entry, bool]:
+def save(name: str, conversion: Conversion, digest: str, *, provisional: bool = False) -> tuple[Entry, bool]:
     """Makes this version the name's latest, and says whether it is new.
 
     It is built beside the store and moved in whole, so an import that dies leaves nothing in the store.
@@ -122,29 +144,30 @@ def save(name: str, conversion: Conversion, digest: str) -> tuple[Entry, bool]:
     if not _NAME.fullmatch(name := name.lower()):
         raise ModelError(f"{name!r} can't name a model: use up to 63 letters, digits, '-', '_' and '.'.")
     target = _root() / name / digest[:VERSION_LENGTH]
-    staging = _root().parent / "tmp" / "kobento-import"
     try:
-        with _changing():
-            is_new = _find(name, digest) is None
-            shutil.rmtree(staging, ignore_errors=True)  # what a killed import left
-            try:
-                staging.mkdir()
-                (staging / "latest").write_text(target.name)
+        with _staging_folder() as staging:
+            staged = staging / "models" / name / target.name
+            (staging / "latest").write_text(target.name)
+            if _find(name, digest) is None:
+                _stage(conversion, digest, staged)
+                refuse_changed_files()  # or it would hold other weights than its hash says
+                if provisional:
+                    (staged / _PROVISIONAL).touch()
+            with _changing():
+                is_new = staged.exists() and _find(name, digest) is None  # another import may have been quicker
                 if is_new:
-                    _stage(conversion, digest, staging / name / target.name)
                     shutil.rmtree(target, ignore_errors=True)  # a damaged copy
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.move(staging / name / target.name, target)
+                    shutil.move(staged, target)
                 shutil.move(staging / "latest", target.with_name("latest"))
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
             raise ModelError(
                 f"The disk that holds {_root()} is full. Free some space, or move BENTOML_HOME."
             ) from error
         raise ModelError(f"The model can't be written to {_root()} ({error}). Check BENTOML_HOME.") from error
-    return _open(target), is_new
+    entry = _open(target)
+    return entry if provisional else _permanent(entry), is_new
 
 
 def remove(folder: Path) -> None:
@@ -157,8 +180,32 @@ def remove(folder: Path) -> None:
             shutil.rmtree(folder.parent)
 
 
-def _changing() -> FileLock:
-    return FileLock(_root().parent / "tmp" / "kobento-import.lock")
+def _scratch() -> Path:
+    return _root().parent / "tmp"
+
+
+@contextlib.contextmanager
+def _changing() -> Iterator[None]:
+    lock = _scratch() / "kobento-import.lock"
+    try:
+        with FileLock(lock, timeout=LOCK_SECONDS):
+            yield
+    except Timeout as error:
+        raise ModelError(f"Another process has held {lock} for too long. Let it go on, or end it.") from error
+
+
+@contextlib.contextmanager
+def _staging_folder() -> Iterator[Path]:
+    """Each import has its own, so that none waits for another. One that nobody has locked was left by a killed one."""
+    with contextlib.ExitStack() as cleanup:
+        with _changing():
+            for other in _scratch().glob("kobento-import*/"):
+                with contextlib.suppress(OSError), FileLock(other / "lock", timeout=0):
+                    shutil.rmtree(other)
+            folder = Path(tempfile.mkdtemp(prefix="kobento-import-", dir=_scratch()))
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            cleanup.enter_context(FileLock(folder / "lock"))
+        yield folder
 
 
 def _stage(conversion: Conversion, digest: str, folder: Path) -> None:

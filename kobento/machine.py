@@ -1,5 +1,6 @@
 """The cores and the memory that this process may use."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -26,6 +27,12 @@ def usable_cores() -> int:
 def usable_megabytes() -> int:
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)]) >> 20
+
+
+def return_freed_memory() -> None:
+    """Loading frees tens of megabytes that glibc would keep. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:

@@ -56,7 +56,8 @@ class Settings(BaseSettings):
     generate_seconds: Seconds = Deadlines.generating
     api_key: SecretStr | None = None
     open_metrics: bool = False
-    cors_origins: str = "*"
+    cors_origins: str = ""
+    allowed_hosts: str = ""
 
     @field_validator("api_key")
     @classmethod
@@ -87,12 +88,17 @@ class Settings(BaseSettings):
     def loader(self, models: int = 1) -> FolderLoader:
         return FolderLoader(self._fetch, self._kind_of, replace(self.runner_options(), models=models))
 
-    def _fetch(self, spec: ModelSpec, *, merge: bool, verify: bool) -> Path | AdapterFolders:
+    def _fetch(self, spec: ModelSpec, *, merge: bool, reloading: bool) -> Path | AdapterFolders:
         from kobento.converters.conversion import ImportOptions  # BentoML's supervisor never needs these
         from kobento.converters.sources import folder_to_serve
 
-        options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code, last_saved=self.watch)
-        return folder_to_serve(spec.source, spec.name, options, merge=merge, verify=verify)
+        options = ImportOptions(
+            base=spec.base,
+            trust_remote_code=spec.trust_remote_code,
+            last_saved=self.watch,
+            provisional=self.watch or reloading,
+        )
+        return folder_to_serve(spec.source, spec.name, options, merge=merge, verify=reloading)
 
     def _kind_of(self, spec: ModelSpec) -> Kind:
         from kobento.converters.sources import kind_of

@@ -8,6 +8,7 @@ import numpy as np
 
 from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.files.versions import begin_reading
 from kobento.runners.models.config import Linear
 from kobento.runners.models.storage import linears_in
 from kobento.runners.weights.floats import Array, widened
@@ -59,6 +60,8 @@ class Adapter:
 
     def __init__(self, folders: AdapterFolders, base: Checkpoint) -> None:
         self.folders = folders
+        own_folders = {folders.folder, *(file.parent for file in folders.tokenizer)}
+        self.files = [begin_reading(folder) for folder in sorted(own_folders)]
         if base.juliagpt:
             raise UnsuitableRunner("only Hugging Face models are shared")
         if not base.description:

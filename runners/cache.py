@@ -13,13 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 logger = logging.getLogger(__name__)
 
 Bytes = NDArray[np.uint8]
 
+LOCK_SECONDS = 5  # another process may be packing the same weights, or may be suspended
 _DIGEST_BYTES = 16
 _LOCK = "packing.lock"
 _LIBRARIES = ("numba", "numpy", "tokenizers", "torch", "transformers")
@@ -27,49 +28,63 @@ _LIBRARIES = ("numba", "numpy", "tokenizers", "torch", "transformers")
 
 @dataclass(frozen=True)
 class Cache:
-    """An entry has a name, for what it is, and a key, for all that it was made from. A new key replaces it."""
+    """An entry belongs to a model's path.
+
+    It has a name, for what it is, and a key, for all that it was made from. A new key replaces it.
+    """
 
     folder: Path
     limit: int  # bytes, for all that is in the folder
 
-    def recall(self, name: object, key: object) -> str | None:
+    def recall(self, path: Path, name: object, key: object) -> str | None:
         with contextlib.suppress(OSError):
-            content = self._file("notes", name).read_bytes()
+            content = self._file("notes", path, name).read_bytes()
             if content[-_DIGEST_BYTES:] == _digest(key, content[:-_DIGEST_BYTES]):
                 return content[:-_DIGEST_BYTES].decode()
         return None
 
-    def remember(self, name: object, key: object, text: str) -> None:
+    def remember(self, path: Path, name: object, key: object, text: str) -> None:
+        file = self._file("notes", path, name)
         with contextlib.suppress(OSError):
-            self._file("notes", name).parent.mkdir(parents=True, exist_ok=True)
-            self._file("notes", name).write_bytes(text.encode() + _digest(key, text.encode()))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(text.encode() + _digest(key, text.encode()))
 
-    def mapped(self, name: object, key: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
+    def mapped(self, path: Path, name: object, key: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
         """Read-only bytes that all processes share. `fill` makes them if need be. None if they can't be kept."""
-        file = self._file("weights", name)
+        file = self._file("weights", path, name)
         if (found := _read(file, key, size)) is not None:
             return found
         if size + _DIGEST_BYTES > self.limit:
             logger.warning("The packed weights are larger than KOBENTO_CACHE_MB, so every start packs them again.")
             return None
+        lock = self.folder / _LOCK
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / _LOCK):
+            with FileLock(lock, timeout=LOCK_SECONDS):
                 if (found := _read(file, key, size)) is not None:  # another process has just made it
                     return found
                 file.unlink(missing_ok=True)
                 self._make_room(size + _DIGEST_BYTES)
                 _write(file, key, size, fill)
                 return _read(file, key, size)
+        except Timeout:
+            logger.warning("Another process has held %s for too long, so the weights are packed in memory.", lock)
+            return None
         except OSError as error:
             logger.warning("The packed weights can't be kept for the next start: %s", error)
             return None
 
+    def forget(self, path: Path) -> None:
+        """Removes the entries of a model. A process that has its weights mapped keeps its pages."""
+        for file in self.folder.glob(f"*/{_hashed(path.resolve())}-*"):
+            with contextlib.suppress(OSError):
+                file.unlink()
+
     def size(self) -> int:
         return sum(status.st_size for status in self._files().values())
 
-    def _file(self, kind: str, name: object) -> Path:
-        return self.folder / kind / hashlib.sha256(repr(name).encode()).hexdigest()[:32]
+    def _file(self, kind: str, path: Path, name: object) -> Path:
+        return self.folder / kind / f"{_hashed(path.resolve())}-{_hashed(name)}"
 
     def _files(self) -> dict[Path, os.stat_result]:
         return {file: file.stat() for file in self.folder.rglob("*") if file.is_file() and file.name != _LOCK}
@@ -82,6 +97,10 @@ class Cache:
             if excess > 0:
                 file.unlink(missing_ok=True)
                 excess -= files[file].st_size
+
+
+def _hashed(name: object) -> str:
+    return hashlib.sha256(repr(name).encode()).hexdigest()[:16]
 
 
 def _read(file: Path, key: object, size: int) -> Bytes | None:

@@ -1,16 +1,22 @@
 """A model's folder or GGUF file, read as far as is possible without torch: its limits, precision and ModelConfig."""
 
+import contextlib
 import math
 import os
-from collections.abc import Hashable
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from kobento.errors import ModelError
+from kobento.machine import usable_megabytes
 from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner, unreadable_as_unsuitable
-from kobento.runners.gguf.parts import parts_of
+from kobento.runners.cache import Bytes
+from kobento.runners.files.versions import begin_reading
 from kobento.runners.json_files import read_config_json
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
@@ -18,7 +24,7 @@ from kobento.runners.models.reader import Reader
 from kobento.runners.models.storage import AS_STORED, storage_of
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Purpose, purpose_of
 from kobento.runners.pooling.modules import read_pipeline
-from kobento.runners.weights.floats import DTYPES
+from kobento.runners.weights.floats import DTYPES, Array
 from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
 from kobento.runners.weights.source import Weight, WeightSource
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
     from kobento.runners.gguf.model import GGUFModel
 
 QUANTISED = ("int8", "int4")
+_SLAB_BYTES = 1 << 22  # of a table, that are copied at a time
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
 
 
@@ -50,7 +57,7 @@ class Checkpoint:
     def __init__(self, path: Path, options: RunnerOptions) -> None:
         self.path = path
         self.options = options
-        self.files = state_of_files(path)  # before any is read, so that a change meanwhile can't be missed
+        self.files = begin_reading(path)
         self.gguf = _read_gguf(path) if path.is_file() else None
         whole = self.gguf.settings if self.gguf else read_config_json(path)
         self.purpose = Purpose() if self.gguf else purpose_of(path)
@@ -108,7 +115,7 @@ class Checkpoint:
     def identity(self) -> Hashable:
         """Equal for checkpoints that one runner can serve."""
         options = replace(self.options, weights=self.precision)
-        return self.path.resolve(), tuple(self.files), self.dtype, options
+        return self.path.resolve(), self.files.stamps, self.dtype, options
 
     @property
     def precision(self) -> str:
@@ -123,7 +130,10 @@ class Checkpoint:
     @property
     def streams_reference(self) -> bool:
         """Whether transformers should check it with its matrices on disk, since they may not fit in memory."""
-        return bool(self.description and not self.pipeline and (self.gguf or self.precision in QUANTISED))
+        if not self.description or self.pipeline:
+            return False
+        megabytes = self.description.parameters * DTYPES[self.dtype].itemsize >> 20
+        return bool(self.gguf) or self.precision in QUANTISED or megabytes > usable_megabytes() // 3
 
     @property
     def notes(self) -> list[str]:
@@ -156,7 +166,7 @@ class Checkpoint:
         return usual.for_pooling(whole=context if self.description.config.encoder else 0)
 
     def weight_bytes(self) -> int:
-        """What the weights will take once loaded. Gemma 4's per-layer table stays on disk."""
+        """What the weights will take once loaded. The fused runner keeps Gemma 4's per-layer table on disk."""
         if not self.description:
             from kobento.runners.hf.loading import count_parameters
 
@@ -180,14 +190,41 @@ class Checkpoint:
 
     def recall(self, *topic: object) -> str | None:
         """What `remember` was told of these very files."""
-        return self.options.cache.recall(self._note(topic), self.files) if self.options.cache else None
+        cache, name = self.options.cache, (self.options.trust_remote_code, topic)
+        return cache.recall(self.path, name, self.files.stamps) if cache else None
 
     def remember(self, *topic: object, text: str = "yes") -> None:
-        if self.options.cache:
-            self.options.cache.remember(self._note(topic), self.files, text)
+        if cache := self.options.cache:
+            cache.remember(self.path, (self.options.trust_remote_code, topic), self.files.stamps, text)
 
-    def _note(self, topic: object) -> object:
-        return self.path.resolve(), self.options.trust_remote_code, topic
+    def kept(self, name: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
+        """Returns bytes that `fill` makes from these files, mapped from the cache folder if that can keep them."""
+        cache = self.options.cache
+        return cache.mapped(self.path, name, self.files.stamps, size, fill) if cache else None
+
+    def own_copy(self, table: Weight) -> Array:
+        """Returns a table's stored rows, mapped from a file that nobody else writes, or as a last resort in memory."""
+        assert self.description
+        rows, count = self.description.weights.stored(table), table.shape[0]
+        first = np.asarray(rows[:1])
+        shape = count, *first.shape[1:]
+        step = 1 + _SLAB_BYTES // first.nbytes
+
+        def slabs() -> Iterator[tuple[slice, Array]]:
+            for start in range(0, count, step):
+                yield slice(start, start + step), np.ascontiguousarray(rows[start : start + step])
+
+        def fill(memory: Bytes) -> None:
+            for place, slab in slabs():
+                memory.view(first.dtype).reshape(shape)[place] = slab
+
+        if (memory := self.kept(table.name, count * first.nbytes, fill)) is not None:
+            return memory.view(first.dtype).reshape(shape)
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as nameless:
+            nameless.writelines(slab.data for _, slab in slabs())
+            nameless.flush()
+            return np.asarray(np.memmap(nameless, first.dtype, "r", 0, shape))
+        return np.asarray(rows)
 
 
 def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:
@@ -219,10 +256,3 @@ def _read_gguf(path: Path) -> "GGUFModel":
     from kobento.runners.gguf.model import GGUFModel  # other models start sooner without the gguf package
 
     return GGUFModel(path)
-
-
-def state_of_files(path: Path) -> list[tuple[str, int, int, int]]:
-    """A copy can keep a file's size and the time of its last write, but not the time of its last change."""
-    listed = parts_of(path) if path.is_file() else sorted(path.glob("*.*"))
-    files = {file.name: file.stat() for file in listed if file.is_file()}
-    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files.items()]

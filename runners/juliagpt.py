@@ -10,8 +10,8 @@ from typing import Any, cast
 from safetensors.numpy import load_file
 
 from kobento.runners.base import Chunk, DeviceRunner, Logits, Runner
+from kobento.runners.files.file_names import HEAD_BIAS_FILE
 
-HEAD_BIAS_FILE = "head_bias.safetensors"
 EMPTY_PROMPT = 0  # the id that stands for a prompt with no known character
 
 DEFAULTS = {"max_tokens": 200, "temperature": 0.8, "top_k": 20, "top_p": 1.0, "repetition_penalty": 1.3, "n": 1}
@@ -35,7 +35,8 @@ def clamp_options(asked: dict[str, Any], defaults: dict[str, Any], context: int,
 
 
 def head_bias(folder: Path) -> Any:
-    return load_file(folder / HEAD_BIAS_FILE)["bias"] if (folder / HEAD_BIAS_FILE).exists() else 0
+    file = folder / HEAD_BIAS_FILE
+    return load_file(file, backend="pread")["bias"] if file.exists() else 0
 
 
 class JuliaGPTRunner:

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,29 +67,57 @@ class Reach:
 Build = Callable[[Reach | None], Runner]
 
 
-def checked(build: Build, hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Runner:
-    """A runner that compiles the description has arithmetic that is mostly float32, so then the reference's is too."""
+@dataclass(frozen=True)
+class Reference:
+    """What transformers gives for some tokens, and how close to that a runner must come."""
+
+    reach: Reach | None  # if it was cut short
+    tokens: list[int]
+    logits: Logits  # of the last few tokens
+    measure: Callable[[Logits, Logits], float]
+    tolerance: float
+
+
+def references(hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Generator[Reference]:
+    """Yields any reference whose reach is cut short, and then the whole one. The model stays cut in between.
+
+    A runner that compiles the description has arithmetic that is mostly float32, so then the reference's is too.
+    """
     measure = measure_for(precision, described)
 
-    def compare(reach: Reach | None) -> Runner:
+    def reference(reach: Reach | None) -> Reference:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
         use_attention(hf_model, "eager")
         last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
-        reference = hf_logits(hf_model, tokens, last, widen=False)
+        logits = hf_logits(hf_model, tokens, last, widen=False)
         tolerance = TOLERANCES[precision]
         if described and hf_model.dtype != torch.float32:  # it is allowed what rounding does to transformers
-            rounded, reference = reference, hf_logits(hf_model, tokens, last)
-            tolerance *= max(1, 2 * measure(rounded, reference) / TOLERANCES["bfloat16"])
-        runner = build(reach)
-        if not (error := measure(runner_logits(runner, tokens, len(reference)), reference)) <= tolerance:
-            where = " past a window or a RoPE boundary" if reach else ""
-            raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
-        return runner
+            rounded, logits = logits, hf_logits(hf_model, tokens, last)
+            tolerance *= max(1, 2 * measure(rounded, logits) / TOLERANCES["bfloat16"])
+        return Reference(reach, tokens, logits, measure, tolerance)
 
     with _cut_short(hf_model.config, context) as reach:
         if reach:
-            compare(reach)
-    return compare(None)
+            yield reference(reach)
+    yield reference(None)
+
+
+def checked(build: Build, expected: Iterable[Reference]) -> Runner:
+    """Builds a runner for each reference and compares the two. Returns the one whose reach is whole."""
+
+    def compare(reference: Reference) -> Runner:
+        runner = build(reference.reach)
+        logits = runner_logits(runner, reference.tokens, len(reference.logits))
+        if not (error := reference.measure(logits, reference.logits)) <= reference.tolerance:
+            where = " past a window or a RoPE boundary" if reference.reach else ""
+            raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
+        return runner
+
+    for reference in expected:
+        if reference.reach is None:
+            break
+        compare(reference)
+    return compare(reference)
 
 
 def measure_for(precision: str, described: ModelConfig | None) -> Callable[[Logits, Logits], float]:

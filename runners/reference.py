@@ -16,20 +16,31 @@ from kobento.runners.hf.widening import SLAB_VALUES
 from kobento.runners.models.config import Experts
 from kobento.runners.tokenizer import loading
 from kobento.runners.weights.floats import rounded
-from kobento.runners.weights.source import Weight
+from kobento.runners.weights.source import StoredRows, Weight, WeightSource
 
 
 @dataclass(frozen=True)
 class _Matrix:
     """Stands in for a parameter, and reads only the rows that are being used."""
 
-    rows: Callable[[Any], torch.Tensor]  # in float32
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    source: WeightSource
+    weight: Weight
+    precision: str
     device = torch.device("cpu")
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.precision)
+
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.rows(index).to(self.dtype)
+        return self.widened(self.source.stored(self.weight)[index]).to(self.dtype)
+
+    def widened(self, rows: StoredRows) -> torch.Tensor:
+        return torch.tensor(rounded(self.source.decoded(self.weight, rows), self.precision))
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,9 +51,10 @@ class _Matrix:
             return NotImplemented
         step = max(1, SLAB_VALUES // matrix.shape[1])
         outputs = torch.empty(*inputs.shape[:-1], matrix.shape[0])
+        stored = matrix.source.stored(matrix.weight)
         for start in range(0, matrix.shape[0], step):
             slab = slice(start, start + step)
-            outputs[..., slab] = functional.linear(inputs.float(), matrix.rows(slab))
+            outputs[..., slab] = functional.linear(inputs.float(), matrix.widened(stored[slab]))
         return (outputs + others[0] if others and others[0] is not None else outputs).to(inputs.dtype)
 
 
@@ -63,11 +75,8 @@ def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = N
     dtype = dtype or checkpoint.dtype
     torch_dtype = getattr(torch, dtype)
 
-    def rows_of(weight: Weight) -> Callable[[Any], torch.Tensor]:
-        return lambda index: torch.tensor(rounded(source.rows(weight, index), dtype))
-
     def whole(*weights: Weight) -> torch.Tensor:
-        return torch.cat([rows_of(weight)(slice(None)) for weight in weights]).to(torch_dtype)
+        return torch.cat([_Matrix(source, weight, dtype)[:] for weight in weights])
 
     def stack(parts: Sequence[Sequence[Weight]]) -> Any:
         return _Stack(lambda index: whole(*parts[index])) if streamed else torch.stack([whole(*p) for p in parts])
@@ -89,7 +98,7 @@ def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = N
             _set(module, "down_proj", stack([(mlp.output.weight,) for mlp in experts]))
         for name, weight in _stored_in(module, prefix, weights):
             if streamed and name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
-                _set(module, name, _Matrix(rows_of(weight), weight.shape, torch_dtype))
+                _set(module, name, _Matrix(source, weight, dtype))
             else:
                 tensor = tables[weight] = tables[weight] if weight in tables else whole(weight)
                 _set(module, name, tensor.T if isinstance(module, Conv1D) and name == "weight" else tensor)

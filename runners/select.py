@@ -4,20 +4,23 @@ import importlib.util
 import logging
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from kobento import load_progress
 from kobento.errors import ModelError
+from kobento.machine import return_freed_memory
 from kobento.runners.base import Runner, UnsuitableRunner
 from kobento.runners.checkpoint import Checkpoint, Description
 from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.files.versions import FilesChanged
 from kobento.runners.juliagpt import JuliaGPTRunner
 from kobento.runners.native.jit import FINGERPRINT
 
 if TYPE_CHECKING:
-    from kobento.runners.parity import Reach
+    from kobento.runners.parity import Reach, Reference
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +57,8 @@ def select_runner(checkpoint: Checkpoint, context: int) -> SelectedRunner:
         except ModelError:
             raise
         except Exception as error:
+            if checkpoint.files.have_changed():  # which is no fault of this runner
+                raise FilesChanged(checkpoint.path) from error
             if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
                 raise ModelError(f"There is not enough memory for it on the {checkpoint.device}: {error}") from error
             reasons.append(f"not {candidate.name}, as {error if isinstance(error, UnsuitableRunner) else repr(error)}")
@@ -119,15 +124,27 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
         return build(None)
 
     load_progress.begin("checking it against transformers")
-    streamed = described and checkpoint.streams_reference
-    model = _load_hf_model(checkpoint, streamed=True) if streamed else hf_model()
     from kobento.runners import parity
     from kobento.runners.hf.survey import refuse_unpackable
 
     if described:
-        parity.refuse_unread_settings(model.config, checkpoint.settings, described.settings_read)
+        runner = parity.checked(build, _references(checkpoint, described, context))
     else:
-        refuse_unpackable(model.to(checkpoint.device))
-    runner = parity.checked(build, model, precision, context, described.config if described else None)
+        refuse_unpackable(hf_model().to(checkpoint.device))
+        with closing(parity.references(hf_model(), precision, context, None)) as references:
+            runner = parity.checked(build, references)
     checkpoint.remember(*verdict)
     return runner
+
+
+def _references(checkpoint: Checkpoint, described: Description, context: int) -> "list[Reference]":
+    """transformers' copy of the weights is freed before the runner makes its own."""
+    from kobento.runners import parity
+
+    hf_model = _load_hf_model(checkpoint, streamed=checkpoint.streams_reference)
+    try:
+        parity.refuse_unread_settings(hf_model.config, checkpoint.settings, described.settings_read)
+        return list(parity.references(hf_model, checkpoint.precision, context, described.config))
+    finally:
+        hf_model.to("meta")  # it may refer to itself
+        return_freed_memory()

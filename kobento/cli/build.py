@@ -18,6 +18,7 @@ from kobento.converters.conversion import ImportOptions
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError, SettingsError
 from kobento.image import WHEELS, BuildArguments
+from kobento.runners.files.versions import read_one_version
 from kobento.settings import read_settings
 
 
@@ -61,8 +62,8 @@ def _pinned(given: list[str]) -> list[ModelSpec]:
 def _imported(spec: ModelSpec) -> store.Entry:
     if spec.source.startswith(sources.STORE_PREFIX):
         return store.get(spec.source.removeprefix(sources.STORE_PREFIX))
-    conversion = sources.find(spec.source, ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code))
-    return store.find_or_save(spec.name, conversion)
+    options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code)
+    return read_one_version(lambda: store.find_or_save(spec.name, sources.find(spec.source, options)))
 
 
 def _assemble(folder: Path, specs: list[ModelSpec], wheel: Path | None) -> Path:

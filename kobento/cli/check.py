@@ -15,10 +15,11 @@ from kobento.check.findings import Checkup, Finding, Quantising
 from kobento.check.training_data import Example, read_examples
 from kobento.cli.models import from_here
 from kobento.converters import gguf, sources, store
-from kobento.converters.conversion import ImportOptions
+from kobento.converters.conversion import Conversion, ImportOptions, Report
 from kobento.converters.huggingface import verify
 from kobento.errors import ModelError
 from kobento.models_file import anchor
+from kobento.runners.files.versions import read_one_version
 from kobento.settings import read_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
@@ -45,16 +46,20 @@ def _examined(source: str, options: ImportOptions, weights: str | None, examples
 
     runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
     runner_options = replace(runner_options, weights=weights or runner_options.weights)
-    with tempfile.TemporaryDirectory() as scratch:
+
+    def convert_and_examine(scratch: str) -> tuple[Conversion, Report, Checkup]:
         conversion = sources.find(anchor(source, Path.cwd()), options)
-        path = conversion.in_place or Path(scratch)
+        path = conversion.in_place or Path(tempfile.mkdtemp(dir=scratch))
         if conversion.adapter and conversion.adapter.base.is_file():
             path = conversion.adapter.base
         if path.is_file():
             report = gguf.verify(path)
         else:
             report = verify(path, options) if conversion.in_place else conversion.write(path)
-        checkup = examine(path, runner_options, conversion.adapter, examples)
+        return conversion, report, examine(path, runner_options, conversion.adapter, examples)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        conversion, report, checkup = read_one_version(lambda: convert_and_examine(scratch))
     if source.startswith(sources.STORE_PREFIX):
         report = store.get(source.removeprefix(sources.STORE_PREFIX)).report
     notes = [*conversion.notes, *(() if conversion.adapter else report.notes)]  # the merged copy is only a reference

@@ -11,9 +11,10 @@ from huggingface_hub.errors import CacheNotFound
 
 from kobento.cli.chat import printable
 from kobento.converters import layout, sources, store
-from kobento.converters.conversion import ImportOptions
+from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.errors import ModelError
 from kobento.models_file import anchor, overridden, spec_for
+from kobento.runners.files.versions import read_one_version
 from kobento.settings import read_settings
 
 Row = tuple[str, ...]
@@ -27,8 +28,12 @@ def from_here(options: ImportOptions) -> ImportOptions:
 
 def import_model(source: str, name: str | None, options: ImportOptions) -> None:
     spec = spec_for(source)
-    conversion = sources.find(spec.source, from_here(options))
-    entry, is_new = store.save(name or store.store_name(spec.name), conversion, conversion.digest())
+
+    def save() -> tuple[Conversion, store.Entry, bool]:
+        conversion = sources.find(spec.source, from_here(options))
+        return conversion, *store.save(name or store.store_name(spec.name), conversion, conversion.digest())
+
+    conversion, entry, is_new = read_one_version(save)
     report = entry.report
     print(f"Imported {entry.tag}" if is_new else f"{entry.tag} is already in the store")
     for line in (*conversion.notes, *report.notes, *(f"Warning: {warning}" for warning in report.warnings)):

@@ -51,7 +51,7 @@ class Metrics(Collector):
             pool = served.model and served.model.core.scheduler.pool
             started = sum(g.model == name and g.has_token for g in self._engine.generations.values())
             running.add_metric([name], started)
-            waiting.add_metric([name], served.users - started)
+            waiting.add_metric([name], served.users + served.waiting - started)
             held.add_metric([name], pool.count - pool.available if pool else 0)
             total.add_metric([name], pool.count if pool else 0)
         yield from (waiting, running, held, total)

@@ -1,4 +1,4 @@
-"""`kobento serve --watch`: reloads a model when its files have changed, and then stayed as they are.
+"""`kobento serve --watch`: reloads a model when its files or its base's have changed, and then stayed as they are.
 
 It polls. The system's notifications miss a network drive, a container's mount and a folder that is made anew, and a
 library's pause would have to wait for a run's logs too, which never rest.
@@ -7,7 +7,6 @@ library's pause would have to wait for a run's logs too, which never rest.
 import asyncio
 import contextlib
 from functools import partial
-from pathlib import Path
 
 from kobento.engine.errors import ReloadFailed
 from kobento.engine.serving.async_engine import AsyncEngine
@@ -18,14 +17,13 @@ QUIET_POLLS = 4
 
 
 async def watch(engine: AsyncEngine) -> None:
-    local = [served for served in engine.models if Path(served.spec.source).is_absolute()]
-    await asyncio.gather(*(_follow(engine, served) for served in local))
+    await asyncio.gather(*(_follow(engine, served) for served in engine.models))
 
 
 async def _follow(engine: AsyncEngine, served: ServedModel) -> None:
     from kobento.converters.sources import saved_state  # BentoML's supervisor never needs it
 
-    look = partial(saved_state, Path(served.spec.source))
+    look = partial(saved_state, served.spec.source, served.spec.base)
     tried = seen = look()
     quiet = 0
     while True:
@@ -36,4 +34,4 @@ async def _follow(engine: AsyncEngine, served: ServedModel) -> None:
             tried = seen
             if served.model or served.loading:  # any other is read when it is first used
                 with contextlib.suppress(ReloadFailed):  # the engine has logged why
-                    await engine.reload(served, lambda: look() == tried)  # noqa: B023
+                    await engine.reload(served)

@@ -28,7 +28,7 @@ from kobento.runners.models.config import MLP, Activation, Attention, Convolutio
 from kobento.runners.models.forward import Index
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
-from kobento.runners.weights.floats import Array, rounded
+from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.groups import Storage, is_rotated
 from kobento.runners.weights.lora import MAX_RANK
 from kobento.runners.weights.source import Weight, WeightSource
@@ -48,7 +48,6 @@ class Lookup(NamedTuple):
     """Before each step, Python copies its tokens' rows."""
 
     table: Weight
-    stored: Array
     target: Floats
 
 
@@ -107,7 +106,7 @@ class Builder:
 
     def look_up(self, table: Weight) -> Buffer:
         target = self.buffer("looked up", table.shape[1])
-        self.lookups.append(Lookup(table, self._source.stored(table), target.as_array()))
+        self.lookups.append(Lookup(table, target.as_array()))
         return target
 
     def add_rows(self, x: Buffer, table: Weight, by: Index) -> Buffer:

@@ -18,7 +18,7 @@ from kobento.runners.native.memory import CACHE_WORDS, Floats, aligned_floats
 from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import DTYPES, Array, converted, widened
 from kobento.runners.weights.groups import Coding, Groups, Storage, is_rotated
-from kobento.runners.weights.source import Weight, WeightSource
+from kobento.runners.weights.source import StoredRows, Weight, WeightSource
 
 SLAB_VALUES = 1 << 18  # that are packed at a time
 
@@ -111,11 +111,12 @@ def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: 
 
 
 def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix) -> None:
-    """A few panels' columns at a time. Each slab maps its rows anew, so no more than that stays in memory."""
+    """Reads and packs a few panels' columns at a time, so that a large matrix is never in memory whole."""
     strips = matrix.words.view(np.uint32).reshape(-1, matrix.strip_words)
     step = whole_panels(SLAB_VALUES // layout.inputs + 1)
+    stored = [source.stored(weight) for weight in layout.weights]
     for first in range(0, layout.columns, step):
-        slab = _Slab(layout, source, first, min(step, layout.columns - first))
+        slab = _Slab(layout, source, stored, first, min(step, layout.columns - first))
         words, scales = _packed(slab, layout.storage, dtype)
         strips[first // LANES :][: len(words)] = words
         if scales is not None:
@@ -128,14 +129,15 @@ class _Slab:
 
     layout: Layout
     source: WeightSource
+    stored: list[StoredRows]  # of each of the layout's weights
     first: int
     count: int
 
     def _pieces(self) -> Iterator[tuple[Weight, slice, Array]]:
-        for start, weight in zip(self.layout.starts, self.layout.weights, strict=False):
+        for start, weight, stored in zip(self.layout.starts[:-1], self.layout.weights, self.stored, strict=True):
             begin, end = max(start, self.first), min(start + weight.shape[0], self.first + self.count)
             if begin < end:
-                rows = self.source.stored(weight)[begin - start : end - start]
+                rows = np.asarray(stored[begin - start : end - start])
                 yield weight, slice(begin - self.first, end - self.first), rows
 
     def values(self, dtype: str) -> Array:

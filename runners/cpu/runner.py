@@ -46,8 +46,7 @@ class FusedRunner:
         self._blocks = pool.blocks
 
         def keep(size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
-            name = checkpoint.path.resolve(), precision, checkpoint.dtype, sorted(CPU_FEATURES)
-            return options.cache.mapped(name, checkpoint.files, size, fill) if options.cache else None
+            return checkpoint.kept((precision, checkpoint.dtype, sorted(CPU_FEATURES)), size, fill)
 
         weights = self._weights = checkpoint.description.weights
         self.buffer = BatchBuffer(self.limits, config.vocab_size, context, self.block_count, self.state_blocks)
@@ -55,6 +54,7 @@ class FusedRunner:
         self._logits = forward(config, builder).as_array()
         self._dtype = checkpoint.dtype
         self._builder = builder
+        self._tables = {lookup.table: checkpoint.own_copy(lookup.table) for lookup in builder.lookups}
         self._packing = config.head, precision, options.threads
         self._all_operations = builder.operations(keep)
         self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]
@@ -73,8 +73,8 @@ class FusedRunner:
         return self._run(self._program, tokens)
 
     def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
-        for table, stored, target in self._builder.lookups:
-            target[: len(tokens)] = rounded(self._weights.decoded(table, stored[tokens]), self._dtype)
+        for table, target in self._builder.lookups:
+            target[: len(tokens)] = rounded(self._weights.decoded(table, self._tables[table][tokens]), self._dtype)
         self._thread_pool.run(program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
 

@@ -120,9 +120,15 @@ class ThreadPool:
     """Of one runner, so that no model waits for another's step. Its helper threads end when it is dropped."""
 
     def __init__(self, threads: int) -> None:
-        counters = np.zeros((2 + threads, _APART), np.int64)
-        self._program = counters[0]
+        self._threads = threads
         compile_kernels()
+        self._start()
+
+    def _start(self) -> None:
+        threads = self._threads
+        counters = np.zeros((2 + threads, _APART), np.int64)
+        self._process = os.getpid()
+        self._program = counters[0]
         self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
         helpers = [
             threading.Thread(target=_help, args=(self._board, thread), name=f"kobento-helper-{thread}", daemon=True)
@@ -133,6 +139,8 @@ class ThreadPool:
         weakref.finalize(self, _dismiss, self._board, helpers).atexit = False  # at exit, a step may still be running
 
     def run(self, program: AssembledProgram) -> None:
+        if self._process != os.getpid():  # a fork has left the helpers behind, and their pipe is the parent's
+            self._start()
         self._program[0] = program.address
         _take_part(self._board.address, 0)
 

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from kobento.runners.base import UnsuitableRunner
+from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cuda import cards, lora, products, rowwise
 from kobento.runners.cuda.products import DeviceLinear
 from kobento.runners.cuda.rowwise import DeviceNorm, DeviceRope
@@ -17,7 +18,7 @@ from kobento.runners.hf.survey import AttentionCall
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import Index, forward
 from kobento.runners.weights.floats import Array, converted, rounded, widened
-from kobento.runners.weights.source import Weight, WeightSource
+from kobento.runners.weights.source import Weight
 
 # A step's rows from the host. One with AMENDMENTS has adapters: a token's embedding is multiplied by the last of
 # its values, and the others are added.
@@ -31,7 +32,8 @@ def _lacking(*_: object, **__: object) -> NoReturn:
 class FusedDecoder:
     """A TorchModel. Its tensors are made on its first pass, and so before any graph is captured."""
 
-    def __init__(self, config: ModelConfig, source: WeightSource, dtype: str) -> None:
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, dtype: str) -> None:
+        assert checkpoint.description
         if not all(isinstance(layer.mixer, Attention) and isinstance(layer.mlp, MLP) for layer in config.layers):
             _lacking()
         self.config = config
@@ -45,9 +47,9 @@ class FusedDecoder:
         }
         self.slots: dict[tuple[Linear, ...], int] = {}  # the products, numbered for an adapter's table
         self._dtype_name = dtype
-        self._source = source
+        self._source = checkpoint.description.weights
         per_layer = config.embedding.per_layer
-        self._per_layer = (per_layer.table, source.stored(per_layer.table)) if per_layer else None
+        self._per_layer = (per_layer.table, checkpoint.own_copy(per_layer.table)) if per_layer else None
         self._device = "cpu"
         self._tensors: dict[Hashable, torch.Tensor] = {}
 

@@ -121,8 +121,7 @@ def fused_runner(
     config: ModelConfig, checkpoint: Checkpoint, context: int, options: RunnerOptions, device: str
 ) -> FusedCudaRunner:
     """A first step on the smallest pool puts the weights on the card, before its free memory is measured."""
-    assert checkpoint.description
-    decoder = FusedDecoder(config, checkpoint.description.weights, checkpoint.dtype)
+    decoder = FusedDecoder(config, checkpoint, checkpoint.dtype)
     limits = checkpoint.limits_from(limits_on(device), context)
     first = FusedCudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, limits, graphs=False)
     first.forward([Chunk(0, [0], 0, [0], 1)])

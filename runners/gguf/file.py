@@ -1,17 +1,19 @@
 """The metadata and the tensors of a GGUF file, under llama.cpp's names."""
 
+import os
 import struct
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import GGUFReader, GGUFValueType, ReaderField, ReaderTensor
 
 from kobento.errors import ModelError
+from kobento.runners.files.gguf_parts import parts_of
+from kobento.runners.files.versions import Stamp
 from kobento.runners.gguf.blocks import Blocks
-from kobento.runners.gguf.parts import parts_of
+from kobento.runners.weights.file_array import FileArray
 from kobento.runners.weights.floats import Array
 from kobento.runners.weights.source import FLOATS, StoredTensor
 
@@ -22,12 +24,28 @@ _LENGTH = struct.Struct("<Q")
 
 
 class _Reader(GGUFReader):
-    """The package reads on past a file's end, and takes seconds over a vocabulary, with an array for each token."""
+    """The package reads on past a file's end, and takes seconds over a vocabulary, with an array for each token.
+
+    It also maps the file. Here the header is read from a stream, and no page of that mapping is touched.
+    """
+
+    def __init__(self, path: Path, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._in_header = True
+        super().__init__(path)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
-        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
+        size = np.dtype(dtype).itemsize * int(count)
+        if offset + size > len(self.data):
             raise EOFError
-        return np.frombuffer(self.data, np.dtype(dtype), int(count), offset)
+        if not self._in_header:  # only the type and shape of a tensor's array are used
+            return np.frombuffer(self.data, np.dtype(dtype), int(count), offset)
+        self._stream.seek(offset)
+        return np.frombuffer(self._stream.read(size), np.dtype(dtype), int(count))
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        self._in_header = False
+        super()._build_tensors(start_offs, fields)
 
     def _build_fields(self, offs: int, count: int) -> int:
         if self.byte_order != "I":
@@ -48,12 +66,14 @@ class _Reader(GGUFReader):
         if item_type != GGUFValueType.STRING:
             numbers = self._get(offset, self.gguf_scalar_to_np[item_type], count)
             return 12 + numbers.nbytes, [numbers.tolist()], [0], [GGUFValueType.ARRAY]
-        data = self.data.data
+        read, file_size = self._stream.read, len(self.data)
         texts = []
         for _ in range(count):
-            start = offset + 8
-            offset = start + _LENGTH.unpack_from(data, offset)[0]
-            texts.append(str(data[start:offset], "utf-8", "replace"))
+            (length,) = _LENGTH.unpack(read(8))
+            offset += 8 + length
+            if offset > file_size:
+                raise EOFError
+            texts.append(read(length).decode(errors="replace"))
         return offset - orig_offs, [texts], [0], [GGUFValueType.ARRAY]
 
 
@@ -68,9 +88,11 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
 
 def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     try:
-        reader = _Reader(path)
+        with path.open("rb") as stream:
+            stamp = Stamp.of(os.fstat(stream.fileno()))
+            reader = _Reader(path, stream)
         metadata = {key: _value(field) for key, field in reader.fields.items()}
-        return metadata, {tensor.name: _stored(path, tensor) for tensor in reader.tensors}
+        return metadata, {tensor.name: _stored(path, stamp, tensor) for tensor in reader.tensors}
     except FileNotFoundError as error:
         raise ModelError(f"{path} is missing. Fetch every part of the model into one folder.") from error
     except (EOFError, struct.error) as error:
@@ -83,15 +105,11 @@ def _value(field: ReaderField) -> Any:
     return field.parts[-1] if field.types == [GGUFValueType.ARRAY] else field.contents()
 
 
-def _stored(path: Path, tensor: ReaderTensor) -> StoredTensor:
+def _stored(path: Path, stamp: Stamp, tensor: ReaderTensor) -> StoredTensor:
     kind = tensor.tensor_type.name
     shape = tuple(reversed(tensor.shape.tolist()))
+    in_file = partial(FileArray, path, stamp, tensor.data_offset)
     if kind in FLOATS:
-        return StoredTensor(kind, shape, _mapping(path, tensor.data_offset, FLOATS[kind], shape))
-    read = _mapping(path, tensor.data_offset, tensor.data.dtype, tensor.data.shape)
-    return StoredTensor(kind, shape, read, Blocks(tensor.tensor_type) if Blocks.decodes(tensor.tensor_type) else None)
-
-
-def _mapping(path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Callable[[], Array]:
-    mapped = partial(np.memmap, path, dtype, "r", offset, shape)
-    return lambda: np.asarray(mapped())
+        return StoredTensor(kind, shape, partial(in_file, FLOATS[kind], shape))
+    decoder = Blocks(tensor.tensor_type) if Blocks.decodes(tensor.tensor_type) else None
+    return StoredTensor(kind, shape, partial(in_file, tensor.data.dtype, tensor.data.shape), decoder)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from kobento.runners.gguf.blocks import Blocks
 from kobento.runners.weights.floats import Array, widened
-from kobento.runners.weights.source import StoredTensor
+from kobento.runners.weights.source import StoredRows, StoredTensor
 
 Tensors = dict[str, StoredTensor]
 
@@ -118,8 +118,8 @@ def separated(tensors: Tensors, architecture: str) -> Tensors:
             queries = tensors[f"blk.{layer}.attn_output.weight"].shape[1] * (1 + has_gates)
             sizes = {"attn_q": queries} | dict.fromkeys(("attn_k", "attn_v"), (rows - queries) // 2)
         for part, (start, stop) in zip(sizes, pairwise(accumulate(sizes.values(), initial=0)), strict=True):
-            index = np.s_[:, start:stop] if module.endswith("_exps") else np.s_[start:stop]
-            result[f"blk.{layer}.{part}{kind}"] = _indexed(tensor, index)
+            take = _rows_of_each_expert if module.endswith("_exps") else _indexed
+            result[f"blk.{layer}.{part}{kind}"] = take(tensor, slice(start, stop))
         if not sizes:
             result[name] = tensor
     return result
@@ -163,7 +163,7 @@ def _restored(module: str, tensor: StoredTensor, settings: dict[str, Any]) -> St
     if module.endswith("_norm") and module != "ssm_norm" and model_type in _WITH_ONE_ADDED_TO_NORMS:
         return _computed(tensor, lambda values: values - 1)
     if module == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
-        return _indexed(tensor, np.s_[None])
+        return _indexed(tensor, np.s_[None, :])
     if module in _QWEN3_5 or module == "ssm_dt":
         tensor = _heads_by_key(module, tensor, settings) if model_type.startswith("qwen3_5") else tensor
     if module == "ssm_a":
@@ -195,7 +195,24 @@ def _swapped(count: int, first: int, second: int, run: int) -> Array:
 def _indexed(tensor: StoredTensor, index: Any) -> StoredTensor:
     """Of a quantised tensor, the index must leave each row whole."""
     shape = np.empty(tensor.shape, np.dtype([]))[index].shape  # its items take no memory
-    return tensor._replace(shape=shape, read=lambda: tensor.read()[index])
+    if isinstance(index, tuple):  # a file can be indexed only along the first axis
+        return tensor._replace(shape=shape, open=lambda: tensor.read()[index])
+    return tensor._replace(shape=shape, open=lambda: tensor.open()[index])
+
+
+@dataclass(frozen=True)
+class _ExpertRows:
+    """The same rows of each matrix in a stack. One expert's can be read without the others'."""
+
+    stack: StoredRows
+    rows: slice
+
+    def __getitem__(self, expert: int) -> StoredRows:
+        return self.stack[expert][self.rows]
+
+
+def _rows_of_each_expert(tensor: StoredTensor, rows: slice) -> StoredTensor:
+    return _indexed(tensor, np.s_[:, rows])._replace(open=lambda: _ExpertRows(tensor.open(), rows))
 
 
 def _computed(tensor: StoredTensor, function: Callable[[Array], Array]) -> StoredTensor:

@@ -1,13 +1,15 @@
 """Loads a folder into its transformers class."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, modeling_utils
 
 from kobento.errors import ModelError
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
@@ -42,11 +44,11 @@ def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
             config.get_text_config() if config.model_type in TEXT_MODELS else config,
             trust_remote_code=trust_remote_code,
         )
-    return sum(weight.numel() for name, weight in shell.named_parameters() if "embed_tokens_per_layer" not in name)
+    return sum(weight.numel() for weight in shell.parameters())
 
 
 def load_hf_model(folder: Path, dtype: str | torch.dtype, trust_remote_code: bool = False) -> Any:
-    """The model on the CPU. Tensors that need no conversion stay memory-mapped."""
+    """Returns the model on the CPU, with its weights in memory of its own."""
     return _from_pretrained(folder, trust_remote_code, dtype=dtype)[0]
 
 
@@ -95,7 +97,8 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
     options |= options_for_experts(text)
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with loading("weights"):
+    reads_values = options.get("device_map") != "meta"
+    with loading("weights"), _without_mappings() if reads_values else nullcontext():
         model, report = _auto_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
@@ -107,6 +110,21 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
         sorted(report["missing_keys"]) if output == "labels" else missing, sorted(report["mismatched_keys"])
     )
     return model.eval().requires_grad_(False), unused
+
+
+@contextmanager
+def _without_mappings() -> Iterator[None]:
+    """Has transformers read each tensor, where it would map the files and keep them mapped.
+
+    Its own option for that, `disable_mmap`, holds each file in memory twice, and leaves a .bin file mapped.
+    """
+    usual = modeling_utils.safe_open, modeling_utils.is_zipfile
+    modeling_utils.safe_open = lambda *arguments, **options: safe_open(*arguments, **options | {"backend": "pread"})
+    modeling_utils.is_zipfile = lambda _: False  # it maps only the .bin files that are archives
+    try:
+        yield
+    finally:
+        modeling_utils.safe_open, modeling_utils.is_zipfile = usual
 
 
 def _auto_class(output: Output, config: Any) -> Any:
@@ -173,5 +191,6 @@ def _unreadable_form(folder: Path, config: Any, tensors: dict[str, StoredTensor]
 def _is_from_mlx(folder: Path) -> bool:
     """Unquantised, most of its models load. Those with experts or convolutions have other names or shapes."""
     with loading("weights"):
-        headers = [safe_open(file, "numpy").metadata() or {} for file in folder.glob("model*.safetensors")]
+        files = folder.glob("model*.safetensors")
+        headers = [safe_open(file, "numpy", backend="pread").metadata() or {} for file in files]
     return any(header.get("format") == "mlx" for header in headers)

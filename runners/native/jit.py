@@ -5,13 +5,14 @@ import ctypes
 import functools
 import hashlib
 import logging
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils
+from numba.core import cgutils, serialize
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, InTreeCacheLocator
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import ConcreteTemplate, infer_global
@@ -92,6 +93,17 @@ class _DiskCache(FunctionCache):
 
     class _impl_class(CompileResultCacheImpl):
         _locator_classes = (_Locator,)
+
+        def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
+            """Damaged machine code would load without an error, and crash when it runs. So it gets a checksum."""
+            content = serialize.dumps(super().reduce(compiled))
+            return content, hashlib.sha256(content).digest()
+
+        def rebuild(self, context: Any, saved: tuple[bytes, bytes]) -> Any:
+            content, checksum = saved
+            if hashlib.sha256(content).digest() != checksum:
+                raise ValueError("The compiled kernel is damaged.")
+            return super().rebuild(context, pickle.loads(content))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

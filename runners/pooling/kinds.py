@@ -5,16 +5,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from kobento.errors import ModelError
+from kobento.runners.files.file_names import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
 from kobento.runners.json_files import read_config_json, read_json
 
 Kind = Literal["generation", "embedding", "reranking", "classification"]
 # What the transformer itself gives: a token's logits or its hidden state, or a whole text's score for each label.
 Output = Literal["logits", "hidden", "labels"]
-
-MODULES = "modules.json"
-MODEL_SETTINGS = "config_sentence_transformers.json"
-TRANSFORMER_SETTINGS = "sentence_*_config.json"
-FILES = ("config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS)  # all that `purpose_of` reads
 
 _OUTPUTS: dict[str, Output] = {
     "feature-extraction": "hidden",

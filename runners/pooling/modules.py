@@ -9,6 +9,7 @@ import numpy as np
 
 from kobento.errors import ModelError
 from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.files.file_names import MODEL_SETTINGS, MODULES
 from kobento.runners.json_files import read_json
 from kobento.runners.pooling import kinds
 from kobento.runners.pooling.kinds import Purpose
@@ -39,7 +40,7 @@ def read_pipeline(folder: Path, purpose: Purpose, config: Settings) -> Pipeline:
     try:
         with unreadable_as_unsuitable():
             pipeline = _with_labels(config) if purpose.kind != "embedding" else Pipeline()
-            if (folder / kinds.MODULES).exists():
+            if (folder / MODULES).exists():
                 return _with_modules(_with_settings(pipeline, folder), folder, purpose)
     except UnsuitableRunner as reason:
         raise ModelError(f"Kobento can't follow this sentence-transformers model, as {reason}.") from reason
@@ -60,7 +61,7 @@ def _with_labels(config: Settings) -> Pipeline:
 
 
 def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
-    model, transformer = read_json(folder / kinds.MODEL_SETTINGS), kinds.transformer_settings(folder)
+    model, transformer = read_json(folder / MODEL_SETTINGS), kinds.transformer_settings(folder)
     processing = transformer.get("processing_kwargs") or {}
     stated = {key for key, value in (transformer | processing).items() if value}
     if unknown := stated - _READ - _WITHOUT_EFFECT - {"chat_template"}:
@@ -84,7 +85,7 @@ def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
 
 
 def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipeline:
-    modules = read_json(folder / kinds.MODULES, list)
+    modules = read_json(folder / MODULES, list)
     names = [_class_name(module["type"]) for module in modules]
     start = ["Transformer", *{"hidden": ["Pooling"], "logits": ["LogitScore"], "labels": []}[purpose.output]]
     for index, name in enumerate(names):
@@ -95,7 +96,7 @@ def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipelin
     steps = []
     for name, module in zip(names[1:], modules[1:], strict=True):
         if Path(module["path"]).name != module["path"] or module["path"] in ("", ".."):
-            raise UnsuitableRunner(f"its {name} module has no folder of its own beside {kinds.MODULES}")
+            raise UnsuitableRunner(f"its {name} module has no folder of its own beside {MODULES}")
         own = folder / module["path"]
         if not (settings := read_json(own / "config.json")) and name not in ("Normalize", "Dropout"):
             raise UnsuitableRunner(f"{own.name}/config.json is missing")
@@ -108,7 +109,7 @@ def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipelin
             raise UnsuitableRunner(f"its {name} module works on something other than the pooled vector")
         else:
             steps.append(_STEPS[name](settings, own))
-    if size := _count(read_json(folder / kinds.MODEL_SETTINGS), "truncate_dim"):
+    if size := _count(read_json(folder / MODEL_SETTINGS), "truncate_dim"):
         steps.append(lambda vector: vector[:size])
     return replace(pipeline, modules=tuple(names), steps=tuple(steps))
 
@@ -145,7 +146,7 @@ def _activation(path: str) -> Step:
 def _tensors(folder: Path) -> dict[str, Array]:
     if not (stored := WeightSource.of_folder(folder).tensors):
         raise UnsuitableRunner(f"the weights in {folder.name} are missing")
-    return {name: widened(tensor.read()).copy() for name, tensor in stored.items()}
+    return {name: widened(tensor.read()) for name, tensor in stored.items()}
 
 
 def _dense(settings: Settings, folder: Path) -> Step:

@@ -74,9 +74,8 @@ class PeftFiles:
         return tensor.read()
 
     def floats(self, module: str, *endings: str, shape: tuple[int | None, ...]) -> Array | None:
-        """A copy, since training may write the file again."""
         stored = self.take(module, *endings, shape=shape)
-        return None if stored is None else finite(np.array(widened(stored)), module)
+        return None if stored is None else finite(widened(stored), module)
 
     def low_rank(self, module: str, outputs: int, inputs: int) -> LowRank | None:
         """For an embedding, the inputs are the tokens."""

@@ -1,6 +1,7 @@
-"""WeightSource: a checkpoint's tensors as read-only arrays, mapped from disk."""
+"""WeightSource: a checkpoint's tensors as arrays that are read from disk when they are used."""
 
 import json
+import os
 import struct
 import zipfile
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from kobento.runners.files.versions import Stamp
+from kobento.runners.weights.file_array import FileArray
 from kobento.runners.weights.floats import DTYPES, Array
 from kobento.runners.weights.groups import Coding, Groups
 
@@ -49,15 +52,24 @@ class Decoder(Protocol):
     def groups(self, rows: Array) -> Groups: ...
 
 
+class StoredRows(Protocol):
+    """It is an array or a FileArray. Its first axis can be indexed, and `np.asarray` gives its values."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
 class StoredTensor(NamedTuple):
     dtype: str  # by safetensors' name, or GGUF's
     shape: tuple[int, ...]
-    read: Callable[[], Array]  # only for one of FLOATS, or with a decoder
+    open: Callable[[], StoredRows]  # only for one of FLOATS, or with a decoder
     decoder: Decoder | None = None
+
+    def read(self) -> Array:
+        return np.asarray(self.open())
 
 
 class WeightSource:
-    """Each array has a mapping of its own, so its pages leave the process when it is dropped."""
+    """It keeps none of the values that it reads, so they leave memory when their user drops them."""
 
     def __init__(self, tensors: dict[str, StoredTensor], *, transposes: bool = True) -> None:
         """`transposes` says whether it keeps GPT-2's matrices as [inputs, outputs], as transformers does."""
@@ -68,7 +80,7 @@ class WeightSource:
     def of_folder(cls, folder: Path) -> "WeightSource":
         """The files that transformers would take. It has no tensors if there are none."""
         for name in _FILES:
-            read = _read_pickle if name.endswith(".bin") else read_safetensors
+            read = read_pickle if name.endswith(".bin") else read_safetensors
             if (folder / name).exists():
                 return cls(read(folder / name))
             if (index := folder / f"{name}.index.json").exists():
@@ -88,17 +100,19 @@ class WeightSource:
     def rows(self, weight: Weight, index: Any) -> Array:
         return self.decoded(weight, self.stored(weight)[index])
 
-    def decoded(self, weight: Weight, rows: Array) -> Array:
+    def decoded(self, weight: Weight, rows: StoredRows) -> Array:
         decoder = self.tensors[weight.name].decoder
-        return decoder.floats(rows) if decoder else rows
+        return decoder.floats(np.asarray(rows)) if decoder else np.asarray(rows)
 
-    def stored(self, weight: Weight) -> Array:
-        """Any of its rows can be `decoded` on their own."""
-        array = self.tensors[weight.name].read()
-        array = array if weight.stacked_at is None else array[weight.stacked_at]
-        array = array.T if weight.transposed else array
-        pieces = [array[run.start : run.stop] for run in weight.runs] or [array]
-        return np.concatenate(pieces) if pieces[1:] else pieces[0]
+    def stored(self, weight: Weight) -> StoredRows:
+        """Any of its rows can be `decoded` on their own. One that isn't in its file in this order is read whole."""
+        rows = self.tensors[weight.name].open()
+        if weight.stacked_at is not None:
+            rows = rows[weight.stacked_at]
+        if weight.transposed:
+            rows = np.asarray(rows).T
+        pieces = [rows[run.start : run.stop] for run in weight.runs] or [rows]
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
     def mismatch(self, weight: Weight) -> str | None:
         """Why the whole tensor can't be this weight, as a clause."""
@@ -111,30 +125,41 @@ class WeightSource:
 
 
 def read_safetensors(file: Path) -> dict[str, StoredTensor]:
-    """Reads only the header. The library would copy each tensor for numpy, and has no bfloat16 for it."""
+    """Reads only the header. The library has no bfloat16 for numpy."""
     with file.open("rb") as stream:
+        stamp = Stamp.of(os.fstat(stream.fileno()))
         (header_bytes,) = struct.unpack("<Q", stream.read(8))
-        header = json.loads(stream.read(min(header_bytes, file.stat().st_size)))
+        header = json.loads(stream.read(min(header_bytes, stamp.size)))
     header.pop("__metadata__", None)
 
-    def mapped(entry: dict[str, Any]) -> Array:
+    def in_file(entry: dict[str, Any]) -> FileArray:
         offset = 8 + header_bytes + entry["data_offsets"][0]
-        return np.asarray(np.memmap(file, FLOATS[entry["dtype"]], "r", offset, tuple(entry["shape"])))
+        return FileArray(file, stamp, offset, FLOATS[entry["dtype"]], tuple(entry["shape"]))
 
-    return {name: StoredTensor(e["dtype"], tuple(e["shape"]), partial(mapped, e)) for name, e in header.items()}
+    return {name: StoredTensor(e["dtype"], tuple(e["shape"]), partial(in_file, e)) for name, e in header.items()}
 
 
-def _read_pickle(file: Path) -> dict[str, StoredTensor]:
-    """As plain tensors only, so that no code in it runs."""
+def read_pickle(file: Path) -> dict[str, StoredTensor]:
+    """Takes only plain tensors, so that no code in it runs. A file from before torch 1.6 is read whole."""
     import torch
 
-    def viewed(tensor: torch.Tensor, dtype: str) -> Array:
-        array = tensor.detach().reshape(-1).view(torch.uint8).numpy().view(FLOATS[dtype]).reshape(tensor.shape)
-        array.flags.writeable = False
-        return array
+    stamp = Stamp.of(file.stat())
+
+    def opened(tensor: torch.Tensor, dtype: str) -> StoredRows:
+        if not tensor.is_meta:
+            return tensor.detach().reshape(-1).view(torch.uint8).numpy().view(FLOATS[dtype]).reshape(tensor.shape)
+        # torch's notes on serialization give this attribute as the way to find a storage in its file.
+        storage: Any = tensor.untyped_storage()
+        offset: int = storage._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
+        if tensor.is_contiguous():
+            return FileArray(file, stamp, offset, FLOATS[dtype], tuple(tensor.shape))
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        span = np.asarray(FileArray(file, stamp, offset, FLOATS[dtype], (last + 1,)))
+        strides = [stride * tensor.itemsize for stride in tensor.stride()]
+        return np.ndarray(tuple(tensor.shape), span.dtype, span, strides=strides).copy()
 
     names = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-    entries = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    entries = torch.load(file, map_location="meta" if zipfile.is_zipfile(file) else "cpu", weights_only=True)
     tensors = {name: entry for name, entry in entries.items() if isinstance(entry, torch.Tensor)}
     dtypes = {name: names.get(tensor.dtype, str(tensor.dtype)) for name, tensor in tensors.items()}
-    return {n: StoredTensor(dtypes[n], tuple(t.shape), partial(viewed, t, dtypes[n])) for n, t in tensors.items()}
+    return {n: StoredTensor(dtypes[n], tuple(t.shape), partial(opened, t, dtypes[n])) for n, t in tensors.items()}

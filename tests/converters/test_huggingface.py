@@ -172,7 +172,7 @@ def test_a_gated_repo(refused, monkeypatch):
         raise GatedRepoError("401", response=httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1")))
 
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["config.json", "model.safetensors"])
-    monkeypatch.setattr(hub, "resolve_revision", lambda *_, **__: "0" * 40)
+    monkeypatch.setattr(hub, "model_info", lambda *_, **__: SimpleNamespace(sha="0" * 40))
     monkeypatch.setattr(hub, "hf_hub_download", gated)
     assert "is gated. Accept its terms on huggingface.co, and" in (message := refused("someone/gated"))
     assert "HF_TOKEN" in message
@@ -203,8 +203,7 @@ def test_a_cached_repo_is_fetched_again_if_the_hub_has_more(change, monkeypatch)
 def test_a_juliagpt_repo_is_imported_once_and_then_found_in_the_store(monkeypatch, tmp_path, store_root):
     shutil.copytree(DEMO.parent, tmp_path / "repo")
     with monkeypatch.context() as patch:
-        patch.setattr(hub, "list_repo_files", lambda *_, **__: ["best_model.jld2", "vocab.json", "README.md"])
-        patch.setattr(hub, "_fetch", lambda *_, **__: tmp_path / "repo")
+        patch.setattr(hub, "download", lambda *_, **__: tmp_path / "repo")
         folder = folder_to_serve("someone/julia", "philosophy")
     monkeypatch.setattr(hub, "list_repo_files", None)
     assert folder_to_serve("someone/julia", "philosophy") == folder

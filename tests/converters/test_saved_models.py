@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from kobento.converters import hub, layout
 from kobento.converters.huggingface import find_parts
 from kobento.errors import ModelError
+from kobento.runners.files import file_names
 from kobento.runners.hf.loading import load_hf_model
 from tests import tiny
 from tests.converters.test_huggingface import assert_serves_like, trained
@@ -275,7 +276,7 @@ def test_a_checkpoint_that_is_still_being_written_is_passed_over(last_saved, tmp
     done = save_at(tmp_path / "checkpoint-10", 100)
     later = save_at(tmp_path / "checkpoint-20", 200, finished=False)
     assert find_parts(tmp_path, False, last_saved).folder == done
-    assert f"checkpoint-10/{WEIGHTS}" in layout.needed_files(layout.names_in(tmp_path), False)
+    assert f"checkpoint-10/{WEIGHTS}" in layout.needed_files(file_names.names_in(tmp_path), False)
     save_at(later, 200)
     assert find_parts(tmp_path, False, last_saved).folder == later
 

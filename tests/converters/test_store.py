@@ -4,11 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import bentoml
 import pytest
 
 from kobento.converters import juliagpt, store
+from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import folder_to_serve
 from kobento.errors import ModelError
 from tests.converters.test_jld2 import assert_equals_flux, checkpoint
@@ -72,6 +75,40 @@ main()
     assert all(entry for _, entry in store.entries())
     assert imported(source, "--activation", "relu")[0] != earlier
     assert not list((store_root.parent / "tmp").glob("*/"))
+
+
+def test_an_import_that_is_suspended_holds_up_no_other(source, imported, monkeypatch):
+    convert, suspended, go_on = juliagpt.convert, threading.Event(), threading.Event()
+
+    def stalling(*arguments):
+        if not suspended.is_set():
+            suspended.set()
+            go_on.wait(60)
+        return convert(*arguments)
+
+    monkeypatch.setattr(juliagpt, "convert", stalling)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(folder_to_serve, str(source), "m")
+        suspended.wait(60)
+        folder, _ = imported(source)
+        assert not first.done()
+        go_on.set()
+        assert first.result() == folder
+    assert_equals_flux(folder, "upstream")
+
+
+@pytest.mark.parametrize("use", ["none", "import", "serve", "name"])
+def test_a_provisional_entry_goes_with_the_next_save_unless_something_else_uses_it(use, source, imported):
+    followed = ImportOptions(provisional=True)
+    own, _ = imported(checkpoint("float16"))
+    first = folder_to_serve(str(source), "m", followed)
+    if use == "import":
+        imported(source)
+    elif use != "none":
+        folder_to_serve(str(source) if use == "serve" else f"bento:m:{first.name}", "m")
+    shutil.copy(checkpoint("dense-bias"), source)
+    second = folder_to_serve(str(source), "m", followed)
+    assert {folder for folder, _ in store.entries()} == ({own, second} if use == "none" else {own, first, second})
 
 
 def test_a_full_disk(source, refused, monkeypatch):

@@ -5,6 +5,7 @@ import gc
 import shutil
 import threading
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -159,6 +160,54 @@ async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder, 
     assert (await running.answers())[0].finish_reason == "length"
     await second
     assert "a" not in loaded(engine)
+
+
+def three_models(tiny_folder, tmp_path):
+    """Models a and b don't fit together, and the small one fits beside either."""
+    folders = {"a": tiny_folder, "b": shutil.copytree(tiny_folder, tmp_path / "b")}
+    folders["small"] = tiny.save(tmp_path / "small", "gpt2-odd")
+    room = sum(Checkpoint(folders[name], OPTIONS).weight_bytes() for name in ("a", "small"))
+    loader = FolderLoader(lambda spec, **_: Path(spec.source), lambda spec: "generation", OPTIONS)
+    return AsyncEngine([ModelSpec(name, str(path)) for name, path in folders.items()], loader, Policy(room))
+
+
+async def test_a_busy_model_drains_for_one_that_needs_its_room_and_one_that_fits_goes_ahead(tiny_folder, tmp_path):
+    engine = three_models(tiny_folder, tmp_path)
+    await engine.start()
+    permits, running = gate(engine), await engine.submit(request("a"))
+    large = asyncio.create_task(finish(engine, "b"))
+    await eventually(lambda: engine.models[0].draining)
+    late = asyncio.create_task(finish(engine, "a"))
+    await finish(engine, "small")
+    assert (loaded(engine), len(engine.generations), large.done()) == (["a", "small"], 1, False)
+    permits.release(10)
+    assert (await running.answers())[0].finish_reason == "length"
+    await late
+    assert (large.done(), loaded(engine)) == (True, ["a", "small"])
+
+
+async def test_models_that_are_never_idle_take_turns_within_the_budget(tiny_folder, tmp_path):
+    engine, answered = three_models(tiny_folder, tmp_path), Counter()
+
+    async def client(name):
+        while min(answered[other] for other in ("a", "b", "small")) < 8:
+            await finish(engine, name)
+            answered[name] += 1
+            assert not {"a", "b"} <= set(loaded(engine))
+
+    async with asyncio.timeout(120):
+        await asyncio.gather(*map(client, ["a", "a", "a", "b", "b", "b", "small"]), engine.reload(engine.models[2]))
+    assert [(served.users, served.waiting, served.draining) for served in engine.models] == [(0, 0, False)] * 3
+
+
+async def test_a_model_stops_draining_when_nobody_waits_for_its_room(tiny_folder, tmp_path):
+    engine = three_models(tiny_folder, tmp_path)
+    async with engine.using(engine.models[0]) as model:
+        leaving = asyncio.create_task(finish(engine, "b"))
+        await eventually(lambda: engine.models[0].draining)
+        leaving.cancel()
+        await finish(engine, "a")
+        assert engine.models[0].model is model
 
 
 async def test_weights_that_models_share_count_once(tiny_folder):

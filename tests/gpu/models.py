@@ -13,8 +13,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def torch_model(family, fused, dtype, **changes):
     if not fused:
         return PackedModel(tiny.model(family, **changes).to(dtype))
-    described = tiny.checkpoint(family, **changes).description
-    return FusedDecoder(described.config, described.weights, str(dtype).removeprefix("torch."))
+    checkpoint = tiny.checkpoint(family, **changes)
+    return FusedDecoder(checkpoint.description.config, checkpoint, str(dtype).removeprefix("torch."))
 
 
 def choose_as_on_a_gpu(monkeypatch):

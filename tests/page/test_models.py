@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.page.hub import mock_hub
+from tests.hub import mock_hub
 from tests.pooling.folders import transformer
 from tests.server.process import Server, settings_file
 from tests.support import DEMO, user

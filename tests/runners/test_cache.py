@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from benchmarks.models import SMOLLM2, hub_folder
 from kobento import LLM
@@ -117,6 +118,14 @@ def test_without_room_the_weights_are_packed_in_memory(start, options, tiny_fold
     assert np.array_equal(start(tiny_folder, cache=replace(options.cache, limit=1000))[0], wanted)
     monkeypatch.setattr(os, "posix_fallocate", full)
     assert (np.array_equal(start(tiny_folder)[0], wanted), packed_files(options)) == (True, [])
+
+
+def test_a_process_that_holds_the_lock_costs_only_a_short_wait(start, options, tiny_folder, monkeypatch, caplog):
+    monkeypatch.setattr(cache, "LOCK_SECONDS", 0.1)
+    with FileLock(options.cache.folder / "packing.lock"):
+        logits, _ = start(tiny_folder)
+    assert ("packed in memory" in caplog.text, packed_files(options)) == (True, [])
+    assert np.array_equal(start(tiny_folder)[0], logits)
 
 
 def test_a_warm_server_has_no_torch_and_shares_its_pages(tmp_path):

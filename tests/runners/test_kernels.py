@@ -146,6 +146,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
         for file in tmp_path.rglob(pattern):
             os.truncate(file, 40)
         assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
+    (code,) = tmp_path.rglob("*.nbc")
+    sound = code.read_bytes()
+    start = sound.index(b"\x7fELF") + 64  # where the machine code is, which no parser looks at
+    code.write_bytes(sound[:start] + bytes(256) + sound[start + 256 :])
+    assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
     (tmp_path / "a file").touch()
     assert compiles(tmp_path / "a file")
     script = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n{script}"  # as on a full disk

@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from kobento.cli.serve import split_adapters
 from kobento.errors import SettingsError
+from kobento.runners.base import CACHE_HOME
+from kobento.runners.native.jit import FINGERPRINT
 from kobento.server import watching
 from kobento.settings import read_settings
 from tests import adapters, tiny
@@ -146,6 +148,29 @@ def test_watching_follows_a_training_run_and_takes_no_half_written_checkpoint(ti
             assert served(server, "run") == second
             file.write(whole[-500:])
         until(lambda: served(server, "run") == final)
+
+
+@pytest.mark.usefixtures("tiny_model")  # which compiles the kernels
+def test_adapters_follow_a_watched_base_and_old_copies_are_removed(tmp_path):
+    def retrain(seed):
+        """The second adapter saves a norm, so it has to be merged."""
+        base = tiny.save(tmp_path / "base", rms_norm_eps=10**-seed)
+        shared = greedy(adapters.save(tmp_path / "saved", base))
+        merged = greedy(adapters.save(tmp_path / "merged", base, seed, modules_to_save=["norm"]))
+        return [shared, merged]
+
+    expected = retrain(1)
+    shutil.copytree(tmp_path / "saved", tmp_path / "shared")  # which is never saved again
+    command = [*SERVE, *(tmp_path / name for name in ("base", "shared", "merged")), "--watch"]
+    kernels = tmp_path / "cache" / "kobento" / "kernels"
+    shutil.copytree(CACHE_HOME / "kernels" / FINGERPRINT, kernels / FINGERPRINT)
+    with Server(tmp_path, command, XDG_CACHE_HOME=tmp_path / "cache") as server:
+        assert [served(server, "shared"), served(server, "merged")] == expected
+        for seed in (2, 3):
+            expected = retrain(seed)
+            until(lambda: [served(server, "shared"), served(server, "merged")] == expected)  # noqa: B023
+        assert len(list(tmp_path.glob("home/models/*/*/"))) == 1
+        until(lambda: len(list(kernels.with_name("weights").iterdir())) == 2)
 
 
 def test_the_forms_of_lora_modules():

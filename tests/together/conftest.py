@@ -1,1 +1,1 @@
-from tests.converters.conftest import store_root  # noqa: F401
+from tests.converters.conftest import imported, kobento, store_root  # noqa: F401

@@ -7,15 +7,15 @@ from typing import Any
 from kobento.engine.requests import Options
 from kobento.runners.checkpoint import Checkpoint
 
-ModelFiles = dict[str, dict[str, Any]]  # the contents of JSON files, by their names
+JsonFiles = dict[str, dict[str, Any]]  # the contents of JSON files, by their names
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _NAMES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
-def read_model_files(checkpoint: Checkpoint, adapter_folder: Path | None) -> ModelFiles:
+def read_model_files(checkpoint: Checkpoint, adapter_folder: Path | None) -> JsonFiles:
     """An adapter's file replaces its base's."""
-    files: ModelFiles = {name: {} for name in _NAMES}
+    files: JsonFiles = {name: {} for name in _NAMES}
     if checkpoint.gguf:
         files["generation_config.json"] = checkpoint.gguf.generation
     paths = {
@@ -28,7 +28,7 @@ def read_model_files(checkpoint: Checkpoint, adapter_folder: Path | None) -> Mod
     return files | {name: json.loads(path.read_bytes()) for name, path in paths.items()}
 
 
-def listed_end_ids(files: ModelFiles, tokenizer: Any) -> set[Any]:
+def listed_end_ids(files: JsonFiles, tokenizer: Any) -> set[Any]:
     """The union of what every file lists: loaders let one file's list replace another's."""
     ids: set[Any] = {tokenizer.eos_token_id}
     for settings in (*files.values(), files["config.json"].get("text_config", {})):
@@ -39,7 +39,7 @@ def listed_end_ids(files: ModelFiles, tokenizer: Any) -> set[Any]:
     return ids - {None}
 
 
-def generation_defaults(files: ModelFiles) -> Options:
+def generation_defaults(files: JsonFiles) -> Options:
     config = files["generation_config.json"]
     defaults = {key: config.get(key) for key in _SAMPLING_KEYS} | {"max_tokens": config.get("max_new_tokens")}
     if config.get("do_sample") is False:

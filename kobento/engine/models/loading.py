@@ -1,16 +1,18 @@
 """Turns a spec into a Model. The heavy libraries are imported on first use, so a server listens at once."""
 
-import ctypes
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from kobento import load_progress
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
+from kobento.machine import return_freed_memory
 from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
 from kobento.runners.pooling.kinds import Kind
 
@@ -24,24 +26,20 @@ logger = logging.getLogger(__name__)
 Sizes = dict[Hashable, int]  # the bytes of each set of weights that a model needs; models that share one have its key
 
 
-class NoRoom(ModelError):
-    def __init__(self, size: int, budget: int, why: str) -> None:
-        super().__init__(
-            f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {budget / 2**20:,.0f} MB{why}."
+def check_room(sizes: Sizes, budget: int, why: str = "") -> None:
+    if (size := sum(sizes.values())) > budget:
+        raise ModelError(
+            f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {budget / 2**20:,.0f} MB "
+            f"(KOBENTO_MEMORY_MB){why}."
         )
 
 
-def check_room(sizes: Sizes, budget: int, why: str = "") -> None:
-    if (size := sum(sizes.values())) > budget:
-        raise NoRoom(size, budget, f" (KOBENTO_MEMORY_MB){why}")
-
-
 class Fetch(Protocol):
-    def __call__(self, spec: ModelSpec, /, *, merge: bool, verify: bool) -> Path | AdapterFolders:
-        """With `merge`, an adapter becomes a whole model. With `verify`, every weight is checked to be finite."""
+    def __call__(self, spec: ModelSpec, /, *, merge: bool, reloading: bool) -> Path | AdapterFolders:
+        """With `merge`, an adapter becomes a whole model. When `reloading`, every weight is checked to be finite."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Located:
     """A model on disk. Its load may put a merged model in an adapter's place."""
 
@@ -57,17 +55,18 @@ class FolderLoader:
         self._fetch = fetch
         self._options = options
         self._loaded: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._building = threading.Lock()  # so that models of the same files find each other
         # torch reads it once, when imported. Threads that spin long while they wait collapse as soon as one loses its
         # core, and those that sleep at once run at half speed.
         if "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
-    def locate(self, spec: ModelSpec, *, merge: bool = False, verify: bool = False) -> Located:
+    def locate(self, spec: ModelSpec, *, merge: bool = False, reloading: bool = False) -> Located:
         """Fetched if need be."""
         from kobento.runners.adapter import Adapter
         from kobento.runners.checkpoint import Checkpoint
 
-        found = self._fetch(spec, merge=merge, verify=verify)
+        found = self._fetch(spec, merge=merge, reloading=reloading)
         weights = spec.weights or self._options.weights
         options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
         checkpoint = Checkpoint(found if isinstance(found, Path) else found.base, options)
@@ -77,15 +76,20 @@ class FolderLoader:
         try:
             adapter = Adapter(found, checkpoint)
         except UnsuitableRunner as reason:
-            return self._merged(spec, reason)
+            return self._merged(spec, reason, reloading)
         return Located(checkpoint, adapter, sizes | {object(): adapter.weight_bytes()})
 
-    def _merged(self, spec: ModelSpec, reason: UnsuitableRunner) -> Located:
+    def _merged(self, spec: ModelSpec, reason: UnsuitableRunner, reloading: bool) -> Located:
         logger.warning("%s can't share its base, as %s. It needs a merged copy of that.", spec.name, reason)
-        return self.locate(spec, merge=True)
+        return self.locate(spec, merge=True, reloading=reloading)
 
     def check(self, spec: ModelSpec, budget: int) -> None:
         """Raises the ModelError that a load would, as far as that is known without reading the weights."""
+        from kobento.runners.files.versions import read_one_version
+
+        read_one_version(lambda: self._check(spec, budget))
+
+    def _check(self, spec: ModelSpec, budget: int) -> None:
         located = self.locate(spec)
         checkpoint = located.checkpoint
         check_room(located.sizes, budget)
@@ -102,30 +106,44 @@ class FolderLoader:
             inspect_hf_model(checkpoint.path, spec.trust_remote_code)
         checkpoint.remember("servable", spec.chat_template)
 
-    def open(self, spec: ModelSpec) -> "Model":
-        return self.load(spec, self.locate(spec))[0]
+    def open(
+        self, spec: ModelSpec, *, reloading: bool = False, make_room: Callable[[Sizes], None] = lambda _: None
+    ) -> "Model":
+        """Loads one version of the source. `make_room` is called before any weights are read, and may wait."""
+        from kobento.runners.files.versions import read_one_version
 
-    def load(self, spec: ModelSpec, located: Located) -> "tuple[Model, Sizes]":
-        """One at a time. It takes the adapter out of `located`, since the runner has made its own copy."""
-        from kobento.engine.models.model import Model
+        def load() -> "Model":
+            try:
+                return self._build(spec, self.locate(spec, reloading=reloading), make_room)
+            except UnsuitableRunner as reason:
+                return self._build(spec, self._merged(spec, reason, reloading), make_room)
 
-        try:
-            model = Model(located.checkpoint, spec, located.adapter, list(self._loaded))
-        except UnsuitableRunner as reason:
-            return self.load(spec, self._merged(spec, reason))
-        located.adapter = None
-        self._loaded.add(model)
+        model = read_one_version(load)
         return_freed_memory()
         runner = model.selected.runner
         logger.info(
             "Loaded %s%s: %s runner on %s, %s, context %d; %s.",
-            *(spec.name, ", sharing its base" if model.processor.adapter else "", runner.name, runner.device),
-            *(model.selected.precision, model.processor.context, model.selected.reason),
+            spec.name,
+            ", sharing its base" if model.processor.adapter else "",
+            runner.name,
+            runner.device,
+            model.selected.precision,
+            model.processor.context,
+            model.selected.reason,
         )
-        return model, located.sizes
+        return model
 
+    def _build(self, spec: ModelSpec, located: Located, make_room: Callable[[Sizes], None]) -> "Model":
+        make_room(located.sizes)
+        load_progress.begin("reading its weights")
+        with self._building:
+            from kobento.engine.models.model import Model
 
-def return_freed_memory() -> None:
-    """Loading frees tens of megabytes that glibc would keep. Other C libraries have no such call."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+            model = Model(located.checkpoint, spec, located.adapter, list(self._loaded))
+            self._loaded.add(model)
+        return model
+
+    def forget(self, path: Path) -> None:
+        """Removes what the cache folder has of a model that won't be loaded again."""
+        if self._options.cache:
+            self._options.cache.forget(path)

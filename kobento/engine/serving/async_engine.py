@@ -109,7 +109,7 @@ class AsyncEngine:
     def check_capacity(self) -> None:
         if self.draining:
             raise ShuttingDown
-        if sum(served.users for served in self.models) >= (most := self._policy.max_requests):
+        if sum(served.users + served.waiting for served in self.models) >= (most := self._policy.max_requests):
             raise Overloaded(f"The server already has its limit of {most} requests. Try again.")
 
     @contextlib.asynccontextmanager
@@ -135,9 +135,9 @@ class AsyncEngine:
         finally:
             self._waits.discard(wait)
 
-    async def reload(self, served: ServedModel, still_wanted: Callable[[], bool] = lambda: True) -> None:
+    async def reload(self, served: ServedModel) -> None:
         """From its source as that is now. Raises ReloadFailed, with the cause."""
-        await self._residency.reload(served, still_wanted)
+        await self._residency.reload(served)
 
     async def submit(self, request: AnyRequest) -> Generation:
         """A request that can't be answered raises a RequestError here, before any of its answer exists."""

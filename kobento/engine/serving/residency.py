@@ -1,10 +1,12 @@
 """Which models are in memory. They load on first use, and leave when idle or when another needs the room.
 
+A busy model that must leave is drained: its running requests finish, and new ones wait until the other has its room.
+They then load it again, so two models that don't fit together take turns.
+
 All state here belongs to the event loop. Only fetching and loading run in threads.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import gc
 import logging
@@ -14,11 +16,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kobento import load_progress
 from kobento.engine.errors import ModelUnavailable, ReloadFailed
-from kobento.engine.models.loading import FolderLoader, NoRoom, Sizes, check_room
+from kobento.engine.models.loading import FolderLoader, Sizes, check_room
 from kobento.engine.serving.causes import cause_of, public_cause
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
@@ -31,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-WAIT_FOR_ROOM_SECONDS = 120
 _MANY_MODULES = 100  # torch and transformers have thousands
 
 
@@ -42,10 +44,14 @@ class ServedModel:
     loading: "asyncio.Task[None] | None" = None
     progress: load_progress.LoadProgress | None = None  # while it is loading
     sizes: Sizes = field(default_factory=dict)  # while it is loaded
+    reserved: Sizes = field(default_factory=dict)  # for the load that is under way
     kind: Kind | None = None  # once its files have been seen
     survey: "asyncio.Task[None] | None" = None  # that looks at them, until it has failed
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
-    users: int = 0
+    path: Path | None = None  # of the weights of its last load
+    users: int = 0  # who have the model, or get it when its load ends
+    waiting: int = 0  # requests that wait for it to stop draining, and reloads
+    draining: bool = False
     last_used: float = 0
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
@@ -56,8 +62,8 @@ class Residency:
         self._loader = loader
         self._budget = budget_bytes
         self._idle_actions: list[tuple[float, Callable[[ServedModel], None]]] = []
-        self._one_load = asyncio.Lock()  # so that two loads never count on the same room
-        self._released = asyncio.Event()
+        self._first_in_line = asyncio.Lock()  # among the loads that need busy models to leave
+        self._changed = asyncio.Event()
 
     def when_idle(self, seconds: float | None, action: Callable[[ServedModel], None]) -> None:
         if seconds is not None:
@@ -68,6 +74,12 @@ class Residency:
 
     async def acquire(self, served: ServedModel) -> "Model":
         """The model stays loaded until `release`. If it can't load, the error's cause says why."""
+        served.waiting += 1
+        try:
+            while served.draining:
+                await self._changed.wait()
+        finally:
+            served.waiting -= 1
         self.hold(served)
         try:
             if served.model is None:
@@ -92,77 +104,120 @@ class Residency:
         served.survey = served.survey or asyncio.create_task(look())
         return served.survey
 
-    async def reload(self, served: ServedModel, still_wanted: Callable[[], bool]) -> None:
-        """Whoever has the old model keeps it. It stays for all if the new one fails, or is then no longer wanted."""
-        self.hold(served)
+    async def reload(self, served: ServedModel) -> None:
+        """Whoever has the old model keeps it. It stays for all if the new one fails."""
+        served.waiting += 1
         try:
             while served.loading:  # it may have read the files before they changed
                 await asyncio.wait([served.loading])
-            served.loading = asyncio.create_task(self._load(served, still_wanted))
+            served.loading = asyncio.create_task(self._load(served, reloading=True))
             await asyncio.shield(served.loading)
         except ModelUnavailable as error:
             cause = public_cause(error.__cause__, served.spec)
             raise ReloadFailed(f"The model {served.spec.name!r} stays as it was. {cause}", "model") from error
         finally:
-            self.release(served)
+            served.waiting -= 1
+            self._announce_change()
 
     def release(self, served: ServedModel) -> None:
         served.users -= 1
-        served.last_used = time.monotonic()
-        self._released.set()
+        self._announce_change()
         self._restart_timers(served)
 
+    def _announce_change(self) -> None:
+        self._changed.set()  # which wakes all who are waiting now
+        self._changed.clear()
+
     def _restart_timers(self, served: ServedModel) -> None:
+        served.last_used = time.monotonic()
         for timer in served.timers:
             timer.cancel()
         served.timers = [asyncio.get_running_loop().call_later(after, act, served) for after, act in self._idle_actions]
 
-    async def _load(self, served: ServedModel, still_wanted: Callable[[], bool] | None = None) -> None:
-        spec, modules = served.spec, len(sys.modules)
+    async def _load(self, served: ServedModel, reloading: bool = False) -> None:
+        spec, modules, loop = served.spec, len(sys.modules), asyncio.get_running_loop()
         served.progress = load_progress.LoadProgress()
         load_progress.current.set(served.progress)
-        try:
-            located = await _in_thread(lambda: self._loader.locate(spec, verify=still_wanted is not None))
-            check_room(located.sizes, self._budget)
-            check_room(served.sizes | located.sizes, self._budget, ", counting the old ones")
+
+        def make_room(sizes: Sizes) -> None:
             load_progress.begin("waiting for room")
-            async with self._one_load:
-                await self._make_room(located.sizes)
-                load_progress.begin("reading its weights")
-                model, sizes = await _in_thread(lambda: self._loader.load(spec, located))
-                if still_wanted and not still_wanted():
-                    raise ModelError("Its files changed while they were read.")
-                served.model, served.sizes = model, sizes
-                served.facts, served.kind = model.facts(), model.kind
+            asyncio.run_coroutine_threadsafe(self._reserve(served, sizes), loop).result()
+
+        try:
+            model = await _in_thread(lambda: self._loader.open(spec, reloading=reloading, make_room=make_room))
+            earlier_path, served.path = served.path, model.checkpoint.path
+            served.model, served.sizes = model, served.reserved
+            served.facts, served.kind = model.facts(), model.kind
             self._restart_timers(served)
+            if earlier_path and all(other.path != earlier_path for other in self._models):
+                loop.run_in_executor(None, self._loader.forget, earlier_path)  # such as a run's earlier checkpoint
         except Exception as error:
             logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause_of(error))
             told = public_cause(error, spec)
             raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
         finally:
             served.loading = served.progress = None
+            served.reserved = {}
+            self._announce_change()
             if len(sys.modules) > modules + _MANY_MODULES:
                 gc.freeze()  # they stay for good, and each full collection would hold up every thread to scan them
 
-    async def _make_room(self, sizes: Sizes) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(WAIT_FOR_ROOM_SECONDS):
-                while sum((self._sizes_in_use() | sizes).values()) > self._budget:
-                    if idle := [served for served in self._models if served.model and not served.users]:
-                        self.unload(min(idle, key=lambda served: served.last_used))
-                    else:
-                        self._released.clear()
-                        await self._released.wait()
-                return
-        raise NoRoom(sum(sizes.values()), self._budget, ", and the models that hold the rest are busy")
+    async def _reserve(self, served: ServedModel, sizes: Sizes) -> None:
+        """A load that needs no busy model to leave goes ahead of those that do."""
+        served.reserved = {}  # of an earlier attempt
+        check_room(sizes, self._budget)
+        check_room(served.sizes | sizes, self._budget, ", counting the old ones")
+        if self._take_room(served, sizes):
+            return
+        async with self._first_in_line:
+            try:
+                while not self._take_room(served, sizes):
+                    if not (served.users or served.waiting):
+                        raise ModelError("Its requests ended while it waited for other models to leave it room.")
+                    for other in self._in_the_way(served, sizes):
+                        other.draining = True
+                    await self._changed.wait()
+            finally:
+                for other in self._models:
+                    other.draining = False
+                self._announce_change()
+
+    def _take_room(self, served: ServedModel, sizes: Sizes) -> bool:
+        """Reserves the room, and says so, if it is free or only idle models are in the way."""
+        in_the_way = self._in_the_way(served, sizes)
+        if not self._fit(self._claimed(served, sizes)) or any(other.users for other in in_the_way):
+            return False
+        for other in in_the_way:
+            self.unload(other)
+        served.reserved = sizes
+        return True
+
+    def _in_the_way(self, served: ServedModel, sizes: Sizes) -> list[ServedModel]:
+        """Returns the loaded models that don't fit beside these weights. Busy and recently used ones stay first."""
+        staying = self._claimed(served, sizes)
+        loaded = [other for other in self._models if other.model and other is not served]
+        loaded.sort(key=lambda other: (not other.draining, other.users > 0, other.last_used), reverse=True)
+        leaving = []
+        for other in loaded:
+            if self._fit(staying | other.sizes):
+                staying |= other.sizes
+            else:
+                leaving.append(other)
+        return leaving
+
+    def _claimed(self, served: ServedModel, sizes: Sizes) -> Sizes:
+        """Returns what no unloading frees: these weights, those that they replace, and those of other loads."""
+        reserved = {key: size for other in self._models for key, size in other.reserved.items()}
+        return sizes | served.sizes | reserved
+
+    def _fit(self, sizes: Sizes) -> bool:
+        return sum(sizes.values()) <= self._budget
 
     def unload(self, served: ServedModel) -> None:
         if served.model and not served.users:
             served.model, served.sizes = None, {}  # no cycle holds it, so this frees it
             logger.info("Unloaded %s.", served.spec.name)
-
-    def _sizes_in_use(self) -> Sizes:
-        return {key: size for served in self._models for key, size in served.sizes.items()}
+            self._announce_change()
 
 
 async def _in_thread(function: Callable[[], Result]) -> Result:

@@ -1,0 +1,51 @@
+"""As much of the Hugging Face Hub as a download needs, on loopback."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+@contextlib.contextmanager
+def mock_hub(folder, may_finish=None, refused=None):
+    """Every repo has the folder's files as they are at the time. Gives its URL.
+
+    The weights stop halfway until `may_finish` is set. `refused` maps a file's name to a status and an error code.
+    """
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}
+            ids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+            commit = hashlib.sha1(repr(ids).encode()).hexdigest()
+            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
+            info = {"id": "any/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            path = urlsplit(self.path).path
+            name = path.rpartition("/")[2]
+            body = files[name] if "/resolve/" in path else json.dumps(tree if "/tree/" in path else info).encode()
+            usual = 404 if f"/tree/{commit}" in path else 200  # as some mirrors, it lists only branches
+            status, code = (refused or {}).get(name, (usual, ""))
+            self.send_response(status)
+            headers = {"content-length": len(body), "etag": ids.get(name), "x-repo-commit": commit}
+            for header in (headers | {"x-error-code": code}).items():
+                self.send_header(*header)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            body = self.do_HEAD()
+            self.wfile.write(body[: len(body) // 2])
+            if may_finish and self.path.endswith(".safetensors"):
+                may_finish.wait(120)
+            self.wfile.write(body[len(body) // 2 :])
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            if may_finish:
+                may_finish.set()
+            server.shutdown()
