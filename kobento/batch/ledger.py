@@ -5,8 +5,11 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
 
 from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.errors import KobentoError
@@ -23,26 +26,64 @@ class Line(NamedTuple):
     request: Json
 
 
+class ModelIds(NamedTuple):
+    """The texts that stand for a model in the ids of its rows."""
+
+    by_content: str  # of its files, with its settings; new rows get this one
+    by_source: str  # which is what the rows of version 0.1.0 have
+
+
+@contextmanager
+def sole_writer(output: Path, requests: Path) -> Iterator[None]:
+    """Refuses an output that is no file of its own, or that another run is writing."""
+    if output.exists() and (not output.is_file() or output.samefile(requests)):
+        raise KobentoError(f"--output must be a file of its own, and {output} is not.")
+    output = output.resolve()
+    if not output.parent.is_dir():
+        raise KobentoError(f"{output} can't be written: its folder doesn't exist.")
+    file = output.with_name(f".{output.name}.lock")  # the output itself is replaced whenever it is put in order
+    try:
+        lock = FileLock(file, timeout=0).acquire()
+    except Timeout:
+        raise KobentoError(f"Another run is writing {output}. Let it finish, or choose another --output.") from None
+    except OSError as error:
+        raise KobentoError(f"{output} can't be written: {error.strerror}.") from error
+    with lock:
+        try:
+            yield
+        finally:
+            file.unlink(missing_ok=True)
+
+
 class Ledger:
     """Rows are appended to the output as they come, and put in the input's order when it closes."""
 
-    def __init__(self, requests: Path, output: Path, model: str) -> None:
-        """`model` stands for whatever changes the answers. Nothing is written until it is entered."""
-        if output.exists() and (not output.is_file() or output.samefile(requests)):
-            raise KobentoError(f"--output must be a file of its own, and {output} is not.")
+    def __init__(self, requests: Path, output: Path) -> None:
+        """Reads the input. Nothing is written until it has been resumed and entered."""
         self._output = output.resolve()
         self._database = sqlite3.connect("")
+        self._database.create_function("row_id", 2, _row_id, deterministic=True)
         self._database.execute(
-            "create table lines (number integer primary key, id unique, custom_id unique, request, row, failed)"
+            "create table lines "
+            "(number integer primary key, id unique, id_by_source unique, custom_id unique, request, row, failed)"
         )
         for number, text in lines_of(requests):
-            self._add(number, text, model)
+            self._add(number, text)
         if not self.count():
             raise KobentoError(f"{requests} holds no request.")
-        for number, text in lines_of(output, limit=-1) if output.exists() else ():
-            self._take_earlier_row(number, text)
 
-    def _add(self, number: int, text: bytes, model: str) -> None:
+    def resume(self, model: ModelIds) -> None:
+        """Takes the rows that the output has, and refuses one that is not this model's answer to a request."""
+        self._database.execute(
+            "update lines set id = row_id(?, request), id_by_source = row_id(?, request), row = null "
+            "where request not null",
+            model,
+        )
+        if self._output.exists():
+            for number, text in lines_of(self._output, limit=-1):
+                self._take_earlier_row(number, text)
+
+    def _add(self, number: int, text: bytes) -> None:
         line = Line(number, f"batch_req_line_{number}", None, {})
         try:
             if len(text) > MAX_BODY_BYTES:
@@ -52,9 +93,8 @@ class Ledger:
             if type(custom_id) not in (str, int):
                 raise InvalidRequest("A line must be an object with a string as its custom_id.", "custom_id")
             line = line._replace(custom_id=custom_id)
-            digest = hashlib.sha256(json.dumps([model, request], sort_keys=True).encode()).hexdigest()
-            values = number, f"batch_req_{digest[:32]}", json.dumps(custom_id), text
-            if not self._database.execute("insert or ignore into lines values (?, ?, ?, ?, null, 0)", values).rowcount:
+            insert = "insert or ignore into lines (number, custom_id, request, failed) values (?, ?, ?, 0)"
+            if not self._database.execute(insert, (number, json.dumps(custom_id), text)).rowcount:
                 raise InvalidRequest("An earlier line has the same custom_id.", "custom_id")
         except RequestError as error:
             self._database.execute(
@@ -68,10 +108,11 @@ class Ledger:
             id, failed = str(row["id"]), row["error"] and str(row["id"]).startswith("batch_req_")
         except (ValueError, KeyError, TypeError):
             id, failed = "", not text.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)])
-        update = "update lines set row = ? where id = ?"
-        if not failed and not self._database.execute(update, (text.strip() + b"\n", id)).rowcount:
+        update = "update lines set row = ? where id = ? or id_by_source = ?"
+        if not failed and not self._database.execute(update, (text.strip() + b"\n", id, id)).rowcount:
             raise KobentoError(
-                f"Line {number} of {self._output} is not this model's answer to a request of the input. "
+                f"Line {number} of {self._output} is not this model's answer to a request of the input. The request "
+                "may have changed since, or the model's files, base, precision, context or chat template. "
                 "Remove that line, or choose another --output."
             )
 
@@ -129,6 +170,11 @@ class Ledger:
 
 
 _ROW_START = b'{"id": "batch_req_'
+
+
+def _row_id(model: str, request: bytes) -> str:
+    digest = hashlib.sha256(json.dumps([model, parse_json(request)], sort_keys=True).encode()).hexdigest()
+    return f"batch_req_{digest[:32]}"
 
 
 def _row(line: Line, result: Json | RequestError) -> bytes:

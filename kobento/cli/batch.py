@@ -6,25 +6,53 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from kobento.batch.ledger import Ledger
+from kobento.batch.ledger import Ledger, ModelIds, sole_writer
 from kobento.batch.runner import answer_missing
+from kobento.engine.models.loading import Located
+from kobento.engine.models.model import Model
 from kobento.engine.offline import OfflineEngine
+from kobento.engine.specs import ModelSpec
 from kobento.models_file import overridden, spec_for
+from kobento.runners.files.versions import read_one_version
 from kobento.settings import read_settings
 
 
 def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -> None:
     settings = read_settings()
+    loader = settings.loader()
     (spec,) = overridden([spec_for(source)], keys)
-    model = json.dumps([spec.source, spec.weights or settings.weights, spec.chat_template])
-    with Ledger(requests.expanduser(), output.expanduser(), model) as ledger:
+    requests, output = requests.expanduser(), output.expanduser()
+
+    with sole_writer(output, requests):
+        ledger = Ledger(requests, output)
+
+        def resume() -> Model | None:
+            """The rows are held against the very version of the files that is then loaded."""
+            by_source = json.dumps([spec.source, spec.weights or settings.weights, spec.chat_template])
+            ledger.resume(ModelIds(_identity(spec, loader.locate(spec)), by_source))
+            return loader.open(spec) if ledger.missing else None
+
+        model = read_one_version(resume)
         if earlier := ledger.count() - ledger.missing - ledger.failed:
             print(f"{output} has {earlier:,} of the answers already.", file=sys.stderr)
-        try:
-            if ledger.missing:
-                with closing(OfflineEngine(settings.loader().open(spec))) as engine:
-                    answer_missing(ledger, engine, spec.name)
-        except KeyboardInterrupt:
-            print(f"Stopped with {ledger.missing:,} requests to go. Run it again to go on.", file=sys.stderr)
-            raise
+        with ledger:
+            try:
+                if model:
+                    with closing(OfflineEngine(model)) as engine:
+                        answer_missing(ledger, engine, spec.name)
+            except KeyboardInterrupt:
+                print(f"Stopped with {ledger.missing:,} requests to go. Run it again to go on.", file=sys.stderr)
+                raise
     print(f"{ledger.count() - ledger.failed:,} answered and {ledger.failed:,} failed, in {output}.", file=sys.stderr)
+
+
+def _identity(spec: ModelSpec, located: Located) -> str:
+    """Returns a text that changes with all that changes the model's answers, and not with where its files are."""
+    checkpoint = located.checkpoint
+    if not (weights := checkpoint.recall("content hash")):
+        weights = checkpoint.files.content_hash(spec.trust_remote_code)
+        checkpoint.remember("content hash", text=weights)
+    adapter_files = located.adapter.files if located.adapter else []
+    adapter = [files.content_hash(spec.trust_remote_code) for files in adapter_files]
+    context = min(checkpoint.context, spec.context or checkpoint.context)
+    return json.dumps([weights, adapter, checkpoint.precision, context, spec.chat_template])

@@ -1,6 +1,7 @@
 """`kobento batch`"""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,8 +13,9 @@ from openai.types.chat import ChatCompletion
 from benchmarks.models import SMOLLM2
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.protocol.json_body import MAX_BODY_BYTES
+from tests import adapters, tiny
 from tests.server.process import until
-from tests.support import DEMO, user
+from tests.support import DEMO, ROOT, user
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -33,9 +35,10 @@ def choices(rows):
 
 @pytest.fixture
 def batch(kobento, tiny_folder, tmp_path):
-    def run(content, source=tiny_folder, output="out.jsonl"):
+    def run(content, source=tiny_folder, *flags, output="out.jsonl"):
         (tmp_path / "in.jsonl").write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
-        status, message = kobento("batch", source, "--input", tmp_path / "in.jsonl", "--output", tmp_path / output)
+        files = "--input", tmp_path / "in.jsonl", "--output", tmp_path / output
+        status, message = kobento("batch", source, *files, *flags)
         return message if status else rows_of(tmp_path / output)
 
     return run
@@ -128,3 +131,55 @@ def test_an_interrupted_run_keeps_its_rows(stop, batch, prepared, tiny_folder, t
     done = output.read_text().count("\n")
     assert [row["custom_id"] for row in batch(lines)] == list(map(str, range(1500)))
     assert 0 < len(prepared) == 1500 - done
+
+
+def test_a_second_run_with_the_same_output_is_refused_and_changes_nothing(batch, tiny_folder, tmp_path):
+    lines = [line(str(number), max_tokens=40, ignore_eos=True) for number in range(600)]
+    (tmp_path / "first.jsonl").write_text("\n".join(lines))
+    output = tmp_path / "out.jsonl"
+    (tmp_path / "link.jsonl").symlink_to(output)
+    command = [sys.executable, "-m", "kobento", "batch", tiny_folder, "-i", "first.jsonl", "-o", output]
+    with subprocess.Popen(command, cwd=tmp_path) as first:
+        until(lambda: output.exists() and output.stat().st_size, 180)
+        first.send_signal(signal.SIGSTOP)
+        try:
+            refusals = [batch(lines, output=name) for name in ("out.jsonl", "link.jsonl")]
+        finally:
+            first.send_signal(signal.SIGCONT)
+    assert all("Another run is writing" in refusal for refusal in refusals)
+    assert (first.returncode, len(rows_of(output)), list(tmp_path.glob(".*"))) == (0, 600, [])
+
+
+@pytest.mark.parametrize("change", ["base", "context", "precision", "the adapter", "its base", "its base's template"])
+def test_another_models_rows_are_not_resumed(change, batch, tmp_path):
+    base = tiny.save(tmp_path / "base")
+    adapters.save(adapter := tmp_path / "adapter", base)
+    before = batch([line("a")], adapter)
+    flags = {"base": ["--base", tmp_path / "other"], "context": ["--max-model-len", 99], "precision": ["-q", "int8"]}
+    if change in ("base", "its base"):
+        tiny.save(tmp_path / "other" if change == "base" else base, rms_norm_eps=0.1)
+    elif change == "the adapter":
+        adapters.save(adapter, base, seed=1)
+    elif change == "its base's template":
+        (base / "chat_template.jinja").write_text(f"Now {tiny.TEMPLATE}")
+    assert "is not this model's answer" in batch([line("a"), line("b")], adapter, *flags.get(change, []))
+    assert rows_of(tmp_path / "out.jsonl") == before
+
+
+def test_the_same_model_is_resumed_wherever_it_is_and_whatever_lies_beside_it(batch, tiny_folder, tmp_path):
+    before = batch([line("a")])
+    moved = shutil.copytree(tiny_folder, tmp_path / "moved")
+    for name in ("train.py", "train.log", "README.md"):
+        (moved / name).write_text("new")
+    assert batch([line("a"), line("b")], moved, "--dtype", "float32")[:1] == before
+
+
+def test_an_output_of_version_0_1_0_is_resumed(batch, prepared, store_root, tmp_path):
+    """The stored files must never be rewritten: they stand for what users have."""
+    stored = ROOT / "tests" / "stored"
+    shutil.copytree(stored / "format-1", store_root, dirs_exist_ok=True)
+    shutil.copy(stored / "batch-0.1.0" / "answers.jsonl", tmp_path / "out.jsonl")
+    requests = (stored / "batch-0.1.0" / "requests.jsonl").read_bytes()
+    rows = batch(requests, "bento:dense-bias")
+    assert (rows[:2], len(rows), len(prepared)) == (rows_of(stored / "batch-0.1.0" / "answers.jsonl"), 3, 1)
+    assert (batch(requests, "bento:dense-bias"), len(prepared)) == (rows, 1)
