@@ -5,8 +5,9 @@ import re
 from abc import ABC, abstractmethod
 
 from kobento.engine.stop_filter import StopFilter
+from kobento.engine.structured.json_values import json_value
 from kobento.engine.structured.markers import quoted
-from kobento.engine.structured.rules import ANY_TEXT, Rules, text_terminal
+from kobento.engine.structured.rules import ANY_TEXT, BARE_KEY, ObjectSyntax, Rules, text_terminal
 from kobento.engine.structured.schemas import Schema, alternatives, json_rule, standalone
 
 
@@ -36,7 +37,7 @@ class JsonCalls(CallFormat):
         return f'{{"name": {quoted(name)}, "arguments": '
 
     def rule(self, name: str, schema: Schema, rules: Rules) -> str:
-        return rf'"\n"? {quoted(self.head(name))} {rules.add(json_rule(schema, lenient=True))} "}}" "\n"?'
+        return rf'"\n"? {quoted(self.head(name))} {json_value(schema, rules, lenient=True)} "}}" "\n"?'
 
     def arguments(self, text: str, schema: Schema) -> str:
         try:
@@ -49,6 +50,7 @@ class XmlCalls(CallFormat):
     """Qwen3.5's. A string stands as it is, and any other value as JSON, so only the schema tells them apart."""
 
     inner_tags = ("<function=", "</function>", "<parameter=", "</parameter>")
+    _SYNTAX = ObjectSyntax(str, BARE_KEY, ">\n", "")
     _END = "\n</parameter>"
     _MEMBER = re.compile(rf"<parameter=(.*?)>\n(.*?)({_END}|\Z)", re.DOTALL)
     _SCALARS = {  # noqa: RUF012
@@ -67,7 +69,7 @@ class XmlCalls(CallFormat):
             written = self._value(alternatives(value, schema), schema, rules)
             return rf'{rules.literal("<parameter=")} {key} ({written}) "\n"'
 
-        members = " | ".join(rules.members(whole, member, ">\n", "") for whole in alternatives(schema, schema))
+        members = " | ".join(rules.members(whole, member, self._SYNTAX) for whole in alternatives(schema, schema))
         return rf'"\n" {rules.literal(self.head(name))} ({members}) {rules.literal("</function>")} "\n"'
 
     def _value(self, options: list[Schema], root: Schema, rules: Rules) -> str:
@@ -75,7 +77,7 @@ class XmlCalls(CallFormat):
         as_json = [option for option in options if not texts or option["type"] in self._OPENERS]
         choices = []
         if as_json:
-            value = rules.add(json_rule(standalone({"anyOf": as_json}, root), lenient=True))
+            value = json_value(standalone({"anyOf": as_json}, root), rules, lenient=True)
             choices.append(f"{value} {rules.literal(self._END)}")
         if texts:
             unlike_json = [f" & ~({quoted(opener)} {ANY_TEXT})" for opener in self._openers(options)]
@@ -122,6 +124,7 @@ class GemmaCalls(CallFormat):
     closing = "<tool_call|>"
     _QUOTE = '<|"|>'
     inner_tags = (_QUOTE,)
+    _SYNTAX = ObjectSyntax(str, BARE_KEY, ":", '","')
     _KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
     _UNSETTLED = re.compile(r"(?<=[{}\[\],:])[^{}\[\],:]*\Z|\A[^{}\[\],:]*\Z")  # a key, or the start of a tag
 
@@ -140,7 +143,7 @@ class GemmaCalls(CallFormat):
         def member(key: str, value: Schema) -> str:
             return f"{key} {self._value(value, root, rules)}"
 
-        return rules.members(schema | {"properties": properties}, member, ":", '","')
+        return rules.members(schema | {"properties": properties}, member, self._SYNTAX)
 
     def _value(self, schema: Schema, root: Schema, rules: Rules) -> str:
         def choices() -> str:

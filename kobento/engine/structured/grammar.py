@@ -1,5 +1,6 @@
 """Constraints and tools, written as the Lark grammars that llguidance takes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
@@ -8,9 +9,10 @@ from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint
 from kobento.engine.structured.call_formats import CallFormat
+from kobento.engine.structured.json_values import json_value
 from kobento.engine.structured.markers import Markers, quoted
 from kobento.engine.structured.rules import Rules
-from kobento.engine.structured.schemas import Schema, closed, json_rule, optional_in_a_row
+from kobento.engine.structured.schemas import Schema, closed, optional_in_a_row
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class Thinking:
 
 
 def answer_grammar(
-    constraint: Constraint | None, call_opening: str | None, thinking: Thinking | None, markers: Markers
+    constraint: Constraint | None,
+    call_opening: str | None,
+    thinking: Thinking | None,
+    markers: Markers,
+    any_order: bool,
 ) -> str:
     """An answer that fits the constraint, or else the tag at which the grammar of a call takes over."""
     rules = Rules(markers)
+    rules.any_order = any_order
     choices = [rules.add(_answer_rule(constraint, rules))] if constraint else []
     choices += [rules.literal(call_opening)] if call_opening else []
     thought = ""
@@ -39,7 +46,7 @@ def answer_grammar(
 def _answer_rule(constraint: Constraint, rules: Rules) -> str:
     if constraint.kind == "json":
         _check_width(constraint.value, constraint.field)
-        return json_rule(closed(constraint.value))
+        return json_value(closed(constraint.value), rules)
     if constraint.kind == "regex":
         return f"/{regex_to_lark(constraint.value, use_ascii='d')}/"
     if not constraint.value or not all(constraint.value):
@@ -51,10 +58,13 @@ def _check_width(schema: Schema, field: str) -> None:
     limits.check(field, optional_in_a_row(schema), limits.OPTIONAL_PROPERTIES, "optional properties in a row")
 
 
-def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers) -> str:
-    """One call of one of these functions, after its opening tag."""
+def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers, any_order: Collection[str]) -> str:
+    """One call of one of these functions, after its opening tag. `any_order` names some of them."""
     for schema in schemas.values():
         _check_width(schema, "tools")
     rules = Rules(markers)
-    choices = " | ".join(calls.rule(name, schema, rules) for name, schema in schemas.items())
-    return rules.grammar(f"({choices}) {rules.literal(calls.closing)}")
+    choices = []
+    for name, schema in schemas.items():
+        rules.any_order = name in any_order
+        choices.append(calls.rule(name, schema, rules))
+    return rules.grammar(f"({' | '.join(choices)}) {rules.literal(calls.closing)}")

@@ -1,7 +1,9 @@
 """Structured output: llguidance says at each step which tokens keep the answer valid."""
 
 import re
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -12,7 +14,7 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Tools
 from kobento.engine.structured.call_formats import CallFormat
 from kobento.engine.structured.grammar import Thinking, answer_grammar, call_grammar
-from kobento.engine.structured.schemas import Schema, relaxations
+from kobento.engine.structured.schemas import Schema, optional_in_a_row, relaxations
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.base import Logits
 from kobento.runners.native.logits import forbid
@@ -89,8 +91,11 @@ def answer_guide(
     """Guides are compiled off the compute thread, and llguidance compiles without the GIL, so no stream waits."""
     if not tokens.has_every_byte and constraint and constraint.kind == "choice":
         constraint = replace(constraint, value=list(filter(tokens.spells, constraint.value)) or constraint.value)
-    grammar = answer_grammar(constraint, call_opening, thinking, tokens.markers)
-    guide = Guide(tokens, _compiled(tokens, grammar), constraint.field if constraint else "tools")
+    grammar = partial(answer_grammar, constraint, call_opening, thinking, tokens.markers)
+    matcher = _compiled(tokens, grammar(any_order=False))  # llguidance itself judges whether a schema can be enforced
+    if constraint and constraint.kind == "json" and not matcher.is_error() and optional_in_a_row(constraint.value):
+        matcher = _if_it_compiles(tokens, partial(grammar, any_order=True)) or matcher
+    guide = Guide(tokens, matcher, constraint.field if constraint else "tools")
     guide.allowed(tokens.vocab_size)  # its copies inherit the lexer states that this builds
     if not (tokens.has_every_byte or tokens.spells(guide.forced_text())):
         raise guide.refusal()
@@ -100,12 +105,8 @@ def answer_guide(
 def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Guide, dict[str, Schema]]:
     """With the schema that it enforces for each function. That is a relaxed one only where it has to be."""
 
-    def matcher_for(schemas: dict[str, Schema]) -> LLMatcher | None:
-        try:
-            matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers))
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError, InvalidRequest):
-            return None
-        return None if matcher.is_error() else matcher
+    def matcher_for(schemas: dict[str, Schema], any_order: Collection[str] = ()) -> LLMatcher | None:
+        return _if_it_compiles(tokens, partial(call_grammar, schemas, calls, tokens.markers, any_order))
 
     callable_ = (function for function in tools.functions if tools.only in (None, function["name"]))
     relaxed = {function["name"]: relaxations(function.get("parameters")) for function in callable_}
@@ -118,8 +119,22 @@ def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Gui
             for name, options in relaxed.items()
         }
     else:
-        matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers))
+        matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers, ()))
+    if with_optional := [name for name, schema in schemas.items() if optional_in_a_row(schema)]:
+        matcher = (
+            matcher_for(schemas, with_optional)
+            or matcher_for(schemas, [name for name in with_optional if matcher_for({name: schemas[name]}, [name])])
+            or matcher
+        )
     return Guide(tokens, matcher, "tools"), schemas
+
+
+def _if_it_compiles(tokens: TokenBytes, grammar: Callable[[], str]) -> LLMatcher | None:
+    try:
+        matcher = _compiled(tokens, grammar())
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError, InvalidRequest):
+        return None
+    return None if matcher.is_error() else matcher
 
 
 def _compiled(tokens: TokenBytes, grammar: str) -> LLMatcher:

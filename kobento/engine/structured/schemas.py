@@ -10,7 +10,8 @@ Schema = dict[str, Any]
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 # Small models pad JSON with whitespace for ever if they may. These replace any options in the client's schema.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": r",[ \n]?", "key_separator": ": ?"}
+ITEM_SEPARATOR, KEY_SEPARATOR = r",[ \n]?", ": ?"
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ITEM_SEPARATOR, "key_separator": KEY_SEPARATOR}
 _JSON_OPTIONS["json_allow_general_unicode_escapes"] = True  # or a model that writes \u00fc gets a control character
 _SUBSCHEMAS = ("items", "additionalProperties", "anyOf", "oneOf", "prefixItems")
 _NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
@@ -101,7 +102,7 @@ def alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:
     for key in ("$ref", "allOf", "anyOf", "oneOf"):
         if key in schema:
             rest = {other: value for other, value in schema.items() if other != key}
-            parts = [_target(schema[key], root)] if key == "$ref" else schema[key]
+            parts = [target_of(schema[key], root)] if key == "$ref" else schema[key]
             joined = [_merged(rest, *parts)] if key == "allOf" else [_merged(rest, part) for part in parts]
             return [found for part in joined for found in alternatives(part, root)]
     if "const" in schema or "enum" in schema:
@@ -113,7 +114,7 @@ def alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:
     return [schema | {"type": name} for name in types]
 
 
-def _target(reference: str, root: Schema) -> Schema:
+def target_of(reference: str, root: Schema) -> Schema:
     found: Any = {"#": root}
     for step in reference.split("/"):
         found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
