@@ -14,10 +14,11 @@ from kobento.server import folders, methods, models, shutdown, startup, supervis
 from kobento.server.access_log import set_up_logging
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
+from kobento.server.middleware.bentoml_patches import use_private_sockets
 from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()
-folders.use_metrics_folder()
+folders.use_it_for_metrics()
 build = bentoml.use_arguments(BuildArguments)
 
 # Above any of the engine's deadlines. bentoml_patches.py takes it out of this server, but a Bento also declares it.
@@ -39,7 +40,7 @@ class Kobento:
     @staticmethod
     def prepare() -> None:
         supervisor.listen_for_failure()
-        folders.make_metrics_folder()
+        use_private_sockets(folders.make_private_folder())
 
     def __init__(self) -> None:
         set_up_logging()

@@ -19,6 +19,18 @@ class Unauthorized(RequestError):
     code = "invalid_api_key"
 
 
+class ForeignOrigin(RequestError):
+    code = "origin_not_allowed"
+
+
+class ForeignHost(RequestError):
+    code = "host_not_allowed"
+
+
+class BodyTooSlow(RequestError):
+    code = "request_timeout"
+
+
 class BodyTooLarge(RequestError):
     code = "request_too_large"
 
@@ -38,9 +50,12 @@ class UnknownRoute(RequestError):
 _STATUSES = {
     InvalidRequest: 400,
     Unauthorized: 401,
+    ForeignOrigin: 403,
+    ForeignHost: 403,
     UnknownModel: 404,
     UnknownResponse: 404,
     UnknownRoute: 404,
+    BodyTooSlow: 408,
     BodyTooLarge: 413,
     NotJSON: 415,
     ReloadFailed: 422,
@@ -51,7 +66,9 @@ _STATUSES = {
 }
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
     504: "timeout_error",

@@ -14,7 +14,7 @@ from kobento.protocol.errors import UnknownRoute, anthropic_error, invalid_body,
 
 API_METHOD_PATHS = ("/generate", "/chat", "/complete", "/embed", "/rerank", "/classify", "/list_models")
 FASTAPI_PATHS = ("/v1/chat", "/api/generate", "/api/generate/stream", "/api/health")
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 async def client_gone(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,28 +1,32 @@
-"""Keeps a server clear of BENTOML_HOME, whose disk may be full or read-only."""
+"""A server's own folder, for its metrics and its supervisor's sockets. BENTOML_HOME may be full or read-only."""
 
 import atexit
 import os
 import shutil
 import sys
 import tempfile
+from pathlib import Path
 
-_METRICS = "_KOBENTO_METRICS_FOLDER"
+_FOLDER = "_KOBENTO_FOLDER"
 _ROOM = 4 << 20  # bytes; a worker's metrics take some tens of kilobytes
 _IN_MEMORY = "/dev/shm"
 
 
-def make_metrics_folder() -> None:
-    """In the supervisor. Metrics are sparse files that a worker maps, so on a full disk it would die of SIGBUS."""
+def make_private_folder() -> Path:
+    """The supervisor makes it, and only its owner can open it.
+
+    Metrics are sparse files that a worker maps, so on a full disk the worker would die of SIGBUS.
+    """
     places = [_IN_MEMORY, os.environ.get("TMPDIR") or "/tmp"]
     for place in places:
         if os.access(place, os.W_OK) and shutil.disk_usage(place).free >= _ROOM:
-            os.environ[_METRICS] = folder = tempfile.mkdtemp(prefix="kobento-metrics-", dir=place)
+            os.environ[_FOLDER] = folder = tempfile.mkdtemp(prefix="kobento-", dir=place)
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
-            return
+            return Path(folder)
     sys.exit(f"Error: The metrics need a folder, and both {' and '.join(places)} are full or read-only. Set TMPDIR.")
 
 
-def use_metrics_folder() -> None:
-    """In a worker, before it makes its first metric."""
-    if _METRICS in os.environ:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = os.environ[_METRICS]
+def use_it_for_metrics() -> None:
+    """A worker calls this before it makes its first metric."""
+    if _FOLDER in os.environ:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = os.environ[_FOLDER]

@@ -7,6 +7,7 @@ from tests.server.process import WITH_FAULTS, Server, settings_file
 from tests.support import DEMO, ROOT
 
 KEY = "sesame-123"
+PUBLIC_HOST = "chat.example.com"
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +22,10 @@ def five(tmp_path_factory):
     models = yaml.safe_load((ROOT / "examples/settings/all-five.yaml").read_text())["models"]
     for model, family in zip(models, ["llama", "gemma4", None, "gemma3", "gemma"], strict=True):
         model["source"] = str(tiny.save(folder / family, family, max_position_embeddings=2048) if family else DEMO)
-    with Server(folder, WITH_FAULTS, KOBENTO_CONFIG=settings_file(folder, models)) as running:
+    hosts = f"https://{PUBLIC_HOST.upper()}:8443/, *.tunnel.example,desk"  # as people type them
+    with Server(
+        folder, WITH_FAULTS, KOBENTO_CONFIG=settings_file(folder, models), KOBENTO_ALLOWED_HOSTS=hosts
+    ) as running:
         yield running
 
 

@@ -35,7 +35,8 @@ def every_path():
 def unread(server, path, body, key=None):
     """Sends a request, reads nothing, and hangs up at the end of the block."""
     content = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n"
+    head += f"Content-Length: {len(content)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(head.encode() + content)
         yield
@@ -163,7 +164,7 @@ def test_past_a_limit_the_refusal_names_it(path, fields, capped):
 @pytest.mark.parametrize("path", [CHAT, "/generate", "/api/generate", "/gradio_api/queue/join"])
 def test_a_body_past_the_limit_is_refused_unread(path, capped):
     with socket.create_connection(("127.0.0.1", capped.port), timeout=20) as connection:
-        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {10**10}\r\n\r\n".encode())
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {10**10}\r\n\r\n".encode())
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
     assert capped.http.post(path, content=iter([b" " * (MAX_BODY_BYTES + 1)])).status_code == 413
 

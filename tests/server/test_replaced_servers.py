@@ -5,6 +5,7 @@ import json
 import pytest
 from openai import APIError, OpenAI
 
+from tests.server.conftest import PUBLIC_HOST
 from tests.support import user
 
 CHAT, JULIA = "/v1/chat/completions", "juliagpt-philosophy"
@@ -164,7 +165,7 @@ def test_a_failure_has_each_routes_shape_and_no_secret(five):
 
 
 @pytest.mark.parametrize("path", [CHAT, "/api/generate", "/generate"])
-def test_cors_is_open(path, five):
-    asking = {"origin": "https://site.example", "access-control-request-method": "POST"}
+def test_cors_is_open_on_a_public_host_name(path, five):
+    asking = {"host": PUBLIC_HOST, "origin": "https://site.example", "access-control-request-method": "POST"}
     preflight = five.http.options(path, headers=asking | {"access-control-request-headers": "content-type"})
     assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, "*")

@@ -1,4 +1,4 @@
-"""Mends the layers that BentoML puts outside all middleware that a service can add.
+"""Mends the layers that BentoML puts outside all middleware that a service can add, and its supervisor's sockets.
 
 Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, its
 tracing is made lighter, and its plain "Not Found" becomes a JSON error.
@@ -6,6 +6,7 @@ tracing is made lighter, and its plain "Not Found" becomes a JSON error.
 BentoML has no public way to do these. No other file imports a private name of BentoML or of transformers.
 """
 
+from pathlib import Path
 from typing import Any
 
 from bentoml._internal.server.http.traffic import TimeoutMiddleware
@@ -16,6 +17,20 @@ from kobento.server.access_log import AccessLog
 from kobento.server.strays import no_route
 
 _REAL_PATH = "kobento.path"  # a key of the ASGI scope
+
+
+def use_private_sockets(folder: Path) -> None:
+    """BentoML's supervisor would take commands from any account, on two loopback ports. Call this before it starts."""
+    from bentoml._internal.utils.circus import Arbiter  # a worker never needs it
+
+    construct = Arbiter.__init__
+    sockets = {"endpoint": f"ipc://{folder}/commands", "pubsub_endpoint": f"ipc://{folder}/events"}
+
+    def construct_once(arbiter: Arbiter, *arguments: Any, **options: Any) -> None:
+        Arbiter.__init__ = construct  # type: ignore[method-assign]
+        construct(arbiter, *arguments, **options | sockets)
+
+    Arbiter.__init__ = construct_once  # type: ignore[method-assign, assignment]
 
 
 class BentoMLPatches:

@@ -8,9 +8,10 @@ from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kobento.engine.errors import RequestError
-from kobento.protocol.errors import BodyTooLarge, NotJSON, Unauthorized
-from kobento.protocol.json_body import MAX_BODY_BYTES, check_body
+from kobento.protocol.errors import NotJSON, Unauthorized
+from kobento.protocol.json_body import check_body
 from kobento.server.errors import client_gone, error_response
+from kobento.server.middleware.uploads import Uploads
 from kobento.server.ui.gateway import is_for_page
 
 OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
@@ -19,8 +20,9 @@ _SIGN_IN_PAGE = Path(__file__).parents[1] / "ui" / "sign_in.html"
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, open_metrics: bool) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, open_metrics: bool, body_seconds: float) -> None:
         self._app = app
+        self._uploads = Uploads(body_seconds)
         self._key = (api_key or "").encode()
         self._open_paths = (*OPEN_PATHS, "/metrics") if open_metrics else OPEN_PATHS
         self._pass = hmac.new(self._key, b"page", "sha256").hexdigest()  # the cookie opens the page, and hides the key
@@ -32,7 +34,7 @@ class Guard:
         request = Request(scope, receive)
         try:
             answer = self._check_key(request) or self._app
-            unread = [await _json_body(request)] if request.method == "POST" else []
+            unread = [_as_json(request, await self._uploads.read(request))] if request.method == "POST" else []
         except RequestError as error:
             answer = error_response(scope["path"], error)
             unread = []
@@ -68,18 +70,10 @@ class Guard:
         return response
 
 
-async def _json_body(request: Request) -> bytes:
+def _as_json(request: Request, body: bytes) -> bytes:
     """Other types are refused because any web page can send them without a CORS preflight."""
-    too_large = BodyTooLarge(f"The request's body is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and (media_type or "origin" in request.headers):
         raise NotJSON("Send the body as JSON, with `Content-Type: application/json`.")
     check_body(body or b"{}")
-    return bytes(body)
+    return body
