@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     json_schema: dict[str, Any] | None
     regex: str | None
     choices: list[str] | None
+    cache_salt: str | None
 
 
 class TextOptions(TypedDict, total=False):
@@ -47,6 +48,7 @@ class TextOptions(TypedDict, total=False):
     model: str | None
     truncate: bool
     prompt_name: str | None
+    cache_salt: str | None
 
 
 class _Base:

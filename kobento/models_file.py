@@ -16,7 +16,7 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import SamplingParams
 from kobento.engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec
 from kobento.errors import SettingsError
-from kobento.runners.gguf.parts import model_of
+from kobento.runners.files.gguf_parts import model_of
 
 MAX_FILE_BYTES = 1 << 20
 

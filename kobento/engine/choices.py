@@ -1,6 +1,6 @@
 """A job that generates, and each of its answers as it grows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from kobento.engine.jobs import Job
@@ -36,6 +36,8 @@ class GenerationJob(Job["Choice"]):
     token_bytes: "TokenBytes"
     adapter: AttachedAdapter | None = None
     text_only: bool = False
+    cache_salt: str | None = None
+    unseen_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in stop strings, and their texts
     text_guide: "Guide | None" = None  # of the text alone, if stop strings meet a constraint
 
 
@@ -46,7 +48,7 @@ class Choice:
         self.job = job
         self.index = index
         self.max_tokens = max_tokens
-        self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter)
+        self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter, job.cache_salt)
         self.generated: list[int] = []
         self.lookup = PromptLookup()
         self._penalties = Penalties(job.sampling)
@@ -93,14 +95,16 @@ class Choice:
         if not self.generated and self.index % job.sampling.n == 0:
             # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
             job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
+        was_in_text = self._parser.in_text
         if token is not None:
             self._take(token, ranking, delta)
+        unseen = self._unseen_text(token, delta) if was_in_text else ""
         if not delta.finish_reason and len(self.generated) == self.max_tokens:
             delta.finish_reason = "length"
         if delta.finish_reason:
             self._parser.finish(delta)
         delta.text = self._stops.add(
-            delta.text, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
+            delta.text, unseen=unseen, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
         )
         if self._sent:
             self._sent.takes(delta.text)
@@ -115,6 +119,12 @@ class Choice:
             delta = self._echo
             self._echo = None
         return delta
+
+    def _unseen_text(self, token: int | None, delta: Delta) -> str:
+        """An answer leaves special tokens out, but a stop string may name one."""
+        text = "" if token is None else self.job.unseen_stops.get(token, "")
+        is_left_out = self._parser.in_text and not delta.finish_reason and not delta.text.endswith(text)
+        return text if is_left_out else ""
 
     def _may_end(self, unsent: str) -> bool:
         """At a stop string, after this text."""

@@ -5,8 +5,10 @@ only while there is work, so nothing keeps an unloaded model in memory.
 """
 
 import logging
+import os
 import threading
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -38,6 +40,15 @@ class Engine:
         self._listeners: dict[AnyJob, Listener] = {}
         self._undelivered: Events = []
         self._delivered_at = 0.0
+        self.busy_at_fork = False  # if so, the core is in an unknown state, and the engine is closed
+        _engines.add(self)
+
+    def leave_thread_behind(self) -> None:
+        """A forked child calls this. It has none of its parent's threads, but it has the locks that they held."""
+        self._lock = threading.RLock()
+        self._thread = None
+        if self._inbox or self._listeners:
+            self.busy_at_fork = self._closed = True
 
     def submit(self, job: AnyJob, listener: Listener) -> None:
         """The listener gets the job's deltas, and then exactly one Ended."""
@@ -120,3 +131,14 @@ class Engine:
         self._delivered_at = time.monotonic()
         for listener, events in by_listener.items():
             listener(events)
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine.leave_thread_behind()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -52,6 +52,14 @@ class EngineClosed(GenerationFailed):
         super().__init__("The engine has been closed.")
 
 
+class BusyAtFork(GenerationFailed):
+    def __init__(self) -> None:
+        super().__init__(
+            "This process was forked while the model was busy, so its copy is in the middle of a step. "
+            "Open the model after the fork, or start the process with multiprocessing's `spawn`."
+        )
+
+
 class ShuttingDown(RequestError):
     code = "shutting_down"
 

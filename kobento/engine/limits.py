@@ -11,6 +11,7 @@ ALL_CHOICES = 1024  # prompts x n
 STOP_STRINGS = 256
 STOP_LENGTH = 1024
 TOKEN_IDS = 1024  # in logit_bias, and in stop_token_ids
+ID_CHARACTERS = 1024  # in a cache salt, or in the id of an item or a call
 TOP_LOGPROBS = 20
 TOOLS = 512
 CALLS = 8  # in one answer

@@ -1,5 +1,6 @@
 """One model and its engine, for callers that block: `LLM` and batches. Several threads may call at once."""
 
+import os
 import queue
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 from kobento.engine.engine import Events
-from kobento.engine.errors import EngineClosed, RequestError
+from kobento.engine.errors import BusyAtFork, EngineClosed, RequestError
 from kobento.engine.jobs import AnyJob, Ended
 from kobento.engine.requests import AnyRequest, Delta, Usage
 
@@ -32,6 +33,8 @@ class OfflineEngine:
         """Don't keep it: a traceback that held it would keep its memory after `close`."""
         if self._model is None:
             raise EngineClosed
+        if self._model.engine.busy_at_fork:
+            raise BusyAtFork
         return self._model
 
     @property
@@ -52,6 +55,7 @@ class OfflineEngine:
         inbox: queue.SimpleQueue[Events] = queue.SimpleQueue()
         running: dict[AnyJob, tuple[Key, Answer]] = {}
         waiting, in_flight = iter(requests), self.in_flight
+        process = os.getpid()
         try:
             while (drawn := list(islice(waiting, in_flight - len(running)))) or running:
                 for key, request in drawn:
@@ -62,6 +66,8 @@ class OfflineEngine:
                     else:
                         running[job] = key, Answer([Delta(choice.index) for choice in job.unfinished], job.usage)
                         self.model.engine.submit(job, inbox.put)
+                if os.getpid() != process:  # its events go to the parent's inbox
+                    raise BusyAtFork
                 for job, event in inbox.get() if running else ():
                     key, answer = running[job]
                     if isinstance(event, Ended):
@@ -71,5 +77,6 @@ class OfflineEngine:
                         answer.choices[event.choice].extend(event)
                         yield key, event
         finally:
-            for job in running if self._model else ():
-                self.model.engine.end(job, Ended(cancelled=True))
+            if self._model:
+                for job in running:
+                    self._model.engine.end(job, Ended(cancelled=True))

@@ -102,6 +102,7 @@ class Request:
     continue_final_message: bool = False
     answer_so_far: list[int] = field(default_factory=list)  # ids of a cut-off answer, which is repeated and goes on
     text_only: bool = False  # its reader never sees `reasoning`
+    cache_salt: str | None = None  # it shares prefixes only with requests that have the same one
 
     @property
     def size(self) -> int:
@@ -130,6 +131,7 @@ class PoolingRequest:
     max_second_tokens: int | None = None  # the second text of a pair is cut to this first
     prompt_name: str | None = None
     dimensions: int | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         limits.check(self.field, len(self.inputs), limits.TEXTS)

@@ -34,6 +34,7 @@ class Sequence:
     tokens: list[int]  # what the model sees: the prompt, then the answer so far
     group: Group
     adapter: AttachedAdapter | None = None
+    cache_salt: str | None = None  # of its request
     types: list[int] = field(default_factory=list)  # as in a Chunk
     id: int = field(default_factory=_ids.__next__)
     computed: int = 0  # tokens whose keys and values are in `blocks`
@@ -55,8 +56,8 @@ class Sequence:
 
     @property
     def salt(self) -> bytes:
-        """Stands for all but the tokens that changes its keys and values."""
-        return f"{self.adapter.version if self.adapter else 0} {self.long}".encode()
+        """Sequences share a prefix only if this is equal: their keys and values are, and their requests allow it."""
+        return repr((self.adapter.version if self.adapter else 0, self.long, self.cache_salt)).encode()
 
     def can_skip_to(self, other: "Sequence", length: int) -> bool:
         """By taking the other's state after so many tokens."""

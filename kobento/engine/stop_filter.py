@@ -9,21 +9,36 @@ class StopFilter:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
+        self._unseen: list[range] = []  # the places in `_held` of texts that are searched, and never passed on
         self.found: str | None = None  # the stop string that has come
         self.rest = ""  # after it
 
-    def add(self, text: str, *, last: bool = False, counts: Callable[[str], bool] = lambda _: True) -> str:
-        """`counts` is asked once about each whole stop string, and is given the unsent text before it."""
+    def add(
+        self, text: str, *, unseen: str = "", last: bool = False, counts: Callable[[str], bool] = lambda _: True
+    ) -> str:
+        """`unseen` comes after `text`, and is only searched. It is the text of a special token.
+
+        `counts` is asked once about each whole stop string, and is given the unsent text before it.
+        """
         seen = len(self._held)
-        text = self._held + text
+        text = self._held + text + unseen
+        if unseen:
+            self._unseen.append(range(len(text) - len(unseen), len(text)))
         found = sorted((index, stop) for stop in self._stops for index in _places(text, stop, seen))
         for index, stop in found:
-            if counts(text[:index]):
+            if counts(before := self._visible(text[:index])):
                 self.found, self.rest = stop, text[index + len(stop) :]
-                return text[:index]
+                return before
         safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        passed = self._visible(text[:safe])
         self._held = text[safe:]
-        return text[:safe]
+        self._unseen = [range(max(0, run.start - safe), run.stop - safe) for run in self._unseen if run.stop > safe]
+        return passed
+
+    def _visible(self, text: str) -> str:
+        for run in reversed(self._unseen):
+            text = text[: run.start] + text[run.stop :]
+        return text
 
 
 def _places(text: str, stop: str, seen: int) -> Iterator[int]:

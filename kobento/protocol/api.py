@@ -10,7 +10,7 @@ from pydantic import ConfigDict
 
 from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.engine.requests import Delta
-from kobento.protocol.fields import Json, SamplingFields
+from kobento.protocol.fields import Json, SamplingFields, cache_salt_field
 
 
 class APIBody(SamplingFields):
@@ -20,6 +20,7 @@ class APIBody(SamplingFields):
     REFUSED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     stream: bool = False
+    cache_salt: str | None = cache_salt_field()
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():

@@ -1,11 +1,12 @@
 """The one conversation type. It is OpenAI's chat messages, and the other APIs translate theirs to it."""
 
 import json
+from collections.abc import Collection
 from itertools import chain, groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
-from pydantic_core import from_json
+from pydantic_core import PydanticCustomError, from_json
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Message
@@ -15,6 +16,30 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file", "input_file", "document")
 _MEDIA_KEYS = ("data", "base64", "source", "image_url", "file_data", "file_id", "file_url")  # a file listing has none
+_LABELS = ("id", "type", "status", "name", "cache_control", "provider_specific_fields")  # which hold nothing said
+
+
+def refuse_lost_words(message: Any, known: Collection[str], field: str = "content") -> None:
+    """Unknown fields are ignored, so a message with its words in the wrong one would become an empty turn.
+
+    A tool may have no result, and a model may have said nothing, but a user's turn must have its `field`.
+    """
+    if not isinstance(message, dict) or any(message.get(key) for key in (field, "tool_calls", "function_call")):
+        return
+    others = [key for key, value in message.items() if key not in (*known, *_LABELS) and _holds_text(value)]
+    if others:
+        problem = f"`{field}` is missing or empty, and words under {others[0]!r:.40} would never reach the model."
+        raise PydanticCustomError("lost_words", "{problem}", {"problem": problem})
+    if message.get("role") == "user" and message.get(field) is None:
+        raise PydanticCustomError("lost_words", "A user's message needs `content`.")
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_text, value.values()))
+    if isinstance(value, list):
+        return any(map(_holds_text, value))
+    return isinstance(value, str) and bool(value)
 
 
 class ContentPart(Body):
@@ -23,6 +48,11 @@ class ContentPart(Body):
     refusal: str = ""
     thinking: str = ""
     reasoning: str = ""
+
+    def said(self) -> str:
+        if not self.model_fields_set & {"text", "refusal"}:
+            raise InvalidRequest(f"A content part of type {self.type!r} needs its words in `text`.", "messages")
+        return self.text or self.refusal
 
 
 class CalledFunction(Body):
@@ -59,6 +89,7 @@ class ChatMessage(Body):
     @model_validator(mode="before")
     @classmethod
     def _with_plain_content(cls, data: Any) -> Any:
+        refuse_lost_words(data, cls.model_fields)
         if not isinstance(data, dict) or (content := data.get("content")) is None:
             return data
         if data.get("role") in ("tool", "function"):
@@ -73,7 +104,7 @@ class ChatMessage(Body):
         accepted = _TEXT_PARTS + (_THINKING_PARTS if self.role == "assistant" else ())
         if other := next((part.type for part in parts if part.type not in accepted), None):
             raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
-        text = "\n".join(part.text or part.refusal for part in parts if part.type in _TEXT_PARTS) or self.refusal
+        text = "\n".join(part.said() for part in parts if part.type in _TEXT_PARTS) or self.refusal
         message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
         thoughts = [self.reasoning, *(p.thinking or p.reasoning or p.text for p in parts if p.type in _THINKING_PARTS)]
         if thinking := "\n".join(thought for thought in thoughts if thought and isinstance(thought, str)):

@@ -4,12 +4,14 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Options, SamplingParams
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
 ListOf = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
+Id = Annotated[str, Field(max_length=limits.ID_CHARACTERS)]
 
 
 class Body(BaseModel):
@@ -25,6 +27,11 @@ class Body(BaseModel):
 
 def optional(description: str, **constraints: Any) -> Any:
     return Field(None, description=description, **constraints)
+
+
+def cache_salt_field() -> Any:
+    description = "Cached prefixes are shared only among requests with the same salt."
+    return Field(default=None, description=description, min_length=1, max_length=limits.ID_CHARACTERS)
 
 
 class SamplingFields(Body):

@@ -8,7 +8,7 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Delta, Logprob, Message, Options, Request, Usage
 from kobento.protocol.api import new_id
 from kobento.protocol.conversation import ChatMessage, Messages, user_turn
-from kobento.protocol.fields import ListOf, SamplingFields, example, one_constraint, optional
+from kobento.protocol.fields import ListOf, SamplingFields, cache_salt_field, example, one_constraint, optional
 from kobento.protocol.openai.reply import token_text
 from kobento.replies import Completion, TokenCounts, TokenLogprob, ToolCall
 
@@ -33,6 +33,7 @@ class MethodOptions(SamplingFields):
     json_schema: dict[str, Any] | None = optional("The answer is JSON that fits this schema.")
     regex: str | None = optional("The answer matches this regular expression.")
     choices: ListOf[str] | None = optional("The answer is one of these.")
+    cache_salt: str | None = cache_salt_field()
 
     def constraints(self) -> list[Constraint]:
         return [
@@ -46,7 +47,14 @@ class MethodOptions(SamplingFields):
     ) -> Request:
         constraint = one_constraint(*self.constraints())
         return Request(
-            messages, self.model, self.options(), route, defaults or {}, constraint=constraint, text_only=text_only
+            messages,
+            self.model,
+            self.options(),
+            route,
+            defaults or {},
+            constraint=constraint,
+            text_only=text_only,
+            cache_salt=self.cache_salt,
         )
 
 

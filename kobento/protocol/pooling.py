@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StrictInt
 
 from kobento.engine.requests import Delta, PoolingRequest, TextInput, Usage
 from kobento.protocol.api import new_id
-from kobento.protocol.fields import Body, Json, ListOf, example, optional
+from kobento.protocol.fields import Body, Json, ListOf, cache_salt_field, example, optional
 from kobento.replies import Classification, RankedDocument
 from kobento.runners.pooling.kinds import Kind
 
@@ -31,6 +31,7 @@ class PoolingBody(Body, ABC):
     truncation_side: Literal["right"] | None = None
     add_special_tokens: Literal[True] | None = None
     use_activation: Literal[True] | None = None
+    cache_salt: str | None = cache_salt_field()
 
     @abstractmethod
     def request(self) -> PoolingRequest: ...
@@ -41,7 +42,9 @@ class PoolingBody(Body, ABC):
     def _request(self, kind: Kind, inputs: list[TextInput], **more: Any) -> PoolingRequest:
         most = self.truncate_prompt_tokens or 0
         cut: Json = {"truncate": self.truncate or bool(most), "max_tokens": most if most > 0 else None}
-        return PoolingRequest(kind, inputs, self.model, prompt_name=self.prompt_name, **cut | more)
+        return PoolingRequest(
+            kind, inputs, self.model, prompt_name=self.prompt_name, cache_salt=self.cache_salt, **cut | more
+        )
 
 
 # A base class's fields come first, and clients take the first fields as their positional arguments.

@@ -89,3 +89,30 @@ def test_thinking_is_not_searched_even_when_it_is_shown(tmp_path, monkeypatch):
     monkeypatch.undo()
     cut = scripted(model, replace(ask("hi", stop=(",",), max_tokens=3), text_only=True), "a,b", monkeypatch)
     assert (cut.text, cut.finish_reason) == (f"a,b\n\n{THINKING_CUT_OFF}", "length")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "found"),
+    [
+        ("<start>", "a", True),
+        ("a<start>us", "", True),
+        ("<start>system", "auserb", False),
+        ("<pad>b", "auser", True),
+        ("rb", "ause", True),
+        ("start", "auserb", False),
+        ("<", "auserb", False),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token_which_is_never_shown(stop, text, found, tiny_model, monkeypatch):
+    reply = scripted(tiny_model, ask("hi", stop=(stop,)), "a<start>user<pad>b", monkeypatch)
+    assert (reply.text, reply.stop_string) == (text, stop if found else None)
+
+
+def test_an_end_token_that_is_ignored_may_be_a_stop_string(tiny_model, monkeypatch):
+    reply = scripted(tiny_model, ask("hi", stop=("<end>",), ignore_eos=True), "ab", monkeypatch)
+    assert (reply.text, reply.finish_reason) == ("ab", "stop")
+
+
+def test_a_special_token_stops_no_thinking(tmp_path, monkeypatch):
+    reply = scripted(thinking_model(tmp_path), ask("hi", stop=("<pad>",)), "<think>a<pad>b</think>c<pad>d", monkeypatch)
+    assert (reply.reasoning, reply.text) == ("ab", "c")

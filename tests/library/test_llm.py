@@ -227,3 +227,45 @@ def test_the_manuals_examples_run(real, monkeypatch, capsys):
     for code in examples:
         exec(code, names)
         assert capsys.readouterr().out.strip()
+
+
+FORKING = """
+import os, signal, sys, threading
+from kobento import LLM, KobentoError
+
+llm = LLM(sys.argv[1], threads=2, progress=False)
+ask = lambda model: model.generate("hi", max_tokens=8, ignore_eos=True, seed=1)[0].text
+expected = ask(llm)
+
+def in_child(work):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            print(work(), flush=True)
+        except KobentoError as error:
+            print("forked" in str(error) and "refused", flush=True)
+        llm.close()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+in_child(lambda: ask(llm) == expected)
+runner, go_on = llm._engine.model.core.runner, threading.Semaphore(1)
+forward = runner.forward
+runner.forward = lambda chunks: go_on.acquire() and forward(chunks)
+stream = llm.stream("hi", max_tokens=8, regex="[a-z]{8}")
+first = next(stream)
+in_child(lambda: ask(llm))
+in_child(lambda: "".join(stream))
+in_child(lambda: ask(LLM(sys.argv[1], threads=2, progress=False)) == expected)
+go_on.release(100)
+print(len(first + "".join(stream)), ask(llm) == expected)
+"""
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo"], ids=["fused", "packed"])
+def test_after_a_fork_an_idle_model_works_and_a_busy_one_raises(family, tmp_path):
+    folder = tiny.save(tmp_path, family, intermediate_size=4096)  # so that torch uses its threads
+    done = subprocess.run(
+        [sys.executable, "-c", FORKING, folder], cwd=ROOT, capture_output=True, text=True, timeout=400
+    )
+    assert done.stdout.split() == ["True", "refused", "refused", "True", "8", "True"], done.stderr

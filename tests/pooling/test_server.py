@@ -107,7 +107,10 @@ def test_openais_client(served, openai, reference):
     for asking in ({"truncate": True}, {"truncate_prompt_tokens": -1}):
         assert_close(vectors(long, extra_body=asking), reference.encode(long))
     assert vectors(long[1], extra_body={"truncate_prompt_tokens": 4}) == vectors("word word")
-    assert vectors([ids[1][0]] * 5000, extra_body={"truncate": True}) == vectors([ids[1][0]] * 256)
+    first, word, *_, last = ids[1]
+    assert vectors([first, *[word] * 5000, last], extra_body={"truncate": True}) == vectors(
+        [first, *[word] * 254, last]
+    )
 
 
 def test_langchain(served, reference):
@@ -153,7 +156,14 @@ async def test_kobentos_clients(served, reference):
     [
         ("/v1/embeddings", {"input": []}, "at least one text"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "limit of 2,048"),
-        ("/v1/embeddings", {"input": [[5], [99999]]}, r"input\[1\] has a token id outside .* LangChain"),
+        (
+            "/v1/embeddings",
+            {"input": [[4438, 311, 743, 279]]},
+            r"begin with \[101\] .*check_embedding_ctx_length=False",
+        ),
+        ("/v1/embeddings", {"input": [101, 4438]}, r"end with \[102\]"),
+        ("/classify", {"input": [4438, 311]}, r"begin with \[101\]"),
+        ("/v1/embeddings", {"input": [[101, 5, 102], [99999]]}, r"input\[1\] has a token id outside .* LangChain"),
         ("/v1/embeddings", {"input": ["a", "b" * 300_000]}, r"input\[1\] has 300,000 characters"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions must be from 1 to the model's 384"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),

@@ -50,6 +50,9 @@ class SpecialTokens:
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
         self._has_types = "token_type_ids" in tokenizer.model_input_names
         self._runs = {count: _runs(backend.encode(*["a"] * count)) for count in (1, 2)}
+        runs = self._runs[1]
+        self.opening = runs[0].ids if runs and runs[0].text is None else []  # the ids that every input begins with
+        self.closing = runs[-1].ids if len(runs) > 1 and runs[-1].text is None else []
 
     def frame(self, inputs: Sequence[Texts], prompt: str, cuts: Cuts) -> Iterator[Framed]:
         for start in range(0, len(inputs), _SLAB):
@@ -98,6 +101,8 @@ class ChatTurns:
         if first == second or (texts == 2 and mixed in (first, second)):
             raise ModelError("The model's chat template leaves out a text, so the model would never see it.")
         self._ending = len(list(takewhile(bool, map(int.__eq__, reversed(first), reversed(second)))))
+        self.opening: list[int] = []  # it depends on the prompt
+        self.closing = first[len(first) - self._ending :]  # the ids that every input ends with
 
     def frame(self, inputs: Sequence[Texts], prompt: str, cuts: Cuts) -> Iterator[Framed]:
         for first, *rest in inputs:

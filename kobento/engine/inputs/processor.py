@@ -62,7 +62,8 @@ class InputProcessor(BaseProcessor):
         end_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.end_ids)
         usage = Usage(sum(map(len, prompts)))
         job = GenerationJob(usage, sampling, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
-        job.text_only = request.text_only
+        job.text_only, job.cache_salt = request.text_only, request.cache_salt
+        job.unseen_stops = self._vocabulary.special_tokens_in(sampling.stop)
         if request.constraint and sampling.stop:
             job.text_guide = answer_guide(self._token_bytes, request.constraint, None, None)
         new_parser = self._planner.parser_factory(request, asked[0])

@@ -61,7 +61,9 @@ class TextProcessor(BaseProcessor):
             limits.check(request.field, job.usage.prompt_tokens, limits.ALL_TEXT_TOKENS, "tokens or more in all")
             # A text without tokens is computed as one, and pooled as none.
             pool = self._pooling(request, skipped if ids else int(self._output == "hidden"))
-            job.unfinished.append(Text(job, index, self._sequence(ids or [0], types, job, skipped), pool, labels))
+            sequence = self._sequence(ids or [0], types, job, skipped)
+            sequence.cache_salt = request.cache_salt
+            job.unfinished.append(Text(job, index, sequence, pool, labels))
         return job
 
     def _prompt(self, name: str | None) -> str:
@@ -75,7 +77,6 @@ class TextProcessor(BaseProcessor):
         return len(ids) - (ids[-1] in self.tokenizer.all_special_ids) if ids else 0
 
     def _framed(self, request: PoolingRequest, prompt: str) -> Iterator[Framed]:
-        """Token ids are taken as they are."""
         cuts = Cuts(min(self.context, request.max_tokens or self.context), request.max_second_tokens)
         texts = [
             (given,) if isinstance(given, str) else given for given in request.inputs if not isinstance(given, list)
@@ -85,8 +86,8 @@ class TextProcessor(BaseProcessor):
         framed = self._framing.frame(texts, prompt, cuts)
         for index, either in enumerate(request.inputs, request.first_index):
             name = f"{request.field}[{index}]"
-            item = Framed(either[: cuts.whole], [], len(either)) if isinstance(either, list) else next(framed)
-            self._check_ids(name, item.ids, _OTHER_IDS if isinstance(either, list) else "")
+            item = self._framed_ids(name, either, cuts.whole) if isinstance(either, list) else next(framed)
+            self._check_ids(name, item.ids)
             if item.length > cuts.whole and not request.truncate:
                 counted = " with the query" if request.kind == "reranking" else ""
                 raise ContextExceeded(
@@ -95,6 +96,17 @@ class TextProcessor(BaseProcessor):
                     name,
                 )
             yield item
+
+    def _framed_ids(self, name: str, ids: list[int], limit: int) -> Framed:
+        """Another tokenizer's ids would give a vector that means nothing. They lack this model's framing tokens."""
+        self._check_ids(name, ids, _OTHER_IDS)
+        opening, closing = self._framing.opening, self._framing.closing
+        end = len(ids) - len(closing)
+        if end < len(opening) or ids[: len(opening)] != opening or ids[end:] != closing:
+            sides = [f"{side} with {tokens}" for side, tokens in (("begin", opening), ("end", closing)) if tokens]
+            raise InvalidRequest(f"This model's token ids {' and '.join(sides)}, and {name} doesn't.{_OTHER_IDS}", name)
+        kept = ids[: min(end, max(0, limit - len(closing)))] + closing  # a cut keeps the tokens that close a text
+        return Framed(kept[:limit], [], len(ids))
 
     def _sequence(self, ids: list[int], types: list[int], job: Job[Text], skipped: int) -> Sequence:
         """It wants one row if that is all that its pooling reads, and it is the one that the runner gives alone."""

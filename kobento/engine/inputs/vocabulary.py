@@ -1,7 +1,7 @@
 """Models with the same tokenizer share one, and its table of bytes. Those are larger than most adapters."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -21,6 +21,13 @@ class Vocabulary:
         # A base's own tokenizer may have tokens that its embedding lacks, as Gemma 3's has. Those aren't new.
         self.has_new_tokens: bool = bool(base and self.size > base.vocab_size and self.size > vocabulary_of(base).size)
         self._tables: WeakValueDictionary[Hashable, TokenBytes] = WeakValueDictionary()
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
+        self._special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
+
+    def special_tokens_in(self, texts: Collection[str]) -> dict[int, str]:
+        """Returns the text of each special token that one of these texts holds whole, by its id."""
+        joined = "\0".join(texts)
+        return {index: text for index, text in self._special.items() if text in joined} if texts else {}
 
     def token_bytes(self, size: int, end_ids: frozenset[int], tags: tuple[str, ...]) -> TokenBytes:
         key = size, end_ids, tags

@@ -21,6 +21,10 @@ _LONGEST_GAP = 16  # characters of whitespace between two calls
 class OutputParser(Protocol):
     guide: Guide | None  # what the next token must fit
 
+    @property
+    def in_text(self) -> bool:
+        """Whether the answer is neither in its thinking nor in a call."""
+
     def add(self, token: int, delta: Delta) -> None:
         """It sets `finish_reason` if the answer can't go on."""
 
@@ -63,6 +67,10 @@ class AnswerParser:
             self._begin_thinking()
         elif not (plan.thinking or plan.calls or plan.after_thinking):
             self._begin_text()
+
+    @property
+    def in_text(self) -> bool:
+        return self._state not in (AnswerParser._thinking, AnswerParser._in_call)
 
     def add(self, token: int, delta: Delta) -> None:
         if self.guide:

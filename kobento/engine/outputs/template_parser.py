@@ -22,6 +22,7 @@ class TemplateParser:
         self._names = {function["name"] for function in tools.functions} if tools else set()
         self._calls_left = limits.CALLS if tools and tools.parallel else 1
         self._raw_call = ""
+        self.in_text = not parser.initial_events or _leads_to_text(parser.initial_events[-1])
         self._blank = "" if parser.initial_events else None  # what a part has begun with, until it says something
         if detokenizer.after and not _is_in_call(parser.initial_events):
             # The parser holds back the end of a continued message, and would decode what follows as a new text.
@@ -48,10 +49,12 @@ class TemplateParser:
         except (AttributeError, ValueError, KeyError, TypeError):
             delta.text += self._raw_call
             self._parser = None
+            self.in_text = True
 
     def _sort(self, event: dict[str, Any], delta: Delta) -> None:
         field = event["field"]
         text = event.get("text", "")
+        self.in_text = _leads_to_text(event)
         if field == "tool_calls":
             self._raw_call += text
             if event["type"] == "region_close":
@@ -81,6 +84,10 @@ class TemplateParser:
         text = self._blank + text
         self._blank = None if text.strip() else text
         return LAYOUT.sub("", text) if text.strip() else ""
+
+
+def _leads_to_text(event: dict[str, Any]) -> bool:
+    return event["type"] == "region_close" or event["field"] not in ("tool_calls", *REASONING_FIELDS)
 
 
 def _is_in_call(events: list[dict[str, Any]]) -> bool:

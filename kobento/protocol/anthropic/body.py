@@ -3,13 +3,21 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Request
 from kobento.protocol.api import APIBody
-from kobento.protocol.conversation import CalledFunction, ChatMessage, ContentPart, EarlierCall, joined, user_turn
+from kobento.protocol.conversation import (
+    CalledFunction,
+    ChatMessage,
+    ContentPart,
+    EarlierCall,
+    joined,
+    refuse_lost_words,
+    user_turn,
+)
 from kobento.protocol.fields import Body, Json, ListOf, example
 from kobento.protocol.openai import chat
 from kobento.protocol.tools import function_of, offered_tools
@@ -28,6 +36,13 @@ class ContentBlock(ContentPart):
     is_error: bool = False
     source: Any = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_result(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") == "tool_result":
+            refuse_lost_words(data, ["tool_use_id"])
+        return data
+
     def part(self) -> ContentPart:
         match self.type, self.source:
             case "document", {"type": "text", "data": str(text)}:
@@ -45,6 +60,12 @@ class ContentBlock(ContentPart):
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: str | ListOf[ContentBlock] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_words(cls, data: Any) -> Any:
+        refuse_lost_words(data, cls.model_fields)
+        return data
 
     def messages(self) -> Iterator[ChatMessage]:
         blocks = [ContentBlock(text=self.content)] if isinstance(self.content, str) else self.content
@@ -132,6 +153,7 @@ class MessagesBody(APIBody):
             template_options=chat.effort_options(self.output_config.effort)
             | {"enable_thinking": self.thinking.type != "disabled"},
             continue_final_message=continues,
+            cache_salt=self.cache_salt,
         )
 
     def own_names(self) -> dict[str, str]:

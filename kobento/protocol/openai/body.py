@@ -98,4 +98,5 @@ class OpenAIBody(ConstraintFields, APIBody):
         options = self.options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        return {"model": self.model, "options": options, "constraint": one_constraint(*self.constraints())}
+        constraint = one_constraint(*self.constraints())
+        return {"model": self.model, "options": options, "constraint": constraint, "cache_salt": self.cache_salt}

@@ -76,11 +76,13 @@ class ResponsesBody(APIBody):
 
     def conversation(self, store: ResponseStore) -> list[Item]:
         """With what its ids point to. That has the limits of a body."""
+        if not self.input and (self.model_extra or {}).get("messages"):
+            raise InvalidRequest("input must hold the conversation. This API has no `messages`.", "input")
         pieces = []
         if self.previous_response_id:
-            pieces.append(store.get(self.previous_response_id, "previous_response_id"))
+            pieces.append(store.get("response", self.previous_response_id, "previous_response_id"))
         given = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        pieces += [store.get(item.id, "input") if item.is_reference else stored([item]) for item in given]
+        pieces += [store.get("item", item.id, "input") if item.is_reference else stored([item]) for item in given]
         limits.check("input", sum(map(len, pieces)), MAX_BODY_BYTES, "bytes with the earlier turns")
         items = parse_json(b"[%s]" % b",".join(pieces))
         limits.check("input", len(items), limits.MESSAGES, "items with the earlier turns")
@@ -101,6 +103,7 @@ class ResponsesBody(APIBody):
             constraint=self._constraint(),
             tools=self._tools(),
             template_options=chat.effort_options(self.reasoning.effort) | self.chat_template_kwargs,
+            cache_salt=self.cache_salt,
         )
 
     def own_names(self) -> dict[str, str]:
@@ -126,4 +129,4 @@ class ResponsesBody(APIBody):
 
 def stored(items: list[Item]) -> bytes:
     """Without the list's brackets, so that they can be joined."""
-    return ITEMS.dump_json(items, exclude_defaults=True)[1:-1]
+    return ITEMS.dump_json(items, exclude_unset=True)[1:-1]

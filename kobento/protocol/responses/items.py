@@ -2,26 +2,42 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, TypeAdapter, model_validator
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Message
-from kobento.protocol.conversation import CalledFunction, ChatMessage, ContentPart, EarlierCall, joined
-from kobento.protocol.fields import Body, ListOf
+from kobento.protocol.conversation import (
+    CalledFunction,
+    ChatMessage,
+    ContentPart,
+    EarlierCall,
+    joined,
+    refuse_lost_words,
+)
+from kobento.protocol.fields import Body, Id, ListOf
 
 
 class Item(Body):
     """The fields of every type that is supported."""
 
     type: str | None = None
-    id: str = ""
+    id: Id = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | ListOf[ContentPart] = ""
     summary: ListOf[ContentPart] = Field(default=[])
-    call_id: str = ""
-    name: str = ""
+    call_id: Id = ""
+    name: Id = ""
     arguments: Any = ""
     output: Any = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_words(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") == "function_call_output":
+            refuse_lost_words(data, ["call_id"], "output")
+        elif isinstance(data, dict) and data.get("role"):
+            refuse_lost_words(data, ["role", "phase"])
+        return data
 
     @property
     def is_reference(self) -> bool:

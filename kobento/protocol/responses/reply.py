@@ -61,8 +61,8 @@ class ResponseReply(BlockReply):
         if response["store"]:
             output = ITEMS.validate_python(response["output"])
             for item in output:
-                self._store.put(item.id, stored([item]))
-            self._store.put(response["id"], stored(self._conversation + output))
+                self._store.put("item", item.id, stored([item]))
+            self._store.put("response", response["id"], stored(self._conversation + output))
         yield self._event(response["status"], response=response)
 
     def _result(self, last: Delta) -> Json:

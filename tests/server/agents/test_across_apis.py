@@ -1,5 +1,7 @@
 """What every API has in common: one prompt, clear refusals, and the report of a failure or of cut-off thinking."""
 
+import json
+
 import anthropic
 import openai
 import pytest
@@ -71,6 +73,11 @@ def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
         (MESSAGES, {"messages": [user([{"type": "image", "source": {}}])]}, "image"),
         (MESSAGES, {"messages": "Hi"}, "messages"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "absent"}}, "absent"),
+        (RESPONSES, {"input": None, "instructions": "Be brief."}, "input must"),
+        (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "1", "content": "Sunny"}]}, "`output`"),
+        (MESSAGES, {"messages": [user([{"type": "tool_result", "tool_use_id": "1", "text": "Sunny"}])]}, "`content`"),
+        (CHAT, {"messages": [user("Hi"), {"role": "tool", "tool_call_id": "1", "output": "Sunny"}]}, "`content`"),
+        (CHAT, {"cache_salt": ""}, "cache_salt"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
         (CHAT, {"tools": chat_tools(WEATHER, WEATHER | {"description": "Another."})}, "same name"),
     ],
@@ -79,6 +86,66 @@ def test_what_cannot_be_answered_is_refused_by_name(path, fields, named, agents)
     reply = agents.post(path, **{"input": "Hi", "messages": [user("Hi")]} | fields)
     assert (reply.status_code, named in reply.json()["error"]["message"]) == (400, True)
     assert reply.json().get("type") == ("error" if path == MESSAGES else None)
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, "/chat", "/complete", "/tokenize"])
+@pytest.mark.parametrize(
+    ("turns", "named"),
+    [
+        ([{"role": "user", "text": "Where is Oslo?"}], "`content`"),
+        ([{"role": "user"}], "`content`"),
+        ([{"role": "user", "content": "", "parts": [{"type": "text", "text": "Where is Oslo?"}]}], "`content`"),
+        ([{"role": "system", "Content": "Be brief."}, user("Hi")], "`content`"),
+        ([user("Hi"), {"role": "assistant", "message": "Hello"}, user("Well?")], "`content`"),
+        ([user([{"type": "text", "content": "Where is Oslo?"}])], "`text`"),
+        ([user([{"image_url": {"url": "data:,"}}])], "`text`"),
+    ],
+)
+def test_words_in_the_wrong_field_are_refused_and_not_dropped(turns, named, path, agents):
+    reply = agents.post(path, model="thinker", max_tokens=1, **{"input" if path == RESPONSES else "messages": turns})
+    assert (reply.status_code, named in reply.text) == (400, True)
+
+
+def test_an_empty_answer_or_result_may_be_sent_back(agents):
+    echoed = {"role": "assistant", "content": None, "refusal": None, "annotations": [], "id": "chatcmpl-1"}
+    call = {"id": "1", "function": {"name": "get_weather"}}
+    messages = [user("Hi"), echoed, user(""), {"role": "assistant", "tool_calls": [call], "sender": "me"}, result(None)]
+    assert agents.post(CHAT, model="granite", messages=messages, max_tokens=1).status_code == 200
+
+
+CACHED_TOKENS = {
+    CHAT: lambda usage: usage["prompt_tokens_details"]["cached_tokens"],
+    "/v1/completions": lambda usage: usage["prompt_tokens_details"]["cached_tokens"],
+    RESPONSES: lambda usage: usage["input_tokens_details"]["cached_tokens"],
+    MESSAGES: lambda usage: usage["cache_read_input_tokens"],
+    "/complete": lambda usage: usage["cached_tokens"],
+}
+
+
+@pytest.mark.parametrize("path", CACHED_TOKENS)
+def test_prefixes_are_shared_only_within_one_cache_salt(path, agents):
+    secret = f"{path} has a secret. " * 8
+    asked = {"/v1/completions": {"prompt": secret}, RESPONSES: {"input": secret}}.get(
+        path, {"messages": [user(secret)]}
+    )
+
+    def is_cached(salt):
+        reply = agents.post(path, model="thinker", max_tokens=1, max_output_tokens=1, cache_salt=salt, **asked)
+        return CACHED_TOKENS[path](reply.json()["usage"]) > 64
+
+    assert [is_cached(salt) for salt in ("ann", "bob", None, "None")] == [False] * 4
+    assert [is_cached(salt) for salt in ("ann", "bob", None)] == [True] * 3
+
+
+def test_a_model_gives_optional_arguments_that_are_listed_before_a_required_one(gpt):
+    properties = {"unit": {"enum": ["celsius", "fahrenheit"]}, "days": {"type": "integer"}, "city": {"type": "string"}}
+    parameters = {"type": "object", "properties": properties, "required": ["city"]}
+    tools = chat_tools({"name": "get_forecast", "description": "Get the weather forecast.", "parameters": parameters})
+    question = user("What is the forecast for Oslo for 3 days, in fahrenheit?")
+    (call,) = (
+        gpt.chat.completions.create(model="granite", messages=[question], tools=tools).choices[0].message.tool_calls
+    )
+    assert json.loads(call.function.arguments) == {"city": "Oslo", "days": 3, "unit": "fahrenheit"}
 
 
 def test_a_failure_in_mid_stream_is_raised_by_both_sdks(agents, gpt, claude):

@@ -94,13 +94,39 @@ def test_a_response_that_is_not_stored_is_a_clear_404(gpt):
 @pytest.mark.parametrize("bound", [{"max_entries": 2}, {"max_bytes": 8}])
 def test_the_store_drops_what_has_gone_unused_the_longest(bound):
     store = ResponseStore(**bound)
-    store.put("a", b"aaa")
-    store.put("b", b"bbb")
-    store.get("a", "field")
-    store.put("c", b"ccc")
-    assert store.get("a", "field") + store.get("c", "field") == b"aaaccc"
+    store.put("item", "a", b"aaa")
+    store.put("item", "b", b"bbb")
+    store.get("item", "a", "field")
+    store.put("item", "c", b"ccc")
+    assert store.get("item", "a", "field") + store.get("item", "c", "field") == b"aaaccc"
     with pytest.raises(UnknownResponse):
-        store.get("b", "field")
+        store.get("item", "b", "field")
+
+
+def test_an_id_of_the_wrong_kind_is_not_found(agents):
+    earlier = agents.post(RESPONSES, model="thinker", input="Hi", max_output_tokens=2).json()
+    as_response = agents.post(RESPONSES, input="And?", previous_response_id=earlier["output"][0]["id"])
+    as_item = agents.post(RESPONSES, input=[{"type": "item_reference", "id": earlier["id"]}, user("And?")])
+    assert (as_response.status_code, as_item.status_code) == (404, 404)
+
+
+def test_a_few_huge_requests_cost_nobody_their_conversation(agents):
+    def ask(given, **fields):
+        return agents.post(RESPONSES, model="thinker", input=given, max_output_tokens=1, **fields)
+
+    earlier, padding = ask("Hi").json()["id"], "x" * 4_000_000
+    for field in ("id", "call_id"):
+        refusal = ask([user("Hi") | {field: padding}])
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, f"input.0.{field}")
+    for _ in range(20):  # the template leaves thinking out, so the context doesn't limit it
+        last = ask([{"type": "reasoning", "summary": [{"text": padding}]}, user("Hi")]).json()["id"]
+    assert [ask("And?", previous_response_id=kept).status_code for kept in (earlier, last)] == [200, 200]
+
+
+def test_an_empty_turn_is_stored_as_it_came(agents):
+    asked = {"model": "thinker", "max_output_tokens": 1}
+    earlier = agents.post(RESPONSES, input=[user(""), user([{"type": "input_text", "text": ""}])], **asked).json()
+    assert agents.post(RESPONSES, input="And?", previous_response_id=earlier["id"], **asked).status_code == 200
 
 
 def test_references_cannot_multiply_a_body(agents):
