@@ -27,7 +27,7 @@ from safetensors import SafetensorError
 from kobento.bundle import BUNDLE
 from kobento.converters.conversion import FORMAT_VERSION, Conversion, Report
 from kobento.errors import ModelError
-from kobento.runners.files.versions import refuse_changed_files
+from kobento.runners.files.versions import FilesChanged, refuse_changed_files
 
 VERSION_LENGTH = 16
 LOCK_SECONDS = 30  # the store is locked only while folders are moved, so a longer wait means a suspended process
@@ -88,8 +88,12 @@ def get(tag: str) -> Entry:
 
 
 def _permanent(entry: Entry) -> Entry:
-    with contextlib.suppress(OSError):  # nothing is removed from a store that can't be written
-        (entry.folder / _PROVISIONAL).unlink()
+    mark = entry.folder / _PROVISIONAL
+    if mark.exists():
+        with contextlib.suppress(OSError), _changing():  # nothing is removed from a store that can't be written
+            mark.unlink()
+    if not entry.folder.exists():  # a newer save has just replaced it
+        raise FilesChanged(entry.folder)
     return entry
 
 
@@ -131,8 +135,9 @@ def find_or_save(name: str, conversion: Conversion, *, provisional: bool = False
     for folder, other in list(entries(name)):
         is_earlier = other and other.metadata["source"] == conversion.source and folder != entry.folder
         if is_earlier and (folder / _PROVISIONAL).exists():
-            with contextlib.suppress(OSError):  # another worker has removed it first
-                remove(folder)
+            with contextlib.suppress(OSError), _changing():
+                (folder / _PROVISIONAL).unlink()  # which fails if it has just been made permanent, or removed
+                _remove(folder)
     return entry
 
 
@@ -173,11 +178,15 @@ def save(name: str, conversion: Conversion, digest: str, *, provisional: bool = 
 def remove(folder: Path) -> None:
     """If it was the latest version, the newest of the others becomes that."""
     with _changing():
-        shutil.rmtree(folder)
-        if latest := versions(f"{folder.parent.name}:latest"):
-            folder.with_name("latest").write_text(latest[0].name)
-        else:
-            shutil.rmtree(folder.parent)
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder)
+    if latest := versions(f"{folder.parent.name}:latest"):
+        folder.with_name("latest").write_text(latest[0].name)
+    else:
+        shutil.rmtree(folder.parent)
 
 
 def _scratch() -> Path:

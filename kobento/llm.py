@@ -12,10 +12,11 @@ from typing import Any, Self
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.engine.forking import Activity
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import Weights
-from kobento.errors import error_for
+from kobento.errors import ModelError, error_for
 from kobento.models_file import overridden, spec_for, unknown
 from kobento.progress import Progress
 from kobento.protocol.conversation import user_turn
@@ -27,6 +28,8 @@ from kobento.replies import Classification, Completion, RankedDocument, Score, S
 from kobento.settings import read_settings
 
 Messages = Sequence[Mapping[str, Any]]
+
+_opening = Activity()  # of any model: it holds locks of transformers', of numba's and of Python's imports
 
 
 class LLM:
@@ -50,7 +53,10 @@ class LLM:
         (spec,) = overridden([spec_for(os.fspath(source))], keys | {"weights": weights})
         self.name = spec.name
         self._progress = progress
-        self._engine = OfflineEngine(settings.loader().open(spec))
+        if _opening.cut_off:
+            raise ModelError("This process was forked while a model was being opened. Use multiprocessing's `spawn`.")
+        with _opening.under_way():
+            self._engine = OfflineEngine(settings.loader().open(spec))
         self._close = weakref.finalize(self, self._engine.close)
 
     def generate(self, prompts: str | Iterable[str], *, raw: bool = False, **options: Any) -> list[Completion]:
@@ -71,7 +77,7 @@ class LLM:
 
     def stream(self, prompt: str | Messages, *, raw: bool = False, **options: Any) -> Iterator[str]:
         """The answer to one prompt or conversation, as it comes. Closing the iterator stops the work."""
-        with _public_errors():
+        with _public_errors(), self._engine.calls.under_way():
             if isinstance(prompt, str) or raw:
                 request = _prompt_request(prompt, raw, _known(options))
             else:
@@ -87,7 +93,7 @@ class LLM:
 
     def score(self, texts: str | Iterable[str], *, after: str = "", top_logprobs: int = 0) -> list[Score]:
         """How likely each text is, with no chat template. `after` comes before each, and is not scored itself."""
-        with _public_errors():
+        with _public_errors(), self._engine.calls.under_way():
             encode = self._engine.model.inputs.prompter.encode_text
             given = encode(after)
         options = {"max_tokens": 0, "logprobs": True, "top_logprobs": top_logprobs}
@@ -144,8 +150,9 @@ class LLM:
         _known(options, shape.model_fields.keys() - {field})
         listed = [texts] if isinstance(texts, str) else list(texts)
         results: list[Delta] = []
-        with _public_errors(), Progress(len(listed), shown=self._progress) as bar:
+        with _public_errors():
             step = max(1, min(limits.TEXTS, limits.ALL_TEXT_TOKENS // self._engine.model.processor.context))
+        with _public_errors(), self._engine.calls.under_way(), Progress(len(listed), shown=self._progress) as bar:
             requests = [
                 replace(validated(shape, options | {field: listed[start : start + step]}).request(), first_index=start)
                 for start in range(0, len(listed), step)
@@ -162,6 +169,10 @@ class LLM:
         return results
 
     def _answers(self, inputs: list[Any], request_for: Callable[[Any], Request]) -> list[Answer]:
+        with self._engine.calls.under_way():
+            return self._run(inputs, request_for)
+
+    def _run(self, inputs: list[Any], request_for: Callable[[Any], Request]) -> list[Answer]:
         requests: list[Request] = []
         for index, given in enumerate(inputs):
             with _public_errors(index if inputs[1:] else None):

@@ -55,7 +55,7 @@ class EngineClosed(GenerationFailed):
 class BusyAtFork(GenerationFailed):
     def __init__(self) -> None:
         super().__init__(
-            "This process was forked while the model was busy, so its copy is in the middle of a step. "
+            "This process was forked while the model was busy, so its copy is in the middle of a call. "
             "Open the model after the fork, or start the process with multiprocessing's `spawn`."
         )
 

@@ -1,6 +1,5 @@
 """One model and its engine, for callers that block: `LLM` and batches. Several threads may call at once."""
 
-import os
 import queue
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from kobento.engine.engine import Events
 from kobento.engine.errors import BusyAtFork, EngineClosed, RequestError
+from kobento.engine.forking import Activity
 from kobento.engine.jobs import AnyJob, Ended
 from kobento.engine.requests import AnyRequest, Delta, Usage
 
@@ -27,13 +27,14 @@ class Answer:
 class OfflineEngine:
     def __init__(self, model: "Model") -> None:
         self._model: Model | None = model
+        self.calls = Activity()  # whoever uses the tokenizer or the engine does so within it
 
     @property
     def model(self) -> "Model":
         """Don't keep it: a traceback that held it would keep its memory after `close`."""
         if self._model is None:
             raise EngineClosed
-        if self._model.engine.busy_at_fork:
+        if self.calls.cut_off or self._model.engine.busy_at_fork:
             raise BusyAtFork
         return self._model
 
@@ -55,7 +56,6 @@ class OfflineEngine:
         inbox: queue.SimpleQueue[Events] = queue.SimpleQueue()
         running: dict[AnyJob, tuple[Key, Answer]] = {}
         waiting, in_flight = iter(requests), self.in_flight
-        process = os.getpid()
         try:
             while (drawn := list(islice(waiting, in_flight - len(running)))) or running:
                 for key, request in drawn:
@@ -66,7 +66,7 @@ class OfflineEngine:
                     else:
                         running[job] = key, Answer([Delta(choice.index) for choice in job.unfinished], job.usage)
                         self.model.engine.submit(job, inbox.put)
-                if os.getpid() != process:  # its events go to the parent's inbox
+                if self.calls.cut_off:  # the events go to the parent's inbox
                     raise BusyAtFork
                 for job, event in inbox.get() if running else ():
                     key, answer = running[job]

@@ -16,7 +16,9 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file", "input_file", "document")
 _MEDIA_KEYS = ("data", "base64", "source", "image_url", "file_data", "file_id", "file_url")  # a file listing has none
-_LABELS = ("id", "type", "status", "name", "cache_control", "provider_specific_fields")  # which hold nothing said
+# Where other APIs and data sets keep what a message says.
+_WORD_KEYS = {"content", "contents", "text", "parts", "message", "messages", "msg", "value", "body", "prompt", "input"}
+_WORD_KEYS |= {"query", "question", "answer", "response", "output", "result", "tool_calls"}
 
 
 def refuse_lost_words(message: Any, known: Collection[str], field: str = "content") -> None:
@@ -24,22 +26,22 @@ def refuse_lost_words(message: Any, known: Collection[str], field: str = "conten
 
     A tool may have no result, and a model may have said nothing, but a user's turn must have its `field`.
     """
-    if not isinstance(message, dict) or any(message.get(key) for key in (field, "tool_calls", "function_call")):
+    if not isinstance(message, dict) or _holds_text(message.get(field)):
         return
-    others = [key for key, value in message.items() if key not in (*known, *_LABELS) and _holds_text(value)]
-    if others:
-        problem = f"`{field}` is missing or empty, and words under {others[0]!r:.40} would never reach the model."
-        raise PydanticCustomError("lost_words", "{problem}", {"problem": problem})
+    for key, value in message.items():
+        if key not in known and str(key).lower() in _WORD_KEYS and _holds_text(value):
+            problem = f"`{field}` is missing or empty, and the words under {key!r} would never reach the model."
+            raise PydanticCustomError("lost_words", problem)
     if message.get("role") == "user" and message.get(field) is None:
         raise PydanticCustomError("lost_words", "A user's message needs `content`.")
 
 
-def _holds_text(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(_holds_text, value.values()))
-    if isinstance(value, list):
-        return any(map(_holds_text, value))
-    return isinstance(value, str) and bool(value)
+def _holds_text(value: Any, depth: int = 3) -> bool:
+    """It looks as deep as a list of parts or of calls goes. A Python caller's value might contain itself."""
+    if isinstance(value, dict | list) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return any(_holds_text(item, depth - 1) for item in items)
+    return bool(value)
 
 
 class ContentPart(Body):
@@ -48,6 +50,13 @@ class ContentPart(Body):
     refusal: str = ""
     thinking: str = ""
     reasoning: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_text(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type", "text") in _TEXT_PARTS:
+            refuse_lost_words(data, (), "text")
+        return data
 
     def said(self) -> str:
         if not self.model_fields_set & {"text", "refusal"}:

@@ -24,7 +24,7 @@ from kobento.runners.base import RunnerOptions
 from kobento.runners.checkpoint import Checkpoint
 from tests import adapters, tiny
 from tests.gguf.stored import FILES, PROBE
-from tests.page.hub import mock_hub
+from tests.hub import mock_hub
 from tests.support import ROOT
 
 LLAMA = FILES / "llama.gguf"

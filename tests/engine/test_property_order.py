@@ -87,6 +87,24 @@ def test_a_key_that_is_not_listed_cannot_stand_for_one_that_is():
         assert not accepts(guide, f'{{"city": 1, "land": 1, "{key}": "x"}}')
 
 
+def test_a_key_that_is_not_listed_may_have_escapes():
+    guide = guide_for({"type": "object", "additionalProperties": TRIP})
+    assert accepts(guide, json.dumps({"Zürich 🦩": BACKWARDS}))
+    assert not accepts(guide, json.dumps({"\ud800": BACKWARDS}))
+
+
+@pytest.mark.parametrize(("choices", "optional"), [(25, 40), (1000, 1), (500, 2)])
+def test_a_wide_union_is_enforced(choices, optional):
+    def choice(number):
+        properties = {f"p{index}": {"const": number} for index in range(optional)} | {"kind": {"const": number}}
+        return {"type": "object", "properties": properties, "required": ["kind"]}
+
+    guide = guide_for({"anyOf": list(map(choice, range(choices)))})
+    for token in TOKENIZER.encode('{"p0": 7, "kind": 7}').ids:
+        assert guide.allowed(tiny.VOCAB)[token]
+        guide.accept(token)
+
+
 def test_past_48_the_optional_properties_keep_their_order():
     names = [f"p{number}" for number in range(60)]
     guide = guide_for({"type": "object", "properties": dict.fromkeys(names, NUMBER), "required": ["p55"]})

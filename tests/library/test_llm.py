@@ -232,6 +232,7 @@ def test_the_manuals_examples_run(real, monkeypatch, capsys):
 FORKING = """
 import os, signal, sys, threading
 from kobento import LLM, KobentoError
+from kobento.engine.models.loading import FolderLoader
 
 llm = LLM(sys.argv[1], threads=2, progress=False)
 ask = lambda model: model.generate("hi", max_tokens=8, ignore_eos=True, seed=1)[0].text
@@ -249,6 +250,19 @@ def in_child(work):
     assert os.waitpid(child, 0)[1] == 0
 
 in_child(lambda: ask(llm) == expected)
+
+def while_a_thread_is_in(owner, name, call, work):
+    function, inside, go_on = getattr(owner, name), threading.Event(), threading.Event()
+    setattr(owner, name, lambda *a, **k: (inside.set(), go_on.wait(), function(*a, **k))[-1])
+    (thread := threading.Thread(target=call)).start()
+    inside.wait()
+    in_child(work)
+    go_on.set()
+    thread.join()
+    setattr(owner, name, function)
+
+while_a_thread_is_in(llm._engine.model.processor, "prepare", lambda: ask(llm), lambda: ask(llm))
+while_a_thread_is_in(FolderLoader, "open", lambda: LLM(sys.argv[1]), lambda: LLM(sys.argv[1]))
 runner, go_on = llm._engine.model.core.runner, threading.Semaphore(1)
 forward = runner.forward
 runner.forward = lambda chunks: go_on.acquire() and forward(chunks)
@@ -268,4 +282,4 @@ def test_after_a_fork_an_idle_model_works_and_a_busy_one_raises(family, tmp_path
     done = subprocess.run(
         [sys.executable, "-c", FORKING, folder], cwd=ROOT, capture_output=True, text=True, timeout=400
     )
-    assert done.stdout.split() == ["True", "refused", "refused", "True", "8", "True"], done.stderr
+    assert done.stdout.split() == ["True", *["refused"] * 4, "True", "8", "True"], done.stderr

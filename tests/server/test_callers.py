@@ -85,6 +85,7 @@ def test_a_foreign_host_is_refused_on_loopback_whatever_the_origin(host, five):
 @pytest.mark.parametrize("host", ["LOCALHOST.:3000", "host.docker.internal:3000", socket.gethostname()])
 def test_the_machines_own_names_are_not_foreign(host, five):
     assert refusal(five, host=host) is None
+    assert refusal(five, host=host, origin=FOREIGN) == "KOBENTO_CORS_ORIGINS"
 
 
 @pytest.mark.parametrize("host", [PUBLIC_HOST, "a.tunnel.example:443"])

@@ -51,7 +51,7 @@ class AsyncEngine:
         self.draining = False
         self._waits: set[asyncio.Timeout] = set()  # of the admitted requests that have no generation yet
         self._residency = Residency(self.models, loader, policy.memory_bytes)
-        self._residency.when_idle(policy.idle_seconds, self._residency.unload)
+        self._residency.when_idle(policy.idle_seconds, self._residency.unload_if_idle)
         self._residency.when_idle(policy.park_seconds, self._park)
 
     def _park(self, served: ServedModel) -> None:

@@ -24,7 +24,6 @@ from kobento.engine.errors import ModelUnavailable, ReloadFailed
 from kobento.engine.models.loading import FolderLoader, Sizes, check_room
 from kobento.engine.serving.causes import cause_of, public_cause
 from kobento.engine.specs import ModelSpec
-from kobento.errors import ModelError
 from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
@@ -56,6 +55,10 @@ class ServedModel:
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
 
+class _NoLongerWanted(Exception):
+    """Nobody is left who waits for a load."""
+
+
 class Residency:
     def __init__(self, models: list[ServedModel], loader: FolderLoader, budget_bytes: int) -> None:
         self._models = models
@@ -82,10 +85,9 @@ class Residency:
             served.waiting -= 1
         self.hold(served)
         try:
-            if served.model is None:
+            while served.model is None:  # it may join a load just as that is given up
                 served.loading = served.loading or asyncio.create_task(self._load(served))
                 await asyncio.shield(served.loading)  # others may be waiting for the same load
-            assert served.model is not None
             return served.model
         except BaseException:
             self.release(served)
@@ -114,10 +116,12 @@ class Residency:
             await asyncio.shield(served.loading)
         except ModelUnavailable as error:
             cause = public_cause(error.__cause__, served.spec)
-            raise ReloadFailed(f"The model {served.spec.name!r} stays as it was. {cause}", "model") from error
+            outcome = "stays as it was" if served.model else "is not loaded"
+            raise ReloadFailed(f"The model {served.spec.name!r} {outcome}. {cause}", "model") from error
         finally:
             served.waiting -= 1
             self._announce_change()
+            self._restart_timers(served)
 
     def release(self, served: ServedModel) -> None:
         served.users -= 1
@@ -151,6 +155,8 @@ class Residency:
             self._restart_timers(served)
             if earlier_path and all(other.path != earlier_path for other in self._models):
                 loop.run_in_executor(None, self._loader.forget, earlier_path)  # such as a run's earlier checkpoint
+        except _NoLongerWanted:
+            logger.info("%s is not loaded, since its requests ended while it waited for room.", spec.name)
         except Exception as error:
             logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause_of(error))
             told = public_cause(error, spec)
@@ -173,7 +179,7 @@ class Residency:
             try:
                 while not self._take_room(served, sizes):
                     if not (served.users or served.waiting):
-                        raise ModelError("Its requests ended while it waited for other models to leave it room.")
+                        raise _NoLongerWanted
                     for other in self._in_the_way(served, sizes):
                         other.draining = True
                     await self._changed.wait()
@@ -188,7 +194,7 @@ class Residency:
         if not self._fit(self._claimed(served, sizes)) or any(other.users for other in in_the_way):
             return False
         for other in in_the_way:
-            self.unload(other)
+            self._unload(other)
         served.reserved = sizes
         return True
 
@@ -213,7 +219,11 @@ class Residency:
     def _fit(self, sizes: Sizes) -> bool:
         return sum(sizes.values()) <= self._budget
 
-    def unload(self, served: ServedModel) -> None:
+    def unload_if_idle(self, served: ServedModel) -> None:
+        if not served.loading:  # the old weights must outlast a reload that fails
+            self._unload(served)
+
+    def _unload(self, served: ServedModel) -> None:
         if served.model and not served.users:
             served.model, served.sizes = None, {}  # no cycle holds it, so this frees it
             logger.info("Unloaded %s.", served.spec.name)

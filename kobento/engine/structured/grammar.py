@@ -12,7 +12,7 @@ from kobento.engine.structured.call_formats import CallFormat
 from kobento.engine.structured.json_values import json_value
 from kobento.engine.structured.markers import Markers, quoted
 from kobento.engine.structured.rules import Rules
-from kobento.engine.structured.schemas import Schema, closed, optional_in_a_row
+from kobento.engine.structured.schemas import Schema, closed, optional_runs
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def _answer_rule(constraint: Constraint, rules: Rules) -> str:
 
 
 def _check_width(schema: Schema, field: str) -> None:
-    limits.check(field, optional_in_a_row(schema), limits.OPTIONAL_PROPERTIES, "optional properties in a row")
+    longest = max(optional_runs(schema), default=0)
+    limits.check(field, longest, limits.OPTIONAL_PROPERTIES, "optional properties in a row")
 
 
 def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers, any_order: Collection[str]) -> str:

@@ -14,13 +14,13 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Tools
 from kobento.engine.structured.call_formats import CallFormat
 from kobento.engine.structured.grammar import Thinking, answer_grammar, call_grammar
-from kobento.engine.structured.schemas import Schema, optional_in_a_row, relaxations
+from kobento.engine.structured.schemas import Schema, optional_runs, relaxations
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.base import Logits
 from kobento.runners.native.logits import forbid
 
-# An optional property is four of the parser's items. A full row costs each token some milliseconds.
-_PARSER_LIMITS = LLParserLimits(max_items_in_row=4 * limits.OPTIONAL_PROPERTIES + 64)
+# An optional property is up to six of the parser's items. A full row costs each token some milliseconds.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=6 * limits.OPTIONAL_PROPERTIES + 64)
 _PAST_A_LIMIT = re.compile("Current row has|too many|too large|too big|too complex|fuel|symbols.len", re.IGNORECASE)
 _TOO_COMPLEX = (
     "it is too complex. An answer may go on in about 1,000 ways at one place, as through `anyOf`, and a schema may "
@@ -93,7 +93,7 @@ def answer_guide(
         constraint = replace(constraint, value=list(filter(tokens.spells, constraint.value)) or constraint.value)
     grammar = partial(answer_grammar, constraint, call_opening, thinking, tokens.markers)
     matcher = _compiled(tokens, grammar(any_order=False))  # llguidance itself judges whether a schema can be enforced
-    if constraint and constraint.kind == "json" and not matcher.is_error() and optional_in_a_row(constraint.value):
+    if constraint and constraint.kind == "json" and not matcher.is_error() and _may_reorder(constraint.value):
         matcher = _if_it_compiles(tokens, partial(grammar, any_order=True)) or matcher
     guide = Guide(tokens, matcher, constraint.field if constraint else "tools")
     guide.allowed(tokens.vocab_size)  # its copies inherit the lexer states that this builds
@@ -120,13 +120,18 @@ def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Gui
         }
     else:
         matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers, ()))
-    if with_optional := [name for name, schema in schemas.items() if optional_in_a_row(schema)]:
+    if with_optional := [name for name, schema in schemas.items() if _may_reorder(schema)]:
         matcher = (
             matcher_for(schemas, with_optional)
             or matcher_for(schemas, [name for name in with_optional if matcher_for({name: schemas[name]}, [name])])
             or matcher
         )
     return Guide(tokens, matcher, "tools"), schemas
+
+
+def _may_reorder(schema: Schema) -> bool:
+    """Any optional property of any choice may then come next, so all of them must fit in one of the parser's rows."""
+    return 0 < sum(optional_runs(schema)) <= limits.OPTIONAL_PROPERTIES
 
 
 def _if_it_compiles(tokens: TokenBytes, grammar: Callable[[], str]) -> LLMatcher | None:

@@ -10,21 +10,22 @@ from typing import Any
 
 from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.structured.markers import quoted
-from kobento.engine.structured.rules import ObjectSyntax, Rules
+from kobento.engine.structured.rules import ANY_TEXT, ObjectSyntax, Rules
 from kobento.engine.structured.schemas import (
     ITEM_SEPARATOR,
     KEY_SEPARATOR,
     TYPES,
     Schema,
     json_rule,
-    optional_in_a_row,
+    optional_runs,
     standalone,
     target_of,
 )
 
 _COMMA = f"/{ITEM_SEPARATOR}/"
-# A key that isn't listed has no \u escapes, with which it could spell one that is.
-_SYNTAX = ObjectSyntax(quoted, r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/', "", _COMMA)
+_HEX = "[0-9a-fA-F]"
+_ESCAPED_CHARACTER = rf"\\u([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
+_ANY_KEY = rf'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|{_ESCAPED_CHARACTER})*"/'
 
 _OF_OBJECTS = {"properties", "required", "additionalProperties"}
 _OF_ARRAYS = {"prefixItems", "items", "minItems", "maxItems"}
@@ -39,7 +40,7 @@ _MOST_CHARACTERS = 1 << 23  # of all the parts that are looked at: `allOf` and `
 
 def json_value(schema: Schema, rules: Rules, *, lenient: bool = False) -> str:
     """Returns the name of its rule."""
-    if rules.any_order and optional_in_a_row(schema):
+    if rules.any_order and optional_runs(schema):
         return _Writer(schema, rules, lenient).value(schema)
     return rules.add(json_rule(schema, lenient=lenient))
 
@@ -55,7 +56,7 @@ class _Writer:
         stop_if_abandoned()
         stated = _keywords_of(schema)
         text = self._counted(json.dumps(stated))
-        if '"$ref"' not in text and not optional_in_a_row(stated):
+        if '"$ref"' not in text and not optional_runs(stated):
             return self._by_llguidance(stated)
         return self._rules.recursive((self, text), lambda: self._own_rule(stated) or self._by_llguidance(stated))
 
@@ -109,7 +110,8 @@ class _Writer:
         properties, others = schema.get("properties", {}), schema.get("additionalProperties")
         if any(properties.get(name, others) is False for name in schema.get("required", [])):
             raise ValueError("a required property is forbidden")
-        return f'"{{" {self._rules.members(schema, member, _SYNTAX)} "}}"'
+        syntax = ObjectSyntax(quoted, _key_unlike([*properties, *schema.get("required", [])]), "", _COMMA)
+        return f'"{{" {self._rules.members(schema, member, syntax)} "}}"'
 
     def _array(self, schema: Schema) -> str:
         leading, repeated = schema.get("prefixItems", []), schema.get("items", True)
@@ -127,6 +129,12 @@ class _Writer:
             from_here = self._rules.add(f"{_COMMA if place else ''} {self.value(item)} {items}")
             items = from_here if place < fewest else f"{from_here}?"
         return f'"[" {items} "]"'
+
+
+def _key_unlike(names: list[str]) -> str:
+    """Returns a terminal for the keys that escape no character of these names, and so can't stand for one of them."""
+    codes = sorted({character.encode("utf-16-be")[:2].hex() for name in names for character in name})
+    return rf"{_ANY_KEY} & ~({ANY_TEXT} /\\u(?i:{'|'.join(codes)})/ {ANY_TEXT})" if codes else _ANY_KEY
 
 
 def _keywords_of(schema: Schema | bool) -> Schema:

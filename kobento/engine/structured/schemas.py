@@ -39,23 +39,22 @@ def _closed(schema: Schema) -> Schema:
     return _with_parts(schema, _closed) | last
 
 
-def optional_in_a_row(schema: Schema) -> int:
-    """The most properties of any one of its objects that follow each other, and may all be left out."""
-    most = 0
+def optional_runs(schema: Schema) -> list[int]:
+    """Returns the length of each run of properties, in any of its objects, that may all be left out."""
+    lengths: list[int] = []
 
     def visit(part: Schema) -> Schema:
-        nonlocal most
         properties, required = part.get("properties"), part.get("required")
         if isinstance(properties, dict):
             needed = set(map(str, required)) if isinstance(required, list) else set()
-            runs = (len(list(run)) for is_needed, run in groupby(properties, needed.__contains__) if not is_needed)
-            most = max([most, *runs])
+            runs = groupby(properties, needed.__contains__)
+            lengths.extend(len(list(run)) for is_needed, run in runs if not is_needed)
         for other in part["allOf"] if isinstance(part.get("allOf"), list) else ():
             visit(other if isinstance(other, dict) else {})
         return _with_parts(part, visit)
 
     visit(schema)
-    return most
+    return lengths
 
 
 def _with_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:

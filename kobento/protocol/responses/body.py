@@ -2,12 +2,13 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Request, Tools
 from kobento.protocol.api import APIBody
+from kobento.protocol.conversation import refuse_lost_words
 from kobento.protocol.fields import Body, Json, ListOf, example
 from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
 from kobento.protocol.openai import chat
@@ -74,10 +75,14 @@ class ResponsesBody(APIBody):
     metadata: Json = Field({})
     chat_template_kwargs: dict[str, Any] = Field({})
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_its_input(cls, data: Any) -> Any:
+        refuse_lost_words(data, [*cls.model_fields, *cls.REFUSED], "input")
+        return data
+
     def conversation(self, store: ResponseStore) -> list[Item]:
         """With what its ids point to. That has the limits of a body."""
-        if not self.input and (self.model_extra or {}).get("messages"):
-            raise InvalidRequest("input must hold the conversation. This API has no `messages`.", "input")
         pieces = []
         if self.previous_response_id:
             pieces.append(store.get("response", self.previous_response_id, "previous_response_id"))

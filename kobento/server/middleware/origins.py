@@ -27,7 +27,8 @@ class OriginGuard:
     def __init__(self, app: ASGIApp, allowed_hosts: Sequence[str], checks_origins: bool) -> None:
         """Origins are left to CORS, and not checked here, once the user has listed the ones to allow."""
         self._app = app
-        self._own_names = [*_LOCALHOST, *_HOST_OF_CONTAINERS, *map(host_name, [socket.gethostname(), *allowed_hosts])]
+        self._own_names = [*_LOCALHOST, *_HOST_OF_CONTAINERS, host_name(socket.gethostname())]
+        self._allowed_names = list(map(host_name, allowed_hosts))
         self._checks_origins = checks_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,13 +39,14 @@ class OriginGuard:
     def _refusal(self, scope: Scope) -> ForeignHost | ForeignOrigin | None:
         headers = Headers(scope=scope)
         host = host_name(headers.get("host", "localhost"))
-        if not (_address(host) or _matches(host, self._own_names)) and _came_on_loopback(scope):
+        is_direct = _came_on_loopback(scope) and not _matches(host, self._allowed_names)  # and not through a proxy
+        if is_direct and not (_address(host) or _matches(host, self._own_names)):
             return ForeignHost(
                 f"This server has no key, so on loopback it doesn't answer to the host name {host!r:.100}. "
                 "Add that name to KOBENTO_ALLOWED_HOSTS, or set KOBENTO_API_KEY."
             )
         origin = _calling_origin(headers) if self._checks_origins else None
-        if origin is not None and _is_private(host) and _is_foreign(origin, headers):
+        if origin is not None and (is_direct or _is_private(host)) and _is_foreign(origin, headers):
             return ForeignOrigin(
                 f"This server has no key, so it doesn't answer a web page at {origin!r:.100}. "
                 "Add that origin to KOBENTO_CORS_ORIGINS, or set KOBENTO_API_KEY."

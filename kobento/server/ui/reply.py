@@ -59,9 +59,11 @@ class Reply:
 
 
 async def _prompt(engine: AsyncEngine, request: Request) -> str:
-    async with engine.using(engine.find(request.model)) as model:
-        inputs = model.inputs
-        return await engine.preparer.run(request.size, lambda: inputs.detokenize(inputs.tokenize_chat(request)))
+    """The request has just been submitted, so it holds its model in memory."""
+    model = engine.find(request.model).model
+    assert model
+    inputs = model.inputs
+    return await engine.preparer.run(request.size, lambda: inputs.detokenize(inputs.tokenize_chat(request)))
 
 
 async def _follow(generation: Generation, answer: Answer) -> RequestError | None:

@@ -63,7 +63,7 @@ def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
         (RESPONSES, {"conversation": "conv_1"}, "conversation"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "logprobs"),
         (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
-        (RESPONSES, {"input": []}, "input must"),
+        (RESPONSES, {"input": [], "messages": None}, "input must"),
         (RESPONSES, {"input": [{"type": "computer_call"}]}, "computer_call"),
         (RESPONSES, {"input": [user([{"type": "input_image", "image_url": "a"}])]}, "input_image"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
@@ -73,10 +73,11 @@ def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
         (MESSAGES, {"messages": [user([{"type": "image", "source": {}}])]}, "image"),
         (MESSAGES, {"messages": "Hi"}, "messages"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "absent"}}, "absent"),
-        (RESPONSES, {"input": None, "instructions": "Be brief."}, "input must"),
+        (RESPONSES, {"input": None, "instructions": "Be brief."}, "`input`"),
         (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "1", "content": "Sunny"}]}, "`output`"),
         (MESSAGES, {"messages": [user([{"type": "tool_result", "tool_use_id": "1", "text": "Sunny"}])]}, "`content`"),
         (CHAT, {"messages": [user("Hi"), {"role": "tool", "tool_call_id": "1", "output": "Sunny"}]}, "`content`"),
+        (MESSAGES, {"messages": [user("Hi"), {"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "tool_calls"),
         (CHAT, {"cache_salt": ""}, "cache_salt"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
         (CHAT, {"tools": chat_tools(WEATHER, WEATHER | {"description": "Another."})}, "same name"),
@@ -98,6 +99,7 @@ def test_what_cannot_be_answered_is_refused_by_name(path, fields, named, agents)
         ([{"role": "system", "Content": "Be brief."}, user("Hi")], "`content`"),
         ([user("Hi"), {"role": "assistant", "message": "Hello"}, user("Well?")], "`content`"),
         ([user([{"type": "text", "content": "Where is Oslo?"}])], "`text`"),
+        ([user([{"type": "text", "text": "", "value": "Where is Oslo?"}])], "`text`"),
         ([user([{"image_url": {"url": "data:,"}}])], "`text`"),
     ],
 )
@@ -107,7 +109,8 @@ def test_words_in_the_wrong_field_are_refused_and_not_dropped(turns, named, path
 
 
 def test_an_empty_answer_or_result_may_be_sent_back(agents):
-    echoed = {"role": "assistant", "content": None, "refusal": None, "annotations": [], "id": "chatcmpl-1"}
+    echoed = {"role": "assistant", "content": None, "refusal": None, "annotations": [], "model": "granite"}
+    echoed |= {"reasoning": "Hm", "reasoning_details": [{"text": "Hm"}], "timestamp": "noon"}
     call = {"id": "1", "function": {"name": "get_weather"}}
     messages = [user("Hi"), echoed, user(""), {"role": "assistant", "tool_calls": [call], "sender": "me"}, result(None)]
     assert agents.post(CHAT, model="granite", messages=messages, max_tokens=1).status_code == 200
