@@ -73,7 +73,6 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
         return cached
     try:
         names = list_repo_files(repo, revision=revision or None)
-        commit = _commit_of(repo, revision)
     except Exception as error:
         if cached and (_has_the_model(cached, choose) or not layout.gguf_models(file_names.names_in(cached))):
             return _not_updated(source, cached, error)
@@ -81,7 +80,9 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
     if not (wanted := choose(names)):
         raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
     load_progress.begin("downloading it")
+    commit = None
     try:
+        commit = _commit_of(repo, revision)
         snapshot = _fetch(repo, commit, wanted, _ReportingBar)
     except Exception as error:
         if cached and cached.name != commit and _has_the_model(cached, choose):

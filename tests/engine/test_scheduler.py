@@ -76,6 +76,7 @@ class FakeRunner:
 
 class Digits:
     guide = None
+    in_text = True
 
     def add(self, token, delta):
         delta.text += str(token)
