@@ -281,8 +281,9 @@ def test_an_expert_that_no_token_chooses_is_never_read(precision):
     assert np.isnan(whole(spoiled, tokens(60))).any()
 
 
-def test_gemma4_reads_its_per_layer_table_from_the_file(tmp_path):
-    ((_, table, _),) = choose(tiny.save(tmp_path, "gemma4")).runner._builder.lookups
+def test_gemma4_maps_its_per_layer_table_from_the_cache_folder(tmp_path):
+    options = replace(OPTIONS, cache=Cache(tmp_path / "cache", 1 << 30))
+    (table,) = choose(tiny.save(tmp_path / "m", "gemma4"), options).runner._tables.values()
     with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if str(tmp_path) in line]
+        spans = [line.split()[0].split("-") for line in maps if str(tmp_path / "cache") in line]
     assert any(int(start, 16) <= table.ctypes.data < int(stop, 16) for start, stop in spans)
