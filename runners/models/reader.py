@@ -146,6 +146,9 @@ class Reader:
         return replace(config, head=replace(config.head, output=score, soft_cap=None))
 
     def _equal(self, first: Weight, second: Weight) -> bool:
-        a, b = (self._weights[weight].view(np.uint8) for weight in (first, second))
-        slabs = (slice(start, start + _COMPARED_ROWS) for start in range(0, len(a), _COMPARED_ROWS))
-        return all(np.array_equal(a[slab], b[slab]) for slab in slabs)
+        stored = [self._weights.stored(weight) for weight in (first, second)]
+        for start in range(0, first.shape[0], _COMPARED_ROWS):
+            a, b = (np.asarray(rows[start : start + _COMPARED_ROWS]).view(np.uint8) for rows in stored)
+            if not np.array_equal(a, b):
+                return False
+        return True
