@@ -13,8 +13,8 @@ from kobento.check.template_findings import template_findings
 from kobento.check.training_data import Example
 from kobento.check.vectors import examine_vectors
 from kobento.engine.errors import RequestError
-from kobento.engine.inputs.prompts import ChatPrompter
-from kobento.engine.inputs.templates import QUESTION
+from kobento.engine.inputs.chat.prompts import ChatPrompter
+from kobento.engine.inputs.chat.templates import QUESTION
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec

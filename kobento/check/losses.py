@@ -8,8 +8,8 @@ from itertools import takewhile
 from kobento.check.findings import Loss
 from kobento.check.training_data import Example
 from kobento.engine.errors import InvalidRequest, RequestError
+from kobento.engine.inputs.chat.prompts import ChatPrompter
 from kobento.engine.inputs.processor import InputProcessor
-from kobento.engine.inputs.prompts import ChatPrompter
 from kobento.engine.models.model import Model
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import Request

@@ -12,7 +12,7 @@ from kobento.check.findings import Finding, Quantising
 from kobento.check.losses import tokenized
 from kobento.check.samples import sample
 from kobento.check.training_data import Example
-from kobento.engine.inputs.templates import QUESTION
+from kobento.engine.inputs.chat.templates import QUESTION
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec

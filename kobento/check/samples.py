@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kobento.check.training_data import Example
 from kobento.engine.errors import RequestError
-from kobento.engine.inputs.templates import QUESTION
+from kobento.engine.inputs.chat.templates import QUESTION
 from kobento.engine.models.model import Model
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import Request

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from kobento.check.findings import Finding
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.prompts import ChatPrompter
-from kobento.engine.inputs.templates import DIALOGUE, INSTRUCTED, QUESTION, ChatTemplate
+from kobento.engine.inputs.chat.prompts import ChatPrompter
+from kobento.engine.inputs.chat.templates import DIALOGUE, INSTRUCTED, QUESTION, ChatTemplate
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Message, Request, Tools
 

@@ -7,10 +7,10 @@ from typing import Generic
 
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
 from kobento.engine.jobs import AnyJob, Ended, Event, Job, P
-from kobento.engine.kv_cache import BlockPool
-from kobento.engine.scheduler import Scheduler
-from kobento.engine.sequences import Sequence
-from kobento.engine.step_plan import Schedule
+from kobento.engine.scheduling.block_pool import BlockPool
+from kobento.engine.scheduling.fair_share import Schedule
+from kobento.engine.scheduling.scheduler import Scheduler
+from kobento.engine.scheduling.sequences import Sequence
 from kobento.runners.base import Chunk, Logits, Runner
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from kobento.engine.errors import RequestError
 from kobento.engine.requests import Delta, Usage
-from kobento.engine.sequences import Group, Sequence
+from kobento.engine.scheduling.sequences import Group, Sequence
 
 
 @dataclass

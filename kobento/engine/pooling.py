@@ -10,7 +10,7 @@ from kobento.engine.core import EngineCore
 from kobento.engine.errors import NotFinite
 from kobento.engine.jobs import Job
 from kobento.engine.requests import Delta
-from kobento.engine.sequences import Sequence
+from kobento.engine.scheduling.sequences import Sequence
 from kobento.runners.base import Chunk, Logits, Runner
 from kobento.runners.weights.floats import Array
 

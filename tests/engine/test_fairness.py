@@ -6,13 +6,13 @@ import random
 import numpy as np
 import pytest
 
-from kobento.engine.choices import Choice
-from kobento.engine.generating import GeneratingCore
+from kobento.engine.generation.choices import Choice
+from kobento.engine.generation.core import GeneratingCore
+from kobento.engine.generation.sampler.host import HostSampler
 from kobento.engine.jobs import Ended, Job
 from kobento.engine.pooling import PoolingCore, Text
 from kobento.engine.requests import Usage
-from kobento.engine.sampler.host import HostSampler
-from kobento.engine.sequences import Sequence
+from kobento.engine.scheduling.sequences import Sequence
 from kobento.runners.base import StepLimits
 from tests.engine.test_scheduler import VOCAB, Digits, job_for
 

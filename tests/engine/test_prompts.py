@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.prompts import ChatPrompter
+from kobento.engine.inputs.chat.prompts import ChatPrompter
 from kobento.engine.requests import Request, Tools
 from tests import tiny
 from tests.support import user

@@ -12,9 +12,9 @@ from transformers import (
 )
 
 from kobento.engine.errors import GenerationFailed
-from kobento.engine.penalties import Penalties
+from kobento.engine.generation.penalties import Penalties
+from kobento.engine.generation.sampler.logits import Ranking, RowSampler, uniform
 from kobento.engine.requests import SamplingParams
-from kobento.engine.sampler.logits import Ranking, RowSampler, uniform
 
 
 def row(size, seed=0):

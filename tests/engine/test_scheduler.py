@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kobento.engine.choices import Choice, GenerationJob
-from kobento.engine.generating import CHOICES_AT_ONCE, GeneratingCore
+from kobento.engine.generation.choices import Choice, GenerationJob
+from kobento.engine.generation.core import CHOICES_AT_ONCE, GeneratingCore
+from kobento.engine.generation.sampler.host import HostSampler
 from kobento.engine.jobs import Ended
-from kobento.engine.kv_cache import BlockContent, BlockPool
 from kobento.engine.requests import Delta, SamplingParams, Usage
-from kobento.engine.sampler.host import HostSampler
+from kobento.engine.scheduling.block_pool import BlockContent, BlockPool
 from kobento.runners.base import BLOCK_SIZE, StepLimits, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kobento.engine.choices import THINKING_CUT_OFF
+from kobento.engine.generation.choices import THINKING_CUT_OFF
 from kobento.engine.requests import Constraint, Request, ToolCall, Tools
 from tests.engine.test_structure import PERSON
 from tests.engine.test_tool_calls import OWN_TOOLS, scripted, thinking_model

@@ -7,7 +7,7 @@ import pytest
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.prompts import ChatPrompter
+from kobento.engine.inputs.chat.prompts import ChatPrompter
 from kobento.engine.requests import Constraint, Request, Tools
 from tests import tiny
 from tests.engine.test_prompts import SYSTEM, assistant, prompt, turns

@@ -6,7 +6,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from kobento.engine.choices import THINKING_CUT_OFF
+from kobento.engine.generation.choices import THINKING_CUT_OFF
 from kobento.engine.requests import Constraint, Request, ToolCall, Tools
 from tests import tiny
 from tests.engine.test_structure import PERSON, WILD

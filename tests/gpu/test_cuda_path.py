@@ -21,7 +21,7 @@ from tests.support import ROOT, answer, ask, load, run
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
-from kobento.engine.overlapping import OverlappingCore
+from kobento.engine.generation.overlapping import OverlappingCore
 from kobento.runners.cuda import cards
 from kobento.runners.cuda.graphs import shapes_for
 from kobento.runners.cuda.runner import CudaRunner, FusedCudaRunner

@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from kobento.engine.generating import GeneratingCore
+from kobento.engine.generation.core import GeneratingCore
+from kobento.engine.generation.sampler.host import HostSampler
+from kobento.engine.generation.sampler.logits import RowSampler
 from kobento.engine.jobs import Ended
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Constraint, PoolingRequest, Request, SamplingParams, Tools
-from kobento.engine.sampler.host import HostSampler
-from kobento.engine.sampler.logits import RowSampler
 from kobento.engine.specs import ModelSpec
 from kobento.runners import parity
 from kobento.runners.adapter import Adapter
@@ -25,7 +25,7 @@ from tests.support import ask, drain, load, run, user
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
-from kobento.engine.overlapping import OverlappingCore
+from kobento.engine.generation.overlapping import OverlappingCore
 from kobento.runners.cuda.draw import Draw, draw
 from kobento.runners.hf.attention import torch_attention
 from tests.gpu.models import DEVICE, choose_as_on_a_gpu

@@ -5,7 +5,7 @@ import threading
 import time
 from dataclasses import asdict
 
-from kobento.engine.choices import Choice
+from kobento.engine.generation.choices import Choice
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 from kobento.service import Kobento

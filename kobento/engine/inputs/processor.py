@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 
 from kobento.engine import limits
-from kobento.engine.choices import Choice, GenerationJob
 from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
+from kobento.engine.generation.choices import Choice, GenerationJob
 from kobento.engine.inputs.base import BaseProcessor
+from kobento.engine.inputs.chat.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
 from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids, read_model_files
-from kobento.engine.inputs.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
 from kobento.engine.outputs.plans import AnswerPlanner
 from kobento.engine.requests import AnyRequest, Request, SamplingParams, Usage
 from kobento.engine.specs import ModelSpec

@@ -11,7 +11,7 @@ from kobento.engine.inputs.framing import ChatTurns, Cuts, Framed, SpecialTokens
 from kobento.engine.jobs import Job
 from kobento.engine.pooling import Text
 from kobento.engine.requests import AnyRequest, PoolingRequest, Usage
-from kobento.engine.sequences import Sequence
+from kobento.engine.scheduling.sequences import Sequence
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.checkpoint import Checkpoint

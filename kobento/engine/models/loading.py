@@ -95,7 +95,7 @@ class FolderLoader:
         check_room(located.sizes, budget)
         if checkpoint.recall("servable", spec.chat_template):
             return
-        from kobento.engine.inputs.prompts import ChatPrompter
+        from kobento.engine.inputs.chat.prompts import ChatPrompter
 
         tokenizer = checkpoint.tokenizer()
         if spec.chat_template and not checkpoint.pipeline:

@@ -7,11 +7,11 @@ from typing import Any, cast
 from kobento.engine.core import EngineCore
 from kobento.engine.engine import Engine
 from kobento.engine.errors import WrongKind
-from kobento.engine.generating import GeneratingCore
+from kobento.engine.generation.core import GeneratingCore
+from kobento.engine.generation.sampler.host import HostSampler
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.engine.inputs.texts import TextProcessor
 from kobento.engine.pooling import PoolingCore
-from kobento.engine.sampler.host import HostSampler
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, DeviceRunner, Runner, UnsuitableRunner
@@ -94,7 +94,7 @@ def _core_for(runner: Runner, checkpoint: Checkpoint, vocab_size: int) -> Engine
     if checkpoint.pipeline:
         return PoolingCore(runner)
     if runner.runs_ahead:
-        from kobento.engine.overlapping import OverlappingCore  # it needs torch and Triton
+        from kobento.engine.generation.overlapping import OverlappingCore  # it needs torch and Triton
 
         return OverlappingCore(cast(DeviceRunner, runner))
     return GeneratingCore(runner, HostSampler(vocab_size), checkpoint.options.speculate)

@@ -9,7 +9,7 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from kobento import Client
-from kobento.engine.choices import THINKING_CUT_OFF
+from kobento.engine.generation.choices import THINKING_CUT_OFF
 from tests.server.agents.support import (
     CHAT,
     CLAUDE_TOOLS,

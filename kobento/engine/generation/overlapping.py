@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from kobento.engine.generating import GeneratingCore
-from kobento.engine.sampler.base import Work
-from kobento.engine.sampler.device import DeviceSampler
-from kobento.engine.step_plan import Schedule
+from kobento.engine.generation.core import GeneratingCore
+from kobento.engine.generation.sampler.base import Work
+from kobento.engine.generation.sampler.device import DeviceSampler
+from kobento.engine.scheduling.fair_share import Schedule
 from kobento.runners.base import Chunk, DeviceRunner, Logits
 from kobento.runners.hf.device_batch import upload
 

@@ -7,11 +7,11 @@ from typing import Any
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.shapes import Shape, call_shapes, message_shapes
-from kobento.engine.inputs.template_source import TemplateSource
-from kobento.engine.inputs.tool_prompts import with_calls_as_text, with_result_as_text
-from kobento.engine.inputs.tracing import Trace
-from kobento.engine.inputs.turns import rewrites
+from kobento.engine.inputs.chat.message_formats import Shape, call_shapes, message_shapes
+from kobento.engine.inputs.chat.template_source import TemplateSource
+from kobento.engine.inputs.chat.tool_prompts import with_calls_as_text, with_result_as_text
+from kobento.engine.inputs.chat.tracing import Trace
+from kobento.engine.inputs.chat.turns import rewrites
 from kobento.engine.outputs.response_formats import response_format
 from kobento.engine.requests import Message
 from kobento.engine.structured.call_formats import JSON_CALLS

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from kobento.engine.kv_cache import BlockContent
+from kobento.engine.scheduling.block_pool import BlockContent
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
 
 _ids = itertools.count()

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from kobento.engine.choices import Choice, Ranked
 from kobento.engine.errors import NotFinite
-from kobento.engine.penalties import Changes
-from kobento.engine.sampler.base import Work, barred_ids, uniform_for
-from kobento.engine.sampler.logits import LOWEST_LOGPROB
+from kobento.engine.generation.choices import Choice, Ranked
+from kobento.engine.generation.penalties import Changes
+from kobento.engine.generation.sampler.base import Work, barred_ids, uniform_for
+from kobento.engine.generation.sampler.logits import LOWEST_LOGPROB
 from kobento.runners.cuda.draw import Draw, draw
 from kobento.runners.hf.device_batch import upload
 from kobento.runners.native.draw import COLDEST, NOT_FINITE

@@ -6,8 +6,8 @@ the keys and values of a thousand tokens or more. So it is kept only where a lat
 
 from collections.abc import Iterator
 
-from kobento.engine.kv_cache import BlockContent, BlockPool
-from kobento.engine.sequences import Sequence
+from kobento.engine.scheduling.block_pool import BlockContent, BlockPool
+from kobento.engine.scheduling.sequences import Sequence
 from kobento.runners.base import BLOCK_SIZE
 
 # A prompt may end with a few tokens, such as `<think>`, that the next turn's prompt no longer has there.

@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
-from kobento.engine.choices import Choice, Ranked
-from kobento.engine.sampler.logits import uniform
+from kobento.engine.generation.choices import Choice, Ranked
+from kobento.engine.generation.sampler.logits import uniform
 from kobento.runners.base import Chunk
 
 Work = list[tuple[Choice, Chunk]]  # a step, in the order of its rows of logits

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kobento.engine.inputs.tool_prompts import with_calls_as_text, with_result_as_text
+from kobento.engine.inputs.chat.tool_prompts import with_calls_as_text, with_result_as_text
 from kobento.engine.requests import Message
 
 

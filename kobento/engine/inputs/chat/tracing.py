@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from kobento.engine.inputs.template_source import TemplateSource
+from kobento.engine.inputs.chat.template_source import TemplateSource
 from kobento.engine.requests import Message
 from kobento.engine.structured.markers import any_of
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from kobento.engine.generation.drafters import PromptLookup
+from kobento.engine.generation.penalties import Changes, Penalties
 from kobento.engine.jobs import Job
-from kobento.engine.penalties import Changes, Penalties
 from kobento.engine.requests import Delta, Logprob, SamplingParams
-from kobento.engine.sequences import Sequence
-from kobento.engine.speculation import PromptLookup
+from kobento.engine.scheduling.sequences import Sequence
 from kobento.engine.stop_filter import StopFilter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
 

@@ -1,10 +1,10 @@
 """The core of a model that generates: a step's logits become tokens."""
 
-from kobento.engine import speculation
-from kobento.engine.choices import Choice
 from kobento.engine.core import EngineCore
-from kobento.engine.sampler.base import Sampler, Work
-from kobento.engine.step_plan import Schedule
+from kobento.engine.generation import drafters as speculation
+from kobento.engine.generation.choices import Choice
+from kobento.engine.generation.sampler.base import Sampler, Work
+from kobento.engine.scheduling.fair_share import Schedule
 from kobento.runners.base import Chunk, Logits, Runner
 
 CHOICES_AT_ONCE = 16

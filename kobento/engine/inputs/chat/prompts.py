@@ -10,9 +10,9 @@ from jinja2 import TemplateSyntaxError
 
 from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.templates import ANSWER, QUESTION, ChatTemplate
-from kobento.engine.inputs.tool_prompts import with_answer_form, with_descriptions
-from kobento.engine.inputs.turns import human_format
+from kobento.engine.inputs.chat.templates import ANSWER, QUESTION, ChatTemplate
+from kobento.engine.inputs.chat.tool_prompts import with_answer_form, with_descriptions
+from kobento.engine.inputs.chat.turns import human_format
 from kobento.engine.outputs.response_formats import ResponseFormat, response_format
 from kobento.engine.requests import Request
 from kobento.engine.specs import HUMAN_FORMAT

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kobento.engine.choices import Choice, Ranked
-from kobento.engine.sampler.base import Work, barred_ids, uniform_for
-from kobento.engine.sampler.logits import Ranking, RowSampler
+from kobento.engine.generation.choices import Choice, Ranked
+from kobento.engine.generation.sampler.base import Work, barred_ids, uniform_for
+from kobento.engine.generation.sampler.logits import Ranking, RowSampler
 from kobento.runners.base import Logits
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from kobento.engine import snapshots
-from kobento.engine.kv_cache import BlockContent, BlockPool
-from kobento.engine.sequences import Group, Sequence
-from kobento.engine.step_plan import Schedule, StepPlan, tier_of
+from kobento.engine.scheduling import snapshots
+from kobento.engine.scheduling.block_pool import BlockContent, BlockPool
+from kobento.engine.scheduling.fair_share import Schedule, StepPlan, tier_of
+from kobento.engine.scheduling.sequences import Group, Sequence
 from kobento.runners.base import BLOCK_SIZE, Chunk, Runner, blocks_for, is_long
 
 

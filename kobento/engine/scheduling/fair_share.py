@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
 
-from kobento.engine.sequences import Group, Sequence
+from kobento.engine.scheduling.sequences import Group, Sequence
 from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits
 
 Schedule = list[tuple[Sequence, Chunk]]

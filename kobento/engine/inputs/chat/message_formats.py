@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kobento.engine.inputs.template_source import TemplateSource
+from kobento.engine.inputs.chat.template_source import TemplateSource
 from kobento.engine.requests import Message
 
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender")

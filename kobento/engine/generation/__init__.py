@@ -1,0 +1,1 @@
+"""Turns the logits of a step into the next token of each answer."""

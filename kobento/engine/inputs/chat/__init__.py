@@ -1,0 +1,1 @@
+"""Turns a conversation into a prompt, through the chat template of its model."""
