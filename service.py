@@ -10,11 +10,12 @@ from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.protocol.pooling import ClassifyBody, EmbedInput, RerankBody
 from kobento.replies import Completion, ModelCard
-from kobento.server import folders, methods, models, shutdown, startup, supervisor, watching
 from kobento.server.access_log import set_up_logging
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
 from kobento.server.middleware.bentoml_patches import use_private_sockets
+from kobento.server.process import folders, shutdown, startup, supervisor, watching
+from kobento.server.routes import methods, models
 from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()

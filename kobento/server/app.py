@@ -8,8 +8,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from kobento.engine.errors import RequestError
-from kobento.server import generation, legacy, models, pooling, tokens
 from kobento.server.errors import error_response, validation_response
+from kobento.server.routes import generation, legacy, models, pooling, tokens
 from kobento.version import __version__
 
 app = FastAPI(title="Kobento", version=__version__, openapi_url=None, strict_content_type=False)

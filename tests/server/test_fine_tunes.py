@@ -13,7 +13,7 @@ from kobento.cli.serve import split_adapters
 from kobento.errors import SettingsError
 from kobento.runners.base import CACHE_HOME
 from kobento.runners.native.jit import FINGERPRINT
-from kobento.server import watching
+from kobento.server.process import watching
 from kobento.settings import read_settings
 from tests import adapters, tiny
 from tests.server.process import Server, until

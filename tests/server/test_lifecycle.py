@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from kobento.server import startup
+from kobento.server.process import startup
 from tests.server.process import BENTOML_SERVE, WITH_FAULTS, Server, until
 from tests.server.test_clients import KOBENTO
 from tests.support import DEMO, ROOT, user

@@ -14,7 +14,7 @@ from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kobento.server.access_log import AccessLog
-from kobento.server.strays import no_route
+from kobento.server.unknown_routes import no_route
 
 _REAL_PATH = "kobento.path"  # a key of the ASGI scope
 

@@ -13,8 +13,8 @@ import psutil
 from kobento.engine.errors import ModelUnavailable
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.errors import SettingsError
-from kobento.server import supervisor
-from kobento.server.models import card_of
+from kobento.server.process import supervisor
+from kobento.server.routes.models import card_of
 from kobento.settings import ANNOUNCE_URL, Settings, read_settings
 
 logger = logging.getLogger(__name__)

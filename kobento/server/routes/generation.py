@@ -20,7 +20,7 @@ from kobento.protocol.responses import body as responses
 from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
 from kobento.server.middleware.exchange import submit
-from kobento.server.sse import event, event_stream
+from kobento.server.routes.sse import event, event_stream
 
 router = APIRouter()
 _store = ResponseStore()

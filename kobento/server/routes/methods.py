@@ -7,9 +7,9 @@ from kobento.engine.errors import RequestError
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput, completion_of
 from kobento.protocol.pooling import PoolingBody
-from kobento.server import pooling
 from kobento.server.errors import error_response
 from kobento.server.middleware.exchange import current_exchange, submit
+from kobento.server.routes import pooling
 
 MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a piece must fit in one
 

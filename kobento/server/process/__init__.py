@@ -1,0 +1,1 @@
+"""How a server starts, follows its files and stops."""
