@@ -13,7 +13,7 @@ from benchmarks.report import print_table
 from kobento.check.quantising import kl_divergences
 from kobento.engine.models.model import Model
 from kobento.runners.base import Logits
-from kobento.runners.parity import runner_logits
+from kobento.runners.selection.parity import runner_logits
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "types", "exceptions"))  # from Python's own manual
 CHUNKS = 8

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from benchmarks.models import THREADS
-from kobento.runners.cpu.tile import BFLOAT16, INT8, INT16
+from kobento.runners.cpu.tiles.tile import BFLOAT16, INT8, INT16
 from kobento.runners.native import narrow
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers

@@ -11,7 +11,7 @@ from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_fo
 from benchmarks.report import Figures, print_figures
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.machine import return_freed_memory
-from kobento.runners.tokenizer import load_tokenizer
+from kobento.runners.hf.tokenizer import load_tokenizer
 
 
 def _megabytes(field: str) -> float:

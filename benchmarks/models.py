@@ -15,9 +15,9 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import CACHE_HOME, RunnerOptions
-from kobento.runners.cache import Cache
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.files.file_names import matching
+from kobento.runners.loading.cache import Cache
+from kobento.runners.loading.checkpoint import Checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"

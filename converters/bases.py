@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kobento.errors import ModelError
 from kobento.runners.files import file_names
-from kobento.runners.json_files import read_json
+from kobento.runners.files.json_files import read_json
 from kobento.runners.pooling.kinds import purpose_of
 
 # Unsloth swaps a base for its own quantised copy, and keeps the full-precision one under the name without the ending.

@@ -57,7 +57,7 @@ def with_adapter(source: str, adapter: Parts, base: Path, tokenizer: Files) -> C
 
 def verify(file: Path) -> Report:
     """Refuses a file that can't be served, or whose weights aren't finite."""
-    from kobento.runners.checkpoint import Checkpoint
+    from kobento.runners.loading.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(file, RunnerOptions(use_gpu=False))
     assert checkpoint.gguf and checkpoint.description

@@ -13,8 +13,8 @@ from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
 from kobento.errors import ModelError
 from kobento.runners.files import file_names
+from kobento.runners.files.json_files import read_config_json
 from kobento.runners.files.versions import begin_reading
-from kobento.runners.json_files import read_config_json
 from kobento.runners.pooling.kinds import purpose_of
 
 Files = dict[str, Path]  # by their names in the finished folder
@@ -154,8 +154,8 @@ def _digest(files: Files) -> Callable[[], str]:
 def verify(folder: Path, options: ImportOptions) -> Report:
     """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
     from kobento.runners.hf.loading import inspect_hf_model  # slow to import
+    from kobento.runners.hf.tokenizer import load_tokenizer
     from kobento.runners.pooling.modules import read_pipeline
-    from kobento.runners.tokenizer import load_tokenizer
 
     for name in file_names.weight_files(file_names.names_in(folder)):
         check_finite(folder / name)

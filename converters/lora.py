@@ -12,9 +12,9 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file
 
 from kobento.errors import ModelError
-from kobento.runners import parity
 from kobento.runners.hf.loading import context_of, is_renamed, load_hf_model
-from kobento.runners.tokenizer import load_tokenizer
+from kobento.runners.hf.tokenizer import load_tokenizer
+from kobento.runners.selection import parity
 from kobento.runners.weights.names import adapter_name, moved_to, text_body_in
 
 MERGE_TOLERANCE = 1e-3

@@ -7,8 +7,8 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner, unreadable_as_unsuitable
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.files.versions import begin_reading
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import Linear
 from kobento.runners.models.storage import linears_in
 from kobento.runners.weights.floats import Array, widened

@@ -8,7 +8,7 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"

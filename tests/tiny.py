@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from kobento.runners.base import RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.hf.loading import options_for_experts
+from kobento.runners.loading.checkpoint import Checkpoint
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<start>", "<end>"]
 PAD, EOS, BOS, START, END = range(5)

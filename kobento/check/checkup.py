@@ -19,13 +19,13 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners import parity
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import BLOCK_SIZE, AdapterFolders, Logits, RunnerOptions, UnsuitableRunner
-from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.juliagpt import head_bias
-from kobento.runners.reference import hf_model_of
+from kobento.runners.loading.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_model_of
 
 FLOAT16_MAX = 65504
 USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size

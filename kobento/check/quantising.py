@@ -17,11 +17,11 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.machine import usable_megabytes
-from kobento.runners import parity
 from kobento.runners.base import Logits
-from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.juliagpt import head_bias
-from kobento.runners.reference import hf_model_of
+from kobento.runners.loading.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_model_of
 
 WINDOW = 256  # tokens that are scored together
 MOST_WINDOWS = 16

@@ -17,11 +17,11 @@ from kobento.engine.models.model import Model
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import PoolingRequest, TextInput
 from kobento.engine.specs import ModelSpec
-from kobento.runners import parity
 from kobento.runners.base import Chunk
-from kobento.runners.checkpoint import QUANTISED, Checkpoint
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.whole import WholeRunner
+from kobento.runners.loading.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.selection import parity
 from kobento.runners.weights.floats import Array
 
 MOST_TEXTS = 64

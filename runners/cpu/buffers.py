@@ -4,7 +4,7 @@ import weakref
 from dataclasses import dataclass, field
 from itertools import count
 
-from kobento.runners.cpu.hadamard import padded
+from kobento.runners.cpu.ops.hadamard import padded
 from kobento.runners.native import amx
 from kobento.runners.native.memory import Floats, Rows, aligned_floats
 

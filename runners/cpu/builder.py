@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kobento.runners.batch import OUTPUTS, ROUTED, TOKENS, BatchBuffer
-from kobento.runners.cpu.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
-from kobento.runners.cpu.attention import Attend, scratch_words
 from kobento.runners.cpu.buffers import Buffer, Buffers
-from kobento.runners.cpu.encoding import Encode
-from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route
-from kobento.runners.cpu.grouped import QuantizeGroups
-from kobento.runners.cpu.hadamard import hadamard_of, padded
-from kobento.runners.cpu.kv_pages import StoreKV
 from kobento.runners.cpu.kv_pool import KVPool
-from kobento.runners.cpu.lora import Amend, Shrink, Slot
-from kobento.runners.cpu.matmul import NO_ACTIVATION, Embed, Matmul
-from kobento.runners.cpu.quantizing import Quantize
-from kobento.runners.cpu.recurrence import FACTORS, STRIP, Convolve, DeltaRule
-from kobento.runners.cpu.repack import Keep, Layout, format_of, pack_all, padded_inputs
-from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
+from kobento.runners.cpu.ops.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
+from kobento.runners.cpu.ops.attention import Attend, scratch_words
+from kobento.runners.cpu.ops.encoding import Encode
+from kobento.runners.cpu.ops.experts import Combine, ExpertMatmul, Route
+from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
+from kobento.runners.cpu.ops.kv_pages import StoreKV
+from kobento.runners.cpu.ops.lora import Amend, Shrink, Slot
+from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
+from kobento.runners.cpu.ops.recurrence import FACTORS, STRIP, Convolve, DeltaRule
+from kobento.runners.cpu.ops.rowwise import Angles, Normalize, Rope, Select
+from kobento.runners.cpu.packing.repack import Keep, Layout, format_of, pack_all, padded_inputs
+from kobento.runners.cpu.tiles.grouped import QuantizeGroups
+from kobento.runners.cpu.tiles.quantising import Quantize
+from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
 from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
 from kobento.runners.models.forward import Index

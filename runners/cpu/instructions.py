@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kobento.runners.batch import CHUNKS, QUERY_GROUPS, Batch
-from kobento.runners.cpu.activations import Activate, activate
-from kobento.runners.cpu.attention import Attend, attend
-from kobento.runners.cpu.encoding import Encode, encode
-from kobento.runners.cpu.experts import Combine, ExpertMatmul, Route, combine, expert_matmul, route
-from kobento.runners.cpu.grouped import QuantizeGroups, quantize_groups
-from kobento.runners.cpu.hadamard import Hadamard, hadamard
-from kobento.runners.cpu.kv_pages import StoreKV, store_kv
-from kobento.runners.cpu.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
-from kobento.runners.cpu.matmul import Embed, Matmul, count_parts, embed, matmul
-from kobento.runners.cpu.quantizing import Quantize, quantize
-from kobento.runners.cpu.recurrence import Convolve, DeltaRule, convolve, delta_rule
-from kobento.runners.cpu.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
+from kobento.runners.cpu.ops.activations import Activate, activate
+from kobento.runners.cpu.ops.attention import Attend, attend
+from kobento.runners.cpu.ops.encoding import Encode, encode
+from kobento.runners.cpu.ops.experts import Combine, ExpertMatmul, Route, combine, expert_matmul, route
+from kobento.runners.cpu.ops.hadamard import Hadamard, hadamard
+from kobento.runners.cpu.ops.kv_pages import StoreKV, store_kv
+from kobento.runners.cpu.ops.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
+from kobento.runners.cpu.ops.matmul import Embed, Matmul, count_parts, embed, matmul
+from kobento.runners.cpu.ops.recurrence import Convolve, DeltaRule, convolve, delta_rule
+from kobento.runners.cpu.ops.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
+from kobento.runners.cpu.tiles.grouped import QuantizeGroups, quantize_groups
+from kobento.runners.cpu.tiles.quantising import Quantize, quantize
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 

@@ -5,10 +5,10 @@ from itertools import accumulate
 import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE, pool_blocks
-from kobento.runners.cpu.kv_pages import LayerCache
-from kobento.runners.cpu.recurrence import CHANNELS, STRIP, State
-from kobento.runners.cpu.repack import whole_panels
-from kobento.runners.cpu.tile import INT16
+from kobento.runners.cpu.ops.kv_pages import LayerCache
+from kobento.runners.cpu.ops.recurrence import CHANNELS, STRIP, State
+from kobento.runners.cpu.packing.repack import whole_panels
+from kobento.runners.cpu.tiles.tile import INT16
 from kobento.runners.models.config import Attention, Convolution, GatedDelta, ModelConfig
 from kobento.runners.native.memory import Rows, aligned_floats
 

@@ -9,15 +9,15 @@ import numpy as np
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import Chunk, Logits, StepLimits, by_adapter
 from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
-from kobento.runners.cache import Bytes
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.kv_pool import KVPool
-from kobento.runners.cpu.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
+from kobento.runners.cpu.ops.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
 from kobento.runners.cpu.thread_pool import ThreadPool
-from kobento.runners.cpu.tile import FLOAT32, INT16
+from kobento.runners.cpu.tiles.tile import FLOAT32, INT16
+from kobento.runners.loading.cache import Bytes
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
 from kobento.runners.native.jit import CPU_FEATURES

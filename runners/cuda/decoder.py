@@ -9,12 +9,12 @@ import torch
 from torch.nn import functional
 
 from kobento.runners.base import UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cuda import cards, lora, products, rowwise
 from kobento.runners.cuda.products import DeviceLinear
 from kobento.runners.cuda.rowwise import DeviceNorm, DeviceRope
 from kobento.runners.hf.attention import Pages, Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import Index, forward
 from kobento.runners.weights.floats import Array, converted, rounded, widened

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kobento.runners.cpu.activations import ACTIVATIONS
+from kobento.runners.cpu.ops.activations import ACTIVATIONS
 from kobento.runners.cuda import cards
 from kobento.runners.cuda.rowwise import DeviceNorm, activated, normalized
 from kobento.runners.models.config import Activation

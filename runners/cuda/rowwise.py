@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kobento.runners.cpu.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, RELU, SILU
+from kobento.runners.cpu.ops.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, RELU, SILU
 from kobento.runners.hf.attention import Pages
 from kobento.runners.hf.device_batch import DeviceBatch
 from kobento.runners.models.config import Activation

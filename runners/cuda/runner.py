@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, by_adapter
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.cuda.adapters import DeviceAdapter
 from kobento.runners.cuda.attention import triton_attention
 from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
 from kobento.runners.cuda.graphs import Graphs, shapes_for
 from kobento.runners.hf.device_batch import Shape, flattened
 from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, limits_on
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.weights.floats import Array
 

@@ -52,7 +52,7 @@ class GGUFModel:
         self.weights = WeightSource(restored, transposes=False)
 
     def tokenizer(self) -> Any:
-        from kobento.runners.tokenizer import loading  # transformers is slow to import
+        from kobento.runners.hf.tokenizer import loading  # transformers is slow to import
 
         with loading("tokenizer"):
             return self._tokenizer.build()

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from transformers import AutoConfig, PreTrainedConfig, modeling_utils
 
 from kobento.errors import ModelError
+from kobento.runners.hf.tokenizer import loading
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
-from kobento.runners.tokenizer import loading
 from kobento.runners.weights.names import TEXT_MODELS, holds_lora, is_for_text, model_names, quantised_format
 from kobento.runners.weights.source import FLOATS, StoredTensor, WeightSource
 

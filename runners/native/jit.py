@@ -40,7 +40,7 @@ def _fingerprint() -> str:
     """numba checks only an entry point's own file for edits, so the cache is keyed by every file that it may call."""
     digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {sorted(CPU_FEATURES)}".encode())
     runners = Path(__file__).parents[1]
-    patterns = "native/*.py", "cpu/*.py", "ba*.py", "weights/groups.py"
+    patterns = "native/*.py", "cpu/**/*.py", "ba*.py", "weights/groups.py"
     for source in sorted(file for pattern in patterns for file in runners.glob(pattern)):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from kobento.errors import ModelError
 from kobento.runners.files.file_names import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
-from kobento.runners.json_files import read_config_json, read_json
+from kobento.runners.files.json_files import read_config_json, read_json
 
 Kind = Literal["generation", "embedding", "reranking", "classification"]
 # What the transformer itself gives: a token's logits or its hidden state, or a whole text's score for each label.

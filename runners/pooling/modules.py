@@ -10,7 +10,7 @@ import numpy as np
 from kobento.errors import ModelError
 from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.files.file_names import MODEL_SETTINGS, MODULES
-from kobento.runners.json_files import read_json
+from kobento.runners.files.json_files import read_json
 from kobento.runners.pooling import kinds
 from kobento.runners.pooling.kinds import Purpose
 from kobento.runners.pooling.pipeline import (

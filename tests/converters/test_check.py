@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from benchmarks.models import SMOLLM2
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.parity import PROBE_TOKENS
+from kobento.runners.selection.parity import PROBE_TOKENS
 from tests import tiny
 from tests.engine.test_prompts import NO_SYSTEM
 from tests.support import DEMO

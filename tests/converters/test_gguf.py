@@ -18,10 +18,10 @@ from kobento.converters.sources import folder_to_serve
 from kobento.engine.models.model import Model
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners import parity
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.selection import parity
 from tests import adapters, tiny
 from tests.gguf.stored import FILES, PROBE
 from tests.hub import mock_hub

@@ -15,7 +15,7 @@ from benchmarks.models import SMOLLM2, hub_folder
 from kobento.converters import hub, layout
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import find, folder_to_serve
-from kobento.runners import parity
+from kobento.runners.selection import parity
 from tests import tiny
 from tests.adapters import trained
 from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run

@@ -17,8 +17,8 @@ from kobento.converters.vocabulary import BUILT_IN
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Request
 from kobento.errors import ModelError
-from kobento.runners import parity
 from kobento.runners.juliagpt import head_bias
+from kobento.runners.selection import parity
 from tests.converters.rewrite import read_tree, write_tree
 from tests.support import CHECKPOINTS, DEMO, ask, drain, load, run
 

@@ -240,7 +240,7 @@ def test_such_a_tokenizer_and_a_wrappers_names_are_read_without_torch(tmp_path):
     script = """
 import pathlib, sys
 from kobento.runners.base import RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 checkpoint = Checkpoint(pathlib.Path(sys.argv[1]), RunnerOptions("auto", 1, 1 << 20, use_gpu=False))
 assert checkpoint.description and len(checkpoint.tokenizer()) == 400 and "torch" not in sys.modules
 """

@@ -25,10 +25,10 @@ from kobento.engine.serving.causes import public_cause
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners import select
 from kobento.runners.base import RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.cpu.matmul import Matmul
+from kobento.runners.cpu.ops.matmul import Matmul
+from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.selection import select
 from tests import tiny
 from tests.support import user
 

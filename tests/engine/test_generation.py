@@ -15,11 +15,11 @@ from benchmarks.models import GRANITE, SMOLLM2, hub_folder
 from kobento.engine.errors import ContextExceeded, GenerationFailed, InvalidRequest
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import Request
-from kobento.runners import parity
 from kobento.runners.base import BLOCK_SIZE
 from kobento.runners.hf import widening
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.models.families import FAMILIES
+from kobento.runners.selection import parity
 from tests import tiny
 from tests.support import answer, ask, drain, edit_json, load, run, text_of, user, whole
 

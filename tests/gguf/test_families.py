@@ -5,15 +5,15 @@ import numba
 import numpy as np
 import pytest
 
-from kobento.runners import parity
 from kobento.runners.base import RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.cpu.matrix import Matrix, read_column
-from kobento.runners.cpu.repack import Layout, pack_all
+from kobento.runners.cpu.packing.repack import Layout, pack_all
+from kobento.runners.cpu.tiles.matrix import Matrix, read_column
 from kobento.runners.gguf.settings import ARCHITECTURES
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.native.memory import floats_at
-from kobento.runners.reference import hf_model_of
-from kobento.runners.select import select_runner
+from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_model_of
+from kobento.runners.selection.select import select_runner
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
 from tests.runners.test_families import among_others, whole
 

@@ -10,7 +10,7 @@ from benchmarks.models import hub_folder
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.gguf.model import GGUFModel
 from kobento.runners.gguf.tokenizer import StoredTokenizer
-from kobento.runners.tokenizer import load_tokenizer
+from kobento.runners.hf.tokenizer import load_tokenizer
 from tests import tiny
 from tests.gguf.stored import FILES
 

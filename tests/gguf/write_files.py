@@ -16,7 +16,7 @@ import numpy as np
 import sentencepiece
 import torch
 
-from kobento.runners import parity
+from kobento.runners.selection import parity
 from tests import tiny
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
 

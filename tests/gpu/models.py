@@ -2,9 +2,9 @@ import copy
 
 import torch
 
-from kobento.runners import select
 from kobento.runners.cuda.decoder import FusedDecoder
 from kobento.runners.hf.packed import PackedModel
+from kobento.runners.selection import select
 from tests import tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

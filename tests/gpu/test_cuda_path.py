@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kobento.runners import parity, select
 from kobento.runners.base import Chunk, RunnerOptions, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.hf import packed
 from kobento.runners.hf.device_batch import Shape
+from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.selection import parity, select
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
 from tests.support import ROOT, answer, ask, load, run
@@ -180,7 +180,7 @@ def test_the_kernels_compile_for_a_t4_an_a10_and_an_h100():
 def test_a_card_without_bfloat16_takes_the_fastest_path(asked, dtype, tmp_path, monkeypatch):
     folder = tiny.save(tmp_path, dtype=torch.bfloat16)
     with monkeypatch.context() as t4:
-        t4.setattr("kobento.runners.checkpoint._default_device", lambda _: "cuda")
+        t4.setattr("kobento.runners.loading.checkpoint._default_device", lambda _: "cuda")
         t4.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
         checkpoint = Checkpoint(folder, replace(OPTIONS, weights=asked))
     checkpoint.device = DEVICE

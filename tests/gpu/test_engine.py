@@ -15,10 +15,10 @@ from kobento.engine.jobs import Ended
 from kobento.engine.models.model import Model
 from kobento.engine.requests import Constraint, PoolingRequest, Request, SamplingParams, Tools
 from kobento.engine.specs import ModelSpec
-from kobento.runners import parity
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AdapterFolders, Chunk, RunnerOptions
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.selection import parity
 from tests import tiny
 from tests.runners.test_families import tokens
 from tests.support import ask, drain, load, run, user

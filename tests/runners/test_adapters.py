@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners import parity
 from kobento.runners.base import Chunk
+from kobento.runners.selection import parity
 from kobento.settings import read_settings
 from tests import adapters, tiny
 from tests.support import ask, drain, edit_json, run

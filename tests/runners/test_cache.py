@@ -13,11 +13,12 @@ from filelock import FileLock
 
 from benchmarks.models import SMOLLM2, hub_folder
 from kobento import LLM
-from kobento.runners import cache, parity, select
 from kobento.runners.base import RunnerOptions
-from kobento.runners.cache import Cache
-from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.cpu import repack
+from kobento.runners.cpu.packing import repack
+from kobento.runners.loading import cache
+from kobento.runners.loading.cache import Cache
+from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.selection import parity, select
 from tests import tiny
 from tests.engine.test_tool_calls import OWN_TOOLS
 from tests.runners.test_families import choose, tokens, whole

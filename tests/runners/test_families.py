@@ -9,16 +9,16 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kobento.errors import ModelError
-from kobento.runners import parity
 from kobento.runners.base import Chunk, RunnerOptions, blocks_for, is_long
-from kobento.runners.cache import Cache
-from kobento.runners.checkpoint import Checkpoint, choose_dtype
-from kobento.runners.cpu.attention import STRETCH
-from kobento.runners.cpu.experts import Route
+from kobento.runners.cpu.ops.attention import STRETCH
+from kobento.runners.cpu.ops.experts import Route
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.packed import PackedModel, PackedRunner
-from kobento.runners.select import select_runner
+from kobento.runners.loading.cache import Cache
+from kobento.runners.loading.checkpoint import Checkpoint, choose_dtype
+from kobento.runners.selection import parity
+from kobento.runners.selection.select import select_runner
 from tests import tiny
 
 PRECISIONS = ["float32", "bfloat16", "int8", "int4"]

@@ -7,10 +7,10 @@ import torch
 from kobento.runners.base import Chunk, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder
-from kobento.runners.cpu.hadamard import padded, rotated_weights
 from kobento.runners.cpu.instructions import AssembledProgram
-from kobento.runners.cpu.quantizing import GROUP, WEIGHT_ZERO
+from kobento.runners.cpu.ops.hadamard import padded, rotated_weights
 from kobento.runners.cpu.thread_pool import ThreadPool
+from kobento.runners.cpu.tiles.quantising import GROUP, WEIGHT_ZERO
 from kobento.runners.models.config import Linear
 from kobento.runners.native.narrow import HAS_INT8_DOT
 from kobento.runners.weights.source import Weight, WeightSource

@@ -18,7 +18,7 @@ from kobento.runners.base import (
     blocks_for,
 )
 from kobento.runners.cpu import buffers, builder, kv_pool
-from kobento.runners.cpu.experts import ExpertMatmul
+from kobento.runners.cpu.ops.experts import ExpertMatmul
 from kobento.runners.native.jit import CPU_FEATURES
 from kobento.runners.native.memory import Rows
 from tests import tiny

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from kobento.errors import ModelError
-from kobento.runners import parity
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.hf.loading import load_hf_model
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models import families
 from kobento.runners.models.families import llama, parts
+from kobento.runners.selection import parity
 from kobento.runners.weights.floats import converted, widened
 from tests import tiny
 from tests.runners.test_families import OPTIONS, choose, tokens

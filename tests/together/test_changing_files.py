@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from kobento import LLM
 from kobento.converters import huggingface, store
 from kobento.errors import ModelError
-from kobento.runners import select
-from kobento.runners.cpu import repack
+from kobento.runners.cpu.packing import repack
 from kobento.runners.files import versions
+from kobento.runners.selection import select
 from kobento.runners.weights.source import read_pickle
 from tests import adapters, tiny
 from tests.gguf.stored import FILES

@@ -15,7 +15,7 @@ from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 from tests import adapters, tiny
 from tests.gguf.stored import FILES
 from tests.pooling.folders import WIDTH, cross_encoder, embedder, transformer

@@ -20,8 +20,8 @@ from kobento.protocol.responses.body import ResponsesBody
 from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
 from kobento.runners.base import RunnerOptions, blocks_for
-from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.select import select_runner
+from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.selection.select import select_runner
 from kobento.settings import Settings, read_settings
 from tests import adapters, tiny
 from tests.gguf.stored import CASES, FILES, QUANTISED

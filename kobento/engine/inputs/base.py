@@ -10,7 +10,7 @@ from kobento.engine.requests import AnyRequest
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AttachedAdapter
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 
 
 class BaseProcessor(ABC):

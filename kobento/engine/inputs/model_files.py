@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kobento.engine.requests import Options
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 
 JsonFiles = dict[str, dict[str, Any]]  # the contents of JSON files, by their names
 

@@ -16,7 +16,7 @@ from kobento.engine.structured.guide import answer_guide
 from kobento.runners import juliagpt
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 
 
 class InputProcessor(BaseProcessor):

@@ -14,7 +14,7 @@ from kobento.engine.requests import AnyRequest, PoolingRequest, Usage
 from kobento.engine.scheduling.sequences import Sequence
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.pooling.kinds import can_do
 from kobento.runners.pooling.pipeline import Pipeline
 from kobento.runners.weights.floats import Array

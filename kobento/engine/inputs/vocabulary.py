@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary
 import xxhash
 
 from kobento.engine.structured.token_bytes import TokenBytes
-from kobento.runners.checkpoint import Checkpoint
-from kobento.runners.tokenizer import load_tokenizer, public_class_name
+from kobento.runners.hf.tokenizer import load_tokenizer, public_class_name
+from kobento.runners.loading.checkpoint import Checkpoint
 
 
 class Vocabulary:

@@ -19,7 +19,7 @@ from kobento.runners.pooling.kinds import Kind
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
     from kobento.runners.adapter import Adapter
-    from kobento.runners.checkpoint import Checkpoint
+    from kobento.runners.loading.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class FolderLoader:
     def locate(self, spec: ModelSpec, *, merge: bool = False, reloading: bool = False) -> Located:
         """Fetched if need be."""
         from kobento.runners.adapter import Adapter
-        from kobento.runners.checkpoint import Checkpoint
+        from kobento.runners.loading.checkpoint import Checkpoint
 
         found = self._fetch(spec, merge=merge, reloading=reloading)
         weights = spec.weights or self._options.weights

@@ -15,9 +15,9 @@ from kobento.engine.pooling import PoolingCore
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, DeviceRunner, Runner, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.storage import AS_STORED
-from kobento.runners.select import SelectedRunner, select_runner
+from kobento.runners.selection.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
 

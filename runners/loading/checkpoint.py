@@ -15,9 +15,9 @@ import numpy as np
 from kobento.errors import ModelError
 from kobento.machine import usable_megabytes
 from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner, unreadable_as_unsuitable
-from kobento.runners.cache import Bytes
+from kobento.runners.files.json_files import read_config_json
 from kobento.runners.files.versions import begin_reading
-from kobento.runners.json_files import read_config_json
+from kobento.runners.loading.cache import Bytes
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
@@ -178,7 +178,7 @@ class Checkpoint:
         return round(sum(count * size for count, size in sizes)) + rest * DTYPES[self.dtype].itemsize
 
     def tokenizer(self) -> Any:
-        from kobento.runners.tokenizer import load_tokenizer, public_class_name  # transformers is slow to import
+        from kobento.runners.hf.tokenizer import load_tokenizer, public_class_name  # transformers is slow to import
 
         if self.gguf:
             return self.gguf.tokenizer()

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.cpu.amx_tile import bfloat16_amx_tile, int8_amx_tile
-from kobento.runners.cpu.grouped import UNIT_LINES, grouped_line, multiply_grouped
-from kobento.runners.cpu.quantizing import WEIGHT_ZERO, dequantized
-from kobento.runners.cpu.tile import (
+from kobento.runners.cpu.tiles.amx_tile import bfloat16_amx_tile, int8_amx_tile
+from kobento.runners.cpu.tiles.grouped import UNIT_LINES, grouped_line, multiply_grouped
+from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, dequantized
+from kobento.runners.cpu.tiles.tile import (
     BFLOAT16,
     FLOAT16,
     FLOAT32,

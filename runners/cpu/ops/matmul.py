@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from kobento.runners.cpu.activations import activated
-from kobento.runners.cpu.encoding import put_inputs
-from kobento.runners.cpu.lora import Slot, has_adapter, updated
-from kobento.runners.cpu.matrix import Matrix, multiply_strips, read_column, scaled, tile_rows
-from kobento.runners.cpu.tile import (
+from kobento.runners.cpu.ops.activations import activated
+from kobento.runners.cpu.ops.encoding import put_inputs
+from kobento.runners.cpu.ops.lora import Slot, has_adapter, updated
+from kobento.runners.cpu.tiles.matrix import Matrix, multiply_strips, read_column, scaled, tile_rows
+from kobento.runners.cpu.tiles.tile import (
     PANEL,
     STEP_WORDS,
     STREAM_AHEAD,

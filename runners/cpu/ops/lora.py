@@ -6,8 +6,8 @@ its outputs, so what the adapter adds is never stored. Both compute a row from t
 
 from typing import NamedTuple
 
-from kobento.runners.cpu.matrix import Matrix, multiply_strips, scaled
-from kobento.runners.cpu.tile import FLOAT32, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead
+from kobento.runners.cpu.tiles.matrix import Matrix, multiply_strips, scaled
+from kobento.runners.cpu.tiles.tile import FLOAT32, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead
 from kobento.runners.native.jit import kernel, macro
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, ints_at, prefetch_to_l2, reader, row_of
 from kobento.runners.native.narrow import load_bfloat16

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.batch import ROUTED, Batch
-from kobento.runners.cpu.matmul import Matmul, multiply_part
-from kobento.runners.cpu.matrix import shifted, tile_rows
+from kobento.runners.cpu.ops.matmul import Matmul, multiply_part
+from kobento.runners.cpu.tiles.matrix import shifted, tile_rows
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, row_of
 from kobento.runners.native.simd import (

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kobento.runners.cpu.tile import INT8, STEP_LINES
+from kobento.runners.cpu.tiles.tile import INT8, STEP_LINES
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.narrow import (

@@ -11,8 +11,8 @@ import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE, StepLimits
 from kobento.runners.batch import Batch
-from kobento.runners.cpu.kv_pages import LEVELS, TINY, LayerCache, key_column, pages_at, scale_by_length, scales_at
-from kobento.runners.cpu.tile import INT16, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
+from kobento.runners.cpu.ops.kv_pages import LEVELS, TINY, LayerCache, key_column, pages_at, scale_by_length, scales_at
+from kobento.runners.cpu.tiles.tile import INT16, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.narrow import int32_to_float, store_low_shorts

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kobento.runners.cpu.amx_tile import int8_amx_tile
-from kobento.runners.cpu.tile import NO_LOOKAHEAD, PANEL, STREAM_AHEAD, one_page, prefetch_stream
+from kobento.runners.cpu.tiles.amx_tile import int8_amx_tile
+from kobento.runners.cpu.tiles.tile import NO_LOOKAHEAD, PANEL, STREAM_AHEAD, one_page, prefetch_stream
 from kobento.runners.native.amx import BLOCK, HAS_AMX
 from kobento.runners.native.jit import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, row_of

@@ -146,5 +146,5 @@ def _digest(key: object, content: bytes | Bytes) -> bytes:
 @functools.cache
 def _software() -> tuple[str, ...]:
     """Every key includes the runners' source, and the versions of the libraries that compute with weights."""
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
     return xxhash.xxh3_128_hexdigest(sources), *map(metadata.version, _LIBRARIES)

@@ -6,7 +6,7 @@ that are of no use. No row's sums depend on another row.
 
 from typing import Any
 
-from kobento.runners.cpu.tile import STEP_LINES, STREAMING_ROWS, Lookahead, Panel, fetch_panel, fetch_stream
+from kobento.runners.cpu.tiles.tile import STEP_LINES, STREAMING_ROWS, Lookahead, Panel, fetch_panel, fetch_stream
 from kobento.runners.native import amx
 from kobento.runners.native.amx import BLOCK
 from kobento.runners.native.jit import kernel

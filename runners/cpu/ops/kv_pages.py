@@ -17,7 +17,7 @@ import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE
 from kobento.runners.batch import TOKENS, Batch
-from kobento.runners.cpu.tile import FLOAT32, lines_for, word_at
+from kobento.runners.cpu.tiles.tile import FLOAT32, lines_for, word_at
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, row_of
 from kobento.runners.native.narrow import set_low_short

@@ -10,11 +10,11 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from kobento.runners.checkpoint import Checkpoint
 from kobento.runners.hf.loading import options_for_experts, read_config
+from kobento.runners.hf.tokenizer import loading
 from kobento.runners.hf.widening import SLAB_VALUES
+from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import Experts
-from kobento.runners.tokenizer import loading
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import StoredRows, Weight, WeightSource
 

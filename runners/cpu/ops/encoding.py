@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from kobento.runners.cpu.hadamard import HADAMARD_BLOCK
-from kobento.runners.cpu.tile import BFLOAT16
+from kobento.runners.cpu.ops.hadamard import HADAMARD_BLOCK
+from kobento.runners.cpu.tiles.tile import BFLOAT16
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT, store_bfloat16

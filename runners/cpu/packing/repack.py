@@ -6,13 +6,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from kobento.runners.cache import Bytes
-from kobento.runners.cpu.fitting import fitted, in_units
-from kobento.runners.cpu.grouped import UNIT, UNIT_LINES, unit_words
-from kobento.runners.cpu.hadamard import HADAMARD_BLOCK, rotated_weights
-from kobento.runners.cpu.matrix import Matrix
-from kobento.runners.cpu.quantizing import quantized_weights
-from kobento.runners.cpu.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
+from kobento.runners.cpu.ops.hadamard import HADAMARD_BLOCK, rotated_weights
+from kobento.runners.cpu.packing.fitting import fitted, in_units
+from kobento.runners.cpu.tiles.grouped import UNIT, UNIT_LINES, unit_words
+from kobento.runners.cpu.tiles.matrix import Matrix
+from kobento.runners.cpu.tiles.quantising import quantized_weights
+from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
+from kobento.runners.loading.cache import Bytes
 from kobento.runners.native import amx
 from kobento.runners.native.memory import CACHE_WORDS, Floats, aligned_floats
 from kobento.runners.native.simd import LANES

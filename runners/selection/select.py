@@ -13,14 +13,14 @@ from kobento import load_progress
 from kobento.errors import ModelError
 from kobento.machine import return_freed_memory
 from kobento.runners.base import Runner, UnsuitableRunner
-from kobento.runners.checkpoint import Checkpoint, Description
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.files.versions import FilesChanged
 from kobento.runners.juliagpt import JuliaGPTRunner
+from kobento.runners.loading.checkpoint import Checkpoint, Description
 from kobento.runners.native.jit import FINGERPRINT
 
 if TYPE_CHECKING:
-    from kobento.runners.parity import Reach, Reference
+    from kobento.runners.selection.parity import Reach, Reference
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _candidates(checkpoint: Checkpoint, context: int) -> Iterator[_Candidate]:
 
 def _load_hf_model(checkpoint: Checkpoint, *, streamed: bool = False) -> Any:
     from kobento.runners.hf.loading import load_hf_model, use_threads
-    from kobento.runners.reference import hf_model_of
+    from kobento.runners.selection.reference import hf_model_of
 
     use_threads(checkpoint.options.threads)
     if streamed or checkpoint.gguf:
@@ -124,8 +124,8 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
         return build(None)
 
     load_progress.begin("checking it against transformers")
-    from kobento.runners import parity
     from kobento.runners.hf.survey import refuse_unpackable
+    from kobento.runners.selection import parity
 
     if described:
         runner = parity.checked(build, _references(checkpoint, described, context))
@@ -139,7 +139,7 @@ def _checked(candidate: _Candidate, checkpoint: Checkpoint, context: int, hf_mod
 
 def _references(checkpoint: Checkpoint, described: Description, context: int) -> "list[Reference]":
     """transformers' copy of the weights is freed before the runner makes its own."""
-    from kobento.runners import parity
+    from kobento.runners.selection import parity
 
     hf_model = _load_hf_model(checkpoint, streamed=checkpoint.streams_reference)
     try:

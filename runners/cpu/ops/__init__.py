@@ -1,0 +1,1 @@
+"""The operations of a step. Each declares its arguments, its tasks and its kernel."""

@@ -1,0 +1,1 @@
+"""Turns stored weights into the layouts that the tiles read."""

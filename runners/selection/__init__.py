@@ -1,0 +1,1 @@
+"""Chooses a runner for a model, and checks it against transformers."""
