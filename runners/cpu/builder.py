@@ -20,8 +20,8 @@ from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
 from kobento.runners.cpu.ops.recurrence import FACTORS, STRIP, Convolve, DeltaRule
 from kobento.runners.cpu.ops.rowwise import Angles, Normalize, Rope, Select
 from kobento.runners.cpu.packing.repack import Keep, Layout, format_of, pack_all, padded_inputs
-from kobento.runners.cpu.tiles.grouped import QuantizeGroups
-from kobento.runners.cpu.tiles.quantising import Quantize
+from kobento.runners.cpu.tiles.grouped import QuantiseGroups
+from kobento.runners.cpu.tiles.quantising import Quantise
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
 from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
@@ -308,7 +308,7 @@ class Builder:
             self._emit(Encode(x.rows, (x := self.buffer("padded", x.width)).rows, x.width, FLOAT32))
         if is_rotated(storage):
             self._emit(hadamard_of(x.rows, (x := target).rows, x.width))
-        self._emit(Quantize(target.rows, width) if format == INT8 else QuantizeGroups(x.rows, target.rows, width))
+        self._emit(Quantise(target.rows, width) if format == INT8 else QuantiseGroups(x.rows, target.rows, width))
         return target
 
 

@@ -16,19 +16,19 @@ from kobento.runners.cpu.ops.lora import SHRINK_ROWS, Amend, Shrink, amend, shri
 from kobento.runners.cpu.ops.matmul import Embed, Matmul, count_parts, embed, matmul
 from kobento.runners.cpu.ops.recurrence import Convolve, DeltaRule, convolve, delta_rule
 from kobento.runners.cpu.ops.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
-from kobento.runners.cpu.tiles.grouped import QuantizeGroups, quantize_groups
-from kobento.runners.cpu.tiles.quantising import Quantize, quantize
+from kobento.runners.cpu.tiles.grouped import QuantiseGroups, quantise_groups
+from kobento.runners.cpu.tiles.quantising import Quantise, quantise
 from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
 
 _ALONE = (Matmul, ExpertMatmul, Attend, Convolve, DeltaRule, Route, Shrink)  # each is an instruction of its own
-_ON_INPUTS = (Embed, Amend, Encode, Hadamard, Quantize, QuantizeGroups, Select)
+_ON_INPUTS = (Embed, Amend, Encode, Hadamard, Quantise, QuantiseGroups, Select)
 _IN_LAYERS = (Normalize, Angles, Rope, StoreKV, Activate, Combine)
 _OPERATIONS = (*_ALONE, *_ON_INPUTS, *_IN_LAYERS)
 _MATMUL, _EXPERT_MATMUL, _ATTEND, _CONVOLVE, _DELTA_RULE, _ROUTE, _SHRINK = map(_OPERATIONS.index, _ALONE)
 _matmul, _expert_matmul, _attend, _convolve, _delta_rule, _route, _shrink = map(reader, _ALONE)
-_EMBED, _AMEND, _ENCODE, _HADAMARD, _QUANTIZE, _QUANTIZE_GROUPS, _SELECT = map(_OPERATIONS.index, _ON_INPUTS)
-_embed, _amend, _encode, _hadamard, _quantize, _quantize_groups, _select = map(reader, _ON_INPUTS)
+_EMBED, _AMEND, _ENCODE, _HADAMARD, _QUANTISE, _QUANTISE_GROUPS, _SELECT = map(_OPERATIONS.index, _ON_INPUTS)
+_embed, _amend, _encode, _hadamard, _quantise, _quantise_groups, _select = map(reader, _ON_INPUTS)
 _NORMALIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _COMBINE = map(_OPERATIONS.index, _IN_LAYERS)
 _normalize, _angles, _rope, _store_kv, _activate, _combine = map(reader, _IN_LAYERS)
 
@@ -140,10 +140,10 @@ def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
         encode(_encode(address), row)
     elif kind == _HADAMARD:
         hadamard(_hadamard(address), row)
-    elif kind == _QUANTIZE:
-        quantize(_quantize(address), row)
-    elif kind == _QUANTIZE_GROUPS:
-        quantize_groups(_quantize_groups(address), row)
+    elif kind == _QUANTISE:
+        quantise(_quantise(address), row)
+    elif kind == _QUANTISE_GROUPS:
+        quantise_groups(_quantise_groups(address), row)
     elif kind == _ANGLES:
         angles(_angles(address), batch, row)
     elif kind == _ROPE:

@@ -10,7 +10,7 @@ from kobento.runners.cpu.ops.hadamard import HADAMARD_BLOCK, rotated_weights
 from kobento.runners.cpu.packing.fitting import fitted, in_units
 from kobento.runners.cpu.tiles.grouped import UNIT, UNIT_LINES, unit_words
 from kobento.runners.cpu.tiles.matrix import Matrix
-from kobento.runners.cpu.tiles.quantising import quantized_weights
+from kobento.runners.cpu.tiles.quantising import quantised_weights
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
 from kobento.runners.loading.cache import Bytes
 from kobento.runners.native import amx
@@ -167,7 +167,7 @@ def _packed(slab: _Slab, storage: Storage, dtype: str) -> tuple[Array, Floats | 
     values: Array
     scales = None
     if storage == "int8":
-        values, scales = quantized_weights(rotated_weights(widened(slab.values(dtype))))
+        values, scales = quantised_weights(rotated_weights(widened(slab.values(dtype))))
     elif storage == "float16":
         values, scales = _normal_halves(slab.values("float32"))
     else:

@@ -225,14 +225,14 @@ def grouped_line(coding: Coding, strip: Floats, line: int, byte: int) -> Vector:
     return codes * step - minimum
 
 
-class QuantizeGroups(NamedTuple):
+class QuantiseGroups(NamedTuple):
     source: Rows  # which may be the target
     target: Rows
     width: int  # a multiple of UNIT
 
 
 @kernel
-def quantize_groups(op: QuantizeGroups, row: int) -> None:
+def quantise_groups(op: QuantiseGroups, row: int) -> None:
     for index in range(op.width // UNIT):
         values = row_of(op.source, row)[index * UNIT :]
         target = row_of(op.target, row)[index * UNIT_INPUTS :]

@@ -11,7 +11,7 @@ import numpy as np
 
 from kobento.runners.cpu.tiles.amx_tile import bfloat16_amx_tile, int8_amx_tile
 from kobento.runners.cpu.tiles.grouped import UNIT_LINES, grouped_line, multiply_grouped
-from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, dequantized
+from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, dequantised
 from kobento.runners.cpu.tiles.tile import (
     BFLOAT16,
     FLOAT16,
@@ -76,7 +76,7 @@ def multiply_strips(
 @kernel
 def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Vector:
     if matrix.format == INT8:
-        return dequantized(sums, encoded_row, matrix.lines, load(matrix.scales, column))
+        return dequantised(sums, encoded_row, matrix.lines, load(matrix.scales, column))
     return sums * load(matrix.scales, column) if matrix.format > BFLOAT16 else sums
 
 

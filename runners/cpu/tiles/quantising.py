@@ -56,7 +56,7 @@ _HALVES = np.array([[1, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES, np.float32)  #
 _next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
 
 
-def quantized_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
+def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
     """Unsigned bytes, and a scale for each row."""
     scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / LEVELS
     if not HAS_INT8_DOT:
@@ -66,7 +66,7 @@ def quantized_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
         return (np.rint(rotated / scales[:, None]) + WEIGHT_ZERO).astype(np.uint8), scales
 
 
-class Quantize(NamedTuple):
+class Quantise(NamedTuple):
     """In place."""
 
     rows: Rows
@@ -74,7 +74,7 @@ class Quantize(NamedTuple):
 
 
 @kernel
-def quantize(op: Quantize, row: int) -> None:
+def quantise(op: Quantise, row: int) -> None:
     values = row_of(op.rows, row)
     total = splat(0)
     scale = _scale(values, op.width)
@@ -120,7 +120,7 @@ def _write_offsets(words: Floats, groups: int) -> None:
 
 
 @kernel
-def dequantized(sums: Vector, encoded_row: Floats, lines: int, scales: Vector) -> Vector:
+def dequantised(sums: Vector, encoded_row: Floats, lines: int, scales: Vector) -> Vector:
     """The tile's int32 sums for one row and a strip of columns, as the floats that they stand for."""
     factors = encoded_row[lines * INT8 :]
     return (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * scales)

@@ -107,7 +107,7 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
 
 @macro
 def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
-    """Sums its lines in int16 before it widens them. quantizing.py explains why they fit."""
+    """Sums its lines in int16 before it widens them. quantising.py explains why they fit."""
     ones = splat_bits(0x0001_0001)
     for row in range(height):
         words = inputs.data[row * inputs.stride :]
