@@ -15,8 +15,8 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import CACHE_HOME, RunnerOptions
+from kobento.runners.files.cache import Cache
 from kobento.runners.files.file_names import matching
-from kobento.runners.loading.cache import Cache
 from kobento.runners.loading.checkpoint import Checkpoint
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

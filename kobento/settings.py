@@ -68,7 +68,7 @@ class Settings(BaseSettings):
         return key and SecretStr(key.get_secret_value().strip())
 
     def runner_options(self) -> RunnerOptions:
-        from kobento.runners.loading.cache import Cache  # BentoML's supervisor never needs it
+        from kobento.runners.files.cache import Cache  # BentoML's supervisor never needs it
 
         threads = min(self.cpu_threads, allowed_cores())  # more would only wait for each other
         if threads < self.cpu_threads:

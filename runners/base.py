@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     import numpy as np
     from numpy.typing import NDArray
 
-    from kobento.runners.loading.cache import Cache
+    from kobento.runners.files.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
 

@@ -16,7 +16,7 @@ from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.ops.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.cpu.tiles.tile import FLOAT32, INT16
-from kobento.runners.loading.cache import Bytes
+from kobento.runners.files.cache import Bytes
 from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward

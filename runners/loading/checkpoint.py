@@ -15,9 +15,9 @@ import numpy as np
 from kobento.errors import ModelError
 from kobento.machine import usable_megabytes
 from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.files.cache import Bytes
 from kobento.runners.files.json_files import read_config_json
 from kobento.runners.files.versions import begin_reading
-from kobento.runners.loading.cache import Bytes
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader

@@ -15,8 +15,8 @@ from benchmarks.models import SMOLLM2, hub_folder
 from kobento import LLM
 from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu.packing import repack
-from kobento.runners.loading import cache
-from kobento.runners.loading.cache import Cache
+from kobento.runners.files import cache
+from kobento.runners.files.cache import Cache
 from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.selection import parity, select
 from tests import tiny

@@ -13,9 +13,9 @@ from kobento.runners.base import Chunk, RunnerOptions, blocks_for, is_long
 from kobento.runners.cpu.ops.attention import STRETCH
 from kobento.runners.cpu.ops.experts import Route
 from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.files.cache import Cache
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.packed import PackedModel, PackedRunner
-from kobento.runners.loading.cache import Cache
 from kobento.runners.loading.checkpoint import Checkpoint, choose_dtype
 from kobento.runners.selection import parity
 from kobento.runners.selection.select import select_runner

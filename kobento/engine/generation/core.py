@@ -1,7 +1,7 @@
 """The core of a model that generates: a step's logits become tokens."""
 
 from kobento.engine.core import EngineCore
-from kobento.engine.generation import drafters as speculation
+from kobento.engine.generation import drafters
 from kobento.engine.generation.choices import Choice
 from kobento.engine.generation.sampler.base import Sampler, Work
 from kobento.engine.scheduling.fair_share import Schedule
@@ -21,7 +21,7 @@ class GeneratingCore(EngineCore[Choice]):
         return super()._schedule()
 
     def _draft(self) -> None:
-        if self._speculate and len(self._parts) <= speculation.MOST_SEQUENCES:
+        if self._speculate and len(self._parts) <= drafters.MOST_SEQUENCES:
             for sequence, choice in self._parts.items():
                 if choice.generated and sequence.computed == len(sequence.tokens) - 1:
                     room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))

@@ -12,7 +12,7 @@ from kobento.runners.cpu.tiles.grouped import UNIT, UNIT_LINES, unit_words
 from kobento.runners.cpu.tiles.matrix import Matrix
 from kobento.runners.cpu.tiles.quantising import quantised_weights
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
-from kobento.runners.loading.cache import Bytes
+from kobento.runners.files.cache import Bytes
 from kobento.runners.native import amx
 from kobento.runners.native.memory import CACHE_WORDS, Floats, aligned_floats
 from kobento.runners.native.simd import LANES
