@@ -84,10 +84,10 @@ def _row(server: Endpoint, light: Endpoint, load: Load, rng: random.Random, to_t
     patience = 600 if to_the_end else PATIENCE
     without, _, ends = _beside(server, load(rng), [], short, patience)
     chats, costs = [], []
-    is_long = without >= PATIENCE
-    for shares in [ARRIVALS] if is_long else [[share] for share in ARRIVALS]:
+    is_past_rope_boundary = without >= PATIENCE
+    for shares in [ARRIVALS] if is_past_rope_boundary else [[share] for share in ARRIVALS]:
         seconds, taken, _ = _beside(server, load(rng), [without * share for share in shares], short, patience)
-        if not is_long:
+        if not is_past_rope_boundary:
             without = _beside(server, load(rng), [], short, patience)[0]
         chats += taken
         costs.append(seconds / without)

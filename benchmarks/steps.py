@@ -19,10 +19,12 @@ from kobento.runners.cpu.tiles.tile import INT8, PANEL
 
 _BLOCKS = list(range(128))
 STEPS = {
-    "1 token after 100": [Chunk(0, [7], 100, _BLOCKS, 1)],
-    "16 streams after 70": [Chunk(i, [7 + i], 70, _BLOCKS[8 * i :], 1) for i in range(16)],
-    "20 tokens after 1,000": [Chunk(0, list(range(20)), 1000, _BLOCKS, 1)],
-    "256 tokens after 384": [Chunk(0, list(range(256)), 384, _BLOCKS, 1)],
+    "1 token after 100": [Chunk(sequence_id=0, tokens=[7], start=100, blocks=_BLOCKS, outputs=1)],
+    "16 streams after 70": [
+        Chunk(sequence_id=i, tokens=[7 + i], start=70, blocks=_BLOCKS[8 * i :], outputs=1) for i in range(16)
+    ],
+    "20 tokens after 1,000": [Chunk(sequence_id=0, tokens=list(range(20)), start=1000, blocks=_BLOCKS, outputs=1)],
+    "256 tokens after 384": [Chunk(sequence_id=0, tokens=list(range(256)), start=384, blocks=_BLOCKS, outputs=1)],
 }
 PARTS = {
     "whole": lambda _: True,
@@ -47,7 +49,9 @@ class _Profile:
             for name, wanted in PARTS.items()
         }
         for first in range(0, len(_BLOCKS), 16):  # pages that were never written would all be one page of zeros
-            self._buffer.fill([Chunk(0, list(range(256)), 0, _BLOCKS[first:], 1)])
+            self._buffer.fill(
+                [Chunk(sequence_id=0, tokens=list(range(256)), start=0, blocks=_BLOCKS[first:], outputs=1)]
+            )
             self._milliseconds(self._programs["whole"])
 
     def measure(self, chunks: list[Chunk], _: int) -> Figures:

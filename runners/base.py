@@ -57,17 +57,21 @@ class StepLimits:
     outputs: int = 128  # rows of logits
     deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
     query_group: int = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
-    # An encoder takes each sequence whole, so the last one of a step may take it this far past `tokens`.
-    # A chunk's outputs are then those of its first tokens.
-    whole: int = 0
+    # Every token sees all the others, so each sequence is taken whole. A chunk's outputs are those of its first tokens.
+    bidirectional: bool = False
+    overrun: int = 0  # how far the last of those whole sequences may take a step past `tokens`
 
     @property
     def rows(self) -> int:
-        return self.tokens + self.whole
+        """The most tokens that a step can have."""
+        return self.tokens + self.overrun
 
-    def for_pooling(self, whole: int) -> "StepLimits":
-        """Hidden states are narrow, so every token may have an output."""
-        return replace(self, outputs=self.tokens + whole, whole=whole)
+    def for_pooling(self) -> "StepLimits":
+        """Returns the limits of a model that gives hidden states. Those are narrow, so every token may have one."""
+        return replace(self, outputs=self.rows)
+
+    def for_encoder(self, context: int) -> "StepLimits":
+        return replace(self, bidirectional=True, overrun=context).for_pooling()
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class AttachedAdapter(Protocol):
     vocab_size: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Chunk:
     """The next tokens of one sequence."""
 
@@ -95,7 +99,7 @@ class Chunk:
     start: int  # the position of tokens[0]; everything before it has been computed
     blocks: list[int]  # position p lives in blocks[p // BLOCK_SIZE]
     outputs: int  # logits are wanted for this many of its last tokens
-    long: bool = False  # the sequence is past the runner's `rope_boundary`, and so all its chunks say
+    past_rope_boundary: bool = False  # whether the whole sequence is, whichever of its tokens these are
     adapter: AttachedAdapter | None = None  # only for the runner that attached it
     state: Sequence[int] = ()  # the blocks of its recurrent state, which is that of `start` and will be that of its end
     types: Sequence[int] = ()  # for an encoder, which text of a pair each token is in; none means the first
@@ -166,7 +170,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def is_long(tokens: int, rope_boundary: int | None) -> bool:
+def is_past_rope_boundary(tokens: int, rope_boundary: int | None) -> bool:
     return rope_boundary is not None and tokens > rope_boundary
 
 

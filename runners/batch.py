@@ -1,8 +1,8 @@
 """A step's chunks as the kernels see them: one row for each token, all sequences end to end."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -17,21 +17,23 @@ TOKENS, OUTPUTS, ROUTED, QUERY_GROUPS, CHUNKS, TABLE_ENTRIES = range(6)
 
 
 class Batch(NamedTuple):
+    """A step, as one table of named columns. Those of TOKEN_COLUMNS have a row for each token."""
+
     counts: Ints
-    tokens: Ints  # [row]
-    positions: Ints  # [row]
-    long: Ints  # [row]: 1 if its sequence takes LongRoPE's second set of frequencies
-    table_starts: (
-        Ints  # [row]: where its sequence's blocks start in `tables`; those of its state go backwards from there
-    )
+    tokens: Ints
+    positions: Ints
+    past_rope_boundary: Ints  # 1 if its sequence takes LongRoPE's second set of frequencies
+    table_starts: Ints  # where its sequence's blocks start in `tables`; those of its state go backwards from there
+    lengths: Ints  # for an encoder: of its sequence
+    types: Ints  # for an encoder: which text of a pair it is in
+    ordinals: Ints  # for an encoder: its row in the table of positions
     tables: Ints
     query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
     output_rows: Ints  # [output]: the rows whose logits are wanted
     chunks: Ints  # chunk c is rows chunks[c] to chunks[c + 1]
-    # Only for an encoder:
-    lengths: Ints  # [row]: of its sequence
-    types: Ints  # [row]: which text of a pair it is in
-    ordinals: Ints  # [row]: its row in the table of positions
+
+
+TOKEN_COLUMNS = ("tokens", "positions", "past_rope_boundary", "table_starts", "lengths", "types", "ordinals")
 
 
 class BatchBuffer:
@@ -45,68 +47,79 @@ class BatchBuffer:
         self._context = context
         self._block_count = block_count
         self._state_blocks = state_blocks
-        sizes = {
-            "counts": 6,
+        sizes = dict.fromkeys(TOKEN_COLUMNS, limits.rows) | {
+            "counts": TABLE_ENTRIES + 1,
             "tables": limits.sequences * (state_blocks + blocks_for(context)),
             "query_groups": limits.rows + 1,
             "output_rows": limits.outputs,
             "chunks": limits.sequences + 1,
         }
-        self.batch = Batch(*(np.zeros(sizes.get(name, limits.rows), np.int64) for name in Batch._fields))
+        self.batch = Batch(**{name: np.zeros(size, np.int64) for name, size in sizes.items()})
 
     def fill(self, chunks: Sequence[Chunk]) -> list[int]:
-        """Returns the token of each row."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        long: list[int] = []
-        table_starts: list[int] = []
-        tables: list[int] = []
-        query_groups: list[int] = []
-        output_rows: list[int] = []
-        bounds = [0]
-        limits = self.limits
+        """Writes the chunks into the batch, and returns the token of each row."""
+        columns: dict[str, list[int]] = defaultdict(list)
         for chunk in chunks:
-            count = len(chunk.tokens)
-            stop = chunk.start + len(chunk.tokens)
-            if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
-                raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
-            if len(chunk.state) != self._state_blocks:
-                raise ValueError("a part of the recurrent state is outside the chunk's blocks")
-            tables += reversed(chunk.state)
-            query_groups += range(len(tokens), len(tokens) + count, _even_share(count, limits.query_group))
-            tokens += chunk.tokens
-            positions += range(chunk.start, stop)
-            long += [chunk.long] * count
-            table_starts += [len(tables)] * count
-            tables += chunk.blocks[: blocks_for(stop)]
-            outputs = min(chunk.outputs, count)
-            first_output = bounds[-1] if limits.whole else len(tokens) - outputs
-            output_rows += range(first_output, first_output + outputs)
-            bounds.append(len(tokens))
-        if len(tokens) > limits.rows or len(chunks) > limits.sequences or len(output_rows) > limits.outputs:
-            raise ValueError(f"{len(tokens)} tokens in {len(chunks)} chunks are too many for one step")
+            self._append(chunk, columns)
+        self._check(columns)
+
+        rows = len(columns["tokens"])
+        counts = self.batch.counts
+        counts[TOKENS] = rows
+        counts[OUTPUTS] = len(columns["output_rows"])
+        counts[ROUTED] = 0
+        counts[QUERY_GROUPS] = len(columns["query_groups"])
+        counts[CHUNKS] = len(chunks)
+        counts[TABLE_ENTRIES] = len(columns["tables"])
+        columns["query_groups"].append(rows)  # the end of the last one
+        columns["chunks"].append(rows)
+        for name, values in columns.items():
+            getattr(self.batch, name)[: len(values)] = values
+        return columns["tokens"]
+
+    def _append(self, chunk: Chunk, columns: dict[str, list[int]]) -> None:
+        first_row, count = len(columns["tokens"]), len(chunk.tokens)
+        stop = chunk.start + count
+        if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
+            raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
+        if len(chunk.state) != self._state_blocks:
+            raise ValueError("a part of the recurrent state is outside the chunk's blocks")
+        columns["chunks"].append(first_row)
+        columns["query_groups"] += range(first_row, first_row + count, _even_share(count, self.limits.query_group))
+        columns["tokens"] += chunk.tokens
+        columns["positions"] += range(chunk.start, stop)
+        columns["past_rope_boundary"] += [chunk.past_rope_boundary] * count
+        columns["tables"] += reversed(chunk.state)
+        columns["table_starts"] += [len(columns["tables"])] * count
+        columns["tables"] += chunk.blocks[: blocks_for(stop)]
+        outputs = min(chunk.outputs, count)
+        first_output = first_row if self.limits.bidirectional else first_row + count - outputs
+        columns["output_rows"] += range(first_output, first_output + outputs)
+
+    def _check(self, columns: dict[str, list[int]]) -> None:
+        limits, tokens, tables = self.limits, columns["tokens"], columns["tables"]
+        chunks, outputs = len(columns["chunks"]), len(columns["output_rows"])
+        if len(tokens) > limits.rows or chunks > limits.sequences or outputs > limits.outputs:
+            raise ValueError(f"{len(tokens)} tokens in {chunks} chunks are too many for one step")
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise ValueError("a token id is outside the vocabulary")
         if min(tables) < 0 or max(tables) >= self._block_count:
             raise ValueError("a block is outside the pool")
 
-        counts = [len(tokens), len(output_rows), 0, len(query_groups), len(chunks), len(tables)]
-        query_groups.append(len(tokens))
-        columns = counts, tokens, positions, long, table_starts, tables, query_groups, output_rows, bounds
-        for array, values in zip(self.batch, columns, strict=False):
-            array[: len(values)] = values
-        return tokens
-
     def fill_for_encoder(self, chunks: Sequence[Chunk], encoder: Encoder) -> None:
-        """After `fill`."""
+        """Writes the columns that only an encoder has. The same chunks must have gone through `fill`."""
         batch = self.batch
-        for chunk, rows in zip(chunks, starmap(slice, pairwise(batch.chunks)), strict=False):
+        for index, chunk in enumerate(chunks):
             if chunk.start or not set(chunk.types) <= set(range(encoder.types.shape[0])):
                 raise ValueError("an encoder's chunk is not a whole sequence, or has a token type that the model lacks")
+            rows = slice(batch.chunks[index], batch.chunks[index + 1])
             batch.lengths[rows] = len(chunk.tokens)
             batch.types[rows] = chunk.types or 0
-            counted = batch.tokens[rows] != encoder.padding
-            batch.ordinals[rows] = batch.positions[rows] if encoder.padding is None else counted.cumsum() * counted
+            if encoder.padding is None:
+                batch.ordinals[rows] = batch.positions[rows]
+            else:
+                is_counted = batch.tokens[rows] != encoder.padding
+                batch.ordinals[rows] = is_counted.cumsum() * is_counted
 
 
 def _even_share(count: int, most: int) -> int:

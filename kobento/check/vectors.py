@@ -67,7 +67,13 @@ def _from_transformers(model: Model, request: PoolingRequest) -> Array:
     assert isinstance(model.processor, TextProcessor)
     for text in model.processor.prepare(request).unfinished:
         tokens, types = text.sequence.tokens, text.sequence.types
-        vectors.append(text.pool(runner.forward([Chunk(0, tokens, 0, [], len(tokens), types=types)])))
+        vectors.append(
+            text.pool(
+                runner.forward(
+                    [Chunk(sequence_id=0, tokens=tokens, start=0, blocks=[], outputs=len(tokens), types=types)]
+                )
+            )
+        )
     return np.array(vectors)
 
 

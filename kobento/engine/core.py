@@ -2,25 +2,22 @@
 
 import logging
 from abc import ABC, abstractmethod
-from itertools import accumulate
 from typing import Generic
 
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
 from kobento.engine.jobs import AnyJob, Ended, Event, Job, P
-from kobento.engine.scheduling.block_pool import BlockPool
-from kobento.engine.scheduling.fair_share import Schedule
 from kobento.engine.scheduling.scheduler import Scheduler
-from kobento.engine.scheduling.sequences import Sequence
+from kobento.engine.scheduling.sequences import Schedule, Sequence
 from kobento.runners.base import Chunk, Logits, Runner
 
 logger = logging.getLogger(__name__)
 
 
 class EngineCore(ABC, Generic[P]):
-    def __init__(self, runner: Runner, parts_at_once: int) -> None:
+    def __init__(self, runner: Runner, parts_at_once: int, most_idle: int | None) -> None:
         """A job runs at most `parts_at_once` sequences at a time, which bounds its blocks."""
         self.runner = runner
-        self.scheduler = Scheduler(runner)
+        self.scheduler = Scheduler(runner, most_idle)
         self._parts_at_once = parts_at_once
         self._parts: dict[Sequence, P] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[AnyJob, Event]] = []
@@ -32,12 +29,11 @@ class EngineCore(ABC, Generic[P]):
     def add(self, job: Job[P]) -> None:
         for part in job.unfinished[: self._parts_at_once]:
             if part.sequence not in self._parts:
-                part.sequence.shareable = self.runner.paged and not self.runner.limits.whole
                 self._parts[part.sequence] = part
                 self.scheduler.add(part.sequence)
 
     def end(self, job: Job[P], how: Ended) -> None:
-        """Does nothing if the job has ended already."""
+        """Ends the job, unless it has ended already."""
         for part in reversed(job.unfinished):
             self._retire(part, how)
 
@@ -47,8 +43,8 @@ class EngineCore(ABC, Generic[P]):
             self.forget_prefixes()
 
     def forget_prefixes(self) -> None:
-        """While no job is running."""
-        self.scheduler.pool = BlockPool(self.runner.block_count)
+        """Empties the prefix cache. No job may be running."""
+        self.scheduler = Scheduler(self.runner, self.scheduler.pool.most_idle)
 
     def take_events(self) -> list[tuple[AnyJob, Event]]:
         events = self._events
@@ -87,20 +83,27 @@ class EngineCore(ABC, Generic[P]):
         outputs = self._forward([chunk for _, chunk in schedule])
         work = [(self._parts[sequence], chunk) for sequence, chunk in schedule]
         self._begin(outputs, work)
-        first_rows = accumulate((chunk.outputs for _, chunk in work), initial=0)
-        for (part, chunk), row in zip(work, first_rows, strict=False):
+        first_row = 0
+        for part, chunk in work:
             if part.sequence in self._parts:  # unless another part has just failed its job
                 try:
-                    self._absorb(part, chunk, row)
+                    self._absorb(part, chunk, first_row)
                 except Exception as error:
                     if isinstance(error, NotFinite) and part.sequence.reused:  # the NaN may be another prompt's
-                        self.scheduler.restart_cold(part.sequence)
+                        self._restart_cold(part.sequence)
                     else:
                         self._fail(part.job, error)
+            first_row += chunk.outputs
+
+    def _restart_cold(self, sequence: Sequence) -> None:
+        """Has the sequence's latest logits computed again, with nothing from the cache."""
+        sequence.first_logit = sequence.table.computed - 1
+        self.scheduler.prefixes.invalidate(sequence)
+        self.scheduler.preempt(sequence)
 
     @abstractmethod
     def _begin(self, outputs: Logits, work: list[tuple[P, Chunk]]) -> None:
-        """Given all of a step's outputs, before any is absorbed."""
+        """Takes in all of a step's outputs, before any is absorbed."""
 
     @abstractmethod
     def _absorb(self, part: P, chunk: Chunk, first_row: int, /) -> None:
@@ -115,7 +118,7 @@ class EngineCore(ABC, Generic[P]):
             logger.error("A request failed.", exc_info=error)
             error = GenerationFailed("Generation failed. The server's log says why.")
         for part in job.unfinished:
-            self.scheduler.invalidate(part.sequence)
+            self.scheduler.prefixes.invalidate(part.sequence)
         self.end(job, Ended(error))
 
     def _retire(self, part: P, how: Ended) -> None:

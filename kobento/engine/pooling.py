@@ -26,8 +26,8 @@ class Text:
 
 
 class PoolingCore(EngineCore[Text]):
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner, runner.limits.sequences)
+    def __init__(self, runner: Runner, most_idle: int | None = None) -> None:
+        super().__init__(runner, runner.limits.sequences, most_idle)
 
     def _begin(self, outputs: Any, work: list[tuple[Text, Chunk]]) -> None:
         self._outputs: Logits = outputs.cpu().numpy() if self.runner.runs_ahead else outputs
@@ -39,7 +39,7 @@ class PoolingCore(EngineCore[Text]):
             raise NotFinite
         text.rows.append(rows.copy())
         self.scheduler.mark_computed(text.sequence, chunk.output_positions.stop)
-        if text.sequence.computed == len(text.sequence.tokens):
+        if not text.sequence.tokens_left:
             vector = text.pool(np.concatenate(text.rows))
             if not np.isfinite(vector).all():
                 raise NotFinite

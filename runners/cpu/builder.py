@@ -72,7 +72,6 @@ class Builder:
         self._kv = pool.layers if pool else {}
         self._states = pool.states if pool else {}
         self._batch = buffer.batch
-        self._causal = not buffer.limits.whole
         self._rows = buffer.limits.rows
         self._context = context
         self._threads = threads
@@ -170,7 +169,7 @@ class Builder:
         target = self.buffer("attended", attention.heads * attention.head_size)
         scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self._threads)
         scoring = attention.scale, attention.soft_cap or 0, min(attention.window or self._context, self._context)
-        self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, self._causal, scratch.rows))
+        self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, attention.bidirectional, scratch.rows))
         return target
 
     def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:

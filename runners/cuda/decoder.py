@@ -197,7 +197,9 @@ class _Backend:
         return _Rows(rowwise.rope_and_store_kv(values, attention.heads, pages, self._batch, rope, head_norms))
 
     def attend(self, queries: _Rows, attention: Attention, kv_layer: int) -> _Rows:
-        scoring = Scoring(attention.scale, attention.window, attention.soft_cap, None, not self._decoder.config.encoder)
+        scoring = Scoring(
+            attention.scale, attention.window, attention.soft_cap, None, causal=not attention.bidirectional
+        )
         return _Rows(self._step.kernel(queries.values, self._pages(kv_layer), self._batch, scoring).flatten(1))
 
     def keep_outputs(self, x: _Rows) -> _Rows:

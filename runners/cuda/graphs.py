@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kobento.runners.base import BLOCK_SIZE, StepLimits
-from kobento.runners.hf.device_batch import DeviceBatch, Shape, columns_of, upload, words_for
+from kobento.runners.hf.device_batch import DeviceBatch, StepShape, columns_of, upload, words_for
 from kobento.runners.weights.floats import Array
 
 LONGEST_PROMPT = 1024  # tokens in a step. With more, its work takes longer than its launches.
@@ -14,14 +14,14 @@ LONGEST_PROMPT = 1024  # tokens in a step. With more, its work takes longer than
 Compute = Callable[[DeviceBatch], torch.Tensor]
 
 
-def shapes_for(limits: StepLimits) -> list[Shape]:
+def shapes_for(limits: StepLimits) -> list[StepShape]:
     """The smallest first. Most steps with a prompt have few outputs, and a row of logits is dear."""
     sizes = [1 << power for power in range(limits.rows.bit_length())]
-    shapes = {Shape(size, size, size, 1) for size in sizes if size <= limits.sequences}
+    shapes = {StepShape(size, size, size, 1) for size in sizes if size <= limits.sequences}
     for rows in (size for size in sizes if 32 <= size <= LONGEST_PROMPT):
         for outputs in (8, min(rows, limits.outputs)):
             groups = min(outputs, limits.sequences) + rows // limits.query_group
-            shapes.add(Shape(rows, outputs, groups, limits.query_group))
+            shapes.add(StepShape(rows, outputs, groups, limits.query_group))
     return sorted(shapes)
 
 
@@ -29,7 +29,13 @@ class Graphs:
     """All share their inputs, their outputs and their memory, so a step's results last only until the next."""
 
     def __init__(
-        self, compute: Compute, shapes: list[Shape], widths: dict[str, int], entries: int, spare_block: int, device: str
+        self,
+        compute: Compute,
+        shapes: list[StepShape],
+        widths: dict[str, int],
+        entries: int,
+        spare_block: int,
+        device: str,
     ) -> None:
         """`widths` are those of the rows from the host, and `entries` is the most that the block tables have."""
         self._memory = torch.zeros(words_for(shapes[-1], entries), dtype=torch.int64, device=device)
@@ -37,21 +43,21 @@ class Graphs:
         self._spare_slot = spare_block * BLOCK_SIZE
         width = compute(self._all_padding(shapes[0])).shape[1]
         self._outputs = torch.empty(max(shape.outputs for shape in shapes), width, device=device)
-        self._replays: dict[Shape, Callable[[], None]] = {}
+        self._replays: dict[StepShape, Callable[[], None]] = {}
         pool = torch.cuda.graph_pool_handle() if device == "cuda" else None
         for shape in reversed(shapes):
             step = partial(_compute_into, compute, self._all_padding(shape), self._outputs[: shape.outputs])
             self._replays[shape] = _captured(step, pool) if pool else step
 
-    def _all_padding(self, shape: Shape) -> DeviceBatch:
+    def _all_padding(self, shape: StepShape) -> DeviceBatch:
         """Until `run` fills it in."""
         from_host = {name: rows[: shape.rows] for name, rows in self._from_host.items()}
-        batch = DeviceBatch(shape, from_host, *columns_of(shape, self._memory.zero_()))
+        batch = DeviceBatch(shape, from_host, **columns_of(shape, self._memory.zero_()))
         batch.slots.fill_(self._spare_slot)
         return batch
 
     def run(
-        self, shape: Shape, flattened: Array, from_host: dict[str, Array], tokens: torch.Tensor | None
+        self, shape: StepShape, flattened: Array, from_host: dict[str, Array], tokens: torch.Tensor | None
     ) -> torch.Tensor:
         """`tokens` are on the device, and replace those of the host."""
         upload(flattened, self._memory.device, self._memory)

@@ -115,7 +115,7 @@ def rope_and_store_kv(
     _, kv_heads, size = pages.keys.shape
     queries = qkv.new_empty(len(qkv), heads, size)
     _rope_and_store_kv[len(qkv), 1 if qkv.shape[1] == heads * size else 3](
-        qkv, queries, *pages, batch.slots, batch.positions, batch.long, *(rope or (None, 1.0)),
+        qkv, queries, *pages, batch.slots, batch.positions, batch.past_rope_boundary, *(rope or (None, 1.0)),
         *((norms.weight, norms.epsilon) if norms else (None, 0.0)), qkv.stride(0),
         heads, kv_heads, triton.next_power_of_2(heads), size, triton.next_power_of_2(size),
         len(norms.weight) if norms else 0, rope.frequencies.shape[1] if rope else 0,

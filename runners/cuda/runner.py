@@ -16,7 +16,7 @@ from kobento.runners.cuda.adapters import DeviceAdapter
 from kobento.runners.cuda.attention import triton_attention
 from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
 from kobento.runners.cuda.graphs import Graphs, shapes_for
-from kobento.runners.hf.device_batch import Shape, flattened
+from kobento.runners.hf.device_batch import StepShape, flattened
 from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, limits_on
 from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.models.config import ModelConfig
@@ -55,7 +55,7 @@ class CudaRunner(PackedRunner):
         return self._run({}, tokens)
 
     def _run(self, from_host: dict[str, Array], tokens: torch.Tensor | None) -> torch.Tensor:
-        actual = Shape.of(self._buffer.batch, self.limits.query_group)
+        actual = StepShape.of(self._buffer.batch, self.limits.query_group)
         if shape := next((shape for shape in self._shapes if shape.holds(actual)), None):
             inputs = flattened(self._buffer.batch, self._adapters, shape, self.block_count)
             return self._graphs_for(from_host).run(shape, inputs, from_host, tokens)[: actual.outputs]
@@ -124,5 +124,5 @@ def fused_runner(
     decoder = FusedDecoder(config, checkpoint, checkpoint.dtype)
     limits = checkpoint.limits_from(limits_on(device), context)
     first = FusedCudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, limits, graphs=False)
-    first.forward([Chunk(0, [0], 0, [0], 1)])
+    first.forward([Chunk(sequence_id=0, tokens=[0], start=0, blocks=[0], outputs=1)])
     return FusedCudaRunner(decoder, context, options, device, limits, graphs=True)

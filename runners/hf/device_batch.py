@@ -1,18 +1,17 @@
 """A step's Batch as tensors. All its integers reach the device in one copy, which the host doesn't wait for."""
 
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from kobento.runners.base import BLOCK_SIZE
-from kobento.runners.batch import OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES, TOKENS, Batch
+from kobento.runners.batch import OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES, TOKEN_COLUMNS, TOKENS, Batch
 from kobento.runners.weights.floats import Array
 
 
-class Shape(NamedTuple):
-    """Of a step, with any padding. A row of padding is in no query group, and stores its keys in a spare block."""
+class StepShape(NamedTuple):
+    """A step's sizes, with any padding. A padding row is in no query group, and stores its keys in a spare block."""
 
     rows: int
     outputs: int
@@ -20,20 +19,20 @@ class Shape(NamedTuple):
     group_size: int  # the most tokens in a query group
 
     @classmethod
-    def of(cls, batch: Batch, query_group: int) -> "Shape":
+    def of(cls, batch: Batch, query_group: int) -> "StepShape":
         rows, outputs, groups = batch.counts[[TOKENS, OUTPUTS, QUERY_GROUPS]].tolist()
         return cls(rows, outputs, groups, 1 if rows == outputs == groups else query_group)
 
-    def holds(self, other: "Shape") -> bool:
+    def holds(self, other: "StepShape") -> bool:
         return self.group_size == other.group_size and all(map(int.__ge__, self, other))
 
 
 class DeviceBatch(NamedTuple):
-    shape: Shape
+    shape: StepShape
     from_host: dict[str, torch.Tensor]  # [row, value]: what only the host can look up
     tokens: torch.Tensor
     positions: torch.Tensor
-    long: torch.Tensor
+    past_rope_boundary: torch.Tensor
     table_starts: torch.Tensor
     lengths: torch.Tensor
     types: torch.Tensor
@@ -45,32 +44,38 @@ class DeviceBatch(NamedTuple):
     tables: torch.Tensor
 
 
-_AS_IN_BATCH = DeviceBatch._fields[2:9]
+def columns_of(shape: StepShape, memory: Any) -> dict[str, Any]:
+    """Cuts an array or a tensor into the columns of a DeviceBatch. The tokens come first, and the tables last."""
+    lengths = dict.fromkeys([*TOKEN_COLUMNS, "adapters", "slots"], shape.rows)
+    lengths |= {"output_rows": shape.outputs, "query_groups": shape.groups + 1}
+    columns = {}
+    start = 0
+    for name, length in lengths.items():
+        columns[name] = memory[start : start + length]
+        start += length + length % 2  # to a multiple of 16 bytes: Triton compiles a kernel anew for another alignment
+    return columns | {"tables": memory[start:]}
 
 
-def columns_of(shape: Shape, memory: Any) -> list[Any]:
-    """Of an array or a tensor. Each starts on 16 bytes, since Triton compiles a kernel anew for another alignment."""
-    lengths = [shape.rows] * (len(_AS_IN_BATCH) + 2) + [shape.outputs, shape.groups + 1]
-    *starts, tables = accumulate((length + length % 2 for length in lengths), initial=0)
-    return [*(memory[start : start + length] for start, length in zip(starts, lengths, strict=True)), memory[tables:]]
-
-
-def words_for(shape: Shape, table_entries: int) -> int:
+def words_for(shape: StepShape, table_entries: int) -> int:
+    """Returns a length that is enough for all the columns."""
     return len(DeviceBatch._fields) * (shape.rows + 2) + table_entries
 
 
-def flattened(batch: Batch, adapters: Array, shape: Shape, spare_block: int) -> Array:
+def flattened(batch: Batch, adapters: Array, shape: StepShape, spare_block: int) -> Array:
+    """Returns all the columns in one array, padded to the shape."""
     rows, outputs, groups, entries = batch.counts[[TOKENS, OUTPUTS, QUERY_GROUPS, TABLE_ENTRIES]]
     memory = np.zeros(words_for(shape, entries), np.int64)
-    *by_row, slots, output_rows, query_groups, tables = columns_of(shape, memory)
-    for column, values in zip(by_row, [*(getattr(batch, name) for name in _AS_IN_BATCH), adapters], strict=True):
-        column[:rows] = values[:rows]
+    columns = columns_of(shape, memory)
+    for name in TOKEN_COLUMNS:
+        columns[name][:rows] = getattr(batch, name)[:rows]
+    columns["adapters"][:rows] = adapters[:rows]
     blocks, places = np.divmod(batch.positions[:rows], BLOCK_SIZE)
-    slots[:rows] = batch.tables[batch.table_starts[:rows] + blocks] * BLOCK_SIZE + places
-    slots[rows:] = spare_block * BLOCK_SIZE
-    output_rows[:outputs] = batch.output_rows[:outputs]
-    query_groups[:groups], query_groups[groups:] = batch.query_groups[:groups], rows
-    tables[:entries] = batch.tables[:entries]
+    columns["slots"][:rows] = batch.tables[batch.table_starts[:rows] + blocks] * BLOCK_SIZE + places
+    columns["slots"][rows:] = spare_block * BLOCK_SIZE
+    columns["output_rows"][:outputs] = batch.output_rows[:outputs]
+    columns["query_groups"][:groups] = batch.query_groups[:groups]
+    columns["query_groups"][groups:] = rows
+    columns["tables"][:entries] = batch.tables[:entries]
     return memory
 
 

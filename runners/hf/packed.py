@@ -11,7 +11,7 @@ import torch
 from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, pool_blocks
 from kobento.runners.batch import BatchBuffer
 from kobento.runners.hf.attention import PACKED, Kernel, Pages, Step, torch_attention
-from kobento.runners.hf.device_batch import DeviceBatch, Shape, columns_of, flattened, upload
+from kobento.runners.hf.device_batch import DeviceBatch, StepShape, columns_of, flattened, upload
 from kobento.runners.hf.loading import use_attention
 from kobento.runners.hf.survey import AttentionCall, survey
 from kobento.runners.hf.widening import fastest_arithmetic
@@ -113,10 +113,10 @@ class PackedRunner:
         return self._buffer.fill(chunks)
 
     def _on_device(self, from_host: dict[str, Array]) -> DeviceBatch:
-        shape = Shape.of(self._buffer.batch, self.limits.query_group)
+        shape = StepShape.of(self._buffer.batch, self.limits.query_group)
         memory = upload(flattened(self._buffer.batch, self._adapters, shape, self.block_count), self.device)
         rows = {name: upload(values, self.device) for name, values in from_host.items()}
-        return DeviceBatch(shape, rows, *columns_of(shape, memory))
+        return DeviceBatch(shape, rows, **columns_of(shape, memory))
 
     @torch.inference_mode()
     def _compute(self, batch: DeviceBatch) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kobento.runners.base import Chunk, Logits, StepLimits, blocks_for, is_long
+from kobento.runners.base import Chunk, Logits, StepLimits, blocks_for, is_past_rope_boundary
 from kobento.runners.hf.loading import rope_boundary
 from kobento.runners.hf.widening import fastest_arithmetic
 
@@ -60,7 +60,9 @@ class PlainRunner:
 
     @torch.inference_mode()
     def _advance(self, state: _State) -> Logits:
-        if is_long(state.cached, self._boundary) != is_long(len(state.tokens), self._boundary):
+        if is_past_rope_boundary(state.cached, self._boundary) != is_past_rope_boundary(
+            len(state.tokens), self._boundary
+        ):
             state.cache = None
         carried = {} if state.cache is None else {"cache": state.cache}
         unseen = state.tokens[state.cached if carried else 0 :]

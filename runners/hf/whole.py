@@ -14,7 +14,7 @@ from kobento.runners.hf.widening import fastest_arithmetic
 class WholeRunner(PlainRunner):
     def __init__(self, hf_model: Any, context: int, device: str) -> None:
         super().__init__(hf_model, context, device)
-        self.limits = StepLimits().for_pooling(whole=context)
+        self.limits = StepLimits().for_encoder(context)
         self.block_count = blocks_for(self.limits.rows) + self.limits.sequences
 
     @torch.inference_mode()

@@ -163,7 +163,7 @@ class Checkpoint:
         assert self.description
         if self.purpose.output == "logits":
             return usual
-        return usual.for_pooling(whole=context if self.description.config.encoder else 0)
+        return usual.for_encoder(context) if self.description.config.encoder else usual.for_pooling()
 
     def weight_bytes(self) -> int:
         """What the weights will take once loaded. The fused runner keeps Gemma 4's per-layer table on disk."""

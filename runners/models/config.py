@@ -71,6 +71,7 @@ class Attention:
     norms: tuple[Norm, ...] = ()  # for the first few of `qkv`, before RoPE
     kv_layer: int | None = None  # the earlier layer whose keys and values it shares
     gate: Linear | None = None  # the attended values are multiplied by its sigmoid
+    bidirectional: bool = False  # a token sees its whole sequence, and not only the tokens up to itself
 
 
 @dataclass(frozen=True)

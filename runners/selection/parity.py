@@ -19,7 +19,7 @@ from kobento.runners.base import (
     Runner,
     UnsuitableRunner,
     blocks_for,
-    is_long,
+    is_past_rope_boundary,
 )
 from kobento.runners.hf.loading import rope_boundary, use_attention
 from kobento.runners.hf.whole import rows_of
@@ -184,17 +184,26 @@ def runner_logits(
 ) -> Logits:
     """The same rows from an idle runner: a prefill, then `stride` tokens at a time."""
     blocks = list(range(blocks_for(len(tokens))))
-    if runner.limits.whole:
-        return on_host(runner.forward([Chunk(-1, tokens, 0, blocks, last)]))
+    if runner.limits.bidirectional:
+        return on_host(runner.forward([Chunk(sequence_id=-1, tokens=tokens, start=0, blocks=blocks, outputs=last)]))
     state = range(runner.block_count - runner.state_blocks, runner.block_count)
     prefill = max(1, len(tokens) - last + 1)
     starts = [*range(0, prefill, runner.limits.tokens), *range(prefill, len(tokens), stride)]
-    long = is_long(len(tokens), runner.rope_boundary)
+    is_past = is_past_rope_boundary(len(tokens), runner.rope_boundary)
     rows: list[Logits] = []
     try:
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
             outputs = stop - start if start >= prefill else int(stop == prefill)
-            chunk = Chunk(-1, tokens[start:stop], start, blocks, outputs, long, adapter, state)
+            chunk = Chunk(
+                sequence_id=-1,
+                tokens=tokens[start:stop],
+                start=start,
+                blocks=blocks,
+                outputs=outputs,
+                past_rope_boundary=is_past,
+                adapter=adapter,
+                state=state,
+            )
             rows += list(on_host(runner.forward([chunk]))[:, : adapter.vocab_size if adapter else None])
     finally:
         runner.release(-1)

@@ -166,13 +166,16 @@ def test_ten_long_chats_stay_cached_even_if_the_model_is_parked():
 
 def encoder_core():
     runner = CountingRunner(10_000)
-    runner.limits = StepLimits().for_pooling(whole=512)
+    runner.limits = StepLimits().for_encoder(512)
     return PoolingCore(runner)
 
 
 def to_embed(*lengths):
     job = Job(Usage(sum(lengths)))
-    job.unfinished = [Text(job, i, Sequence(text(n), job.group), np.ravel) for i, n in enumerate(lengths)]
+    job.unfinished = [
+        Text(job, i, Sequence(tokens=text(n), group=job.group, first_logit=n - 1), np.ravel)
+        for i, n in enumerate(lengths)
+    ]
     return job
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import Request
-from kobento.engine.scheduling.snapshots import BEFORE_THE_END
+from kobento.engine.scheduling.prefix_cache import BEFORE_THE_END
 from kobento.runners.base import BLOCK_SIZE
 from tests import tiny
 from tests.engine.test_scheduler import core_with, finish, job_for, next_token

@@ -259,8 +259,7 @@ def test_a_job_with_many_choices_lets_a_later_one_in():
 
 @pytest.mark.parametrize("most_idle", [0, 2])
 def test_only_so_many_idle_prefixes_are_kept(most_idle):
-    pool = BlockPool(10)
-    pool.most_idle = most_idle
+    pool = BlockPool(10, most_idle)
     blocks = [pool.allocate() for _ in range(4)]
     for block in blocks:
         pool.publish(block, BlockContent(b"", (block,)))

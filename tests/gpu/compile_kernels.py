@@ -42,6 +42,6 @@ for dtype in (getattr(torch, name) for name in dtypes):
         shape = FusedCudaRunner if isinstance(model, FusedDecoder) else CudaRunner
         runner = shape(model, 64, RunnerOptions(), "cpu", StepLimits(query_group=64), graphs=False)
         for count in (3, 1):
-            runner.forward([Chunk(0, [5] * count, 0, [0], count)])
+            runner.forward([Chunk(sequence_id=0, tokens=[5] * count, start=0, blocks=[0], outputs=count)])
     lora.adapt(torch.zeros(1, 3072, dtype=dtype), torch.zeros(1, 2048, dtype=dtype), torch.zeros(1).long(), 1, 8)
 draw.draw(torch.zeros(1, 262144), torch.zeros(1, len(draw.Draw._fields)))

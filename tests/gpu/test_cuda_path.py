@@ -12,7 +12,7 @@ import torch
 
 from kobento.runners.base import Chunk, RunnerOptions, UnsuitableRunner
 from kobento.runners.hf import packed
-from kobento.runners.hf.device_batch import Shape
+from kobento.runners.hf.device_batch import StepShape
 from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.selection import parity, select
 from tests import tiny
@@ -86,12 +86,17 @@ def test_decode_steps_of_every_size_with_padding_and_reused_blocks(fused):
         runner._kernel = packed.torch_attention  # quick enough for every count
     counts = range(runner.limits.sequences, 0, -1) if DEVICE == "cuda" or not fused else (1, 3, 9)
     prefix = tokens(16)
-    runner.forward([Chunk(0, prefix, 0, [0], 0)])  # a padding row must not touch block 0
+    runner.forward(
+        [Chunk(sequence_id=0, tokens=prefix, start=0, blocks=[0], outputs=0)]
+    )  # a padding row must not touch block 0
     for count in counts:
         texts = [tokens(2, seed=100 * count + index) for index in range(count)]
         for step in range(2):
             logits = runner.forward(
-                [Chunk(i, [text[step]], 16 + step, [0, count - i], 1) for i, text in enumerate(texts)]
+                [
+                    Chunk(sequence_id=i, tokens=[text[step]], start=16 + step, blocks=[0, count - i], outputs=1)
+                    for i, text in enumerate(texts)
+                ]
             )
         expected = hf_model(torch.tensor([prefix + text for text in texts])).logits[:, -1].detach().numpy()
         assert parity.relative_error(parity.on_host(logits), expected) < 1e-4
@@ -196,7 +201,7 @@ def test_a_card_has_limits_of_its_own(monkeypatch):
 
     assert [(limits(size).tokens, limits(size).sequences) for size in (80, 15)] == [(4096, 256), (2048, 128)]
     shapes = shapes_for(limits(80))
-    for step in (Shape(256, 256, 256, 1), Shape(37, 1, 1, 64), Shape(1000, 256, 255 + 12, 64)):
+    for step in (StepShape(256, 256, 256, 1), StepShape(37, 1, 1, 64), StepShape(1000, 256, 255 + 12, 64)):
         assert any(shape.holds(step) for shape in shapes)
 
 
@@ -205,10 +210,12 @@ def test_a_long_context_is_split_over_the_card(family, monkeypatch):
     """One family has a window, and the other sinks. Some of the shares have no keys."""
     hf_model, runner = build(family, fused=family == "mistral", num_hidden_layers=2, sliding_window=100)
     ids = tokens(150)
-    runner.forward([Chunk(0, ids[:-1], 0, list(range(10)), 0)])
+    runner.forward([Chunk(sequence_id=0, tokens=ids[:-1], start=0, blocks=list(range(10)), outputs=0)])
     monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(16, 64 << 10))
     with launches() as launched:
-        logits = parity.on_host(runner.forward([Chunk(0, ids[-1:], 149, list(range(10)), 1)]))
+        logits = parity.on_host(
+            runner.forward([Chunk(sequence_id=0, tokens=ids[-1:], start=149, blocks=list(range(10)), outputs=1)])
+        )
     assert parity.relative_error(logits, parity.hf_logits(hf_model, ids, 1, widen=False)) < 1e-4
     assert DEVICE == "cuda" or launched.count("_merge") == 2  # a graph's replay launches nothing from Python
 
@@ -218,9 +225,9 @@ def test_one_stream_takes_seven_launches_a_layer(monkeypatch):
 
     def launched_by(layers):
         _, runner = build("llama", fused=True, graphs=False, num_hidden_layers=layers)
-        runner.forward([Chunk(0, [5], 0, [0], 1)])
+        runner.forward([Chunk(sequence_id=0, tokens=[5], start=0, blocks=[0], outputs=1)])
         with launches() as launched:
-            runner.forward([Chunk(0, [5], 1, [0], 1)])
+            runner.forward([Chunk(sequence_id=0, tokens=[5], start=1, blocks=[0], outputs=1)])
         return Counter(launched)
 
     assert launched_by(2) - launched_by(1) == {"_multiply": 4, "_rope_and_store_kv": 1, "_attend": 1, "_merge": 1}
@@ -232,4 +239,9 @@ def test_gemma_4s_per_layer_table_stays_on_the_host():
     assert runner._model.config.embedding.per_layer.table.shape not in [
         t.shape for t in runner._model._tensors.values()
     ]
-    assert runner.submit([Chunk(0, [0], 3, [0], 1)], torch.tensor([5], device=DEVICE)) is None
+    assert (
+        runner.submit(
+            [Chunk(sequence_id=0, tokens=[0], start=3, blocks=[0], outputs=1)], torch.tensor([5], device=DEVICE)
+        )
+        is None
+    )

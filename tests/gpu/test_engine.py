@@ -185,7 +185,10 @@ def test_adapters_share_a_step_with_their_base_and_equal_peft(tmp_path, family):
     runner._shapes = [shape for shape in runner._shapes if shape.group_size == 1]
     for start, stop in ((0, 2), (2, 3)):
         attached = (model.inputs.adapter for model, _ in pairs)
-        chunks = [Chunk(i, texts[i][start:stop], start, [i], 1, adapter=each) for i, each in enumerate(attached)]
+        chunks = [
+            Chunk(sequence_id=i, tokens=texts[i][start:stop], start=start, blocks=[i], outputs=1, adapter=each)
+            for i, each in enumerate(attached)
+        ]
         for row, text, (model, reference) in zip(parity.on_host(runner.forward(chunks)), texts, pairs, strict=True):
             assert model.core is base.core
             expected = parity.hf_logits(reference, text[:stop], 1, widen=False)

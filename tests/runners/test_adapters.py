@@ -125,7 +125,14 @@ def test_a_mixed_batch_gives_each_row_what_it_gets_alone(precision, opened, tmp_
 
     order = [adapted[0], adapted[0], plain, adapted[2], adapted[1], adapted[0], adapted[3], adapted[2], plain]
     chunks = [
-        Chunk(i, probe(model)[-1 - i * 3 % 14 :], 0, [i], 1, adapter=model.inputs.adapter)
+        Chunk(
+            sequence_id=i,
+            tokens=probe(model)[-1 - i * 3 % 14 :],
+            start=0,
+            blocks=[i],
+            outputs=1,
+            adapter=model.inputs.adapter,
+        )
         for i, model in enumerate(order)
     ]
     together = runner.forward(chunks).copy()

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from kobento.errors import ModelError
-from kobento.runners.base import Chunk, RunnerOptions, blocks_for, is_long
+from kobento.runners.base import Chunk, RunnerOptions, blocks_for, is_past_rope_boundary
 from kobento.runners.cpu.ops.attention import STRETCH
 from kobento.runners.cpu.ops.experts import Route
 from kobento.runners.cpu.runner import FusedRunner
@@ -40,7 +40,7 @@ def fused(family, precision, threads=2, **changes):
 
 
 def long(runner, ids):
-    return is_long(len(ids), runner.rope_boundary)
+    return is_past_rope_boundary(len(ids), runner.rope_boundary)
 
 
 def state(runner, number):
@@ -51,7 +51,19 @@ def state(runner, number):
 def whole(runner, ids):
     """The logits of every position, from one chunk."""
     blocks = list(range(blocks_for(len(ids))))
-    return runner.forward([Chunk(0, ids, 0, blocks, len(ids), long(runner, ids), state=state(runner, 0))]).copy()
+    return runner.forward(
+        [
+            Chunk(
+                sequence_id=0,
+                tokens=ids,
+                start=0,
+                blocks=blocks,
+                outputs=len(ids),
+                past_rope_boundary=long(runner, ids),
+                state=state(runner, 0),
+            )
+        ]
+    ).copy()
 
 
 def among_others(runner, ids, seed):
@@ -61,11 +73,26 @@ def among_others(runner, ids, seed):
     while done < len(ids):
         size = min(rng.choice([1, 1, 2, 3, 7, 17, 40]), len(ids) - done)
         others = [
-            Chunk(i, tokens(rng.randint(1, 30), i), 0, blocks[2 * i : 2 * i + 2], 1, state=state(runner, i))
+            Chunk(
+                sequence_id=i,
+                tokens=tokens(rng.randint(1, 30), i),
+                start=0,
+                blocks=blocks[2 * i : 2 * i + 2],
+                outputs=1,
+                state=state(runner, i),
+            )
             for i in range(rng.randint(0, 4))
         ]
         place = rng.randint(0, len(others))
-        own = Chunk(99, ids[done : done + size], done, blocks[20:], size, long(runner, ids), state=state(runner, 4))
+        own = Chunk(
+            sequence_id=99,
+            tokens=ids[done : done + size],
+            start=done,
+            blocks=blocks[20:],
+            outputs=size,
+            past_rope_boundary=long(runner, ids),
+            state=state(runner, 4),
+        )
         others.insert(place, own)
         rows += list(parity.on_host(runner.forward(others))[place : place + size])
         done += size
@@ -188,14 +215,14 @@ def test_a_nan_left_in_a_block_never_reaches_its_next_user(family, precision):
 @pytest.mark.parametrize(
     "chunk",
     [
-        Chunk(0, [tiny.VOCAB], 0, [0], 1),
-        Chunk(0, [-1], 0, [0], 1),
-        Chunk(0, [], 0, [0], 1),
-        Chunk(0, [1], 16, [0], 1),
-        Chunk(0, [1], 0, [10**6], 1),
-        Chunk(0, [1], 640, list(range(41)), 1),
-        Chunk(0, [1] * 257, 0, list(range(17)), 1),
-        Chunk(0, [1] * 200, 0, list(range(17)), 200),
+        Chunk(sequence_id=0, tokens=[tiny.VOCAB], start=0, blocks=[0], outputs=1),
+        Chunk(sequence_id=0, tokens=[-1], start=0, blocks=[0], outputs=1),
+        Chunk(sequence_id=0, tokens=[], start=0, blocks=[0], outputs=1),
+        Chunk(sequence_id=0, tokens=[1], start=16, blocks=[0], outputs=1),
+        Chunk(sequence_id=0, tokens=[1], start=0, blocks=[10**6], outputs=1),
+        Chunk(sequence_id=0, tokens=[1], start=640, blocks=list(range(41)), outputs=1),
+        Chunk(sequence_id=0, tokens=[1] * 257, start=0, blocks=list(range(17)), outputs=1),
+        Chunk(sequence_id=0, tokens=[1] * 200, start=0, blocks=list(range(17)), outputs=200),
     ],
 )
 def test_nothing_out_of_range_reaches_the_kernels(chunk):

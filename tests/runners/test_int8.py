@@ -44,7 +44,7 @@ def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     source = build.buffer("source", width)
     source.as_array()[: len(rows)] = rows
     target, operations = build.project(source, [Linear(weight)]).rows, build.operations()
-    buffer.fill([Chunk(0, [0] * len(rows), 0, [0, 1, 2, 3], 0)])
+    buffer.fill([Chunk(sequence_id=0, tokens=[0] * len(rows), start=0, blocks=[0, 1, 2, 3], outputs=0)])
     ThreadPool(1).run(AssembledProgram(operations, buffer.batch))
 
     def taken(buffer_rows):

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -110,19 +109,34 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
 
     operations, make_batch, context = builder.Builder.operations, batch.Batch, 299
     monkeypatch.setattr(builder.Builder, "operations", lambda *a: [(all_moved(op), on) for op, on in operations(*a)])
-    fenced_batch = Mock(_fields=make_batch._fields, side_effect=lambda *arrays: make_batch(*map(moved, arrays)))
-    monkeypatch.setattr(batch, "Batch", fenced_batch)
+    monkeypatch.setattr(batch, "Batch", lambda **columns: make_batch(**{k: moved(v) for k, v in columns.items()}))
     for module in (buffers, kv_pool):
         monkeypatch.setattr(module, "aligned_floats", lambda count: fenced(count, at_end))
     runner = fused(family, precision, threads=3, kv_bytes=1 << 30, max_position_embeddings=context)
 
     top, last = tiny.VOCAB - 1, list(range(runner.block_count - runner.state_blocks))[-blocks_for(context) :]
     steps = [
-        [Chunk(0, [top] * StepLimits.tokens, 0, last, StepLimits.outputs)],
-        [Chunk(0, [0] * (context - StepLimits.tokens), StepLimits.tokens, last, 1)],
-        [Chunk(0, [top] * StepLimits.tokens, context - StepLimits.tokens, last, 0)],
-        [Chunk(0, [top], context - 1, last, 1, long=True)],
-        [Chunk(i, [i] * 4, 0, [i], 2) for i in range(StepLimits.sequences)],
+        [Chunk(sequence_id=0, tokens=[top] * StepLimits.tokens, start=0, blocks=last, outputs=StepLimits.outputs)],
+        [
+            Chunk(
+                sequence_id=0,
+                tokens=[0] * (context - StepLimits.tokens),
+                start=StepLimits.tokens,
+                blocks=last,
+                outputs=1,
+            )
+        ],
+        [
+            Chunk(
+                sequence_id=0,
+                tokens=[top] * StepLimits.tokens,
+                start=context - StepLimits.tokens,
+                blocks=last,
+                outputs=0,
+            )
+        ],
+        [Chunk(sequence_id=0, tokens=[top], start=context - 1, blocks=last, outputs=1, past_rope_boundary=True)],
+        [Chunk(sequence_id=i, tokens=[i] * 4, start=0, blocks=[i], outputs=2) for i in range(StepLimits.sequences)],
     ]
     for chunks in steps:
         chunks = [replace(chunk, state=state(runner, chunk.sequence_id)) for chunk in chunks]

@@ -43,12 +43,26 @@ class GenerationJob(Job["Choice"]):
 
 class Choice:
     def __init__(
-        self, job: GenerationJob, index: int, prompt: list[int], max_tokens: int, parser: "OutputParser"
+        self,
+        job: GenerationJob,
+        index: int,
+        prompt: list[int],
+        max_tokens: int,
+        parser: "OutputParser",
+        first_turn: int = 0,
     ) -> None:
         self.job = job
         self.index = index
         self.max_tokens = max_tokens
-        self.sequence = Sequence(prompt[-job.context :], job.group, job.adapter, job.cache_salt)
+        tokens = prompt[-job.context :]
+        self.sequence = Sequence(
+            tokens=tokens,
+            group=job.group,
+            first_logit=len(tokens) - 1,
+            adapter=job.adapter,
+            cache_salt=job.cache_salt,
+            first_turn=first_turn,
+        )
         self.generated: list[int] = []
         self.lookup = PromptLookup()
         self._penalties = Penalties(job.sampling)
@@ -74,7 +88,7 @@ class Choice:
         if self.job.logprobs is not None:
             first = self.sequence.tokens[0]
             self._echo.logprobs.append(Logprob(first, self.job.token_bytes.bytes_of(first), None, []))
-            self.sequence.wanted = 0
+            self.sequence.first_logit = 0
 
     def resume(self, tokens: list[int]) -> None:
         """Start the answer with the text of these tokens, which end the prompt."""

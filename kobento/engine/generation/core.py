@@ -4,28 +4,47 @@ from kobento.engine.core import EngineCore
 from kobento.engine.generation import drafters
 from kobento.engine.generation.choices import Choice
 from kobento.engine.generation.sampler.base import Sampler, Work
-from kobento.engine.scheduling.fair_share import Schedule
+from kobento.engine.scheduling.sequences import Schedule, Sequence
 from kobento.runners.base import Chunk, Logits, Runner
 
 CHOICES_AT_ONCE = 16
 
 
 class GeneratingCore(EngineCore[Choice]):
-    def __init__(self, runner: Runner, sampler: Sampler, speculate: bool = True) -> None:
-        super().__init__(runner, CHOICES_AT_ONCE)
+    def __init__(self, runner: Runner, sampler: Sampler, speculate: bool = True, most_idle: int | None = None) -> None:
+        super().__init__(runner, CHOICES_AT_ONCE, most_idle)
         self.sampler = sampler
         self._speculate = speculate and runner.exact and not runner.state_blocks  # a state can't take a guess back
 
     def _schedule(self) -> Schedule:
         self._draft()
+        self._restart_past_rope_boundary()
         return super()._schedule()
 
     def _draft(self) -> None:
         if self._speculate and len(self._parts) <= drafters.MOST_SEQUENCES:
             for sequence, choice in self._parts.items():
-                if choice.generated and sequence.computed == len(sequence.tokens) - 1:
+                if choice.generated and sequence.tokens_left == 1:
                     room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))
                     sequence.draft = choice.lookup.draft(sequence.tokens, room)
+
+    def _restart_past_rope_boundary(self) -> None:
+        """With LongRoPE, the token that crosses the boundary changes the keys of all those before it."""
+        boundary = self.runner.rope_boundary
+        if boundary is None:
+            return
+        for sequence in reversed(self.scheduler.running.copy()):
+            if not sequence.table.past_rope_boundary:
+                del sequence.draft[max(0, boundary - len(sequence.tokens)) :]
+                if len(sequence.tokens) > boundary:
+                    self.scheduler.preempt(sequence)
+
+    def _slide(self, sequence: Sequence) -> None:
+        """Drops the first token. That renumbers every position, so the sequence queues up to be computed anew."""
+        self.scheduler.requeue(sequence)
+        self.scheduler.prefixes.remove(sequence)  # no other prompt will begin as its later windows do
+        del sequence.tokens[0]
+        sequence.first_logit = len(sequence.tokens) - 1
 
     def _begin(self, outputs: Logits, work: Work) -> None:
         self.sampler.begin(outputs, work)
@@ -45,7 +64,7 @@ class GeneratingCore(EngineCore[Choice]):
                 return
 
     def _generate(self, choice: Choice, row: int) -> bool:
-        """Returns whether the sequence is still running."""
+        """Draws the choice's next token, and returns whether its sequence is still running."""
         job = choice.job
         ranking = None if job.logprobs is None else self.sampler.ranking(row, choice)
         token = self.sampler.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
@@ -55,6 +74,6 @@ class GeneratingCore(EngineCore[Choice]):
             self._finish(choice)
             return False
         if len(choice.sequence.tokens) > job.context:
-            self.scheduler.slide(choice.sequence)
+            self._slide(choice.sequence)
             return False
         return True

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from kobento.engine.generation.choices import Choice
 from kobento.engine.generation.core import GeneratingCore
 from kobento.engine.generation.sampler.base import Work
 from kobento.engine.generation.sampler.device import DeviceSampler
-from kobento.engine.scheduling.fair_share import Schedule
-from kobento.runners.base import Chunk, DeviceRunner, Logits
+from kobento.engine.scheduling.sequences import Schedule
+from kobento.runners.base import Chunk, DeviceRunner, Logits, is_past_rope_boundary
 from kobento.runners.hf.device_batch import upload
 
 
@@ -33,7 +34,7 @@ class OverlappingCore(GeneratingCore):
 
     def _schedule(self) -> Schedule:
         ahead, self._ahead = self._ahead, []
-        rows = [row for row, (sequence, chunk) in enumerate(ahead) if sequence.computed == chunk.start]
+        rows = [row for row, (sequence, chunk) in enumerate(ahead) if sequence.table.computed == chunk.start]
         if not rows:
             self._logits_ahead = None
             return super()._schedule()
@@ -41,7 +42,7 @@ class OverlappingCore(GeneratingCore):
             self._logits_ahead = self._logits_ahead[upload(np.array(rows), self.runner.device)]
         for sequence, chunk in ahead:
             chunk.tokens = sequence.tokens[-1:]
-            sequence.group.scheduled += 1
+            sequence.group.scheduled_tokens += 1
         return [ahead[row] for row in rows]
 
     def _forward(self, chunks: list[Chunk]) -> Logits:
@@ -50,11 +51,28 @@ class OverlappingCore(GeneratingCore):
 
     def _begin(self, outputs: Logits, work: Work) -> None:
         self.sampler.begin(outputs, work)
-        goes_on = any(len(choice.generated) + 1 < choice.max_tokens for choice, _ in work)
-        fits = all(len(choice.sequence.tokens) < choice.job.context for choice, _ in work)
-        following = (
-            self.scheduler.following([(choice.sequence, chunk) for choice, chunk in work]) if goes_on and fits else []
-        )
-        logits = self.runner.submit([chunk for _, chunk in following], self.sampler.tokens) if following else None
+        following = self._following_step(work)
+        logits = None
+        if following:
+            logits = self.runner.submit([chunk for _, chunk in following], self.sampler.tokens)
         self.sampler.wait()
-        self._ahead, self._logits_ahead = [] if logits is None else following, logits
+        self._ahead = [] if logits is None else following
+        self._logits_ahead = logits
+
+    def _following_step(self, work: Work) -> Schedule:
+        """Returns the step after this one, with 0 for each token, or nothing if the scheduler has to decide on it."""
+        scheduler = self.scheduler
+        goes_on = any(len(choice.generated) + 1 < choice.max_tokens for choice, _ in work)
+        has_everyone = len(work) == len(scheduler.running) and not any(group.waiting for group in scheduler.groups)
+        if not (goes_on and has_everyone and all(self._only_decodes(choice, chunk) for choice, chunk in work)):
+            return []
+        if not scheduler.reserve_next_token():
+            return []
+        sequences = [choice.sequence for choice, _ in work]
+        return [(sequence, sequence.chunk([0], start=len(sequence.tokens), outputs=1)) for sequence in sequences]
+
+    def _only_decodes(self, choice: Choice, chunk: Chunk) -> bool:
+        """Whether the chunk gives one new token, after which the sequence neither slides nor is computed anew."""
+        length = len(choice.sequence.tokens)
+        crosses = chunk.past_rope_boundary != is_past_rope_boundary(length + 1, self.runner.rope_boundary)
+        return chunk.output_positions == range(length - 1, length) and length < choice.job.context and not crosses

@@ -70,8 +70,7 @@ class InputProcessor(BaseProcessor):
         for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
             first_turn = next((count for count, token in enumerate(prompt, 1) if token in self.end_ids), 0)
             for _ in range(sampling.n):
-                job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, new_parser()))
-                job.unfinished[-1].sequence.first_turn = first_turn
+                job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, new_parser(), first_turn))
                 if request.echo and request.prompts:
                     given = request.prompts[number]
                     job.unfinished[-1].echo(given if isinstance(given, str) else self.detokenize(prompt))

@@ -61,8 +61,7 @@ class TextProcessor(BaseProcessor):
             limits.check(request.field, job.usage.prompt_tokens, limits.ALL_TEXT_TOKENS, "tokens or more in all")
             # A text without tokens is computed as one, and pooled as none.
             pool = self._pooling(request, skipped if ids else int(self._output == "hidden"))
-            sequence = self._sequence(ids or [0], types, job, skipped)
-            sequence.cache_salt = request.cache_salt
+            sequence = self._sequence(ids or [0], types, job, skipped, request.cache_salt)
             job.unfinished.append(Text(job, index, sequence, pool, labels))
         return job
 
@@ -108,16 +107,17 @@ class TextProcessor(BaseProcessor):
         kept = ids[: min(end, max(0, limit - len(closing)))] + closing  # a cut keeps the tokens that close a text
         return Framed(kept[:limit], [], len(ids))
 
-    def _sequence(self, ids: list[int], types: list[int], job: Job[Text], skipped: int) -> Sequence:
+    def _sequence(
+        self, ids: list[int], types: list[int], job: Job[Text], skipped: int, cache_salt: str | None
+    ) -> Sequence:
         """It wants one row if that is all that its pooling reads, and it is the one that the runner gives alone."""
         if self._output == "labels" and not self.takes_whole:  # a decoder scores its last token that is not padding
             while ids[1:] and ids[-1] == self._padding:
                 ids.pop()
-        sequence = Sequence(ids, job.group, types=types)
         alone = ("cls",) if self.takes_whole else ("lasttoken",)
-        if self._output != "labels" and (skipped or self._pipeline.pooling != alone):
-            sequence.wanted = 0
-        return sequence
+        needs_one_row = self._output == "labels" or (not skipped and self._pipeline.pooling == alone)
+        first_logit = len(ids) - 1 if needs_one_row else 0
+        return Sequence(tokens=ids, group=job.group, first_logit=first_logit, types=types, cache_salt=cache_salt)
 
     def _pooling(self, request: PoolingRequest, skipped: int) -> Callable[[Array], Array]:
         pipeline, kind, dimensions = self._pipeline, request.kind, request.dimensions

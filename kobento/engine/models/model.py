@@ -61,7 +61,7 @@ class Model:
                 self.core.scheduler.pool.most_idle //= 1 + len(others)
         runner = self.selected.runner
         if isinstance(inputs, TextProcessor):
-            inputs.takes_whole = bool(runner.limits.whole)
+            inputs.takes_whole = runner.limits.bidirectional
         if adapter:
             if not isinstance(runner, AdaptableRunner):
                 raise UnsuitableRunner(f"its base is on the {runner.name} runner")

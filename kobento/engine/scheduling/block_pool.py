@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which blocks hold a known prefix. Only numbers: the runner has the memory."""
+"""Records who holds each KV block, and which blocks hold a known prefix. The runner has the memory itself."""
 
 import bisect
 import hashlib
@@ -17,7 +17,7 @@ class BlockContent(NamedTuple):
     tokens: tuple[int, ...]
 
     def key(self) -> bytes:
-        """Stands for its tokens and all the tokens before them."""
+        """Returns a hash that stands for its tokens and all the tokens before them."""
         return hashlib.blake2b(self.previous + array("q", self.tokens).tobytes(), digest_size=20).digest()
 
     def tokens_shared_with(self, other: "BlockContent") -> int:
@@ -29,12 +29,12 @@ class BlockPool:
     """A block is held (by one or more sequences), idle (not held, but its content can be found) or free.
 
     Free blocks are reused last in, first out, so a pool touches no more memory than its prefixes and its busiest
-    moment need. `most_idle` may be lowered.
+    moment need.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, most_idle: int | None = None) -> None:
         self.count = count
-        self.most_idle = count
+        self.most_idle = count if most_idle is None else most_idle
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
@@ -60,7 +60,7 @@ class BlockPool:
         return self._by_content.get(content)
 
     def closest(self, content: BlockContent) -> tuple[int, int]:
-        """How many of these tokens some block starts with, at most, and that block unless it is none."""
+        """Returns the most of these tokens that any block starts with, and that block. With 0, it means nothing."""
         place = bisect.bisect(self._sorted, content)
         neighbours = self._sorted[max(0, place - 1) : place + 1]
         return max(((content.tokens_shared_with(n), self._by_content[n]) for n in neighbours), default=(0, 0))
@@ -70,7 +70,7 @@ class BlockPool:
         self._holders[block] = self._holders.get(block, 0) + 1
 
     def publish(self, block: int, content: BlockContent) -> None:
-        """The block is computed, and won't change while it is held. It takes the place of a twin that is idle."""
+        """Lets others find a block that is computed, and won't change while it is held. It replaces an idle twin."""
         if (twin := self.find(content)) is not None and twin in self._idle:
             self.withdraw([twin])
         if content not in self._by_content:
@@ -79,7 +79,7 @@ class BlockPool:
             bisect.insort(self._sorted, content)
 
     def withdraw(self, blocks: Iterable[int]) -> None:
-        """Undoes `publish`."""
+        """Undoes `publish` for each of these blocks."""
         for block in blocks:
             if content := self._contents.pop(block, None):
                 del self._by_content[content], self._sorted[bisect.bisect_left(self._sorted, content)]

@@ -5,105 +5,127 @@ of arrival. So a prompt can reuse the prefix of the one before it.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import groupby
 
-from kobento.engine.scheduling.sequences import Group, Sequence
-from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits
+from kobento.engine.scheduling.sequences import BlockTable, Group, Sequence
+from kobento.runners.base import StepLimits
 
-Schedule = list[tuple[Sequence, Chunk]]
+# The first tier is for requests below this part of a step, so that short chats go before all else.
+FIRST_TIER_PART = 4
+# Each tier is for requests so many times larger than the last one's. Requests of about one size then keep their order.
+TIER_GROWTH = 4
+# A tier leaves this part of what is left to the later ones, so that a flood of small requests starves no large one.
+LATER_TIERS_PART = 4
+
+# Beside a smaller request, large ones get only a few tokens, since each of those lengthens its steps. They get the most
+# that any of these four gives them.
+LEAST_PART = 32  # of a step, so that a long prompt always moves on
+SMALLER_REQUEST_PART = 4  # of the smallest running request's size: one that has grown long is no longer a quick chat
+TOKENS_FOR_EACH_LARGE = 3  # so that a queue of large requests is worked off faster as it grows
+SMALLER_WORK_PART = 3  # of what the smaller ones got in this step, so that the large keep their pace under any load
+
+Admit = Callable[[Group], bool]  # starts the group's next sequence, and returns whether there was room for it
+
+
+def share_step(groups: Iterable[Group], limits: StepLimits, admit: Admit) -> dict[Sequence, int]:
+    """Returns how many tokens each sequence computes in the next step.
+
+    A waiting sequence is admitted only when its turn has come and tokens are left, so that it holds no blocks in vain.
+    """
+    by_tier = sorted(groups, key=lambda group: tier_of(group, limits))
+    tiers = [list(tier) for _, tier in groupby(by_tier, lambda group: tier_of(group, limits))]
+    step = _Step(limits, admit)
+    for group in by_tier:
+        if group.running:
+            step.give(group.running[0], 1)
+    owed = step.spent
+
+    budget = limits.tokens
+    smallest = None  # the size of the smallest request that runs in the tiers so far
+    for number, tier in enumerate(tiers):
+        later = [group for other in tiers[number + 1 :] for group in other]
+        is_large = tier[0].size >= limits.tokens
+        if is_large and smallest is not None:
+            allowance = max(
+                limits.tokens // LEAST_PART,
+                smallest // SMALLER_REQUEST_PART,
+                TOKENS_FOR_EACH_LARGE * (len(tier) + len(later)),
+                (step.spent - owed) // SMALLER_WORK_PART,
+            )
+            budget = min(budget, step.spent + allowance)
+        kept_for_later = 0
+        if any(group.wants_more for group in later):
+            kept_for_later = (budget - step.spent) // LATER_TIERS_PART
+        step.fill(tier, budget - kept_for_later)
+        if smallest is None:
+            smallest = min((group.size for group in tier if group.running), default=None)
+    return step.token_counts()
 
 
 def tier_of(group: Group, limits: StepLimits) -> int:
-    """The first goes up to a quarter of a step's tokens, and each other to four times as many as the one before."""
-    return ((4 * group.size // limits.tokens).bit_length() + 1) // 2
+    """Returns 0 for the smallest requests. With steps of 256 tokens, the tiers end at 64, 256, 1,024 and so on."""
+    tier, end = 0, limits.tokens
+    while group.size * FIRST_TIER_PART >= end:
+        tier += 1
+        end *= TIER_GROWTH
+    return tier
 
 
-class StepPlan:
-    def __init__(self, limits: StepLimits, admit: Callable[[Group, "StepPlan"], bool]) -> None:
-        """`admit` starts a group's next sequence if there is room, and may `drop` another for it."""
+class _Step:
+    """What has been given out so far."""
+
+    def __init__(self, limits: StepLimits, admit: Admit) -> None:
+        self.spent = 0  # tokens, with the deep ones counted more than once
         self._limits = limits
         self._admit = admit
-        self._stops: dict[Sequence, int] = {}  # the position at which each one's chunk ends
-        self._spent = 0
-        self._outputs = limits.outputs  # that are left
+        self._outputs_left = limits.outputs
+        # To admit one sequence, the scheduler may preempt another. That one's table is then no longer its own.
+        self._counts: dict[tuple[Sequence, BlockTable], int] = {}
 
-    def share(self, groups: Iterable[Group]) -> Schedule:
-        limits = self._limits
-        by_tier = partial(tier_of, limits=limits)
-        tiers = [list(tier) for _, tier in groupby(sorted(groups, key=by_tier), by_tier)]
-        for group in (group for tier in tiers for group in tier if group.running):
-            self._give(group.running[0], 1)
-        owed, budget = self._spent, limits.tokens
-        smallest = None  # of the requests that run in the tiers so far
-        for number, tier in enumerate(tiers):
-            later = [group for other in tiers[number + 1 :] for group in other]
-            if smallest is not None and tier[0].size >= limits.tokens:
-                # Large requests may lengthen a smaller one's steps only a little. The more of them wait, the more
-                # they get, and the more the smaller ones have had, so that they keep their pace under any load.
-                spare = max(limits.tokens // 32, smallest // 4, 3 * len(tier + later), (self._spent - owed) // 3)
-                budget = min(budget, self._spent + spare)
-            kept = (budget - self._spent) // 4 if any(group.wants_more for group in later) else 0
-            self._fill(tier, budget - kept)
-            if smallest is None:
-                smallest = min((group.size for group in tier if group.running), default=None)
-        return [(sequence, _chunk(sequence, stop)) for sequence, stop in self._stops.items()]
+    def token_counts(self) -> dict[Sequence, int]:
+        return {sequence: count for (sequence, table), count in self._counts.items() if table is sequence.table}
 
-    def drop(self, sequence: Sequence) -> None:
-        self._stops.pop(sequence, None)
-
-    def _fill(self, tier: list[Group], budget: int) -> None:
-        """Until the whole step has spent `budget`. Streams come before prompts."""
+    def fill(self, tier: list[Group], budget: int) -> None:
+        """Gives tokens to a tier until the whole step has spent `budget`. Streams come before prompts."""
 
         def has_room() -> bool:
-            return self._spent < budget and self._outputs > 0
+            return self.spent < budget and self._outputs_left > 0
 
         def give_all(sequence: Sequence) -> None:
-            self._give(sequence, max(1, (budget - self._spent) // self._cost(sequence)))
+            self.give(sequence, max(1, (budget - self.spent) // self._token_cost(sequence)))
 
-        for sequence in (sequence for group in tier for sequence in group.running[1:]):
-            if has_room():
-                self._give(sequence, 1)
+        for group in tier:
+            for sequence in group.running[1:]:  # its first has had its token
+                if has_room():
+                    self.give(sequence, 1)
         admitting = True
         for group in tier:
             for sequence in group.running:
-                if has_room() and (sequence.draft or sequence.computed + 1 < len(sequence.tokens)):
+                if has_room() and (sequence.draft or sequence.tokens_left > 1):
                     give_all(sequence)
             while admitting and group.waiting and has_room():
-                if not self._admit(group, self):
+                if not self._admit(group):
                     admitting = bool(group.running)  # one that has nothing keeps its turn
                     break
                 give_all(group.running[-1])
 
-    def _cost(self, sequence: Sequence) -> int:
-        """Of its next tokens, each. Attention makes deep ones dearer, and a newcomer must wait for a step to end."""
-        deep = self._limits.deep
-        return 1 if sequence.computed < deep else 2 if sequence.computed < 2 * deep else 4
+    def give(self, sequence: Sequence, most: int) -> None:
+        """Lengthens the sequence's chunk by up to `most` tokens. An encoder's takes all that it has."""
+        table = sequence.table
+        start = table.computed + self._counts.get((sequence, table), 0)
+        end = table.pauses[0] if table.pauses else len(sequence.tokens) + len(sequence.draft)
+        first_output = max(start, sequence.first_logit)
+        stop = min(end, first_output + self._outputs_left, table.capacity)
+        if not self._limits.bidirectional:
+            stop = min(stop, start + most)
+        self._counts[sequence, table] = stop - table.computed
+        self.spent += (stop - start) * self._token_cost(sequence)
+        self._outputs_left -= max(0, stop - first_output)
+        sequence.group.scheduled_tokens += stop - start
 
-    def _give(self, sequence: Sequence, most: int) -> None:
-        start = self._stops.get(sequence, sequence.computed)
-        first_output = max(start, sequence.wanted)
-        end = sequence.checkpoints[0] if sequence.checkpoints else len(sequence.tokens) + len(sequence.draft)
-        most = end if self._limits.whole else most
-        stop = min(start + most, end, first_output + self._outputs, len(sequence.blocks) * BLOCK_SIZE)
-        self._stops[sequence] = stop
-        self._spent += (stop - start) * self._cost(sequence)
-        self._outputs -= max(0, stop - first_output)
-        sequence.group.scheduled += stop - start
-
-
-def _chunk(sequence: Sequence, stop: int) -> Chunk:
-    tokens = sequence.tokens[sequence.computed : stop] + sequence.draft[: max(0, stop - len(sequence.tokens))]
-    sequence.draft = []
-    outputs = max(0, stop - sequence.wanted)
-    return Chunk(
-        sequence.id,
-        tokens,
-        sequence.computed,
-        sequence.blocks,
-        outputs,
-        sequence.long,
-        sequence.adapter,
-        sequence.state,
-        sequence.types,
-    )
+    def _token_cost(self, sequence: Sequence) -> int:
+        """Attention makes deep tokens dearer, and a newcomer must wait for a step to end. So they count for more."""
+        position = sequence.table.computed
+        if position < self._limits.deep:
+            return 1
+        return 2 if position < 2 * self._limits.deep else 4

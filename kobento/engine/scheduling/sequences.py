@@ -4,8 +4,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from kobento.engine.scheduling.block_pool import BlockContent
-from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
+from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, Chunk
 
 _ids = itertools.count()
 
@@ -16,59 +15,71 @@ class Group:
 
     waiting: deque["Sequence"] = field(default_factory=deque)
     running: list["Sequence"] = field(default_factory=list)  # oldest first
-    asked: int = 0  # tokens of its prompts that were not cached when they came
-    scheduled: int = 0  # tokens in all its chunks so far
+    uncached_tokens: int = 0  # of its prompts, when they came
+    scheduled_tokens: int = 0  # in all its chunks so far
 
     @property
     def size(self) -> int:
-        return max(self.asked, self.scheduled)
+        """The tokens that it has asked for or has had, whichever are more."""
+        return max(self.uncached_tokens, self.scheduled_tokens)
 
     @property
     def wants_more(self) -> bool:
-        """Than the one token that each step owes it."""
-        return bool(self.waiting or self.running[1:]) or self.running[0].computed + 1 < len(self.running[0].tokens)
+        """Whether it could use more than the one token that every step gives it."""
+        if self.waiting or len(self.running) > 1:
+            return True
+        return self.running[0].tokens_left > 1
 
 
 @dataclass(eq=False)
+class BlockTable:
+    """The memory that a sequence holds while it runs. It gets a new table each time that it starts or stops."""
+
+    blocks: list[int] = field(default_factory=list)  # position p lives in blocks[p // BLOCK_SIZE]
+    state: list[int] = field(default_factory=list)  # the blocks of its recurrent state, which is that of `computed`
+    computed: int = 0  # tokens whose keys and values are in `blocks`
+    past_rope_boundary: bool = False  # they were computed with LongRoPE's second set of frequencies
+    pauses: list[int] = field(default_factory=list)  # the lengths, in order, at which a chunk ends for a snapshot
+
+    @property
+    def capacity(self) -> int:
+        """The number of tokens that its blocks can hold."""
+        return len(self.blocks) * BLOCK_SIZE
+
+
+@dataclass(eq=False, kw_only=True)
 class Sequence:
-    tokens: list[int]  # what the model sees: the prompt, then the answer so far
+    """One prompt, with the tokens that have been generated after it."""
+
+    tokens: list[int]
     group: Group
+    first_logit: int  # the first position whose logits are still needed; the last one, unless the prompt is scored
     adapter: AttachedAdapter | None = None
     cache_salt: str | None = None  # of its request
     types: list[int] = field(default_factory=list)  # as in a Chunk
-    id: int = field(default_factory=_ids.__next__)
-    computed: int = 0  # tokens whose keys and values are in `blocks`
-    blocks: list[int] = field(default_factory=list)
-    state: list[int] = field(default_factory=list)  # the blocks of its recurrent state, which is that of `computed`
-    keys: list[bytes] = field(default_factory=list)  # of its first blocks, which are full and computed
-    shareable: bool = True
-    long: bool = False  # it was past the runner's RoPE boundary when it last started
-    reused: int = 0  # tokens that it found in the cache when it last started
-    copied_from: int | None = None  # the block that the last of those came from, which it does not hold
-    wanted: int = -1  # the first position whose logits are still needed; the last one, unless the prompt is scored
-    draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
     first_turn: int = 0  # its length; it is often a system prompt, which other chats will start with
-    checkpoints: list[int] = field(default_factory=list)  # the lengths, in order, at which its state is yet to be kept
-    snapshots: list[BlockContent] = field(default_factory=list)  # the parts of those that it has taken or left
-
-    def __post_init__(self) -> None:
-        self.wanted = len(self.tokens) - 1
+    id: int = field(default_factory=_ids.__next__)
+    table: BlockTable = field(default_factory=BlockTable)
+    reused: int = 0  # tokens that it found in the cache when it last started
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens to come, for the next step only
 
     @property
-    def salt(self) -> bytes:
-        """Sequences share a prefix only if this is equal: their keys and values are, and their requests allow it."""
-        return repr((self.adapter.version if self.adapter else 0, self.long, self.cache_salt)).encode()
+    def tokens_left(self) -> int:
+        """The number of its tokens that are not computed yet. It is 1 while it decodes."""
+        return len(self.tokens) - self.table.computed
 
-    def can_skip_to(self, other: "Sequence", length: int) -> bool:
-        """By taking the other's state after so many tokens."""
-        is_behind = self.shareable and self.computed < length <= self.wanted
-        return is_behind and self.salt == other.salt and self.tokens[:length] == other.tokens[:length]
+    def chunk(self, tokens: list[int], start: int, outputs: int) -> Chunk:
+        return Chunk(
+            sequence_id=self.id,
+            tokens=tokens,
+            start=start,
+            blocks=self.table.blocks,
+            outputs=outputs,
+            past_rope_boundary=self.table.past_rope_boundary,
+            adapter=self.adapter,
+            state=self.table.state,
+            types=self.types,
+        )
 
-    def open_block(self, stop: int) -> BlockContent:
-        """The first block that has no key yet, up to position `stop`."""
-        return self.block(len(self.keys), stop)
 
-    def block(self, index: int, stop: int) -> BlockContent:
-        """Up to position `stop`. The blocks before it have keys."""
-        tokens = self.tokens[index * BLOCK_SIZE : min(stop, (index + 1) * BLOCK_SIZE)]
-        return BlockContent(self.keys[index - 1] if index else self.salt, tuple(tokens))
+Schedule = list[tuple[Sequence, Chunk]]

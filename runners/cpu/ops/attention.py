@@ -51,7 +51,7 @@ class Attend(NamedTuple):
     scale: float
     cap: float  # the soft cap on scores, or 0
     window: int  # a token sees this many positions, its own included
-    causal: bool  # or else it sees its whole sequence
+    bidirectional: bool  # a token sees its whole sequence
     scratch: Rows  # a row of `scratch_words` for each thread
 
 
@@ -71,7 +71,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     position = batch.positions[first]
     begin, end = (
         max(0, position + 1 - op.window) // SPAN * SPAN,
-        position + tokens if op.causal else batch.lengths[first],
+        batch.lengths[first] if op.bidirectional else position + tokens,
     )
 
     scales = row_of(op.scratch, thread)  # of the stretch's keys, and then of its values
@@ -87,7 +87,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
         stop = min(end, (begin // STRETCH + 1) * STRETCH)
         _score(cache, table, head, begin, stop, end, rows, queries, scores, scales)
         for token in range(tokens):
-            seen = (position + token + 1 if op.causal else end) - begin
+            seen = (end if op.bidirectional else position + token + 1) - begin
             for row in range(token * heads, (token + 1) * heads):
                 carried = row_of(sums, row)[padded:]
                 _weigh(op, row_of(scores, row), scales, stop - begin, seen - op.window, seen, carried)

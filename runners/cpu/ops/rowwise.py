@@ -61,7 +61,7 @@ class Angles(NamedTuple):
 @kernel
 def angles(op: Angles, batch: Batch, row: int) -> None:
     target = row_of(op.target, row)
-    frequencies = op.frequencies[batch.long[row] * op.pairs :]
+    frequencies = op.frequencies[batch.past_rope_boundary[row] * op.pairs :]
     for i in range(op.pairs):
         angle = np.float32(batch.positions[row]) * frequencies[i]  # rounded to float32, as transformers does
         target[i] = math.cos(angle) * op.scale

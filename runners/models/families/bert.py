@@ -54,7 +54,8 @@ def _encoder(r: Reader, body: str, pooler: str, classifier: str, padding: int | 
             return r.linear(f"{at}.{name}", outputs, inputs, bias=True)
 
         qkv = tuple(linear(f"attention.self.{name}") for name in ("query", "key", "value"))
-        attention = Attention(heads, heads, size, qkv, linear("attention.output.dense"), size**-0.5, None)
+        output = linear("attention.output.dense")
+        attention = Attention(heads, heads, size, qkv, output, scale=size**-0.5, rope=None, bidirectional=True)
         up, down = linear("intermediate.dense", outputs=inner), linear("output.dense", inputs=inner)
         norms = Norms(norm(f"{at}.attention.output")), Norms(norm(f"{at}.output"))
         return Layer(attention, MLP(None, up, down, r.activation("hidden_act")), *norms, "post_norm")
