@@ -34,7 +34,7 @@ def _ours(repo: str, contenders: dict[str, tuple[Path, str]]) -> list[list[str]]
 
     def measured(model: Model) -> list[str]:
         divergence = np.mean(kl_divergences(reference, _logits(model)))
-        return [f"{model.checkpoint.weight_bytes() / 1e6:,.1f}", f"{divergence:.5f}"]
+        return [f"{model.plan.weight_bytes() / 1e6:,.1f}", f"{divergence:.5f}"]
 
     return [[f"Kobento {name}", *measured(load(*model))] for name, model in contenders.items()]
 

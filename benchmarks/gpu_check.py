@@ -52,7 +52,7 @@ def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> 
         rng = random.Random(0)
         runner = model.selected.runner.name
         dtype = model.selected.precision
-        weight_bytes = model.checkpoint.weight_bytes()
+        weight_bytes = model.plan.weight_bytes()
         print(f"{shape}: {runner}; {model.selected.reason}", flush=True)
 
         def prompts(count: int, length: int = PROMPT) -> list[list[int]]:

@@ -60,7 +60,7 @@ def bandwidth(_: Path) -> None:
         return {"GB/s": bytes_per_second(passes=20) / 1e9}
 
     def decode(model: Any, number: int) -> Figures:
-        return {"GB/s": 64 * model.checkpoint.weight_bytes() / seconds_for(model, [[number + 5]], 64) / 1e9}
+        return {"GB/s": 64 * model.plan.weight_bytes() / seconds_for(model, [[number + 5]], 64) / 1e9}
 
     decoders = {
         f"135M, {weights}": partial(decode, load(hub_folder(SMOLLM2), weights))
@@ -117,7 +117,7 @@ def juliagpt(_: Path) -> None:
             )
 
         def only_reading(_: int) -> Figures:
-            steps = bytes_per_second(passes=10) / model.checkpoint.weight_bytes()
+            steps = bytes_per_second(passes=10) / model.plan.weight_bytes()
             return {f"{n} at once, characters/s": n * steps for n in (1, 16)}
 
         contenders = {"Kobento": ours, "recomputing in torch": theirs, "only reading the weights": only_reading}

@@ -37,7 +37,7 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     rng = random.Random(0)
     assert model.selected.runner.name == "fused", model.selected.reason
     memory = {
-        "weights, MB": model.checkpoint.weight_bytes() / 2**20,
+        "weights, MB": model.plan.weight_bytes() / 2**20,
         "runtime, MB": runtime,
         "peak above it, MB": _megabytes("VmHWM") - runtime,
         "resident above it, MB": _megabytes("VmRSS") - runtime,

@@ -11,13 +11,13 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from kobento.converters.hub import download
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import Model, load_model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import CACHE_HOME, RunnerOptions
 from kobento.runners.files.cache import Cache
 from kobento.runners.files.file_names import matching
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -103,7 +103,7 @@ def save_random_for_chat(shape: str, folder: Path) -> Path:
 
 def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
     options = RunnerOptions(weights, THREADS, kv_bytes=4 << 30, cache=Cache(CACHE_HOME, 16 << 30), speculate=speculate)
-    return Model(Checkpoint(folder, options), ModelSpec(folder.name, str(folder)))
+    return load_model(plan_load(folder, options), ModelSpec(folder.name, str(folder)))
 
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:

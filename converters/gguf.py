@@ -57,14 +57,15 @@ def with_adapter(source: str, adapter: Parts, base: Path, tokenizer: Files) -> C
 
 def verify(file: Path) -> Report:
     """Refuses a file that can't be served, or whose weights aren't finite."""
-    from kobento.runners.loading.checkpoint import Checkpoint
+    from kobento.runners.loading.plan import plan_load
+    from kobento.runners.loading.tokenizers import tokenizer_of
 
-    checkpoint = Checkpoint(file, RunnerOptions(use_gpu=False))
-    assert checkpoint.gguf and checkpoint.description
-    checkpoint.tokenizer()
+    plan = plan_load(file, RunnerOptions(use_gpu=False))
+    assert plan.checkpoint.gguf and plan.description
+    tokenizer_of(plan)
     check_finite(file)
-    summary = f"{checkpoint.model_type} with {checkpoint.description.parameters:,} parameters"
-    return Report([f"{summary}, in {checkpoint.gguf.quantisation}.", *checkpoint.notes])
+    summary = f"{plan.checkpoint.model_type} with {plan.description.parameters:,} parameters"
+    return Report([f"{summary}, in {plan.checkpoint.gguf.quantisation}.", *plan.notes])
 
 
 def check_finite(file: Path) -> None:

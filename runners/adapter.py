@@ -8,7 +8,7 @@ import numpy as np
 
 from kobento.runners.base import AdapterFolders, AttachedAdapter, UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.files.versions import begin_reading
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import Linear
 from kobento.runners.models.storage import linears_in
 from kobento.runners.weights.floats import Array, widened
@@ -58,11 +58,11 @@ class EmbeddingChange:
 class Adapter:
     """Raises UnsuitableRunner, with the reason, for one that can't share its base."""
 
-    def __init__(self, folders: AdapterFolders, base: Checkpoint) -> None:
+    def __init__(self, folders: AdapterFolders, base: LoadPlan) -> None:
         self.folders = folders
         own_folders = {folders.folder, *(file.parent for file in folders.tokenizer)}
         self.files = [begin_reading(folder) for folder in sorted(own_folders)]
-        if base.juliagpt:
+        if base.checkpoint.juliagpt:
             raise UnsuitableRunner("only Hugging Face models are shared")
         if not base.description:
             raise UnsuitableRunner(base.objection)

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from kobento.engine.jobs import Ended
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import load_model
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import RunnerOptions
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
@@ -16,7 +16,7 @@ DEMO = ROOT / "demo" / "best_model.jld2"
 
 
 def load(folder, weights="auto", kv_bytes=1 << 28, **spec):
-    return Model(Checkpoint(folder, RunnerOptions(weights, 2, kv_bytes)), ModelSpec("test", str(folder), **spec))
+    return load_model(plan_load(folder, RunnerOptions(weights, 2, kv_bytes)), ModelSpec("test", str(folder), **spec))
 
 
 def user(text):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from kobento.runners.base import RunnerOptions
 from kobento.runners.hf.loading import options_for_experts
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 
 SPECIAL = ["<pad>", "<eos>", "<bos>", "<start>", "<end>"]
 PAD, EOS, BOS, START, END = range(5)
@@ -184,12 +184,12 @@ def save(folder, family="llama", *, words=None, dtype=torch.float32, **changes):
     return folder
 
 
-def checkpoint(family, weights="auto", threads=2, changed=lambda model: None, kv_bytes=1 << 24, **changes):
+def plan(family, weights="auto", threads=2, changed=lambda model: None, kv_bytes=1 << 24, **changes):
     """Its folder lasts as long as it does. For narrow weights, it is stored in bfloat16."""
     folder, made = tempfile.TemporaryDirectory(), model(family, **changes)
     changed(made)
     made.to(torch.float32 if weights in ("auto", "float32") else torch.bfloat16).save_pretrained(folder.name)
-    opened = Checkpoint(Path(folder.name), RunnerOptions(weights, threads, kv_bytes, use_gpu=False))
+    opened = plan_load(Path(folder.name), RunnerOptions(weights, threads, kv_bytes, use_gpu=False))
     assert opened.description, opened.objection
     opened.description.weights.folder = folder
     return opened

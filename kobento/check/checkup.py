@@ -15,15 +15,14 @@ from kobento.check.vectors import examine_vectors
 from kobento.engine.errors import RequestError
 from kobento.engine.inputs.chat.prompts import ChatPrompter
 from kobento.engine.inputs.chat.templates import QUESTION
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import Model, load_model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import BLOCK_SIZE, AdapterFolders, Logits, RunnerOptions, UnsuitableRunner
 from kobento.runners.hf.loading import load_hf_model
-from kobento.runners.juliagpt import head_bias
-from kobento.runners.loading.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.loading.plan import QUANTISED, LoadPlan, plan_load
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_model_of
 
@@ -35,19 +34,19 @@ _SPEC = ModelSpec("model", "")
 
 def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]) -> Checkup:
     """`path` is a whole model, with any adapter merged in, or a GGUF base. Raises ModelError if it can't load."""
-    whole = Checkpoint(path, options)
+    whole = plan_load(path, options)
     findings = [Finding("weights", "ok", "None is missing.")]
     if adapter:
         base, model, sharing = _with_base(adapter, whole)
         models = {"base": base, "fine_tune": model}
         findings.append(sharing)
     else:
-        models = {"model": (model := Model(whole, _SPEC))}
-    compared = base if adapter and whole.gguf else model  # the one that `whole` is
+        models = {"model": (model := load_model(whole, _SPEC))}
+    compared = base if adapter and whole.checkpoint.gguf else model  # the one that `whole` is
     findings.append(_vocabulary(compared, whole.vocab_size))
     checkup = Checkup(_facts(model), findings)
     try:
-        if whole.pipeline:
+        if whole.checkpoint.pipeline:
             examine_vectors(model, checkup, examples)
             return checkup
         if isinstance(model.inputs.prompter, ChatPrompter):
@@ -71,17 +70,17 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
     return checkup
 
 
-def _with_base(folders: AdapterFolders, merged: Checkpoint) -> tuple[Model, Model, Finding]:
+def _with_base(folders: AdapterFolders, merged: LoadPlan) -> tuple[Model, Model, Finding]:
     """The base, and the fine-tune as a server would have it."""
-    base = Model(Checkpoint(folders.base, merged.options), _SPEC)
+    base = load_model(plan_load(folders.base, merged.options), _SPEC)
     try:
-        adapter = Adapter(folders, base.checkpoint)
-        model = Model(base.checkpoint, _SPEC, adapter, [base])
+        adapter = Adapter(folders, base.plan)
+        model = load_model(base.plan, _SPEC, adapter, [base.base])
     except UnsuitableRunner as reason:
-        if merged.gguf:
+        if merged.checkpoint.gguf:
             raise ModelError(f"It can't share its base, as {reason}, and can't be merged into a GGUF file.") from reason
         message = f"It can't share its base, as {reason}. It is served merged into a copy of that."
-        return base, Model(merged, _SPEC), Finding("adapter", "warning", message)
+        return base, load_model(merged, _SPEC), Finding("adapter", "warning", message)
     message = f"It shares its base's weights, and adds at most {adapter.weight_bytes() / 2**20:.1f} MB."
     return base, model, Finding("adapter", "ok", message)
 
@@ -89,16 +88,16 @@ def _with_base(folders: AdapterFolders, merged: Checkpoint) -> tuple[Model, Mode
 def _facts(model: Model) -> dict[str, Any]:
     facts = {
         "kind": model.kind,
-        "architecture": model.checkpoint.model_type,
+        "architecture": model.plan.checkpoint.model_type,
         "parameters": model.selected.parameters,
         "context": model.processor.context,
         "runner": model.selected.runner.name,
         "runner_reason": model.selected.reason,
         "device": model.selected.runner.device,
         "dtype": model.facts()["dtype"],
-        "weights_mb": round(model.checkpoint.weight_bytes() / 2**20, 1),
+        "weights_mb": round(model.plan.weight_bytes() / 2**20, 1),
     }
-    return facts if model.checkpoint.pipeline else facts | {"kv_mb_per_full_context": _kv_mb(model)}
+    return facts if model.plan.checkpoint.pipeline else facts | {"kv_mb_per_full_context": _kv_mb(model)}
 
 
 def _kv_mb(model: Model) -> float | None:
@@ -125,7 +124,7 @@ def _vocabulary(model: Model, rows: int) -> Finding:
     )
 
 
-def _numbers(model: Model, whole: Checkpoint) -> list[Finding]:
+def _numbers(model: Model, whole: LoadPlan) -> list[Finding]:
     runner = model.selected.runner
     dtype = model.selected.precision
     tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 2 :]
@@ -141,15 +140,15 @@ def _numbers(model: Model, whole: Checkpoint) -> list[Finding]:
 
     for module in hf_model.modules():
         module.register_forward_hook(record_peak)
-    expected = parity.hf_logits(hf_model, tokens, widen=False) + head_bias(whole.path)
+    expected = parity.hf_logits(hf_model, tokens, widen=False)
     actual = parity.runner_logits(runner, tokens, adapter=model.inputs.adapter)
     return [
         _logits(actual, expected, dtype, whole),
-        _float16(max(peaks), "float16" in (*model.checkpoint.stored_dtypes, dtype)),
+        _float16(max(peaks), "float16" in (*model.plan.checkpoint.stored_dtypes, dtype)),
     ]
 
 
-def _logits(actual: Logits, expected: Logits, dtype: str, whole: Checkpoint) -> Finding:
+def _logits(actual: Logits, expected: Logits, dtype: str, whole: LoadPlan) -> Finding:
     """Where a load bounds only the median token, one token past the bound is a warning."""
     worst, tolerance = parity.relative_error(actual, expected), parity.TOLERANCES[dtype]
     message = f"They differ from plain transformers in float32 by {worst:.1e} of the largest (allowed: {tolerance:g})."

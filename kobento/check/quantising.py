@@ -13,13 +13,12 @@ from kobento.check.losses import tokenized
 from kobento.check.samples import sample
 from kobento.check.training_data import Example
 from kobento.engine.inputs.chat.templates import QUESTION
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import Model, load_model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.machine import usable_megabytes
 from kobento.runners.base import Logits
-from kobento.runners.juliagpt import head_bias
-from kobento.runners.loading.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.loading.plan import QUANTISED, LoadPlan, plan_load
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_model_of
 
@@ -28,7 +27,7 @@ MOST_WINDOWS = 16
 BUILT_IN_TEXT = Path(__file__).with_name("mixed_text.txt")
 
 
-def cost_of_quantising(model: Model, whole: Checkpoint, examples: list[Example]) -> Quantising | Finding:
+def cost_of_quantising(model: Model, whole: LoadPlan, examples: list[Example]) -> Quantising | Finding:
     """`whole` is the model with any adapter merged in. In float32 it is the reference, and is read a slab at a time."""
     if model.selected.precision not in QUANTISED:
         why = " ".join(whole.notes) or "Only the fused runner on a CPU quantises."
@@ -36,20 +35,20 @@ def cost_of_quantising(model: Model, whole: Checkpoint, examples: list[Example])
     reference = hf_model_of(whole, streamed=True, dtype="float32")
     divergences, agreements = [], []
     for tokens in islice(_windows(model, examples), MOST_WINDOWS):
-        expected = parity.hf_logits(reference, tokens, len(tokens), widen=False) + head_bias(whole.path)
+        expected = parity.hf_logits(reference, tokens, len(tokens), widen=False)
         actual = parity.runner_logits(model.selected.runner, tokens, len(tokens), model.inputs.adapter, stride=64)
         divergences += kl_divergences(expected, actual)
         agreements += list(expected.argmax(-1) == actual.argmax(-1))
-    unquantised = Checkpoint(whole.path, replace(whole.options, weights="auto"))
+    unquantised = plan_load(whole.path, replace(whole.options, weights="auto"))
     fits = (unquantised.weight_bytes() + whole.weight_bytes()) / 2**20 < usable_megabytes() / 2
     return Quantising(
         tokens=len(divergences),
         kl_divergence=round(float(np.mean(divergences)), 5),
         top_token_agreement=round(float(np.mean(agreements)), 4),
-        weights_mb=round(model.checkpoint.weight_bytes() / 2**20, 1),
+        weights_mb=round(model.plan.weight_bytes() / 2**20, 1),
         unquantised_weights_mb=round(unquantised.weight_bytes() / 2**20, 1),
         tokens_per_second=_speed(model),
-        unquantised_tokens_per_second=_speed(Model(unquantised, ModelSpec("model", ""))) if fits else None,
+        unquantised_tokens_per_second=_speed(load_model(unquantised, ModelSpec("model", ""))) if fits else None,
     )
 
 

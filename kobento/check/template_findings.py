@@ -109,6 +109,6 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
     if prompter.bos:
         message = "Both the template and the tokenizer add BOS. Kobento sends one. Training saw it doubled if it "
         return Finding("BOS", "warning", f"{message}tokenised the template's text without add_special_tokens=False.")
-    if model.checkpoint.model_type.startswith("gemma") and start[0] != bos:
+    if model.plan.checkpoint.model_type.startswith("gemma") and start[0] != bos:
         return Finding("BOS", "problem", "BOS is missing: Gemma needs one, and neither template nor tokenizer adds it.")
     return Finding("BOS", "ok", "The template and the tokenizer agree.")

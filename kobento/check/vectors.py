@@ -13,14 +13,14 @@ from kobento.check.quantising import BUILT_IN_TEXT
 from kobento.check.training_data import Example
 from kobento.engine.errors import RequestError
 from kobento.engine.inputs.texts import TextProcessor
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import Model, load_model
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import PoolingRequest, TextInput
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import Chunk
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.whole import WholeRunner
-from kobento.runners.loading.checkpoint import QUANTISED, Checkpoint
+from kobento.runners.loading.plan import QUANTISED, plan_load
 from kobento.runners.selection import parity
 from kobento.runners.weights.floats import Array
 
@@ -30,7 +30,7 @@ _QUERY = "What is this text about?"
 
 def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> None:
     """On the examples' texts, or else on the built-in ones."""
-    pipeline = model.checkpoint.pipeline
+    pipeline = model.plan.checkpoint.pipeline
     assert pipeline
     texts = list(_texts(examples))[:MOST_TEXTS]
     inputs: list[TextInput] = [(_QUERY, text) if model.kind == "reranking" else text for text in texts]
@@ -48,8 +48,8 @@ def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> 
     message = f"On {len(texts)} texts, they differ from plain transformers in float32 by {error:.1e}"
     message += f" (allowed: {tolerance:g}). {_agreement(model, vectors, expected)}"
     checkup.findings.append(Finding("outputs", "ok" if error <= tolerance else "problem", message.strip()))
-    checkup.findings += [Finding("pooling", "warning", note) for note in model.checkpoint.notes]
-    if model.checkpoint.options.weights in QUANTISED:
+    checkup.findings += [Finding("pooling", "warning", note) for note in model.plan.notes]
+    if model.plan.options.weights in QUANTISED:
         checkup.findings.append(_without_quantising(model, request))
 
 
@@ -61,7 +61,7 @@ def _texts(examples: list[Example]) -> Iterator[str]:
 
 
 def _from_transformers(model: Model, request: PoolingRequest) -> Array:
-    hf_model = load_hf_model(model.checkpoint.path, "float32", model.checkpoint.options.trust_remote_code)
+    hf_model = load_hf_model(model.plan.path, "float32", model.plan.options.trust_remote_code)
     runner = WholeRunner(hf_model, model.processor.context, "cpu")
     vectors = []
     assert isinstance(model.processor, TextProcessor)
@@ -104,8 +104,8 @@ def _without_quantising(model: Model, request: PoolingRequest) -> Finding:
     if model.selected.precision not in QUANTISED:
         message = f"It is served in {model.facts()['dtype']}. Only the fused runner on a CPU quantises."
         return Finding("quantising", "warning", message)
-    checkpoint = Checkpoint(model.checkpoint.path, replace(model.checkpoint.options, weights="auto"))
-    _, speed = _timed(Model(checkpoint, ModelSpec("model", "")), request)
-    megabytes = checkpoint.weight_bytes() / 2**20
+    plan = plan_load(model.plan.path, replace(model.plan.options, weights="auto"))
+    _, speed = _timed(load_model(plan, ModelSpec("model", "")), request)
+    megabytes = plan.weight_bytes() / 2**20
     message = f"Without it, the weights take {megabytes:.1f} MB, and it computes {speed} texts a second."
     return Finding("quantising", "ok", message)

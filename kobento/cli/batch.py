@@ -48,11 +48,11 @@ def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -
 
 def _identity(spec: ModelSpec, located: Located) -> str:
     """Returns a text that changes with all that changes the model's answers, and not with where its files are."""
-    checkpoint = located.checkpoint
-    if not (weights := checkpoint.recall("content hash")):
-        weights = checkpoint.files.content_hash(spec.trust_remote_code)
-        checkpoint.remember("content hash", text=weights)
+    plan = located.plan
+    if not (weights := plan.cache.recall("content hash")):
+        weights = plan.checkpoint.files.content_hash(spec.trust_remote_code)
+        plan.cache.remember("content hash", text=weights)
     adapter_files = located.adapter.files if located.adapter else []
     adapter = [files.content_hash(spec.trust_remote_code) for files in adapter_files]
-    context = min(checkpoint.context, spec.context or checkpoint.context)
-    return json.dumps([weights, adapter, checkpoint.precision, context, spec.chat_template])
+    context = min(plan.context, spec.context or plan.context)
+    return json.dumps([weights, adapter, plan.precision, context, spec.chat_template])

@@ -17,7 +17,7 @@ from kobento.runners.cpu.ops.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, S
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.cpu.tiles.tile import FLOAT32, INT16
 from kobento.runners.files.cache import Bytes
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
 from kobento.runners.native.jit import CPU_FEATURES
@@ -31,12 +31,12 @@ class FusedRunner:
     exact = True
     runs_ahead = False
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, context: int) -> None:
-        assert checkpoint.description
-        options = checkpoint.options
-        precision = checkpoint.precision
+    def __init__(self, config: ModelConfig, plan: LoadPlan, context: int) -> None:
+        assert plan.description
+        options = plan.options
+        precision = plan.precision
         self._encoder = config.encoder
-        self.limits = checkpoint.limits_from(StepLimits(), context)
+        self.limits = plan.step_limits(StepLimits(), context)
         kv_format = FLOAT32 if precision == "float32" else INT16
         pool = KVPool(config, kv_format, context, self.limits.sequences, options.kv_bytes)
         self.block_count = pool.block_count
@@ -46,15 +46,15 @@ class FusedRunner:
         self._blocks = pool.blocks
 
         def keep(size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
-            return checkpoint.kept((precision, checkpoint.dtype, sorted(CPU_FEATURES)), size, fill)
+            return plan.cache.mapped((precision, plan.dtype, sorted(CPU_FEATURES)), size, fill)
 
-        weights = self._weights = checkpoint.description.weights
+        weights = self._weights = plan.description.weights
         self.buffer = BatchBuffer(self.limits, config.vocab_size, context, self.block_count, self.state_blocks)
-        builder = Builder(weights, checkpoint.dtype, checkpoint.storage, pool, self.buffer, context, options.threads)
+        builder = Builder(weights, plan.dtype, plan.storage, pool, self.buffer, context, options.threads)
         self._logits = forward(config, builder).as_array()
-        self._dtype = checkpoint.dtype
+        self._dtype = plan.dtype
         self._builder = builder
-        self._tables = {lookup.table: checkpoint.own_copy(lookup.table) for lookup in builder.lookups}
+        self._tables = {lookup.table: plan.cache.own_copy(weights, lookup.table) for lookup in builder.lookups}
         self._packing = config.head, precision, options.threads
         self._all_operations = builder.operations(keep)
         self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]

@@ -14,7 +14,7 @@ from kobento.runners.cuda.products import DeviceLinear
 from kobento.runners.cuda.rowwise import DeviceNorm, DeviceRope
 from kobento.runners.hf.attention import Pages, Scoring, Step
 from kobento.runners.hf.survey import AttentionCall
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import Index, forward
 from kobento.runners.weights.floats import Array, converted, rounded, widened
@@ -32,8 +32,8 @@ def _lacking(*_: object, **__: object) -> NoReturn:
 class FusedDecoder:
     """A TorchModel. Its tensors are made on its first pass, and so before any graph is captured."""
 
-    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, dtype: str) -> None:
-        assert checkpoint.description
+    def __init__(self, config: ModelConfig, plan: LoadPlan, dtype: str) -> None:
+        assert plan.description
         if not all(isinstance(layer.mixer, Attention) and isinstance(layer.mlp, MLP) for layer in config.layers):
             _lacking()
         self.config = config
@@ -47,9 +47,9 @@ class FusedDecoder:
         }
         self.slots: dict[tuple[Linear, ...], int] = {}  # the products, numbered for an adapter's table
         self._dtype_name = dtype
-        self._source = checkpoint.description.weights
+        self._source = plan.description.weights
         per_layer = config.embedding.per_layer
-        self._per_layer = (per_layer.table, checkpoint.own_copy(per_layer.table)) if per_layer else None
+        self._per_layer = (per_layer.table, plan.cache.own_copy(self._source, per_layer.table)) if per_layer else None
         self._device = "cpu"
         self._tensors: dict[Hashable, torch.Tensor] = {}
 

@@ -18,7 +18,7 @@ from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
 from kobento.runners.cuda.graphs import Graphs, shapes_for
 from kobento.runners.hf.device_batch import StepShape, flattened
 from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, limits_on
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.weights.floats import Array
 
@@ -118,11 +118,11 @@ def packed_runner(hf_model: Any, context: int, options: RunnerOptions, device: s
 
 
 def fused_runner(
-    config: ModelConfig, checkpoint: Checkpoint, context: int, options: RunnerOptions, device: str
+    config: ModelConfig, plan: LoadPlan, context: int, options: RunnerOptions, device: str
 ) -> FusedCudaRunner:
     """A first step on the smallest pool puts the weights on the card, before its free memory is measured."""
-    decoder = FusedDecoder(config, checkpoint, checkpoint.dtype)
-    limits = checkpoint.limits_from(limits_on(device), context)
+    decoder = FusedDecoder(config, plan, plan.dtype)
+    limits = plan.step_limits(limits_on(device), context)
     first = FusedCudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, limits, graphs=False)
     first.forward([Chunk(sequence_id=0, tokens=[0], start=0, blocks=[0], outputs=1)])
     return FusedCudaRunner(decoder, context, options, device, limits, graphs=True)

@@ -14,8 +14,9 @@ from transformers import AutoConfig, PreTrainedConfig, modeling_utils
 from kobento.errors import ModelError
 from kobento.runners.hf.tokenizer import loading
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
+from kobento.runners.weights.floats import widened
 from kobento.runners.weights.names import TEXT_MODELS, holds_lora, is_for_text, model_names, quantised_format
-from kobento.runners.weights.source import FLOATS, StoredTensor, WeightSource
+from kobento.runners.weights.source import FLOATS, HEAD_BIAS, StoredTensor, WeightSource
 
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no limit
 
@@ -84,6 +85,10 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
         if cause := _unreadable_form(folder, config, tensors):
             raise ModelError(cause) from error
         raise
+    if hasattr(config, "juliagpt") and HEAD_BIAS in stored:
+        head = model.get_output_embeddings()
+        bias = torch.tensor(widened(stored[HEAD_BIAS].read())).to(head.weight)
+        head.bias = torch.nn.Parameter(bias, requires_grad=False)
     return model, [] if config.model_type in TEXT_MODELS else list(filter(is_for_text, unused))
 
 

@@ -11,7 +11,7 @@ from kobento.runners.base import UnsuitableRunner
 from kobento.runners.models.config import Activation, Convolution, Linear, ModelConfig, Norm
 from kobento.runners.pooling.kinds import Output, label_count
 from kobento.runners.weights.floats import rounded
-from kobento.runners.weights.source import Weight, WeightSource
+from kobento.runners.weights.source import HEAD_BIAS, Weight, WeightSource
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -139,9 +139,15 @@ class Reader:
         return replace(self.linear(name, label_count(self._settings), width, bias), sensitive=True)
 
     def with_own_head(self, config: ModelConfig) -> ModelConfig:
-        """A decoder's reader gives it a head for logits, which a model for scores or hidden states doesn't have."""
-        if self.output == "logits" or config.encoder:
+        """A decoder's reader gives it a plain head for logits. This adds a JuliaGPT's bias, or puts another head on."""
+        if config.encoder:
             return config
+        if self.output == "logits":
+            if "juliagpt" not in self._settings or HEAD_BIAS not in self._names:
+                return config
+            assert config.head.output
+            biased = replace(config.head.output, bias=self.tensor(HEAD_BIAS, config.vocab_size))
+            return replace(config, head=replace(config.head, output=biased))
         score = self.classifier("score", config.embedding.table.shape[1], False) if self.output == "labels" else None
         return replace(config, head=replace(config.head, output=score, soft_cap=None))
 

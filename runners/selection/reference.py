@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from kobento.runners.hf.loading import options_for_experts, read_config
 from kobento.runners.hf.tokenizer import loading
 from kobento.runners.hf.widening import SLAB_VALUES
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import Experts
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import StoredRows, Weight, WeightSource
@@ -68,11 +68,11 @@ class _Stack:
         return self.of_expert(int(index))
 
 
-def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = None) -> Any:
+def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> Any:
     """If it is `streamed`, its matrices stay on disk: it takes next to no memory, and each pass reads them anew."""
-    assert checkpoint.description
-    described, source = checkpoint.description.config, checkpoint.description.weights
-    dtype = dtype or checkpoint.dtype
+    assert plan.description
+    described, source = plan.description.config, plan.description.weights
+    dtype = dtype or plan.dtype
     torch_dtype = getattr(torch, dtype)
 
     def whole(*weights: Weight) -> torch.Tensor:
@@ -81,14 +81,14 @@ def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = N
     def stack(parts: Sequence[Sequence[Weight]]) -> Any:
         return _Stack(lambda index: whole(*parts[index])) if streamed else torch.stack([whole(*p) for p in parts])
 
-    model = _shell(checkpoint, torch_dtype, {"experts_implementation": "eager"} if streamed else {})
-    weights = {
-        name.replace("router.layer.", "router."): weight for name, weight in checkpoint.description.tensors.items()
-    }
+    model = _shell(plan, torch_dtype, {"experts_implementation": "eager"} if streamed else {})
+    weights = {name.replace("router.layer.", "router."): weight for name, weight in plan.description.tensors.items()}
     names = {module: name for name, module in model.named_modules()}
     weights[f"{names[model.get_input_embeddings()]}.weight"] = described.embedding.table
     assert described.head.output
     weights[f"{names[model.get_output_embeddings()]}.weight"] = described.head.output.weight
+    if described.head.output.bias:
+        _set(model.get_output_embeddings(), "bias", whole(described.head.output.bias))
     mixtures = (layer.mlp.experts for layer in described.layers if isinstance(layer.mlp, Experts))
     tables: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once
     for module, prefix in names.items():
@@ -107,13 +107,13 @@ def hf_model_of(checkpoint: Checkpoint, *, streamed: bool, dtype: str | None = N
     return model.eval()
 
 
-def _shell(checkpoint: Checkpoint, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     """With the buffers that follow from the config, such as RoPE's frequencies, and without any weights."""
-    if checkpoint.gguf:
+    if plan.checkpoint.gguf:
         with loading("settings"):
-            config = AutoConfig.for_model(**copy.deepcopy(checkpoint.settings))
+            config = AutoConfig.for_model(**copy.deepcopy(plan.checkpoint.settings))
     else:
-        config = read_config(checkpoint.path).get_text_config()
+        config = read_config(plan.path).get_text_config()
     options = options | options_for_experts(config)
     with loading("settings"):
         with torch.device("meta"):

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from kobento.runners.files.file_names import HEAD_BIAS_FILE
 from kobento.runners.files.versions import Stamp
 from kobento.runners.weights.file_array import FileArray
 from kobento.runners.weights.floats import DTYPES, Array
 from kobento.runners.weights.groups import Coding, Groups
 
 FLOATS = {"F64": DTYPES["float64"], "F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
+HEAD_BIAS = "lm_head.bias"  # transformers' classes have none, so a JuliaGPT's is stored in a file of its own
 _FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -78,15 +80,11 @@ class WeightSource:
 
     @classmethod
     def of_folder(cls, folder: Path) -> "WeightSource":
-        """The files that transformers would take. It has no tensors if there are none."""
-        for name in _FILES:
-            read = read_pickle if name.endswith(".bin") else read_safetensors
-            if (folder / name).exists():
-                return cls(read(folder / name))
-            if (index := folder / f"{name}.index.json").exists():
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                return cls({key: tensor for shard in shards for key, tensor in read(folder / shard).items()})
-        return cls({})
+        """Reads the headers of the files that transformers would take, and of a head's bias that lies beside them."""
+        tensors = _read_weight_files(folder)
+        if (folder / HEAD_BIAS_FILE).exists():
+            tensors[HEAD_BIAS] = read_safetensors(folder / HEAD_BIAS_FILE)["bias"]
+        return cls(tensors)
 
     @classmethod
     def of_arrays(cls, arrays: dict[str, Array]) -> "WeightSource":
@@ -122,6 +120,17 @@ class WeightSource:
         if (shape[::-1] if weight.transposed else shape) != weight.shape:
             return f"its {weight.name} has the shape {shape}, which its settings don't imply"
         return None
+
+
+def _read_weight_files(folder: Path) -> dict[str, StoredTensor]:
+    for name in _FILES:
+        read = read_pickle if name.endswith(".bin") else read_safetensors
+        if (folder / name).exists():
+            return read(folder / name)
+        if (index := folder / f"{name}.index.json").exists():
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return {key: tensor for shard in shards for key, tensor in read(folder / shard).items()}
+    return {}
 
 
 def read_safetensors(file: Path) -> dict[str, StoredTensor]:

@@ -15,12 +15,13 @@ from kobento import LLM
 from kobento.converters import layout
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import folder_to_serve
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import load_model
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import RunnerOptions
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
+from kobento.runners.loading.tokenizers import tokenizer_of
 from kobento.runners.selection import parity
 from tests import adapters, tiny
 from tests.gguf.stored import FILES, PROBE
@@ -64,8 +65,8 @@ def test_a_file_any_of_its_parts_its_folder_and_its_import_are_one_model(importe
 
 def test_the_files_sampling_settings_and_stop_tokens_count(tmp_path):
     file = rewritten(tmp_path / "m.gguf", general__sampling__temp=0.3, tokenizer__ggml__eot_token_id=tiny.START)
-    checkpoint = Checkpoint(file, RunnerOptions())
-    assert checkpoint.gguf.generation == {"temperature": 0.3, "eos_token_id": [tiny.EOS, tiny.START]}
+    plan = plan_load(file, RunnerOptions())
+    assert plan.checkpoint.gguf.generation == {"temperature": 0.3, "eos_token_id": [tiny.EOS, tiny.START]}
     greedy = rewritten(tmp_path / "greedy.gguf", general__sampling__top_k=1)
     with LLM(str(greedy)) as llm:
         assert llm.generate("Hello", max_tokens=8)[0].text == answer(LLAMA)
@@ -156,8 +157,8 @@ def test_a_damaged_header_gives_a_model_or_a_refusal(name, tmp_path):
         )
         (tmp_path / "m.gguf").write_bytes(damaged)
         try:
-            checkpoint = Checkpoint(tmp_path / "m.gguf", RunnerOptions())
-            assert checkpoint.weight_bytes() and checkpoint.tokenizer()
+            plan = plan_load(tmp_path / "m.gguf", RunnerOptions())
+            assert plan.weight_bytes() and tokenizer_of(plan)
         except ModelError:
             refusals += 1
     assert 50 < refusals < 250
@@ -175,8 +176,8 @@ def test_an_adapter_shares_a_gguf_base_and_is_never_merged_into_it(refused, kobe
     adapted = adapters.save(tmp_path / "tuned", base, use_dora=True)
     spec = ModelSpec("tuned", str(tmp_path / "tuned"), base=str(LLAMA))
     folders = folder_to_serve(spec.source, spec.name, ImportOptions(base=spec.base))
-    checkpoint = Checkpoint(folders.base, RunnerOptions("float32"))
-    model = Model(checkpoint, spec, Adapter(folders, checkpoint))
+    plan = plan_load(folders.base, RunnerOptions("float32"))
+    model = load_model(plan, spec, Adapter(folders, plan))
     logits = parity.runner_logits(model.selected.runner, PROBE, adapter=model.inputs.adapter)
     assert parity.relative_error(logits, parity.hf_logits(adapted, PROBE)) < 1e-4
     assert "can't be merged into a GGUF file" in refused(spec.source, "--base", LLAMA)

@@ -9,6 +9,7 @@ import hdf5plugin
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kobento.converters.conversion import ImportOptions
@@ -17,7 +18,6 @@ from kobento.converters.vocabulary import BUILT_IN
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Request
 from kobento.errors import ModelError
-from kobento.runners.juliagpt import head_bias
 from kobento.runners.selection import parity
 from tests.converters.rewrite import read_tree, write_tree
 from tests.support import CHECKPOINTS, DEMO, ask, drain, load, run
@@ -32,11 +32,13 @@ def checkpoint(name):
 def assert_equals_flux(folder, name):
     model, expected = load(folder), json.loads((CHECKPOINTS / name / "expected.json").read_text())
     hf_model = AutoModelForCausalLM.from_pretrained(folder)
+    side_file = folder / "head_bias.safetensors"
+    bias = load_file(side_file)["bias"] if side_file.exists() else 0
     assert (model.selected.runner.name, model.inputs.context) == ("fused", expected["block_size"])
     for case in expected["cases"]:
         window = case["prompt_ids"][-model.inputs.context :]
         np.testing.assert_allclose(parity.runner_logits(model.selected.runner, window, 1)[0], case["logits"], atol=1e-4)
-        plain = hf_model(torch.tensor([window])).logits[0, -1].detach().numpy() + head_bias(folder)
+        plain = hf_model(torch.tensor([window])).logits[0, -1].detach().numpy() + bias
         np.testing.assert_allclose(plain, case["logits"], atol=1e-4)
     model.core.forget_prefixes()  # the lines above wrote to blocks behind the scheduler's back
 

@@ -240,9 +240,10 @@ def test_such_a_tokenizer_and_a_wrappers_names_are_read_without_torch(tmp_path):
     script = """
 import pathlib, sys
 from kobento.runners.base import RunnerOptions
-from kobento.runners.loading.checkpoint import Checkpoint
-checkpoint = Checkpoint(pathlib.Path(sys.argv[1]), RunnerOptions("auto", 1, 1 << 20, use_gpu=False))
-assert checkpoint.description and len(checkpoint.tokenizer()) == 400 and "torch" not in sys.modules
+from kobento.runners.loading.plan import plan_load
+from kobento.runners.loading.tokenizers import tokenizer_of
+plan = plan_load(pathlib.Path(sys.argv[1]), RunnerOptions("auto", 1, 1 << 20, use_gpu=False))
+assert plan.description and len(tokenizer_of(plan)) == 400 and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)
 

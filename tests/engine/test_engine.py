@@ -27,7 +27,7 @@ from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu.ops.matmul import Matmul
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import select
 from tests import tiny
 from tests.support import user
@@ -148,7 +148,7 @@ async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path
 
 
 async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder, tmp_path):
-    room = Checkpoint(tiny_folder, OPTIONS).weight_bytes() * 3 // 2
+    room = plan_load(tiny_folder, OPTIONS).weight_bytes() * 3 // 2
     engine = engine_of(tiny_folder, shutil.copytree(tiny_folder, tmp_path / "b"), memory_bytes=room, idle_seconds=0.01)
     async with engine.using(engine.models[0]):
         permits, running = gate(engine), await engine.submit(request("a"))
@@ -166,7 +166,7 @@ def three_models(tiny_folder, tmp_path):
     """Models a and b don't fit together, and the small one fits beside either."""
     folders = {"a": tiny_folder, "b": shutil.copytree(tiny_folder, tmp_path / "b")}
     folders["small"] = tiny.save(tmp_path / "small", "gpt2-odd")
-    room = sum(Checkpoint(folders[name], OPTIONS).weight_bytes() for name in ("a", "small"))
+    room = sum(plan_load(folders[name], OPTIONS).weight_bytes() for name in ("a", "small"))
     loader = FolderLoader(lambda spec, **_: Path(spec.source), lambda spec: "generation", OPTIONS)
     return AsyncEngine([ModelSpec(name, str(path)) for name, path in folders.items()], loader, Policy(room))
 
@@ -211,7 +211,7 @@ async def test_a_model_stops_draining_when_nobody_waits_for_its_room(tiny_folder
 
 
 async def test_weights_that_models_share_count_once(tiny_folder):
-    engine = engine_of(tiny_folder, memory_bytes=Checkpoint(tiny_folder, OPTIONS).weight_bytes())
+    engine = engine_of(tiny_folder, memory_bytes=plan_load(tiny_folder, OPTIONS).weight_bytes())
     await finish(engine, "a")
     await finish(engine, "b")
     assert loaded(engine) == ["a", "b"]

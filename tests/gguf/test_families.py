@@ -9,7 +9,7 @@ from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu.packing.repack import Layout, pack_all
 from kobento.runners.cpu.tiles.matrix import Matrix, read_column
 from kobento.runners.gguf.settings import ARCHITECTURES
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.native.memory import floats_at
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_model_of
@@ -22,11 +22,11 @@ ORIGINAL = np.load(FILES / "logits.npz")
 
 def opened(name, weights="auto"):
     file = FILES / f"{name}.gguf" if name != "split" else min(FILES.glob("split-*"))
-    return Checkpoint(file, RunnerOptions(weights, threads=2, kv_bytes=1 << 24, use_gpu=False))
+    return plan_load(file, RunnerOptions(weights, threads=2, kv_bytes=1 << 24, use_gpu=False))
 
 
 def served(name, weights="auto"):
-    choice = select_runner(checkpoint := opened(name, weights), checkpoint.context)
+    choice = select_runner(plan := opened(name, weights), plan.context)
     assert choice.runner.name == "fused", choice.reason
     return choice
 
@@ -76,9 +76,9 @@ def read_columns(words, scales, shape, target, count, width):
 def test_the_packed_weights_are_the_files_own_up_to_the_rounding_of_their_scales():
     seen = set()
     for name in ("k-quants", "blocks-of-32", "f16"):
-        checkpoint = opened(name)
-        source = checkpoint.description.weights
-        for weight, storage in checkpoint.storage.items():
+        plan = opened(name)
+        source = plan.description.weights
+        for weight, storage in plan.storage.items():
             seen.add(kind := source.tensors[weight.name].dtype)
             layout = Layout((weight,), storage)
             matrix = pack_all([layout], source, "float32", lambda *_: None)[layout]

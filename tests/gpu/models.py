@@ -1,4 +1,4 @@
-import copy
+from dataclasses import replace
 
 import torch
 
@@ -13,18 +13,16 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def torch_model(family, fused, dtype, **changes):
     if not fused:
         return PackedModel(tiny.model(family, **changes).to(dtype))
-    checkpoint = tiny.checkpoint(family, **changes)
-    return FusedDecoder(checkpoint.description.config, checkpoint, str(dtype).removeprefix("torch."))
+    plan = tiny.plan(family, **changes)
+    return FusedDecoder(plan.description.config, plan, str(dtype).removeprefix("torch."))
 
 
 def choose_as_on_a_gpu(monkeypatch):
     """From now on, a model gets the runner that it would there."""
     candidates = select._candidates
 
-    def of_a_gpu(checkpoint, context):
-        pretended = copy.copy(checkpoint)
-        pretended.device = "cuda"
-        for candidate in candidates(pretended, context):
+    def of_a_gpu(plan, context):
+        for candidate in candidates(replace(plan, device="cuda"), context):
             candidate.build.keywords["device"] = DEVICE
             yield candidate
 

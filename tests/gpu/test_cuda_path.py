@@ -13,7 +13,7 @@ import torch
 from kobento.runners.base import Chunk, RunnerOptions, UnsuitableRunner
 from kobento.runners.hf import packed
 from kobento.runners.hf.device_batch import StepShape
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity, select
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
@@ -185,12 +185,12 @@ def test_the_kernels_compile_for_a_t4_an_a10_and_an_h100():
 def test_a_card_without_bfloat16_takes_the_fastest_path(asked, dtype, tmp_path, monkeypatch):
     folder = tiny.save(tmp_path, dtype=torch.bfloat16)
     with monkeypatch.context() as t4:
-        t4.setattr("kobento.runners.loading.checkpoint._default_device", lambda _: "cuda")
+        t4.setattr("kobento.runners.loading.plan._default_device", lambda _: "cuda")
         t4.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
-        checkpoint = Checkpoint(folder, replace(OPTIONS, weights=asked))
-    checkpoint.device = DEVICE
+        plan = plan_load(folder, replace(OPTIONS, weights=asked))
+    plan = replace(plan, device=DEVICE)
     choose_as_on_a_gpu(monkeypatch)
-    chosen = select.select_runner(checkpoint, 64)
+    chosen = select.select_runner(plan, 64)
     assert (chosen.runner.name, chosen.precision) == ("packed+triton+graphs+fused", dtype)
 
 

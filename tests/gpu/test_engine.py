@@ -12,12 +12,12 @@ from kobento.engine.generation.core import GeneratingCore
 from kobento.engine.generation.sampler.host import HostSampler
 from kobento.engine.generation.sampler.logits import RowSampler
 from kobento.engine.jobs import Ended
-from kobento.engine.models.model import Model
+from kobento.engine.models.model import load_model
 from kobento.engine.requests import Constraint, PoolingRequest, Request, SamplingParams, Tools
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AdapterFolders, Chunk, RunnerOptions
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity
 from tests import tiny
 from tests.runners.test_families import tokens
@@ -70,19 +70,16 @@ def quickened(model):
     """The interpreter takes long over attention, which has tests of its own."""
     assert model.selected.runner.name == "packed+triton+graphs+fused"
     if DEVICE == "cpu":
-        getattr(model.selected.runner, "_inner", model.selected.runner)._kernel = torch_attention
+        model.selected.runner._kernel = torch_attention
     return model
 
 
 def without_overlap(model, *requests):
     """Sampled on the host, a step at a time."""
-    core, runner = model.core, model.core.runner
-    model.core = GeneratingCore(runner, HostSampler(model.inputs.vocab_size))
-    model.core._forward = lambda chunks: parity.on_host(runner.forward(chunks))
-    try:
-        return run(model, *requests)
-    finally:
-        model.core = core
+    runner = model.core.runner
+    core = GeneratingCore(runner, HostSampler(model.inputs.vocab_size))
+    core._forward = lambda chunks: parity.on_host(runner.forward(chunks))
+    return run(replace(model, base=replace(model.base, core=core)), *requests)
 
 
 def assert_same(ours, theirs):
@@ -165,8 +162,8 @@ def with_adapters(tmp_path, family, settings, **shape):
     for seed, lora in enumerate(settings):
         reference = adapters.save(own := tmp_path / str(seed), folder, seed, **lora)
         files = tuple(own.glob("tokenizer*"))
-        adapter = Adapter(AdapterFolders(own, folder, files), base.checkpoint)
-        pairs.append((Model(base.checkpoint, ModelSpec("adapter", ""), adapter, [base]), reference))
+        adapter = Adapter(AdapterFolders(own, folder, files), base.plan)
+        pairs.append((load_model(base.plan, ModelSpec("adapter", ""), adapter, [base.base]), reference))
     return quickened(base), pairs
 
 
@@ -221,6 +218,6 @@ def test_encoders_and_score_heads_give_the_vectors_of_the_cpu(tmp_path, monkeypa
 
     name, ours = vectors(load(tmp_path, "float32"))
     monkeypatch.undo()
-    on_cpu = vectors(Model(Checkpoint(tmp_path, RunnerOptions(use_gpu=False)), ModelSpec("cpu", "")))
+    on_cpu = vectors(load_model(plan_load(tmp_path, RunnerOptions(use_gpu=False)), ModelSpec("cpu", "")))
     assert (name, on_cpu[0]) == ("packed+triton+graphs+fused", "fused")
     assert np.abs(ours - on_cpu[1]).max() < 1e-4

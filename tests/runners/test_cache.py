@@ -17,7 +17,7 @@ from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu.packing import repack
 from kobento.runners.files import cache
 from kobento.runners.files.cache import Cache
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity, select
 from tests import tiny
 from tests.engine.test_tool_calls import OWN_TOOLS
@@ -41,7 +41,7 @@ def start(options, monkeypatch):
 
     def run(folder, context=640, **changes):
         work.clear()
-        choice = select.select_runner(Checkpoint(folder, replace(options, **changes)), context)
+        choice = select.select_runner(plan_load(folder, replace(options, **changes)), context)
         assert choice.runner.name == "fused", choice.reason
         return whole(choice.runner, tokens(20)), set(work)
 

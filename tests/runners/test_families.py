@@ -16,7 +16,7 @@ from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.files.cache import Cache
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.packed import PackedModel, PackedRunner
-from kobento.runners.loading.checkpoint import Checkpoint, choose_dtype
+from kobento.runners.loading.plan import choose_dtype, plan_load
 from kobento.runners.selection import parity
 from kobento.runners.selection.select import select_runner
 from tests import tiny
@@ -30,13 +30,13 @@ def tokens(count, seed=0):
 
 
 def choose(folder, options=OPTIONS):
-    checkpoint = Checkpoint(folder, options)
-    return select_runner(checkpoint, checkpoint.context)
+    plan = plan_load(folder, options)
+    return select_runner(plan, plan.context)
 
 
 def fused(family, precision, threads=2, **changes):
-    checkpoint = tiny.checkpoint(family, precision, threads, **changes)
-    return FusedRunner(checkpoint.description.config, checkpoint, checkpoint.context)
+    plan = tiny.plan(family, precision, threads, **changes)
+    return FusedRunner(plan.description.config, plan, plan.context)
 
 
 def long(runner, ids):
@@ -262,7 +262,7 @@ def test_precision(stored, weights, served, tmp_path):
     choice = choose(tiny.save(tmp_path, dtype=stored), RunnerOptions(weights))
     assert (choice.runner.name, f"torch.{choice.precision}") == ("fused", str(served))
     norms = 5 * 36  # which are never quantised
-    assert Checkpoint(tmp_path, RunnerOptions(weights)).weight_bytes() == (
+    assert plan_load(tmp_path, RunnerOptions(weights)).weight_bytes() == (
         choice.parameters - norms
     ) * served.itemsize + norms * max(2, served.itemsize)
 
@@ -273,9 +273,9 @@ def test_float16_is_refused_on_a_cpu(tiny_folder):
 
 
 def test_float16_is_refused_for_gemma_which_overflows_in_it():
-    assert choose_dtype(tiny.checkpoint("llama"), "float16", "cuda") == "float16"
+    assert choose_dtype(tiny.plan("llama").checkpoint, "float16", "cuda") == "float16"
     with pytest.raises(ModelError, match="overflow in float16"):
-        choose_dtype(tiny.checkpoint("gemma3"), "float16", "cuda")
+        choose_dtype(tiny.plan("gemma3").checkpoint, "float16", "cuda")
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_5"])

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from kobento.errors import ModelError
 from kobento.runners.hf.loading import load_hf_model
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.models import families
 from kobento.runners.models.families import llama, parts
 from kobento.runners.selection import parity
@@ -174,7 +174,7 @@ def test_phis_longrope_at_its_real_boundary(tmp_path):
     folder = tiny.save(tmp_path, "phi4-mini", max_position_embeddings=131072, original_max_position_embeddings=4096)
     choice, hf_model = choose(folder), load_hf_model(folder, torch.float32)
     for length in (4096, 4097):
-        runner = type(choice.runner)(Checkpoint(folder, OPTIONS).description.config, Checkpoint(folder, OPTIONS), 4200)
+        runner = type(choice.runner)(plan_load(folder, OPTIONS).description.config, plan_load(folder, OPTIONS), 4200)
         reference = parity.hf_logits(hf_model, tokens(length), widen=False)
         assert parity.relative_error(parity.runner_logits(runner, tokens(length)), reference) < 1e-4
 
@@ -187,11 +187,11 @@ def test_a_missing_setting_means_what_it_means_to_transformers(family, tmp_path)
     for key in json.loads(whole).keys() - {"model_type"}:
         (folder / "config.json").write_text(whole)
         try:
-            without = Checkpoint(rewrite(folder, {key: ABSENT}), OPTIONS).description
+            without = plan_load(rewrite(folder, {key: ABSENT}), OPTIONS).description
             AutoConfig.from_pretrained(folder).save_pretrained(folder)
         except Exception:  # transformers' default doesn't go with the other settings
             continue
-        filled = Checkpoint(folder, OPTIONS).description
+        filled = plan_load(folder, OPTIONS).description
         assert (without and without.config) == (filled and filled.config), key
         described += bool(without)
     assert described >= 10
@@ -230,8 +230,8 @@ def test_what_a_reader_cannot_express_goes_to_transformers_with_the_reason(famil
     ],
 )
 def test_nor_is_any_of_these_described(family, changes, tmp_path):
-    checkpoint = Checkpoint(rewrite(tiny.save(tmp_path, family), changes), OPTIONS)
-    assert (checkpoint.description, bool(checkpoint.objection)) == (None, True)
+    plan = plan_load(rewrite(tiny.save(tmp_path, family), changes), OPTIONS)
+    assert (plan.description, bool(plan.objection)) == (None, True)
 
 
 def test_a_setting_that_transformers_knows_and_the_reader_does_not(tmp_path, monkeypatch):
@@ -285,7 +285,7 @@ EMBEDDING = "model.embed_tokens.weight"
 )
 def test_tensors_as_they_are_saved(family, change, shares, tmp_path):
     assert_fused_and_right(change_tensors(tiny.save(tmp_path, family), change), [20])
-    config = Checkpoint(tmp_path, OPTIONS).description.config
+    config = plan_load(tmp_path, OPTIONS).description.config
     assert (config.embedding.table == config.head.output.weight) == shares
 
 
@@ -293,7 +293,7 @@ def test_tensors_as_they_are_saved(family, change, shares, tmp_path):
 def test_a_broken_config_is_named(content, tmp_path):
     (tiny.save(tmp_path) / "config.json").write_text(content)
     with pytest.raises(ModelError, match=r"config\.json"):
-        Checkpoint(tmp_path, OPTIONS)
+        plan_load(tmp_path, OPTIONS)
 
 
 def test_no_value_of_a_setting_crashes_the_load(tmp_path):

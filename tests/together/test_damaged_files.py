@@ -9,13 +9,16 @@ import pytest
 from sentence_transformers.sentence_transformer import modules
 
 from kobento.engine.errors import RequestError
+from kobento.engine.inputs.base import ProcessorSetup
 from kobento.engine.inputs.texts import TextProcessor
+from kobento.engine.inputs.vocabulary import vocabulary_of
 from kobento.engine.requests import PoolingRequest
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
+from kobento.runners.loading.tokenizers import tokenizer_of
 from tests import adapters, tiny
 from tests.gguf.stored import FILES
 from tests.pooling.folders import WIDTH, cross_encoder, embedder, transformer
@@ -80,10 +83,13 @@ def test_a_model_that_is_pooled(tmp_path, kind):
     }[kind]()
 
     def opens():
-        checkpoint = Checkpoint(folder, OPTIONS)
-        if checkpoint.pipeline:
+        plan = plan_load(folder, OPTIONS)
+        if plan.checkpoint.pipeline:
             request = PoolingRequest(kind, [("a", "b")], truncate=True, prompt_name="query")
-            assert TextProcessor(checkpoint, ModelSpec("m", ""), checkpoint.pipeline).prepare(request).unfinished
+            vocabulary = vocabulary_of(plan)
+            sizes = {"vocab_size": min(plan.vocab_size, vocabulary.size), "context": plan.context}
+            setup = ProcessorSetup(plan=plan, spec=ModelSpec("m", ""), vocabulary=vocabulary, **sizes)
+            assert TextProcessor(setup, plan.checkpoint.pipeline).prepare(request).unfinished
 
     assert_opens_or_refuses(own_files(folder), opens, 400, (ModelError, RequestError))
 
@@ -92,12 +98,12 @@ def test_a_model_that_is_pooled(tmp_path, kind):
 def test_a_familys_settings_and_tensors(tmp_path, family):
     tiny.save(tmp_path, family)
     files = [*[tmp_path / "config.json"] * 3, tmp_path / "model.safetensors"]
-    assert_opens_or_refuses(files, lambda: Checkpoint(tmp_path, OPTIONS), 300)
+    assert_opens_or_refuses(files, lambda: plan_load(tmp_path, OPTIONS), 300)
 
 
 def test_an_adapter(tmp_path):
     """One that can't be read here is left to peft, which merges it or says why not."""
-    base = Checkpoint(tiny.save(tmp_path / "base"), OPTIONS)
+    base = plan_load(tiny.save(tmp_path / "base"), OPTIONS)
     lora = {
         "use_dora": True,
         "rank_pattern": {"k_proj": 2},
@@ -112,4 +118,4 @@ def test_an_adapter(tmp_path):
 @pytest.mark.parametrize("name", ["sentencepiece", "q8_0-hybrid", "lfm2"])
 def test_a_gguf_file(tmp_path, name):
     (file := tmp_path / "m.gguf").write_bytes((FILES / f"{name}.gguf").read_bytes())
-    assert_opens_or_refuses([file], lambda: Checkpoint(file, OPTIONS).tokenizer(), 150)
+    assert_opens_or_refuses([file], lambda: tokenizer_of(plan_load(file, OPTIONS)), 150)

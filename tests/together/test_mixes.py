@@ -20,7 +20,7 @@ from kobento.protocol.responses.body import ResponsesBody
 from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
 from kobento.runners.base import RunnerOptions, blocks_for
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection.select import select_runner
 from kobento.settings import Settings, read_settings
 from tests import adapters, tiny
@@ -159,7 +159,7 @@ async def test_the_laws_hold_for_a_mix(seed, tmp_path, monkeypatch):
     train("a", 0), train("b", 1)
     expected = alone(waves[0])
 
-    roomy = select_runner(Checkpoint(base, RunnerOptions(precision, use_gpu=False)), LONGEST).runner
+    roomy = select_runner(plan_load(base, RunnerOptions(precision, use_gpu=False)), LONGEST).runner
     room = (blocks_for(LONGEST) + 2 * roomy.state_blocks) * 16 * roomy.kv_bytes_per_token  # for one of the longest
     with monkeypatch.context() as cramped:
         cramped.setattr(Settings, "runner_options", lambda _: RunnerOptions(threads=2, kv_bytes=room, use_gpu=False))

@@ -1,28 +1,44 @@
 """What the input processors of all kinds of model have."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
 
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
-from kobento.engine.inputs.vocabulary import vocabulary_of
+from kobento.engine.inputs.vocabulary import Vocabulary
 from kobento.engine.jobs import AnyJob
 from kobento.engine.requests import AnyRequest
 from kobento.engine.specs import ModelSpec
-from kobento.runners.adapter import Adapter
 from kobento.runners.base import AttachedAdapter
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessorSetup:
+    """All that a processor must know of its loaded model."""
+
+    plan: LoadPlan
+    spec: ModelSpec
+    vocabulary: Vocabulary
+    vocab_size: int  # the tokens that both the tokenizer and the embedding have
+    context: int  # within the model's own, its settings' and the KV cache's
+    bidirectional: bool = False  # as in the runner's StepLimits
+    adapter: AttachedAdapter | None = None  # that its jobs are computed with
+    adapter_folder: Path | None = None
 
 
 class BaseProcessor(ABC):
-    """A model's tokenizer and its limits. Any thread may use it."""
+    """It has a model's tokenizer and its limits. Any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
-        self._name, self._kind = spec.name, checkpoint.purpose.kind
-        self._vocabulary = vocabulary_of(checkpoint, adapter.folders.tokenizer if adapter else ())
-        self.tokenizer = self._vocabulary.tokenizer
-        self.adapter: AttachedAdapter | None = None  # that its jobs are computed with, once the runner has it
-        self.context = min(checkpoint.context, spec.context or checkpoint.context)
-        self.vocab_size = min((adapter or checkpoint).vocab_size, self._vocabulary.size)
+    def __init__(self, setup: ProcessorSetup) -> None:
+        self.tokenizer = setup.vocabulary.tokenizer
+        self.adapter = setup.adapter
+        self.context = setup.context
+        self.vocab_size = setup.vocab_size
+        self._name = setup.spec.name
+        self._kind = setup.plan.checkpoint.purpose.kind
+        self._vocabulary = setup.vocabulary
 
     @abstractmethod
     def prepare(self, request: AnyRequest) -> AnyJob:

@@ -6,46 +6,52 @@ from dataclasses import replace
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
 from kobento.engine.generation.choices import Choice, GenerationJob
-from kobento.engine.inputs.base import BaseProcessor
-from kobento.engine.inputs.chat.prompts import ChatPrompter, JuliaGPTPrompter, Prompter
-from kobento.engine.inputs.model_files import generation_defaults, listed_end_ids, read_model_files
+from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
+from kobento.engine.inputs.chat.prompts import ChatPrompter, Prompter
+from kobento.engine.inputs.generation_config import generation_defaults, listed_end_ids, read_json_files
 from kobento.engine.outputs.plans import AnswerPlanner
-from kobento.engine.requests import AnyRequest, Request, SamplingParams, Usage
-from kobento.engine.specs import ModelSpec
+from kobento.engine.requests import AnyRequest, Options, Request, SamplingParams, Usage
 from kobento.engine.structured.guide import answer_guide
-from kobento.runners import juliagpt
-from kobento.runners.adapter import Adapter
-from kobento.runners.base import UnsuitableRunner
-from kobento.runners.loading.checkpoint import Checkpoint
+
+Ranges = dict[str, tuple[float, float]]  # the lowest and highest values of some sampling options
 
 
 class InputProcessor(BaseProcessor):
-    """Of a model that generates, with its rules for prompts and its defaults."""
+    """It is the processor of a model that generates, with its rules for prompts and its defaults."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None) -> None:
-        super().__init__(checkpoint, spec, adapter)
-        files = read_model_files(checkpoint, adapter.folders.folder if adapter else None)
-        if adapter and self._vocabulary.has_new_tokens and self._vocabulary.size > adapter.vocab_size:
-            raise UnsuitableRunner("it lacks some embeddings of its new tokens")
-        self.is_juliagpt = checkpoint.juliagpt is not None
-        self._defaults = spec.defaults
+    always_continues = False  # whether an answer goes on from the last message's text, and is no turn of its own
+
+    def __init__(self, setup: ProcessorSetup) -> None:
+        super().__init__(setup)
+        files = read_json_files(setup.plan.checkpoint, setup.adapter_folder)
+        self._defaults = setup.spec.defaults
         self._generation_defaults = generation_defaults(files)
         self.listed_end_ids = listed_end_ids(files, self.tokenizer)
-
-        self.prompter: Prompter
-        self.end_ids: frozenset[int] = frozenset()
-        if checkpoint.juliagpt is not None:
-            self.prompter = JuliaGPTPrompter(self.tokenizer, checkpoint.juliagpt["lowercase"])
-        else:
-            self.prompter = ChatPrompter(self.tokenizer, spec.chat_template, spec.system_prompt)
-            ends = self.listed_end_ids | {self.prompter.turn_end_id()}
-            self.end_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
+        self.prompter, self.end_ids = self._prompter_and_end_ids(setup)
         response_format = self.prompter.response_format
         self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids, response_format.tags)
         any_word = self.prompter.encode_text("a", add_special_tokens=False)
         self._planner = AnswerPlanner(
-            self.tokenizer, self._token_bytes, response_format, self.prompter.has_own_tools, any_word, self.is_juliagpt
+            self.tokenizer,
+            self._token_bytes,
+            response_format,
+            self.prompter.has_own_tools,
+            any_word,
+            self.always_continues,
         )
+
+    @property
+    def clamped_ranges(self) -> Ranges:
+        """The options whose values are brought into range, where any other's would be refused."""
+        return {}
+
+    def _prompter_and_end_ids(self, setup: ProcessorSetup) -> tuple[Prompter, frozenset[int]]:
+        prompter = ChatPrompter(self.tokenizer, setup.spec.chat_template, setup.spec.system_prompt)
+        ends = self.listed_end_ids | {prompter.turn_end_id()}
+        return prompter, frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
+
+    def _options(self, request: Request) -> Options:
+        return self._generation_defaults | request.route_defaults | self._defaults | request.options
 
     def prepare(self, request: AnyRequest) -> GenerationJob:
         if not isinstance(request, Request):
@@ -79,12 +85,7 @@ class InputProcessor(BaseProcessor):
         return job
 
     def sampling(self, request: Request) -> SamplingParams:
-        if self.is_juliagpt:
-            options = juliagpt.clamp_options(request.options, self._defaults, self.context, self.vocab_size)
-            if request.prompts is not None and request.options.get("max_tokens") == 0:
-                options["max_tokens"] = 0  # a prompt that is only scored
-        else:
-            options = self._generation_defaults | request.route_defaults | self._defaults | request.options
+        options = self._options(request)
         if request.prompts is None:
             options["stop"] = (*options.get("stop", ()), *self.prompter.stop)
             if options.get("max_tokens", 1) < 1:
@@ -123,10 +124,7 @@ class InputProcessor(BaseProcessor):
         return prompts
 
     def _answer_length(self, request: Request, prompt: list[int], max_tokens: int) -> int:
-        """A JuliaGPT's context slides, but a prompt that is scored must fit in it."""
-        scored = request.echo and request.logprobs is not None
-        if self.is_juliagpt and not (scored and len(prompt) > self.context):
-            return max_tokens
+        """Returns the most tokens that an answer to this prompt may have."""
         if len(prompt) + min(1, max_tokens) > self.context:
             raise self._too_long(request, prompt)
         return min(max_tokens, self.context - len(prompt))

@@ -6,15 +6,13 @@ import numpy as np
 
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
-from kobento.engine.inputs.base import BaseProcessor
+from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
 from kobento.engine.inputs.framing import ChatTurns, Cuts, Framed, SpecialTokens
 from kobento.engine.jobs import Job
 from kobento.engine.pooling import Text
 from kobento.engine.requests import AnyRequest, PoolingRequest, Usage
 from kobento.engine.scheduling.sequences import Sequence
-from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners.loading.checkpoint import Checkpoint
 from kobento.runners.pooling.kinds import can_do
 from kobento.runners.pooling.pipeline import Pipeline
 from kobento.runners.weights.floats import Array
@@ -25,18 +23,17 @@ _OTHER_IDS = " If they are another tokenizer's, send text. LangChain does so wit
 class TextProcessor(BaseProcessor):
     """Of an embedding model, a reranker or a classifier."""
 
-    takes_whole = False  # whether its runner does, once that is known
-
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, pipeline: Pipeline) -> None:
-        super().__init__(checkpoint, spec)
-        self.context = min(self.context, pipeline.longest or int(self.tokenizer.model_max_length))
+    def __init__(self, setup: ProcessorSetup, pipeline: Pipeline) -> None:
+        super().__init__(setup)
+        plan, checkpoint = setup.plan, setup.plan.checkpoint
+        self._bidirectional = setup.bidirectional
         self._pipeline = pipeline
         self._prompts = {"query": "", "document": ""} | pipeline.prompts
         kind, self._output = checkpoint.purpose
         self._padding = checkpoint.settings.get("pad_token_id")
         self._plain = SpecialTokens(self.tokenizer, pipeline)
         self._framing = ChatTurns(self.tokenizer, pipeline, 1 + (kind == "reranking")) if pipeline.chat else self._plain
-        width = {"hidden": checkpoint.width, "logits": checkpoint.vocab_size, "labels": len(pipeline.labels)}
+        width = {"hidden": plan.width, "logits": plan.vocab_size, "labels": len(pipeline.labels)}
         try:
             self.dimensions = len(pipeline.vector(np.zeros((1, width[self._output]), np.float32)))
         except (ValueError, IndexError) as error:
@@ -111,10 +108,10 @@ class TextProcessor(BaseProcessor):
         self, ids: list[int], types: list[int], job: Job[Text], skipped: int, cache_salt: str | None
     ) -> Sequence:
         """It wants one row if that is all that its pooling reads, and it is the one that the runner gives alone."""
-        if self._output == "labels" and not self.takes_whole:  # a decoder scores its last token that is not padding
+        if self._output == "labels" and not self._bidirectional:  # a decoder scores its last token that is not padding
             while ids[1:] and ids[-1] == self._padding:
                 ids.pop()
-        alone = ("cls",) if self.takes_whole else ("lasttoken",)
+        alone = ("cls",) if self._bidirectional else ("lasttoken",)
         needs_one_row = self._output == "labels" or (not skipped and self._pipeline.pooling == alone)
         first_logit = len(ids) - 1 if needs_one_row else 0
         return Sequence(tokens=ids, group=job.group, first_logit=first_logit, types=types, cache_salt=cache_salt)

@@ -1,6 +1,5 @@
 """Models with the same tokenizer share one, and its table of bytes. Those are larger than most adapters."""
 
-import json
 from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,12 @@ from weakref import WeakValueDictionary
 import xxhash
 
 from kobento.engine.structured.token_bytes import TokenBytes
-from kobento.runners.hf.tokenizer import load_tokenizer, public_class_name
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.loading.plan import LoadPlan
+from kobento.runners.loading.tokenizers import adapters_tokenizer, tokenizer_of
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, base: Checkpoint | None = None) -> None:
+    def __init__(self, tokenizer: Any, base: LoadPlan | None = None) -> None:
         """`base` is given for an adapter's own tokenizer."""
         self.tokenizer = tokenizer
         self.size: int = max(tokenizer.backend_tokenizer.get_vocab().values()) + 1
@@ -39,23 +38,15 @@ class Vocabulary:
 _in_use: WeakValueDictionary[Hashable, Vocabulary] = WeakValueDictionary()
 
 
-def vocabulary_of(checkpoint: Checkpoint, own_files: tuple[Path, ...] = ()) -> Vocabulary:
-    """The checkpoint's, unless an adapter brings the files of its own."""
-    key = checkpoint.identity, *((file.name, xxhash.xxh3_128_digest(file.read_bytes())) for file in own_files)
-    if (vocabulary := _in_use.get(key)) is None:
-        folder = min((file.parent for file in own_files), default=None)
-        tokenizer = _adapters_own(folder, checkpoint) if folder else checkpoint.tokenizer()
-        vocabulary = _in_use[key] = Vocabulary(tokenizer, checkpoint if folder else None)
+def vocabulary_of(plan: LoadPlan, own_files: tuple[Path, ...] = ()) -> Vocabulary:
+    """Returns the model's vocabulary, or that of an adapter which brings `own_files` for a tokenizer."""
+    key = plan.identity, *((file.name, xxhash.xxh3_128_digest(file.read_bytes())) for file in own_files)
+    vocabulary = _in_use.get(key)
+    if vocabulary is None:
+        if own_files:
+            folder = min(file.parent for file in own_files)
+            vocabulary = Vocabulary(adapters_tokenizer(folder, plan), base=plan)
+        else:
+            vocabulary = Vocabulary(tokenizer_of(plan))
+        _in_use[key] = vocabulary
     return vocabulary
-
-
-def _adapters_own(folder: Path, base: Checkpoint) -> Any:
-    """If it is of its base's kind, it takes the class that was chosen for that, which spares importing torch."""
-    chosen = None if base.gguf else base.recall("tokenizer") or public_class_name(base.tokenizer())
-    same_kind = _stated_class(folder) in (chosen, _stated_class(base.path))
-    return load_tokenizer(folder, base.options.trust_remote_code, chosen if same_kind else None)
-
-
-def _stated_class(folder: Path) -> str:
-    file = folder / "tokenizer_config.json"
-    return (file.exists() and json.loads(file.read_bytes()).get("tokenizer_class")) or ""

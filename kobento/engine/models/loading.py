@@ -17,9 +17,9 @@ from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
 from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
-    from kobento.engine.models.model import Model
+    from kobento.engine.models.model import BaseModel, Model
     from kobento.runners.adapter import Adapter
-    from kobento.runners.loading.checkpoint import Checkpoint
+    from kobento.runners.loading.plan import LoadPlan
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Fetch(Protocol):
 class Located:
     """A model on disk. Its load may put a merged model in an adapter's place."""
 
-    checkpoint: "Checkpoint"
+    plan: "LoadPlan"
     adapter: "Adapter | None"
     sizes: Sizes
 
@@ -54,7 +54,7 @@ class FolderLoader:
         self.kind_of = kind_of
         self._fetch = fetch
         self._options = options
-        self._loaded: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._loaded: weakref.WeakSet[BaseModel] = weakref.WeakSet()
         self._building = threading.Lock()  # so that models of the same files find each other
         # torch reads it once, when imported. Threads that spin long while they wait collapse as soon as one loses its
         # core, and those that sleep at once run at half speed.
@@ -64,20 +64,20 @@ class FolderLoader:
     def locate(self, spec: ModelSpec, *, merge: bool = False, reloading: bool = False) -> Located:
         """Fetched if need be."""
         from kobento.runners.adapter import Adapter
-        from kobento.runners.loading.checkpoint import Checkpoint
+        from kobento.runners.loading.plan import plan_load
 
         found = self._fetch(spec, merge=merge, reloading=reloading)
         weights = spec.weights or self._options.weights
         options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
-        checkpoint = Checkpoint(found if isinstance(found, Path) else found.base, options)
-        sizes: Sizes = {checkpoint.identity: checkpoint.weight_bytes()}
+        plan = plan_load(found if isinstance(found, Path) else found.base, options)
+        sizes: Sizes = {plan.identity: plan.weight_bytes()}
         if isinstance(found, Path):
-            return Located(checkpoint, None, sizes)
+            return Located(plan, None, sizes)
         try:
-            adapter = Adapter(found, checkpoint)
+            adapter = Adapter(found, plan)
         except UnsuitableRunner as reason:
             return self._merged(spec, reason, reloading)
-        return Located(checkpoint, adapter, sizes | {object(): adapter.weight_bytes()})
+        return Located(plan, adapter, sizes | {object(): adapter.weight_bytes()})
 
     def _merged(self, spec: ModelSpec, reason: UnsuitableRunner, reloading: bool) -> Located:
         logger.warning("%s can't share its base, as %s. It needs a merged copy of that.", spec.name, reason)
@@ -91,20 +91,21 @@ class FolderLoader:
 
     def _check(self, spec: ModelSpec, budget: int) -> None:
         located = self.locate(spec)
-        checkpoint = located.checkpoint
+        plan = located.plan
         check_room(located.sizes, budget)
-        if checkpoint.recall("servable", spec.chat_template):
+        if plan.cache.recall("servable", spec.chat_template):
             return
         from kobento.engine.inputs.chat.prompts import ChatPrompter
+        from kobento.runners.loading.tokenizers import tokenizer_of
 
-        tokenizer = checkpoint.tokenizer()
-        if spec.chat_template and not checkpoint.pipeline:
+        tokenizer = tokenizer_of(plan)
+        if spec.chat_template and not plan.checkpoint.pipeline:
             ChatPrompter(tokenizer, spec.chat_template).check_syntax()
-        if not checkpoint.description:
+        if not plan.description:
             from kobento.runners.hf.loading import inspect_hf_model
 
-            inspect_hf_model(checkpoint.path, spec.trust_remote_code)
-        checkpoint.remember("servable", spec.chat_template)
+            inspect_hf_model(plan.path, spec.trust_remote_code)
+        plan.cache.remember("servable", spec.chat_template)
 
     def open(
         self, spec: ModelSpec, *, reloading: bool = False, make_room: Callable[[Sizes], None] = lambda _: None
@@ -137,10 +138,10 @@ class FolderLoader:
         make_room(located.sizes)
         load_progress.begin("reading its weights")
         with self._building:
-            from kobento.engine.models.model import Model
+            from kobento.engine.models.model import load_model
 
-            model = Model(located.checkpoint, spec, located.adapter, list(self._loaded))
-            self._loaded.add(model)
+            model = load_model(located.plan, spec, located.adapter, list(self._loaded))
+            self._loaded.add(model.base)
         return model
 
     def forget(self, path: Path) -> None:

@@ -1,7 +1,8 @@
-"""A model that is ready to answer."""
+"""The last two values of a load: a BaseModel has the weights, and a Model answers under one name."""
 
 import logging
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, cast
 
 from kobento.engine.core import EngineCore
@@ -9,79 +10,76 @@ from kobento.engine.engine import Engine
 from kobento.engine.errors import WrongKind
 from kobento.engine.generation.core import GeneratingCore
 from kobento.engine.generation.sampler.host import HostSampler
+from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
+from kobento.engine.inputs.juliagpt import JuliaGPTProcessor
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.engine.inputs.texts import TextProcessor
+from kobento.engine.inputs.vocabulary import Vocabulary, vocabulary_of
 from kobento.engine.pooling import PoolingCore
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
-from kobento.runners.base import BLOCK_SIZE, DeviceRunner, Runner, UnsuitableRunner
-from kobento.runners.loading.checkpoint import Checkpoint
+from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, DeviceRunner, Runner, UnsuitableRunner
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.storage import AS_STORED
+from kobento.runners.pooling.kinds import Kind
 from kobento.runners.selection.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
 
 
-class Model:
-    """Its `processor` turns requests into jobs, and `core` computes those on the selected runner, in `engine`'s thread.
+@dataclass(frozen=True, eq=False)
+class BaseModel:
+    """One set of weights on its runner. Its `core` computes jobs there, in the thread of its `engine`.
 
-    Models of one checkpoint, with or without an adapter, have the same runner and core. So they share the weights,
-    the KV cache and every step.
+    Models of the same files and precision have the same one, with or without an adapter. So they share the weights, the
+    KV cache and every step.
     """
 
+    plan: LoadPlan
+    context: int  # that the runner was built for
     selected: SelectedRunner
     core: EngineCore[Any]
     engine: Engine
-    _positions: int  # that the runner was built for
 
-    def __init__(
-        self, checkpoint: Checkpoint, spec: ModelSpec, adapter: Adapter | None = None, loaded: Collection["Model"] = ()
-    ) -> None:
-        """Raises UnsuitableRunner if the checkpoint's runner takes no adapters."""
-        self.checkpoint = checkpoint
-        self.name = spec.name
-        self.kind = checkpoint.purpose.kind
-        pipeline = checkpoint.pipeline
-        inputs = TextProcessor(checkpoint, spec, pipeline) if pipeline else InputProcessor(checkpoint, spec, adapter)
-        self.processor = inputs
-        siblings = (other for other in loaded if other.checkpoint.identity == checkpoint.identity)
-        if sibling := next((other for other in siblings if other._positions >= inputs.context), None):
-            self.checkpoint = sibling.checkpoint
-            self._positions, self.selected = sibling._positions, sibling.selected
-            self.core, self.engine = sibling.core, sibling.engine
-        else:
-            self._positions = checkpoint.context if adapter else inputs.context
-            for note in checkpoint.notes:
-                logger.warning("%s: %s", spec.name, note)
-            self.selected = select_runner(checkpoint, self._positions)
-            self.core = _core_for(self.selected.runner, checkpoint, inputs.vocab_size)
-            self.engine = Engine(self.core)
-            if checkpoint.device == "cpu":  # cached prefixes would in time fill every model's whole budget
-                others = {other.core for other in loaded if other.checkpoint.path != checkpoint.path}
-                self.core.scheduler.pool.most_idle //= 1 + len(others)
-        runner = self.selected.runner
-        if isinstance(inputs, TextProcessor):
-            inputs.takes_whole = runner.limits.bidirectional
-        if adapter:
-            if not isinstance(runner, AdaptableRunner):
-                raise UnsuitableRunner(f"its base is on the {runner.name} runner")
-            inputs.adapter = runner.attach(adapter)
-        if (room := (runner.block_count - runner.state_blocks) * BLOCK_SIZE) < inputs.context:
-            logger.warning(
-                "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that.",
-                *(spec.name, room, inputs.context),
-            )
-            inputs.context = room
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A base, and a processor that turns requests into its jobs. Any adapter is the processor's."""
+
+    name: str
+    base: BaseModel
+    processor: BaseProcessor
+
+    @property
+    def plan(self) -> LoadPlan:
+        return self.base.plan
+
+    @property
+    def selected(self) -> SelectedRunner:
+        return self.base.selected
+
+    @property
+    def core(self) -> EngineCore[Any]:
+        return self.base.core
+
+    @property
+    def engine(self) -> Engine:
+        return self.base.engine
+
+    @property
+    def kind(self) -> Kind:
+        return self.plan.checkpoint.purpose.kind
 
     @property
     def inputs(self) -> InputProcessor:
-        """For all that only a model that generates can do."""
+        """The processor of a model that generates. For any other model, this raises WrongKind."""
         if not isinstance(self.processor, InputProcessor):
             raise WrongKind(self.name, self.kind, "generation")
         return self.processor
 
     def facts(self) -> dict[str, Any]:
-        runner, precision, gguf = self.selected.runner, self.selected.precision, self.checkpoint.gguf
+        """Returns what `/v1/models` says of a loaded model."""
+        runner, precision, gguf = self.selected.runner, self.selected.precision, self.plan.checkpoint.gguf
         return {
             "runner": runner.name,
             "device": runner.device,
@@ -90,11 +88,77 @@ class Model:
         }
 
 
-def _core_for(runner: Runner, checkpoint: Checkpoint, vocab_size: int) -> EngineCore[Any]:
-    if checkpoint.pipeline:
-        return PoolingCore(runner)
-    if runner.runs_ahead:
+def load_model(
+    plan: LoadPlan, spec: ModelSpec, adapter: Adapter | None = None, loaded: Collection[BaseModel] = ()
+) -> Model:
+    """Takes one of the `loaded` bases if it will do. Raises UnsuitableRunner if the adapter can't share its base."""
+    vocabulary = vocabulary_of(plan, adapter.folders.tokenizer if adapter else ())
+    if adapter and vocabulary.has_new_tokens and vocabulary.size > adapter.vocab_size:
+        raise UnsuitableRunner("it lacks some embeddings of its new tokens")
+    vocab_size = min(adapter.vocab_size if adapter else plan.vocab_size, vocabulary.size)
+    context = _wanted_context(plan, spec, vocabulary)
+
+    base = next((other for other in loaded if other.plan.identity == plan.identity and other.context >= context), None)
+    if base is None:
+        for note in plan.notes:
+            logger.warning("%s: %s", spec.name, note)
+        others = sum(other.plan.path != plan.path for other in loaded)
+        base = _load_base(plan, plan.context if adapter else context, vocab_size, others)
+
+    runner = base.selected.runner
+    setup = ProcessorSetup(
+        plan=base.plan,
+        spec=spec,
+        vocabulary=vocabulary,
+        vocab_size=vocab_size,
+        context=_context_that_fits(runner, context, spec.name),
+        bidirectional=runner.limits.bidirectional,
+        adapter=_attached(adapter, runner) if adapter else None,
+        adapter_folder=adapter.folders.folder if adapter else None,
+    )
+    return Model(spec.name, base, _processor_for(setup))
+
+
+def _wanted_context(plan: LoadPlan, spec: ModelSpec, vocabulary: Vocabulary) -> int:
+    context = min(plan.context, spec.context or plan.context)
+    if pipeline := plan.checkpoint.pipeline:
+        return min(context, pipeline.longest or int(vocabulary.tokenizer.model_max_length))
+    return context
+
+
+def _context_that_fits(runner: Runner, context: int, name: str) -> int:
+    room = (runner.block_count - runner.state_blocks) * BLOCK_SIZE
+    if room < context:
+        message = "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that."
+        logger.warning(message, name, room, context)
+    return min(room, context)
+
+
+def _load_base(plan: LoadPlan, context: int, vocab_size: int, other_models: int) -> BaseModel:
+    selected = select_runner(plan, context)
+    runner = selected.runner
+    # In host memory, cached prefixes would in time fill every model's whole budget.
+    most_idle = runner.block_count // (1 + other_models) if plan.device == "cpu" else None
+    core: EngineCore[Any]
+    if plan.checkpoint.pipeline:
+        core = PoolingCore(runner, most_idle)
+    elif runner.runs_ahead:
         from kobento.engine.generation.overlapping import OverlappingCore  # it needs torch and Triton
 
-        return OverlappingCore(cast(DeviceRunner, runner))
-    return GeneratingCore(runner, HostSampler(vocab_size), checkpoint.options.speculate)
+        core = OverlappingCore(cast(DeviceRunner, runner))
+    else:
+        core = GeneratingCore(runner, HostSampler(vocab_size), plan.options.speculate, most_idle)
+    return BaseModel(plan, context, selected, core, Engine(core))
+
+
+def _attached(adapter: Adapter, runner: Runner) -> AttachedAdapter:
+    if not isinstance(runner, AdaptableRunner):
+        raise UnsuitableRunner(f"its base is on the {runner.name} runner")
+    return runner.attach(adapter)
+
+
+def _processor_for(setup: ProcessorSetup) -> BaseProcessor:
+    checkpoint = setup.plan.checkpoint
+    if checkpoint.pipeline:
+        return TextProcessor(setup, checkpoint.pipeline)
+    return InputProcessor(setup) if checkpoint.juliagpt is None else JuliaGPTProcessor(setup)

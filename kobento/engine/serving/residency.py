@@ -149,7 +149,7 @@ class Residency:
 
         try:
             model = await _in_thread(lambda: self._loader.open(spec, reloading=reloading, make_room=make_room))
-            earlier_path, served.path = served.path, model.checkpoint.path
+            earlier_path, served.path = served.path, model.plan.path
             served.model, served.sizes = model, served.reserved
             served.facts, served.kind = model.facts(), model.kind
             self._restart_timers(served)

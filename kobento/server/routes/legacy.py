@@ -127,16 +127,16 @@ async def describe_server(engine: AsyncEngine) -> dict[str, Any]:
     served = engine.find(route="/")
     summary = {"name": served.spec.name, "version": __version__, "status": "online"}
     async with engine.using(served) as model:
-        config = model.checkpoint.settings
-        if not model.checkpoint.juliagpt:
+        config = model.plan.checkpoint.settings
+        if not model.plan.checkpoint.juliagpt:
             return summary | {"endpoints": {"chat": "POST /v1/chat", "health": "GET /health", "docs": "GET /docs"}}
         return summary | {
             "description": "A JuliaGPT trained with Flux.jl, served by Kobento",
-            "architecture": "GPT-2 style" if model.checkpoint.model_type == "gpt2" else "Llama style",
+            "architecture": "GPT-2 style" if model.plan.checkpoint.model_type == "gpt2" else "Llama style",
             "endpoints": ["/v1/models", "/v1/chat/completions"],
             "features": ["streaming", "OpenAI-compatible"],
             "model": {
-                "vocab_size": model.checkpoint.vocab_size,
+                "vocab_size": model.plan.vocab_size,
                 "n_embd": config.get("n_embd") or config["hidden_size"],
                 "n_layer": config.get("n_layer") or config["num_hidden_layers"],
                 "n_head": config.get("n_head") or config["num_attention_heads"],

@@ -54,11 +54,11 @@ class Preferences(BaseModel):
         async with engine.admitted(engine.find(name)) as model:
             inputs = model.inputs
         defaults = inputs.sampling(Request(route_defaults=DEFAULTS))
-        own = {"top_k": (1, inputs.vocab_size), "repetition_penalty": (1, 3)} if inputs.is_juliagpt else {}
         sliders = {}
         for option, slider in SLIDERS.items():
             default, moved = getattr(defaults, option), self.moved.get(name, {}).get(option)
-            lowest, highest = own.get(option, (min(slider.lowest, default), max(slider.highest, default)))
+            usual = min(slider.lowest, default), max(slider.highest, default)
+            lowest, highest = inputs.clamped_ranges.get(option, usual)
             highest = inputs.context if option == "max_tokens" else highest
             value = min(max(default if moved is None else moved, lowest), highest)
             value = round(value) if slider.step == 1 else value

@@ -17,7 +17,6 @@ from kobento.engine.outputs.response_formats import ResponseFormat, response_for
 from kobento.engine.requests import Request
 from kobento.engine.specs import HUMAN_FORMAT
 from kobento.errors import ModelError
-from kobento.runners import juliagpt
 
 # Each encoding sets a flag on its tokenizer, which several prompters may share.
 _TOKENIZER_LOCKS: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
@@ -33,27 +32,6 @@ class Prompter(Protocol):
         """Its messages."""
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
-
-
-class JuliaGPTPrompter:
-    """The model continues the last message."""
-
-    template: str | None = None
-    stop: tuple[str, ...] = ()
-    response_format = ResponseFormat()
-    has_own_tools = False
-
-    def __init__(self, tokenizer: Any, lowercase: bool) -> None:
-        self._tokenizer = tokenizer
-        self._lowercase = lowercase
-
-    def encode(self, request: Request) -> list[int]:
-        if not request.messages or not (text := request.messages[-1]["content"].strip()):
-            raise InvalidRequest("No content in messages", "messages")
-        return self.encode_text(text)
-
-    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return juliagpt.encode(text, self._tokenizer, self._lowercase) or [juliagpt.EMPTY_PROMPT] * add_special_tokens
 
 
 class ChatPrompter:

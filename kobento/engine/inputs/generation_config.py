@@ -13,7 +13,7 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _NAMES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
-def read_model_files(checkpoint: Checkpoint, adapter_folder: Path | None) -> JsonFiles:
+def read_json_files(checkpoint: Checkpoint, adapter_folder: Path | None) -> JsonFiles:
     """An adapter's file replaces its base's."""
     files: JsonFiles = {name: {} for name in _NAMES}
     if checkpoint.gguf:
