@@ -13,7 +13,7 @@ from bentoml.exceptions import BentoMLException
 from pydantic import BaseModel
 
 from kobento.errors import IncompleteAnswerError, UnreachableError, error_for, message_in
-from kobento.replies import Classification, Completion, ModelCard, RankedDocument, Shape
+from kobento.replies import Classification, Completion, ModelCard, Parsed, RankedDocument
 
 Messages = Sequence[Mapping[str, Any]]
 Inputs = str | Iterable[str | tuple[str, str]]
@@ -121,7 +121,7 @@ class Client(_Base):
         with self._clear_errors():
             return Completion.model_validate(self._generated.complete(**_given(prompt), **options))
 
-    def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
+    def parse(self, shape: type[Parsed], prompt: str | Messages, **options: Unpack[Options]) -> Parsed:
         """An answer that is an instance of a pydantic class."""
         return self.complete(prompt, **_with_schema(shape, options)).parse(shape)
 
@@ -188,7 +188,7 @@ class AsyncClient(_Base):
         with self._clear_errors():
             return Completion.model_validate(await (await self._connected()).complete(**_given(prompt), **options))
 
-    async def parse(self, shape: type[Shape], prompt: str | Messages, **options: Unpack[Options]) -> Shape:
+    async def parse(self, shape: type[Parsed], prompt: str | Messages, **options: Unpack[Options]) -> Parsed:
         return (await self.complete(prompt, **_with_schema(shape, options))).parse(shape)
 
     async def embed(

@@ -24,7 +24,7 @@ from kobento.protocol.errors import status_of
 from kobento.protocol.library import OPTION_NAMES, chat_request, text_request, validated
 from kobento.protocol.methods import GENERATE_DEFAULTS, completion_of, token_logprobs
 from kobento.protocol.pooling import ClassifyBody, EmbedInput, PoolingBody, RerankBody, classification_of, values_of
-from kobento.replies import Classification, Completion, RankedDocument, Score, Shape
+from kobento.replies import Classification, Completion, Parsed, RankedDocument, Score
 from kobento.settings import read_settings
 
 Messages = Sequence[Mapping[str, Any]]
@@ -69,8 +69,8 @@ class LLM:
         return self._complete(_listed(conversations), partial(chat_request, options=_known(options), defaults={}))
 
     def parse(
-        self, shape: type[Shape], prompts: str | Messages | Iterable[str | Messages], **options: Any
-    ) -> list[Shape]:
+        self, shape: type[Parsed], prompts: str | Messages | Iterable[str | Messages], **options: Any
+    ) -> list[Parsed]:
         """For each prompt or conversation, an instance of a pydantic class."""
         chats = [user_turn(given) if isinstance(given, str) else given for given in _listed(prompts)]
         return [answer.parse(shape) for answer in self.chat(chats, json_schema=shape.model_json_schema(), **options)]

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from kobento.errors import IncompleteAnswerError
 
-Shape = TypeVar("Shape", bound=BaseModel)
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 class TokenCounts(BaseModel):
@@ -46,7 +46,7 @@ class Completion(BaseModel):
         ]
         return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
 
-    def parse(self, shape: type[Shape]) -> Shape:
+    def parse(self, shape: type[Parsed]) -> Parsed:
         """The text as an instance of the pydantic class whose schema constrained it."""
         if self.finish_reason == "length":
             raise IncompleteAnswerError(f"The answer was cut off after {self.usage.completion_tokens} tokens.")

@@ -11,7 +11,7 @@ from kobento.engine.requests import Constraint, Options, Request
 from kobento.protocol.errors import invalid_body
 from kobento.protocol.methods import MethodOptions
 from kobento.protocol.openai.chat import ChatCompletionBody
-from kobento.replies import Shape
+from kobento.replies import Parsed
 
 
 class _LibraryBody(ChatCompletionBody, MethodOptions):
@@ -22,7 +22,7 @@ class _LibraryBody(ChatCompletionBody, MethodOptions):
 OPTION_NAMES = sorted(_LibraryBody.model_fields.keys() - {"messages", "stream", "stream_options"})
 
 
-def validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
+def validated(shape: type[Parsed], fields: dict[str, Any]) -> Parsed:
     try:
         body = shape.model_validate(fields)
     except ValidationError as error:

@@ -13,7 +13,7 @@ from kobento.runners.cuda import cards, lora, products, rowwise
 from kobento.runners.cuda.products import DeviceLinear
 from kobento.runners.cuda.rowwise import DeviceNorm, DeviceRope
 from kobento.runners.hf.attention import Pages, Scoring, Step
-from kobento.runners.hf.survey import AttentionCall
+from kobento.runners.hf.probe import AttentionCall
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
 from kobento.runners.models.forward import Index, forward

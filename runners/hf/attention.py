@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from kobento.runners.base import BLOCK_SIZE
 from kobento.runners.hf.device_batch import DeviceBatch
-from kobento.runners.hf.survey import AttentionCall
+from kobento.runners.hf.probe import AttentionCall
 
 PACKED = "kobento_packed"
 

@@ -13,7 +13,7 @@ from kobento.runners.batch import BatchBuffer
 from kobento.runners.hf.attention import PACKED, Kernel, Pages, Step, torch_attention
 from kobento.runners.hf.device_batch import DeviceBatch, StepShape, columns_of, flattened, upload
 from kobento.runners.hf.loading import use_attention
-from kobento.runners.hf.survey import AttentionCall, survey
+from kobento.runners.hf.probe import AttentionCall, probe
 from kobento.runners.hf.widening import fastest_arithmetic
 from kobento.runners.weights.floats import Array
 
@@ -39,7 +39,7 @@ class PackedModel:
         self.dtype: torch.dtype = hf_model.dtype
         self.vocab_size: int = hf_model.config.vocab_size
         self._hf_model = hf_model
-        self._calls = survey(hf_model)
+        self._calls = probe(hf_model)
         self.stores = {index: call for index, call in enumerate(self._calls) if call.store == index}
         use_attention(hf_model, PACKED)
 

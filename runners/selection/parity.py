@@ -38,7 +38,7 @@ _FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretrainin
 
 
 @dataclass(frozen=True)
-class Reach:
+class ContextLimits:
     """A model's sliding window and LongRoPE boundary, as transformers has them.
 
     A prompt that crossed the real ones would take minutes, and its few hidden tokens would change the logits by less
@@ -64,14 +64,14 @@ class Reach:
         return replace(config, layers=tuple(map(cut_layer, config.layers)))
 
 
-Build = Callable[[Reach | None], Runner]
+Build = Callable[[ContextLimits | None], Runner]
 
 
 @dataclass(frozen=True)
 class Reference:
     """What transformers gives for some tokens, and how close to that a runner must come."""
 
-    reach: Reach | None  # if it was cut short
+    reach: ContextLimits | None  # if it was cut short
     tokens: list[int]
     logits: Logits  # of the last few tokens
     measure: Callable[[Logits, Logits], float]
@@ -85,7 +85,7 @@ def references(hf_model: Any, precision: str, context: int, described: ModelConf
     """
     measure = measure_for(precision, described)
 
-    def reference(reach: Reach | None) -> Reference:
+    def reference(reach: ContextLimits | None) -> Reference:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
         use_attention(hf_model, "eager")
         last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
@@ -131,10 +131,10 @@ def _is_abrupt(layer: Layer) -> bool:
 
 
 @contextmanager
-def _cut_short(config: Any, context: int) -> Iterator[Reach | None]:
+def _cut_short(config: Any, context: int) -> Iterator[ContextLimits | None]:
     """transformers reads both settings at each forward pass. Those that no sequence can cross are left alone."""
     limits = getattr(config, "sliding_window", None), rope_boundary(config)
-    reach = Reach(*(limit if limit and SHORT_REACH < limit < context else None for limit in limits))
+    reach = ContextLimits(*(limit if limit and SHORT_REACH < limit < context else None for limit in limits))
 
     def set_to(window: int | None, boundary: int | None) -> None:
         if reach.window:

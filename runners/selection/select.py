@@ -20,7 +20,7 @@ from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.native.jit import FINGERPRINT
 
 if TYPE_CHECKING:
-    from kobento.runners.selection.parity import Reach, Reference
+    from kobento.runners.selection.parity import ContextLimits, Reference
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
     if candidate.described and not described:
         raise UnsuitableRunner(plan.objection)
 
-    def build(reach: "Reach | None") -> Runner:
+    def build(reach: "ContextLimits | None") -> Runner:
         if described:
             return candidate.build(reach.cut(described.config) if reach else described.config)
         return candidate.build(hf_model())
@@ -123,7 +123,7 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
         return build(None)
 
     load_progress.begin("checking it against transformers")
-    from kobento.runners.hf.survey import refuse_unpackable
+    from kobento.runners.hf.probe import refuse_unpackable
     from kobento.runners.selection import parity
 
     if described:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kobento.engine.models.model import Model
 
 
-SURVEY_SECONDS = 10
+IDENTIFY_SECONDS = 10
 _QUERY_SIZE = 512
 _NO_NAME = (None, "", "default")
 
@@ -71,12 +71,12 @@ class AsyncEngine:
         async with self.using(self.models[0]):
             self._started = True
         for served in self.models[1:]:
-            self._residency.survey(served)
+            self._residency.identify(served)
 
-    async def survey(self, models: list[ServedModel], seconds: float = SURVEY_SECONDS) -> None:
+    async def identify(self, models: list[ServedModel], seconds: float = IDENTIFY_SECONDS) -> None:
         """Waits until their kinds are known, unless the Hub is slow to tell."""
-        if surveys := [self._residency.survey(served) for served in models if not served.kind]:
-            await asyncio.wait(surveys, timeout=seconds)
+        if identifying := [self._residency.identify(served) for served in models if not served.kind]:
+            await asyncio.wait(identifying, timeout=seconds)
 
     async def choose(self, kind: Kind, name: str | None = None, route: str | None = None) -> ServedModel:
         """As `find`, but the default is the first model of this kind."""
@@ -84,7 +84,7 @@ class AsyncEngine:
         if name not in _NO_NAME or name in (found.spec.name, *found.spec.aliases) or route in found.spec.routes:
             return found
         for served in self.models:
-            await self.survey([served])
+            await self.identify([served])
             if (served.kind or "generation") == kind:
                 return served
         return next((served for served in self.models if served.kind and can_do(served.kind, kind)), found)

@@ -45,7 +45,7 @@ class ServedModel:
     sizes: Sizes = field(default_factory=dict)  # while it is loaded
     reserved: Sizes = field(default_factory=dict)  # for the load that is under way
     kind: Kind | None = None  # once its files have been seen
-    survey: "asyncio.Task[None] | None" = None  # that looks at them, until it has failed
+    identifying: "asyncio.Task[None] | None" = None  # that looks at them, until it has failed
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
     path: Path | None = None  # of the weights of its last load
     users: int = 0  # who have the model, or get it when its load ends
@@ -93,7 +93,7 @@ class Residency:
             self.release(served)
             raise
 
-    def survey(self, served: ServedModel) -> "asyncio.Task[None]":
+    def identify(self, served: ServedModel) -> "asyncio.Task[None]":
         """Finds its kind without loading it. A source that can't be read has none, and its load will say why."""
 
         async def look() -> None:
@@ -101,10 +101,10 @@ class Residency:
                 found = await _in_thread(lambda: self._loader.kind_of(served.spec))
                 served.kind = served.kind or found
             except Exception:
-                served.survey = None
+                served.identifying = None
 
-        served.survey = served.survey or asyncio.create_task(look())
-        return served.survey
+        served.identifying = served.identifying or asyncio.create_task(look())
+        return served.identifying
 
     async def reload(self, served: ServedModel) -> None:
         """Whoever has the old model keeps it. It stays for all if the new one fails."""

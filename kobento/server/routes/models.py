@@ -24,7 +24,7 @@ def card_of(served: ServedModel) -> ModelCard:
 
 
 async def cards(engine: AsyncEngine) -> list[ModelCard]:
-    await engine.survey(engine.models, _PATIENCE_SECONDS)
+    await engine.identify(engine.models, _PATIENCE_SECONDS)
     return [card_of(served) for served in engine.models]
 
 
@@ -41,7 +41,7 @@ async def list_models(http: Request) -> ModelList:
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, http: Request) -> ModelCard:
     engine: AsyncEngine = http.app.state.engine
-    await engine.survey([served := engine.find(name)], _PATIENCE_SECONDS)
+    await engine.identify([served := engine.find(name)], _PATIENCE_SECONDS)
     return card_of(served)
 
 

@@ -21,7 +21,7 @@ _SHAREGPT_NAMES = {"user": "human", "assistant": "gpt"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class MessageFormat:
     """The defaults are OpenAI's, with a call's arguments as an object."""
 
     roles: dict[str, dict[str, str]] = field(default_factory=lambda: {"role": {}})  # by key, the roles that it renames
@@ -58,7 +58,7 @@ class Shape:
         ]
 
 
-def message_shapes(source: TemplateSource) -> Iterator[Shape]:
+def message_formats(source: TemplateSource) -> Iterator[MessageFormat]:
     """Those that the template may mean, the likeliest first.
 
     The roles come from its source, since no trial shows that a turn was written under the wrong speaker.
@@ -68,11 +68,11 @@ def message_shapes(source: TemplateSource) -> Iterator[Shape]:
     roles = {key: _role_names(source, sharegpt=key == "from") for key in keys}
     for text_key in _TEXT_KEYS:
         if text_key in source.keys:
-            yield from (Shape(roles, text_key, with_parts) for with_parts in _WITH_PARTS)
-    yield Shape()
+            yield from (MessageFormat(roles, text_key, with_parts) for with_parts in _WITH_PARTS)
+    yield MessageFormat()
 
 
-def call_shapes(shape: Shape) -> list[Shape]:
+def call_formats_of(shape: MessageFormat) -> list[MessageFormat]:
     return [replace(shape, flat_calls=flat, json_arguments=text) for flat in (False, True) for text in (False, True)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.chat.message_formats import Shape, call_shapes, message_shapes
+from kobento.engine.inputs.chat.message_formats import MessageFormat, call_formats_of, message_formats
 from kobento.engine.inputs.chat.template_source import TemplateSource
 from kobento.engine.inputs.chat.tool_prompts import with_calls_as_text, with_result_as_text
 from kobento.engine.inputs.chat.tracing import Trace
@@ -40,8 +40,8 @@ class ChatTemplate:
         self._source = TemplateSource(text)
         self._control_tokens = any_of(_control_tokens(tokenizer, self._source))
 
-        self.shape = self._best_shape()
-        call_shape = next(filter(self._writes_calls, call_shapes(self.shape)), None)
+        self.shape = self._best_format()
+        call_shape = next(filter(self._writes_calls, call_formats_of(self.shape)), None)
         has_calls = response_format(tokenizer, text).has_calls
         self.has_own_tools = has_calls and _CALL_NAME in self.sample(QUESTION, tools=_TOOLS)
         self.writes_calls = call_shape is not None
@@ -69,7 +69,7 @@ class ChatTemplate:
             cause = f"leaves out all or part of {lost}, so the model would never see it."
         raise InvalidRequest(f"The model's chat template {cause}", "messages")
 
-    def takes(self, messages: list[Message], shape: Shape | None = None) -> bool:
+    def takes(self, messages: list[Message], shape: MessageFormat | None = None) -> bool:
         """As they are, and with nothing lost."""
         trace = Trace(self._source)
         prompt = self.sample(messages, shape)
@@ -80,7 +80,7 @@ class ChatTemplate:
     def render(
         self,
         messages: list[Message],
-        shape: Shape | None = None,
+        shape: MessageFormat | None = None,
         /,
         continue_final_message: bool = False,
         **options: Any,
@@ -95,24 +95,24 @@ class ChatTemplate:
             raise ValueError("it leaves out the message that is to be continued.")
         return text.rpartition(_CUT)[0] if continue_final_message else text
 
-    def sample(self, messages: list[Message], shape: Shape | None = None, /, **options: Any) -> str:
+    def sample(self, messages: list[Message], shape: MessageFormat | None = None, /, **options: Any) -> str:
         """Empty if the template refuses."""
         try:
             return self.render(messages, shape, **options)
         except Exception:
             return ""
 
-    def _best_shape(self) -> Shape:
+    def _best_format(self) -> MessageFormat:
         """The first that takes every sample, or else the one that takes the most basic ones."""
         tried = []
-        for shape in message_shapes(self._source):
+        for shape in message_formats(self._source):
             taken = [self.takes(messages, shape) for messages in (QUESTION, DIALOGUE, INSTRUCTED)]
             if all(taken):
                 return shape
             tried.append((taken, shape))
         return max(tried, key=lambda trial: trial[0])[1]
 
-    def _writes_calls(self, shape: Shape) -> bool:
+    def _writes_calls(self, shape: MessageFormat) -> bool:
         """With the name and the arguments, and those neither as Python prints them nor encoded twice."""
         text = self.sample(_CALLED, shape, tools=_TOOLS)
         named = text.count(_CALL_NAME) > self.sample(QUESTION, shape, tools=_TOOLS).count(_CALL_NAME)

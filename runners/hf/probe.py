@@ -9,9 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.hf.loading import use_attention
 
-_SURVEY = "kobento_survey"
+_PROBE = "kobento_probe"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
-_UNDERSTOOD = ("position_ids", "s_aux", "survey")  # the tensors that an attention call may bring
+_UNDERSTOOD = ("position_ids", "s_aux", "probe")  # the tensors that an attention call may bring
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ def _record(
     strange = [name for name, item in kwargs.items() if isinstance(item, torch.Tensor) and name not in _UNDERSTOOD]
     if strange or not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
         raise UnsuitableRunner(f"its attention needs {', '.join(strange) or 'a mask of its own'}")
-    calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = kwargs["survey"]
+    calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = kwargs["probe"]
     store = next((call.store for call, k, v in calls if k is key and v is value), len(calls))
     calls.append((AttentionCall(store, key.shape[1], key.shape[3], value.shape[3], attention_mask.window), key, value))
     return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
 
-AttentionInterface.register(_SURVEY, _record)
-AttentionMaskInterface.register(_SURVEY, lambda local_size=None, **_: _Mask(local_size))
+AttentionInterface.register(_PROBE, _record)
+AttentionMaskInterface.register(_PROBE, lambda local_size=None, **_: _Mask(local_size))
 
 
 def refuse_unpackable(hf_model: Any) -> None:
@@ -55,17 +55,17 @@ def refuse_unpackable(hf_model: Any) -> None:
         raise UnsuitableRunner("it is a multimodal model")
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         raise UnsuitableRunner("its RoPE would change with the longest sequence in a batch")
-    survey(hf_model)
+    probe(hf_model)
 
 
 @torch.inference_mode()
-def survey(hf_model: Any) -> list[AttentionCall]:
+def probe(hf_model: Any) -> list[AttentionCall]:
     """One entry for each call of a forward pass, in order. It leaves the model with no usable attention."""
     calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = []
-    use_attention(hf_model, _SURVEY)
+    use_attention(hf_model, _PROBE)
     try:
         zeros = torch.zeros(2, dtype=torch.long, device=hf_model.device)
-        hf_model(zeros[None], use_cache=False, logits_to_keep=zeros, survey=calls)
+        hf_model(zeros[None], use_cache=False, logits_to_keep=zeros, probe=calls)
     except (TypeError, AttributeError, KeyError, ValueError) as error:
         raise UnsuitableRunner("it doesn't leave attention to a replaceable function") from error
     if len(calls) < hf_model.config.num_hidden_layers:
