@@ -1,16 +1,9 @@
-"""Serve a small language model, run it in this process, or call one that is served."""
+"""Kobento serves a small language model, runs one in this process, or calls one that is served."""
 
 import importlib
-import traceback
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
-
-# `bentoml serve kobento:latest` first tries the tag as a module. If this package answered, it would stay imported, and
-# run in place of the Bento's own copy.
-if any(
-    str(frame.f_globals.get("__name__")).startswith("bentoml.") and frame.f_locals.get("module_name") == __name__
-    for frame, _ in traceback.walk_stack(None)
-):
-    raise ImportError("the service in the kobento package is kobento.service:Kobento", name="bentoml")
 
 from kobento.bundle import BUNDLE, PACKAGE
 from kobento.errors import (
@@ -36,8 +29,15 @@ if TYPE_CHECKING:
     from kobento.llm import LLM
     from kobento.replies import Classification, Completion, RankedDocument, Score
 
-_LAZY = {"AsyncClient": "client", "Client": "client", "LLM": "llm"}
-_LAZY |= dict.fromkeys(["Classification", "Completion", "RankedDocument", "Score"], "replies")
+_MODULE_OF = {
+    "AsyncClient": "client",
+    "Client": "client",
+    "LLM": "llm",
+    "Classification": "replies",
+    "Completion": "replies",
+    "RankedDocument": "replies",
+    "Score": "replies",
+}
 __all__ = [
     "LLM",
     "AsyncClient",
@@ -59,7 +59,29 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """A client needs BentoML and `LLM` the engine. Neither waits for the other's imports, nor does `kobento --help`."""
-    if name not in _LAZY:
-        raise AttributeError(f"module 'kobento' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"kobento.{_LAZY[name]}"), name)
+    """Imports a public name when it is first used.
+
+    A client needs BentoML and `LLM` needs the engine. Neither waits for the other's imports, nor does `kobento --help`.
+    """
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"kobento.{_MODULE_OF[name]}"), name)
+    if _is_version_of_a_bento(name):
+        # `bentoml serve kobento:latest` first tries the tag as a module and an attribute, and only then as a Bento.
+        # This package must not stay imported, or it would run in place of the Bento's own copy.
+        for module in list(sys.modules):
+            if module.partition(".")[0] == "kobento":
+                del sys.modules[module]
+    raise AttributeError(f"module 'kobento' has no attribute {name!r}")
+
+
+def _is_version_of_a_bento(name: str) -> bool:
+    """Tells whether `kobento:NAME` is a tag in BentoML's store, and not a module of this package."""
+    if "bentoml" not in sys.modules or name.startswith("_") or importlib.util.find_spec(f"kobento.{name}"):
+        return False
+    import bentoml
+
+    try:
+        bentoml.get(f"kobento:{name}")
+    except (bentoml.exceptions.BentoMLException, ValueError):
+        return False
+    return True

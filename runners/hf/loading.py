@@ -38,7 +38,7 @@ def context_of(config: Any) -> int:
 
 
 def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
-    """Of those that a load reads, from the config alone."""
+    """Counts the parameters that a load would read, from the config alone."""
     config = read_config(folder, trust_remote_code)
     with loading("config.json"), torch.device("meta"):
         shell = _auto_class(purpose_of(folder).output, config).from_config(
@@ -54,24 +54,36 @@ def load_hf_model(folder: Path, dtype: str | torch.dtype, trust_remote_code: boo
 
 
 def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any, list[str]]:
-    """The model without its weights' values, and the names of the stored tensors that it doesn't use."""
+    """Returns the model without its weights' values, and the names of the stored tensors that it doesn't use."""
     return _from_pretrained(folder, trust_remote_code, device_map="meta")
 
 
 def options_for_experts(config: Any) -> dict[str, str]:
-    """By default they go through torch's grouped product, which takes only rows of a multiple of 16 bytes."""
-    widths = (getattr(config, name, 0) for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"))
-    return {"experts_implementation": "eager"} if any(isinstance(n, int) and n % 8 for n in widths) else {}
+    """Returns the options that let transformers run this model's experts.
+
+    By default experts go through torch's grouped product, which takes only rows of a multiple of 16 bytes.
+    """
+    widths = [getattr(config, name, 0) for name in ("hidden_size", "intermediate_size", "moe_intermediate_size")]
+    if any(isinstance(width, int) and width % 8 != 0 for width in widths):
+        return {"experts_implementation": "eager"}
+    return {}
 
 
 def is_renamed(folder: Path) -> bool:
-    """If so, transformers' original format is the one with the stored names, which a text-only config doesn't fit."""
+    """Tells whether any stored tensor gets another name when it is loaded.
+
+    If so, transformers' original format is the one with the stored names, which a text-only config doesn't fit.
+    """
     model_type = PreTrainedConfig.get_config_dict(folder)[0].get("model_type", "")
     return any(name != key for name, key in model_names(WeightSource.of_folder(folder).tensors, model_type).items())
 
 
 def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> tuple[Any, list[str]]:
-    """Some quantised formats load, as transformers widens them or has their library. So only a failure is explained."""
+    """Returns the model, and the names of the stored tensors that it doesn't use.
+
+    Some quantised formats load, because transformers widens them or has their library. So the load is tried first, and
+    the format is blamed only if it fails.
+    """
     config = read_config(folder, trust_remote_code)
     with loading("weights"):
         stored = WeightSource.of_folder(folder).tensors
@@ -89,7 +101,9 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
         head = model.get_output_embeddings()
         bias = torch.tensor(widened(stored[HEAD_BIAS].read())).to(head.weight)
         head.bias = torch.nn.Parameter(bias, requires_grad=False)
-    return model, [] if config.model_type in TEXT_MODELS else list(filter(is_for_text, unused))
+    if config.model_type in TEXT_MODELS:
+        return model, []
+    return model, [name for name in unused if is_for_text(name)]
 
 
 def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -107,13 +121,13 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
         model, report = _auto_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
-    missing, unused = (
-        sorted(name for name in report[kind] if output == "logits" or not _TRAINING_HEADS.search(name))
-        for kind in ("missing_keys", "unexpected_keys")
-    )
-    _refuse_incomplete(
-        sorted(report["missing_keys"]) if output == "labels" else missing, sorted(report["mismatched_keys"])
-    )
+    missing = sorted(report["missing_keys"])
+    unused = sorted(report["unexpected_keys"])
+    if output != "logits":
+        unused = [name for name in unused if not _TRAINING_HEADS.search(name)]
+    if output not in ("logits", "labels"):
+        missing = [name for name in missing if not _TRAINING_HEADS.search(name)]
+    _refuse_incomplete(missing, sorted(report["mismatched_keys"]))
     return model.eval().requires_grad_(False), unused
 
 
@@ -142,21 +156,21 @@ def use_threads(threads: int) -> None:
 
 
 def use_attention(hf_model: Any, name: str) -> None:
-    """Does nothing to a model whose attention can't be replaced."""
+    """Switches the model to the attention of this name. A model whose attention can't be replaced keeps its own."""
     with loading("attention"):
         hf_model.set_attn_implementation(name)
 
 
 def rope_boundary(config: Any) -> int | None:
-    """The length past which LongRoPE takes other frequencies."""
+    """Returns the length past which LongRoPE takes other frequencies, or None for any other model."""
     settings = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return settings["original_max_position_embeddings"] if settings.get("rope_type") == "longrope" else None
 
 
 def _refuse_incomplete(missing: list[str], mismatched: list[tuple[str, Any, Any]]) -> None:
-    """transformers would fill these with random numbers."""
+    """Raises if a weight is missing or has the wrong shape. transformers would fill it with random numbers."""
     if missing:
-        more = f" and {len(missing) - 3} more" if missing[3:] else ""
+        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ModelError(f"The checkpoint is missing the weights {', '.join(missing[:3])}{more}. Save it again, whole.")
     if mismatched:
         name, stored, expected = mismatched[0]
@@ -167,22 +181,24 @@ def _refuse_incomplete(missing: list[str], mismatched: list[tuple[str, Any, Any]
 
 
 def _refuse_unscaled(tensors: dict[str, StoredTensor], unused: list[str]) -> None:
-    """transformers takes 8-bit codes for the weights themselves if it doesn't know the scales beside them."""
+    """Raises if a quantised weight's scales went unused. transformers would take its codes for the weight itself."""
     codes = {name for name, tensor in tensors.items() if tensor.dtype not in FLOATS}.difference(unused)
     for name in unused:
-        if (weight := f"{name.rpartition('.')[0]}.weight") in codes and quantised_format([name]):
+        weight = f"{name.rpartition('.')[0]}.weight"
+        if weight in codes and quantised_format([name]):
             raise ModelError(f"The weight {weight} needs {name}, which transformers doesn't read.")
 
 
 def _unreadable_form(folder: Path, config: Any, tensors: dict[str, StoredTensor]) -> str | None:
-    """What about the way that these weights are stored keeps them from loading, and what to do."""
+    """Says how the form in which these weights are stored keeps them from loading, and what to do about it."""
     if holds_lora(tensors):
         return (
             "The checkpoint is a whole peft model, whose LoRA isn't merged and whose scale isn't saved. "
             "Save the adapter with peft's `save_pretrained`, or the model after `merge_and_unload`."
         )
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "")
-    if not (form := _QUANTISERS.get(method, method) or quantised_format(tensors)):
+    form = _QUANTISERS.get(method, method) or quantised_format(tensors)
+    if not form:
         return _MLX_ADVICE if _is_from_mlx(folder) else None
     if not quantised_format(tensors) and all(tensor.dtype in FLOATS for tensor in tensors.values()):
         return f"config.json calls the weights {form}, but they aren't quantised. Take its `quantization_config` out."
@@ -194,7 +210,10 @@ def _unreadable_form(folder: Path, config: Any, tensors: dict[str, StoredTensor]
 
 
 def _is_from_mlx(folder: Path) -> bool:
-    """Unquantised, most of its models load. Those with experts or convolutions have other names or shapes."""
+    """Tells whether MLX saved the weights.
+
+    Most of its unquantised models load. Those with experts or convolutions have other names or shapes.
+    """
     with loading("weights"):
         files = folder.glob("model*.safetensors")
         headers = [safe_open(file, "numpy", backend="pread").metadata() or {} for file in files]

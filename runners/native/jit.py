@@ -1,4 +1,8 @@
-"""How kernels are compiled, for which CPU, and where the machine code is kept."""
+"""Decides how kernels are compiled, for which CPU, and where their machine code is kept.
+
+This is the only file that uses numba's private names, which may change in any of its releases.
+tests/test_private_names.py checks that they still work as they are used here.
+"""
 
 import contextlib
 import ctypes
@@ -29,15 +33,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 TRIPLE, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
 CPU_FEATURES = frozenset(_features.split(","))
 # Linux lets a process use AMX only once it has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
-if "+amx-tile" in CPU_FEATURES and ctypes.CDLL(None).syscall(158, 0x1023, 18) and not numba.config.CPU_FEATURES:
-    CPU_FEATURES -= {"+amx-tile"}
+_ASK_FOR_AMX = 158, 0x1023, 18
+if "+amx-tile" in CPU_FEATURES:
+    _is_refused = ctypes.CDLL(None).syscall(*_ASK_FOR_AMX) != 0
+    if _is_refused and not numba.config.CPU_FEATURES:
+        CPU_FEATURES -= {"+amx-tile"}
 
 # A tile's step is a loop of constant length. By default LLVM leaves the longest rolled up, and a third slower.
 binding.set_option("", "-unroll-threshold=2000")
 
 
 def _fingerprint() -> str:
-    """numba checks only an entry point's own file for edits, so the cache is keyed by every file that it may call."""
+    """Returns a hash of numba's version, the CPU and every source file that a kernel may call.
+
+    It is the key of the compiled code, because numba itself checks only an entry point's own file for edits.
+    """
     digest = hashlib.sha256(f"{numba.__version__} {TRIPLE} {CPU_NAME} {sorted(CPU_FEATURES)}".encode())
     runners = Path(__file__).parents[1]
     patterns = "native/*.py", "cpu/**/*.py", "ba*.py", "weights/groups.py"
@@ -50,7 +60,7 @@ FINGERPRINT = _fingerprint()
 
 
 def kernel(function: Function) -> Function:
-    """A function that only compiled code calls. It allocates nothing, raises nothing and checks no bounds.
+    """Compiles a function that only compiled code calls. It allocates nothing, raises nothing and checks no bounds.
 
     There is no fast-math: sums are added in the order written, which keeps results the same in any batch.
     """
@@ -59,12 +69,12 @@ def kernel(function: Function) -> Function:
 
 
 def macro(function: Function) -> Function:
-    """A kernel that is pasted into its caller, so that the caller's constants are constants in it too."""
+    """Makes a kernel that is pasted into its caller, so that the caller's constants are constants in it too."""
     return cast(Function, numba.njit(inline="always")(function))
 
 
 def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
-    """A function that Python calls. It is cached on disk together with the kernels that it uses."""
+    """Compiles a function that Python calls, and caches it on disk together with the kernels that it uses."""
 
     def compile_lazily(function: Function) -> Function:
         dispatcher = numba.njit(nogil=release_gil, error_model="numpy")(function)
@@ -75,7 +85,7 @@ def entry_point(*, release_gil: bool) -> Callable[[Function], Function]:
 
 
 class _Locator(InTreeCacheLocator):
-    """The fingerprint stands for the source, so neither where Kobento is installed nor when makes a difference."""
+    """Finds compiled code by the fingerprint alone, so it doesn't matter where or when Kobento was installed."""
 
     def get_cache_path(self) -> str:
         return str(CACHE_HOME / "kernels" / FINGERPRINT)
@@ -89,13 +99,13 @@ class _Locator(InTreeCacheLocator):
 
 
 class _DiskCache(FunctionCache):
-    """A damaged, read-only or full cache costs only a compilation."""
+    """This is numba's cache, changed so that a damaged, read-only or full folder costs only a compilation."""
 
     class _impl_class(CompileResultCacheImpl):
         _locator_classes = (_Locator,)
 
         def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
-            """Damaged machine code would load without an error, and crash when it runs. So it gets a checksum."""
+            """Adds a checksum, because damaged machine code would load without an error and crash when it ran."""
             content = serialize.dumps(super().reduce(compiled))
             return content, hashlib.sha256(content).digest()
 
@@ -130,7 +140,7 @@ def _announce_compiling() -> None:
 
 
 def primitive(result: Any, *parameters: Any, spelled: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function for kernels, or the operator `spelled`."""
+    """Turns `emit(builder, *values)`, which writes LLVM IR, into a function for kernels or the operator `spelled`."""
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
         def handle(*_: Any) -> Any:
@@ -149,7 +159,12 @@ def primitive(result: Any, *parameters: Any, spelled: Any = None) -> Callable[[C
     return define
 
 
+def llvm_type(numba_type: Any) -> ir.Type:
+    """Returns the LLVM type in which compiled code holds a value of a numba type."""
+    return cpu_target.target_context.get_value_type(numba_type)
+
+
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
-    """Emit a call to an LLVM intrinsic or a C library function."""
+    """Emits a call to an LLVM intrinsic or a C library function."""
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)

@@ -113,8 +113,15 @@ def test_a_bento_serves_the_versions_and_settings_it_was_built_with(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     call(*BENTOML, "import", "exported.bento", cwd=tmp_path, BENTOML_HOME=elsewhere / "home")
 
-    for folder in (tmp_path, elsewhere):
-        with Server(folder, [*BENTOML_SERVE, "kobento:latest"], cwd=elsewhere, HF_HUB_OFFLINE=1) as server:
+    # As in a Bento of another release, its service needs a module that only its own copy of the package has.
+    for source in tmp_path.glob("**/bentos/kobento/*/src"):
+        (source / "kobento/only_in_the_bento.py").touch()
+        with (source / "service.py").open("a") as service:
+            service.write("\nimport kobento.only_in_the_bento\n")
+    tags = {tmp_path: "kobento:latest", elsewhere: f"kobento:{source.parent.name}"}
+
+    for folder, tag in tags.items():
+        with Server(folder, [*BENTOML_SERVE, tag], cwd=elsewhere, HF_HUB_OFFLINE=1) as server:
             assert len(server.post("/generate", prompt="the").text) == 7
             assert server.post("/complete", prompt="a", model="tiny", max_tokens=1).status_code == 200
             cards = server.http.get("/v1/models").json()["data"]
