@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest, RequestError
-from kobento.engine.forking import Activity
+from kobento.engine.forking import Activity, outside_forking_thread
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import Weights
@@ -56,7 +56,7 @@ class LLM:
         if _opening.cut_off:
             raise ModelError("This process was forked while a model was being opened. Use multiprocessing's `spawn`.")
         with _opening.under_way():
-            self._engine = OfflineEngine(settings.loader().open(spec))
+            self._engine = OfflineEngine(outside_forking_thread(lambda: settings.loader().open(spec)))
         self._close = weakref.finalize(self, self._engine.close)
 
     def generate(self, prompts: str | Iterable[str], *, raw: bool = False, **options: Any) -> list[Completion]:

@@ -3,8 +3,14 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_FIRST_PROCESS = os.getpid()
 
 
 class Activity:
@@ -23,6 +29,18 @@ class Activity:
             yield
         finally:
             self.threads.remove(thread)
+
+
+def outside_forking_thread(work: Callable[[], Result]) -> Result:
+    """Does the work here or, in a forked child, on a new thread.
+
+    OpenMP keeps a team of helpers for each thread that uses torch. The thread that forked would wait for ever for its
+    team, which stayed in the parent.
+    """
+    if os.getpid() == _FIRST_PROCESS:
+        return work()
+    with ThreadPoolExecutor(1) as new_thread:
+        return new_thread.submit(work).result()
 
 
 _activities: weakref.WeakSet[Activity] = weakref.WeakSet()
