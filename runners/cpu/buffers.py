@@ -2,14 +2,13 @@
 
 import weakref
 from dataclasses import dataclass, field
-from itertools import count
 
 from kobento.runners.cpu.ops.hadamard import padded
 from kobento.runners.native import amx
 from kobento.runners.native.memory import Floats, Rows, aligned_floats
 
 ROW_SLACK = 80  # words: a loop may run four vectors past a row's end, and a tile's rows stay out of one cache set
-_SPARE_ROWS = amx.BLOCK * amx.HAS_AMX  # that its tiles read past the last
+_SPARE_ROWS = amx.BLOCK if amx.HAS_AMX else 0  # AMX's tiles read past a buffer's last row
 
 
 @dataclass(eq=False)
@@ -19,7 +18,7 @@ class Buffer:
     rows: Rows
     width: int
     encoded: bool = False  # the tile can take it as it is
-    encodings: dict[object, "Buffer"] = field(default_factory=dict)  # of its present values
+    encodings: dict[object, "Buffer"] = field(default_factory=dict)  # encoded copies of its present values
 
     def changed(self) -> Rows:
         """For an operation that writes to it."""
@@ -42,9 +41,14 @@ class Buffers:
 
     def take(self, purpose: object, height: int, width: int, encoded: bool) -> Buffer:
         """Memory serves only one purpose, so its padding stays as that leaves it."""
-        key = next(key for slot in count() if (key := (purpose, height, width, slot)) not in self._in_use)
+        slot = 0
+        while (purpose, height, width, slot) in self._in_use:
+            slot += 1
+        key = (purpose, height, width, slot)
         if key not in self._memory:
             stride = padded(width) + ROW_SLACK
-            self._memory[key] = Rows(aligned_floats((height + _SPARE_ROWS) * stride)[: height * stride], stride)
-        buffer = self._in_use[key] = Buffer(self._memory[key], width, encoded)
+            words = aligned_floats((height + _SPARE_ROWS) * stride)
+            self._memory[key] = Rows(words[: height * stride], stride)
+        buffer = Buffer(self._memory[key], width, encoded)
+        self._in_use[key] = buffer
         return buffer

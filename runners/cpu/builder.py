@@ -12,14 +12,14 @@ from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.ops.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
 from kobento.runners.cpu.ops.attention import Attend, scratch_words
 from kobento.runners.cpu.ops.encoding import Encode
-from kobento.runners.cpu.ops.experts import Combine, ExpertMatmul, Route
+from kobento.runners.cpu.ops.experts import GROUP_FIELDS, Combine, ExpertMatmul, Route
 from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
 from kobento.runners.cpu.ops.kv_pages import StoreKV
 from kobento.runners.cpu.ops.lora import Amend, Shrink, Slot
 from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
 from kobento.runners.cpu.ops.recurrence import FACTORS, STRIP, Convolve, DeltaRule
-from kobento.runners.cpu.ops.rowwise import Angles, Normalize, Rope, Select
-from kobento.runners.cpu.packing.repack import Keep, Layout, format_of, pack_all, padded_inputs
+from kobento.runners.cpu.ops.rowwise import Angles, Normalise, Rope, Select
+from kobento.runners.cpu.packing.repack import Keep, Layout, format_of, keep_nothing, pack_all, padded_inputs
 from kobento.runners.cpu.tiles.grouped import QuantiseGroups
 from kobento.runners.cpu.tiles.quantising import Quantise
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
@@ -65,7 +65,7 @@ class Builder:
         """The weights are read as `dtype`, and stay in it unless `storage` lists them. A head alone needs no pool."""
         self.lookups: list[Lookup] = []
         self.products: list[Product] = []  # by their slots' numbers
-        self.adapters = np.zeros((2, buffer.limits.rows), np.int64)  # Slot's, for TOKENS and for OUTPUTS
+        self.adapters = np.zeros((2, buffer.limits.rows), np.int64)  # [TOKENS or OUTPUTS, row]: each Slot's `adapters`
         self._source = source
         self._dtype = dtype
         self._storage = storage
@@ -81,12 +81,12 @@ class Builder:
         self._heights = {TOKENS: self._rows, OUTPUTS: buffer.limits.outputs}
         self._buffers = Buffers()
         self._angles: dict[config.Rope, Buffer] = {}
-        self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)
+        self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)  # a product may have queries, keys and values
 
-    def operations(self, keep: Keep = lambda *_: None) -> list[tuple[Any, int]]:
+    def operations(self, keep: Keep = keep_nothing) -> list[tuple[Any, int]]:
         """Each with what it ranges over. Until now, a Layout has stood in for each matrix."""
         packed: dict[Any, Any] = pack_all(self._layouts, self._source, self._dtype, keep)
-        return [(_completed(op, packed), over) for op, over in self._operations]
+        return [(_with_packed_matrix(op, packed), over) for op, over in self._operations]
 
     def buffer(self, purpose: str, width: int, encoded: bool = False, rows: int = 0) -> Buffer:
         return self._buffers.take((purpose, self._over), rows or self._heights[self._over], width, encoded)
@@ -95,8 +95,9 @@ class Builder:
         stream = self.buffer("stream", table.shape[1])
         storage = self._storage_of(table)
         rows = self.buffer("rotated", stream.width) if is_rotated(storage) else stream
-        self._emit(Embed(self._pending(Layout((table,), storage)), rows.rows, self._batch.tokens, accumulate=False))
-        if is_rotated(storage):
+        matrix = self._pending(Layout((table,), storage))
+        self._emit(Embed(matrix, rows.rows, entries=self._batch.tokens, accumulate=False))
+        if is_rotated(storage):  # the rotation is its own inverse
             self._emit(hadamard_of(rows.rows, stream.rows, stream.width))
         self.amendments = self.buffer("amendments", stream.width)
         self.changes = np.zeros(self._rows, np.int64)
@@ -109,28 +110,28 @@ class Builder:
         return target
 
     def add_rows(self, x: Buffer, table: Weight, by: Index) -> Buffer:
-        self._emit(
-            Embed(self._pending(Layout((table,), self._dtype)), x.changed(), getattr(self._batch, by), accumulate=True)
-        )
+        matrix = self._pending(Layout((table,), self._dtype))
+        self._emit(Embed(matrix, x.changed(), entries=getattr(self._batch, by), accumulate=True))
         return x
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
-        self._emit(Activate(x.changed(), x.width, SCALE, factor, False, x.rows))
+        self._emit(Activate(x.changed(), x.width, SCALE, parameter=factor, gated=False, factors=x.rows))
         return x
 
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
-        self._emit(Activate(x.changed(), x.width, SOFT_CAP, cap, False, x.rows))
+        self._emit(Activate(x.changed(), x.width, SOFT_CAP, parameter=cap, gated=False, factors=x.rows))
         return x
 
     def activate(self, x: Buffer, activation: Activation, times: Buffer | None = None, start: int = 0) -> Buffer:
-        self._emit(
-            Activate(x.changed(), x.width, ACTIVATIONS[activation], 0, times is not None, (times or x).columns(start))
-        )
+        function = ACTIVATIONS[activation]
+        gated = times is not None
+        factors = (times or x).columns(start)
+        self._emit(Activate(x.changed(), x.width, function, parameter=0, gated=gated, factors=factors))
         return x
 
     def normalize(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
         target = add_to or self.buffer("normalised", x.width)
-        self._normalize(x.rows, target.changed(), x.width, norm, accumulate=add_to is not None)
+        self._emit_norm(x.rows, target.changed(), x.width, norm, accumulate=add_to is not None)
         return target
 
     def project(self, x: Buffer, linears: Sequence[Linear], add_to: Buffer | None = None) -> Buffer:
@@ -147,20 +148,20 @@ class Builder:
         """No product is stored before its activation, if it can be helped: in a prefill it would overflow L2."""
         if mlp.gate and self._storage_of(mlp.gate.weight) != self._storage_of(mlp.up.weight):
             return self.activate(self.project(x, [mlp.gate]), mlp.activation, self.project(x, [mlp.up]))
-        target, activating = self._expanded(mlp)
-        self._multiply(x, mlp.inputs, target.rows, **activating)
+        target, activation_fields = self._expanded(mlp)
+        self._multiply(x, mlp.inputs, target.rows, **activation_fields)
         return target
 
     def rope_and_store_kv(self, qkv: Buffer, attention: Attention, layer: int) -> Buffer:
         widths = [linear.outputs for linear in attention.qkv]
         parts = [qkv.columns(sum(widths[:index])) for index in range(len(widths))]
         for rows, width, norm in zip(parts, widths, attention.norms, strict=False):
-            self._normalize(rows, rows, width, norm)
+            self._emit_norm(rows, rows, width, norm)
         if rope := attention.rope:
-            size = attention.head_size
-            self._emit(Rope(qkv.rows, sum(widths[:2]) // size, size, rope.pairs, self._angles_of(rope)))
+            heads = sum(widths[:2]) // attention.head_size  # of the queries and of any keys
+            self._emit(Rope(qkv.rows, heads, attention.head_size, rope.pairs, self._angles_of(rope)))
         if attention.kv_layer is None:
-            self._emit(StoreKV(parts[1], parts[2], self._kv[layer]))
+            self._emit(StoreKV(keys=parts[1], values=parts[2], cache=self._kv[layer]))
         return qkv
 
     def attend(self, queries: Buffer, attention: Attention, kv_layer: int) -> Buffer:
@@ -168,8 +169,19 @@ class Builder:
         group = attention.heads // attention.kv_heads
         target = self.buffer("attended", attention.heads * attention.head_size)
         scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self._threads)
-        scoring = attention.scale, attention.soft_cap or 0, min(attention.window or self._context, self._context)
-        self._emit(Attend(queries.rows, target.rows, cache, group, *scoring, attention.bidirectional, scratch.rows))
+        self._emit(
+            Attend(
+                queries=queries.rows,
+                target=target.rows,
+                cache=cache,
+                gqa_group_size=group,
+                scale=attention.scale,
+                cap=attention.soft_cap or 0,
+                window=min(attention.window or self._context, self._context),
+                bidirectional=attention.bidirectional,
+                scratch=scratch.rows,
+            )
+        )
         return target
 
     def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
@@ -177,43 +189,81 @@ class Builder:
         weights = np.zeros((convolution.taps + 1, padded(x.width)), np.float32)
         weights[:-1, : x.width] = self._vector(convolution.weight, x.width)[:, 0].T
         weights[-1, : x.width] = self._vector(convolution.bias, x.width)
-        rows = Rows(weights.ravel(), padded(x.width))
-        self._emit(Convolve(x.rows, target.rows, x.width, convolution.taps, rows, self._states[convolution]))
+        self._emit(
+            Convolve(
+                source=x.rows,
+                target=target.rows,
+                channels=x.width,
+                taps=convolution.taps,
+                weights=Rows(weights.ravel(), padded(x.width)),
+                state=self._states[convolution],
+            )
+        )
         return target
 
     def apply_delta_rule(self, qkv: Buffer, decays_and_strengths: Buffer, delta: GatedDelta) -> Buffer:
         target = self.buffer("recalled", delta.value_heads * delta.value_size)
         scratch = self.buffer("factors", STRIP + FACTORS * self._rows, rows=self._threads)
-        rows = qkv.rows, decays_and_strengths.rows, target.rows
-        sizes = delta.key_heads, delta.key_size, delta.value_size
-        log_rates, bias = (self._vector(weight, delta.value_heads) for weight in (delta.log_rates, delta.decay_bias))
-        self._emit(DeltaRule(*rows, *sizes, np.exp(log_rates), bias, self._states[delta], scratch.rows))
+        log_rates = self._vector(delta.log_rates, delta.value_heads)
+        decay_bias = self._vector(delta.decay_bias, delta.value_heads)
+        self._emit(
+            DeltaRule(
+                qkv=qkv.rows,
+                decays_and_strengths=decays_and_strengths.rows,
+                target=target.rows,
+                key_heads=delta.key_heads,
+                key_size=delta.key_size,
+                value_size=delta.value_size,
+                rates=np.exp(log_rates),
+                decay_bias=decay_bias,
+                state=self._states[delta],
+                scratch=scratch.rows,
+            )
+        )
         return target
 
     def mix_experts(self, x: Buffer, scores: Buffer, experts: Experts, add_to: Buffer) -> Buffer:
-        over = self._over
         mlps = experts.experts
-        visits = self._heights[ROUTED] = self._rows * experts.chosen
-        places, origins, groups, cursors = (
-            np.zeros(n, np.int64) for n in (visits, visits, 1 + 3 * len(mlps), len(mlps))
-        )
+        routed_rows = self._rows * experts.chosen
+        self._heights[ROUTED] = routed_rows
+        places = np.zeros(routed_rows, np.int64)
+        origins = np.zeros(routed_rows, np.int64)
+        groups = np.zeros(1 + GROUP_FIELDS * len(mlps), np.int64)
         shares = self.buffer("shares", experts.chosen)
         encoded = self._encoded(x, self._storage_of(mlps[0].up.weight))
-        rule = len(mlps), experts.chosen, experts.renormalized
-        self._emit(Route(scores.rows, *rule, shares.rows, places, origins, groups, cursors))
+        self._emit(
+            Route(
+                scores=scores.rows,
+                experts=len(mlps),
+                chosen=experts.chosen,
+                renormalized=experts.renormalized,
+                shares=shares.rows,
+                places=places,
+                origins=origins,
+                groups=groups,
+                cursors=np.zeros(len(mlps), np.int64),
+            )
+        )
+
+        over_before = self._over
         self._over = ROUTED
         inputs = self.buffer("routed", x.width, encoded=True)
-        self._emit(Select(encoded.rows, inputs.rows, padded(x.width) + 2, origins))
-        expanded, activating = self._expanded(mlps[0])
-        self._multiply_by_experts(inputs, [mlp.inputs for mlp in mlps], expanded, groups, **activating)
+        encoded_width = padded(x.width) + 2  # an INT8 row ends with two factors, as quantising.py says
+        self._emit(Select(encoded.rows, inputs.rows, encoded_width, origins))
+        expanded, activation_fields = self._expanded(mlps[0])
+        self._multiply_by_experts(inputs, [mlp.inputs for mlp in mlps], expanded, groups, **activation_fields)
         outputs = self.buffer("projected", x.width)
         self._multiply_by_experts(expanded, [[mlp.output] for mlp in mlps], outputs, groups)
-        self._over = over
-        self._emit(Combine(outputs.rows, add_to.changed(), x.width, experts.chosen, shares.rows, places))
+
+        self._over = over_before
+        self._emit(
+            Combine(outputs.rows, add_to.changed(), x.width, chosen=experts.chosen, shares=shares.rows, places=places)
+        )
         return add_to
 
     def add_weighted(self, x: Buffer, shares: Buffer, add_to: Buffer) -> Buffer:
-        self._emit(Combine(x.rows, add_to.changed(), x.width, 1, shares.rows, np.arange(self._rows)))
+        places = np.arange(self._rows)
+        self._emit(Combine(x.rows, add_to.changed(), x.width, chosen=1, shares=shares.rows, places=places))
         return add_to
 
     def keep_outputs(self, x: Buffer) -> Buffer:
@@ -235,11 +285,22 @@ class Builder:
             return np.full(size, fill, np.float32)
         return rounded(self._source[weight], self._dtype).copy()
 
-    def _normalize(self, source: Rows, target: Rows, width: int, norm: Norm, accumulate: bool = False) -> None:
-        weight = self._vector(norm.weight, norm.size, 1) + np.float32(norm.offset)
+    def _emit_norm(self, source: Rows, target: Rows, width: int, norm: Norm, accumulate: bool = False) -> None:
+        weight = self._vector(norm.weight, norm.size, fill=1) + np.float32(norm.offset)
         bias = self._vector(norm.bias, norm.size)
-        runs = width // norm.size
-        self._emit(Normalize(source, target, runs, norm.size, weight, bias, norm.epsilon, norm.centered, accumulate))
+        self._emit(
+            Normalise(
+                source=source,
+                target=target,
+                heads=width // norm.size,
+                width=norm.size,
+                weight=weight,
+                bias=bias,
+                epsilon=norm.epsilon,
+                centered=norm.centered,
+                accumulate=accumulate,
+            )
+        )
 
     def _angles_of(self, rope: config.Rope) -> Rows:
         """A step computes each set of angles once."""
@@ -258,23 +319,24 @@ class Builder:
         target = self.buffer(f"expanded for {format}", mlp.up.outputs, encoded=format not in (INT8, GROUPED))
         return target, {"activation": ACTIVATIONS[mlp.activation], "gated": bool(mlp.gate), "target_format": format}
 
-    def _multiply(self, x: Buffer, linears: Sequence[Linear], target: Rows, **more: Any) -> None:
-        """`more` replaces any of Matmul's fields."""
-        slot = Slot(self.adapters[self._over], len(self.products), self._shrunk.rows)
-        layout = self._layout(linears, more.get("gated", False))
-        product = self._matmul(x, linears, layout, target, slot)._replace(**more)
+    def _multiply(self, x: Buffer, linears: Sequence[Linear], target: Rows, **overrides: Any) -> None:
+        """`overrides` replaces any of Matmul's fields."""
+        slot = Slot(self.adapters[self._over], number=len(self.products), shrunk=self._shrunk.rows)
+        layout = self._layout(linears, overrides.get("gated", False))
+        product = self._matmul(x, linears, layout, target, slot)._replace(**overrides)
         self.products.append(Product(layout, linears, x.as_array()))
         self._emit(Shrink(product.source, slot))
         self._emit(product)
 
     def _multiply_by_experts(
-        self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, **more: Any
+        self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, **overrides: Any
     ) -> None:
         """Their matrices are packed one after another. No adapter changes them."""
-        first, *_ = (self._layout(linears, more.get("gated", False)) for linears in experts)
-        slot = Slot(np.zeros(self._heights[ROUTED], np.int64), 0, self._shrunk.rows)
-        product = self._matmul(x, experts[0], first, target.rows, slot)._replace(**more)
-        self._emit(ExpertMatmul(product, first.words, groups))
+        layouts = [self._layout(linears, overrides.get("gated", False)) for linears in experts]
+        no_adapters = np.zeros(self._heights[ROUTED], np.int64)
+        slot = Slot(no_adapters, number=0, shrunk=self._shrunk.rows)
+        product = self._matmul(x, experts[0], layouts[0], target.rows, slot)._replace(**overrides)
+        self._emit(ExpertMatmul(first=product, stride=layouts[0].words, groups=groups))
 
     def _layout(self, linears: Sequence[Linear], gated: bool) -> Any:
         weights = tuple(linear.weight for linear in linears)
@@ -285,34 +347,60 @@ class Builder:
         bias = np.zeros(layout.columns, np.float32)
         for start, linear in zip(layout.starts, linears, strict=False):
             bias[start : start + linear.outputs] = self._vector(linear.bias, linear.outputs)
-        threads = self._threads
-        parts = min(layout.columns // PANEL, threads * -(-layout.words // (TASK_WORDS * threads)))
-        source = self._encoded(x, layout.storage).rows
-        return Matmul(source, target, layout, bias, scale, False, NO_ACTIVATION, False, FLOAT32, parts, threads, slot)
+        tasks_per_thread = -(-layout.words // (TASK_WORDS * self._threads))
+        panels = layout.columns // PANEL
+        return Matmul(
+            source=self._encoded(x, layout.storage).rows,
+            target=target,
+            matrix=layout,
+            bias=bias,
+            scale=scale,
+            accumulate=False,
+            activation=NO_ACTIVATION,
+            gated=False,
+            target_format=FLOAT32,
+            parts=min(panels, self._threads * tasks_per_thread),
+            threads=self._threads,
+            slot=slot,
+        )
 
     def _encoded(self, x: Buffer, storage: Storage) -> Buffer:
-        """As the storage's tile takes it. Products that follow each other on the same rows share that."""
+        """Returns the rows as the storage's tile takes them. Successive products of the same rows share the result."""
         format = format_of(storage)
         width = padded_inputs(x.width, storage)
+        needs_padding = width > x.width
         is_quantised = format in (INT8, GROUPED)
-        if x.encoded or not (width > x.width or is_quantised or (format == BFLOAT16 and HAS_BFLOAT16_DOT)):
+        is_narrowed = format == BFLOAT16 and HAS_BFLOAT16_DOT
+        if x.encoded or not (needs_padding or is_quantised or is_narrowed):
             return x
-        if (known := x.encodings.get((format, is_rotated(storage)))) is not None:
-            return known
-        target = x.encodings[format, is_rotated(storage)] = self.buffer("encoded", x.width, encoded=True)
+        encoding = (format, is_rotated(storage))
+        if encoding in x.encodings:
+            return x.encodings[encoding]
+
+        target = self.buffer("encoded", x.width, encoded=True)
+        x.encodings[encoding] = target
         if not is_quantised:
             self._emit(Encode(x.rows, target.rows, x.width, format))
             return target
-        if width > x.width:
-            self._emit(Encode(x.rows, (x := self.buffer("padded", x.width)).rows, x.width, FLOAT32))
+
+        source = x
+        if needs_padding:
+            source = self.buffer("padded", x.width)
+            self._emit(Encode(x.rows, source.rows, x.width, FLOAT32))
         if is_rotated(storage):
-            self._emit(hadamard_of(x.rows, (x := target).rows, x.width))
-        self._emit(Quantise(target.rows, width) if format == INT8 else QuantiseGroups(x.rows, target.rows, width))
+            self._emit(hadamard_of(source.rows, target.rows, x.width))
+            source = target
+        if format == INT8:  # which is always rotated, so its values are in the target already
+            self._emit(Quantise(target.rows, width))
+        else:
+            self._emit(QuantiseGroups(source.rows, target.rows, width))
         return target
 
 
-def _completed(op: Any, packed: Mapping[Any, Any]) -> Any:
+def _with_packed_matrix(op: Any, packed: Mapping[Any, Any]) -> Any:
     """Not a closure: one that calls itself is a cycle, which would hold the weights after their model is unloaded."""
     if isinstance(op, ExpertMatmul):
-        return op._replace(first=_completed(op.first, packed))
-    return op._replace(matrix=packed[op.matrix]) if isinstance(op, Matmul | Embed) else op
+        return op._replace(first=_with_packed_matrix(op.first, packed))
+    if isinstance(op, Matmul | Embed):
+        return op._replace(matrix=packed[op.matrix])
+    return op

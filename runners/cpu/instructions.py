@@ -15,7 +15,7 @@ from kobento.runners.cpu.ops.kv_pages import StoreKV, store_kv
 from kobento.runners.cpu.ops.lora import SHRINK_ROWS, Amend, Shrink, amend, shrink
 from kobento.runners.cpu.ops.matmul import Embed, Matmul, count_parts, embed, matmul
 from kobento.runners.cpu.ops.recurrence import Convolve, DeltaRule, convolve, delta_rule
-from kobento.runners.cpu.ops.rowwise import Angles, Normalize, Rope, Select, angles, normalize, rope, select
+from kobento.runners.cpu.ops.rowwise import Angles, Normalise, Rope, Select, angles, normalise, rope, select
 from kobento.runners.cpu.tiles.grouped import QuantiseGroups, quantise_groups
 from kobento.runners.cpu.tiles.quantising import Quantise, quantise
 from kobento.runners.native.jit import kernel
@@ -23,16 +23,54 @@ from kobento.runners.native.memory import Ints, Struct, reader
 
 _ALONE = (Matmul, ExpertMatmul, Attend, Convolve, DeltaRule, Route, Shrink)  # each is an instruction of its own
 _ON_INPUTS = (Embed, Amend, Encode, Hadamard, Quantise, QuantiseGroups, Select)
-_IN_LAYERS = (Normalize, Angles, Rope, StoreKV, Activate, Combine)
+_IN_LAYERS = (Normalise, Angles, Rope, StoreKV, Activate, Combine)
 _OPERATIONS = (*_ALONE, *_ON_INPUTS, *_IN_LAYERS)
-_MATMUL, _EXPERT_MATMUL, _ATTEND, _CONVOLVE, _DELTA_RULE, _ROUTE, _SHRINK = map(_OPERATIONS.index, _ALONE)
-_matmul, _expert_matmul, _attend, _convolve, _delta_rule, _route, _shrink = map(reader, _ALONE)
-_EMBED, _AMEND, _ENCODE, _HADAMARD, _QUANTISE, _QUANTISE_GROUPS, _SELECT = map(_OPERATIONS.index, _ON_INPUTS)
-_embed, _amend, _encode, _hadamard, _quantise, _quantise_groups, _select = map(reader, _ON_INPUTS)
-_NORMALIZE, _ANGLES, _ROPE, _STORE_KV, _ACTIVATE, _COMBINE = map(_OPERATIONS.index, _IN_LAYERS)
-_normalize, _angles, _rope, _store_kv, _activate, _combine = map(reader, _IN_LAYERS)
 
-ROWWISE_ROWS = 8
+# An operation's kind is its place in _OPERATIONS.
+_MATMUL = _OPERATIONS.index(Matmul)
+_EXPERT_MATMUL = _OPERATIONS.index(ExpertMatmul)
+_ATTEND = _OPERATIONS.index(Attend)
+_CONVOLVE = _OPERATIONS.index(Convolve)
+_DELTA_RULE = _OPERATIONS.index(DeltaRule)
+_ROUTE = _OPERATIONS.index(Route)
+_SHRINK = _OPERATIONS.index(Shrink)
+_EMBED = _OPERATIONS.index(Embed)
+_AMEND = _OPERATIONS.index(Amend)
+_ENCODE = _OPERATIONS.index(Encode)
+_HADAMARD = _OPERATIONS.index(Hadamard)
+_QUANTISE = _OPERATIONS.index(Quantise)
+_QUANTISE_GROUPS = _OPERATIONS.index(QuantiseGroups)
+_SELECT = _OPERATIONS.index(Select)
+_NORMALISE = _OPERATIONS.index(Normalise)
+_ANGLES = _OPERATIONS.index(Angles)
+_ROPE = _OPERATIONS.index(Rope)
+_STORE_KV = _OPERATIONS.index(StoreKV)
+_ACTIVATE = _OPERATIONS.index(Activate)
+_COMBINE = _OPERATIONS.index(Combine)
+
+# Each of these loads an operation from its address, in compiled code.
+_read_matmul = reader(Matmul)
+_read_expert_matmul = reader(ExpertMatmul)
+_read_attend = reader(Attend)
+_read_convolve = reader(Convolve)
+_read_delta_rule = reader(DeltaRule)
+_read_route = reader(Route)
+_read_shrink = reader(Shrink)
+_read_embed = reader(Embed)
+_read_amend = reader(Amend)
+_read_encode = reader(Encode)
+_read_hadamard = reader(Hadamard)
+_read_quantise = reader(Quantise)
+_read_quantise_groups = reader(QuantiseGroups)
+_read_select = reader(Select)
+_read_normalise = reader(Normalise)
+_read_angles = reader(Angles)
+_read_rope = reader(Rope)
+_read_store_kv = reader(StoreKV)
+_read_activate = reader(Activate)
+_read_combine = reader(Combine)
+
+ROWWISE_ROWS = 8  # in a task
 
 
 class Instruction(NamedTuple):
@@ -49,7 +87,7 @@ class Program(NamedTuple):
     length: int
 
 
-_instruction = reader(Instruction)
+_read_instruction = reader(Instruction)
 read_program = reader(Program)
 
 
@@ -58,19 +96,21 @@ class AssembledProgram:
 
     def __init__(self, operations: list[tuple[Any, int]], batch: Batch) -> None:
         self._operations = [(Struct(operation), over) for operation, over in operations]
-        self._instructions = [
-            Struct(_instruction_for([struct for struct, _ in run], over))
-            for (_, over), run in groupby(self._operations, _barrier)
-        ]
+        self._instructions: list[Struct] = []
+        for (_, over), run in groupby(self._operations, _grouping_key):
+            structs = [struct for struct, _ in run]
+            self._instructions.append(Struct(_instruction_for(structs, over)))
         addresses = np.array([instruction.address for instruction in self._instructions], np.int64)
         self._program = Struct(Program(batch, addresses, len(addresses)))
         self.address = self._program.address
 
 
-def _barrier(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
+def _grouping_key(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
     """Neighbours for which this is equal share an instruction."""
     struct, over = entry
-    return struct if isinstance(struct.fields, _ALONE) else None, over
+    if isinstance(struct.fields, _ALONE):
+        return struct, over
+    return None, over
 
 
 def _instruction_for(run: list[Struct], over: int) -> Instruction:
@@ -80,19 +120,20 @@ def _instruction_for(run: list[Struct], over: int) -> Instruction:
 
 @kernel
 def count_tasks(program: Program, index: int) -> int:
-    operations, _, over = _instruction(program.instructions[index])
-    kind, address = operations[0], operations[1]
+    operations, _, over = _read_instruction(program.instructions[index])
+    kind = operations[0]
+    address = operations[1]
     counts = program.batch.counts
     if kind == _MATMUL:
-        return count_parts(_matmul(address), counts[over])
+        return count_parts(_read_matmul(address), counts[over])
     if kind == _EXPERT_MATMUL:
-        return _expert_matmul(address).groups[0] * _expert_matmul(address).first.parts
+        return _read_expert_matmul(address).groups[0] * _read_expert_matmul(address).first.parts
     if kind == _ATTEND:
-        return counts[QUERY_GROUPS] * _attend(address).cache.heads
+        return counts[QUERY_GROUPS] * _read_attend(address).cache.heads
     if kind == _CONVOLVE:
-        return counts[CHUNKS] * _convolve(address).state.pieces
+        return counts[CHUNKS] * _read_convolve(address).state.pieces
     if kind == _DELTA_RULE:
-        return counts[CHUNKS] * _delta_rule(address).state.pieces
+        return counts[CHUNKS] * _read_delta_rule(address).state.pieces
     if kind == _ROUTE:
         return 1
     return -(-counts[over] // (SHRINK_ROWS if kind == _SHRINK else ROWWISE_ROWS))
@@ -101,27 +142,28 @@ def count_tasks(program: Program, index: int) -> int:
 @kernel
 def run_task(program: Program, index: int, task: int, thread: int) -> None:
     """Tasks are numbered in the order of their rows, and a matmul's band by band."""
-    operations, length, over = _instruction(program.instructions[index])
-    kind, address = operations[0], operations[1]
+    operations, length, over = _read_instruction(program.instructions[index])
+    kind = operations[0]
+    address = operations[1]
     batch = program.batch
     rows = batch.counts[over]
     if kind == _MATMUL:
-        matmul(_matmul(address), rows, task)
+        matmul(_read_matmul(address), rows, task)
     elif kind == _EXPERT_MATMUL:
-        expert_matmul(_expert_matmul(address), task)
+        expert_matmul(_read_expert_matmul(address), task)
     elif kind == _ATTEND:
-        group, head = divmod(task, _attend(address).cache.heads)
-        attend(_attend(address), batch, group, head, thread)
+        group, head = divmod(task, _read_attend(address).cache.heads)
+        attend(_read_attend(address), batch, group, head, thread)
     elif kind == _CONVOLVE:
-        chunk, piece = divmod(task, _convolve(address).state.pieces)
-        convolve(_convolve(address), batch, chunk, piece)
+        chunk, piece = divmod(task, _read_convolve(address).state.pieces)
+        convolve(_read_convolve(address), batch, chunk, piece)
     elif kind == _DELTA_RULE:
-        chunk, head = divmod(task, _delta_rule(address).state.pieces)
-        delta_rule(_delta_rule(address), batch, chunk, head, thread)
+        chunk, head = divmod(task, _read_delta_rule(address).state.pieces)
+        delta_rule(_read_delta_rule(address), batch, chunk, head, thread)
     elif kind == _ROUTE:
-        route(_route(address), batch, rows)
+        route(_read_route(address), batch, rows)
     elif kind == _SHRINK:
-        shrink(_shrink(address), rows, task)
+        shrink(_read_shrink(address), rows, task)
     else:
         for row in range(task * ROWWISE_ROWS, min((task + 1) * ROWWISE_ROWS, rows)):
             for i in range(length):
@@ -131,28 +173,28 @@ def run_task(program: Program, index: int, task: int, thread: int) -> None:
 @kernel
 def _run_rowwise(kind: int, address: int, batch: Batch, row: int) -> None:
     if kind == _EMBED:
-        embed(_embed(address), row)
+        embed(_read_embed(address), row)
     elif kind == _AMEND:
-        amend(_amend(address), row)
-    elif kind == _NORMALIZE:
-        normalize(_normalize(address), row)
+        amend(_read_amend(address), row)
+    elif kind == _NORMALISE:
+        normalise(_read_normalise(address), row)
     elif kind == _ENCODE:
-        encode(_encode(address), row)
+        encode(_read_encode(address), row)
     elif kind == _HADAMARD:
-        hadamard(_hadamard(address), row)
+        hadamard(_read_hadamard(address), row)
     elif kind == _QUANTISE:
-        quantise(_quantise(address), row)
+        quantise(_read_quantise(address), row)
     elif kind == _QUANTISE_GROUPS:
-        quantise_groups(_quantise_groups(address), row)
+        quantise_groups(_read_quantise_groups(address), row)
     elif kind == _ANGLES:
-        angles(_angles(address), batch, row)
+        angles(_read_angles(address), batch, row)
     elif kind == _ROPE:
-        rope(_rope(address), row)
+        rope(_read_rope(address), row)
     elif kind == _STORE_KV:
-        store_kv(_store_kv(address), batch, row)
+        store_kv(_read_store_kv(address), batch, row)
     elif kind == _ACTIVATE:
-        activate(_activate(address), row)
+        activate(_read_activate(address), row)
     elif kind == _SELECT:
-        select(_select(address), row)
+        select(_read_select(address), row)
     elif kind == _COMBINE:
-        combine(_combine(address), row)
+        combine(_read_combine(address), row)

@@ -1,6 +1,7 @@
 """The memory behind the blocks, in the layouts that kv_pages.py and recurrence.py describe."""
 
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from kobento.runners.native.memory import Rows, aligned_floats
 
 SKEW = 16 * 17  # words between blocks, so that the same page of every block doesn't fall in the same cache sets
 
+Recurrent = Convolution | GatedDelta
+
 
 class KVPool:
     """A block holds all layers' keys and values of some tokens, or else some pieces of a recurrent state.
@@ -22,62 +25,108 @@ class KVPool:
     """
 
     def __init__(self, config: ModelConfig, format: int, context: int, sequences: int, budget_bytes: int) -> None:
-        shapes = {index: (attention.kv_heads, attention.head_size) for index, attention in config.kv_layers.items()}
-        per_word, scale_words = (2, 2 * BLOCK_SIZE) if format == INT16 else (1, 0)
-        pages = {layer: BLOCK_SIZE * whole_panels(size) // per_word for layer, (_, size) in shapes.items()}
-        head_words = {layer: 2 * page + scale_words for layer, page in pages.items()}
-        sizes = [heads * head_words[layer] for layer, (heads, _) in shapes.items()]
-        # An encoder has no use for a layer's keys and values after that layer, so all have the same place.
-        offsets = [*[0] * len(sizes), max(sizes)] if config.encoder else list(accumulate(sizes, initial=0))
+        layouts = {layer: _layer_layout(attention, format) for layer, attention in config.kv_layers.items()}
+        layer_words = [layout.heads * layout.head_words for layout in layouts.values()]
+        if config.encoder:  # it has no use for a layer's keys and values after that layer, so all have the same place
+            offsets = [0] * len(layer_words)
+            kv_words = max(layer_words)
+        else:
+            *offsets, kv_words = accumulate(layer_words, initial=0)
+
         pieces = _state_pieces(config)
-        room = max([offsets[-1], *(words for _, words in pieces.values())])
-        places, self.state_blocks = _placed(pieces, room)
-        stride = room + SKEW
-        self.kv_bytes_per_token = 4 * stride // BLOCK_SIZE
+        largest_piece = max((part.words for part in pieces.values()), default=0)
+        block_words = max(kv_words, largest_piece)
+        places, self.state_blocks = _placed(pieces, block_words)
+
+        stride = block_words + SKEW
+        self.kv_bytes_per_token = 4 * stride // BLOCK_SIZE  # a word has 4 bytes
         self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context, sequences, self.state_blocks)
         words = aligned_floats(self.block_count * stride)
         self.blocks = words.reshape(self.block_count, stride)
-        self.layers = {
-            layer: LayerCache(
-                Rows(words[offset:], stride),
-                heads,
-                size,
-                whole_panels(size),
-                format,
-                per_word,
-                pages[layer],
-                head_words[layer],
+
+        self.layers: dict[int, LayerCache] = {}
+        for (layer, layout), offset in zip(layouts.items(), offsets, strict=True):
+            self.layers[layer] = LayerCache(
+                blocks=Rows(words[offset:], stride),
+                heads=layout.heads,
+                head_size=layout.head_size,
+                padded_size=whole_panels(layout.head_size),
+                format=format,
+                per_word=layout.per_word,
+                page_words=layout.page_words,
+                head_words=layout.head_words,
             )
-            for (layer, (heads, size)), offset in zip(shapes.items(), offsets, strict=False)
-        }
-        self.states = {part: State(Rows(words, stride), np.array(places[part]), *pieces[part]) for part in pieces}
+        self.states: dict[Recurrent, State] = {}
+        for part, (count, piece_words) in pieces.items():
+            self.states[part] = State(
+                blocks=Rows(words, stride), places=np.array(places[part]), pieces=count, piece_words=piece_words
+            )
 
 
-Recurrent = Convolution | GatedDelta
+class _LayerLayout(NamedTuple):
+    """The sizes of one layer's part of a block."""
+
+    heads: int
+    head_size: int
+    per_word: int  # values
+    page_words: int
+    head_words: int  # a page of keys, a page of values, and any scales
 
 
-def _state_pieces(config: ModelConfig) -> dict[Recurrent, tuple[int, int]]:
-    """How many each part has, and the words in one."""
-    pieces: dict[Recurrent, tuple[int, int]] = {}
-    for mixer in (layer.mixer for layer in config.layers):
+def _layer_layout(attention: Attention, format: int) -> _LayerLayout:
+    if format == INT16:
+        per_word = 2
+        scale_words = 2 * BLOCK_SIZE  # one for each key, and one for each value
+    else:
+        per_word = 1
+        scale_words = 0
+    page_words = BLOCK_SIZE * whole_panels(attention.head_size) // per_word
+    return _LayerLayout(
+        heads=attention.kv_heads,
+        head_size=attention.head_size,
+        per_word=per_word,
+        page_words=page_words,
+        head_words=2 * page_words + scale_words,
+    )
+
+
+class _Pieces(NamedTuple):
+    """The pieces into which one recurrent part's state is cut."""
+
+    number: int
+    words: int  # in each
+
+
+def _state_pieces(config: ModelConfig) -> dict[Recurrent, _Pieces]:
+    """Returns the number and size of the pieces of each convolution's and each delta rule's state."""
+    pieces: dict[Recurrent, _Pieces] = {}
+    for layer in config.layers:
+        mixer = layer.mixer
         if not isinstance(mixer, Attention):
-            pieces[mixer.convolution] = (
-                -(-mixer.convolution.channels // CHANNELS),
-                (mixer.convolution.taps - 1) * CHANNELS,
+            convolution = mixer.convolution
+            pieces[convolution] = _Pieces(
+                number=-(-convolution.channels // CHANNELS), words=(convolution.taps - 1) * CHANNELS
             )
         if isinstance(mixer, GatedDelta):
-            pieces[mixer] = mixer.value_heads, mixer.key_size * -(-mixer.value_size // STRIP) * STRIP
+            strips = -(-mixer.value_size // STRIP)
+            pieces[mixer] = _Pieces(number=mixer.value_heads, words=mixer.key_size * strips * STRIP)
     return pieces
 
 
-def _placed(pieces: dict[Recurrent, tuple[int, int]], room: int) -> tuple[dict[Recurrent, list[tuple[int, int]]], int]:
-    """Each piece's block and first word, and the number of blocks. The largest go first, which leaves fewer gaps."""
+def _placed(pieces: dict[Recurrent, _Pieces], block_words: int) -> tuple[dict[Recurrent, list[tuple[int, int]]], int]:
+    """Returns each piece's block and first word, and the number of blocks.
+
+    The largest pieces are placed first, which leaves fewer gaps.
+    """
     places: dict[Recurrent, list[tuple[int, int]]] = {part: [] for part in pieces}
-    blocks = used = 0
-    for part, (count, words) in sorted(pieces.items(), key=lambda item: -item[1][1]):
-        for _ in range(count):
-            if not blocks or used + words > room:
-                blocks, used = blocks + 1, 0
+    blocks = 0
+    used = 0  # words of the last block
+    for part in sorted(pieces, key=lambda part: -pieces[part].words):
+        number, words = pieces[part]
+        for _ in range(number):
+            if blocks == 0 or used + words > block_words:
+                blocks += 1
+                used = 0
             places[part].append((blocks - 1, used))
             used += words
     return places, blocks

@@ -48,21 +48,25 @@ class FusedRunner:
         def keep(size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
             return plan.cache.mapped((precision, plan.dtype, sorted(CPU_FEATURES)), size, fill)
 
-        weights = self._weights = plan.description.weights
+        weights = plan.description.weights
+        self._weights = weights
         self.buffer = BatchBuffer(self.limits, config.vocab_size, context, self.block_count, self.state_blocks)
         builder = Builder(weights, plan.dtype, plan.storage, pool, self.buffer, context, options.threads)
         self._logits = forward(config, builder).as_array()
         self._dtype = plan.dtype
         self._builder = builder
         self._tables = {lookup.table: plan.cache.own_copy(weights, lookup.table) for lookup in builder.lookups}
-        self._packing = config.head, precision, options.threads
+        self._head = config.head
+        self._precision = precision
+        self._threads = options.threads
         self._all_operations = builder.operations(keep)
+        # A step without adapters leaves out the operations that only they need.
         self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]
         self._program = AssembledProgram(self.operations, self.buffer.batch)
         self._thread_pool = ThreadPool(options.threads)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
-        return PackedAdapter(adapter, self._builder.products, *self._packing)
+        return PackedAdapter(adapter, self._builder.products, self._head, self._precision, self._threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         if any(chunk.adapter for chunk in chunks):
@@ -74,7 +78,8 @@ class FusedRunner:
 
     def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
         for table, target in self._builder.lookups:
-            target[: len(tokens)] = rounded(self._weights.decoded(table, self._tables[table][tokens]), self._dtype)
+            stored_rows = self._tables[table][tokens]
+            target[: len(tokens)] = rounded(self._weights.decoded(table, stored_rows), self._dtype)
         self._thread_pool.run(program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
 
@@ -88,21 +93,26 @@ class FusedRunner:
         tokens = self.buffer.fill([chunk.within(self._logits.shape[1]) for chunk in chunks])
         own_heads = []
         try:
-            for attached, rows, outputs, given in by_adapter(chunks):
+            for attached, rows, outputs, given_tokens in by_adapter(chunks):
                 adapter = cast(PackedAdapter | None, attached)
-                if adapter:
-                    builder.adapters[TOKENS, rows] = builder.adapters[OUTPUTS, outputs] = adapter.address
-                if adapter and adapter.embedding:
-                    kept, builder.amendments.as_array()[rows] = adapter.embedding.of(given)
-                    builder.changes[rows] = np.where(kept, ADDED_TO, REPLACED)
-                if adapter and adapter.head and outputs.start < outputs.stop:
+                if not adapter:
+                    continue
+                builder.adapters[TOKENS, rows] = adapter.address
+                builder.adapters[OUTPUTS, outputs] = adapter.address
+                if adapter.embedding:
+                    keeps_base_row, amendments = adapter.embedding.of(given_tokens)
+                    builder.amendments.as_array()[rows] = amendments
+                    builder.changes[rows] = np.where(keeps_base_row, ADDED_TO, REPLACED)
+                if adapter.head and outputs.start < outputs.stop:
                     own_heads.append((adapter.head, outputs))
             logits = self._run(self._adapted_program, tokens)
         finally:  # no address may outlive its adapter
             builder.adapters[:] = 0
             builder.changes[:] = UNCHANGED
-        if (added := max((head.ids[-1] + 1 for head, _ in own_heads), default=0) - logits.shape[1]) > 0:
-            logits = np.pad(logits, [(0, 0), (0, added)])
+        vocab_size = max((head.ids[-1] + 1 for head, _ in own_heads), default=0)
+        added_tokens = vocab_size - logits.shape[1]
+        if added_tokens > 0:
+            logits = np.pad(logits, [(0, 0), (0, added_tokens)])
         for head, outputs in own_heads:
             logits[outputs, head.ids] = head.logits(builder.products[-1].inputs[outputs], self._thread_pool)
         return logits

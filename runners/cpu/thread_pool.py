@@ -43,8 +43,8 @@ class TaskBoard(NamedTuple):
     unfinished: Ints  # tasks of that instruction
     program: Ints  # its address while a step is running, else _NO_PROGRAM or _DISMISSED
     threads: int
-    bell_out: int
-    bell_in: int
+    bell_out: int  # the end of the pipe on which the helpers wait
+    bell_in: int  # the end that is written to wake them
 
 
 _read_board = reader(TaskBoard)
@@ -63,7 +63,7 @@ def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
                 owner = other % board.threads
                 count = tasks * (owner + 1) // board.threads - tasks * owner // board.threads
                 if count:
-                    atomic_store(board.shares[owner * _APART :], index << _TASK_BITS | count)
+                    atomic_store(board.shares[owner * _APART :], (index << _TASK_BITS) | count)
             return
     atomic_store(board.program, _NO_PROGRAM)
 
@@ -76,7 +76,7 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
     index = 0
     while owner == thread or not done:
         entry = atomic_load(share)
-        unclaimed = entry & (1 << _TASK_BITS) - 1
+        unclaimed = entry & ((1 << _TASK_BITS) - 1)
         if not unclaimed:
             break
         if compare_and_swap(share, entry, entry - 1):  # which proves that the step is still running
@@ -113,7 +113,10 @@ def _take_part(board_address: int, thread: int) -> None:
         else:
             misses += 1
             if misses % board.threads == 0:
-                spin() if misses < _SPINS_BEFORE_NAP * board.threads else nap()
+                if misses < _SPINS_BEFORE_NAP * board.threads:
+                    spin()
+                else:
+                    nap()
 
 
 class ThreadPool:
@@ -129,14 +132,25 @@ class ThreadPool:
         counters = np.zeros((2 + threads, _APART), np.int64)
         self._process = os.getpid()
         self._program = counters[0]
-        self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
+        bell_out, bell_in = os.pipe()
+        self._board = Struct(
+            TaskBoard(
+                shares=counters[2:],
+                unfinished=counters[1],
+                program=self._program,
+                threads=threads,
+                bell_out=bell_out,
+                bell_in=bell_in,
+            )
+        )
         helpers = [
             threading.Thread(target=_help, args=(self._board, thread), name=f"kobento-helper-{thread}", daemon=True)
             for thread in range(1, threads)
         ]
         for helper in helpers:
             helper.start()
-        weakref.finalize(self, _dismiss, self._board, helpers).atexit = False  # at exit, a step may still be running
+        finaliser = weakref.finalize(self, _dismiss, self._board, helpers)
+        finaliser.atexit = False  # at exit, a step may still be running
 
     def run(self, program: AssembledProgram) -> None:
         if self._process != os.getpid():  # a fork has left the helpers behind, and their pipe is the parent's

@@ -16,7 +16,12 @@ from kobento.runners.native.narrow import HAS_BFLOAT16_DOT, HAS_INT8_DOT
 HAS_AMX = HAS_BFLOAT16_DOT and HAS_INT8_DOT and {"+amx-tile", "+amx-int8", "+amx-bf16"} <= CPU_FEATURES
 BLOCK = 16
 
-_PALETTE = bytes([1]).ljust(16, b"\0") + bytes([64, 0] * 8).ljust(32, b"\0") + bytes([BLOCK] * 8).ljust(16, b"\0")
+# The 64 bytes that `ldtilecfg` reads: the palette's number, the bytes in each register's lines, and its count of lines.
+_REGISTERS = 8
+_PALETTE_NUMBER = bytes([1]).ljust(16, b"\0")
+_LINE_BYTES = bytes([64, 0] * _REGISTERS).ljust(32, b"\0")  # as 16-bit numbers
+_LINE_COUNTS = bytes([BLOCK] * _REGISTERS).ljust(16, b"\0")
+_PALETTE = _PALETTE_NUMBER + _LINE_BYTES + _LINE_COUNTS
 
 
 def _emit(builder: ir.IRBuilder, text: str, *values: ir.Value) -> None:

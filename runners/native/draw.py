@@ -23,8 +23,8 @@ from kobento.runners.native.simd import (
 
 Float32 = float | np.float32
 
-NOT_FINITE = -1
-PADDING = LANES
+NOT_FINITE = -1  # what `draw` returns instead of a token
+PADDING = LANES  # how much longer than the logits its scratch must be
 COLDEST = 1e-30  # the lowest temperature that isn't greedy
 
 _LIGHTEST = 1e-37  # `exp` gives 0 for anything less
@@ -95,7 +95,7 @@ def _gather(row: Floats, count: int, floor: float, logits: Floats, ids: Ints) ->
             for i in range(start, min(start + LANES, count)):
                 logits[kept] = row[i]
                 ids[kept] = i
-                kept += not row[i] < floor
+                kept += not row[i] < floor  # with no branch to mispredict
     return kept
 
 
@@ -136,7 +136,7 @@ def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> in
                 weight = weights[i]
                 weights[kept] = weight
                 ids[kept] = ids[i]
-                kept += weight >= threshold
+                kept += weight >= threshold  # with no branch to mispredict
     store(weights, kept, splat(0))
     return kept
 
@@ -144,7 +144,8 @@ def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> in
 @kernel
 def _keep_heaviest(weights: Floats, ids: Ints, count: int, needed: float, by_mass: bool) -> int:
     """The fewest of the heaviest whose number, or sum, reaches `needed`. Those that tie with the last one stay."""
-    enough, too_high = np.float32(_LIGHTEST), np.float32(2)
+    enough = np.float32(_LIGHTEST)  # a threshold that keeps enough
+    too_high = np.float32(2)  # and one that doesn't
     while True:
         middle = np.float32(np.sqrt(np.float64(enough) * too_high))
         if not enough < middle < too_high:

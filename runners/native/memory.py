@@ -23,9 +23,10 @@ from kobento.runners.native.jit import call, kernel, primitive
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 
-FLOAT_POINTER, INT_POINTER = types.CPointer(types.float32), types.CPointer(types.int64)
+FLOAT_POINTER = types.CPointer(types.float32)
+INT_POINTER = types.CPointer(types.int64)
 I32 = ir.IntType(32)
-CACHE_LINE = 64
+CACHE_LINE = 64  # bytes
 CACHE_WORDS = CACHE_LINE // 4
 
 _FIELD_TYPES = {int: types.int64, bool: types.int64, float: types.float64, Floats: FLOAT_POINTER, Ints: INT_POINTER}
@@ -34,7 +35,8 @@ _FIELD_TYPES = {int: types.int64, bool: types.int64, float: types.float64, Float
 def aligned_floats(count: int) -> Floats:
     """Zeros that start on a cache line. Their pages cost nothing until they are written."""
     spare = np.zeros(count + CACHE_WORDS, np.float32)
-    start = -spare.ctypes.data % CACHE_LINE // 4
+    bytes_to_next_line = -spare.ctypes.data % CACHE_LINE
+    start = bytes_to_next_line // spare.itemsize
     return spare[start : start + count]
 
 
@@ -48,8 +50,8 @@ class Struct:
 
 
 @functools.cache
-def _annotations(shape: type) -> list[Any]:
-    return list(get_type_hints(shape).values())
+def _annotations(tuple_type: type) -> list[Any]:
+    return list(get_type_hints(tuple_type).values())
 
 
 def _words(fields: tuple[Any, ...]) -> Iterator[int]:
@@ -70,9 +72,9 @@ def _numba_type(annotation: Any) -> Any:
     return types.BaseTuple.from_types([_numba_type(field) for field in _annotations(annotation)], annotation)
 
 
-def reader(shape: type) -> Callable[[int], Any]:
-    """A primitive that loads the NamedTuple `shape` from a Struct's address."""
-    numba_type = _numba_type(shape)
+def reader(tuple_type: type) -> Callable[[int], Any]:
+    """A primitive that loads the NamedTuple `tuple_type` from a Struct's address."""
+    numba_type = _numba_type(tuple_type)
     layout = cpu_target.target_context.get_value_type(numba_type)
 
     @primitive(numba_type, types.int64)
@@ -100,7 +102,7 @@ def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, ir.IntType(64).as_pointer())
 
 
-def _prefetch(locality: int, builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
+def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, locality: int) -> None:
     """A hint, so any address will do."""
     line = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     reading = I32(0)
@@ -110,12 +112,12 @@ def _prefetch(locality: int, builder: ir.IRBuilder, pointer: ir.Value, index: ir
 
 @primitive(types.void, FLOAT_POINTER, types.int64)
 def prefetch_to_l1(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
-    _prefetch(3, builder, pointer, index)
+    _prefetch(builder, pointer, index, locality=3)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64)
 def prefetch_to_l2(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
-    _prefetch(2, builder, pointer, index)
+    _prefetch(builder, pointer, index, locality=2)
 
 
 class Rows(NamedTuple):

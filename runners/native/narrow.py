@@ -13,7 +13,8 @@ from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, Vector, br
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
 HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES
 
-_I8, _I16 = ir.IntType(8), ir.IntType(16)
+_I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
 _SHORTS = ir.VectorType(_I16, 2 * LANES)
 
 binding.initialize_native_asmparser()
@@ -34,7 +35,8 @@ def _dot_instruction(name: str) -> Callable[..., ir.Value]:
 
 # Each adds a lane's products to its total: one float32, two bfloat16, or four of signed inputs and unsigned weights.
 float32_dot = _dot_instruction("vfmadd231ps") if "+fma" in CPU_FEATURES else multiply_add
-bfloat16_dot, int8_dot = _dot_instruction("vdpbf16ps"), _dot_instruction("vpdpbusd")
+bfloat16_dot = _dot_instruction("vdpbf16ps")
+int8_dot = _dot_instruction("vpdpbusd")
 
 
 def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) -> Callable[..., ir.Value]:
@@ -60,6 +62,7 @@ def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) ->
 byte_pair_products = _pair_products(
     {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, _I8, ir.IRBuilder.zext
 )
+# Signed int16 times signed int16, to int32.
 short_pair_products = _pair_products(
     {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}, _I16, ir.IRBuilder.sext
 )
@@ -72,7 +75,8 @@ def _wrapping(emit: Any, kind: ir.VectorType) -> Callable[..., ir.Value]:
     return primitive(VECTOR, VECTOR, VECTOR)(combine)
 
 
-add_shorts, subtract_shorts = _wrapping(ir.IRBuilder.add, _SHORTS), _wrapping(ir.IRBuilder.sub, _SHORTS)
+add_shorts = _wrapping(ir.IRBuilder.add, _SHORTS)
+subtract_shorts = _wrapping(ir.IRBuilder.sub, _SHORTS)
 add_words = _wrapping(ir.IRBuilder.add, WORDS)
 
 
@@ -80,7 +84,8 @@ add_words = _wrapping(ir.IRBuilder.add, WORDS)
 def _int16_dot_in_two(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
     signature = ir.FunctionType(ir.LiteralStructType([FLOATS, FLOATS]), [FLOATS] * 3)
     text = "vpmaddwd $4, $3, $1\nvpaddd $1, $0, $0"
-    return builder.extract_value(builder.asm(signature, text, "=v,=&v,0,v,v", [total, weights, inputs], True), 0)
+    results = builder.asm(signature, text, "=v,=&v,0,v,v", [total, weights, inputs], side_effect=True)
+    return builder.extract_value(results, 0)
 
 
 @kernel
@@ -88,7 +93,12 @@ def _portable_int16_dot(inputs: Vector, weights: Vector, total: Vector) -> Vecto
     return add_words(total, short_pair_products(inputs, weights))
 
 
-int16_dot = _dot_instruction("vpdpwssd") if HAS_INT8_DOT else _int16_dot_in_two if LANES > 4 else _portable_int16_dot
+if HAS_INT8_DOT:
+    int16_dot = _dot_instruction("vpdpwssd")
+elif LANES > 4:
+    int16_dot = _int16_dot_in_two
+else:
+    int16_dot = _portable_int16_dot
 
 
 @primitive(VECTOR, types.uint32)
@@ -100,7 +110,8 @@ def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
 def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
     """The first or second bfloat16 of each word, as float32."""
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
-    first, second = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-1 << 16] * LANES))
+    first = builder.shl(words, WORDS([16] * LANES))
+    second = builder.and_(words, WORDS([-1 << 16] * LANES))
     return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), second, first), FLOATS)
 
 
@@ -109,6 +120,7 @@ def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half
     """As `load_bfloat16`, but times 2^-16. It takes every exponent as a normal one, so any CPU can do it."""
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
     high = builder.select(builder.trunc(half, ir.IntType(1)), words, builder.shl(words, WORDS([16] * LANES)))
+    # Move the exponent and mantissa to their places in a float32, and then fill in the exponent's three highest bits.
     fields = builder.and_(builder.ashr(high, WORDS([3] * LANES)), WORDS([0x8FFF_E000] * LANES))
     return builder.bitcast(builder.or_(fields, WORDS([0x3000_0000] * LANES)), FLOATS)
 
@@ -161,7 +173,8 @@ def _low_bits_storer(kind: ir.IntType) -> Callable[..., ir.Value]:
     return primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)(store_low_bits)
 
 
-store_low_bytes, store_low_shorts = _low_bits_storer(_I8), _low_bits_storer(_I16)
+store_low_bytes = _low_bits_storer(_I8)
+store_low_shorts = _low_bits_storer(_I16)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
@@ -179,4 +192,5 @@ def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:
     return primitive(VECTOR, FLOAT_POINTER, types.int64)(load_integers)
 
 
-load_int8, load_int16 = _integer_loader(_I8), _integer_loader(_I16)
+load_int8 = _integer_loader(_I8)
+load_int16 = _integer_loader(_I16)

@@ -26,7 +26,8 @@ else:
 TALL_ROWS = 32  # of a tile that keeps weights in the registers, and its sums in memory
 
 Vector = Any  # exists only in compiled code
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
 
 
 class _VectorType(types.Type):
@@ -154,7 +155,7 @@ def shift_bits_left(builder: ir.IRBuilder, value: ir.Value, bits: ir.Value) -> i
 def lane_hadamard(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """The unscaled Hadamard transform of the lanes."""
     for level in range(LANES.bit_length() - 1):
-        signs = FLOATS([-1.0 if lane & 1 << level else 1.0 for lane in range(LANES)])
+        signs = FLOATS([-1.0 if lane & (1 << level) else 1.0 for lane in range(LANES)])
         value = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, value, signs, _partners(builder, value, 1 << level))
     return value
 
@@ -174,21 +175,22 @@ ROUNDER = 1.5 * 2**23  # adding it leaves round(x) in the low bits
 _LOG2_E = math.log2(math.e)
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = ROUNDER + 127  # which leaves a float32's biased exponent there
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
+_EXPONENT_ROUNDER = ROUNDER + 127  # adding it leaves a float32's biased exponent in the low bits
+_MANTISSA_BITS = 23
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))  # of e^x, highest power first
 
 
 @kernel
 def exp(x: Vector) -> Vector:
     """e^x as 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87, and it levels off above 88."""
     x = where_less(splat(88), x, splat(88), x)
-    rounded = multiply_add(x, splat(_LOG2_E), splat(_ROUNDER))
-    n = rounded - splat(_ROUNDER)
+    rounded = multiply_add(x, splat(_LOG2_E), splat(_EXPONENT_ROUNDER))
+    n = rounded - splat(_EXPONENT_ROUNDER)
     r = multiply_add(n, splat(-_LN2_LOW), multiply_add(n, splat(-_LN2_HIGH), x))
     series = splat(_TAYLOR[0])
     for coefficient in _TAYLOR[1:]:
         series = multiply_add(series, r, splat(coefficient))
-    return where_less(x, splat(-87), splat(0), series * shift_bits_left(rounded, 23))
+    return where_less(x, splat(-87), splat(0), series * shift_bits_left(rounded, _MANTISSA_BITS))
 
 
 def _power_of_two(degree: int) -> Callable[[Vector], Vector]:
@@ -197,17 +199,18 @@ def _power_of_two(degree: int) -> Callable[[Vector], Vector]:
 
     @kernel
     def power_of_two(x: Vector) -> Vector:
-        rounded = x + splat(_ROUNDER)
-        r = x - (rounded - splat(_ROUNDER))
+        rounded = x + splat(_EXPONENT_ROUNDER)
+        r = x - (rounded - splat(_EXPONENT_ROUNDER))
         series = splat(taylor[0])
         for coefficient in taylor[1:]:
             series = multiply_add(series, r, splat(coefficient))
-        return series * shift_bits_left(rounded, 23)
+        return series * shift_bits_left(rounded, _MANTISSA_BITS)
 
     return power_of_two
 
 
-exp2, _rough_exp2 = _power_of_two(6), _power_of_two(4)
+exp2 = _power_of_two(degree=6)
+_rough_exp2 = _power_of_two(degree=4)
 
 
 @kernel

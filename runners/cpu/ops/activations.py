@@ -30,7 +30,8 @@ ACTIVATIONS = {
     "identity": IDENTITY,
 }
 
-# Of log2 of the normal distribution's tail beyond z, from 0 to 6. They are fitted so that GELU's error is under 1e-7.
+# The coefficients of a polynomial in z, highest power first, for log2 of the normal distribution's tail beyond z.
+# They are fitted for z from 0 to 6, so that GELU's error is under 1e-7.
 _LOG_TAIL = (2.90411702e-5, -7.32311932e-4, 7.95374931e-3, -5.32050546e-2, -0.458934864, -1.15114493, -0.999999097)
 
 

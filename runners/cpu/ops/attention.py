@@ -35,12 +35,15 @@ from kobento.runners.native.simd import (
 
 SPAN = max(PANEL, BLOCK_SIZE)  # a pass over the keys starts at a multiple of this
 STRETCH = 512  # positions
-FETCH_AHEAD = 4 * BLOCK_SIZE
+FETCH_AHEAD = 4 * BLOCK_SIZE  # positions
 
-# What a row carries from one stretch to the next, after its sums of values: lanes of the sum of its weights, the
-# factor of its scores, its highest score, and what this stretch multiplies the earlier sums and its own by.
-_TOTALS, _SCORE_SCALE, _HIGHEST, _KEPT, _WEIGHT_SCALE = 0, LANES, LANES + 1, LANES + 2, LANES + 3
-_CARRIED = 2 * CACHE_WORDS
+# What a row carries from one stretch to the next lies at these offsets, after its sums of values.
+_TOTALS = 0  # a vector whose lanes add up to the sum of its weights
+_SCORE_SCALE = LANES  # the factor of its scores
+_HIGHEST = LANES + 1  # its highest score so far
+_KEPT = LANES + 2  # what this stretch multiplies the earlier sums by
+_WEIGHT_SCALE = LANES + 3  # what this stretch multiplies its own sums by
+_CARRIED = 2 * CACHE_WORDS  # words for all of that
 
 
 class Attend(NamedTuple):
@@ -56,7 +59,11 @@ class Attend(NamedTuple):
 
 
 def scratch_words(gqa_group_size: int, padded_size: int) -> int:
-    return 2 * STRETCH + StepLimits.query_group * gqa_group_size * (3 * padded_size + _CARRIED + STRETCH + CACHE_WORDS)
+    scale_words = 2 * STRETCH
+    rows = StepLimits.query_group * gqa_group_size
+    # A row has its query, the stretch's sum of values, its running sums with what they carry, and its scores.
+    row_words = padded_size + padded_size + (padded_size + _CARRIED) + (STRETCH + CACHE_WORDS)
+    return scale_words + rows * row_words
 
 
 @kernel
@@ -64,15 +71,15 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     """One group of tokens against one KV head. The scratch has a row for each query head of each token."""
     first = batch.query_groups[group]
     cache = op.cache
-    size, padded, heads = cache.head_size, cache.padded_size, op.gqa_group_size
+    size = cache.head_size
+    padded = cache.padded_size
+    heads = op.gqa_group_size
     tokens = batch.query_groups[group + 1] - first
     rows = tokens * heads
     table = batch.tables[batch.table_starts[first] :]
     position = batch.positions[first]
-    begin, end = (
-        max(0, position + 1 - op.window) // SPAN * SPAN,
-        batch.lengths[first] if op.bidirectional else position + tokens,
-    )
+    begin = max(0, position + 1 - op.window) // SPAN * SPAN
+    end = batch.lengths[first] if op.bidirectional else position + tokens
 
     scales = row_of(op.scratch, thread)  # of the stretch's keys, and then of its values
     queries = Rows(scales[2 * STRETCH :], padded)
@@ -81,7 +88,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
     scores = Rows(row_of(sums, rows), STRETCH + CACHE_WORDS)
     for row in range(rows):
         query = row_of(op.queries, first + row // heads)[(head * heads + row % heads) * size :]
-        _start(op, query, row_of(queries, row), row_of(sums, row))
+        _start_row(op, query, row_of(queries, row), row_of(sums, row))
 
     while begin < end:
         stop = min(end, (begin // STRETCH + 1) * STRETCH)
@@ -104,7 +111,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
 
 
 @kernel
-def _start(op: Attend, query: Floats, encoded: Floats, sums: Floats) -> None:
+def _start_row(op: Attend, query: Floats, encoded: Floats, sums: Floats) -> None:
     size, padded = op.cache.head_size, op.cache.padded_size
     scale = scale_by_length(query, size) if op.cache.format == INT16 else np.float32(1)
     for i in range(0, padded, LANES):
@@ -115,7 +122,8 @@ def _start(op: Attend, query: Floats, encoded: Floats, sums: Floats) -> None:
             store(encoded, i, values)
         store(sums, i, splat(0))
     store(sums, padded + _TOTALS, splat(0))
-    sums[padded + _SCORE_SCALE], sums[padded + _HIGHEST] = scale * op.scale, -np.inf
+    sums[padded + _SCORE_SCALE] = scale * op.scale
+    sums[padded + _HIGHEST] = -np.inf
 
 
 @kernel
@@ -145,9 +153,10 @@ def _score(
             multiply(
                 cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), NO_LOOKAHEAD
             )
-    for key in range(begin, stop if cache.format == INT16 else 0, LANES):
-        store(scales, key - begin, load(scales_at(cache, table, head, key), 0))
-        store(scales, STRETCH + key - begin, load(scales_at(cache, table, head, key), BLOCK_SIZE))
+    if cache.format == INT16:
+        for key in range(begin, stop, LANES):
+            store(scales, key - begin, load(scales_at(cache, table, head, key), 0))
+            store(scales, STRETCH + key - begin, load(scales_at(cache, table, head, key), BLOCK_SIZE))
 
 
 @kernel
@@ -165,7 +174,8 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
     else:
         highest = _scale_scores(op, scores, scales, carried[_SCORE_SCALE], first, stop, carried[_HIGHEST])
         kept = exp(splat(carried[_HIGHEST] - highest))
-        carried[_HIGHEST], carried[_KEPT] = highest, lane_max(kept)
+        carried[_HIGHEST] = highest
+        carried[_KEPT] = lane_max(kept)
         totals = load(carried, _TOTALS) * kept
         if is_narrow:
             mass = splat(TINY)
@@ -225,7 +235,8 @@ def _weighted_sum(
 
 @kernel
 def _accumulate(cache: LayerCache, added: Floats, sums: Floats) -> None:
-    kept, scale = splat(sums[cache.padded_size + _KEPT]), splat(sums[cache.padded_size + _WEIGHT_SCALE])
+    kept = splat(sums[cache.padded_size + _KEPT])
+    scale = splat(sums[cache.padded_size + _WEIGHT_SCALE])
     for i in range(0, cache.padded_size, LANES):
         values = int32_to_float(load(added, i)) if cache.format == INT16 else load(added, i)
         store(sums, i, multiply_add(values, scale, load(sums, i) * kept))

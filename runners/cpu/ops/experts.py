@@ -26,17 +26,19 @@ from kobento.runners.native.simd import (
     store,
 )
 
+GROUP_FIELDS = 3  # in `Route.groups`, for each expert in use
+
 
 class Route(NamedTuple):
-    scores: Rows  # it uses them up
+    scores: Rows  # [row, expert]; routing overwrites them
     experts: int
     chosen: int
     renormalized: bool
     shares: Rows  # [row, chosen]
-    places: Ints  # [row, chosen]: its routed rows
-    origins: Ints  # [routed row]: its row
+    places: Ints  # [row, chosen]: the row's routed rows
+    origins: Ints  # [routed row]: the row that it is a copy of
     groups: Ints  # how many experts are in use, and then each one's number, first routed row and count of them
-    cursors: Ints  # [expert]
+    cursors: Ints  # [expert]: the sort's counts, and then its next free routed rows
 
 
 @kernel
@@ -51,7 +53,7 @@ def route(op: Route, batch: Batch, rows: int) -> None:
     for expert in range(op.experts):
         count = op.cursors[expert]
         if count:
-            group = op.groups[1 + 3 * used :]
+            group = op.groups[1 + GROUP_FIELDS * used :]
             group[0], group[1], group[2] = expert, routed, count
             op.cursors[expert] = routed
             used += 1
@@ -73,35 +75,36 @@ def _choose(op: Route, scores: Floats, shares: Floats, choices: Ints) -> None:
         store(scores, i, keep_lanes(load(scores, i), 0, op.experts - i, -np.inf))
         highest = maximum(load(scores, i), highest)
     highest = splat(lane_max(highest))
-    everyone = splat(0)
+    all_weights = splat(0)
     for i in range(0, op.experts, LANES):
         store(scores, i, exp(load(scores, i) - highest))
-        everyone += load(scores, i)
-    total = np.float32(0) * lane_sum(everyone)
+        all_weights += load(scores, i)
+    total = np.float32(0) * lane_sum(all_weights)  # 0, or NaN if a score is
     for rank in range(op.chosen):
         best = 0
         for expert in range(1, op.experts):
             best = expert if scores[expert] > scores[best] else best
-        choices[rank], shares[rank] = best, scores[best]
+        choices[rank] = best
+        shares[rank] = scores[best]
         total += scores[best]
         scores[best] = -1
         op.cursors[best] += 1
     for rank in range(op.chosen):
-        shares[rank] /= total if op.renormalized else lane_sum(everyone)
+        shares[rank] /= total if op.renormalized else lane_sum(all_weights)
 
 
 class ExpertMatmul(NamedTuple):
     """Each group of routed rows times its expert's matrix."""
 
-    first: Matmul  # with the first expert's
+    first: Matmul  # the product with the first expert's matrix
     stride: int  # words from one expert's matrix to the next
-    groups: Ints
+    groups: Ints  # as in Route
 
 
 @kernel
 def expert_matmul(op: ExpertMatmul, task: int) -> None:
     number, part = divmod(task, op.first.parts)
-    group = op.groups[1 + 3 * number :]
+    group = op.groups[1 + GROUP_FIELDS * number :]
     source, target, first, bias, scale, adds, activation, gated, target_format, parts, threads, slot = op.first
     matrix = shifted(first, group[0] * op.stride)
     source, target = corner(source, group[1], 0), corner(target, group[1], 0)

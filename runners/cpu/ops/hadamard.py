@@ -38,7 +38,10 @@ def _hartley(width: int) -> Floats:
 
 @functools.cache
 def _sylvester(size: int) -> Floats:
-    return np.array([[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)], np.float32)
+    signs = []
+    for row in range(size):
+        signs.append([(-1) ** (row & column).bit_count() for column in range(size)])
+    return np.array(signs, np.float32)
 
 
 def rotated_weights(weights: Floats) -> Floats:
@@ -52,13 +55,14 @@ def rotated_weights(weights: Floats) -> Floats:
 class Hadamard(NamedTuple):
     source: Rows  # padded with zeros
     target: Rows
-    run: int
+    run: int  # the length of each
     runs: int
     hartley: Floats  # [runs, runs]
 
 
 def hadamard_of(source: Rows, target: Rows, width: int) -> Hadamard:
-    return Hadamard(source, target, _run_length(width), len(_hartley(width)), _hartley(width).flatten())
+    hartley = _hartley(width)
+    return Hadamard(source, target, run=_run_length(width), runs=len(hartley), hartley=hartley.flatten())
 
 
 @kernel

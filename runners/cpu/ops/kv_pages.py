@@ -45,7 +45,7 @@ class LayerCache(NamedTuple):
     head_size: int
     padded_size: int  # head_size, rounded up to whole panels
     format: int
-    per_word: int  # values
+    per_word: int  # values in a word
     page_words: int
     head_words: int
 
@@ -109,17 +109,20 @@ def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
         keys = key_column(cache, table, head, position)
         values = pages_at(cache, table, head, position)[cache.page_words :]
         if cache.format == FLOAT32:
-            for line in range(slot + 1, lines_for(slot + 1, 1) if is_last else 0):
-                for column in range(0, size, LANES):
-                    store(values, word_at(line, column, value_lines), splat(0))
+            if is_last:
+                for line in range(slot + 1, lines_for(slot + 1, 1)):
+                    for column in range(0, size, LANES):
+                        store(values, word_at(line, column, value_lines), splat(0))
             for i in range(size):
                 keys[i * LANES] = key[i]
                 values[word_at(slot, i, value_lines)] = value[i]
             continue
         scales = scales_at(cache, table, head, position)
-        scales[0], scales[BLOCK_SIZE] = scale_by_length(key, size), _scale_by_largest(value, size)
-        for later in range(1, BLOCK_SIZE - slot if is_last else 0):
-            scales[BLOCK_SIZE + later] = 0
+        scales[0] = scale_by_length(key, size)
+        scales[BLOCK_SIZE] = _scale_by_largest(value, size)
+        if is_last:
+            for later in range(1, BLOCK_SIZE - slot):
+                scales[BLOCK_SIZE + later] = 0
         per_key, per_value = np.float32(1) / scales[0], np.float32(1) / scales[BLOCK_SIZE]
         for i in range(size):
             set_low_short(keys[(i >> 1) * LANES :], i & 1, key[i] * per_key + np.float32(ROUNDER))

@@ -23,7 +23,7 @@ class PackedUpdate(NamedTuple):
     down_strips: int
     up: Floats  # for each strip of the product, the lines that aren't zero: float32 beside FLOAT32, else bfloat16
     spans: Ints  # [strip, 3]: where those lines are in `up`, the first one's number, and the end
-    affine: bool  # it has the next two
+    affine: bool  # whether `scales` and `shifts` apply
     scales: Floats  # [column]
     shifts: Floats  # [column]
 
@@ -32,12 +32,12 @@ class Slot(NamedTuple):
     """A product's place for adapters."""
 
     adapters: Ints  # [row]: 0, or the address of its adapter's table, which has 0 or a PackedUpdate's for each slot
-    number: int
-    shrunk: Rows
+    number: int  # the product's place in those tables
+    shrunk: Rows  # each row, taken down to its adapter's rank
 
 
 class Shrink(NamedTuple):
-    source: Rows  # the product's
+    source: Rows  # the product's encoded inputs
     slot: Slot
 
 
@@ -45,7 +45,7 @@ _read_update = reader(PackedUpdate)
 
 
 @kernel
-def _address(slot: Slot, row: int) -> int:
+def _update_address(slot: Slot, row: int) -> int:
     return ints_at(slot.adapters[row])[slot.number] if slot.adapters[row] else 0
 
 
@@ -64,7 +64,7 @@ def shrink(op: Shrink, rows: int, task: int) -> None:
     stop = min(first + SHRINK_ROWS, rows)
     for row in range(first, stop):
         if row + 1 == stop or op.slot.adapters[row + 1] != op.slot.adapters[row]:
-            address = _address(op.slot, row)
+            address = _update_address(op.slot, row)
             if address:
                 _shrink_rows(op, _read_update(address), first, row + 1 - first)
             first = row + 1
@@ -87,7 +87,7 @@ def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> N
 @macro
 def updated(products: Vector, slot: Slot, format: int, row: int, column: int) -> Vector:
     """A strip of a row's products with the base's matrix, as the row's adapter changes it."""
-    address = _address(slot, row)
+    address = _update_address(slot, row)
     if not address:
         return products
     update = _read_update(address)
@@ -118,7 +118,7 @@ class Amend(NamedTuple):
 
     rows: Rows
     width: int
-    changes: Ints  # [row]: one of the three above
+    changes: Ints  # [row]: UNCHANGED, ADDED_TO or REPLACED
     values: Rows
 
 

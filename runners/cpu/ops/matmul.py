@@ -17,8 +17,8 @@ from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.simd import LANES, Vector, load, splat, store, tile_memory
 
-ROWS_PER_SPLIT = 32
-BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
+ROWS_PER_SPLIT = 32  # a band has `parts` tasks for each so many of its rows
+BAND_ROWS = 48  # the fewest in a band: with fewer, a thread would wait for the weights
 
 NO_ACTIVATION = -1
 
@@ -58,12 +58,12 @@ def matmul(op: Matmul, rows: int, task: int) -> None:
     all_tiles = -(-rows // tile_rows(op.matrix))
     parts = count_parts(op, rows) // bands
     band, part = divmod(task, parts)
-    above = all_tiles * band // bands
-    multiply_part(op, rows, above, all_tiles * (band + 1) // bands - above, part, parts)
+    first_tile = all_tiles * band // bands
+    multiply_part(op, rows, first_tile, all_tiles * (band + 1) // bands - first_tile, part, parts)
 
 
 @kernel
-def multiply_part(op: Matmul, rows: int, above: int, tiles: int, part: int, parts: int) -> None:
+def multiply_part(op: Matmul, rows: int, first_tile: int, tiles: int, part: int, parts: int) -> None:
     """Of a band that is `tiles` tall. Its tiles are numbered down each panel in turn, and a part is a run of them."""
     panels = op.matrix.panels
     size = op.matrix.strip_words
@@ -74,7 +74,7 @@ def multiply_part(op: Matmul, rows: int, above: int, tiles: int, part: int, part
         ahead = Lookahead(size + size * tile // tiles, (STEP_WORDS + tiles - 1) // tiles)
         if rows <= STREAMING_ROWS:
             ahead = Lookahead(STREAM_AHEAD, STEP_WORDS)
-        first = (above + tile) * tile_rows(op.matrix)
+        first = (first_tile + tile) * tile_rows(op.matrix)
         height = min(tile_rows(op.matrix), rows - first)
         for column in (index * LANES, (panels + index) * LANES):  # what `_finish` would wait for
             prefetch_to_l2(op.bias, column)

@@ -16,8 +16,15 @@ from kobento.runners.native.simd import LANES, Vector, keep_lanes, lane_sum, loa
 
 CHANNELS = 512  # of a convolution, in one piece
 STRIP = 4 * LANES  # columns of a head's matrix that go through a chunk together; they fit in L1
-FACTORS = 5  # that `_write_factors` leaves for each token
 _EPSILON = 1e-6  # added to a query's or key's squared length
+
+# `_write_factors` leaves these for each token. A key's or a query's scale is what normalises it.
+FACTORS = 5
+_DECAY = 0  # of the matrix
+_STRENGTH = 1  # of the write, times the key's scale
+_KEY_READ = 2  # the decay times the key's scale
+_QUERY_READ = 3  # the decay times the query's scale
+_OVERLAP = 4  # the scaled query's product with the unscaled key
 
 
 class State(NamedTuple):
@@ -125,11 +132,11 @@ def _write_factors(op: DeltaRule, query: Floats, key: Floats, gates: Floats, hea
     key_scale = 1 / math.sqrt(_dot(key, key, op.key_size) + _EPSILON)
     step = gates[head] + op.decay_bias[head]
     softplus = max(step, np.float32(0)) + math.log1p(math.exp(-abs(step)))
-    factors[0] = math.exp(-op.rates[head] * softplus)
-    factors[1] = key_scale / (1 + math.exp(-gates[op.state.pieces + head]))
-    factors[2] = factors[0] * key_scale
-    factors[3] = factors[0] * query_scale
-    factors[4] = _dot(query, key, op.key_size) * query_scale
+    factors[_DECAY] = math.exp(-op.rates[head] * softplus)
+    factors[_STRENGTH] = key_scale / (1 + math.exp(-gates[op.state.pieces + head]))
+    factors[_KEY_READ] = factors[_DECAY] * key_scale
+    factors[_QUERY_READ] = factors[_DECAY] * query_scale
+    factors[_OVERLAP] = _dot(query, key, op.key_size) * query_scale
 
 
 @kernel
@@ -145,24 +152,26 @@ def _advance(
     strip: Floats, size: int, query: Floats, key: Floats, values: Floats, factors: Floats, results: Floats, fetch: bool
 ) -> None:
     """One pass reads the old matrix with both the key and the query, and a second one writes the new matrix."""
+    # What the key (k) and the query (q) read from each of the strip's four vectors of columns.
     k0 = k1 = k2 = k3 = q0 = q1 = q2 = q3 = splat(0)
     for i in range(size):
         k, q = splat(key[i]), splat(query[i])
-        a, b, c, d = _four(strip[i * STRIP :])
+        a, b, c, d = _load_four(strip[i * STRIP :])
         k0, k1, k2, k3 = multiply_add(k, a, k0), multiply_add(k, b, k1), multiply_add(k, c, k2), multiply_add(k, d, k3)
         q0, q1, q2, q3 = multiply_add(q, a, q0), multiply_add(q, b, q1), multiply_add(q, c, q2), multiply_add(q, d, q3)
+    # From here on, k0 to k3 are what the key writes.
     k0 = _correction(values, factors, results, 0, k0, q0)
     k1 = _correction(values, factors, results, LANES, k1, q1)
     k2 = _correction(values, factors, results, 2 * LANES, k2, q2)
     k3 = _correction(values, factors, results, 3 * LANES, k3, q3)
-    decay = splat(factors[0])
+    decay = splat(factors[_DECAY])
     for i in range(size):
         row = strip[i * STRIP :]
         if fetch:  # the next strip
             for line in range(0, STRIP, CACHE_WORDS):
                 prefetch_to_l2(row, size * STRIP + line)
         k = splat(key[i])
-        a, b, c, d = _four(row)
+        a, b, c, d = _load_four(row)
         store(row, 0, multiply_add(k, k0, a * decay))
         store(row, LANES, multiply_add(k, k1, b * decay))
         store(row, 2 * LANES, multiply_add(k, k2, c * decay))
@@ -170,13 +179,13 @@ def _advance(
 
 
 @kernel
-def _four(row: Floats) -> tuple[Vector, Vector, Vector, Vector]:
+def _load_four(row: Floats) -> tuple[Vector, Vector, Vector, Vector]:
     return load(row, 0), load(row, LANES), load(row, 2 * LANES), load(row, 3 * LANES)
 
 
 @kernel
 def _correction(values: Floats, factors: Floats, results: Floats, at: int, by_key: Vector, by_query: Vector) -> Vector:
     """What the unscaled key writes to these columns. It also leaves what the query will read from them after that."""
-    correction = (load(values, at) - by_key * splat(factors[2])) * splat(factors[1])
-    store(results, at, multiply_add(correction, splat(factors[4]), by_query * splat(factors[3])))
+    correction = (load(values, at) - by_key * splat(factors[_KEY_READ])) * splat(factors[_STRENGTH])
+    store(results, at, multiply_add(correction, splat(factors[_OVERLAP]), by_query * splat(factors[_QUERY_READ])))
     return correction

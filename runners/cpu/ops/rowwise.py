@@ -14,7 +14,7 @@ from kobento.runners.native.memory import Floats, Ints, Rows, row_of
 from kobento.runners.native.simd import LANES, keep_lanes, lane_sum, load, multiply_add, splat, store
 
 
-class Normalize(NamedTuple):
+class Normalise(NamedTuple):
     """LayerNorm or RMSNorm, over each of `heads` neighbouring runs of `width` values."""
 
     source: Rows
@@ -29,7 +29,7 @@ class Normalize(NamedTuple):
 
 
 @kernel
-def normalize(op: Normalize, row: int) -> None:
+def normalise(op: Normalise, row: int) -> None:
     width = np.float32(op.width)
     for head in range(op.heads):
         source = row_of(op.source, row)[head * op.width :]

@@ -20,6 +20,7 @@ from kobento.runners.weights.groups import Coding, Groups
 
 # A group's largest value is tried at these multiples of the lowest level. Above 1 it is clipped, for a finer step.
 _STRETCHES = tuple(np.linspace(0.84, 1.2, 19).tolist())
+_SMALLEST_FACTOR = 1e-25  # keeps a row of zeros from having a unit of 0
 
 
 def fitted(values: Floats, coding: Coding) -> Groups:
@@ -27,19 +28,21 @@ def fitted(values: Floats, coding: Coding) -> Groups:
     rows = len(values)
     columns = np.ascontiguousarray(values.reshape(-1, LANES, values.shape[1]).transpose(0, 2, 1))
     steps = np.empty((rows // LANES, values.shape[1] // coding.group, LANES), np.float32)
-    zero = 1 << coding.bits - 1
+    zero = 1 << (coding.bits - 1)  # the code that stands for 0
     _find_steps(columns.ctypes.data, steps.ctypes.data, steps.size // LANES, coding.group, zero)
     integers, units = in_units(steps.transpose(0, 2, 1).reshape(rows, -1, 1), coding)
     steps = integers * units[:, None, None]
     with np.errstate(invalid="ignore"):  # a NaN lives on in its row's unit
-        codes = values.reshape(rows, -1, coding.group) * np.divide(1, steps, np.zeros_like(steps), where=steps != 0)
-        codes += np.float32(zero + 0.5)
+        per_step = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
+        codes = values.reshape(rows, -1, coding.group) * per_step
+        codes += np.float32(zero + 0.5)  # the cast rounds down
         return Groups(codes.clip(0, 2 * zero - 1, out=codes).astype(np.uint8), steps)
 
 
 def in_units(factors: Floats, coding: Coding) -> tuple[Floats, Floats]:
     """Whole numbers that fit the coding, and each row's unit."""
-    units = np.maximum(np.abs(factors).max(axis=(1, 2)), 1e-25) / np.float32(2 ** (8 * coding.factor_bytes - 1) - 1)
+    largest_integer = 2 ** (8 * coding.factor_bytes - 1) - 1
+    units = np.maximum(np.abs(factors).max(axis=(1, 2)), _SMALLEST_FACTOR) / np.float32(largest_integer)
     with np.errstate(invalid="ignore"):
         return np.rint(factors / units[:, None, None]), units
 
@@ -59,7 +62,7 @@ def _best_step(values: Floats, group: int, zero: int) -> Vector:
     poison = best = best_gain = splat(0)
     for i in range(0, group * LANES, LANES):
         extreme = where_less(magnitude(extreme), magnitude(load(values, i)), load(values, i), extreme)
-        poison = multiply_add(load(values, i), splat(0), poison)
+        poison = multiply_add(load(values, i), splat(0), poison)  # NaN for a NaN or Inf
     for stretch in _STRETCHES:
         per_step = splat(-zero * stretch) / extreme
         cross = squares = splat(0)

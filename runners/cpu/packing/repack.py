@@ -20,12 +20,17 @@ from kobento.runners.weights.floats import DTYPES, Array, converted, widened
 from kobento.runners.weights.groups import Coding, Groups, Storage, is_rotated
 from kobento.runners.weights.source import StoredRows, Weight, WeightSource
 
-SLAB_VALUES = 1 << 18  # that are packed at a time
+SLAB_VALUES = 1 << 18  # about so many values are packed at a time
 
 _FORMATS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "int8": INT8}
 
-# Given a size and a function that fills so many bytes, those bytes from an earlier start, or None.
+# A cache of packed weights. It takes a size and a function that fills so many bytes. It returns the filled bytes, which
+# may be from an earlier start, or None if it can't keep them.
 Keep = Callable[[int, Callable[[Bytes], None]], Bytes | None]
+
+
+def keep_nothing(size: int, fill: Callable[[Bytes], None]) -> None:
+    """Stands in for a cache of packed weights where there is none."""
 
 
 def _rounded_up(count: int, multiple: int) -> int:
@@ -47,8 +52,10 @@ def _values_per_word(storage: Storage) -> int:
 def padded_inputs(width: int, storage: Storage) -> int:
     if is_rotated(storage):
         return _rounded_up(width, HADAMARD_BLOCK)
+    if isinstance(storage, Coding):
+        return _rounded_up(width, UNIT)
     lines = amx.BLOCK if amx.HAS_AMX and storage == "bfloat16" else STEP_LINES
-    return _rounded_up(width, lines * _values_per_word(storage) if isinstance(storage, str) else UNIT)
+    return _rounded_up(width, lines * _values_per_word(storage))
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Layout:
 
     weights: tuple[Weight, ...]
     storage: Storage
-    gated: bool = False  # each of the two is padded so that it has one strip of every panel
+    gated: bool = False  # the gate and the up projection are padded so that each has one strip of every panel
 
     @property
     def starts(self) -> list[int]:
@@ -82,20 +89,26 @@ class Layout:
     @property
     def words(self) -> int:
         """Its strips, and then any scales."""
-        scales = self.columns * (format_of(self.storage) > BFLOAT16)
+        scales = 0 if format_of(self.storage) in (FLOAT32, BFLOAT16) else self.columns
         return _rounded_up(self.columns // LANES * self.strip_words + scales, CACHE_WORDS)
 
     def matrix(self, words: Array) -> Matrix:
-        strips = self.columns // LANES * self.strip_words
-        shape = self.columns // PANEL, self.inputs // _values_per_word(self.storage), self.strip_words
-        coding = Coding(0, 0) if isinstance(self.storage, str) else self.storage
-        return Matrix(words[:strips], words[strips : self.words], *shape, format_of(self.storage), coding)
+        scales_start = self.columns // LANES * self.strip_words
+        return Matrix(
+            words=words[:scales_start],
+            scales=words[scales_start : self.words],
+            panels=self.columns // PANEL,
+            lines=self.inputs // _values_per_word(self.storage),
+            strip_words=self.strip_words,
+            format=format_of(self.storage),
+            coding=Coding(bits=0, group=0) if isinstance(self.storage, str) else self.storage,
+        )
 
 
 def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: Keep) -> dict[Layout, Matrix]:
     """In one run of memory, in the order of their use. What it quantises, it takes as `dtype` has it."""
     layouts = list(dict.fromkeys(layouts))  # tied weights are packed once
-    *starts, count = accumulate((layout.words for layout in layouts), initial=0)
+    *starts, total_words = accumulate((layout.words for layout in layouts), initial=0)
 
     def matrices(memory: Bytes) -> dict[Layout, Matrix]:
         words = memory.view(np.float32)
@@ -105,8 +118,10 @@ def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: 
         for layout, matrix in matrices(memory).items():
             _pack(layout, source, dtype, matrix)
 
-    if (memory := keep(4 * count, fill)) is None:
-        fill(memory := aligned_floats(count).view(np.uint8))
+    memory = keep(4 * total_words, fill)
+    if memory is None:
+        memory = aligned_floats(total_words).view(np.uint8)
+        fill(memory)
     return matrices(memory)
 
 
@@ -116,9 +131,10 @@ def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix) -> N
     step = whole_panels(SLAB_VALUES // layout.inputs + 1)
     stored = [source.stored(weight) for weight in layout.weights]
     for first in range(0, layout.columns, step):
-        slab = _Slab(layout, source, stored, first, min(step, layout.columns - first))
+        slab = _Slab(layout, source, stored, first, count=min(step, layout.columns - first))
         words, scales = _packed(slab, layout.storage, dtype)
-        strips[first // LANES :][: len(words)] = words
+        first_strip = first // LANES
+        strips[first_strip : first_strip + len(words)] = words
         if scales is not None:
             matrix.scales[first : first + slab.count] = scales
 
@@ -135,7 +151,8 @@ class _Slab:
 
     def _pieces(self) -> Iterator[tuple[Weight, slice, Array]]:
         for start, weight, stored in zip(self.layout.starts[:-1], self.layout.weights, self.stored, strict=True):
-            begin, end = max(start, self.first), min(start + weight.shape[0], self.first + self.count)
+            begin = max(start, self.first)
+            end = min(start + weight.shape[0], self.first + self.count)
             if begin < end:
                 rows = np.asarray(stored[begin - start : end - start])
                 yield weight, slice(begin - self.first, end - self.first), rows
@@ -152,7 +169,10 @@ class _Slab:
             values = widened(self.values(dtype))
             return fitted(rotated_weights(values) if coding.rotated else values, coding)
         shape = self.count, self.layout.inputs // coding.group
-        groups = Groups(np.zeros((*shape, coding.group), np.uint8), np.zeros((*shape, 1 + coding.affine), np.float32))
+        factors_per_group = 2 if coding.affine else 1
+        groups = Groups(
+            codes=np.zeros((*shape, coding.group), np.uint8), factors=np.zeros((*shape, factors_per_group), np.float32)
+        )
         for weight, place, rows in self._pieces():
             decoder = self.source.tensors[weight.name].decoder
             assert decoder
@@ -188,8 +208,10 @@ def _normal_halves(values: Floats) -> tuple[Array, Floats]:
     largest = np.abs(values).max(axis=1)
     scales = np.ldexp(np.float32(1), np.frexp(largest)[1] - 1)
     bits = np.maximum(np.abs(values) / scales[:, None], np.float32(2**-31)).view(np.uint32)
-    magnitudes = np.minimum(bits + 0x1000, 0x3FFF_FFFF) >> 13 & 0x7FFF
-    halves = (magnitudes | np.signbit(values) * 0x8000).astype(np.uint16)
+    # Round away the 13 bits that float16 lacks, stay below 2, and keep 5 bits of exponent and 10 of mantissa.
+    magnitudes = (np.minimum(bits + 0x1000, 0x3FFF_FFFF) >> 13) & 0x7FFF
+    signs = np.signbit(values) * 0x8000
+    halves = (magnitudes | signs).astype(np.uint16)
     with np.errstate(invalid="ignore"):  # a row of zeros gets 0, and a NaN lives on
         return halves, np.where(largest == 0, 0, scales + 0 * largest)
 
@@ -197,13 +219,16 @@ def _normal_halves(values: Floats) -> tuple[Array, Floats]:
 def _packed_groups(groups: Groups, coding: Coding) -> tuple[Array, Floats]:
     rows = len(groups.codes)
     lines = _by_strip(groups.codes.reshape(rows, -1).view(np.uint32).reshape(rows, -1, UNIT_LINES))
+    # `lines` is [strip, unit, UNIT_LINES, LANES], and `planes` is [strip, unit, bits, LANES].
     planes = np.zeros((*lines.shape[:2], coding.bits, LANES), np.uint32)
-    done = 0
+    done = 0  # bits of each code that are in a plane already
     for width in (4, 4, 2, 1):
         if done + width <= coding.bits:
-            fields = lines >> done & (2**width - 1) * 0x0101_0101
-            for field in range(8 // width):
-                planes[:, :, done : done + width] |= fields[:, :, field :: 8 // width] << field * width
+            mask = (2**width - 1) * 0x0101_0101  # the lowest `width` bits of each byte
+            fields = (lines >> done) & mask
+            fields_per_byte = 8 // width
+            for field in range(fields_per_byte):
+                planes[:, :, done : done + width] |= fields[:, :, field::fields_per_byte] << (field * width)
             done += width
     integers, units = in_units(groups.factors, coding)
     factors = _by_strip(np.nan_to_num(integers).astype(f"i{coding.factor_bytes}").reshape(rows, lines.shape[1], -1))

@@ -13,18 +13,27 @@ from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Rows, row_of
 from kobento.runners.native.simd import LANES
 
-_SUMS = range(4)  # upper left, upper right, lower left and lower right
+# Four registers hold the quarters of the sums, two the upper and lower rows of inputs, and two the strips of weights.
+_SUMS = range(4)
+_UPPER_LEFT, _UPPER_RIGHT, _LOWER_LEFT, _LOWER_RIGHT = _SUMS
 _UPPER, _LOWER, _LEFT, _RIGHT = range(4, 8)
 
-_load_upper, _load_lower, _load_left, _load_right = map(amx.loader, (_UPPER, _LOWER, _LEFT, _RIGHT))
-_store_upper_left, _store_upper_right, _store_lower_left, _store_lower_right = map(amx.storer, _SUMS)
+_load_upper = amx.loader(_UPPER)
+_load_lower = amx.loader(_LOWER)
+_load_left = amx.loader(_LEFT)
+_load_right = amx.loader(_RIGHT)
+_store_upper_left = amx.storer(_UPPER_LEFT)
+_store_upper_right = amx.storer(_UPPER_RIGHT)
+_store_lower_left = amx.storer(_LOWER_LEFT)
+_store_lower_right = amx.storer(_LOWER_RIGHT)
 _zero_sums = amx.zeroer(*_SUMS)
 
 
 def _tile(instruction: str) -> Any:
-    upper_left, upper_right, lower_left, lower_right = (
-        amx.multiplier(instruction, sums, _UPPER + sums // 2, _LEFT + sums % 2) for sums in _SUMS
-    )
+    upper_left = amx.multiplier(instruction, sums=_UPPER_LEFT, inputs=_UPPER, weights=_LEFT)
+    upper_right = amx.multiplier(instruction, sums=_UPPER_RIGHT, inputs=_UPPER, weights=_RIGHT)
+    lower_left = amx.multiplier(instruction, sums=_LOWER_LEFT, inputs=_LOWER, weights=_LEFT)
+    lower_right = amx.multiplier(instruction, sums=_LOWER_RIGHT, inputs=_LOWER, weights=_RIGHT)
 
     def tile(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
         upcoming = ahead.offset
@@ -55,4 +64,5 @@ def _tile(instruction: str) -> Any:
     return kernel(tile)
 
 
-bfloat16_amx_tile, int8_amx_tile = _tile("tdpbf16ps"), _tile("tdpbsud")
+bfloat16_amx_tile = _tile("tdpbf16ps")
+int8_amx_tile = _tile("tdpbsud")

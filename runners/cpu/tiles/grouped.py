@@ -54,12 +54,12 @@ from kobento.runners.native.simd import (
 )
 from kobento.runners.weights.groups import Coding
 
-UNIT = 32
+UNIT = 32  # values
 UNIT_LINES = UNIT // 4
-UNIT_INPUTS = UNIT_LINES + 4
+UNIT_INPUTS = UNIT_LINES + 4  # words
 _LEVELS = 127
 _FEWEST_FOR_AMX = 12  # rows
-_STRIPS = 2 if LANES == 16 else 1  # whose codes fit in the registers together
+_STRIPS = 2 if LANES == 16 else 1  # how many strips' codes fit in the registers together
 
 
 @kernel
@@ -86,7 +86,7 @@ def _step_and_minimum(unit: Floats, coding: Coding, bits: int, number: int) -> t
     factors = unit[bits * LANES :]
     at = number * (1 + coding.affine) * LANES
     step = load_int8(factors, at) if coding.factor_bytes == 1 else load_int16(factors, at)
-    minimum = step * splat(1 << bits - 1)
+    minimum = step * splat(1 << (bits - 1))
     if coding.affine:
         minimum = load_int8(factors, at + LANES) if coding.factor_bytes == 1 else load_int16(factors, at + LANES)
     return step, minimum
@@ -96,8 +96,9 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
     lines = group // 4
     # Without a dot instruction, products are summed in int16, and a byte's would overflow. It is then two passes.
     pass_bits = 4 if bits == 8 and not HAS_INT8_DOT else bits
-    run = min(lines, 2**15 // (2 * _LEVELS * (2**pass_bits - 1)))
-    run = 1 << max(0, run.bit_length() - 1)  # lines in one such sum
+    largest_pair = 2 * _LEVELS * (2**pass_bits - 1)  # the most that one line adds to such a sum
+    lines_that_fit = min(lines, 2**15 // largest_pair)
+    run = 1 << max(0, lines_that_fit.bit_length() - 1)  # lines in one such sum: a power of two
 
     @macro
     def dot(codes: Any, at: int, inputs: Floats) -> Vector:
@@ -125,7 +126,9 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
         sums: Rows,
         block: Floats,
     ) -> None:
-        codes, factors, dots = tile_registers(), tile_registers(), tile_memory()
+        codes = tile_registers()
+        factors = tile_registers()
+        dots = tile_memory()
         for strip in range(_STRIPS):
             step, minimum = _step_and_minimum(unit[strip * apart :], coding, bits, number)
             factors[2 * strip] = step * splat(1 << lowest)
@@ -141,7 +144,8 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
             int8_amx_tile(rows, corner(inputs, 0, number * lines), panel, Rows(dots, PANEL), NO_LOOKAHEAD)
         values, totals = inputs.data, sums.data
         for row in range(rows):
-            scale, total = splat(values[UNIT_LINES]), splat(values[UNIT_LINES + (1 if group == UNIT else 2 + number)])
+            scale = splat(values[UNIT_LINES])
+            total = splat(values[UNIT_LINES + (1 if group == UNIT else 2 + number)])
             for strip in range(_STRIPS):
                 before = load(totals, strip * LANES)
                 if lowest == 0:
@@ -156,8 +160,9 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
     def tile(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
         size = unit_words(coding)
         block = tile_memory()  # for AMX: a group's lines of each strip, and then zeros
-        for index in range(2 * BLOCK * on_amx):
-            store(block, index * LANES, splat(0))
+        if on_amx:
+            for index in range(2 * BLOCK):
+                store(block, index * LANES, splat(0))
         for index in range(2 * rows):
             store(sums.data, index * LANES, splat(0))
         for index in range(units):
@@ -196,24 +201,29 @@ def _tiles(bits: int, group: int) -> Any:
 
 
 GROUP_SIZES = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16, 8: 32}  # by bits: the codings that there is a tile for
-_two, _three, _four, _five, _six, _eight = (_tiles(*coding) for coding in GROUP_SIZES.items())
+_tile_2_bits = _tiles(2, GROUP_SIZES[2])
+_tile_3_bits = _tiles(3, GROUP_SIZES[3])
+_tile_4_bits = _tiles(4, GROUP_SIZES[4])
+_tile_5_bits = _tiles(5, GROUP_SIZES[5])
+_tile_6_bits = _tiles(6, GROUP_SIZES[6])
+_tile_8_bits = _tiles(8, GROUP_SIZES[8])
 
 
 @kernel
 def multiply_grouped(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
     """The right strip is `apart` words after the left one. The sums are PANEL wide, and lack their columns' units."""
     if coding.bits == 4:
-        _four(coding, left, apart, units, rows, source, sums)
+        _tile_4_bits(coding, left, apart, units, rows, source, sums)
     elif coding.bits == 5:
-        _five(coding, left, apart, units, rows, source, sums)
+        _tile_5_bits(coding, left, apart, units, rows, source, sums)
     elif coding.bits == 6:
-        _six(coding, left, apart, units, rows, source, sums)
+        _tile_6_bits(coding, left, apart, units, rows, source, sums)
     elif coding.bits == 8:
-        _eight(coding, left, apart, units, rows, source, sums)
+        _tile_8_bits(coding, left, apart, units, rows, source, sums)
     elif coding.bits == 3:
-        _three(coding, left, apart, units, rows, source, sums)
+        _tile_3_bits(coding, left, apart, units, rows, source, sums)
     else:
-        _two(coding, left, apart, units, rows, source, sums)
+        _tile_2_bits(coding, left, apart, units, rows, source, sums)
 
 
 @kernel
@@ -250,5 +260,7 @@ def quantise_groups(op: QuantiseGroups, row: int) -> None:
             else:
                 second += rounded - splat(ROUNDER)
         low, high = lane_sum(first + poison) * scale, lane_sum(second) * scale
-        target[UNIT_LINES], target[UNIT_LINES + 1] = scale, low + high
-        target[UNIT_LINES + 2], target[UNIT_LINES + 3] = low, high
+        target[UNIT_LINES] = scale
+        target[UNIT_LINES + 1] = low + high
+        target[UNIT_LINES + 2] = low
+        target[UNIT_LINES + 3] = high

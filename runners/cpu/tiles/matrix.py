@@ -33,7 +33,7 @@ from kobento.runners.weights.groups import Coding
 
 class Matrix(NamedTuple):
     words: Floats
-    scales: Floats  # [column], for the formats after BFLOAT16
+    scales: Floats  # [column], for INT8, FLOAT16 and GROUPED, which are the formats above BFLOAT16
     panels: int
     lines: int  # of a strip; for GROUPED, once it is unpacked
     strip_words: int
@@ -89,7 +89,7 @@ def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -
         for line in range(matrix.lines):
             target[line] = strip[line * LANES + column % LANES] + (target[line] if accumulate else np.float32(0))
         return
-    count = 2 if format == FLOAT16 else min(format, INT8)
+    count = 2 if format == FLOAT16 else min(format, INT8)  # values in a word
     for line in range(matrix.lines):
         for i in range(count):
             if format == BFLOAT16:

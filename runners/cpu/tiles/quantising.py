@@ -53,7 +53,12 @@ GROUP = STEP_LINES * INT8
 LONGEST = 179.5  # rounding 8 values can lengthen their vector by sqrt(8) / 2
 
 _HALVES = np.array([[1, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES, np.float32)  # which sum each value of a group is in
-_next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
+
+# Each of these swaps the lanes that are so far apart.
+_swap_1 = partners_at(1)
+_swap_2 = partners_at(2)
+_swap_4 = partners_at(4)
+_swap_8 = partners_at(8)
 
 
 def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
@@ -100,13 +105,13 @@ def _scale(values: Floats, count: int) -> float:
             largest = maximum(magnitude(value), largest)
             poison = multiply_add(value, splat(0), poison)  # NaN if any value is NaN or Inf, which integers would hide
             if not HAS_INT8_DOT:
-                largest = maximum(magnitude(value + _next(value)), largest)
+                largest = maximum(magnitude(value + _swap_1(value)), largest)
                 squares = multiply_add(value, value, squares)
-        squares += _next(squares)
+        squares += _swap_1(squares)
         if LANES > 4:
-            squares += _four_on(squares)
+            squares += _swap_4(squares)
         if LANES > 8:
-            squares += _eight_on(squares)
+            squares += _swap_8(squares)
         longest = maximum(squares, longest)
     return max(lane_max(largest) / LEVELS, math.sqrt(lane_max(longest)) / LONGEST) + lane_sum(poison)
 
@@ -115,8 +120,8 @@ def _scale(values: Floats, count: int) -> float:
 def _write_offsets(words: Floats, groups: int) -> None:
     for start in range(0, groups * (STEP_LINES + 1), STEP_LINES + 1):
         sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, start))
-        sums = add_shorts(sums, _next(sums))
-        words[start + STEP_LINES] = lane_at(subtract_shorts(splat(0), add_shorts(sums, _two_on(sums))), 0)
+        sums = add_shorts(sums, _swap_1(sums))
+        words[start + STEP_LINES] = lane_at(subtract_shorts(splat(0), add_shorts(sums, _swap_2(sums))), 0)
 
 
 @kernel

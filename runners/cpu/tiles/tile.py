@@ -23,7 +23,7 @@ STEP_WORDS = STEP_LINES * LANES  # of each strip
 _STEP_CACHE_LINES = STEP_WORDS // CACHE_WORDS
 
 FLOAT32, BFLOAT16, INT8 = 1, 2, 4  # each of these formats is the number of values in a word
-FLOAT16, GROUPED = 5, 6  # for weights alone; grouped.py has the tile of the second
+FLOAT16, GROUPED = 5, 6  # for weights alone; grouped.py has GROUPED's tile
 INT16 = 7  # for keys and values alone
 
 
@@ -79,7 +79,8 @@ def _fetcher(prefetch: Any) -> Any:
 
 # A tall tile needs L1 for its inputs. A stream is about a tenth faster through L1 on Ice Lake, and through L2 on Zen 4.
 prefetch_stream = prefetch_to_l2 if CPU_NAME.startswith("znver") else prefetch_to_l1
-fetch_panel, fetch_stream = _fetcher(prefetch_to_l2), _fetcher(prefetch_stream)
+fetch_panel = _fetcher(prefetch_to_l2)
+fetch_stream = _fetcher(prefetch_stream)
 
 
 class Arithmetic(NamedTuple):
@@ -181,9 +182,11 @@ def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
     return by_height
 
 
-_float32_tile, _bfloat16_tile, _float16_tile, _int16_tile, _int8_tile = (
-    _tiles_up_to(TILE_ROWS, kind) for kind in (_FLOAT32, _BFLOAT16, _FLOAT16, _INT16, _INT8)
-)
+_float32_tile = _tiles_up_to(TILE_ROWS, _FLOAT32)
+_bfloat16_tile = _tiles_up_to(TILE_ROWS, _BFLOAT16)
+_float16_tile = _tiles_up_to(TILE_ROWS, _FLOAT16)
+_int16_tile = _tiles_up_to(TILE_ROWS, _INT16)
+_int8_tile = _tiles_up_to(TILE_ROWS, _INT8)
 
 
 @kernel
