@@ -1,8 +1,14 @@
 """The fused CPU decoder: a model becomes a list of operations, and threads run a step of it without the GIL.
 
-builder.py turns a ModelConfig into operations, repack.py packs their weights, and thread_pool.py runs them. The
-operations are in matmul.py, attention.py, recurrence.py, experts.py, activations.py and rowwise.py; encoding.py,
-hadamard.py and quantising.py prepare a matmul's inputs.
+    runner.py         the Runner that the engine calls
+    builder.py        turns a ModelConfig into operations, which leave their rows in the memory of buffers.py
+    instructions.py   lays the operations out as a program, and splits each instruction into tasks
+    thread_pool.py    runs the tasks
+    kv_pool.py        allocates the KV cache and the recurrent states
+    adapters.py       packs a LoRA adapter
+    ops/              the operations, each with its kernel
+    tiles/            the inner loops of matrix products, and the quantising of their inputs
+    packing/          turns stored weights into the layouts that the tiles read
 
 Every operation computes a row from its own sequence's inputs alone, in a fixed order. That is why a sequence's
 logits are the same bits alone, in any batch, in any chunks and on any number of threads.

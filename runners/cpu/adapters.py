@@ -1,4 +1,4 @@
-"""An Adapter, packed for the kernels of lora.py."""
+"""Packs an Adapter for the kernels of ops/lora.py."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,8 @@ from kobento.runners.weights.source import Weight, WeightSource
 
 
 class PackedAdapter:
+    """An adapter's updates to each of the model's products, in the form that the kernels read."""
+
     def __init__(self, adapter: Adapter, products: Sequence[Product], head: Head, precision: str, threads: int) -> None:
         self.version = new_version()
         self.vocab_size = adapter.vocab_size
@@ -35,7 +37,7 @@ class PackedAdapter:
 
 
 class OwnHead:
-    """A program of its own, for the logits of the tokens whose rows the adapter has saved."""
+    """A small program that computes the logits of the tokens whose head rows the adapter has saved."""
 
     def __init__(self, adapter: Adapter, head: Head, precision: str, threads: int) -> None:
         self.ids = adapter.head_rows.ids
@@ -54,6 +56,7 @@ class OwnHead:
         self._program = AssembledProgram(builder.operations(), self._batch)
 
     def logits(self, inputs: Floats, threads: ThreadPool) -> Logits:
+        """Returns [row, saved token] logits for the inputs of the model's head."""
         self._inputs[: len(inputs)] = inputs
         self._batch.counts[TOKENS] = len(inputs)
         threads.run(self._program)

@@ -1,4 +1,4 @@
-"""The memory in which one operation leaves its rows for the next."""
+"""Buffers are the memory in which one operation leaves its rows for the next."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _SPARE_ROWS = amx.BLOCK if amx.HAS_AMX else 0  # AMX's tiles read past a buffer'
 
 @dataclass(eq=False)
 class Buffer:
-    """Once the forward pass has dropped it, a later operation may write to its memory."""
+    """The rows that an operation writes. Once the forward pass has dropped it, a later one may reuse its memory."""
 
     rows: Rows
     width: int
@@ -21,11 +21,12 @@ class Buffer:
     encodings: dict[object, "Buffer"] = field(default_factory=dict)  # encoded copies of its present values
 
     def changed(self) -> Rows:
-        """For an operation that writes to it."""
+        """Returns the rows for an operation that writes to them, and forgets their encodings."""
         self.encodings.clear()
         return self.rows
 
     def columns(self, start: int) -> Rows:
+        """Returns the rows from column `start` on."""
         return Rows(self.rows.data[start:], self.rows.stride)
 
     def as_array(self) -> Floats:
@@ -33,14 +34,17 @@ class Buffer:
 
 
 class Buffers:
-    """Layers reuse the same few, which keeps them in the CPU's cache."""
+    """A pool of buffers. Layers reuse the same few, which keeps them in the CPU's cache."""
 
     def __init__(self) -> None:
         self._memory: dict[object, Rows] = {}
         self._in_use: weakref.WeakValueDictionary[object, Buffer] = weakref.WeakValueDictionary()
 
     def take(self, purpose: object, height: int, width: int, encoded: bool) -> Buffer:
-        """Memory serves only one purpose, so its padding stays as that leaves it."""
+        """Returns a buffer whose memory no live buffer has.
+
+        A piece of memory only ever serves one purpose, so its padding stays as that purpose leaves it.
+        """
         slot = 0
         while (purpose, height, width, slot) in self._in_use:
             slot += 1

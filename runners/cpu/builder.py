@@ -37,7 +37,7 @@ TASK_WORDS = 1 << 18  # at most this much of a matrix in one task, so that a lat
 
 
 class Product(NamedTuple):
-    """What an adapter must know of a Matmul."""
+    """A Product holds what an adapter must know of a Matmul."""
 
     layout: Layout
     linears: Sequence[Linear]
@@ -45,13 +45,15 @@ class Product(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Before each step, Python copies its tokens' rows."""
+    """A table that is not packed. Before each step, Python copies the rows of the step's tokens to `target`."""
 
     table: Weight
     target: Floats
 
 
 class Builder:
+    """A Backend that records a model's operations. models/forward.py says what each of its operations means."""
+
     def __init__(
         self,
         source: WeightSource,
@@ -62,7 +64,10 @@ class Builder:
         context: int,
         threads: int,
     ) -> None:
-        """The weights are read as `dtype`, and stay in it unless `storage` lists them. A head alone needs no pool."""
+        """Starts an empty list of operations.
+
+        The weights are read as `dtype`, and stay in it unless `storage` lists them. A head alone needs no pool.
+        """
         self.lookups: list[Lookup] = []
         self.products: list[Product] = []  # by their slots' numbers
         self.adapters = np.zeros((2, buffer.limits.rows), np.int64)  # [TOKENS or OUTPUTS, row]: each Slot's `adapters`
@@ -84,11 +89,15 @@ class Builder:
         self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)  # a product may have queries, keys and values
 
     def operations(self, keep: Keep = keep_nothing) -> list[tuple[Any, int]]:
-        """Each with what it ranges over. Until now, a Layout has stood in for each matrix."""
+        """Packs the weights, and returns each operation with what its rows are: TOKENS, OUTPUTS or ROUTED.
+
+        Until this is called, a Layout stands in for each matrix.
+        """
         packed: dict[Any, Any] = pack_all(self._layouts, self._source, self._dtype, keep)
         return [(_with_packed_matrix(op, packed), over) for op, over in self._operations]
 
     def buffer(self, purpose: str, width: int, encoded: bool = False, rows: int = 0) -> Buffer:
+        """Returns a free buffer. Unless `rows` is given, it is as tall as the next operations can need."""
         return self._buffers.take((purpose, self._over), rows or self._heights[self._over], width, encoded)
 
     def embed(self, table: Weight) -> Buffer:
@@ -145,7 +154,10 @@ class Builder:
         return target
 
     def expand(self, x: Buffer, mlp: MLP) -> Buffer:
-        """No product is stored before its activation, if it can be helped: in a prefill it would overflow L2."""
+        """Records all of an MLP but its output projection.
+
+        Where it can, the product applies the activation itself: in a prefill, its stored results would overflow L2.
+        """
         if mlp.gate and self._storage_of(mlp.gate.weight) != self._storage_of(mlp.up.weight):
             return self.activate(self.project(x, [mlp.gate]), mlp.activation, self.project(x, [mlp.up]))
         target, activation_fields = self._expanded(mlp)
@@ -248,7 +260,7 @@ class Builder:
         over_before = self._over
         self._over = ROUTED
         inputs = self.buffer("routed", x.width, encoded=True)
-        encoded_width = padded(x.width) + 2  # an INT8 row ends with two factors, as quantising.py says
+        encoded_width = padded(x.width) + 2  # an INT8 row ends with two factors, as tiles/quantising.py says
         self._emit(Select(encoded.rows, inputs.rows, encoded_width, origins))
         expanded, activation_fields = self._expanded(mlps[0])
         self._multiply_by_experts(inputs, [mlp.inputs for mlp in mlps], expanded, groups, **activation_fields)
@@ -267,13 +279,17 @@ class Builder:
         return add_to
 
     def keep_outputs(self, x: Buffer) -> Buffer:
-        """From here on, no buffer is one of the tokens', which another thread may still be reading."""
+        """Copies the rows whose logits are wanted, and makes the later operations range over those.
+
+        From here on, no buffer is one of the tokens', which another thread may still be reading.
+        """
         self._over = OUTPUTS
         target = self.buffer("outputs", x.width)
         self._emit(Select(x.rows, target.rows, x.width, self._batch.output_rows))
         return target
 
     def _pending(self, layout: Layout) -> Any:
+        """Notes a layout for packing, and returns it to stand in for its matrix."""
         self._layouts.append(layout)
         return layout
 
@@ -281,6 +297,7 @@ class Builder:
         self._operations.append((operation, self._over))
 
     def _vector(self, weight: Weight | None, size: int, fill: float = 0) -> Floats:
+        """Returns a small weight as float32, rounded to the dtype. A missing one is `size` copies of `fill`."""
         if weight is None:
             return np.full(size, fill, np.float32)
         return rounded(self._source[weight], self._dtype).copy()
@@ -303,7 +320,7 @@ class Builder:
         )
 
     def _angles_of(self, rope: config.Rope) -> Rows:
-        """A step computes each set of angles once."""
+        """Returns the rows that hold a RoPE's cosines and sines. A step computes each set of angles once."""
         if rope not in self._angles:
             self._angles[rope] = self.buffer("angles", 2 * rope.pairs)
             frequencies = np.array(rope.frequencies + (rope.long_frequencies or rope.frequencies), np.float32)
@@ -314,13 +331,16 @@ class Builder:
         return self._storage.get(weight, self._dtype)
 
     def _expanded(self, mlp: MLP) -> tuple[Buffer, dict[str, Any]]:
-        """The product's target and fields. It encodes its own rows for the next one, unless that is quantised."""
+        """Returns the target of an MLP's first product, and the fields that make its Matmul apply the activation.
+
+        The product encodes its own rows for the next one, unless that is quantised.
+        """
         format = format_of(self._storage_of(mlp.output.weight))
         target = self.buffer(f"expanded for {format}", mlp.up.outputs, encoded=format not in (INT8, GROUPED))
         return target, {"activation": ACTIVATIONS[mlp.activation], "gated": bool(mlp.gate), "target_format": format}
 
     def _multiply(self, x: Buffer, linears: Sequence[Linear], target: Rows, **overrides: Any) -> None:
-        """`overrides` replaces any of Matmul's fields."""
+        """Records a product that adapters may change. `overrides` replaces any of Matmul's fields."""
         slot = Slot(self.adapters[self._over], number=len(self.products), shrunk=self._shrunk.rows)
         layout = self._layout(linears, overrides.get("gated", False))
         product = self._matmul(x, linears, layout, target, slot)._replace(**overrides)
@@ -331,7 +351,10 @@ class Builder:
     def _multiply_by_experts(
         self, x: Buffer, experts: Sequence[Sequence[Linear]], target: Buffer, groups: Ints, **overrides: Any
     ) -> None:
-        """Their matrices are packed one after another. No adapter changes them."""
+        """Records the product of each routed row with its expert's matrix.
+
+        The experts' matrices are packed one after another. No adapter changes them.
+        """
         layouts = [self._layout(linears, overrides.get("gated", False)) for linears in experts]
         no_adapters = np.zeros(self._heights[ROUTED], np.int64)
         slot = Slot(no_adapters, number=0, shrunk=self._shrunk.rows)
@@ -339,10 +362,12 @@ class Builder:
         self._emit(ExpertMatmul(first=product, stride=layouts[0].words, groups=groups))
 
     def _layout(self, linears: Sequence[Linear], gated: bool) -> Any:
+        """Returns the pending layout that has the linears' outputs side by side."""
         weights = tuple(linear.weight for linear in linears)
         return self._pending(Layout(weights, self._storage_of(weights[0]), gated))
 
     def _matmul(self, x: Buffer, linears: Sequence[Linear], layout: Any, target: Rows, slot: Slot) -> Matmul:
+        """Returns a Matmul with no activation, and records any operations that encode its inputs."""
         (scale,) = {linear.scale for linear in linears}
         bias = np.zeros(layout.columns, np.float32)
         for start, linear in zip(layout.starts, linears, strict=False):
@@ -398,7 +423,10 @@ class Builder:
 
 
 def _with_packed_matrix(op: Any, packed: Mapping[Any, Any]) -> Any:
-    """Not a closure: one that calls itself is a cycle, which would hold the weights after their model is unloaded."""
+    """Returns the operation with its packed matrix in place of any Layout.
+
+    It is not a closure: one that calls itself is a cycle, which would hold the weights after their model is unloaded.
+    """
     if isinstance(op, ExpertMatmul):
         return op._replace(first=_with_packed_matrix(op.first, packed))
     if isinstance(op, Matmul | Embed):

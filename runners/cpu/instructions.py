@@ -1,4 +1,4 @@
-"""A program in memory, and how each of its instructions splits into tasks that any thread can run."""
+"""Lays a program out in memory, and splits each of its instructions into tasks that any thread can run."""
 
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ ROWWISE_ROWS = 8  # in a task
 
 
 class Instruction(NamedTuple):
-    """One of _ALONE, or a run of row-wise operations, which need no barrier between them."""
+    """An instruction is one of _ALONE, or a run of row-wise operations, which need no barrier between them."""
 
     operations: Ints  # [length, 2]: the kind and the address of each
     length: int
@@ -82,6 +82,8 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
+    """A program is the instructions of one step, with the batch that they read."""
+
     batch: Batch
     instructions: Ints  # their addresses
     length: int
@@ -92,7 +94,7 @@ read_program = reader(Program)
 
 
 class AssembledProgram:
-    """Keeps a program, and all the memory that it points to, alive."""
+    """A Program at an address. It keeps the program, and all the memory that it points to, alive."""
 
     def __init__(self, operations: list[tuple[Any, int]], batch: Batch) -> None:
         self._operations = [(Struct(operation), over) for operation, over in operations]
@@ -106,7 +108,7 @@ class AssembledProgram:
 
 
 def _grouping_key(entry: tuple[Struct, int]) -> tuple[Struct | None, int]:
-    """Neighbours for which this is equal share an instruction."""
+    """Returns a key that is equal for the neighbouring operations that share an instruction."""
     struct, over = entry
     if isinstance(struct.fields, _ALONE):
         return struct, over
@@ -120,6 +122,7 @@ def _instruction_for(run: list[Struct], over: int) -> Instruction:
 
 @kernel
 def count_tasks(program: Program, index: int) -> int:
+    """Returns how many tasks instruction `index` has in this step."""
     operations, _, over = _read_instruction(program.instructions[index])
     kind = operations[0]
     address = operations[1]
@@ -141,7 +144,7 @@ def count_tasks(program: Program, index: int) -> int:
 
 @kernel
 def run_task(program: Program, index: int, task: int, thread: int) -> None:
-    """Tasks are numbered in the order of their rows, and a matmul's band by band."""
+    """Runs one task of an instruction. Tasks are numbered in the order of their rows, and a matmul's band by band."""
     operations, length, over = _read_instruction(program.instructions[index])
     kind = operations[0]
     address = operations[1]

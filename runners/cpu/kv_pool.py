@@ -1,4 +1,4 @@
-"""The memory behind the blocks, in the layouts that kv_pages.py and recurrence.py describe."""
+"""Allocates the memory behind the blocks, in the layouts that ops/kv_pages.py and ops/recurrence.py describe."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -19,9 +19,10 @@ Recurrent = Convolution | GatedDelta
 
 
 class KVPool:
-    """A block holds all layers' keys and values of some tokens, or else some pieces of a recurrent state.
+    """The blocks of one model, and where each layer's cache and each recurrent state lies in them.
 
-    So the pages in use are those of the blocks in use, and both kinds come out of one budget.
+    A block holds all layers' keys and values of some tokens, or else some pieces of a recurrent state. So the pages in
+    use are those of the blocks in use, and both kinds come out of one budget.
     """
 
     def __init__(self, config: ModelConfig, format: int, context: int, sequences: int, budget_bytes: int) -> None:

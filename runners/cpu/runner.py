@@ -1,4 +1,4 @@
-"""The fused decoder behind the Runner protocol."""
+"""Puts the fused decoder behind the Runner protocol."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -25,6 +25,8 @@ from kobento.runners.weights.floats import rounded
 
 
 class FusedRunner:
+    """The runner that computes each step with Kobento's own kernels, in one call without the GIL."""
+
     name = "fused"
     device = "cpu"
     paged = True
@@ -77,6 +79,7 @@ class FusedRunner:
         return self._run(self._program, tokens)
 
     def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
+        """Copies the tokens' rows of any Lookups, runs a program on the filled batch, and returns its logits."""
         for table, target in self._builder.lookups:
             stored_rows = self._tables[table][tokens]
             target[: len(tokens)] = rounded(self._weights.decoded(table, stored_rows), self._dtype)
@@ -85,7 +88,7 @@ class FusedRunner:
 
     @cached_property
     def _adapted_program(self) -> AssembledProgram:
-        """A row without an adapter gets the same bits from it as from the other."""
+        """The program for steps with adapters. A row without one gets the same bits as from the plain program."""
         return AssembledProgram(self._all_operations, self.buffer.batch)
 
     def _forward_with_adapters(self, chunks: Sequence[Chunk]) -> Logits:
@@ -121,7 +124,7 @@ class FusedRunner:
         self._blocks[target] = self._blocks[source]
 
     def release(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its blocks."""
+        """Does nothing, since all of a sequence's state is in its blocks."""
 
     def park(self) -> None:
-        """It is in host memory already."""
+        """Does nothing, since the model is in host memory already."""

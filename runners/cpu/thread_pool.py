@@ -39,6 +39,8 @@ _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that 
 
 
 class TaskBoard(NamedTuple):
+    """The counters through which a pool's threads share out the tasks of the current instruction."""
+
     shares: Ints  # [thread * _APART]: instruction << _TASK_BITS | unclaimed tasks
     unfinished: Ints  # tasks of that instruction
     program: Ints  # its address while a step is running, else _NO_PROGRAM or _DISMISSED
@@ -52,7 +54,10 @@ _read_board = reader(TaskBoard)
 
 @kernel
 def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
-    """An empty share is never written: the instruction could be over by then, and the share another's."""
+    """Deals out the tasks of the next instruction from `start` on that has several, or else ends the step.
+
+    An empty share is never written: the instruction could be over by then, and the share another's.
+    """
     for index in range(start, program.length):
         tasks = count_tasks(program, index)
         if tasks == 1:  # quicker done than handed over
@@ -70,7 +75,7 @@ def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
 
 @kernel
 def _work(board: TaskBoard, owner: int, thread: int) -> bool:
-    """On all of the thread's own share, or on one task of another's. Returns whether there was any."""
+    """Runs all of the thread's own share, or one task of another's. Returns whether there was any."""
     share = board.shares[owner * _APART :]
     done = 0
     index = 0
@@ -91,7 +96,10 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
 
 @entry_point(release_gil=True)
 def _take_part(board_address: int, thread: int) -> None:
-    """Thread 0 starts a step and returns at its end. The helpers return when they are dismissed."""
+    """Runs tasks as one of the pool's threads.
+
+    Thread 0 starts a step and returns at its end. The helpers return when they are dismissed.
+    """
     board = _read_board(board_address)
     misses = 0
     configure_registers()
@@ -120,7 +128,7 @@ def _take_part(board_address: int, thread: int) -> None:
 
 
 class ThreadPool:
-    """Of one runner, so that no model waits for another's step. Its helper threads end when it is dropped."""
+    """The threads of one runner, so that no model waits for another's step. Its helpers end when it is dropped."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -153,6 +161,7 @@ class ThreadPool:
         finaliser.atexit = False  # at exit, a step may still be running
 
     def run(self, program: AssembledProgram) -> None:
+        """Runs one step of the program, with the caller as thread 0."""
         if self._process != os.getpid():  # a fork has left the helpers behind, and their pipe is the parent's
             self._start()
         self._program[0] = program.address
@@ -164,6 +173,7 @@ def _help(board: Struct, thread: int) -> None:
 
 
 def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
+    """Ends the helper threads, and closes their pipe."""
     fields = TaskBoard(*board.fields)
     fields.program[0] = _DISMISSED
     os.write(fields.bell_in, bytes(len(helpers)))
@@ -174,4 +184,5 @@ def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
 
 
 def compile_kernels() -> None:
+    """Compiles every kernel that a step can run, or loads them from the cache."""
     _take_part.compile("(int64, int64)")  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ _PALETTE = _PALETTE_NUMBER + _LINE_BYTES + _LINE_COUNTS
 
 
 def _emit(builder: ir.IRBuilder, text: str, *values: ir.Value) -> None:
-    """Without AMX it emits nothing, so that code which is never reached there still compiles."""
+    """Emits assembly. Without AMX it emits nothing, so that code which is never reached there still compiles."""
     if HAS_AMX:
         signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         builder.asm(signature, text, "r," * len(values) + "~{memory}", values, side_effect=True)
@@ -33,12 +33,14 @@ def _emit(builder: ir.IRBuilder, text: str, *values: ir.Value) -> None:
 
 @primitive(types.void)
 def configure_registers(builder: ir.IRBuilder) -> None:
-    """For the calling thread, until other code gives them other shapes, as torch does."""
+    """Gives the calling thread's registers their shapes, until other code gives them others, as torch does."""
     palette = cgutils.alloca_once_value(builder, cgutils.make_bytearray(_PALETTE))
     _emit(builder, "ldtilecfg ($0)", palette)
 
 
 def _on_registers(text: str) -> Callable[[], None]:
+    """Returns a primitive for an instruction that takes no arguments."""
+
     def instruction(builder: ir.IRBuilder) -> None:
         _emit(builder, text)
 
@@ -46,7 +48,7 @@ def _on_registers(text: str) -> Callable[[], None]:
 
 
 def _on_memory(text: str) -> Callable[..., None]:
-    """Its primitive takes the first line, and the words from one line to the next."""
+    """Returns a primitive that takes a pointer to the first line, and the words from one line to the next."""
 
     def instruction(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> None:
         _emit(builder, text, pointer, stride)
@@ -67,5 +69,5 @@ def zeroer(*registers: int) -> Callable[[], None]:
 
 
 def multiplier(name: str, sums: int, inputs: int, weights: int) -> Callable[[], None]:
-    """sums += inputs @ weights"""
+    """Returns a primitive that computes sums += inputs @ weights with the instruction `name`."""
     return _on_registers(f"{name} %tmm{weights}, %tmm{inputs}, %tmm{sums}")

@@ -42,6 +42,10 @@ def draw(
     min_p: float,
     chance: float,
 ) -> int:
+    """Returns the id of the token that is drawn, or NOT_FINITE if a logit is NaN or the highest is not finite.
+
+    `chance` is a random number from 0 to 1. `scratch` and `ids` are overwritten.
+    """
     row = floats_at(logits.ctypes.data)
     weights = floats_at(scratch.ctypes.data)
     kept = ints_at(ids.ctypes.data)
@@ -72,7 +76,10 @@ def draw(
 
 @kernel
 def _floor_of_best(row: Floats, count: int, top_k: int) -> float:
-    """At most the k-th highest logit, in one pass: the lowest of the maxima of k or more separate groups."""
+    """Returns a value that is at most the k-th highest logit.
+
+    It takes one pass: the value is the lowest of the maxima of k or more separate groups.
+    """
     segments = (top_k + LANES - 1) // LANES
     length = count // max(1, segments) // LANES * LANES
     if top_k == 0 or length == 0:
@@ -88,7 +95,7 @@ def _floor_of_best(row: Floats, count: int, top_k: int) -> float:
 
 @kernel
 def _gather(row: Floats, count: int, floor: float, logits: Floats, ids: Ints) -> int:
-    """Those that are not below the floor, which includes any NaN."""
+    """Copies the logits that are not below the floor, any NaN included, with their ids. Returns how many there are."""
     kept = 0
     for start in range(0, count, LANES):
         if start + LANES > count or not all_less(load(row, start), splat(floor)):
@@ -109,6 +116,7 @@ def _highest(values: Floats, count: int) -> float:
 
 @kernel
 def _first_at(values: Floats, wanted: float) -> int:
+    """Returns the index of the first value that equals `wanted`. There must be one."""
     index = 0
     while values[index] != wanted:
         index += 1
@@ -117,7 +125,7 @@ def _first_at(values: Floats, wanted: float) -> int:
 
 @kernel
 def _measure(weights: Floats, count: int, threshold: Float32) -> tuple[float, float]:
-    """How many weights are at or above the threshold, and their sum."""
+    """Returns how many weights are at or above the threshold, and their sum."""
     number = splat(0)
     mass = splat(0)
     for i in range(0, count, LANES):
@@ -129,6 +137,7 @@ def _measure(weights: Floats, count: int, threshold: Float32) -> tuple[float, fl
 
 @kernel
 def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> int:
+    """Keeps only the candidates whose weights are at or above the threshold, and returns how many there are."""
     kept = 0
     for start in range(0, count, LANES):
         if not all_less(load(weights, start), splat(threshold)):
@@ -143,7 +152,10 @@ def _keep_from(weights: Floats, ids: Ints, count: int, threshold: Float32) -> in
 
 @kernel
 def _keep_heaviest(weights: Floats, ids: Ints, count: int, needed: float, by_mass: bool) -> int:
-    """The fewest of the heaviest whose number, or sum, reaches `needed`. Those that tie with the last one stay."""
+    """Keeps the fewest of the heaviest candidates whose number, or sum, reaches `needed`, and returns their count.
+
+    Those that tie with the last one stay.
+    """
     enough = np.float32(_LIGHTEST)  # a threshold that keeps enough
     too_high = np.float32(2)  # and one that doesn't
     while True:
@@ -161,6 +173,7 @@ def _keep_heaviest(weights: Floats, ids: Ints, count: int, needed: float, by_mas
 
 @kernel
 def _pick(weights: Floats, count: int, chance: float) -> int:
+    """Returns the index of the candidate at which the running sum of weights passes `chance` of their total."""
     total = 0.0
     for i in range(count):
         total += weights[i]

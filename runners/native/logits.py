@@ -1,4 +1,4 @@
-"""Passes over a row of logits, for the requests that ask for log-probabilities or have a grammar."""
+"""These kernels pass over a row of logits, for the requests that ask for log-probabilities or have a grammar."""
 
 import math
 

@@ -33,7 +33,7 @@ _FIELD_TYPES = {int: types.int64, bool: types.int64, float: types.float64, Float
 
 
 def aligned_floats(count: int) -> Floats:
-    """Zeros that start on a cache line. Their pages cost nothing until they are written."""
+    """Returns zeros that start on a cache line. Their pages cost nothing until they are written."""
     spare = np.zeros(count + CACHE_WORDS, np.float32)
     bytes_to_next_line = -spare.ctypes.data % CACHE_LINE
     start = bytes_to_next_line // spare.itemsize
@@ -41,7 +41,7 @@ def aligned_floats(count: int) -> Floats:
 
 
 class Struct:
-    """A NamedTuple in memory. Its arrays stay alive as long as it does."""
+    """A Struct is a NamedTuple laid out in memory. Its arrays stay alive as long as it does."""
 
     def __init__(self, fields: tuple[Any, ...]) -> None:
         self.fields = fields
@@ -55,6 +55,7 @@ def _annotations(tuple_type: type) -> list[Any]:
 
 
 def _words(fields: tuple[Any, ...]) -> Iterator[int]:
+    """Yields a 64-bit word for each field, with nested tuples flattened and an address for each array."""
     for value, annotation in zip(fields, _annotations(type(fields)), strict=True):
         if isinstance(value, tuple):
             yield from _words(value)
@@ -73,7 +74,7 @@ def _numba_type(annotation: Any) -> Any:
 
 
 def reader(tuple_type: type) -> Callable[[int], Any]:
-    """A primitive that loads the NamedTuple `tuple_type` from a Struct's address."""
+    """Returns a primitive that loads a NamedTuple of this type from a Struct's address."""
     numba_type = _numba_type(tuple_type)
     layout = cpu_target.target_context.get_value_type(numba_type)
 
@@ -85,6 +86,7 @@ def reader(tuple_type: type) -> Callable[[int], Any]:
 
 
 def _advance(builder: ir.IRBuilder, pointer: ir.Value, span: ir.Value) -> ir.Value:
+    """Emits `pointer[start:]`."""
     return builder.gep(pointer, [builder.extract_value(span, 0)])
 
 
@@ -103,7 +105,7 @@ def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, locality: int) -> None:
-    """A hint, so any address will do."""
+    """Emits a prefetch. That is only a hint, so any address will do."""
     line = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     reading = I32(0)
     data_cache = I32(1)
@@ -134,5 +136,5 @@ def row_of(rows: Rows, row: int) -> Floats:
 
 @kernel
 def corner(rows: Rows, row: int, column: int) -> Rows:
-    """The part of the matrix from this row and column on."""
+    """Returns the part of the matrix from this row and column on."""
     return Rows(rows.data[row * rows.stride + column :], rows.stride)

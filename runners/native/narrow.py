@@ -21,8 +21,9 @@ binding.initialize_native_asmparser()
 
 
 def _dot_instruction(name: str) -> Callable[..., ir.Value]:
-    """As assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its start.
+    """Returns a primitive that adds the products of inputs and weights to a total, with the instruction `name`.
 
+    It is written as assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its start.
     They would not fit in the registers. Also, LLVM's intrinsics for these change their types from release to release.
     """
 
@@ -40,7 +41,10 @@ int8_dot = _dot_instruction("vpdpbusd")
 
 
 def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) -> Callable[..., ir.Value]:
-    """Multiplies narrow integers, and adds neighbouring products. `x86` names the instruction for each LANES."""
+    """Returns a primitive that multiplies narrow integers, and adds neighbouring products.
+
+    `x86` names the instruction for each LANES.
+    """
     count = 32 * LANES // narrow.width
     wide = ir.IntType(2 * narrow.width)
 
@@ -69,6 +73,8 @@ short_pair_products = _pair_products(
 
 
 def _wrapping(emit: Any, kind: ir.VectorType) -> Callable[..., ir.Value]:
+    """Returns a primitive that applies `emit` to two Vectors as integers of this kind, which wrap round."""
+
     def combine(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.bitcast(emit(builder, builder.bitcast(a, kind), builder.bitcast(b, kind)), FLOATS)
 
@@ -82,6 +88,7 @@ add_words = _wrapping(ir.IRBuilder.add, WORDS)
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def _int16_dot_in_two(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    """Does in two instructions what `vpdpwssd` does in one."""
     signature = ir.FunctionType(ir.LiteralStructType([FLOATS, FLOATS]), [FLOATS] * 3)
     text = "vpmaddwd $4, $3, $1\nvpaddd $1, $0, $0"
     results = builder.asm(signature, text, "=v,=&v,0,v,v", [total, weights, inputs], side_effect=True)
@@ -103,12 +110,13 @@ else:
 
 @primitive(VECTOR, types.uint32)
 def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
+    """Returns a Vector that has these 32 bits in every lane."""
     return broadcast(builder, builder.bitcast(word, ir.FloatType()))
 
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
 def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
-    """The first or second bfloat16 of each word, as float32."""
+    """Loads the first or second bfloat16 of each word, as float32."""
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
     first = builder.shl(words, WORDS([16] * LANES))
     second = builder.and_(words, WORDS([-1 << 16] * LANES))
@@ -117,7 +125,10 @@ def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, hal
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
 def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
-    """As `load_bfloat16`, but times 2^-16. It takes every exponent as a normal one, so any CPU can do it."""
+    """Loads the first or second float16 of each word, as float32 times 2^-16.
+
+    It takes every exponent as a normal one, so any CPU can do it.
+    """
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
     high = builder.select(builder.trunc(half, ir.IntType(1)), words, builder.shl(words, WORDS([16] * LANES)))
     # Move the exponent and mantissa to their places in a float32, and then fill in the exponent's three highest bits.
@@ -127,7 +138,7 @@ def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half
 
 @primitive(VECTOR, VECTOR, types.int32, types.int32, types.int32)
 def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: ir.Value, to: ir.Value) -> ir.Value:
-    """Of each byte, the `width` bits from bit `start` on, moved to bit `to`."""
+    """Returns the `width` bits of each byte from bit `start` on, moved to bit `to`."""
     mask = builder.mul(builder.sub(builder.shl(I32(1), width), I32(1)), I32(0x0101_0101))
     fields = builder.and_(
         builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, start)), broadcast(builder, mask)
@@ -137,7 +148,7 @@ def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: 
 
 @primitive(VECTOR, VECTOR, types.int32)
 def byte_of_words(builder: ir.IRBuilder, value: ir.Value, byte: ir.Value) -> ir.Value:
-    """Unsigned, as floats."""
+    """Returns one unsigned byte of each word, as a float."""
     low = builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, builder.mul(byte, I32(8))))
     return builder.sitofp(builder.and_(low, WORDS([0xFF] * LANES)), FLOATS)
 
@@ -148,6 +159,7 @@ def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
+    """Returns a pointer to element `index`, where the elements are of this kind."""
     return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [index])
 
 
@@ -156,14 +168,17 @@ def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir
 
 @primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
 def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    """Only for a CPU with HAS_BFLOAT16_DOT."""
+    """Stores a Vector, rounded to bfloat16. Only a CPU with HAS_BFLOAT16_DOT can run it."""
     shorts = ir.VectorType(_I16, LANES)
     rounded = builder.asm(ir.FunctionType(shorts, [FLOATS]), "vcvtneps2bf16 $1, $0", "=v,v", [value], side_effect=False)
     builder.store(rounded, builder.bitcast(_element(builder, pointer, index, _I16), shorts.as_pointer()), align=1)
 
 
 def _low_bits_storer(kind: ir.IntType) -> Callable[..., ir.Value]:
-    """A float to which ROUNDER was added has the nearest integer in its low bits."""
+    """Returns a primitive that stores the low bits of each lane as an integer of this kind.
+
+    A float to which ROUNDER was added has the nearest integer in its low bits.
+    """
 
     def store_low_bits(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
         narrow = ir.VectorType(kind, LANES)
@@ -179,11 +194,12 @@ store_low_shorts = _low_bits_storer(_I16)
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
 def set_low_short(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    """Stores the low 16 bits of a single float."""
     builder.store(builder.trunc(builder.bitcast(value, I32), _I16), _element(builder, pointer, index, _I16))
 
 
 def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:
-    """LANES signed integers, as floats."""
+    """Returns a primitive that loads LANES signed integers of this kind, as floats."""
 
     def load_integers(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
         source = builder.bitcast(_element(builder, pointer, index, kind), ir.VectorType(kind, LANES).as_pointer())

@@ -53,6 +53,7 @@ for _operators, _emit in {
 
 
 def broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits a vector that has the value in every lane."""
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
     return builder.shuffle_vector(first, first, WORDS(None))
 
@@ -76,36 +77,38 @@ def _tile_on_stack(builder: ir.IRBuilder, element: ir.Type, rows: int) -> ir.Val
 
 @primitive(types.CPointer(VECTOR))
 def tile_registers(builder: ir.IRBuilder) -> ir.Value:
-    """Room for a tile's sums. Indexed by constants only, it ends up in registers."""
+    """Returns room for a tile's sums. If only constants index it, it ends up in registers."""
     return _tile_on_stack(builder, FLOATS, TILE_ROWS)
 
 
 @primitive(FLOAT_POINTER)
 def tile_memory(builder: ir.IRBuilder) -> ir.Value:
+    """Returns room on the stack for TALL_ROWS rows of two vectors."""
     return _tile_on_stack(builder, ir.FloatType(), TALL_ROWS)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    """a * b + c, fused where the CPU can."""
+    """Returns a * b + c, fused where the CPU can."""
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
 def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
-    """`then` in the lanes where a < b, which is false for NaN."""
+    """Returns `then` in the lanes where a < b, which is false for NaN, and `otherwise` in the rest."""
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
 @primitive(types.boolean, VECTOR, VECTOR)
 def all_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Whether a < b in every lane."""
     lanes = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(LANES))
     return builder.icmp_unsigned("==", lanes, lanes.type(-1))
 
 
 @primitive(VECTOR, VECTOR, types.int32, types.int32, types.float32)
 def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir.Value, fill: ir.Value) -> ir.Value:
-    """`value` in lanes first <= lane < stop, and `fill` in the others."""
+    """Returns `value` in the lanes where first <= lane < stop, and `fill` in the others."""
     lanes = WORDS(list(range(LANES)))
     started = builder.icmp_signed(">=", lanes, broadcast(builder, first))
     unfinished = builder.icmp_signed("<", lanes, broadcast(builder, stop))
@@ -122,7 +125,10 @@ def _partners(builder: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value
 
 
 def partners_at(distance: int) -> Callable[[Vector], Vector]:
-    """Gives each lane the value of lane `lane ^ distance`, or its own if that is past the vector's end."""
+    """Returns a primitive that gives each lane the value of lane `lane ^ distance`.
+
+    A lane keeps its own value if that one is past the vector's end.
+    """
 
     def partners(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         return _partners(builder, value, distance % LANES)
@@ -139,7 +145,10 @@ def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @primitive(types.float32, VECTOR)
 def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Unspecified if a lane is NaN. LLVM's own reduction handles NaN, which makes it serial and slow."""
+    """Returns the highest lane. The result is unspecified if a lane is NaN.
+
+    LLVM's own reduction handles NaN, which makes it serial and slow.
+    """
     for level in reversed(range(LANES.bit_length() - 1)):
         partners = _partners(builder, value, 1 << level)
         value = builder.select(builder.fcmp_ordered("<", value, partners), partners, value)
@@ -153,7 +162,7 @@ def shift_bits_left(builder: ir.IRBuilder, value: ir.Value, bits: ir.Value) -> i
 
 @primitive(VECTOR, VECTOR)
 def lane_hadamard(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The unscaled Hadamard transform of the lanes."""
+    """Returns the unscaled Hadamard transform of the lanes."""
     for level in range(LANES.bit_length() - 1):
         signs = FLOATS([-1.0 if lane & (1 << level) else 1.0 for lane in range(LANES)])
         value = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, value, signs, _partners(builder, value, 1 << level))
@@ -162,7 +171,7 @@ def lane_hadamard(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 @kernel
 def maximum(a: Vector, b: Vector) -> Vector:
-    """A NaN in `a` comes through."""
+    """Returns the higher value in each lane. A NaN in `a` comes through."""
     return where_less(a, b, b, a)
 
 
@@ -182,7 +191,7 @@ _TAYLOR = tuple(1 / math.factorial(power) for power in range(7, -1, -1))  # of e
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """e^x as 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87, and it levels off above 88."""
+    """Returns e^x, as 2^n * e^r with |r| <= ln(2) / 2. It is exactly 0 below -87, and levels off above 88."""
     x = where_less(splat(88), x, splat(88), x)
     rounded = multiply_add(x, splat(_LOG2_E), splat(_EXPONENT_ROUNDER))
     n = rounded - splat(_EXPONENT_ROUNDER)
@@ -194,7 +203,10 @@ def exp(x: Vector) -> Vector:
 
 
 def _power_of_two(degree: int) -> Callable[[Vector], Vector]:
-    """2^x as 2^n * 2^r with |r| <= 1 / 2, for x from -127 to 127."""
+    """Returns a kernel for 2^x, with x from -127 to 127.
+
+    It computes 2^n * 2^r with |r| <= 1 / 2, and 2^r by a Taylor series of this degree.
+    """
     taylor = tuple(math.log(2) ** power / math.factorial(power) for power in range(degree, -1, -1))
 
     @kernel
@@ -215,11 +227,11 @@ _rough_exp2 = _power_of_two(degree=4)
 
 @kernel
 def rough_exp(x: Vector) -> Vector:
-    """e^x to four digits, which is enough beside 16-bit numbers. For x <= 0, and exactly 0 below -88."""
+    """Returns e^x for x <= 0, to four digits, which is enough beside 16-bit numbers. It is exactly 0 below -88."""
     return _rough_exp2(maximum(x * splat(_LOG2_E), splat(-127)))
 
 
 @kernel
 def soft_cap(x: Vector, cap: float) -> Vector:
-    """cap * tanh(x / cap)"""
+    """Returns cap * tanh(x / cap)."""
     return splat(cap) - splat(2 * cap) / (exp(x * splat(2 / cap)) + splat(1))

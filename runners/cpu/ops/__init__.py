@@ -1,1 +1,1 @@
-"""The operations of a step. Each declares its arguments, its tasks and its kernel."""
+"""These are the operations of a step. Each is a NamedTuple of arguments, and a kernel that takes it."""

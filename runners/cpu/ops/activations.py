@@ -1,4 +1,4 @@
-"""Functions of a single value, for a matmul's outputs or as an operation of their own."""
+"""Activations are functions of a single value. They apply to a matmul's outputs, or as an operation of their own."""
 
 import math
 from typing import NamedTuple
@@ -36,7 +36,7 @@ _LOG_TAIL = (2.90411702e-5, -7.32311932e-4, 7.95374931e-3, -5.32050546e-2, -0.45
 
 
 class Activate(NamedTuple):
-    """rows = function(rows), times `factors` if it is gated."""
+    """Sets rows = function(rows), times `factors` if it is gated."""
 
     rows: Rows
     width: int
@@ -48,7 +48,7 @@ class Activate(NamedTuple):
 
 @kernel
 def activate(op: Activate, row: int) -> None:
-    """Rows are padded to whole vectors, so it may write a little past their width."""
+    """Activates one row in place. Rows are padded to whole vectors, so it may write a little past their width."""
     values = row_of(op.rows, row)
     factors = row_of(op.factors, row)
     for i in range(0, op.width, LANES):
@@ -58,6 +58,7 @@ def activate(op: Activate, row: int) -> None:
 
 @kernel
 def activated(x: Vector, function: int, parameter: float) -> Vector:
+    """Returns the function's value for each lane."""
     if function == SILU:
         return x * _sigmoid(x)
     if function == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
@@ -80,7 +81,7 @@ def _sigmoid(x: Vector) -> Vector:
 
 @kernel
 def _gelu(x: Vector) -> Vector:
-    """x * P(X < x) is relu(x) - |x| * P(X > |x|)."""
+    """Returns the exact GELU, x * P(X < x), which is relu(x) - |x| * P(X > |x|)."""
     z = magnitude(x)
     z = where_less(z, splat(6), z, splat(6))
     series = splat(_LOG_TAIL[0])

@@ -47,6 +47,8 @@ _CARRIED = 2 * CACHE_WORDS  # words for all of that
 
 
 class Attend(NamedTuple):
+    """Writes each query's attention over its sequence's cached keys and values to `target`."""
+
     queries: Rows
     target: Rows
     cache: LayerCache
@@ -59,6 +61,7 @@ class Attend(NamedTuple):
 
 
 def scratch_words(gqa_group_size: int, padded_size: int) -> int:
+    """Returns the size of the scratch that `attend` needs for one thread."""
     scale_words = 2 * STRETCH
     rows = StepLimits.query_group * gqa_group_size
     # A row has its query, the stretch's sum of values, its running sums with what they carry, and its scores.
@@ -68,7 +71,7 @@ def scratch_words(gqa_group_size: int, padded_size: int) -> int:
 
 @kernel
 def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None:
-    """One group of tokens against one KV head. The scratch has a row for each query head of each token."""
+    """Computes one group of tokens against one KV head. The scratch has a row for each query head of each token."""
     first = batch.query_groups[group]
     cache = op.cache
     size = cache.head_size
@@ -112,6 +115,7 @@ def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None
 
 @kernel
 def _start_row(op: Attend, query: Floats, encoded: Floats, sums: Floats) -> None:
+    """Encodes one query for the tile, and resets its sums and what they carry."""
     size, padded = op.cache.head_size, op.cache.padded_size
     scale = scale_by_length(query, size) if op.cache.format == INT16 else np.float32(1)
     for i in range(0, padded, LANES):
@@ -139,6 +143,10 @@ def _score(
     out: Rows,
     scales: Floats,
 ) -> None:
+    """Writes the queries' unscaled products with the keys from `begin` to `stop` to `out`.
+
+    In INT16 it also copies the scales of those positions' keys and values to `scales`.
+    """
     lines = lines_for(cache.head_size, cache.per_word)
     fetched = begin
     for key in range(begin, stop, PANEL):
@@ -205,7 +213,10 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
 def _scale_scores(
     op: Attend, scores: Floats, scales: Floats, scale: float, first: int, stop: int, before: float
 ) -> float:
-    """Those outside the range, in the vectors at its ends, become -inf. Returns the highest so far."""
+    """Scales and caps the scores from `first` to `stop` in place, and returns the highest so far.
+
+    The scores outside that range, in the vectors at its ends, become -inf.
+    """
     highest = splat(before)
     for i in range(first // LANES * LANES, stop, LANES):
         values = load(scores, i)
@@ -223,6 +234,7 @@ def _scale_scores(
 def _weighted_sum(
     cache: LayerCache, table: Ints, head: int, begin: int, stop: int, rows: int, weights: Rows, out: Rows
 ) -> None:
+    """Writes weights @ values to `out`, for the positions from `begin` to `stop`."""
     lines = lines_for(stop - begin, cache.per_word)
     page_lines = BLOCK_SIZE // cache.per_word
     pages = table[begin // BLOCK_SIZE :]
@@ -235,6 +247,7 @@ def _weighted_sum(
 
 @kernel
 def _accumulate(cache: LayerCache, added: Floats, sums: Floats) -> None:
+    """Rescales a row's sums for its highest score so far, and adds this stretch's to them."""
     kept = splat(sums[cache.padded_size + _KEPT])
     scale = splat(sums[cache.padded_size + _WEIGHT_SCALE])
     for i in range(0, cache.padded_size, LANES):

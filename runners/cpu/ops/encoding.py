@@ -1,4 +1,4 @@
-"""A row of float32 inputs, padded with zeros, and narrowed if the BFLOAT16 tile takes it so."""
+"""Prepares a row of float32 inputs: it is padded with zeros, and narrowed if the BFLOAT16 tile takes it so."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from kobento.runners.native.simd import LANES, Vector, keep_lanes, load, splat, 
 
 
 class Encode(NamedTuple):
+    """Copies rows as the tile of `format` takes them, with zeros up to a multiple of HADAMARD_BLOCK."""
+
     source: Rows
     target: Rows
     width: int
@@ -27,7 +29,7 @@ def encode(op: Encode, row: int) -> None:
 
 @kernel
 def put_inputs(row: Floats, index: int, values: Vector, format: int) -> None:
-    """Without its dot instruction, the BFLOAT16 tile takes float32 as it is."""
+    """Stores a vector as the format's tile takes it. Without its dot instruction, the BFLOAT16 tile takes float32."""
     if HAS_BFLOAT16_DOT and format == BFLOAT16:
         store_bfloat16(row, index, values)
     else:

@@ -30,6 +30,8 @@ GROUP_FIELDS = 3  # in `Route.groups`, for each expert in use
 
 
 class Route(NamedTuple):
+    """Chooses each row's experts and their shares, and sorts the routed rows by expert."""
+
     scores: Rows  # [row, expert]; routing overwrites them
     experts: int
     chosen: int
@@ -43,7 +45,7 @@ class Route(NamedTuple):
 
 @kernel
 def route(op: Route, batch: Batch, rows: int) -> None:
-    """A counting sort."""
+    """Routes all of a step's rows, with a counting sort."""
     for expert in range(op.experts):
         op.cursors[expert] = 0
     for row in range(rows):
@@ -69,7 +71,10 @@ def route(op: Route, batch: Batch, rows: int) -> None:
 
 @kernel
 def _choose(op: Route, scores: Floats, shares: Floats, choices: Ints) -> None:
-    """A NaN comes through in the shares, and the choices are valid even then."""
+    """Writes one row's best experts to `choices` and their softmax weights to `shares`, and counts the visits.
+
+    A NaN comes through in the shares, and the choices are valid even then.
+    """
     highest = splat(-np.inf)
     for i in range(0, op.experts, LANES):
         store(scores, i, keep_lanes(load(scores, i), 0, op.experts - i, -np.inf))
@@ -94,7 +99,7 @@ def _choose(op: Route, scores: Floats, shares: Floats, choices: Ints) -> None:
 
 
 class ExpertMatmul(NamedTuple):
-    """Each group of routed rows times its expert's matrix."""
+    """Multiplies each group of routed rows by its expert's matrix."""
 
     first: Matmul  # the product with the first expert's matrix
     stride: int  # words from one expert's matrix to the next
@@ -103,6 +108,7 @@ class ExpertMatmul(NamedTuple):
 
 @kernel
 def expert_matmul(op: ExpertMatmul, task: int) -> None:
+    """Computes one part of one group's product."""
     number, part = divmod(task, op.first.parts)
     group = op.groups[1 + GROUP_FIELDS * number :]
     source, target, first, bias, scale, adds, activation, gated, target_format, parts, threads, slot = op.first
@@ -113,7 +119,7 @@ def expert_matmul(op: ExpertMatmul, task: int) -> None:
 
 
 class Combine(NamedTuple):
-    """target[row] += shares[row] @ source[places[row]]"""
+    """Sets target[row] += shares[row] @ source[places[row]]."""
 
     source: Rows
     target: Rows

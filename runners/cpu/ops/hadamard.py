@@ -21,16 +21,18 @@ HADAMARD_BLOCK = 64
 
 
 def padded(width: int) -> int:
+    """Returns the width, rounded up to a multiple of HADAMARD_BLOCK."""
     return -(-width // HADAMARD_BLOCK) * HADAMARD_BLOCK
 
 
 def _run_length(width: int) -> int:
+    """Returns the largest power of two that divides the padded width."""
     return padded(width) & -padded(width)
 
 
 @functools.cache
 def _hartley(width: int) -> Floats:
-    """Scaled so that the whole rotation keeps lengths."""
+    """Returns the Hartley matrix that goes across the runs, scaled so that the whole rotation keeps lengths."""
     runs = np.arange(padded(width) // _run_length(width))
     angles = np.outer(runs, runs) * (2 * np.pi / len(runs))
     return ((np.cos(angles) + np.sin(angles)) / padded(width) ** 0.5).astype(np.float32)
@@ -38,6 +40,7 @@ def _hartley(width: int) -> Floats:
 
 @functools.cache
 def _sylvester(size: int) -> Floats:
+    """Returns the unscaled Hadamard matrix of a size that is a power of two."""
     signs = []
     for row in range(size):
         signs.append([(-1) ** (row & column).bit_count() for column in range(size)])
@@ -45,7 +48,7 @@ def _sylvester(size: int) -> Floats:
 
 
 def rotated_weights(weights: Floats) -> Floats:
-    """What `hadamard` does to each row, in numpy. The rows are padded already."""
+    """Returns the rows as `hadamard` would rotate them, computed in numpy. They are padded already."""
     count, width = weights.shape
     across = np.kron(_hartley(width), _sylvester(_run_length(width) // HADAMARD_BLOCK))
     blocks = weights.reshape(-1, HADAMARD_BLOCK) @ _sylvester(HADAMARD_BLOCK)
@@ -53,6 +56,8 @@ def rotated_weights(weights: Floats) -> Floats:
 
 
 class Hadamard(NamedTuple):
+    """Writes each row of `source`, rotated, to `target`."""
+
     source: Rows  # padded with zeros
     target: Rows
     run: int  # the length of each
@@ -61,6 +66,7 @@ class Hadamard(NamedTuple):
 
 
 def hadamard_of(source: Rows, target: Rows, width: int) -> Hadamard:
+    """Returns the operation that rotates rows of this width."""
     hartley = _hartley(width)
     return Hadamard(source, target, run=_run_length(width), runs=len(hartley), hartley=hartley.flatten())
 
@@ -91,7 +97,7 @@ def hadamard(op: Hadamard, row: int) -> None:
 
 @kernel
 def _store_hadamard(target: Floats, a: Vector, b: Vector, c: Vector, d: Vector) -> None:
-    """The transform of four vectors, end to end."""
+    """Stores the Hadamard transform of four vectors that lie end to end."""
     a, b, c, d = a + b, a - b, c + d, c - d
     store(target, 0, lane_hadamard(a + c))
     store(target, LANES, lane_hadamard(b + d))

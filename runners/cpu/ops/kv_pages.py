@@ -1,7 +1,7 @@
 """How keys and values lie in the cache's blocks, and the operation that writes them.
 
 A block holds BLOCK_SIZE positions of every layer. Within it, each KV head of a layer has two pages of
-strips (see tile.py), in FLOAT32 or INT16:
+strips (see tiles/tile.py), in FLOAT32 or INT16:
 
     keys     lines run along the head, and a column is a position:   scores = queries @ keys
     values   lines run along the positions:                          output = weights @ values
@@ -40,6 +40,8 @@ TINY = 1e-30  # keeps a scale of zero from being divided by
 
 
 class LayerCache(NamedTuple):
+    """One layer's part of every block, with the sizes of its pages."""
+
     blocks: Rows  # a row for each block, starting at this layer's part of it
     heads: int
     head_size: int
@@ -52,22 +54,25 @@ class LayerCache(NamedTuple):
 
 @kernel
 def pages_at(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+    """Returns the start of a head's pages, in the block that holds a position."""
     return row_of(cache.blocks, table[position // BLOCK_SIZE])[head * cache.head_words :]
 
 
 @kernel
 def key_column(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
+    """Returns the first word of a position's key. Its next words are LANES apart."""
     return pages_at(cache, table, head, position)[word_at(0, position % BLOCK_SIZE, cache.page_words // BLOCK_SIZE) :]
 
 
 @kernel
 def scales_at(cache: LayerCache, table: Ints, head: int, position: int) -> Floats:
-    """The key's. The value's is BLOCK_SIZE words on."""
+    """Returns the place of the scale of a position's key. Its value's scale is BLOCK_SIZE words on."""
     return pages_at(cache, table, head, position)[2 * cache.page_words + position % BLOCK_SIZE :]
 
 
 @kernel
 def scale_by_length(vector: Floats, size: int) -> float:
+    """Returns the scale in which the vector's length is LEVELS."""
     squares = splat(0)
     for i in range(0, size, LANES):
         values = keep_lanes(load(vector, i), 0, size - i, 0)
@@ -77,6 +82,7 @@ def scale_by_length(vector: Floats, size: int) -> float:
 
 @kernel
 def _scale_by_largest(vector: Floats, size: int) -> float:
+    """Returns the scale in which the vector's largest magnitude is LEVELS."""
     largest = splat(TINY)
     poison = splat(0)
     for i in range(0, size, LANES):
@@ -96,7 +102,11 @@ class StoreKV(NamedTuple):
 
 @kernel
 def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
-    """The positions after a chunk's last will weigh 0, but must not be a stale NaN."""
+    """Writes one token's keys and values to its block.
+
+    The positions after a chunk's last will weigh 0, but must not be a stale NaN. So that token also clears their
+    values, or in INT16 their values' scales.
+    """
     table = batch.tables[batch.table_starts[row] :]
     position = batch.positions[row]
     cache = op.cache

@@ -17,7 +17,7 @@ SHRINK_ROWS = 4  # in a task
 
 
 class PackedUpdate(NamedTuple):
-    """One adapter's part in one product. The ranks of its projections follow each other."""
+    """A PackedUpdate is one adapter's part in one product. The ranks of its projections follow each other."""
 
     down: Matrix  # it takes the same encoded rows as the product
     down_strips: int
@@ -29,7 +29,7 @@ class PackedUpdate(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A product's place for adapters."""
+    """A Slot tells a product where to find each row's adapter."""
 
     adapters: Ints  # [row]: 0, or the address of its adapter's table, which has 0 or a PackedUpdate's for each slot
     number: int  # the product's place in those tables
@@ -37,6 +37,8 @@ class Slot(NamedTuple):
 
 
 class Shrink(NamedTuple):
+    """Multiplies each row that has an adapter by that adapter's `down` matrix, into the slot's `shrunk`."""
+
     source: Rows  # the product's encoded inputs
     slot: Slot
 
@@ -46,11 +48,13 @@ _read_update = reader(PackedUpdate)
 
 @kernel
 def _update_address(slot: Slot, row: int) -> int:
+    """Returns the address of the PackedUpdate that applies to a row in this product, or 0."""
     return ints_at(slot.adapters[row])[slot.number] if slot.adapters[row] else 0
 
 
 @kernel
 def has_adapter(slot: Slot, first: int, height: int) -> bool:
+    """Whether any of the `height` rows from `first` on has an adapter."""
     found = 0
     for row in range(first, first + height):
         found |= slot.adapters[row]
@@ -59,7 +63,7 @@ def has_adapter(slot: Slot, first: int, height: int) -> bool:
 
 @kernel
 def shrink(op: Shrink, rows: int, task: int) -> None:
-    """Neighbouring rows that have the same adapter share a pass over its weights."""
+    """Shrinks one task's rows. Neighbouring rows that have the same adapter share a pass over its weights."""
     first = task * SHRINK_ROWS
     stop = min(first + SHRINK_ROWS, rows)
     for row in range(first, stop):
@@ -86,7 +90,7 @@ def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> N
 
 @macro
 def updated(products: Vector, slot: Slot, format: int, row: int, column: int) -> Vector:
-    """A strip of a row's products with the base's matrix, as the row's adapter changes it."""
+    """Returns a strip of a row's products with the base's matrix, as the row's adapter changes it."""
     address = _update_address(slot, row)
     if not address:
         return products
@@ -114,7 +118,7 @@ UNCHANGED, ADDED_TO, REPLACED = range(3)
 
 
 class Amend(NamedTuple):
-    """Changes the embeddings of the rows whose adapters do."""
+    """Adds to or replaces the embeddings of the rows whose adapters change them."""
 
     rows: Rows
     width: int

@@ -1,4 +1,4 @@
-"""The two operations that read a packed matrix."""
+"""Two operations read a packed matrix: the matrix product, and the look-up of embeddings."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ NO_ACTIVATION = -1
 
 
 class Matmul(NamedTuple):
-    """target = (source @ matrix + bias) * scale, or target += that."""
+    """Sets target = (source @ matrix + bias) * scale, or adds that to the target."""
 
     source: Rows  # encoded for the matrix's format
     target: Rows
@@ -42,18 +42,22 @@ class Matmul(NamedTuple):
 
 @kernel
 def _bands(op: Matmul, rows: int) -> int:
-    """A band for each thread, if there are rows enough. Each reads all the weights, but its rows stay on one core."""
+    """Returns how many bands the rows are cut into: one for each thread, if there are rows enough.
+
+    Each band reads all the weights, but its rows stay on one core.
+    """
     return max(1, min(op.threads, rows // BAND_ROWS))
 
 
 @kernel
 def count_parts(op: Matmul, rows: int) -> int:
-    """More rows make more tasks, so that no thread waits long for another's last one."""
+    """Returns the number of tasks. More rows make more, so that no thread waits long for another's last one."""
     return op.parts * _bands(op, rows) * -(-rows // (_bands(op, rows) * ROWS_PER_SPLIT))
 
 
 @kernel
 def matmul(op: Matmul, rows: int, task: int) -> None:
+    """Runs one task, which is one part of one band."""
     bands = _bands(op, rows)
     all_tiles = -(-rows // tile_rows(op.matrix))
     parts = count_parts(op, rows) // bands
@@ -64,7 +68,10 @@ def matmul(op: Matmul, rows: int, task: int) -> None:
 
 @kernel
 def multiply_part(op: Matmul, rows: int, first_tile: int, tiles: int, part: int, parts: int) -> None:
-    """Of a band that is `tiles` tall. Its tiles are numbered down each panel in turn, and a part is a run of them."""
+    """Computes one of the `parts` of a band that is `tiles` tall.
+
+    The band's tiles are numbered down each panel in turn, and a part is a run of them.
+    """
     panels = op.matrix.panels
     size = op.matrix.strip_words
     sums = Rows(tile_memory(), PANEL)
@@ -88,7 +95,10 @@ def multiply_part(op: Matmul, rows: int, first_tile: int, tiles: int, part: int,
 
 @kernel
 def _adapt(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
-    """It is a pass of its own: inside `_finish`, it would slow a step without adapters by a tenth."""
+    """Scales a tile's sums in place, and applies each row's adapter to them.
+
+    It is a pass of its own: inside `_finish`, it would slow a step without adapters by a tenth.
+    """
     for side in range(2):
         start = column + side * op.matrix.panels * LANES
         for row in range(height):
@@ -98,6 +108,7 @@ def _adapt(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None
 
 @kernel
 def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int, are_scaled: bool) -> None:
+    """Turns a tile's sums into outputs, applies any activation, and stores them in the target."""
     opposite = column + op.matrix.panels * LANES
     for row in range(height):
         left = _output(op, load(row_of(sums, row), 0), first + row, column, are_scaled)
@@ -115,6 +126,7 @@ def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int, are_sc
 
 @kernel
 def _output(op: Matmul, sums: Vector, row: int, column: int, are_scaled: bool) -> Vector:
+    """Returns one strip of a row's outputs, with the bias and the product's scale."""
     if not are_scaled:
         sums = scaled(op.matrix, sums, row_of(op.source, row), column)
     return (sums + load(op.bias, column)) * splat(op.scale)

@@ -28,6 +28,8 @@ _OVERLAP = 4  # the scaled query's product with the unscaled key
 
 
 class State(NamedTuple):
+    """A State says where the pieces of one convolution's or one delta rule's state lie in a sequence's blocks."""
+
     blocks: Rows
     places: Ints  # [piece, 2]: which of a sequence's state blocks it is in, and its first word there
     pieces: int
@@ -36,7 +38,7 @@ class State(NamedTuple):
 
 @kernel
 def _piece(state: State, batch: Batch, first_row: int, piece: int) -> Floats:
-    """Zeros, at a sequence's start."""
+    """Returns the words of one piece of a sequence's state. At the sequence's start, it zeroes them first."""
     block = batch.tables[batch.table_starts[first_row] - 1 - state.places[2 * piece]]
     words = row_of(state.blocks, block)[state.places[2 * piece + 1] :]
     if batch.positions[first_row] == 0:
@@ -46,6 +48,8 @@ def _piece(state: State, batch: Batch, first_row: int, piece: int) -> Floats:
 
 
 class Convolve(NamedTuple):
+    """Convolves each channel with its own taps, over a token and those before it."""
+
     source: Rows
     target: Rows
     channels: int
@@ -56,6 +60,7 @@ class Convolve(NamedTuple):
 
 @kernel
 def convolve(op: Convolve, batch: Batch, chunk: int, piece: int) -> None:
+    """Takes one piece's channels through one chunk, and keeps their latest inputs for the next."""
     first = batch.chunks[chunk]
     count = batch.chunks[chunk + 1] - first
     start = piece * CHANNELS
@@ -79,6 +84,8 @@ def convolve(op: Convolve, batch: Batch, chunk: int, piece: int) -> None:
 
 
 class DeltaRule(NamedTuple):
+    """Applies the gated delta rule: each token decays a head's matrix, writes its value there, and reads it."""
+
     qkv: Rows
     decays_and_strengths: Rows
     target: Rows
@@ -93,7 +100,10 @@ class DeltaRule(NamedTuple):
 
 @kernel
 def delta_rule(op: DeltaRule, batch: Batch, chunk: int, head: int, thread: int) -> None:
-    """A column of the matrix never meets another, so each strip can go through all the tokens before the next."""
+    """Takes one value head's matrix through one chunk.
+
+    A column of the matrix never meets another, so each strip can go through all the tokens before the next.
+    """
     first = batch.chunks[chunk]
     count = batch.chunks[chunk + 1] - first
     matrix = _piece(op.state, batch, first, head)
@@ -128,6 +138,7 @@ def delta_rule(op: DeltaRule, batch: Batch, chunk: int, head: int, thread: int) 
 
 @kernel
 def _write_factors(op: DeltaRule, query: Floats, key: Floats, gates: Floats, head: int, factors: Floats) -> None:
+    """Computes one token's FACTORS, which are the same for every strip of a head."""
     query_scale = 1 / math.sqrt((_dot(query, query, op.key_size) + _EPSILON) * op.key_size)
     key_scale = 1 / math.sqrt(_dot(key, key, op.key_size) + _EPSILON)
     step = gates[head] + op.decay_bias[head]
@@ -151,7 +162,10 @@ def _dot(a: Floats, b: Floats, size: int) -> float:
 def _advance(
     strip: Floats, size: int, query: Floats, key: Floats, values: Floats, factors: Floats, results: Floats, fetch: bool
 ) -> None:
-    """One pass reads the old matrix with both the key and the query, and a second one writes the new matrix."""
+    """Takes one strip through one token, and leaves the token's outputs in `results`.
+
+    One pass reads the old matrix with both the key and the query, and a second one writes the new matrix.
+    """
     # What the key (k) and the query (q) read from each of the strip's four vectors of columns.
     k0 = k1 = k2 = k3 = q0 = q1 = q2 = q3 = splat(0)
     for i in range(size):
@@ -185,7 +199,10 @@ def _load_four(row: Floats) -> tuple[Vector, Vector, Vector, Vector]:
 
 @kernel
 def _correction(values: Floats, factors: Floats, results: Floats, at: int, by_key: Vector, by_query: Vector) -> Vector:
-    """What the unscaled key writes to these columns. It also leaves what the query will read from them after that."""
+    """Returns what the unscaled key writes to these columns.
+
+    It also leaves in `results` what the query will read from them after that.
+    """
     correction = (load(values, at) - by_key * splat(factors[_KEY_READ])) * splat(factors[_STRENGTH])
     store(results, at, multiply_add(correction, splat(factors[_OVERLAP]), by_query * splat(factors[_QUERY_READ])))
     return correction

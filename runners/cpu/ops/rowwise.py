@@ -15,7 +15,7 @@ from kobento.runners.native.simd import LANES, keep_lanes, lane_sum, load, multi
 
 
 class Normalise(NamedTuple):
-    """LayerNorm or RMSNorm, over each of `heads` neighbouring runs of `width` values."""
+    """Applies LayerNorm or RMSNorm to each of `heads` neighbouring runs of `width` values."""
 
     source: Rows
     target: Rows
@@ -50,7 +50,7 @@ def normalise(op: Normalise, row: int) -> None:
 
 
 class Angles(NamedTuple):
-    """The cosines, then the sines, by which a token's position turns each pair of a head's values."""
+    """Writes the cosines, then the sines, by which a token's position turns each pair of a head's values."""
 
     frequencies: Floats  # [2, pairs]: for a short sequence, and for a long one
     pairs: int
@@ -69,7 +69,7 @@ def angles(op: Angles, batch: Batch, row: int) -> None:
 
 
 class Rope(NamedTuple):
-    """RoPE in place. Value i of a head pairs with value i + pairs."""
+    """Applies RoPE in place. Value i of a head pairs with value i + pairs."""
 
     rows: Rows
     heads: int
@@ -90,7 +90,7 @@ def rope(op: Rope, row: int) -> None:
 
 
 class Select(NamedTuple):
-    """target[row] = source[rows[row]]"""
+    """Sets target[row] = source[rows[row]]."""
 
     source: Rows
     target: Rows

@@ -24,7 +24,10 @@ _SMALLEST_FACTOR = 1e-25  # keeps a row of zeros from having a unit of 0
 
 
 def fitted(values: Floats, coding: Coding) -> Groups:
-    """`values` has a multiple of LANES rows. The steps are whole numbers of their row's unit already."""
+    """Returns the codes and steps for `values`, which has a multiple of LANES rows.
+
+    The steps are whole numbers of their row's unit already.
+    """
     rows = len(values)
     columns = np.ascontiguousarray(values.reshape(-1, LANES, values.shape[1]).transpose(0, 2, 1))
     steps = np.empty((rows // LANES, values.shape[1] // coding.group, LANES), np.float32)
@@ -40,7 +43,7 @@ def fitted(values: Floats, coding: Coding) -> Groups:
 
 
 def in_units(factors: Floats, coding: Coding) -> tuple[Floats, Floats]:
-    """Whole numbers that fit the coding, and each row's unit."""
+    """Returns the factors as whole numbers that fit the coding, and the unit of each row's numbers."""
     largest_integer = 2 ** (8 * coding.factor_bytes - 1) - 1
     units = np.maximum(np.abs(factors).max(axis=(1, 2)), _SMALLEST_FACTOR) / np.float32(largest_integer)
     with np.errstate(invalid="ignore"):
@@ -49,7 +52,7 @@ def in_units(factors: Floats, coding: Coding) -> tuple[Floats, Floats]:
 
 @entry_point(release_gil=True)
 def _find_steps(values_address: int, steps_address: int, count: int, group: int, zero: int) -> None:
-    """Of [count, group, LANES] values."""
+    """Writes the best [count, LANES] steps for [count, group, LANES] values."""
     for index in range(count):
         values = floats_at(values_address)[index * group * LANES :]
         store(floats_at(steps_address), index * LANES, _best_step(values, group, zero))
@@ -57,7 +60,10 @@ def _find_steps(values_address: int, steps_address: int, count: int, group: int,
 
 @kernel
 def _best_step(values: Floats, group: int, zero: int) -> Vector:
-    """There is one level more below zero than above it, so a step's sign turns that side to the largest value."""
+    """Returns the step with the least squared error for each lane's group, of those that _STRETCHES gives.
+
+    There is one level more below zero than above it, so a step's sign turns that side to the largest value.
+    """
     extreme = splat(1e-30)
     poison = best = best_gain = splat(0)
     for i in range(0, group * LANES, LANES):

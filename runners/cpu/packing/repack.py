@@ -1,4 +1,4 @@
-"""A checkpoint's matrices, to the strips that matrix.py describes."""
+"""Packs a checkpoint's matrices into the strips that tiles/matrix.py describes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -38,10 +38,12 @@ def _rounded_up(count: int, multiple: int) -> int:
 
 
 def whole_panels(width: int) -> int:
+    """Returns the width, rounded up to a multiple of PANEL."""
     return _rounded_up(width, PANEL)
 
 
 def format_of(storage: Storage) -> int:
+    """Returns the format of the tile that reads this storage."""
     return _FORMATS[storage] if isinstance(storage, str) else GROUPED
 
 
@@ -50,6 +52,7 @@ def _values_per_word(storage: Storage) -> int:
 
 
 def padded_inputs(width: int, storage: Storage) -> int:
+    """Returns the width to which the storage's tile needs a row of inputs padded."""
     if is_rotated(storage):
         return _rounded_up(width, HADAMARD_BLOCK)
     if isinstance(storage, Coding):
@@ -60,7 +63,7 @@ def padded_inputs(width: int, storage: Storage) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """A matrix that is still to be packed: the outputs of some weights, side by side."""
+    """A Layout is a matrix that is still to be packed: the outputs of some weights, side by side."""
 
     weights: tuple[Weight, ...]
     storage: Storage
@@ -68,7 +71,7 @@ class Layout:
 
     @property
     def starts(self) -> list[int]:
-        """Each weight's first column, and then the end."""
+        """Lists each weight's first column, and then the end of the last."""
         widths = (_rounded_up(weight.shape[0], LANES if self.gated else 1) for weight in self.weights)
         return list(accumulate(widths, initial=0))
 
@@ -88,11 +91,12 @@ class Layout:
 
     @property
     def words(self) -> int:
-        """Its strips, and then any scales."""
+        """Counts the words of the strips and of any scales after them, in whole cache lines."""
         scales = 0 if format_of(self.storage) in (FLOAT32, BFLOAT16) else self.columns
         return _rounded_up(self.columns // LANES * self.strip_words + scales, CACHE_WORDS)
 
     def matrix(self, words: Array) -> Matrix:
+        """Returns the Matrix of this layout that lies at the start of `words`."""
         scales_start = self.columns // LANES * self.strip_words
         return Matrix(
             words=words[:scales_start],
@@ -106,7 +110,10 @@ class Layout:
 
 
 def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: Keep) -> dict[Layout, Matrix]:
-    """In one run of memory, in the order of their use. What it quantises, it takes as `dtype` has it."""
+    """Packs the layouts into one run of memory, in the order of their use, and returns each one's matrix.
+
+    Weights that it quantises are first rounded to `dtype`.
+    """
     layouts = list(dict.fromkeys(layouts))  # tied weights are packed once
     *starts, total_words = accumulate((layout.words for layout in layouts), initial=0)
 
@@ -141,7 +148,7 @@ def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix) -> N
 
 @dataclass(frozen=True)
 class _Slab:
-    """Some of a layout's columns, as rows that are padded with zeros."""
+    """A slab is some of a layout's columns, read as rows that are padded with zeros."""
 
     layout: Layout
     source: WeightSource
@@ -150,6 +157,7 @@ class _Slab:
     count: int
 
     def _pieces(self) -> Iterator[tuple[Weight, slice, Array]]:
+        """Yields each weight that has columns in the slab, with their place in the slab and their stored rows."""
         for start, weight, stored in zip(self.layout.starts[:-1], self.layout.weights, self.stored, strict=True):
             begin = max(start, self.first)
             end = min(start + weight.shape[0], self.first + self.count)
@@ -164,7 +172,7 @@ class _Slab:
         return values
 
     def groups(self, coding: Coding, dtype: str) -> Groups:
-        """The source's own, if it is quantised."""
+        """Returns the slab's codes and factors: the source's own if it is quantised, and otherwise fitted ones."""
         if not self.source.tensors[self.layout.weights[0].name].decoder:
             values = widened(self.values(dtype))
             return fitted(rotated_weights(values) if coding.rotated else values, coding)
@@ -181,7 +189,7 @@ class _Slab:
 
 
 def _packed(slab: _Slab, storage: Storage, dtype: str) -> tuple[Array, Floats | None]:
-    """[strip, word], and any scales."""
+    """Returns a slab's words as [strip, word], and its columns' scales if the storage has any."""
     if isinstance(storage, Coding):
         return _packed_groups(slab.groups(storage, dtype), storage)
     values: Array
@@ -196,14 +204,15 @@ def _packed(slab: _Slab, storage: Storage, dtype: str) -> tuple[Array, Floats | 
 
 
 def _by_strip(rows: Array) -> Array:
-    """[row, ...] to [strip, ..., LANES]"""
+    """Rearranges [row, ...] to [strip, ..., LANES]."""
     return np.ascontiguousarray(np.moveaxis(rows.reshape(-1, LANES, *rows.shape[1:]), 1, -1))
 
 
 def _normal_halves(values: Floats) -> tuple[Array, Floats]:
-    """For `load_float16`. A row is scaled by a power of two, so that its largest value has the highest exponent.
+    """Returns the rows as the 16-bit numbers that `load_float16` reads, and a scale for each row.
 
-    Every float16 is then a normal number, and stays exact. A zero becomes 2^-31 of the row's largest.
+    A row is scaled by a power of two, so that its largest value has the highest exponent. Every float16 is then a
+    normal number, and stays exact. A zero becomes 2^-31 of the row's largest.
     """
     largest = np.abs(values).max(axis=1)
     scales = np.ldexp(np.float32(1), np.frexp(largest)[1] - 1)
@@ -217,6 +226,7 @@ def _normal_halves(values: Floats) -> tuple[Array, Floats]:
 
 
 def _packed_groups(groups: Groups, coding: Coding) -> tuple[Array, Floats]:
+    """Returns the groups as the [strip, word] that tiles/grouped.py describes, and the unit of each row's factors."""
     rows = len(groups.codes)
     lines = _by_strip(groups.codes.reshape(rows, -1).view(np.uint32).reshape(rows, -1, UNIT_LINES))
     # `lines` is [strip, unit, UNIT_LINES, LANES], and `planes` is [strip, unit, bits, LANES].

@@ -30,6 +30,7 @@ _zero_sums = amx.zeroer(*_SUMS)
 
 
 def _tile(instruction: str) -> Any:
+    """Returns the kernel of a tile that multiplies with this AMX instruction."""
     upper_left = amx.multiplier(instruction, sums=_UPPER_LEFT, inputs=_UPPER, weights=_LEFT)
     upper_right = amx.multiplier(instruction, sums=_UPPER_RIGHT, inputs=_UPPER, weights=_RIGHT)
     lower_left = amx.multiplier(instruction, sums=_LOWER_LEFT, inputs=_LOWER, weights=_LEFT)

@@ -64,12 +64,13 @@ _STRIPS = 2 if LANES == 16 else 1  # how many strips' codes fit in the registers
 
 @kernel
 def unit_words(coding: Coding) -> int:
+    """Returns how many words one unit of a strip takes: its codes, and then its factors."""
     return coding.bits * LANES + UNIT // coding.group * (1 + coding.affine) * coding.factor_bytes * LANES // 4
 
 
 @macro
 def _codes(unit: Floats, line: int, lowest: int, stop: int) -> Vector:
-    """Bits `lowest` to `stop` of a line's codes. A plane's first line is the number of its lowest bit."""
+    """Returns bits `lowest` to `stop` of a line's codes. A plane's first line is the number of its lowest bit."""
     codes = splat(0)
     done = lowest
     for width in (4, 4, 2, 1):
@@ -82,7 +83,7 @@ def _codes(unit: Floats, line: int, lowest: int, stop: int) -> Vector:
 
 @macro
 def _step_and_minimum(unit: Floats, coding: Coding, bits: int, number: int) -> tuple[Vector, Vector]:
-    """Of a unit's first or second group."""
+    """Returns the steps and the minimums of a unit's first or second group."""
     factors = unit[bits * LANES :]
     at = number * (1 + coding.affine) * LANES
     step = load_int8(factors, at) if coding.factor_bytes == 1 else load_int16(factors, at)
@@ -93,6 +94,7 @@ def _step_and_minimum(unit: Floats, coding: Coding, bits: int, number: int) -> t
 
 
 def _tile(bits: int, group: int, on_amx: bool) -> Any:
+    """Returns the kernel of the tile for codes of so many bits, in groups of so many values."""
     lines = group // 4
     # Without a dot instruction, products are summed in int16, and a byte's would overflow. It is then two passes.
     pass_bits = 4 if bits == 8 and not HAS_INT8_DOT else bits
@@ -102,6 +104,7 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
 
     @macro
     def dot(codes: Any, at: int, inputs: Floats) -> Vector:
+        """Returns the products of one group's codes with one row's inputs, summed for each column."""
         total = splat(0)
         if HAS_INT8_DOT:
             for line in range(lines):
@@ -126,6 +129,7 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
         sums: Rows,
         block: Floats,
     ) -> None:
+        """Unpacks one pass's bits of one group's codes, and adds their products with every row to the sums."""
         codes = tile_registers()
         factors = tile_registers()
         dots = tile_memory()
@@ -184,7 +188,10 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
 
 
 def _tiles(bits: int, group: int) -> Any:
-    """AMX finds the same integer sums, so the choice changes no result."""
+    """Returns a coding's tile, which takes many rows to AMX where it can.
+
+    AMX finds the same integer sums, so the choice changes no result.
+    """
     short = _tile(bits, group, on_amx=False)
     if not HAS_AMX or group < UNIT:
         return short
@@ -211,7 +218,10 @@ _tile_8_bits = _tiles(8, GROUP_SIZES[8])
 
 @kernel
 def multiply_grouped(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
-    """The right strip is `apart` words after the left one. The sums are PANEL wide, and lack their columns' units."""
+    """Multiplies rows by two strips, with the coding's tile. The right strip is `apart` words after the left one.
+
+    The sums are PANEL wide, and lack their columns' units.
+    """
     if coding.bits == 4:
         _tile_4_bits(coding, left, apart, units, rows, source, sums)
     elif coding.bits == 5:
@@ -228,7 +238,7 @@ def multiply_grouped(coding: Coding, left: Floats, apart: int, units: int, rows:
 
 @kernel
 def grouped_line(coding: Coding, strip: Floats, line: int, byte: int) -> Vector:
-    """Value 4 * line + byte of each column, in the column's unit."""
+    """Returns value 4 * line + byte of each column, in the column's unit."""
     unit = strip[line // UNIT_LINES * unit_words(coding) :]
     step, minimum = _step_and_minimum(unit, coding, coding.bits, line % UNIT_LINES * 4 // coding.group)
     codes = byte_of_words(_codes(unit, line % UNIT_LINES, 0, coding.bits), byte)
@@ -236,6 +246,8 @@ def grouped_line(coding: Coding, strip: Floats, line: int, byte: int) -> Vector:
 
 
 class QuantiseGroups(NamedTuple):
+    """Encodes rows of inputs for the grouped tile, with a scale for each UNIT of values."""
+
     source: Rows  # which may be the target
     target: Rows
     width: int  # a multiple of UNIT

@@ -32,6 +32,8 @@ from kobento.runners.weights.groups import Coding
 
 
 class Matrix(NamedTuple):
+    """A packed matrix, which has a column for each output."""
+
     words: Floats
     scales: Floats  # [column], for INT8, FLOAT16 and GROUPED, which are the formats above BFLOAT16
     panels: int
@@ -43,13 +45,14 @@ class Matrix(NamedTuple):
 
 @kernel
 def shifted(matrix: Matrix, words: int) -> Matrix:
-    """The one of the same shape that is packed so much later."""
+    """Returns the matrix of the same shape that is packed `words` later."""
     first, scales, panels, lines, strip_words, format, coding = matrix
     return Matrix(first[words:], scales[words:], panels, lines, strip_words, format, coding)
 
 
 @kernel
 def tile_rows(matrix: Matrix) -> int:
+    """Returns the most rows that the matrix's tile takes at once."""
     is_tall = matrix.format == GROUPED or (HAS_AMX and matrix.format in (BFLOAT16, INT8))
     return TALL_ROWS if is_tall else TILE_ROWS
 
@@ -58,7 +61,10 @@ def tile_rows(matrix: Matrix) -> int:
 def multiply_strips(
     matrix: Matrix, left: int, right: int, rows: int, source: Rows, sums: Rows, ahead: Lookahead
 ) -> None:
-    """At most `tile_rows` rows, which are encoded for its format. Their sums are then to be `scaled`."""
+    """Multiplies at most `tile_rows` rows by two of the matrix's strips.
+
+    The rows are encoded for its format. Their sums are then to be `scaled`.
+    """
     size = matrix.strip_words
     if matrix.format == GROUPED:
         units = matrix.lines // UNIT_LINES
@@ -75,6 +81,7 @@ def multiply_strips(
 
 @kernel
 def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Vector:
+    """Returns a tile's sums for one row and a strip of columns, as the floats that they stand for."""
     if matrix.format == INT8:
         return dequantised(sums, encoded_row, matrix.lines, load(matrix.scales, column))
     return sums * load(matrix.scales, column) if matrix.format > BFLOAT16 else sums
@@ -82,7 +89,7 @@ def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Ve
 
 @kernel
 def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -> None:
-    """With its padding, and as rotated as it was packed."""
+    """Writes or adds a column to `target` as floats, with its padding, and still rotated if it was packed so."""
     strip = matrix.words[column // LANES * matrix.strip_words :]
     format = matrix.format
     if format == FLOAT32:

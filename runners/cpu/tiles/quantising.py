@@ -62,7 +62,7 @@ _swap_8 = partners_at(8)
 
 
 def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    """Unsigned bytes, and a scale for each row."""
+    """Returns the weights as unsigned bytes, and a scale for each row."""
     scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / LEVELS
     if not HAS_INT8_DOT:
         squares = (np.square(rotated).reshape(-1, GROUP) @ _HALVES).reshape(len(rotated), -1)
@@ -72,7 +72,7 @@ def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
 
 
 class Quantise(NamedTuple):
-    """In place."""
+    """Encodes rotated rows of inputs for the INT8 tile, in place."""
 
     rows: Rows
     width: int  # a multiple of HADAMARD_BLOCK
@@ -95,6 +95,7 @@ def quantise(op: Quantise, row: int) -> None:
 
 @kernel
 def _scale(values: Floats, count: int) -> float:
+    """Returns a row's scale, raised as far as the limits at the top of this file need."""
     largest = splat(1e-30)
     longest = splat(0)
     poison = splat(0)
@@ -118,6 +119,7 @@ def _scale(values: Floats, count: int) -> float:
 
 @kernel
 def _write_offsets(words: Floats, groups: int) -> None:
+    """Writes the word with its two offsets after each group of bytes."""
     for start in range(0, groups * (STEP_LINES + 1), STEP_LINES + 1):
         sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, start))
         sums = add_shorts(sums, _swap_1(sums))
@@ -126,6 +128,6 @@ def _write_offsets(words: Floats, groups: int) -> None:
 
 @kernel
 def dequantised(sums: Vector, encoded_row: Floats, lines: int, scales: Vector) -> Vector:
-    """The tile's int32 sums for one row and a strip of columns, as the floats that they stand for."""
+    """Returns the tile's int32 sums for one row and a strip of columns, as the floats that they stand for."""
     factors = encoded_row[lines * INT8 :]
     return (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * scales)

@@ -28,7 +28,7 @@ INT16 = 7  # for keys and values alone
 
 
 class Panel(NamedTuple):
-    """The two strips need not be neighbours, and their lines may be spread over pages."""
+    """A panel is two strips of weights. They need not be neighbours, and their lines may be spread over pages."""
 
     left: Floats
     right: Floats
@@ -40,22 +40,27 @@ class Panel(NamedTuple):
 
 @kernel
 def lines_for(values: int, per_word: int) -> int:
+    """Returns how many lines hold so many values of a column, rounded up to a multiple of STEP_LINES."""
     return (values + STEP_LINES * per_word - 1) // (STEP_LINES * per_word) * STEP_LINES
 
 
 @kernel
 def word_at(line: int, column: int, lines: int) -> int:
-    """Among strips of `lines` lines that are stored one after another."""
+    """Returns the index of a column's word in a line, among strips of `lines` lines that follow each other."""
     return (column // LANES * lines + line) * LANES + column % LANES
 
 
 @kernel
 def one_page(left: Floats, right: Floats, lines: int) -> Panel:
+    """Returns a panel whose strips are each in one piece."""
     return Panel(left, right, lines, lines, 0, ints_at(0))
 
 
 class Lookahead(NamedTuple):
-    """Each step fetches the next `words` of the memory from `offset` words after each strip's start."""
+    """A Lookahead says what a tile prefetches.
+
+    Each step fetches the next `words` of the memory from `offset` words after each strip's start.
+    """
 
     offset: int
     words: int
@@ -65,6 +70,8 @@ NO_LOOKAHEAD = Lookahead(0, 0)
 
 
 def _fetcher(prefetch: Any) -> Any:
+    """Returns a kernel that prefetches the next `words` of both strips, at most a step's worth."""
+
     @kernel
     def fetch(left: Floats, right: Floats, words: int) -> None:
         prefetch(left, 0)
@@ -84,13 +91,18 @@ fetch_stream = _fetcher(prefetch_stream)
 
 
 class Arithmetic(NamedTuple):
+    """An Arithmetic is how a tile multiplies one format on this CPU."""
+
     name: str
     input_words: int  # of a row, for each step
     step: Callable[..., None]  # adds the products of STEP_LINES lines to the sums of `height` rows
 
 
 def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
-    """Where no instruction takes a whole word, it is widened in two passes."""
+    """Returns an arithmetic that adds each line's products straight to the sums.
+
+    Where no instruction takes a whole word, the word is widened in two passes.
+    """
 
     @macro
     def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
@@ -108,7 +120,7 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
 
 @macro
 def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
-    """Sums its lines in int16 before it widens them. quantising.py explains why they fit."""
+    """Sums a step's lines in int16 before it widens them. quantising.py explains why they fit."""
     ones = splat_bits(0x0001_0001)
     for row in range(height):
         words = inputs.data[row * inputs.stride :]
@@ -138,7 +150,10 @@ if narrow.HAS_INT8_DOT:
 
 
 def _tile(height: int, arithmetic: Arithmetic) -> Any:
-    """The height must be a constant for the sums to stay in registers, so each height is a function of its own."""
+    """Returns the kernel of a tile of `height` rows.
+
+    The height must be a constant for the sums to stay in registers, so each height is a function of its own.
+    """
     name, input_words, step = arithmetic
     fetch = fetch_stream if height <= STREAMING_ROWS else fetch_panel
 
@@ -169,6 +184,7 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
 
 
 def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
+    """Returns a macro that calls the tile for the number of rows, or that of `height` if there are more."""
     tallest = _tile(height, arithmetic)
     shorter = _tiles_up_to(height - 1, arithmetic) if height > 1 else None
 
@@ -191,7 +207,10 @@ _int8_tile = _tiles_up_to(TILE_ROWS, _INT8)
 
 @kernel
 def multiply(format: int, rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-    """The first min(rows, TILE_ROWS) rows of source @ panel. The source is encoded for it; integers give int32."""
+    """Writes the first min(rows, TILE_ROWS) rows of source @ panel to `target`.
+
+    The source is encoded for the format. Integer formats give int32 sums.
+    """
     if format == FLOAT32:
         _float32_tile(rows, source, panel, target, ahead)
     elif format == BFLOAT16:
