@@ -39,12 +39,14 @@ _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that 
 
 
 class TaskBoard(NamedTuple):
+    """The counters through which a pool's threads share out the tasks of the current instruction."""
+
     shares: Ints  # [thread * _APART]: instruction << _TASK_BITS | unclaimed tasks
     unfinished: Ints  # tasks of that instruction
     program: Ints  # its address while a step is running, else _NO_PROGRAM or _DISMISSED
     threads: int
-    bell_out: int
-    bell_in: int
+    bell_out: int  # the end of the pipe on which the helpers wait
+    bell_in: int  # the end that is written to wake them
 
 
 _read_board = reader(TaskBoard)
@@ -52,7 +54,10 @@ _read_board = reader(TaskBoard)
 
 @kernel
 def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
-    """An empty share is never written: the instruction could be over by then, and the share another's."""
+    """Deals out the tasks of the next instruction from `start` on that has several, or else ends the step.
+
+    An empty share is never written: the instruction could be over by then, and the share another's.
+    """
     for index in range(start, program.length):
         tasks = count_tasks(program, index)
         if tasks == 1:  # quicker done than handed over
@@ -63,20 +68,20 @@ def _open(board: TaskBoard, program: Program, start: int, thread: int) -> None:
                 owner = other % board.threads
                 count = tasks * (owner + 1) // board.threads - tasks * owner // board.threads
                 if count:
-                    atomic_store(board.shares[owner * _APART :], index << _TASK_BITS | count)
+                    atomic_store(board.shares[owner * _APART :], (index << _TASK_BITS) | count)
             return
     atomic_store(board.program, _NO_PROGRAM)
 
 
 @kernel
 def _work(board: TaskBoard, owner: int, thread: int) -> bool:
-    """On all of the thread's own share, or on one task of another's. Returns whether there was any."""
+    """Runs all of the thread's own share, or one task of another's. Returns whether there was any."""
     share = board.shares[owner * _APART :]
     done = 0
     index = 0
     while owner == thread or not done:
         entry = atomic_load(share)
-        unclaimed = entry & (1 << _TASK_BITS) - 1
+        unclaimed = entry & ((1 << _TASK_BITS) - 1)
         if not unclaimed:
             break
         if compare_and_swap(share, entry, entry - 1):  # which proves that the step is still running
@@ -91,7 +96,10 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
 
 @entry_point(release_gil=True)
 def _take_part(board_address: int, thread: int) -> None:
-    """Thread 0 starts a step and returns at its end. The helpers return when they are dismissed."""
+    """Runs tasks as one of the pool's threads.
+
+    Thread 0 starts a step and returns at its end. The helpers return when they are dismissed.
+    """
     board = _read_board(board_address)
     misses = 0
     configure_registers()
@@ -113,11 +121,14 @@ def _take_part(board_address: int, thread: int) -> None:
         else:
             misses += 1
             if misses % board.threads == 0:
-                spin() if misses < _SPINS_BEFORE_NAP * board.threads else nap()
+                if misses < _SPINS_BEFORE_NAP * board.threads:
+                    spin()
+                else:
+                    nap()
 
 
 class ThreadPool:
-    """Of one runner, so that no model waits for another's step. Its helper threads end when it is dropped."""
+    """The threads of one runner, so that no model waits for another's step. Its helpers end when it is dropped."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -129,16 +140,28 @@ class ThreadPool:
         counters = np.zeros((2 + threads, _APART), np.int64)
         self._process = os.getpid()
         self._program = counters[0]
-        self._board = Struct(TaskBoard(counters[2:], counters[1], self._program, threads, *os.pipe()))
+        bell_out, bell_in = os.pipe()
+        self._board = Struct(
+            TaskBoard(
+                shares=counters[2:],
+                unfinished=counters[1],
+                program=self._program,
+                threads=threads,
+                bell_out=bell_out,
+                bell_in=bell_in,
+            )
+        )
         helpers = [
             threading.Thread(target=_help, args=(self._board, thread), name=f"kobento-helper-{thread}", daemon=True)
             for thread in range(1, threads)
         ]
         for helper in helpers:
             helper.start()
-        weakref.finalize(self, _dismiss, self._board, helpers).atexit = False  # at exit, a step may still be running
+        finaliser = weakref.finalize(self, _dismiss, self._board, helpers)
+        finaliser.atexit = False  # at exit, a step may still be running
 
     def run(self, program: AssembledProgram) -> None:
+        """Runs one step of the program, with the caller as thread 0."""
         if self._process != os.getpid():  # a fork has left the helpers behind, and their pipe is the parent's
             self._start()
         self._program[0] = program.address
@@ -150,6 +173,7 @@ def _help(board: Struct, thread: int) -> None:
 
 
 def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
+    """Ends the helper threads, and closes their pipe."""
     fields = TaskBoard(*board.fields)
     fields.program[0] = _DISMISSED
     os.write(fields.bell_in, bytes(len(helpers)))
@@ -160,4 +184,5 @@ def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
 
 
 def compile_kernels() -> None:
+    """Compiles every kernel that a step can run, or loads them from the cache."""
     _take_part.compile("(int64, int64)")  # type: ignore[attr-defined]

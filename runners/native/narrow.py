@@ -13,15 +13,17 @@ from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, Vector, br
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
 HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES
 
-_I8, _I16 = ir.IntType(8), ir.IntType(16)
+_I8 = ir.IntType(8)
+_I16 = ir.IntType(16)
 _SHORTS = ir.VectorType(_I16, 2 * LANES)
 
 binding.initialize_native_asmparser()
 
 
 def _dot_instruction(name: str) -> Callable[..., ir.Value]:
-    """As assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its start.
+    """Returns a primitive that adds the products of inputs and weights to a total, with the instruction `name`.
 
+    It is written as assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its start.
     They would not fit in the registers. Also, LLVM's intrinsics for these change their types from release to release.
     """
 
@@ -34,11 +36,15 @@ def _dot_instruction(name: str) -> Callable[..., ir.Value]:
 
 # Each adds a lane's products to its total: one float32, two bfloat16, or four of signed inputs and unsigned weights.
 float32_dot = _dot_instruction("vfmadd231ps") if "+fma" in CPU_FEATURES else multiply_add
-bfloat16_dot, int8_dot = _dot_instruction("vdpbf16ps"), _dot_instruction("vpdpbusd")
+bfloat16_dot = _dot_instruction("vdpbf16ps")
+int8_dot = _dot_instruction("vpdpbusd")
 
 
 def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) -> Callable[..., ir.Value]:
-    """Multiplies narrow integers, and adds neighbouring products. `x86` names the instruction for each LANES."""
+    """Returns a primitive that multiplies narrow integers, and adds neighbouring products.
+
+    `x86` names the instruction for each LANES.
+    """
     count = 32 * LANES // narrow.width
     wide = ir.IntType(2 * narrow.width)
 
@@ -60,27 +66,33 @@ def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) ->
 byte_pair_products = _pair_products(
     {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, _I8, ir.IRBuilder.zext
 )
+# Signed int16 times signed int16, to int32.
 short_pair_products = _pair_products(
     {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}, _I16, ir.IRBuilder.sext
 )
 
 
 def _wrapping(emit: Any, kind: ir.VectorType) -> Callable[..., ir.Value]:
+    """Returns a primitive that applies `emit` to two Vectors as integers of this kind, which wrap round."""
+
     def combine(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.bitcast(emit(builder, builder.bitcast(a, kind), builder.bitcast(b, kind)), FLOATS)
 
     return primitive(VECTOR, VECTOR, VECTOR)(combine)
 
 
-add_shorts, subtract_shorts = _wrapping(ir.IRBuilder.add, _SHORTS), _wrapping(ir.IRBuilder.sub, _SHORTS)
+add_shorts = _wrapping(ir.IRBuilder.add, _SHORTS)
+subtract_shorts = _wrapping(ir.IRBuilder.sub, _SHORTS)
 add_words = _wrapping(ir.IRBuilder.add, WORDS)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def _int16_dot_in_two(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+    """Does in two instructions what `vpdpwssd` does in one."""
     signature = ir.FunctionType(ir.LiteralStructType([FLOATS, FLOATS]), [FLOATS] * 3)
     text = "vpmaddwd $4, $3, $1\nvpaddd $1, $0, $0"
-    return builder.extract_value(builder.asm(signature, text, "=v,=&v,0,v,v", [total, weights, inputs], True), 0)
+    results = builder.asm(signature, text, "=v,=&v,0,v,v", [total, weights, inputs], side_effect=True)
+    return builder.extract_value(results, 0)
 
 
 @kernel
@@ -88,34 +100,45 @@ def _portable_int16_dot(inputs: Vector, weights: Vector, total: Vector) -> Vecto
     return add_words(total, short_pair_products(inputs, weights))
 
 
-int16_dot = _dot_instruction("vpdpwssd") if HAS_INT8_DOT else _int16_dot_in_two if LANES > 4 else _portable_int16_dot
+if HAS_INT8_DOT:
+    int16_dot = _dot_instruction("vpdpwssd")
+elif LANES > 4:
+    int16_dot = _int16_dot_in_two
+else:
+    int16_dot = _portable_int16_dot
 
 
 @primitive(VECTOR, types.uint32)
 def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
+    """Returns a Vector that has these 32 bits in every lane."""
     return broadcast(builder, builder.bitcast(word, ir.FloatType()))
 
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
 def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
-    """The first or second bfloat16 of each word, as float32."""
+    """Loads the first or second bfloat16 of each word, as float32."""
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
-    first, second = builder.shl(words, WORDS([16] * LANES)), builder.and_(words, WORDS([-1 << 16] * LANES))
+    first = builder.shl(words, WORDS([16] * LANES))
+    second = builder.and_(words, WORDS([-1 << 16] * LANES))
     return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), second, first), FLOATS)
 
 
 @primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
 def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
-    """As `load_bfloat16`, but times 2^-16. It takes every exponent as a normal one, so any CPU can do it."""
+    """Loads the first or second float16 of each word, as float32 times 2^-16.
+
+    It takes every exponent as a normal one, so any CPU can do it.
+    """
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
     high = builder.select(builder.trunc(half, ir.IntType(1)), words, builder.shl(words, WORDS([16] * LANES)))
+    # Move the exponent and mantissa to their places in a float32, and then fill in the exponent's three highest bits.
     fields = builder.and_(builder.ashr(high, WORDS([3] * LANES)), WORDS([0x8FFF_E000] * LANES))
     return builder.bitcast(builder.or_(fields, WORDS([0x3000_0000] * LANES)), FLOATS)
 
 
 @primitive(VECTOR, VECTOR, types.int32, types.int32, types.int32)
 def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: ir.Value, to: ir.Value) -> ir.Value:
-    """Of each byte, the `width` bits from bit `start` on, moved to bit `to`."""
+    """Returns the `width` bits of each byte from bit `start` on, moved to bit `to`."""
     mask = builder.mul(builder.sub(builder.shl(I32(1), width), I32(1)), I32(0x0101_0101))
     fields = builder.and_(
         builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, start)), broadcast(builder, mask)
@@ -125,7 +148,7 @@ def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: 
 
 @primitive(VECTOR, VECTOR, types.int32)
 def byte_of_words(builder: ir.IRBuilder, value: ir.Value, byte: ir.Value) -> ir.Value:
-    """Unsigned, as floats."""
+    """Returns one unsigned byte of each word, as a float."""
     low = builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, builder.mul(byte, I32(8))))
     return builder.sitofp(builder.and_(low, WORDS([0xFF] * LANES)), FLOATS)
 
@@ -136,6 +159,7 @@ def int32_to_float(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir.Type) -> ir.Value:
+    """Returns a pointer to element `index`, where the elements are of this kind."""
     return builder.gep(builder.bitcast(pointer, kind.as_pointer()), [index])
 
 
@@ -144,14 +168,17 @@ def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir
 
 @primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
 def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
-    """Only for a CPU with HAS_BFLOAT16_DOT."""
+    """Stores a Vector, rounded to bfloat16. Only a CPU with HAS_BFLOAT16_DOT can run it."""
     shorts = ir.VectorType(_I16, LANES)
     rounded = builder.asm(ir.FunctionType(shorts, [FLOATS]), "vcvtneps2bf16 $1, $0", "=v,v", [value], side_effect=False)
     builder.store(rounded, builder.bitcast(_element(builder, pointer, index, _I16), shorts.as_pointer()), align=1)
 
 
 def _low_bits_storer(kind: ir.IntType) -> Callable[..., ir.Value]:
-    """A float to which ROUNDER was added has the nearest integer in its low bits."""
+    """Returns a primitive that stores the low bits of each lane as an integer of this kind.
+
+    A float to which ROUNDER was added has the nearest integer in its low bits.
+    """
 
     def store_low_bits(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
         narrow = ir.VectorType(kind, LANES)
@@ -161,16 +188,18 @@ def _low_bits_storer(kind: ir.IntType) -> Callable[..., ir.Value]:
     return primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)(store_low_bits)
 
 
-store_low_bytes, store_low_shorts = _low_bits_storer(_I8), _low_bits_storer(_I16)
+store_low_bytes = _low_bits_storer(_I8)
+store_low_shorts = _low_bits_storer(_I16)
 
 
 @primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
 def set_low_short(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    """Stores the low 16 bits of a single float."""
     builder.store(builder.trunc(builder.bitcast(value, I32), _I16), _element(builder, pointer, index, _I16))
 
 
 def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:
-    """LANES signed integers, as floats."""
+    """Returns a primitive that loads LANES signed integers of this kind, as floats."""
 
     def load_integers(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
         source = builder.bitcast(_element(builder, pointer, index, kind), ir.VectorType(kind, LANES).as_pointer())
@@ -179,4 +208,5 @@ def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:
     return primitive(VECTOR, FLOAT_POINTER, types.int64)(load_integers)
 
 
-load_int8, load_int16 = _integer_loader(_I8), _integer_loader(_I16)
+load_int8 = _integer_loader(_I8)
+load_int16 = _integer_loader(_I16)

@@ -26,22 +26,26 @@ from kobento.runners.native.simd import (
     store,
 )
 
+GROUP_FIELDS = 3  # in `Route.groups`, for each expert in use
+
 
 class Route(NamedTuple):
-    scores: Rows  # it uses them up
+    """Chooses each row's experts and their shares, and sorts the routed rows by expert."""
+
+    scores: Rows  # [row, expert]; routing overwrites them
     experts: int
     chosen: int
     renormalized: bool
     shares: Rows  # [row, chosen]
-    places: Ints  # [row, chosen]: its routed rows
-    origins: Ints  # [routed row]: its row
+    places: Ints  # [row, chosen]: the row's routed rows
+    origins: Ints  # [routed row]: the row that it is a copy of
     groups: Ints  # how many experts are in use, and then each one's number, first routed row and count of them
-    cursors: Ints  # [expert]
+    cursors: Ints  # [expert]: the sort's counts, and then its next free routed rows
 
 
 @kernel
 def route(op: Route, batch: Batch, rows: int) -> None:
-    """A counting sort."""
+    """Routes all of a step's rows, with a counting sort."""
     for expert in range(op.experts):
         op.cursors[expert] = 0
     for row in range(rows):
@@ -51,7 +55,7 @@ def route(op: Route, batch: Batch, rows: int) -> None:
     for expert in range(op.experts):
         count = op.cursors[expert]
         if count:
-            group = op.groups[1 + 3 * used :]
+            group = op.groups[1 + GROUP_FIELDS * used :]
             group[0], group[1], group[2] = expert, routed, count
             op.cursors[expert] = routed
             used += 1
@@ -67,41 +71,46 @@ def route(op: Route, batch: Batch, rows: int) -> None:
 
 @kernel
 def _choose(op: Route, scores: Floats, shares: Floats, choices: Ints) -> None:
-    """A NaN comes through in the shares, and the choices are valid even then."""
+    """Writes one row's best experts to `choices` and their softmax weights to `shares`, and counts the visits.
+
+    A NaN comes through in the shares, and the choices are valid even then.
+    """
     highest = splat(-np.inf)
     for i in range(0, op.experts, LANES):
         store(scores, i, keep_lanes(load(scores, i), 0, op.experts - i, -np.inf))
         highest = maximum(load(scores, i), highest)
     highest = splat(lane_max(highest))
-    everyone = splat(0)
+    all_weights = splat(0)
     for i in range(0, op.experts, LANES):
         store(scores, i, exp(load(scores, i) - highest))
-        everyone += load(scores, i)
-    total = np.float32(0) * lane_sum(everyone)
+        all_weights += load(scores, i)
+    total = np.float32(0) * lane_sum(all_weights)  # 0, or NaN if a score is
     for rank in range(op.chosen):
         best = 0
         for expert in range(1, op.experts):
             best = expert if scores[expert] > scores[best] else best
-        choices[rank], shares[rank] = best, scores[best]
+        choices[rank] = best
+        shares[rank] = scores[best]
         total += scores[best]
         scores[best] = -1
         op.cursors[best] += 1
     for rank in range(op.chosen):
-        shares[rank] /= total if op.renormalized else lane_sum(everyone)
+        shares[rank] /= total if op.renormalized else lane_sum(all_weights)
 
 
 class ExpertMatmul(NamedTuple):
-    """Each group of routed rows times its expert's matrix."""
+    """Multiplies each group of routed rows by its expert's matrix."""
 
-    first: Matmul  # with the first expert's
+    first: Matmul  # the product with the first expert's matrix
     stride: int  # words from one expert's matrix to the next
-    groups: Ints
+    groups: Ints  # as in Route
 
 
 @kernel
 def expert_matmul(op: ExpertMatmul, task: int) -> None:
+    """Computes one part of one group's product."""
     number, part = divmod(task, op.first.parts)
-    group = op.groups[1 + 3 * number :]
+    group = op.groups[1 + GROUP_FIELDS * number :]
     source, target, first, bias, scale, adds, activation, gated, target_format, parts, threads, slot = op.first
     matrix = shifted(first, group[0] * op.stride)
     source, target = corner(source, group[1], 0), corner(target, group[1], 0)
@@ -110,7 +119,7 @@ def expert_matmul(op: ExpertMatmul, task: int) -> None:
 
 
 class Combine(NamedTuple):
-    """target[row] += shares[row] @ source[places[row]]"""
+    """Sets target[row] += shares[row] @ source[places[row]]."""
 
     source: Rows
     target: Rows

@@ -17,27 +17,29 @@ SHRINK_ROWS = 4  # in a task
 
 
 class PackedUpdate(NamedTuple):
-    """One adapter's part in one product. The ranks of its projections follow each other."""
+    """A PackedUpdate is one adapter's part in one product. The ranks of its projections follow each other."""
 
     down: Matrix  # it takes the same encoded rows as the product
     down_strips: int
     up: Floats  # for each strip of the product, the lines that aren't zero: float32 beside FLOAT32, else bfloat16
     spans: Ints  # [strip, 3]: where those lines are in `up`, the first one's number, and the end
-    affine: bool  # it has the next two
+    affine: bool  # whether `scales` and `shifts` apply
     scales: Floats  # [column]
     shifts: Floats  # [column]
 
 
 class Slot(NamedTuple):
-    """A product's place for adapters."""
+    """A Slot tells a product where to find each row's adapter."""
 
     adapters: Ints  # [row]: 0, or the address of its adapter's table, which has 0 or a PackedUpdate's for each slot
-    number: int
-    shrunk: Rows
+    number: int  # the product's place in those tables
+    shrunk: Rows  # each row, taken down to its adapter's rank
 
 
 class Shrink(NamedTuple):
-    source: Rows  # the product's
+    """Multiplies each row that has an adapter by that adapter's `down` matrix, into the slot's `shrunk`."""
+
+    source: Rows  # the product's encoded inputs
     slot: Slot
 
 
@@ -45,12 +47,14 @@ _read_update = reader(PackedUpdate)
 
 
 @kernel
-def _address(slot: Slot, row: int) -> int:
+def _update_address(slot: Slot, row: int) -> int:
+    """Returns the address of the PackedUpdate that applies to a row in this product, or 0."""
     return ints_at(slot.adapters[row])[slot.number] if slot.adapters[row] else 0
 
 
 @kernel
 def has_adapter(slot: Slot, first: int, height: int) -> bool:
+    """Whether any of the `height` rows from `first` on has an adapter."""
     found = 0
     for row in range(first, first + height):
         found |= slot.adapters[row]
@@ -59,12 +63,12 @@ def has_adapter(slot: Slot, first: int, height: int) -> bool:
 
 @kernel
 def shrink(op: Shrink, rows: int, task: int) -> None:
-    """Neighbouring rows that have the same adapter share a pass over its weights."""
+    """Shrinks one task's rows. Neighbouring rows that have the same adapter share a pass over its weights."""
     first = task * SHRINK_ROWS
     stop = min(first + SHRINK_ROWS, rows)
     for row in range(first, stop):
         if row + 1 == stop or op.slot.adapters[row + 1] != op.slot.adapters[row]:
-            address = _address(op.slot, row)
+            address = _update_address(op.slot, row)
             if address:
                 _shrink_rows(op, _read_update(address), first, row + 1 - first)
             first = row + 1
@@ -86,8 +90,8 @@ def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> N
 
 @macro
 def updated(products: Vector, slot: Slot, format: int, row: int, column: int) -> Vector:
-    """A strip of a row's products with the base's matrix, as the row's adapter changes it."""
-    address = _address(slot, row)
+    """Returns a strip of a row's products with the base's matrix, as the row's adapter changes it."""
+    address = _update_address(slot, row)
     if not address:
         return products
     update = _read_update(address)
@@ -114,11 +118,11 @@ UNCHANGED, ADDED_TO, REPLACED = range(3)
 
 
 class Amend(NamedTuple):
-    """Changes the embeddings of the rows whose adapters do."""
+    """Adds to or replaces the embeddings of the rows whose adapters change them."""
 
     rows: Rows
     width: int
-    changes: Ints  # [row]: one of the three above
+    changes: Ints  # [row]: UNCHANGED, ADDED_TO or REPLACED
     values: Rows
 
 

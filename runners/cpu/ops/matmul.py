@@ -1,4 +1,4 @@
-"""The two operations that read a packed matrix."""
+"""Two operations read a packed matrix: the matrix product, and the look-up of embeddings."""
 
 from typing import NamedTuple
 
@@ -17,14 +17,14 @@ from kobento.runners.native.jit import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.simd import LANES, Vector, load, splat, store, tile_memory
 
-ROWS_PER_SPLIT = 32
-BAND_ROWS = 48  # at least: with fewer, a thread would wait for the weights
+ROWS_PER_SPLIT = 32  # a band has `parts` tasks for each so many of its rows
+BAND_ROWS = 48  # the fewest in a band: with fewer, a thread would wait for the weights
 
 NO_ACTIVATION = -1
 
 
 class Matmul(NamedTuple):
-    """target = (source @ matrix + bias) * scale, or target += that."""
+    """Sets target = (source @ matrix + bias) * scale, or adds that to the target."""
 
     source: Rows  # encoded for the matrix's format
     target: Rows
@@ -42,29 +42,36 @@ class Matmul(NamedTuple):
 
 @kernel
 def _bands(op: Matmul, rows: int) -> int:
-    """A band for each thread, if there are rows enough. Each reads all the weights, but its rows stay on one core."""
+    """Returns how many bands the rows are cut into: one for each thread, if there are rows enough.
+
+    Each band reads all the weights, but its rows stay on one core.
+    """
     return max(1, min(op.threads, rows // BAND_ROWS))
 
 
 @kernel
 def count_parts(op: Matmul, rows: int) -> int:
-    """More rows make more tasks, so that no thread waits long for another's last one."""
+    """Returns the number of tasks. More rows make more, so that no thread waits long for another's last one."""
     return op.parts * _bands(op, rows) * -(-rows // (_bands(op, rows) * ROWS_PER_SPLIT))
 
 
 @kernel
 def matmul(op: Matmul, rows: int, task: int) -> None:
+    """Runs one task, which is one part of one band."""
     bands = _bands(op, rows)
     all_tiles = -(-rows // tile_rows(op.matrix))
     parts = count_parts(op, rows) // bands
     band, part = divmod(task, parts)
-    above = all_tiles * band // bands
-    multiply_part(op, rows, above, all_tiles * (band + 1) // bands - above, part, parts)
+    first_tile = all_tiles * band // bands
+    multiply_part(op, rows, first_tile, all_tiles * (band + 1) // bands - first_tile, part, parts)
 
 
 @kernel
-def multiply_part(op: Matmul, rows: int, above: int, tiles: int, part: int, parts: int) -> None:
-    """Of a band that is `tiles` tall. Its tiles are numbered down each panel in turn, and a part is a run of them."""
+def multiply_part(op: Matmul, rows: int, first_tile: int, tiles: int, part: int, parts: int) -> None:
+    """Computes one of the `parts` of a band that is `tiles` tall.
+
+    The band's tiles are numbered down each panel in turn, and a part is a run of them.
+    """
     panels = op.matrix.panels
     size = op.matrix.strip_words
     sums = Rows(tile_memory(), PANEL)
@@ -74,7 +81,7 @@ def multiply_part(op: Matmul, rows: int, above: int, tiles: int, part: int, part
         ahead = Lookahead(size + size * tile // tiles, (STEP_WORDS + tiles - 1) // tiles)
         if rows <= STREAMING_ROWS:
             ahead = Lookahead(STREAM_AHEAD, STEP_WORDS)
-        first = (above + tile) * tile_rows(op.matrix)
+        first = (first_tile + tile) * tile_rows(op.matrix)
         height = min(tile_rows(op.matrix), rows - first)
         for column in (index * LANES, (panels + index) * LANES):  # what `_finish` would wait for
             prefetch_to_l2(op.bias, column)
@@ -88,7 +95,10 @@ def multiply_part(op: Matmul, rows: int, above: int, tiles: int, part: int, part
 
 @kernel
 def _adapt(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None:
-    """It is a pass of its own: inside `_finish`, it would slow a step without adapters by a tenth."""
+    """Scales a tile's sums in place, and applies each row's adapter to them.
+
+    It is a pass of its own: inside `_finish`, it would slow a step without adapters by a tenth.
+    """
     for side in range(2):
         start = column + side * op.matrix.panels * LANES
         for row in range(height):
@@ -98,6 +108,7 @@ def _adapt(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None
 
 @kernel
 def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int, are_scaled: bool) -> None:
+    """Turns a tile's sums into outputs, applies any activation, and stores them in the target."""
     opposite = column + op.matrix.panels * LANES
     for row in range(height):
         left = _output(op, load(row_of(sums, row), 0), first + row, column, are_scaled)
@@ -115,6 +126,7 @@ def _finish(op: Matmul, sums: Rows, first: int, height: int, column: int, are_sc
 
 @kernel
 def _output(op: Matmul, sums: Vector, row: int, column: int, are_scaled: bool) -> Vector:
+    """Returns one strip of a row's outputs, with the bias and the product's scale."""
     if not are_scaled:
         sums = scaled(op.matrix, sums, row_of(op.source, row), column)
     return (sums + load(op.bias, column)) * splat(op.scale)

@@ -32,8 +32,10 @@ from kobento.runners.weights.groups import Coding
 
 
 class Matrix(NamedTuple):
+    """A packed matrix, which has a column for each output."""
+
     words: Floats
-    scales: Floats  # [column], for the formats after BFLOAT16
+    scales: Floats  # [column], for INT8, FLOAT16 and GROUPED, which are the formats above BFLOAT16
     panels: int
     lines: int  # of a strip; for GROUPED, once it is unpacked
     strip_words: int
@@ -43,13 +45,14 @@ class Matrix(NamedTuple):
 
 @kernel
 def shifted(matrix: Matrix, words: int) -> Matrix:
-    """The one of the same shape that is packed so much later."""
+    """Returns the matrix of the same shape that is packed `words` later."""
     first, scales, panels, lines, strip_words, format, coding = matrix
     return Matrix(first[words:], scales[words:], panels, lines, strip_words, format, coding)
 
 
 @kernel
 def tile_rows(matrix: Matrix) -> int:
+    """Returns the most rows that the matrix's tile takes at once."""
     is_tall = matrix.format == GROUPED or (HAS_AMX and matrix.format in (BFLOAT16, INT8))
     return TALL_ROWS if is_tall else TILE_ROWS
 
@@ -58,7 +61,10 @@ def tile_rows(matrix: Matrix) -> int:
 def multiply_strips(
     matrix: Matrix, left: int, right: int, rows: int, source: Rows, sums: Rows, ahead: Lookahead
 ) -> None:
-    """At most `tile_rows` rows, which are encoded for its format. Their sums are then to be `scaled`."""
+    """Multiplies at most `tile_rows` rows by two of the matrix's strips.
+
+    The rows are encoded for its format. Their sums are then to be `scaled`.
+    """
     size = matrix.strip_words
     if matrix.format == GROUPED:
         units = matrix.lines // UNIT_LINES
@@ -75,6 +81,7 @@ def multiply_strips(
 
 @kernel
 def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Vector:
+    """Returns a tile's sums for one row and a strip of columns, as the floats that they stand for."""
     if matrix.format == INT8:
         return dequantised(sums, encoded_row, matrix.lines, load(matrix.scales, column))
     return sums * load(matrix.scales, column) if matrix.format > BFLOAT16 else sums
@@ -82,14 +89,14 @@ def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Ve
 
 @kernel
 def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -> None:
-    """With its padding, and as rotated as it was packed."""
+    """Writes or adds a column to `target` as floats, with its padding, and still rotated if it was packed so."""
     strip = matrix.words[column // LANES * matrix.strip_words :]
     format = matrix.format
     if format == FLOAT32:
         for line in range(matrix.lines):
             target[line] = strip[line * LANES + column % LANES] + (target[line] if accumulate else np.float32(0))
         return
-    count = 2 if format == FLOAT16 else min(format, INT8)
+    count = 2 if format == FLOAT16 else min(format, INT8)  # values in a word
     for line in range(matrix.lines):
         for i in range(count):
             if format == BFLOAT16:

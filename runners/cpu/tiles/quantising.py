@@ -53,11 +53,16 @@ GROUP = STEP_LINES * INT8
 LONGEST = 179.5  # rounding 8 values can lengthen their vector by sqrt(8) / 2
 
 _HALVES = np.array([[1, 0], [1, 0], [0, 1], [0, 1]] * STEP_LINES, np.float32)  # which sum each value of a group is in
-_next, _two_on, _four_on, _eight_on = map(partners_at, (1, 2, 4, 8))
+
+# Each of these swaps the lanes that are so far apart.
+_swap_1 = partners_at(1)
+_swap_2 = partners_at(2)
+_swap_4 = partners_at(4)
+_swap_8 = partners_at(8)
 
 
 def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    """Unsigned bytes, and a scale for each row."""
+    """Returns the weights as unsigned bytes, and a scale for each row."""
     scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / LEVELS
     if not HAS_INT8_DOT:
         squares = (np.square(rotated).reshape(-1, GROUP) @ _HALVES).reshape(len(rotated), -1)
@@ -67,7 +72,7 @@ def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
 
 
 class Quantise(NamedTuple):
-    """In place."""
+    """Encodes rotated rows of inputs for the INT8 tile, in place."""
 
     rows: Rows
     width: int  # a multiple of HADAMARD_BLOCK
@@ -90,6 +95,7 @@ def quantise(op: Quantise, row: int) -> None:
 
 @kernel
 def _scale(values: Floats, count: int) -> float:
+    """Returns a row's scale, raised as far as the limits at the top of this file need."""
     largest = splat(1e-30)
     longest = splat(0)
     poison = splat(0)
@@ -100,27 +106,28 @@ def _scale(values: Floats, count: int) -> float:
             largest = maximum(magnitude(value), largest)
             poison = multiply_add(value, splat(0), poison)  # NaN if any value is NaN or Inf, which integers would hide
             if not HAS_INT8_DOT:
-                largest = maximum(magnitude(value + _next(value)), largest)
+                largest = maximum(magnitude(value + _swap_1(value)), largest)
                 squares = multiply_add(value, value, squares)
-        squares += _next(squares)
+        squares += _swap_1(squares)
         if LANES > 4:
-            squares += _four_on(squares)
+            squares += _swap_4(squares)
         if LANES > 8:
-            squares += _eight_on(squares)
+            squares += _swap_8(squares)
         longest = maximum(squares, longest)
     return max(lane_max(largest) / LEVELS, math.sqrt(lane_max(longest)) / LONGEST) + lane_sum(poison)
 
 
 @kernel
 def _write_offsets(words: Floats, groups: int) -> None:
+    """Writes the word with its two offsets after each group of bytes."""
     for start in range(0, groups * (STEP_LINES + 1), STEP_LINES + 1):
         sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, start))
-        sums = add_shorts(sums, _next(sums))
-        words[start + STEP_LINES] = lane_at(subtract_shorts(splat(0), add_shorts(sums, _two_on(sums))), 0)
+        sums = add_shorts(sums, _swap_1(sums))
+        words[start + STEP_LINES] = lane_at(subtract_shorts(splat(0), add_shorts(sums, _swap_2(sums))), 0)
 
 
 @kernel
 def dequantised(sums: Vector, encoded_row: Floats, lines: int, scales: Vector) -> Vector:
-    """The tile's int32 sums for one row and a strip of columns, as the floats that they stand for."""
+    """Returns the tile's int32 sums for one row and a strip of columns, as the floats that they stand for."""
     factors = encoded_row[lines * INT8 :]
     return (int32_to_float(sums) + splat(factors[1])) * (splat(factors[0]) * scales)
