@@ -11,36 +11,44 @@ from kobento.runners.cuda.lora import Entry
 from kobento.runners.models.config import Linear
 from kobento.runners.weights.floats import Array
 
+_SCALES, _SHIFTS = -2, -1  # the last two rows of an Entry's `up`
+
 
 class DeviceAdapter:
+    """An AttachedAdapter for the fused decoder. Its `address` is that of a table with an Entry for each product."""
+
     def __init__(self, adapter: Adapter, decoder: FusedDecoder, device: str) -> None:
         self.version = new_version()
         self.vocab_size = adapter.vocab_size
         self.embedding = adapter.embedding
         self._head = decoder.config.head
         self._device = device
-        self._tensors: list[torch.Tensor] = []  # that the table points to
+        self._tensors: list[torch.Tensor] = []  # the table holds only addresses, so this keeps their tensors alive
         entries = [self._entry(adapter, linears, decoder) for linears in decoder.slots]
-        self.address = self._kept(np.array(entries, np.int64)).data_ptr()
-        self.head_ids, self._head_rows = self._kept(adapter.head_rows.ids), self._kept(adapter.head_rows.values)
+        self.address = self._upload(np.array(entries, np.int64)).data_ptr()
+        self.head_ids = self._upload(adapter.head_rows.ids)
+        self._head_rows = self._upload(adapter.head_rows.values)
 
     def head_logits(self, inputs: torch.Tensor) -> torch.Tensor:
-        """Of the tokens whose rows it has saved."""
+        """Returns the logits of the tokens for which the adapter has saved rows of the head."""
         assert self._head.output
-        logits, cap = inputs @ self._head_rows.T * self._head.output.scale, self._head.soft_cap
+        logits = inputs @ self._head_rows.T * self._head.output.scale
+        cap = self._head.soft_cap
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _kept(self, array: Array) -> torch.Tensor:
+    def _upload(self, array: Array) -> torch.Tensor:
+        """Copies an array to the device, where it stays for as long as the adapter lives."""
         self._tensors.append(torch.tensor(array, device=self._device))
         return self._tensors[-1]
 
     def _entry(self, adapter: Adapter, linears: Sequence[Linear], decoder: FusedDecoder) -> Entry:
+        """Returns the Entry of one product, with the updates to all its projections joined into one."""
         updates = list(map(adapter.update_of, linears))
         if not any(updates):
             return Entry()
         down = np.concatenate([update.down for update in updates if update])
         up = np.zeros((len(down) + 2, sum(linear.outputs for linear in linears)), np.float32)
-        up[-2] = 1
+        up[_SCALES] = 1
         rank = start = 0
         for linear, update in zip(linears, updates, strict=True):
             own = up[:, start : start + linear.outputs]
@@ -48,7 +56,8 @@ class DeviceAdapter:
             if update:
                 own[rank : rank + len(update.down)] = update.up.T
                 rank += len(update.down)
-                own[-2] = 1 if update.scales is None else update.scales
-                own[-1] = (1 - own[-2]) * decoder.vector(linear.bias, linear.outputs)  # which is in the product
-                own[-1] += 0 if update.shifts is None else update.shifts
-        return Entry(rank, self._kept(down.astype(np.float32)).data_ptr(), self._kept(up).data_ptr())
+                own[_SCALES] = 1 if update.scales is None else update.scales
+                # The product already includes the bias, so the shift undoes what the scales do to that.
+                own[_SHIFTS] = (1 - own[_SCALES]) * decoder.vector(linear.bias, linear.outputs)
+                own[_SHIFTS] += 0 if update.shifts is None else update.shifts
+        return Entry(rank=rank, down=self._upload(down.astype(np.float32)).data_ptr(), up=self._upload(up).data_ptr())

@@ -20,22 +20,27 @@ from kobento.runners.models.forward import Index, forward
 from kobento.runners.weights.floats import Array, converted, rounded, widened
 from kobento.runners.weights.source import Weight
 
-# A step's rows from the host. One with AMENDMENTS has adapters: a token's embedding is multiplied by the last of
-# its values, and the others are added.
-PER_LAYER, AMENDMENTS = "per-layer embeddings", "amendments"
+# The names of the rows that a step may take from the host.
+PER_LAYER = "per-layer embeddings"
+# Only a step with adapters has these. A token's embedding is multiplied by its row's last value, and the other values
+# are added to it.
+AMENDMENTS = "amendments"
 
 
-def _lacking(*_: object, **__: object) -> NoReturn:
+def _refuse_layer(*_: object, **__: object) -> NoReturn:
     raise UnsuitableRunner("the fused decoder has no experts or recurrent layers on a GPU")
 
 
 class FusedDecoder:
-    """A TorchModel. Its tensors are made on its first pass, and so before any graph is captured."""
+    """The TorchModel that runs a ModelConfig on Kobento's own kernels.
+
+    Its tensors are made on its first pass, and so before any graph is captured.
+    """
 
     def __init__(self, config: ModelConfig, plan: LoadPlan, dtype: str) -> None:
         assert plan.description
         if not all(isinstance(layer.mixer, Attention) and isinstance(layer.mlp, MLP) for layer in config.layers):
-            _lacking()
+            _refuse_layer()
         self.config = config
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = config.vocab_size
@@ -43,13 +48,15 @@ class FusedDecoder:
         self.stores = {
             index: AttentionCall(index, mixer.kv_heads, mixer.head_size, mixer.head_size, mixer.window)
             for index, mixer in config.kv_layers.items()
-            if not (config.encoder and index)  # which has no use for a layer's keys and values after that layer
+            if not (config.encoder and index)  # an encoder's layers all reuse the pages of the first
         }
         self.slots: dict[tuple[Linear, ...], int] = {}  # the products, numbered for an adapter's table
         self._dtype_name = dtype
         self._source = plan.description.weights
         per_layer = config.embedding.per_layer
-        self._per_layer = (per_layer.table, plan.cache.own_copy(self._source, per_layer.table)) if per_layer else None
+        self._per_layer: tuple[Weight, Array] | None = None  # the table, and its stored rows
+        if per_layer:
+            self._per_layer = per_layer.table, plan.cache.own_copy(self._source, per_layer.table)
         self._device = "cpu"
         self._tensors: dict[Hashable, torch.Tensor] = {}
 
@@ -58,33 +65,45 @@ class FusedDecoder:
         self._tensors = {key: tensor.to(device) for key, tensor in self._tensors.items()}
 
     def rows_from_host(self, tokens: list[int]) -> dict[str, Array]:
-        """Gemma 4's per-layer table is half of the model, so it stays mapped in the host's memory."""
+        """Returns the tokens' rows of any per-layer table.
+
+        Gemma 4's is half of the model, so it stays mapped in the host's memory.
+        """
         if not self._per_layer:
             return {}
         table, stored = self._per_layer
         return {PER_LAYER: rounded(self._source.decoded(table, stored[tokens]), self._dtype_name)}
 
     def __call__(self, step: Step) -> torch.Tensor:
-        """With adapters, the head's inputs follow its outputs, for the rows of it that an adapter has saved."""
+        """Runs one step, and returns the head's outputs.
+
+        With adapters, each row ends with the head's inputs, which are needed for the rows of the head that an adapter
+        has saved.
+        """
         backend = _Backend(self, step)
         outputs = backend.settled(forward(self.config, backend))
         return outputs if backend.last_inputs is None else torch.cat([outputs, backend.last_inputs], dim=1)
 
     def constant(self, key: Hashable, make: Callable[[], Array], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Returns the tensor that is kept on the device under `key`. Only the first call makes it."""
         if key not in self._tensors:
             tensor = torch.from_numpy(np.require(make(), requirements=["C", "W"]))
-            tensor = tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+            if tensor.dtype == torch.uint16:  # numpy has no bfloat16
+                tensor = tensor.view(torch.bfloat16)
             self._tensors[key] = tensor.to(self._device, dtype)
         return self._tensors[key]
 
     def matrix(self, *weights: Weight) -> torch.Tensor:
+        """Returns the weights' rows, one after another, as one matrix on the device."""
         arrays = (converted(self._source[weight], self._dtype_name) for weight in weights)
         return self.constant(weights, lambda: np.concatenate(list(arrays)), self.dtype)
 
     def vector(self, weight: Weight | None, size: int, fill: float = 0) -> Array:
+        """Returns a weight in float32 on the host, or `size` copies of `fill` if there is none."""
         return np.full(size, fill, np.float32) if weight is None else widened(self._source[weight])
 
     def linear(self, *linears: Linear) -> DeviceLinear:
+        """Returns projections of the same input joined into one product, and gives that product a slot."""
         self.slots.setdefault(linears, len(self.slots))
         bias = None
         if any(linear.bias for linear in linears):
@@ -94,9 +113,10 @@ class FusedDecoder:
         return DeviceLinear(self.matrix(*(linear.weight for linear in linears)), bias, float(scale))
 
     def norm(self, *norms: Norm) -> DeviceNorm:
-        """With a row of weights for each."""
+        """Returns the norms as one DeviceNorm, with a row of weights for each, and the first one's other settings."""
         first = norms[0]
-        weights = self.constant(norms, lambda: np.stack([self.vector(n.weight, n.size, 1) + n.offset for n in norms]))
+        rows = (self.vector(norm.weight, norm.size, fill=1) + norm.offset for norm in norms)
+        weights = self.constant(norms, lambda: np.stack(list(rows)))
         bias = self.constant(("bias", first), lambda: self.vector(first.bias, first.size))
         return DeviceNorm(weights, bias, float(first.epsilon), first.centered)
 
@@ -107,7 +127,10 @@ class FusedDecoder:
 
 @dataclass
 class _Rows:
-    """norm(values + addend). Either step is left for the next kernel to do on its way. No tensor is ever changed."""
+    """A matrix whose value is norm(values + addend).
+
+    Either of those two operations is left for the next kernel to do on its way. No tensor is ever changed.
+    """
 
     values: torch.Tensor
     addend: torch.Tensor | None = None
@@ -115,22 +138,25 @@ class _Rows:
 
 
 class _Backend:
-    """The residual stream is float32."""
+    """The operations of models/forward.py for one step, each launched at once. The residual stream is float32."""
 
-    convolve = apply_delta_rule = mix_experts = add_weighted = _lacking
+    convolve = apply_delta_rule = mix_experts = add_weighted = _refuse_layer
 
     def __init__(self, decoder: FusedDecoder, step: Step) -> None:
-        self.last_inputs: torch.Tensor | None = None  # of the latest product, in a step with adapters
+        self.last_inputs: torch.Tensor | None = None  # the latest product's inputs, in a step with adapters
         self._decoder = decoder
         self._step = step
         self._batch = step.batch
         self._adapters = step.batch.adapters if AMENDMENTS in step.batch.from_host else None
 
     def settled(self, x: _Rows) -> torch.Tensor:
+        """Does any norm or sum that `x` has left pending, and returns its tensor."""
         if x.norm:
-            x.values, x.norm = rowwise.normalize(x.values, None, x.norm, None, self._decoder.dtype)[1], None
+            _, x.values = rowwise.normalize(x.values, None, x.norm, None, self._decoder.dtype)
+            x.norm = None
         elif x.addend is not None:
-            x.values, x.addend = x.values.float() + x.addend, None
+            x.values = x.values.float() + x.addend
+            x.addend = None
         return x.values
 
     def embed(self, table: Weight) -> _Rows:
@@ -163,7 +189,7 @@ class _Backend:
     def project(self, x: _Rows, linears: Sequence[Linear], add_to: _Rows | None = None) -> _Rows:
         linear = self._decoder.linear(*linears)
         residual = self.settled(add_to) if add_to else None
-        if self._are_few(x):
+        if self._has_few_rows(x):
             return _Rows(products.multiply(x.values, x.norm, linear, residual=residual))
         inputs = self.settled(x).to(self._decoder.dtype)
         output = functional.linear(inputs, linear.matrix, linear.bias)
@@ -171,26 +197,37 @@ class _Backend:
             processors = cards.card_of(inputs.device).processors
             lora.adapt(output, inputs, self._adapters, self._decoder.slots[tuple(linears)], processors)
             self.last_inputs = inputs
-        output = output if linear.scale == 1 else output * linear.scale
+        if linear.scale != 1:
+            output = output * linear.scale
         return _Rows(output) if residual is None else _Rows(residual, output)
 
     def expand(self, x: _Rows, mlp: MLP) -> _Rows:
-        if self._are_few(x):
+        if self._has_few_rows(x):
             linear = self._decoder.linear(*mlp.inputs)
             return _Rows(products.multiply(x.values, x.norm, linear, activation=mlp.activation, gated=bool(mlp.gate)))
         halves = self.project(x, mlp.inputs).values.chunk(len(mlp.inputs), dim=1)
         return _Rows(rowwise.activate(mlp.activation, *halves))
 
     def activate(self, x: _Rows, activation: Activation, times: _Rows | None = None, start: int = 0) -> _Rows:
-        return _Rows(rowwise.activate(activation, self.settled(x), self.settled(times)[:, start:] if times else None))
+        values = self.settled(x)
+        factors = self.settled(times)[:, start:] if times else None
+        return _Rows(rowwise.activate(activation, values, factors))
 
     def rope_and_store_kv(self, qkv: _Rows, attention: Attention, layer: int) -> _Rows:
-        """The kernel applies an RMSNorm of each head itself. Any other norm is a launch of its own."""
-        norms, values = attention.norms, qkv.values
+        """Normalises and rotates the heads, stores the keys and values, and returns the queries.
+
+        The kernel applies an RMSNorm of each head itself. Any other norm is a launch of its own.
+        """
+        norms = attention.norms
+        values = qkv.values
         if any(norm.size != attention.head_size or norm.centered or norm.epsilon != norms[0].epsilon for norm in norms):
             parts = values.split([linear.outputs for linear in attention.qkv], dim=1)
-            normalized = (self.normalize(_Rows(p.contiguous()), norm) for p, norm in zip(parts, norms, strict=False))
-            values, norms = torch.cat([*map(self.settled, normalized), *parts[len(norms) :]], dim=1), ()
+            normalised = [
+                self.settled(self.normalize(_Rows(part.contiguous()), norm))
+                for part, norm in zip(parts, norms, strict=False)
+            ]
+            values = torch.cat([*normalised, *parts[len(norms) :]], dim=1)
+            norms = ()
         pages = self._pages(layer if attention.kv_layer is None else attention.kv_layer)
         rope = self._decoder.rope(attention.rope) if attention.rope else None
         head_norms = self._decoder.norm(*norms) if norms else None
@@ -198,12 +235,12 @@ class _Backend:
 
     def attend(self, queries: _Rows, attention: Attention, kv_layer: int) -> _Rows:
         scoring = Scoring(
-            attention.scale, attention.window, attention.soft_cap, None, causal=not attention.bidirectional
+            attention.scale, attention.window, attention.soft_cap, sinks=None, causal=not attention.bidirectional
         )
         return _Rows(self._step.kernel(queries.values, self._pages(kv_layer), self._batch, scoring).flatten(1))
 
     def keep_outputs(self, x: _Rows) -> _Rows:
-        if self._batch.shape.group_size == 1:  # every row is one
+        if self._batch.shape.group_size == 1:  # every row is an output
             return x
         if self._adapters is not None:
             self._adapters = self._batch.adapters[self._batch.output_rows]
@@ -212,6 +249,7 @@ class _Backend:
     def _pages(self, layer: int) -> Pages:
         return self._step.pages[0 if self._decoder.config.encoder else layer]
 
-    def _are_few(self, x: _Rows) -> bool:
-        (rows, width) = x.values.shape
+    def _has_few_rows(self, x: _Rows) -> bool:
+        """Whether the kernel of products.py can take `x`. That adds no pending sum, and applies no adapter."""
+        rows, width = x.values.shape
         return 0 < rows <= products.FEW_ROWS and width <= products.TILE and x.addend is None and self._adapters is None

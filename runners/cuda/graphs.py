@@ -9,24 +9,36 @@ from kobento.runners.base import BLOCK_SIZE, StepLimits
 from kobento.runners.hf.device_batch import DeviceBatch, StepShape, columns_of, upload, words_for
 from kobento.runners.weights.floats import Array
 
-LONGEST_PROMPT = 1024  # tokens in a step. With more, its work takes longer than its launches.
+# A step with a prompt is padded to a power of 2 between these numbers of tokens.
+SHORTEST_PROMPT = 32
+LONGEST_PROMPT = 1024  # with more tokens, a step's work takes longer than its launches
+FEW_OUTPUTS = 8
 
 Compute = Callable[[DeviceBatch], torch.Tensor]
 
 
 def shapes_for(limits: StepLimits) -> list[StepShape]:
-    """The smallest first. Most steps with a prompt have few outputs, and a row of logits is dear."""
+    """Returns the shapes that get a graph, the smallest first.
+
+    Most steps with a prompt have few outputs, and a row of logits is dear, so each length also has a shape with few.
+    """
     sizes = [1 << power for power in range(limits.rows.bit_length())]
-    shapes = {StepShape(size, size, size, 1) for size in sizes if size <= limits.sequences}
-    for rows in (size for size in sizes if 32 <= size <= LONGEST_PROMPT):
-        for outputs in (8, min(rows, limits.outputs)):
-            groups = min(outputs, limits.sequences) + rows // limits.query_group
-            shapes.add(StepShape(rows, outputs, groups, limits.query_group))
+    shapes = set()
+    for rows in sizes:
+        if rows <= limits.sequences:  # a step that only decodes
+            shapes.add(StepShape(rows=rows, outputs=rows, groups=rows, group_size=1))
+        if SHORTEST_PROMPT <= rows <= LONGEST_PROMPT:
+            for outputs in (FEW_OUTPUTS, min(rows, limits.outputs)):
+                groups = min(outputs, limits.sequences) + rows // limits.query_group
+                shapes.add(StepShape(rows=rows, outputs=outputs, groups=groups, group_size=limits.query_group))
     return sorted(shapes)
 
 
 class Graphs:
-    """All share their inputs, their outputs and their memory, so a step's results last only until the next."""
+    """A graph for each shape.
+
+    All share their inputs, their outputs and their memory, so a step's results last only until the next.
+    """
 
     def __init__(
         self,
@@ -37,7 +49,10 @@ class Graphs:
         spare_block: int,
         device: str,
     ) -> None:
-        """`widths` are those of the rows from the host, and `entries` is the most that the block tables have."""
+        """Captures every shape.
+
+        `widths` has the width of each kind of row from the host, and `entries` is the most that the block tables have.
+        """
         self._memory = torch.zeros(words_for(shapes[-1], entries), dtype=torch.int64, device=device)
         self._from_host = {name: torch.zeros(shapes[-1].rows, width, device=device) for name, width in widths.items()}
         self._spare_slot = spare_block * BLOCK_SIZE
@@ -50,7 +65,7 @@ class Graphs:
             self._replays[shape] = _captured(step, pool) if pool else step
 
     def _all_padding(self, shape: StepShape) -> DeviceBatch:
-        """Until `run` fills it in."""
+        """Returns a batch over the shared buffers, whose rows are all padding until `run` fills them in."""
         from_host = {name: rows[: shape.rows] for name, rows in self._from_host.items()}
         batch = DeviceBatch(shape, from_host, **columns_of(shape, self._memory.zero_()))
         batch.slots.fill_(self._spare_slot)
@@ -59,7 +74,10 @@ class Graphs:
     def run(
         self, shape: StepShape, flattened: Array, from_host: dict[str, Array], tokens: torch.Tensor | None
     ) -> torch.Tensor:
-        """`tokens` are on the device, and replace those of the host."""
+        """Uploads a step, replays its shape's graph, and returns the shared outputs.
+
+        Any `tokens` are on the device, and replace those of the host.
+        """
         upload(flattened, self._memory.device, self._memory)
         for name, rows in from_host.items():
             upload(rows, self._memory.device, self._from_host[name])
@@ -74,7 +92,10 @@ def _compute_into(compute: Compute, batch: DeviceBatch, outputs: torch.Tensor) -
 
 
 def _captured(step: Callable[[], None], pool: tuple[int, int]) -> Callable[[], None]:
-    """The first run compiles the kernels. Another model may be serving meanwhile, from another thread."""
+    """Captures the step as a CUDA graph, and returns the function that replays it.
+
+    A first run compiles the kernels. Another model may be serving meanwhile, from another thread.
+    """
     stream = torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

@@ -13,25 +13,30 @@ from kobento.runners.weights.lora import MAX_RANK
 
 
 class Entry(NamedTuple):
-    """The addresses are those of float32 tensors."""
+    """An adapter's update to one product. `down` and `up` are the addresses of float32 tensors."""
 
     rank: int = 0  # 0 leaves the product as it is
     down: int = 0  # [rank, inputs]
     up: int = 0  # [rank + 2, outputs]: the last two rows are the scales and the shifts
 
 
-_ENTRY, _SHRUNK = tl.constexpr(len(Entry._fields)), tl.constexpr(3 * MAX_RANK)  # queries, keys and values are one
-_RANKS, _SPAN = tl.constexpr(16), tl.constexpr(512)  # that a program takes at a time
+_ENTRY = tl.constexpr(len(Entry._fields))
+_SHRUNK = tl.constexpr(3 * MAX_RANK)  # the largest rank of a product, since queries, keys and values are one product
+_RANKS = tl.constexpr(16)  # how many rows of `up` a program takes at a time
+_SPAN = tl.constexpr(512)  # and how many of its columns
+_MOST_PROGRAMS_PER_ROW = 48  # in `_shrink`
 
 
 @triton.jit
 def _field(adapters, slot, field):
+    """Returns one field of the Entry that this program's row has for the product, or 0 if the row has no adapter."""
     table = tl.load(adapters + tl.program_id(0))
     return tl.load(table.to(tl.pointer_type(tl.int64)) + slot * _ENTRY + field, mask=table != 0, other=0)
 
 
 @triton.jit(do_not_specialize=["slot"])
 def _shrink(source, shrunk, adapters, slot, INPUTS: tl.constexpr):
+    """Multiplies each row by its adapter's `down`. A row's programs share the ranks out among them."""
     row = tl.program_id(0)
     rank = _field(adapters, slot, 0).to(tl.int32)
     down = _field(adapters, slot, 1).to(tl.pointer_type(tl.float32))
@@ -46,6 +51,7 @@ def _shrink(source, shrunk, adapters, slot, INPUTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slot"])
 def _expand(shrunk, products, adapters, slot, OUTPUTS: tl.constexpr):
+    """Adds each shrunk row times its adapter's `up` to the product, and then applies the scales and the shifts."""
     row = tl.program_id(0)
     rank = _field(adapters, slot, 0).to(tl.int32)
     if rank > 0:
@@ -63,8 +69,10 @@ def _expand(shrunk, products, adapters, slot, OUTPUTS: tl.constexpr):
 
 
 def adapt(products: torch.Tensor, source: torch.Tensor, adapters: torch.Tensor, slot: int, processors: int) -> None:
-    """In place. Both are contiguous."""
-    (rows, inputs), outputs = source.shape, products.shape[1]
+    """Applies each row's adapter to `products`, in place. That and its input, `source`, must be contiguous."""
+    rows, inputs = source.shape
+    outputs = products.shape[1]
     shrunk = source.new_empty(rows, _SHRUNK.value, dtype=torch.float32)
-    _shrink[rows, min(48, 1 + processors // max(1, rows))](source, shrunk, adapters, slot, inputs)
+    programs_per_row = min(_MOST_PROGRAMS_PER_ROW, 1 + processors // max(1, rows))
+    _shrink[rows, programs_per_row](source, shrunk, adapters, slot, inputs)
     _expand[rows, triton.cdiv(outputs, _SPAN.value)](shrunk, products, adapters, slot, outputs)

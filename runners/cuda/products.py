@@ -1,6 +1,7 @@
 """A matrix product for one or two rows, with the norm before it and the activation or the sum after it.
 
-So few rows only wait for the weights, and for launches. Each program reads a few whole rows of the matrix at once.
+With so few rows, the time goes on reading the weights and on launches. Each program reads a few whole rows of the
+matrix at once.
 """
 
 from typing import NamedTuple
@@ -11,11 +12,11 @@ import triton.language as tl
 
 from kobento.runners.cpu.ops.activations import ACTIVATIONS
 from kobento.runners.cuda import cards
-from kobento.runners.cuda.rowwise import DeviceNorm, activated, normalized
+from kobento.runners.cuda.rowwise import DeviceNorm, activated, normalised
 from kobento.runners.models.config import Activation
 
 FEW_ROWS = 2
-TILE = 16384  # weights that a program reads, and so the most inputs
+TILE = 16384  # how many weights a program reads, which is also the most inputs that a matrix may have
 
 
 class DeviceLinear(NamedTuple):
@@ -26,6 +27,7 @@ class DeviceLinear(NamedTuple):
 
 @triton.jit
 def _dot(x, column, matrix, bias, output, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr):
+    """Returns the products of `x` with the matrix's rows `output`, plus their biases."""
     at = matrix + output.to(tl.int64)[:, None] * INPUTS + column[None, :]
     weights = tl.load(at, mask=(output < OUTPUTS)[:, None] & (column < INPUTS)[None, :], other=0.0)
     sums = tl.sum(weights.to(tl.float32) * x[None, :], 1)
@@ -40,12 +42,15 @@ def _multiply(
     ROWS: tl.constexpr, INPUTS: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
     CENTERED: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
-    """Neighbouring programs take the same weights for different rows, so the later ones find them in the cache."""
+    """Computes SPAN outputs of one row in each program.
+
+    Neighbouring programs take the same weights for different rows, so the later ones find them in the cache.
+    """
     row = tl.program_id(0) % ROWS
     output, column = tl.program_id(0) // ROWS * SPAN + tl.arange(0, SPAN), tl.arange(0, PADDED)
     x = tl.load(source + row * INPUTS + column, mask=column < INPUTS, other=0.0).to(tl.float32)
     if norm_weight is not None:
-        x = normalized(x, column, norm_weight, norm_bias, epsilon, INPUTS, CENTERED)
+        x = normalised(x, column, norm_weight, norm_bias, epsilon, INPUTS, CENTERED)
     y = activated(_dot(x, column, matrix, bias, output, WIDTH, INPUTS) * scale, FUNCTION)
     if GATED:
         y *= _dot(x, column, matrix, bias, WIDTH + output, 2 * WIDTH, INPUTS) * scale
@@ -63,14 +68,22 @@ def multiply(
     gated: bool = False,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """If it is `gated`, the matrix's second half multiplies the activation of its first. All are contiguous."""
-    (rows, inputs), width = source.shape, len(linear.matrix) // (1 + gated)
+    """Returns activation(linear(norm(source))), plus any residual. All the tensors must be contiguous.
+
+    If it is `gated`, the product with the matrix's second half multiplies the activation of that with its first.
+    """
+    rows, inputs = source.shape
+    halves = 2 if gated else 1
+    width = len(linear.matrix) // halves
     target = source.new_empty(rows, width, dtype=linear.matrix.dtype if residual is None else torch.float32)
     padded = triton.next_power_of_2(inputs)
-    for_each = triton.cdiv(width, 2 * cards.card_of(source.device).processors)
-    span = min(max(1, TILE // padded // (1 + gated)), triton.next_power_of_2(for_each))
+    # A program computes `span` outputs: no more than fit in a tile, and few enough to keep every processor busy.
+    fitting = max(1, TILE // padded // halves)
+    even_share = triton.cdiv(width, 2 * cards.card_of(source.device).processors)
+    span = min(fitting, triton.next_power_of_2(even_share))
+    norm_weight, norm_bias, epsilon, centered = norm or (None, None, 0.0, False)
     _multiply[(rows * triton.cdiv(width, span),)](
-        source, *linear, residual, target, *(norm[:3] if norm else (None, None, 0.0)),
-        rows, inputs, padded, width, span, bool(norm and norm.centered), ACTIVATIONS[activation], gated, num_warps=8,
+        source, linear.matrix, linear.bias, linear.scale, residual, target, norm_weight, norm_bias, epsilon,
+        rows, inputs, padded, width, span, bool(centered), ACTIVATIONS[activation], gated, num_warps=8,
     )  # fmt: skip
     return target

@@ -11,8 +11,11 @@ from kobento.runners.hf.attention import Pages
 from kobento.runners.hf.device_batch import DeviceBatch
 from kobento.runners.models.config import Activation
 
-_SILU, _GELU_TANH, _GELU_ERF, _RELU = map(tl.constexpr, (SILU, GELU_TANH, GELU_ERF, RELU))
-ACTIVATION_WIDTH = 1024
+_SILU = tl.constexpr(SILU)
+_GELU_TANH = tl.constexpr(GELU_TANH)
+_GELU_ERF = tl.constexpr(GELU_ERF)
+_RELU = tl.constexpr(RELU)
+ACTIVATION_WIDTH = 1024  # how many columns a program activates
 
 
 class DeviceNorm(NamedTuple):
@@ -28,8 +31,8 @@ class DeviceRope(NamedTuple):
 
 
 @triton.jit
-def normalized(x, column, weight, bias, epsilon, WIDTH: tl.constexpr, CENTERED: tl.constexpr):
-    """`x` is 0 past the width, and so is the result."""
+def normalised(x, column, weight, bias, epsilon, WIDTH: tl.constexpr, CENTERED: tl.constexpr):
+    """Returns the norm of one row. `x` must be 0 past the width, and so is the result."""
     if CENTERED:
         x = tl.where(column < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight + column, mask=column < WIDTH, other=0.0)
@@ -48,7 +51,7 @@ def _normalize(
     if addend is not None:
         x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
         tl.store(summed + at, x, mask=inside)
-    x = normalized(x, column, weight, bias, epsilon, WIDTH, CENTERED)
+    x = normalised(x, column, weight, bias, epsilon, WIDTH, CENTERED)
     if residual is not None:
         x += tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
     tl.store(output + at, x, mask=inside)
@@ -61,7 +64,7 @@ def normalize(
     residual: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """source + addend, and the norm of that plus the residual. All are contiguous."""
+    """Returns source + addend, and the norm of that sum plus the residual. All the tensors must be contiguous."""
     summed = source if addend is None else torch.empty_like(source, dtype=torch.float32)
     output = torch.empty_like(source, dtype=dtype if residual is None else torch.float32)
     width = len(norm.bias)
@@ -74,35 +77,39 @@ def normalize(
 
 @triton.jit
 def _rope_and_store_kv(
-    qkv, queries, keys, values, slots, positions, long, frequencies, rope_scale, norms, epsilon, row_stride,
+    qkv, queries, keys, values, slots, positions, past_boundary,
+    frequencies, rope_scale, norms, epsilon, row_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEADS_PADDED: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     NORMED: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one token's heads of one kind: 0 is its queries, 1 its keys and 2 its values."""
+    """Normalises, rotates and stores heads.
+
+    A program takes one token's heads of one kind: 0 is its queries, 1 its keys and 2 its values.
+    """
     row, kind = tl.program_id(0), tl.program_id(1)
-    head, i = tl.arange(0, HEADS_PADDED)[:, None], tl.arange(0, PADDED)[None, :]
+    head, column = tl.arange(0, HEADS_PADDED)[:, None], tl.arange(0, PADDED)[None, :]
     real = head < tl.where(kind == 0, HEADS, KV_HEADS)
-    turns = i < 2 * PAIRS
-    partner = tl.where(i < PAIRS, i + PAIRS, i - PAIRS)
+    is_rotated = column < 2 * PAIRS
+    partner = tl.where(column < PAIRS, column + PAIRS, column - PAIRS)
     source = qkv + row * row_stride + (tl.where(kind == 0, 0, HEADS + (kind - 1) * KV_HEADS) + head) * SIZE
-    x = tl.load(source + i, mask=real & (i < SIZE), other=0.0).to(tl.float32)
-    y = tl.load(source + partner, mask=real & turns, other=0.0).to(tl.float32)
+    x = tl.load(source + column, mask=real & (column < SIZE), other=0.0).to(tl.float32)
+    partner_x = tl.load(source + partner, mask=real & is_rotated, other=0.0).to(tl.float32)
     if NORMED:  # noqa: SIM102 (the first test is made when it is compiled)
         if kind < NORMED:
             scale = tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
-            x *= scale * tl.load(norms + kind * SIZE + i, mask=i < SIZE, other=0.0)
-            y *= scale * tl.load(norms + kind * SIZE + partner, mask=turns, other=0.0)
+            x *= scale * tl.load(norms + kind * SIZE + column, mask=column < SIZE, other=0.0)
+            partner_x *= scale * tl.load(norms + kind * SIZE + partner, mask=is_rotated, other=0.0)
     if PAIRS:
-        frequency_at = frequencies + tl.load(long + row) * PAIRS + tl.minimum(i, partner)
-        angle = tl.load(positions + row).to(tl.float32) * tl.load(frequency_at, mask=turns, other=0.0)
-        turned = x * tl.cos(angle) + y * tl.sin(tl.where(i < PAIRS, -angle, angle))
-        x = tl.where(i < tl.where(kind < 2, 2 * PAIRS, 0), turned * rope_scale, x)
+        frequency_at = frequencies + tl.load(past_boundary + row) * PAIRS + tl.minimum(column, partner)
+        angle = tl.load(positions + row).to(tl.float32) * tl.load(frequency_at, mask=is_rotated, other=0.0)
+        rotated = x * tl.cos(angle) + partner_x * tl.sin(tl.where(column < PAIRS, -angle, angle))
+        x = tl.where(column < tl.where(kind < 2, 2 * PAIRS, 0), rotated * rope_scale, x)
     target = queries + row * HEADS * SIZE
     if kind == 1:
         target = keys + tl.load(slots + row) * KV_HEADS * SIZE
     if kind == 2:
         target = values + tl.load(slots + row) * KV_HEADS * SIZE
-    tl.store(target + head * SIZE + i, x, mask=real & (i < SIZE))
+    tl.store(target + head * SIZE + column, x, mask=real & (column < SIZE))
 
 
 def rope_and_store_kv(
@@ -114,11 +121,16 @@ def rope_and_store_kv(
     """
     _, kv_heads, size = pages.keys.shape
     queries = qkv.new_empty(len(qkv), heads, size)
-    _rope_and_store_kv[len(qkv), 1 if qkv.shape[1] == heads * size else 3](
-        qkv, queries, *pages, batch.slots, batch.positions, batch.past_rope_boundary, *(rope or (None, 1.0)),
-        *((norms.weight, norms.epsilon) if norms else (None, 0.0)), qkv.stride(0),
-        heads, kv_heads, triton.next_power_of_2(heads), size, triton.next_power_of_2(size),
-        len(norms.weight) if norms else 0, rope.frequencies.shape[1] if rope else 0,
+    kinds = 1 if qkv.shape[1] == heads * size else 3  # only queries, or keys and values too
+    frequencies, rope_scale = rope or (None, 1.0)
+    pairs = rope.frequencies.shape[1] if rope else 0
+    norm_weights = norms.weight if norms else None
+    epsilon = norms.epsilon if norms else 0.0
+    normed_kinds = len(norms.weight) if norms else 0
+    _rope_and_store_kv[len(qkv), kinds](
+        qkv, queries, pages.keys, pages.values, batch.slots, batch.positions, batch.past_rope_boundary,
+        frequencies, rope_scale, norm_weights, epsilon, qkv.stride(0),
+        heads, kv_heads, triton.next_power_of_2(heads), size, triton.next_power_of_2(size), normed_kinds, pairs,
     )  # fmt: skip
     return queries
 
@@ -127,7 +139,7 @@ def rope_and_store_kv(
 def activated(x, FUNCTION: tl.constexpr):
     if FUNCTION == _SILU:
         x *= tl.sigmoid(x)
-    elif FUNCTION == _GELU_TANH:
+    elif FUNCTION == _GELU_TANH:  # (1 + tanh(z)) / 2 is sigmoid(2 * z), so the factor is 2 * sqrt(2 / pi)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif FUNCTION == _GELU_ERF:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
@@ -149,8 +161,8 @@ def _activate(source, factors, output, source_stride, factor_stride, width, FUNC
 
 
 def activate(activation: Activation, source: torch.Tensor, factors: torch.Tensor | None = None) -> torch.Tensor:
-    """activation(source), times `factors` if there are any."""
-    (rows, width) = source.shape
+    """Returns activation(source), times `factors` if there are any."""
+    rows, width = source.shape
     output = source.new_empty(rows, width)
     _activate[rows, triton.cdiv(width, ACTIVATION_WIDTH)](
         source, factors, output, source.stride(0), 0 if factors is None else factors.stride(0), width,

@@ -37,10 +37,14 @@ class CudaRunner(PackedRunner):
         graphs: bool,
     ) -> None:
         super().__init__(model, context, options, device, limits)
-        self.name = "packed+triton" + "+graphs" * graphs + "+fused" * isinstance(model, FusedDecoder)
+        self.name = "packed+triton"
+        if graphs:
+            self.name += "+graphs"
+        if isinstance(model, FusedDecoder):
+            self.name += "+fused"
         self._kernel = triton_attention
         self._shapes = shapes_for(self.limits) if graphs else []
-        self._graphs: dict[tuple[str, ...], Graphs] = {}  # by the rows that a step takes from the host
+        self._graphs: dict[tuple[str, ...], Graphs] = {}  # by the names of the rows that a step takes from the host
 
     def park(self) -> None:
         self._graphs = {}  # they hold the weights' addresses
@@ -55,16 +59,24 @@ class CudaRunner(PackedRunner):
         return self._run({}, tokens)
 
     def _run(self, from_host: dict[str, Array], tokens: torch.Tensor | None) -> torch.Tensor:
+        """Runs the step that is in the buffer: as the smallest graph that holds it, or else launch by launch."""
         actual = StepShape.of(self._buffer.batch, self.limits.query_group)
-        if shape := next((shape for shape in self._shapes if shape.holds(actual)), None):
-            inputs = flattened(self._buffer.batch, self._adapters, shape, self.block_count)
-            return self._graphs_for(from_host).run(shape, inputs, from_host, tokens)[: actual.outputs]
+        for shape in self._shapes:
+            if shape.holds(actual):
+                inputs = flattened(self._buffer.batch, self._adapters, shape, self.block_count)
+                return self._graphs_for(from_host).run(shape, inputs, from_host, tokens)[: actual.outputs]
         batch = self._on_device(from_host)
-        return self._compute(batch if tokens is None else batch._replace(tokens=tokens.clamp(min=0))).float()
+        if tokens is not None:
+            batch = batch._replace(tokens=tokens.clamp(min=0))  # a failed draw is negative
+        return self._compute(batch).float()
 
     def _graphs_for(self, from_host: dict[str, Array]) -> Graphs:
-        """The first step captures them all, and so does the first with an adapter."""
-        if (names := tuple(from_host)) not in self._graphs:
+        """Returns the graphs for steps that take these rows from the host.
+
+        The first step captures them all, and so does the first with an adapter.
+        """
+        names = tuple(from_host)
+        if names not in self._graphs:
             compute = partial(CudaRunner._compute, weakref.proxy(self))  # a cycle would keep the card's memory
             widths = {name: rows.shape[1] for name, rows in from_host.items()}
             entries = len(self._buffer.batch.tables)
@@ -73,7 +85,10 @@ class CudaRunner(PackedRunner):
 
 
 class FusedCudaRunner(CudaRunner):
-    """With all that a ModelConfig allows: adapters, encoders and a table in the host's memory."""
+    """The fused decoder's runner.
+
+    It has all that a ModelConfig allows: adapters, encoders and a table in the host's memory.
+    """
 
     _model: FusedDecoder
 
@@ -90,24 +105,27 @@ class FusedCudaRunner(CudaRunner):
 
     def _step(self, chunks: Sequence[Chunk], tokens: torch.Tensor | None) -> torch.Tensor:
         vocab_size, width = self._model.config.embedding.table.shape
-        from_host = self._model.rows_from_host(self._fill([chunk.within(vocab_size) for chunk in chunks]))
+        base_tokens = self._fill([chunk.within(vocab_size) for chunk in chunks])
+        from_host = self._model.rows_from_host(base_tokens)
         if encoder := self._model.config.encoder:
             self._buffer.fill_for_encoder(chunks, encoder)
         if not any(chunk.adapter for chunk in chunks):
             return self._run(from_host, tokens)
 
-        amendments = from_host[AMENDMENTS] = np.zeros((sum(len(chunk.tokens) for chunk in chunks), width + 1), "f")
-        amendments[:, -1] = 1
-        own_heads = []
-        for attached, rows, outputs, given in by_adapter(chunks):
+        amendments = np.zeros((len(base_tokens), width + 1), np.float32)
+        amendments[:, -1] = 1  # by default, a token keeps the base's embedding
+        from_host[AMENDMENTS] = amendments
+        own_heads = []  # the adapters that have saved rows of the head, with their outputs
+        for attached, rows, outputs, own_tokens in by_adapter(chunks):
             adapter = cast(DeviceAdapter | None, attached)
             self._adapters[rows] = adapter.address if adapter else 0
             if adapter and adapter.embedding:
-                amendments[rows, -1], amendments[rows, :-1] = adapter.embedding.of(given)
+                amendments[rows, -1], amendments[rows, :-1] = adapter.embedding.of(own_tokens)
             if adapter and len(adapter.head_ids):
                 own_heads.append((adapter, outputs))
         logits, inputs = self._run(from_host, tokens).tensor_split([vocab_size], dim=1)
-        logits = functional.pad(logits, (0, max([0, *(adapter.vocab_size - vocab_size for adapter, _ in own_heads)])))
+        widest = max((adapter.vocab_size for adapter, _ in own_heads), default=vocab_size)
+        logits = functional.pad(logits, (0, max(0, widest - vocab_size)))
         for adapter, outputs in own_heads:
             logits[outputs].index_copy_(1, adapter.head_ids, adapter.head_logits(inputs[outputs]))
         return logits
@@ -120,7 +138,10 @@ def packed_runner(hf_model: Any, context: int, options: RunnerOptions, device: s
 def fused_runner(
     config: ModelConfig, plan: LoadPlan, context: int, options: RunnerOptions, device: str
 ) -> FusedCudaRunner:
-    """A first step on the smallest pool puts the weights on the card, before its free memory is measured."""
+    """Returns the fused decoder's runner, with graphs.
+
+    A first step on the smallest pool puts the weights on the card, before its free memory is measured.
+    """
     decoder = FusedDecoder(config, plan, plan.dtype)
     limits = plan.step_limits(limits_on(device), context)
     first = FusedCudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, limits, graphs=False)
