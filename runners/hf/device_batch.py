@@ -20,14 +20,23 @@ class StepShape(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, query_group: int) -> "StepShape":
+        """Returns the shape of a batch, without padding."""
         rows, outputs, groups = batch.counts[[TOKENS, OUTPUTS, QUERY_GROUPS]].tolist()
         return cls(rows, outputs, groups, 1 if rows == outputs == groups else query_group)
 
     def holds(self, other: "StepShape") -> bool:
-        return self.group_size == other.group_size and all(map(int.__ge__, self, other))
+        """Whether a step of the other shape can be padded to this one."""
+        return (
+            self.group_size == other.group_size
+            and self.rows >= other.rows
+            and self.outputs >= other.outputs
+            and self.groups >= other.groups
+        )
 
 
 class DeviceBatch(NamedTuple):
+    """A Batch's columns on the device, with the few more that the kernels there need."""
+
     shape: StepShape
     from_host: dict[str, torch.Tensor]  # [row, value]: what only the host can look up
     tokens: torch.Tensor
@@ -80,7 +89,13 @@ def flattened(batch: Batch, adapters: Array, shape: StepShape, spare_block: int)
 
 
 def upload(array: Array, device: str | torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
-    """From pinned memory, which torch keeps until the device has read it. `into` may be longer."""
+    """Copies an array to the device, or to the start of `into`, which may be longer.
+
+    The copy is from pinned memory, which torch keeps until the device has read it.
+    """
     tensor = torch.from_numpy(array)
-    tensor = tensor if str(device) == "cpu" else tensor.pin_memory()
-    return tensor.to(device, non_blocking=True) if into is None else into[: len(array)].copy_(tensor, non_blocking=True)
+    if str(device) != "cpu":
+        tensor = tensor.pin_memory()
+    if into is None:
+        return tensor.to(device, non_blocking=True)
+    return into[: len(array)].copy_(tensor, non_blocking=True)

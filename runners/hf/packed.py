@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,8 +18,12 @@ from kobento.runners.hf.probe import AttentionCall, probe
 from kobento.runners.hf.widening import fastest_arithmetic
 from kobento.runners.weights.floats import Array
 
+_LARGE_CARD_BYTES = 30e9
+
 
 class TorchModel(Protocol):
+    """What a PackedRunner runs: a transformers model, or the fused decoder of a GPU."""
+
     dtype: torch.dtype
     vocab_size: int
     rope_boundary: int | None
@@ -27,7 +32,7 @@ class TorchModel(Protocol):
     def to(self, device: str) -> None: ...
 
     def __call__(self, step: Step) -> torch.Tensor:
-        """[output, vocabulary]"""
+        """Runs one step, and returns its logits as [output, vocabulary]."""
 
 
 class PackedModel:
@@ -48,13 +53,21 @@ class PackedModel:
 
     def __call__(self, step: Step) -> torch.Tensor:
         batch = step.batch
-        given = {"kobento_step": step, "kobento_calls": enumerate(self._calls), "logits_to_keep": batch.output_rows}
         with fastest_arithmetic(self._hf_model, len(batch.tokens)):
-            output = self._hf_model(batch.tokens[None], position_ids=batch.positions[None], use_cache=False, **given)
+            output = self._hf_model(
+                batch.tokens[None],
+                position_ids=batch.positions[None],
+                use_cache=False,
+                kobento_step=step,
+                kobento_calls=enumerate(self._calls),
+                logits_to_keep=batch.output_rows,
+            )
         return output.logits[0]
 
 
 class PackedRunner:
+    """Runs all of a step's chunks through a TorchModel in one row, and owns the pages of their keys and values."""
+
     name = "packed"
     paged = True
     exact = False
@@ -71,10 +84,9 @@ class PackedRunner:
         self.limits = limits or limits_on(device)
         model.to(device)  # before the free memory is measured
         values = sum(call.kv_heads * (call.key_size + call.value_size) for call in model.stores.values())
-        self.kv_bytes_per_token: int | None = values * model.dtype.itemsize
-        self.block_count = pool_blocks(
-            _kv_budget(options, device), values * model.dtype.itemsize, context, self.limits.sequences
-        )
+        bytes_per_token = values * model.dtype.itemsize
+        self.kv_bytes_per_token: int | None = bytes_per_token
+        self.block_count = pool_blocks(_kv_budget(options, device), bytes_per_token, context, self.limits.sequences)
         self._buffer = BatchBuffer(self.limits, model.vocab_size, context, self.block_count)
         self._adapters = np.zeros(self.limits.rows, np.int64)  # as in a DeviceBatch
         self._pages: dict[int, Pages] = {}
@@ -82,18 +94,27 @@ class PackedRunner:
         self._awake = False
 
     def _wake(self) -> None:
-        """A slot is read only after it is written, so the pages start empty, and on a CPU cost nothing until used."""
-        self._pages = {}  # those of a wake that failed later on
+        """Puts the model on its device, and allocates the pages.
+
+        A slot is read only after it is written, so the pages start uninitialised, and on a CPU cost nothing until used.
+        """
+        self._pages = {}  # frees any that a failed wake has left
         self._stacks = []
         self._model.to(self.device)
         slots = (self.block_count + 1) * BLOCK_SIZE  # the last block is for padding rows
-        shapes = {i: [(c.kv_heads, c.key_size), (c.kv_heads, c.value_size)] for i, c in self._model.stores.items()}
-        counts = Counter(shape for pair in shapes.values() for shape in pair)
-        self._stacks = [
-            torch.empty(n, slots, *s, dtype=self._model.dtype, device=self.device) for s, n in counts.items()
-        ]
-        unused = dict(zip(counts, map(iter, self._stacks), strict=True))
-        self._pages = {index: Pages(*(next(unused[shape]) for shape in pair)) for index, pair in shapes.items()}
+        page_shapes = {
+            index: [(call.kv_heads, call.key_size), (call.kv_heads, call.value_size)]
+            for index, call in self._model.stores.items()
+        }
+        counts = Counter(chain.from_iterable(page_shapes.values()))
+        stacks = {
+            shape: torch.empty(count, slots, *shape, dtype=self._model.dtype, device=self.device)
+            for shape, count in counts.items()
+        }
+        self._stacks = list(stacks.values())
+        unused = {shape: iter(stack) for shape, stack in stacks.items()}
+        for index, (key_shape, value_shape) in page_shapes.items():
+            self._pages[index] = Pages(keys=next(unused[key_shape]), values=next(unused[value_shape]))
 
     def park(self) -> None:
         self._pages = {}
@@ -107,12 +128,14 @@ class PackedRunner:
         return self._compute(self._on_device({})).float().cpu().numpy()
 
     def _fill(self, chunks: Sequence[Chunk]) -> list[int]:
+        """Wakes the runner if need be, writes the chunks into its buffer, and returns the token of each row."""
         if not self._awake:
             self._wake()
             self._awake = True  # only now, so that a wake that ran out of memory is tried again
         return self._buffer.fill(chunks)
 
     def _on_device(self, from_host: dict[str, Array]) -> DeviceBatch:
+        """Uploads the step that is in the buffer, without padding."""
         shape = StepShape.of(self._buffer.batch, self.limits.query_group)
         memory = upload(flattened(self._buffer.batch, self._adapters, shape, self.block_count), self.device)
         rows = {name: upload(values, self.device) for name, values in from_host.items()}
@@ -128,11 +151,15 @@ class PackedRunner:
             blocks[:, target] = blocks[:, source]
 
     def release(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its blocks."""
+        """Does nothing, since all of a sequence's state is in its blocks."""
 
 
 def _kv_budget(options: RunnerOptions, device: str) -> int:
-    """On a GPU, an equal share for each model of the settings, if that much is free."""
+    """Returns the bytes that the KV cache may take.
+
+    On a GPU, that is a fraction of an equal share for each model of the settings, or of the free memory if that is
+    less.
+    """
     if device == "cpu":
         return options.kv_bytes
     torch.cuda.empty_cache()
@@ -141,8 +168,12 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
 
 
 def limits_on(device: str) -> StepLimits:
-    """A GPU's step takes about as long for few tokens as for many. A small card lacks the room for the largest."""
+    """Returns the limits of a step on the device.
+
+    A GPU's step takes about as long for few tokens as for many, but a small card lacks the room for the largest.
+    """
     if device == "cpu":
         return StepLimits()
-    sequences = 256 if torch.cuda.mem_get_info()[1] > 30e9 else 128
+    _, total_bytes = torch.cuda.mem_get_info()
+    sequences = 256 if total_bytes > _LARGE_CARD_BYTES else 128
     return StepLimits(tokens=16 * sequences, sequences=sequences, outputs=sequences, deep=math.inf, query_group=64)

@@ -17,6 +17,8 @@ FULL_CONTEXTS = 8  # the models' own caches hold about this many sequences of fu
 
 @dataclass
 class _State:
+    """What the runner keeps of one sequence."""
+
     tokens: list[int] = field(default_factory=list)
     cached: int = 0  # how many of them the cache covers
     cache: Any = None
@@ -29,7 +31,7 @@ class PlainRunner:
     runs_ahead = False
     limits = StepLimits()
     state_blocks = 0
-    rope_boundary: int | None = None  # it sees to that itself
+    rope_boundary: int | None = None  # the engine need not know: `_advance` starts again at the boundary
     kv_bytes_per_token: int | None = None
 
     def __init__(self, hf_model: Any, context: int, device: str) -> None:
@@ -38,18 +40,22 @@ class PlainRunner:
         self._hf_model = hf_model.to(device)
         self._boundary = rope_boundary(hf_model.config)
         self._states: dict[int, _State] = {}
-        trims_logits = "logits_to_keep" in inspect.signature(hf_model.forward).parameters
-        self._options = {"use_cache": True, **({"logits_to_keep": 1} if trims_logits else {})}
+        self._options: dict[str, Any] = {"use_cache": True}
+        if "logits_to_keep" in inspect.signature(hf_model.forward).parameters:
+            self._options["logits_to_keep"] = 1
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        """A prompt is run whole, as `generate` runs it: not every recurrent cache can take one in pieces."""
+        """Returns the chunks' logits. Tokens are only collected until one needs logits.
+
+        So a prompt is run whole, as `generate` runs it: not every recurrent cache can take one in pieces.
+        """
         self._wake()
         rows = []
         for chunk in chunks:
             state = self._states.setdefault(chunk.sequence_id, _State())
-            silent = len(chunk.tokens) - chunk.outputs
-            state.tokens += chunk.tokens[:silent]
-            for token in chunk.tokens[silent:]:
+            first_output = len(chunk.tokens) - chunk.outputs
+            state.tokens += chunk.tokens[:first_output]
+            for token in chunk.tokens[first_output:]:
                 state.tokens.append(token)
                 rows.append(self._advance(state))
         return np.array(rows, np.float32)
@@ -60,9 +66,10 @@ class PlainRunner:
 
     @torch.inference_mode()
     def _advance(self, state: _State) -> Logits:
-        if is_past_rope_boundary(state.cached, self._boundary) != is_past_rope_boundary(
-            len(state.tokens), self._boundary
-        ):
+        """Runs the tokens that the sequence's cache doesn't cover, and returns the logits of the last."""
+        was_past = is_past_rope_boundary(state.cached, self._boundary)
+        is_past = is_past_rope_boundary(len(state.tokens), self._boundary)
+        if was_past != is_past:
             state.cache = None
         carried = {} if state.cache is None else {"cache": state.cache}
         unseen = state.tokens[state.cached if carried else 0 :]
@@ -74,7 +81,7 @@ class PlainRunner:
         return logits
 
     def copy_block(self, source: int, target: int) -> None:
-        """Its blocks only count tokens."""
+        """Does nothing, since this runner's blocks only count tokens."""
 
     def release(self, sequence_id: int) -> None:
         self._states.pop(sequence_id, None)

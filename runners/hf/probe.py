@@ -16,6 +16,8 @@ _UNDERSTOOD = ("position_ids", "s_aux", "probe")  # the tensors that an attentio
 
 @dataclass(frozen=True)
 class AttentionCall:
+    """What one call of the attention function needs from the KV cache."""
+
     store: int  # the call that writes its keys and values: itself, or an earlier one that it shares with
     kv_heads: int
     key_size: int
@@ -33,12 +35,24 @@ class _Mask:
 def _record(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, None]:
-    strange = [name for name, item in kwargs.items() if isinstance(item, torch.Tensor) and name not in _UNDERSTOOD]
-    if strange or not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
-        raise UnsuitableRunner(f"its attention needs {', '.join(strange) or 'a mask of its own'}")
+    """Stands in for the attention function: it notes the call in `probe`, and returns zeros."""
+    unknown = [name for name, item in kwargs.items() if isinstance(item, torch.Tensor) and name not in _UNDERSTOOD]
+    if unknown or not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
+        raise UnsuitableRunner(f"its attention needs {', '.join(unknown) or 'a mask of its own'}")
     calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = kwargs["probe"]
-    store = next((call.store for call, k, v in calls if k is key and v is value), len(calls))
-    calls.append((AttentionCall(store, key.shape[1], key.shape[3], value.shape[3], attention_mask.window), key, value))
+    store = len(calls)
+    for earlier, earlier_key, earlier_value in calls:
+        if earlier_key is key and earlier_value is value:
+            store = earlier.store
+            break
+    call = AttentionCall(
+        store=store,
+        kv_heads=key.shape[1],
+        key_size=key.shape[3],
+        value_size=value.shape[3],
+        window=attention_mask.window,
+    )
+    calls.append((call, key, value))
     return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
 
@@ -47,6 +61,7 @@ AttentionMaskInterface.register(_PROBE, lambda local_size=None, **_: _Mask(local
 
 
 def refuse_unpackable(hf_model: Any) -> None:
+    """Raises UnsuitableRunner if the model would be wrong with several sequences in one row."""
     config = hf_model.config
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     if set(kinds) - _ATTENTION_LAYERS or any(isinstance(module, torch.nn.Conv1d) for module in hf_model.modules()):
@@ -60,7 +75,7 @@ def refuse_unpackable(hf_model: Any) -> None:
 
 @torch.inference_mode()
 def probe(hf_model: Any) -> list[AttentionCall]:
-    """One entry for each call of a forward pass, in order. It leaves the model with no usable attention."""
+    """Returns the attention calls of a forward pass, in order. It leaves the model with no usable attention."""
     calls: list[tuple[AttentionCall, torch.Tensor, torch.Tensor]] = []
     use_attention(hf_model, _PROBE)
     try:

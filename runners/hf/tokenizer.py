@@ -16,9 +16,10 @@ _LOADING = threading.RLock()
 
 @contextmanager
 def loading(part: str) -> Iterator[None]:
-    """transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence.
+    """Keeps transformers quiet while it loads this part of a model, and turns any error into a ModelError.
 
-    It also changes global state while it builds a model, so loads take turns.
+    transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence. It also
+    changes global state while it builds a model, so loads take turns.
     """
     logging = transformers.logging
     with _LOADING:
@@ -48,27 +49,37 @@ def _explain(part: str, error: Exception) -> ModelError:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False, class_name: str | None = None) -> Any:
-    """AutoTokenizer imports torch. Given the name of the class that it chose before, it isn't needed."""
+    """Returns the folder's tokenizer.
+
+    AutoTokenizer imports torch, which is avoided if `class_name` names the class that it chose before.
+    """
     with loading("tokenizer"):
         if _has_only_sentencepiece(folder):
             class_name = "TokenizersBackend"
-        shape = getattr(transformers, class_name or "AutoTokenizer")
-        tokenizer = shape.from_pretrained(folder, **{} if class_name else {"trust_remote_code": trust_remote_code})
+        tokenizer_class = getattr(transformers, class_name or "AutoTokenizer")
+        options = {} if class_name else {"trust_remote_code": trust_remote_code}
+        tokenizer = tokenizer_class.from_pretrained(folder, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(f"{type(tokenizer).__name__} can't stream text. Kobento needs a model with a tokenizer.json.")
     return tokenizer
 
 
 def _has_only_sentencepiece(folder: Path) -> bool:
-    """The generic class then follows that file's own rules. A family's class would take only its pieces."""
+    """Whether the folder's only vocabulary is a SentencePiece file, with no tokenizer code of its own.
+
+    The generic class then follows that file's own rules. A family's class would take only its pieces.
+    """
     vocabularies = [name for name in ("tokenizer.model", "tokenizer.json", "vocab.json") if (folder / name).exists()]
     if vocabularies != ["tokenizer.model"]:
         return False
     settings = folder / "tokenizer_config.json"
-    return not (settings.exists() and json.loads(settings.read_bytes()).get("auto_map"))  # code with rules of its own
+    has_own_code = settings.exists() and json.loads(settings.read_bytes()).get("auto_map")
+    return not has_own_code  # such code has rules of its own
 
 
 def public_class_name(tokenizer: Any) -> str | None:
-    """None for a class of the model's own."""
-    shape = type(tokenizer)
-    return shape.__name__ if getattr(transformers, shape.__name__, None) is shape else None
+    """Returns the name under which transformers has the tokenizer's class, or None for a class of the model's own."""
+    tokenizer_class = type(tokenizer)
+    return (
+        tokenizer_class.__name__ if getattr(transformers, tokenizer_class.__name__, None) is tokenizer_class else None
+    )

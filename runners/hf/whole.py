@@ -20,17 +20,19 @@ class WholeRunner(PlainRunner):
     @torch.inference_mode()
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         self._wake()
+        options = self._options | {"use_cache": False}
         outputs = []
         for chunk in chunks:
-            given = {"input_ids": chunk.tokens} | ({"token_type_ids": chunk.types} if chunk.types else {})
-            inputs = {name: torch.tensor([ids], device=self.device) for name, ids in given.items()}
+            inputs = {"input_ids": torch.tensor([chunk.tokens], device=self.device)}
+            if chunk.types:
+                inputs["token_type_ids"] = torch.tensor([chunk.types], device=self.device)
             with fastest_arithmetic(self._hf_model, len(chunk.tokens)):
-                rows = rows_of(self._hf_model(**inputs, **self._options | {"use_cache": False}))
+                rows = rows_of(self._hf_model(**inputs, **options))
             outputs.append(rows[: chunk.outputs].float().cpu().numpy())
         return np.concatenate(outputs)
 
 
 def rows_of(output: Any) -> torch.Tensor:
-    """Of one sequence: a row for each token, or a classifier's only row."""
+    """Returns a model's output for one sequence as a matrix: a row for each token, or a classifier's only row."""
     values = output.logits if "logits" in output else output.last_hidden_state
     return values.reshape(-1, values.shape[-1])

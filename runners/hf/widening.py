@@ -10,25 +10,38 @@ from torch.overrides import TorchFunctionMode
 
 from kobento.runners.native.jit import CPU_FEATURES
 
-SLAB_VALUES = 1 << 20  # of a matrix, that are widened at a time
+SLAB_VALUES = 1 << 20  # how many of a matrix's values are widened at a time
 FEWEST_ROWS = 8  # below this, a step only waits for memory, and widening would add to that
 
 HAS_BFLOAT16 = bool(CPU_FEATURES & {"+avx512bf16", "+amx-bf16", "+bf16"})
 
-_PRODUCTS = {"addmm", "baddbmm", "bmm", "conv1d", "matmul", "mm", "grouped_mm", "_grouped_mm", "layer_norm"}
-_PRODUCTS |= {"scaled_dot_product_attention"}
+# The torch functions that are computed in float32, beside `linear`.
+_PRODUCTS = {
+    "addmm",
+    "baddbmm",
+    "bmm",
+    "conv1d",
+    "matmul",
+    "mm",
+    "grouped_mm",
+    "_grouped_mm",
+    "layer_norm",
+    "scaled_dot_product_attention",
+}
 
 
 class Widening(TorchFunctionMode):
-    """A product is computed in float32, and is rounded again only if all its inputs had 16 bits.
+    """A torch mode that computes products in float32.
 
-    With `from_the_start`, embeddings are widened too, so nothing is ever rounded.
+    A product is rounded again only if all its inputs had 16 bits. With `from_the_start`, embeddings are widened too, so
+    nothing is ever rounded.
     """
 
     def __init__(self, *, from_the_start: bool = False) -> None:
         super().__init__()
         self._from_the_start = from_the_start
-        self._slab = torch.empty(0)  # one for all: the heap would not reuse freed ones that lie between the outputs
+        # One buffer serves every slab, because the heap would not reuse freed ones that lie between the outputs.
+        self._slab = torch.empty(0)
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -42,6 +55,7 @@ class Widening(TorchFunctionMode):
         return result.float() if self._from_the_start and function is functional.embedding else result
 
     def _linear(self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """Computes a linear layer, widening its matrix a slab at a time."""
         few_rows = input.numel() < FEWEST_ROWS * input.shape[-1]
         if weight.dtype == torch.float32 or (few_rows and input.dtype == weight.dtype):
             return functional.linear(input, weight, bias)
@@ -53,7 +67,10 @@ class Widening(TorchFunctionMode):
 
 
 def fastest_arithmetic(hf_model: Any, rows: int) -> contextlib.AbstractContextManager[Any]:
-    """On a CPU without bfloat16 instructions torch emulates them, several times slower than float32."""
+    """Returns the context in which the model computes this many rows fastest.
+
+    That may be Widening: on a CPU without bfloat16 instructions torch emulates them, several times slower than float32.
+    """
     emulated = hf_model.device.type == "cpu" and hf_model.dtype == torch.bfloat16 and not HAS_BFLOAT16
     return Widening() if emulated and rows >= FEWEST_ROWS else contextlib.nullcontext()
 

@@ -28,12 +28,14 @@ from kobento.runners.models.config import Attention, Experts, GatedDelta, Layer,
 from kobento.runners.models.storage import AS_STORED
 
 PROBE_TOKENS = 40  # in three blocks
-DECODED_TOKENS = 3  # its last tokens are fed one at a time
-SHORT_REACH = 8  # tokens
+DECODED_TOKENS = 3  # this many of the probe's last tokens are fed one at a time
+SHORT_LIMIT = 8  # the tokens that a window or a RoPE boundary is cut to
 
-# Of `relative_error`. 16-bit and 8-bit runners round their inputs and their keys and values, not only their weights.
+# The largest `relative_error` allowed. 16-bit and 8-bit runners round their inputs and their keys and values, not only
+# their weights.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15, "int4": 0.5, AS_STORED: 0.15}
 
+# The settings that don't change a forward pass's logits.
 _FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretraining_tp|output_.*|.*_loss_coef"
 
 
@@ -42,36 +44,39 @@ class ContextLimits:
     """A model's sliding window and LongRoPE boundary, as transformers has them.
 
     A prompt that crossed the real ones would take minutes, and its few hidden tokens would change the logits by less
-    than rounding does. So the check runs once more with both cut to SHORT_REACH, on either side.
+    than rounding does. So the check runs once more with both cut to SHORT_LIMIT, on either side.
     """
 
     window: int | None
     boundary: int | None
 
     def cut(self, config: ModelConfig) -> ModelConfig:
-        """A window or boundary that differs from transformers' stays as it is, so the check fails."""
+        """Returns the config with these limits cut to SHORT_LIMIT.
+
+        A window or boundary that differs from transformers' stays as it is, so the check fails.
+        """
 
         def cut_layer(layer: Layer) -> Layer:
             mixer = layer.mixer
             if not isinstance(mixer, Attention):
                 return layer
             if self.window and mixer.window == self.window:
-                mixer = replace(mixer, window=SHORT_REACH)
+                mixer = replace(mixer, window=SHORT_LIMIT)
             if self.boundary and mixer.rope and mixer.rope.boundary == self.boundary:
-                mixer = replace(mixer, rope=replace(mixer.rope, boundary=SHORT_REACH))
+                mixer = replace(mixer, rope=replace(mixer.rope, boundary=SHORT_LIMIT))
             return replace(layer, mixer=mixer)
 
         return replace(config, layers=tuple(map(cut_layer, config.layers)))
 
 
-Build = Callable[[ContextLimits | None], Runner]
+Build = Callable[[ContextLimits | None], Runner]  # builds a runner, with any limits that it is given cut short
 
 
 @dataclass(frozen=True)
 class Reference:
     """What transformers gives for some tokens, and how close to that a runner must come."""
 
-    reach: ContextLimits | None  # if it was cut short
+    limits: ContextLimits | None  # the model's real limits, if they were cut short for this reference
     tokens: list[int]
     logits: Logits  # of the last few tokens
     measure: Callable[[Logits, Logits], float]
@@ -79,81 +84,104 @@ class Reference:
 
 
 def references(hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Generator[Reference]:
-    """Yields any reference whose reach is cut short, and then the whole one. The model stays cut in between.
+    """Yields a reference with the context limits cut short, if the model has any, and then one with them whole.
 
-    A runner that compiles the description has arithmetic that is mostly float32, so then the reference's is too.
+    The model stays cut until the second is asked for. A runner that compiles the description has arithmetic that is
+    mostly float32, so then the reference's is too.
     """
     measure = measure_for(precision, described)
 
-    def reference(reach: ContextLimits | None) -> Reference:
+    def reference(limits: ContextLimits | None) -> Reference:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
         use_attention(hf_model, "eager")
         last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
         logits = hf_logits(hf_model, tokens, last, widen=False)
         tolerance = TOLERANCES[precision]
-        if described and hf_model.dtype != torch.float32:  # it is allowed what rounding does to transformers
-            rounded, logits = logits, hf_logits(hf_model, tokens, last)
+        if described and hf_model.dtype != torch.float32:  # allow for what rounding does to transformers itself
+            rounded = logits
+            logits = hf_logits(hf_model, tokens, last)
             tolerance *= max(1, 2 * measure(rounded, logits) / TOLERANCES["bfloat16"])
-        return Reference(reach, tokens, logits, measure, tolerance)
+        return Reference(limits, tokens, logits, measure, tolerance)
 
-    with _cut_short(hf_model.config, context) as reach:
-        if reach:
-            yield reference(reach)
+    with _cut_short(hf_model.config, context) as limits:
+        if limits:
+            yield reference(limits)
     yield reference(None)
 
 
 def checked(build: Build, expected: Iterable[Reference]) -> Runner:
-    """Builds a runner for each reference and compares the two. Returns the one whose reach is whole."""
+    """Builds a runner for each reference and compares the two. Returns the one whose context limits are whole.
+
+    Raises UnsuitableRunner if a runner is too far from its reference.
+    """
 
     def compare(reference: Reference) -> Runner:
-        runner = build(reference.reach)
+        runner = build(reference.limits)
         logits = runner_logits(runner, reference.tokens, len(reference.logits))
-        if not (error := reference.measure(logits, reference.logits)) <= reference.tolerance:
-            where = " past a window or a RoPE boundary" if reference.reach else ""
+        error = reference.measure(logits, reference.logits)
+        if not error <= reference.tolerance:  # written so that a NaN fails
+            where = " past a window or a RoPE boundary" if reference.limits else ""
             raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
         return runner
 
     for reference in expected:
-        if reference.reach is None:
+        if reference.limits is None:
             break
         compare(reference)
     return compare(reference)
 
 
 def measure_for(precision: str, described: ModelConfig | None) -> Callable[[Logits, Logits], float]:
+    """Returns the measure of error that suits the model: the median token's where one token may be far off."""
     abrupt = described and precision != "float32" and any(map(_is_abrupt, described.layers))
     return median_error if abrupt or precision == "int4" else relative_error
 
 
 def _is_abrupt(layer: Layer) -> bool:
-    """Rounding can move one token a long way: it tips a close choice of experts, or a norm magnifies a faint recall."""
+    """Whether rounding in the layer can move one token a long way.
+
+    It may tip a close choice of experts, or a norm may magnify a faint recall from a delta rule's state.
+    """
     return isinstance(layer.mlp, Experts) or isinstance(layer.mixer, GatedDelta)
 
 
 @contextmanager
 def _cut_short(config: Any, context: int) -> Iterator[ContextLimits | None]:
-    """transformers reads both settings at each forward pass. Those that no sequence can cross are left alone."""
-    limits = getattr(config, "sliding_window", None), rope_boundary(config)
-    reach = ContextLimits(*(limit if limit and SHORT_REACH < limit < context else None for limit in limits))
+    """Cuts the window and RoPE boundary of a transformers config short, and yields their real values, or None.
+
+    transformers reads both settings at each forward pass. Those that no sequence can cross are left alone.
+    """
+
+    def worth_cutting(limit: int | None) -> int | None:
+        return limit if limit and SHORT_LIMIT < limit < context else None
+
+    limits = ContextLimits(
+        window=worth_cutting(getattr(config, "sliding_window", None)), boundary=worth_cutting(rope_boundary(config))
+    )
 
     def set_to(window: int | None, boundary: int | None) -> None:
-        if reach.window:
+        if limits.window:
             config.sliding_window = window
-        if reach.boundary:
+        if limits.boundary:
             config.rope_parameters["original_max_position_embeddings"] = boundary
             config.original_max_position_embeddings = boundary  # Phi's own place for it, which comes first
 
-    set_to(SHORT_REACH, SHORT_REACH)
+    set_to(SHORT_LIMIT, SHORT_LIMIT)
     try:
-        yield reach if reach.window or reach.boundary else None
+        yield limits if limits.window or limits.boundary else None
     finally:
-        set_to(reach.window, reach.boundary)
+        set_to(limits.window, limits.boundary)
 
 
 def refuse_unread_settings(hf_config: Any, settings: dict[str, Any], read: frozenset[str]) -> None:
-    """A key that the family's class in transformers doesn't have, such as a training tool's, is ignored by both."""
-    own, common = ({field.name for field in dataclasses.fields(shape)} for shape in (hf_config, PreTrainedConfig))
-    for key in sorted(settings.keys() & (own | hf_config.attribute_map.keys()) - common):
+    """Raises UnsuitableRunner for a setting that transformers knows and the family's reader never asked for.
+
+    A key that the family's class in transformers doesn't have, such as a training tool's, is ignored by both.
+    """
+    own = {field.name for field in dataclasses.fields(hf_config)}
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    of_the_family = (own | hf_config.attribute_map.keys()) - common
+    for key in sorted(settings.keys() & of_the_family):
         if not any(re.fullmatch(pattern, key) for pattern in (_FOR_TRAINING_OR_GENERATING, *read)):
             raise UnsuitableRunner(f"the fused decoder doesn't know its setting {key}")
 
@@ -164,7 +192,10 @@ def probe_tokens(vocab_size: int, context: int) -> list[int]:
 
 @torch.inference_mode()
 def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
-    """[last, vocabulary]. With `widen`, in float32 arithmetic whatever the weights are stored in."""
+    """Returns transformers' logits for the last tokens, as [last, vocabulary].
+
+    With `widen`, the arithmetic is float32 whatever the weights are stored in.
+    """
     with Widening(from_the_start=True) if widen else fastest_arithmetic(hf_model, len(tokens)):
         output = hf_model(torch.tensor([tokens], device=hf_model.device), use_cache=False)
     logits: Logits = rows_of(output)[-last:].float().cpu().numpy()
@@ -172,6 +203,7 @@ def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, 
 
 
 def on_host(logits: Any) -> Logits:
+    """Returns a copy of a runner's logits as a numpy array."""
     return np.array(logits.cpu().numpy() if isinstance(logits, torch.Tensor) else logits)
 
 
@@ -182,7 +214,10 @@ def runner_logits(
     adapter: AttachedAdapter | None = None,
     stride: int = 1,
 ) -> Logits:
-    """The same rows from an idle runner: a prefill, then `stride` tokens at a time."""
+    """Returns the rows that `hf_logits` does, from an idle runner.
+
+    It runs a prefill, and then `stride` tokens at a time.
+    """
     blocks = list(range(blocks_for(len(tokens))))
     if runner.limits.bidirectional:
         return on_host(runner.forward([Chunk(sequence_id=-1, tokens=tokens, start=0, blocks=blocks, outputs=last)]))
@@ -190,10 +225,16 @@ def runner_logits(
     prefill = max(1, len(tokens) - last + 1)
     starts = [*range(0, prefill, runner.limits.tokens), *range(prefill, len(tokens), stride)]
     is_past = is_past_rope_boundary(len(tokens), runner.rope_boundary)
+    width = adapter.vocab_size if adapter else None
     rows: list[Logits] = []
     try:
         for start, stop in zip(starts, [*starts[1:], len(tokens)], strict=True):
-            outputs = stop - start if start >= prefill else int(stop == prefill)
+            if start >= prefill:
+                outputs = stop - start
+            elif stop == prefill:  # only the prefill's last token has logits
+                outputs = 1
+            else:
+                outputs = 0
             chunk = Chunk(
                 sequence_id=-1,
                 tokens=tokens[start:stop],
@@ -204,17 +245,17 @@ def runner_logits(
                 adapter=adapter,
                 state=state,
             )
-            rows += list(on_host(runner.forward([chunk]))[:, : adapter.vocab_size if adapter else None])
+            rows += list(on_host(runner.forward([chunk]))[:, :width])
     finally:
         runner.release(-1)
     return np.array(rows)
 
 
 def median_error(logits: Logits, reference: Logits) -> float:
-    """Over the tokens."""
+    """Returns the median of the tokens' relative errors."""
     return float(np.median([relative_error(*rows) for rows in zip(logits, reference, strict=True)]))
 
 
 def relative_error(logits: Logits, reference: Logits) -> float:
-    """The largest difference, as a share of the largest logit (or of 1). NaN if either has one."""
+    """Returns the largest difference, as a share of the largest logit (or of 1). It is NaN if either has a NaN."""
     return float(np.abs(logits - reference).max() / max(1, np.abs(reference).max()))

@@ -40,6 +40,7 @@ class _Matrix:
         return self.widened(self.source.stored(self.weight)[index]).to(self.dtype)
 
     def widened(self, rows: StoredRows) -> torch.Tensor:
+        """Returns stored rows in float32, after rounding them to the precision."""
         return torch.tensor(rounded(self.source.decoded(self.weight, rows), self.precision))
 
     @classmethod
@@ -55,7 +56,10 @@ class _Matrix:
         for start in range(0, matrix.shape[0], step):
             slab = slice(start, start + step)
             outputs[..., slab] = functional.linear(inputs.float(), matrix.widened(stored[slab]))
-        return (outputs + others[0] if others and others[0] is not None else outputs).to(inputs.dtype)
+        bias = others[0] if others else None
+        if bias is not None:
+            outputs = outputs + bias
+        return outputs.to(inputs.dtype)
 
 
 @dataclass(frozen=True)
@@ -69,17 +73,23 @@ class _Stack:
 
 
 def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> Any:
-    """If it is `streamed`, its matrices stay on disk: it takes next to no memory, and each pass reads them anew."""
+    """Returns the transformers model of a plan, with the weights of its description.
+
+    If it is `streamed`, its matrices stay on disk: it takes next to no memory, and each pass reads them anew.
+    """
     assert plan.description
-    described, source = plan.description.config, plan.description.weights
+    described = plan.description.config
+    source = plan.description.weights
     dtype = dtype or plan.dtype
     torch_dtype = getattr(torch, dtype)
 
-    def whole(*weights: Weight) -> torch.Tensor:
+    def read_whole(*weights: Weight) -> torch.Tensor:
         return torch.cat([_Matrix(source, weight, dtype)[:] for weight in weights])
 
     def stack(parts: Sequence[Sequence[Weight]]) -> Any:
-        return _Stack(lambda index: whole(*parts[index])) if streamed else torch.stack([whole(*p) for p in parts])
+        if streamed:
+            return _Stack(lambda index: read_whole(*parts[index]))
+        return torch.stack([read_whole(*of_expert) for of_expert in parts])
 
     model = _shell(plan, torch_dtype, {"experts_implementation": "eager"} if streamed else {})
     weights = {name.replace("router.layer.", "router."): weight for name, weight in plan.description.tensors.items()}
@@ -88,9 +98,9 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
     assert described.head.output
     weights[f"{names[model.get_output_embeddings()]}.weight"] = described.head.output.weight
     if described.head.output.bias:
-        _set(model.get_output_embeddings(), "bias", whole(described.head.output.bias))
+        _set(model.get_output_embeddings(), "bias", read_whole(described.head.output.bias))
     mixtures = (layer.mlp.experts for layer in described.layers if isinstance(layer.mlp, Experts))
-    tables: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once
+    loaded: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once
     for module, prefix in names.items():
         if prefix.endswith(".experts"):
             experts = next(mixtures)
@@ -100,7 +110,9 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
             if streamed and name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
                 _set(module, name, _Matrix(source, weight, dtype))
             else:
-                tensor = tables[weight] = tables[weight] if weight in tables else whole(weight)
+                if weight not in loaded:
+                    loaded[weight] = read_whole(weight)
+                tensor = loaded[weight]
                 _set(module, name, tensor.T if isinstance(module, Conv1D) and name == "weight" else tensor)
         if streamed and isinstance(module, Conv1D):  # GPT-2's name for a linear layer that is stored transposed
             module.__class__ = torch.nn.Linear
@@ -108,7 +120,10 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
 
 
 def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
-    """With the buffers that follow from the config, such as RoPE's frequencies, and without any weights."""
+    """Returns the transformers model without any weights.
+
+    It has the buffers that follow from the config, such as RoPE's frequencies.
+    """
     if plan.checkpoint.gguf:
         with loading("settings"):
             config = AutoConfig.for_model(**copy.deepcopy(plan.checkpoint.settings))
@@ -126,11 +141,13 @@ def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
 
 
 def _stored_in(module: torch.nn.Module, prefix: str, weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
+    """Yields the name and weight of each of the module's own parameters and buffers that the checkpoint has."""
     for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
         if weight := weights.get(f"{prefix}.{name}"):
             yield name, weight
 
 
 def _set(module: torch.nn.Module, name: str, value: Any) -> None:
+    """Replaces a module's parameter with a tensor, or with something that stands in for one."""
     delattr(module, name)
     setattr(module, name, torch.nn.Parameter(value, requires_grad=False) if isinstance(value, torch.Tensor) else value)

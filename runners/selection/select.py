@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SelectedRunner:
+    """A model's runner, with the reason why it was chosen, and what it holds."""
+
     runner: Runner
     reason: str
     precision: str
@@ -36,18 +38,20 @@ class SelectedRunner:
 @dataclass(frozen=True)
 class _Candidate:
     name: str
-    described: bool  # it compiles the ModelConfig, where the others run transformers' class
-    build: Callable[..., Runner]  # from that config or that class
+    described: bool  # whether it compiles the ModelConfig, rather than running transformers' class
+    build: Callable[..., Runner]  # takes that config, or the transformers model
 
 
 def select_runner(plan: LoadPlan, context: int) -> SelectedRunner:
+    """Returns the first candidate that passes its check, or else a plain runner, which needs none."""
     hf_model = cache(partial(_load_hf_model, plan))
     reasons: list[str] = []
 
     def selected(runner: Runner, described: Description | None = None) -> SelectedRunner:
         if described:
             return SelectedRunner(runner, "; ".join(reasons), plan.precision, described.parameters)
-        weakref.finalize(runner, hf_model().to, "meta").atexit = False  # frees the weights of one that refers to itself
+        # A transformers model may refer to itself, so its weights are freed explicitly when the runner goes.
+        weakref.finalize(runner, hf_model().to, "meta").atexit = False
         return SelectedRunner(runner, "; ".join(reasons), plan.dtype, hf_model().num_parameters())
 
     for candidate in _candidates(plan, context):
@@ -73,27 +77,30 @@ def select_runner(plan: LoadPlan, context: int) -> SelectedRunner:
     if hf_model.cache_info().currsize:  # a check may have replaced its attention
         hf_model().to("meta")  # frees its weights, as above
         hf_model.cache_clear()
-    return selected((WholeRunner if plan.checkpoint.pipeline else PlainRunner)(hf_model(), context, plan.device))
+    runner_class = WholeRunner if plan.checkpoint.pipeline else PlainRunner
+    return selected(runner_class(hf_model(), context, plan.device))
 
 
 def _candidates(plan: LoadPlan, context: int) -> Iterator[_Candidate]:
-    """Fastest first."""
-    given: dict[str, Any] = {"context": context, "options": plan.options, "device": plan.device}
+    """Yields the runners that might suit the model, fastest first."""
+    common: dict[str, Any] = {"context": context, "options": plan.options, "device": plan.device}
     if plan.device == "cpu":
-        yield _Candidate("fused", True, partial(FusedRunner, plan=plan, context=context))
+        yield _Candidate("fused", described=True, build=partial(FusedRunner, plan=plan, context=context))
     elif importlib.util.find_spec("triton"):
         from kobento.runners.cuda.runner import fused_runner, packed_runner
 
-        yield _Candidate("packed+triton+graphs+fused", True, partial(fused_runner, plan=plan, **given))
+        yield _Candidate("packed+triton+graphs+fused", described=True, build=partial(fused_runner, plan=plan, **common))
         if not plan.checkpoint.pipeline:
-            yield _Candidate("packed+triton+graphs", False, partial(packed_runner, graphs=True, **given))
-            yield _Candidate("packed+triton", False, partial(packed_runner, graphs=False, **given))
+            yield _Candidate(
+                "packed+triton+graphs", described=False, build=partial(packed_runner, graphs=True, **common)
+            )
+            yield _Candidate("packed+triton", described=False, build=partial(packed_runner, graphs=False, **common))
     if plan.checkpoint.pipeline:
         return
 
     from kobento.runners.hf.packed import PackedModel, PackedRunner
 
-    yield _Candidate("packed", False, lambda hf_model: PackedRunner(PackedModel(hf_model), **given))
+    yield _Candidate("packed", described=False, build=lambda hf_model: PackedRunner(PackedModel(hf_model), **common))
 
 
 def _load_hf_model(plan: LoadPlan, *, streamed: bool = False) -> Any:
@@ -107,14 +114,17 @@ def _load_hf_model(plan: LoadPlan, *, streamed: bool = False) -> Any:
 
 
 def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Callable[[], Any]) -> Runner:
-    """A verdict is remembered for these files, with this code, on this CPU. A GPU is checked at every load."""
+    """Builds the candidate's runner and checks it against transformers. Raises UnsuitableRunner if it fails.
+
+    A pass is remembered for these files, with this code, on this CPU. A GPU is checked at every load.
+    """
     described = plan.description if candidate.described else None
     if candidate.described and not described:
         raise UnsuitableRunner(plan.objection)
 
-    def build(reach: "ContextLimits | None") -> Runner:
+    def build(limits: "ContextLimits | None") -> Runner:
         if described:
-            return candidate.build(reach.cut(described.config) if reach else described.config)
+            return candidate.build(limits.cut(described.config) if limits else described.config)
         return candidate.build(hf_model())
 
     precision = plan.precision if described else plan.dtype
@@ -137,7 +147,10 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
 
 
 def _references(plan: LoadPlan, described: Description, context: int) -> "list[Reference]":
-    """transformers' copy of the weights is freed before the runner makes its own."""
+    """Returns the references for a described model.
+
+    transformers' copy of the weights is freed before the runner makes its own.
+    """
     from kobento.runners.selection import parity
 
     hf_model = _load_hf_model(plan, streamed=plan.streams_reference)
@@ -145,5 +158,5 @@ def _references(plan: LoadPlan, described: Description, context: int) -> "list[R
         parity.refuse_unread_settings(hf_model.config, plan.checkpoint.settings, described.settings_read)
         return list(parity.references(hf_model, plan.precision, context, described.config))
     finally:
-        hf_model.to("meta")  # it may refer to itself
+        hf_model.to("meta")  # frees its weights, even if it refers to itself
         return_freed_memory()
