@@ -1,1 +1,1 @@
-"""A batch of tokens in, logits out. Nothing here knows of requests, HTTP or BentoML."""
+"""A runner turns a batch of tokens into logits. Nothing here knows of requests, HTTP or BentoML."""

@@ -15,9 +15,10 @@ from kobento.runners.weights.floats import Array, widened
 from kobento.runners.weights.lora import LowRank, PeftFiles, finite
 from kobento.runners.weights.source import Weight
 
-new_version = itertools.count(1).__next__  # for an AttachedAdapter
+new_version = itertools.count(1).__next__  # returns the `version` for a new AttachedAdapter
 
-_SLAB_ROWS = 4096
+_SLAB_ROWS = 4096  # how many rows of a saved table are compared with the base's at a time
+# The endings of the names under which peft may save a whole embedding or head.
 _SAVED_TABLE = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 
 
@@ -35,17 +36,22 @@ class Update:
 class TokenRows:
     """The rows of an embedding or a head that take the place of the base's, or come after them."""
 
-    ids: Array  # in order
+    ids: Array  # in ascending order
     values: Array  # [id, width]
 
 
 @dataclass(frozen=True)
 class EmbeddingChange:
+    """What an adapter does to the embedding: it replaces some rows, and may add a low-rank term to all."""
+
     rows: TokenRows
     low_rank: LowRank | None
 
     def of(self, tokens: list[int]) -> tuple[Array, Array]:
-        """For each token, whether the base's row is kept, and what is added. Neither depends on the other tokens."""
+        """Returns, for each token, whether the base's row is kept, and what is added to it.
+
+        Neither depends on the other tokens.
+        """
         replaced = np.isin(tokens, self.rows.ids)
         added = np.zeros((len(tokens), self.rows.values.shape[1]), np.float32)
         added[replaced] = self.rows.values[np.searchsorted(self.rows.ids, np.array(tokens)[replaced])]
@@ -56,7 +62,10 @@ class EmbeddingChange:
 
 
 class Adapter:
-    """Raises UnsuitableRunner, with the reason, for one that can't share its base."""
+    """A peft adapter, read as changes to its base's projections, embedding and head.
+
+    Making one raises UnsuitableRunner, with the reason, if the adapter can't share its base.
+    """
 
     def __init__(self, folders: AdapterFolders, base: LoadPlan) -> None:
         self.folders = folders
@@ -71,10 +80,11 @@ class Adapter:
         assert config.head.output
         with unreadable_as_unsuitable():
             self._files = PeftFiles(folders.folder)
-            table, head = config.embedding.table, config.head.output
-            self.vocab_size, embedding_rows, head_rows = self._read_ends(table, head.weight)
+            table = config.embedding.table
+            head = config.head.output
+            self.vocab_size, embedding_rows, head_rows = self._read_table_and_head(table, head.weight)
             self.embedding = self._embedding(table, embedding_rows)
-            # By the parameter's name and the rows of it that the projection has. Routed experts take no update.
+            # A key is a parameter's name and the projection's rows of it. Routed experts take no update.
             self._updates = {
                 _key(linear): self._update(linear)
                 for linear in linears_in(config, routed=False)
@@ -85,84 +95,114 @@ class Adapter:
             raise UnsuitableRunner(f"it changes {min(self._files.unread)}")
 
     def weight_bytes(self) -> int:
-        """In float32, which is the most that they take."""
-        embedding = (self.embedding.rows, self.embedding.low_rank) if self.embedding else ()
-        parts = filter(None, (*self._updates.values(), self.head_rows, *embedding))
-        return sum(array.nbytes for part in parts for array in vars(part).values() if array is not None)
+        """Returns the size of the adapter's weights in float32, which is the most that they take."""
+        parts: list[Update | TokenRows | LowRank | None] = [*self._updates.values(), self.head_rows]
+        if self.embedding:
+            parts += [self.embedding.rows, self.embedding.low_rank]
+        total = 0
+        for part in parts:
+            if part:
+                total += sum(array.nbytes for array in vars(part).values() if array is not None)
+        return total
 
     def update_of(self, linear: Linear) -> Update | None:
         return self._updates[_key(linear)]
 
     def _update(self, linear: Linear) -> Update | None:
+        """Reads the update to one projection, or returns None if the adapter leaves that as it is."""
         weight = linear.weight
         stored = self._weights.tensors[weight.name].shape
         outputs, inputs = stored[::-1] if weight.transposed else stored
-        rows = [row for run in weight.runs for row in run] or slice(None)
+        rows = list(itertools.chain.from_iterable(weight.runs)) or slice(None)  # of the stored matrix
         shifts = None
-        bias = self._files.floats(_module(weight), "bias", "base_layer.bias", shape=(outputs,)) if linear.bias else None
-        if linear.bias and bias is not None:
-            shifts = bias[rows] - widened(self._weights[linear.bias])
-        if not (whole := self._files.low_rank(_module(weight), outputs, inputs)):
-            nothing = np.zeros((1, inputs), np.float32), np.zeros((linear.outputs, 1), np.float32)
-            return None if shifts is None else Update(*nothing, shifts=shifts)
+        if linear.bias:
+            bias = self._files.floats(_module(weight), "bias", "base_layer.bias", shape=(outputs,))
+            if bias is not None:
+                shifts = bias[rows] - widened(self._weights[linear.bias])
+
+        whole = self._files.low_rank(_module(weight), outputs, inputs)
+        if not whole:
+            if shifts is None:
+                return None
+            # Only the bias was trained, so the low-rank part is zeros.
+            down = np.zeros((1, inputs), np.float32)
+            up = np.zeros((linear.outputs, 1), np.float32)
+            return Update(down, up, shifts=shifts)
         part = _some_outputs(whole, rows)
         if part.bias is not None:
             shifts = part.bias if shifts is None else shifts + part.bias
         return Update(part.down, part.up, part.row_scales(lambda: self._weights[weight]), shifts)
 
-    def _read_ends(self, table: Weight, head: Weight) -> tuple[int, TokenRows, TokenRows]:
-        """The vocabulary's size, and the rows that differ in the embedding and in the head."""
+    def _read_table_and_head(self, table: Weight, head: Weight) -> tuple[int, TokenRows, TokenRows]:
+        """Returns the vocabulary's size, and the rows that differ from the base's in the embedding and in the head."""
         ends = table, head
         saved = [self._files.take(_module(end), *_SAVED_TABLE, shape=(None, end.shape[1])) for end in ends]
         trained = [self._files.trained_tokens(_module(end), end.shape[1]) for end in ends]
         if table == head and not any(self._files.has_own_copy(_module(end)) for end in ends):
-            saved = [saved[1 - index] if own is None else own for index, own in enumerate(saved)]
+            # The two are still tied, so a table that was saved for one serves both.
+            if saved[0] is None:
+                saved[0] = saved[1]
+            if saved[1] is None:
+                saved[1] = saved[0]
         if table == head and not self._files.has_own_copy(_module(head)):
             trained[1] = trained[1] or trained[0]
         sizes = {len(values) for values in saved if values is not None}
-        size = max(sizes or [table.shape[0], *(max(ids) + 1 for ids, _ in filter(None, trained))])
+        if sizes:
+            size = max(sizes)
+        else:
+            size = table.shape[0]
+            for ids, _ in filter(None, trained):
+                size = max(size, max(ids) + 1)
         rows = [self._differing_rows(*parts) for parts in zip(ends, saved, trained, strict=True)]
-        if len(sizes) > 1 or not all(np.isin(range(table.shape[0], size), end.ids).all() for end in rows):
+        new_tokens = range(table.shape[0], size)
+        if len(sizes) > 1 or not all(np.isin(new_tokens, end.ids).all() for end in rows):
             raise UnsuitableRunner("it lacks some embeddings of its new tokens")
         if any(end.ids.max(initial=0) >= size or end.ids.min(initial=0) < 0 for end in rows):
             raise UnsuitableRunner("it trains tokens that it doesn't have")
         return size, rows[0], rows[1]
 
     def _differing_rows(self, end: Weight, saved: Array | None, trained: tuple[list[int], Array] | None) -> TokenRows:
-        """peft saves a whole table when it has grown, or has a LoRA, though nearly all of it is the base's."""
-        ids, values = [np.zeros(0, np.int64)], [np.zeros((0, end.shape[1]), np.float32)]
+        """Returns the rows of the embedding or the head that were trained one by one, or differ in a saved table.
+
+        peft saves a whole table when it has grown, or has a LoRA, though nearly all of it is the base's.
+        """
+        ids = [np.zeros(0, np.int64)]
+        values = [np.zeros((0, end.shape[1]), np.float32)]
         if trained:
             ids.append(np.array(trained[0]))
             values.append(trained[1])
-        for start in range(0, 0 if saved is None else len(saved), _SLAB_ROWS):
-            assert saved is not None
-            slab = slice(start, start + _SLAB_ROWS)
-            new = widened(saved[slab])
-            old = widened(self._weights.rows(end, slab)) if start < end.shape[0] else new[:0]
-            differs = np.ones(len(new), bool)
-            differs[: len(old)] = (new[: len(old)] != old[: len(new)]).any(axis=1)
-            ids.append(start + np.flatnonzero(differs))
-            values.append(finite(new[differs], _module(end)))
-        ordered, firsts = np.unique(np.concatenate(ids), return_index=True)
+        if saved is not None:
+            for start in range(0, len(saved), _SLAB_ROWS):
+                slab = slice(start, start + _SLAB_ROWS)
+                new = widened(saved[slab])
+                old = widened(self._weights.rows(end, slab)) if start < end.shape[0] else new[:0]
+                differs = np.ones(len(new), bool)  # a row that the base lacks always differs
+                differs[: len(old)] = (new[: len(old)] != old[: len(new)]).any(axis=1)
+                ids.append(start + np.flatnonzero(differs))
+                values.append(finite(new[differs], _module(end)))
+        ordered, firsts = np.unique(np.concatenate(ids), return_index=True)  # a trained row wins over a saved one
         return TokenRows(ordered, np.concatenate(values)[firsts])
 
-    def _whole(self, end: Weight, rows: TokenRows) -> Array:
+    def _whole_table(self, end: Weight, rows: TokenRows) -> Array:
+        """Returns the base's table at the adapter's vocabulary size, with the adapter's rows written in."""
         table = np.zeros((self.vocab_size, end.shape[1]), np.float32)
         table[: end.shape[0]] = widened(self._weights[end][: self.vocab_size])
         table[rows.ids] = rows.values
         return table
 
     def _embedding(self, table: Weight, rows: TokenRows) -> EmbeddingChange | None:
+        """Returns the change to the embedding, or None if there is none."""
         low_rank = self._files.low_rank(_module(table), table.shape[1], self.vocab_size)
         if low_rank and low_rank.magnitudes is not None:  # DoRA rescales the columns, and so every row
-            whole = self._whole(table, rows)
+            whole = self._whole_table(table, rows)
             changed = (whole + (low_rank.up @ low_rank.down).T) * low_rank.row_scales(lambda: whole.T)
             return EmbeddingChange(TokenRows(np.arange(self.vocab_size), changed), None)
         return EmbeddingChange(rows, low_rank) if low_rank or len(rows.ids) else None
 
     def _head(self, head: Weight, rows: TokenRows) -> tuple[Update | None, TokenRows]:
-        """A LoRA is an update to the base's rows, and is merged into the adapter's own."""
-        if not (low_rank := self._files.low_rank(_module(head), self.vocab_size, head.shape[1])):
+        """Returns the update to the base's rows of the head, and the adapter's own rows with any LoRA merged in."""
+        low_rank = self._files.low_rank(_module(head), self.vocab_size, head.shape[1])
+        if not low_rank:
             return None, rows
         if low_rank.bias is not None:
             raise UnsuitableRunner("it gives the head a bias")
@@ -176,8 +216,13 @@ class Adapter:
 
 @runtime_checkable
 class AdaptableRunner(Protocol):
+    """A runner that can apply adapters beside its own weights."""
+
     def attach(self, adapter: Adapter) -> AttachedAdapter:
-        """What a chunk names to be computed with the adapter. It may be called while another thread runs steps."""
+        """Returns what a chunk must name to be computed with the adapter.
+
+        It may be called while another thread runs steps.
+        """
 
 
 def _key(linear: Linear) -> tuple[str, tuple[range, ...]]:
@@ -189,5 +234,7 @@ def _module(weight: Weight) -> str:
 
 
 def _some_outputs(low_rank: LowRank, rows: list[int] | slice | Array) -> LowRank:
-    magnitudes, bias = (None if vector is None else vector[rows] for vector in (low_rank.magnitudes, low_rank.bias))
+    """Returns the part of a low-rank change that gives these rows of the matrix."""
+    magnitudes = None if low_rank.magnitudes is None else low_rank.magnitudes[rows]
+    bias = None if low_rank.bias is None else low_rank.bias[rows]
     return replace(low_rank, up=low_rank.up[rows], magnitudes=magnitudes, bias=bias)

@@ -28,7 +28,11 @@ class UnsuitableRunner(Exception):
 
 @contextmanager
 def unreadable_as_unsuitable() -> Iterator[None]:
-    """For files whose content is taken as it comes. transformers or peft, if they get them next, will say more."""
+    """Turns the errors of reading a malformed file into UnsuitableRunner.
+
+    It is for files whose content is used without being checked first. transformers or peft, if they get those files
+    next, will say more.
+    """
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError, struct.error) as error:
@@ -37,13 +41,15 @@ def unreadable_as_unsuitable() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RunnerOptions:
+    """The user's settings that decide how a model is held and run."""
+
     weights: str = "auto"
     threads: int = 1
     kv_bytes: int = 1 << 30
     cache: "Cache | None" = None
     speculate: bool = True
     gpu_kv_fraction: float = 0.7
-    models: int = 1  # that may share a GPU
+    models: int = 1  # how many may share a GPU
     trust_remote_code: bool = False
     use_gpu: bool = True  # if there is one
 
@@ -52,7 +58,7 @@ class RunnerOptions:
 class StepLimits:
     """What one step of a runner may hold. The defaults suit a CPU."""
 
-    tokens: int = 256  # which bounds how long a prefill pauses the running streams
+    tokens: int = 256  # this bounds how long a prefill pauses the running streams
     sequences: int = 64
     outputs: int = 128  # rows of logits
     deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
@@ -71,6 +77,7 @@ class StepLimits:
         return replace(self, outputs=self.rows)
 
     def for_encoder(self, context: int) -> "StepLimits":
+        """Returns the limits of an encoder, whose step may end with a whole sequence of up to `context` tokens."""
         return replace(self, bidirectional=True, overrun=context).for_pooling()
 
 
@@ -80,13 +87,13 @@ class AdapterFolders:
 
     folder: Path
     base: Path
-    tokenizer: tuple[Path, ...] = ()  # the files of its own, if it has one
+    tokenizer: tuple[Path, ...] = ()  # the files of the adapter's own tokenizer, if it has one
 
 
 class AttachedAdapter(Protocol):
     """An adapter in a runner's own form."""
 
-    version: int  # no other in the process has had it
+    version: int  # no other adapter in the process has had this number
     vocab_size: int
 
 
@@ -99,28 +106,36 @@ class Chunk:
     start: int  # the position of tokens[0]; everything before it has been computed
     blocks: list[int]  # position p lives in blocks[p // BLOCK_SIZE]
     outputs: int  # logits are wanted for this many of its last tokens
-    past_rope_boundary: bool = False  # whether the whole sequence is, whichever of its tokens these are
+    past_rope_boundary: bool = False  # this is true of the whole sequence, whichever of its tokens these are
     adapter: AttachedAdapter | None = None  # only for the runner that attached it
-    state: Sequence[int] = ()  # the blocks of its recurrent state, which is that of `start` and will be that of its end
+    state: Sequence[int] = ()  # the blocks of its recurrent state, which the step takes from `start` to its end
     types: Sequence[int] = ()  # for an encoder, which text of a pair each token is in; none means the first
 
     @property
     def output_positions(self) -> range:
+        """The positions of the tokens whose logits are wanted."""
         return range(self.start + len(self.tokens) - self.outputs, self.start + len(self.tokens))
 
     def within(self, vocab_size: int) -> "Chunk":
-        """Any token may stand in for one that its adapter has added, since that one's embedding is replaced."""
+        """Returns the chunk with token 0 in place of each token that its adapter has added to the base's vocabulary.
+
+        Any token may stand in for such a one, since its embedding is replaced.
+        """
         added = range(vocab_size, self.adapter.vocab_size if self.adapter else 0)
-        return replace(self, tokens=[0 if token in added else token for token in self.tokens]) if added else self
+        if not added:
+            return self
+        return replace(self, tokens=[0 if token in added else token for token in self.tokens])
 
 
 class Runner(Protocol):
+    """What turns a step's chunks into logits. It owns the weights and the memory behind the blocks."""
+
     name: str
     device: str
     limits: StepLimits
     block_count: int
     kv_bytes_per_token: int | None  # None if the model keeps a cache of its own
-    state_blocks: int  # that a sequence's recurrent state takes, however long it is
+    state_blocks: int  # how many blocks a sequence's recurrent state takes, however long it is
     # A paged runner keeps all its state in the blocks that a chunk names. So chunks can share a
     # step and a prefix. A step that fails leaves recurrent states as they were, so it can be run again.
     paged: bool
@@ -130,33 +145,36 @@ class Runner(Protocol):
     runs_ahead: bool  # it is a DeviceRunner
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        """[outputs, vocabulary]. The caller may change it; it is valid until the next call.
+        """Runs one step, and returns its logits as [outputs, vocabulary].
 
-        A model with another head gives hidden states or the scores of its labels in place of logits.
-        It is as wide as the largest vocabulary among the chunks' adapters, and a row means nothing past its own.
-        One that `runs_ahead` returns a tensor at once, which its device is yet to fill.
+        The caller may change the result, which is valid until the next call. It is as wide as the largest vocabulary
+        among the chunks' adapters, and a row means nothing past its own. A model with another head gives hidden states
+        or the scores of its labels in place of logits. A runner that `runs_ahead` returns a tensor at once, which its
+        device is yet to fill.
         """
 
     def copy_block(self, source: int, target: int) -> None:
-        """Between two steps of a paged runner. The two may be the same."""
+        """Copies one block's content to another, between two steps of a paged runner. The two may be the same."""
 
     def release(self, sequence_id: int) -> None:
-        """Forget a sequence. If it comes back, it starts again."""
+        """Forgets a sequence. If that comes back, it starts again."""
 
     def park(self) -> None:
-        """Give up the device's memory, and what the blocks hold, until the next step."""
+        """Gives up the device's memory, and what the blocks hold, until the next step."""
 
 
 class DeviceRunner(Runner, Protocol):
-    def submit(self, chunks: Sequence[Chunk], tokens: Any) -> "Logits | None":
-        """As `forward`, for chunks of one token each, whose `tokens` are still being drawn on the device.
+    """A runner that can start a step before the tokens of the last one have reached the host."""
 
-        None if it needs them on the host.
+    def submit(self, chunks: Sequence[Chunk], tokens: Any) -> "Logits | None":
+        """Runs a step as `forward` does, for chunks of one token each, whose `tokens` are still being drawn.
+
+        The tokens are on the device. It returns None if it needs them on the host.
         """
 
 
 def by_adapter(chunks: Sequence[Chunk]) -> Iterator[tuple[AttachedAdapter | None, slice, slice, list[int]]]:
-    """For each run of neighbours with the same adapter: that, their rows, their outputs and their tokens."""
+    """Yields the adapter, rows, outputs and tokens of each run of neighbouring chunks that have the same adapter."""
     rows = outputs = slice(0, 0)
     for adapter, group in groupby(chunks, lambda chunk: chunk.adapter):
         neighbours = list(group)
@@ -167,7 +185,7 @@ def by_adapter(chunks: Sequence[Chunk]) -> Iterator[tuple[AttachedAdapter | None
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    return -(-tokens // BLOCK_SIZE)  # rounded up
 
 
 def is_past_rope_boundary(tokens: int, rope_boundary: int | None) -> bool:
@@ -175,6 +193,11 @@ def is_past_rope_boundary(tokens: int, rope_boundary: int | None) -> bool:
 
 
 def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int, sequences: int, state_blocks: int = 0) -> int:
-    """As many as fit and can be used, and at least the three that the check against transformers needs."""
-    most = sequences * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
-    return max(3 + state_blocks, min(budget_bytes // (kv_bytes_per_token * BLOCK_SIZE), most))
+    """Returns the pool's size: as many blocks as fit in the budget and can be used.
+
+    There are always at least the three that the check against transformers needs, and room for its recurrent state.
+    """
+    usable = sequences * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
+    fitting = budget_bytes // (kv_bytes_per_token * BLOCK_SIZE)
+    for_the_check = 3 + state_blocks
+    return max(for_the_check, min(fitting, usable))

@@ -24,10 +24,10 @@ class Batch(NamedTuple):
     positions: Ints
     past_rope_boundary: Ints  # 1 if its sequence takes LongRoPE's second set of frequencies
     table_starts: Ints  # where its sequence's blocks start in `tables`; those of its state go backwards from there
-    lengths: Ints  # for an encoder: of its sequence
+    lengths: Ints  # for an encoder: the length of its sequence
     types: Ints  # for an encoder: which text of a pair it is in
     ordinals: Ints  # for an encoder: its row in the table of positions
-    tables: Ints
+    tables: Ints  # the blocks of every chunk, end to end
     query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
     output_rows: Ints  # [output]: the rows whose logits are wanted
     chunks: Ints  # chunk c is rows chunks[c] to chunks[c + 1]
@@ -37,7 +37,7 @@ TOKEN_COLUMNS = ("tokens", "positions", "past_rope_boundary", "table_starts", "l
 
 
 class BatchBuffer:
-    """Owns a Batch's arrays. The kernels check nothing, so every index is checked here."""
+    """The owner of a Batch's arrays. The kernels check nothing, so every index is checked here."""
 
     def __init__(
         self, limits: StepLimits, vocab_size: int, context: int, block_count: int, state_blocks: int = 0
@@ -78,7 +78,8 @@ class BatchBuffer:
         return columns["tokens"]
 
     def _append(self, chunk: Chunk, columns: dict[str, list[int]]) -> None:
-        first_row, count = len(columns["tokens"]), len(chunk.tokens)
+        first_row = len(columns["tokens"])
+        count = len(chunk.tokens)
         stop = chunk.start + count
         if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
             raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
@@ -97,8 +98,12 @@ class BatchBuffer:
         columns["output_rows"] += range(first_output, first_output + outputs)
 
     def _check(self, columns: dict[str, list[int]]) -> None:
-        limits, tokens, tables = self.limits, columns["tokens"], columns["tables"]
-        chunks, outputs = len(columns["chunks"]), len(columns["output_rows"])
+        """Raises ValueError if the step is too large, or names a token or a block that doesn't exist."""
+        limits = self.limits
+        tokens = columns["tokens"]
+        tables = columns["tables"]
+        chunks = len(columns["chunks"])
+        outputs = len(columns["output_rows"])
         if len(tokens) > limits.rows or chunks > limits.sequences or outputs > limits.outputs:
             raise ValueError(f"{len(tokens)} tokens in {chunks} chunks are too many for one step")
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
@@ -117,11 +122,14 @@ class BatchBuffer:
             batch.types[rows] = chunk.types or 0
             if encoder.padding is None:
                 batch.ordinals[rows] = batch.positions[rows]
-            else:
+            else:  # padding tokens take row 0, and the others are numbered from 1
                 is_counted = batch.tokens[rows] != encoder.padding
                 batch.ordinals[rows] = is_counted.cumsum() * is_counted
 
 
 def _even_share(count: int, most: int) -> int:
-    """20 tokens are two groups of 10, since groups of 16 and 4 would leave a thread waiting."""
+    """Returns the size that cuts `count` tokens evenly into the fewest groups of at most `most`.
+
+    20 tokens are two groups of 10, since groups of 16 and 4 would leave a thread waiting.
+    """
     return math.ceil(count / math.ceil(count / most))

@@ -28,15 +28,16 @@ _LIBRARIES = ("numba", "numpy", "tokenizers", "torch", "transformers")
 
 @dataclass(frozen=True)
 class Cache:
-    """An entry belongs to a model's path.
+    """A folder of entries, each of which belongs to a model's path.
 
-    It has a name, for what it is, and a key, for all that it was made from. A new key replaces it.
+    An entry has a name, for what it is, and a key, for all that it was made from. A new key replaces it.
     """
 
     folder: Path
     limit: int  # bytes, for all that is in the folder
 
     def recall(self, path: Path, name: object, key: object) -> str | None:
+        """Returns the text of a note, or None if it is missing, damaged or has another key."""
         with contextlib.suppress(OSError):
             content = self._file("notes", path, name).read_bytes()
             if content[-_DIGEST_BYTES:] == _digest(key, content[:-_DIGEST_BYTES]):
@@ -44,13 +45,17 @@ class Cache:
         return None
 
     def remember(self, path: Path, name: object, key: object, text: str) -> None:
+        """Writes a note, if the folder can be written to."""
         file = self._file("notes", path, name)
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(text.encode() + _digest(key, text.encode()))
 
     def mapped(self, path: Path, name: object, key: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
-        """Read-only bytes that all processes share. `fill` makes them if need be. None if they can't be kept."""
+        """Returns read-only bytes that all processes share, or None if they can't be kept.
+
+        `fill` makes them if need be.
+        """
         file = self._file("weights", path, name)
         if (found := _read(file, key, size)) is not None:
             return found
@@ -90,10 +95,15 @@ class Cache:
         return {file: file.stat() for file in self.folder.rglob("*") if file.is_file() and file.name != _LOCK}
 
     def _make_room(self, size: int) -> None:
-        """The weights that were used longest ago go first. A process that has them mapped keeps its pages."""
+        """Removes files until `size` more bytes fit.
+
+        The weights that were used longest ago go first, and notes go last. A process that has weights mapped keeps its
+        pages.
+        """
         files = self._files()
         excess = sum(status.st_size for status in files.values()) + size - self.limit
-        for file in sorted(files, key=lambda file: (file.parent.name != "weights", files[file].st_mtime)):
+        in_order_of_removal = sorted(files, key=lambda file: (file.parent.name != "weights", files[file].st_mtime))
+        for file in in_order_of_removal:
             if excess > 0:
                 file.unlink(missing_ok=True)
                 excess -= files[file].st_size
@@ -104,7 +114,10 @@ def _hashed(name: object) -> str:
 
 
 def _read(file: Path, key: object, size: int) -> Bytes | None:
-    """The file ends with a digest of its key and its content, so a stale or damaged one is not found."""
+    """Maps a file's content and marks it as used, or returns None.
+
+    The file ends with a digest of its key and its content, so a stale or damaged one is not found.
+    """
     try:
         with file.open("rb") as stream:
             content = _map(stream.fileno(), size, mmap.ACCESS_READ)
@@ -118,6 +131,7 @@ def _read(file: Path, key: object, size: int) -> Bytes | None:
 
 
 def _write(file: Path, key: object, size: int, fill: Callable[[Bytes], None]) -> None:
+    """Fills a draft and then renames it, so that no reader sees half a file."""
     draft = file.with_name("draft")  # one name, so that the next writer replaces what a killed one left
     try:
         with draft.open("w+b") as stream:
@@ -145,6 +159,9 @@ def _digest(key: object, content: bytes | Bytes) -> bytes:
 
 @functools.cache
 def _software() -> tuple[str, ...]:
-    """Every key includes the runners' source, and the versions of the libraries that compute with weights."""
+    """Returns what every key includes: a hash of the runners' source, and the libraries' versions.
+
+    Those are the libraries that compute with weights.
+    """
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
     return xxhash.xxh3_128_hexdigest(sources), *map(metadata.version, _LIBRARIES)

@@ -22,7 +22,7 @@ _TOKENIZER_EXTRAS = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
-# In order of preference: only the first form that is there is taken.
+# In order of preference: only the first form that is there is taken. A form is there if its first file is.
 _WEIGHT_FORMS = (
     ("model.safetensors",),
     ("model.safetensors.index.json", "model*.safetensors"),
@@ -34,33 +34,50 @@ _WEIGHT_FORMS = (
 
 
 def names_in(folder: Path) -> list[str]:
+    """Returns the relative names of the files in a folder, in its subfolders, and in those of its checkpoints."""
     files = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("checkpoint-*/*/*")]
     return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
 
 
 def matching(names: Collection[str], *patterns: str) -> list[str]:
-    """A star doesn't reach into a subfolder."""
-    return sorted(n for n in names if any(fnmatch(n, p) and n.count("/") == p.count("/") for p in patterns))
+    """Returns the names that match any of the patterns, sorted. A star doesn't reach into a subfolder."""
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatch(name, pattern) and name.count("/") == pattern.count("/")
+
+    return sorted(name for name in names if any(matches(name, pattern) for pattern in patterns))
 
 
 def weight_files(names: Collection[str]) -> list[str]:
-    return next((matching(names, *form) for form in _WEIGHT_FORMS if form[0] in names), [])
+    """Returns the files of the most preferred form of weights that is among the names."""
+    for form in _WEIGHT_FORMS:
+        if form[0] in names:
+            return matching(names, *form)
+    return []
 
 
 def tokenizer_files(names: Collection[str]) -> list[str]:
+    """Returns the tokenizer's files, or none if there is no vocabulary among the names."""
     return matching(names, *_VOCABULARIES, *_TOKENIZER_EXTRAS) if matching(names, *_VOCABULARIES) else []
 
 
 def config_files(names: Collection[str], with_code: bool) -> list[str]:
-    """With a sentence-transformers model's modules."""
-    found = matching(names, *_CONFIGS, *(["*.py"] if with_code else []))
-    for config in matching(names, f"{_MODULE_FOLDERS}/config.json") if MODULES in names else ():
-        folder = config.partition("/")[0]
-        found += [config, *(f"{folder}/{name}" for name in weight_files(within(names, folder)))]
+    """Returns the files of settings, and the settings and weights of a sentence-transformers model's modules.
+
+    With `with_code`, Python files are included.
+    """
+    patterns = [*_CONFIGS, "*.py"] if with_code else _CONFIGS
+    found = matching(names, *patterns)
+    if MODULES in names:
+        for config in matching(names, f"{_MODULE_FOLDERS}/config.json"):
+            folder = config.partition("/")[0]
+            found.append(config)
+            found += [f"{folder}/{name}" for name in weight_files(within(names, folder))]
     return found
 
 
 def within(names: Collection[str], folder: str) -> list[str]:
+    """Returns the names that are in a subfolder, relative to it."""
     return [name.removeprefix(f"{folder}/") for name in names if name.startswith(f"{folder}/")]
 
 

@@ -7,12 +7,19 @@ _NAME = re.compile(r"(?P<model>.*?)(-\d{5}-of-(?P<count>\d{5}))?(?P<ending>\.ggu
 
 
 def model_of(file_name: str) -> str | None:
-    """None if the name is no GGUF file's."""
-    return match["model"] if (match := _NAME.fullmatch(file_name)) else None
+    """Returns a GGUF file's name without its part number and ending, or None if the name is no GGUF file's."""
+    match = _NAME.fullmatch(file_name)
+    return match["model"] if match else None
 
 
 def parts_of(path: Path) -> list[Path]:
-    """Given any part, all of them."""
-    if not ((match := _NAME.fullmatch(path.name)) and (count := int(match["count"] or 0))):
+    """Returns the paths of all of a model's parts, given any one. A file that is not split is its own only part."""
+    match = _NAME.fullmatch(path.name)
+    if not match:
         return [path]
-    return [path.with_name(f"{match['model']}-{n + 1:05}-of-{count:05}{match['ending']}") for n in range(count)]
+    count = int(match["count"] or 0)
+    if not count:
+        return [path]
+    return [
+        path.with_name(f"{match['model']}-{part:05}-of-{count:05}{match['ending']}") for part in range(1, count + 1)
+    ]

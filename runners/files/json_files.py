@@ -10,20 +10,26 @@ from kobento.errors import ModelError
 LARGEST_SIZE = 1 << 24
 MOST_PARTS = 1 << 16
 
-_SHAPES: dict[str, type] = {"model_type": str, "dtype": str, "torch_dtype": str}
-_SHAPES |= {"architectures": list, "text_config": dict, "id2label": dict}
+_TYPES: dict[str, type] = {
+    "model_type": str,
+    "dtype": str,
+    "torch_dtype": str,
+    "architectures": list,
+    "text_config": dict,
+    "id2label": dict,
+}
 _COUNTS = re.compile(r"(n|num)_(\w+_)?(layer|head|expert|label)s?")
 _SIZES = re.compile(r"\w+_(size|dim)|n_embd")
 
 
-def read_json(file: Path, shape: type = dict, *, required: bool = False) -> Any:
-    """Empty if there is no such file, and none is required."""
+def read_json(file: Path, json_type: type = dict, *, required: bool = False) -> Any:
+    """Returns a file's content, which must be a `json_type`. That is empty if the file is missing and not required."""
     try:
-        content = json.loads(file.read_bytes()) if required or file.exists() else shape()
+        content = json.loads(file.read_bytes()) if required or file.exists() else json_type()
     except (OSError, ValueError) as error:
         raise ModelError(f"The model's {file.name} can't be read: {error}") from error
-    if not isinstance(content, shape):
-        raise ModelError(f"The model's {file.name} must hold a JSON {'object' if shape is dict else 'array'}.")
+    if not isinstance(content, json_type):
+        raise ModelError(f"The model's {file.name} must hold a JSON {'object' if json_type is dict else 'array'}.")
     return content
 
 
@@ -35,10 +41,17 @@ def read_config_json(folder: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def _check(settings: dict[str, Any]) -> None:
-    """Both Kobento and transformers make lists of these lengths before they look at a tensor."""
+    """Raises ModelError if a count or a size is absurdly large, or a setting has the wrong type.
+
+    Both Kobento and transformers make lists of these lengths before they look at a tensor.
+    """
     for key, value in settings.items():
-        most = MOST_PARTS if _COUNTS.fullmatch(key) else LARGEST_SIZE if _SIZES.fullmatch(key) else None
+        most = None
+        if _COUNTS.fullmatch(key):
+            most = MOST_PARTS
+        elif _SIZES.fullmatch(key):
+            most = LARGEST_SIZE
         if most and isinstance(value, int | float) and value > most:
             raise ModelError(f"In the model's config.json, {key} is past the limit of {most:,}.")
-        if key in _SHAPES and not isinstance(value, _SHAPES[key] | None):
+        if key in _TYPES and not isinstance(value, _TYPES[key] | None):
             raise ModelError(f"In the model's config.json, {key} can't be {value!r:.60}.")

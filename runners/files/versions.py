@@ -36,7 +36,10 @@ class FilesChanged(ModelError):
 
 
 class Stamp(NamedTuple):
-    """A copy can keep a file's size and the time of its last write, but not the time of its last change."""
+    """What tells one version of a file from another.
+
+    A copy can keep a file's size and the time of its last write, but not the time of its last change.
+    """
 
     size: int
     written_ns: int
@@ -60,9 +63,11 @@ class ModelFiles:
     @classmethod
     def of(cls, path: Path) -> "ModelFiles":
         if path.is_dir():
-            folder, names = path, file_names.model_files(file_names.names_in(path))
+            folder = path
+            names = file_names.model_files(file_names.names_in(path))
         else:
-            folder, names = path.parent, [part.name for part in parts_of(path)]
+            folder = path.parent
+            names = [part.name for part in parts_of(path)]
         stamps = []
         for name in names:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -99,7 +104,9 @@ def begin_reading(path: Path) -> ModelFiles:
 def refuse_changed_files() -> None:
     """Raises FilesChanged unless all that the work has read is still as it was, and is not in the middle of a save."""
     versions = _versions_read.get([])
-    changes = [stamp.changed_ns / 1e9 for files in versions for _, stamp in files.stamps]
+    changes = []  # in seconds
+    for files in versions:
+        changes += [stamp.changed_ns / 1e9 for _, stamp in files.stamps]
     age = time.time() - max(changes, default=0)
     if age < REST_SECONDS:
         time.sleep(REST_SECONDS - max(0, age))  # another machine's clock may be ahead
@@ -127,6 +134,7 @@ def read_one_version(work: Callable[[], Result]) -> Result:
 
 
 def _checked(work: Callable[[], Result]) -> Result:
+    """Does the work, and raises FilesChanged if a file that it read has changed, whether or not it failed."""
     try:
         result = work()
     except Exception:
@@ -137,6 +145,7 @@ def _checked(work: Callable[[], Result]) -> Result:
 
 
 def _wait_until_saved(paths: set[Path]) -> bool:
+    """Waits until the files have stopped changing, and returns whether they did so in time."""
     deadline = time.monotonic() + LONGEST_SAVE_SECONDS
     while time.monotonic() < deadline:
         versions = [ModelFiles.of(path) for path in paths]

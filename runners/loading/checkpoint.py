@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """It is read from the JSON files or the GGUF header alone."""
+    """A model's settings and purpose, which are read from its JSON files or its GGUF header alone."""
 
     files: ModelFiles
     config: dict[str, Any]  # the whole config.json, or a GGUF file's metadata under the same keys
@@ -47,6 +47,7 @@ class Checkpoint:
 
     @property
     def stored_dtypes(self) -> set[str | None]:
+        """The dtypes that the config and its text model's part state, with None for one that states none."""
         parts = self.config, self.config.get("text_config") or {}
         return {part.get("dtype") or part.get("torch_dtype") for part in parts}
 
@@ -58,6 +59,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
         gguf = GGUFModel(path)
         return Checkpoint(files, gguf.settings, Purpose(), pipeline=None, gguf=gguf)
-    config, purpose = read_config_json(path), purpose_of(path)
+    config = read_config_json(path)
+    purpose = purpose_of(path)
     pipeline = None if purpose.kind == "generation" else read_pipeline(path, purpose, config)
     return Checkpoint(files, config, purpose, pipeline, gguf=None)

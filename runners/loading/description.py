@@ -15,10 +15,12 @@ from kobento.runners.weights.source import Weight, WeightSource
 
 @dataclass(frozen=True)
 class Description:
+    """What a family's reader has made of a checkpoint."""
+
     config: ModelConfig
     weights: WeightSource
-    tensors: dict[str, Weight]  # whole, by the names of their parameters
-    settings_read: frozenset[str]  # as patterns
+    tensors: dict[str, Weight]  # the whole tensors, by the names of their parameters
+    settings_read: frozenset[str]  # the keys that the reader asked for, as regular expressions
 
     @property
     def parameters(self) -> int:
@@ -28,9 +30,13 @@ class Description:
 
 
 def describe(checkpoint: Checkpoint, dtype: str, trust_remote_code: bool) -> Description:
-    """Raises UnsuitableRunner unless a reader accounts for all of the checkpoint. Its weights are used in `dtype`."""
+    """Returns the description of a checkpoint whose weights are to be used in `dtype`.
+
+    Raises UnsuitableRunner unless a reader accounts for all of the checkpoint.
+    """
     with unreadable_as_unsuitable():
-        model_type, output = checkpoint.model_type, checkpoint.purpose.output
+        model_type = checkpoint.model_type
+        output = checkpoint.purpose.output
         family = FAMILIES.get(TEXT_MODELS.get(model_type, model_type))
         if family is None:
             raise UnsuitableRunner(f"the fused decoder lacks the family {model_type}")

@@ -12,12 +12,12 @@ from kobento.runners.files.versions import ModelFiles
 from kobento.runners.weights.floats import Array
 from kobento.runners.weights.source import Weight, WeightSource
 
-_SLAB_BYTES = 1 << 22  # of a table, that are copied at a time
+_SLAB_BYTES = 1 << 22  # how much of a table is copied at a time
 
 
 @dataclass(frozen=True)
 class ModelCache:
-    """With no `folder`, it keeps nothing."""
+    """The cache's entries for one version of one model. With no `folder`, it keeps nothing."""
 
     files: ModelFiles
     folder: Cache | None
@@ -41,24 +41,25 @@ class ModelCache:
 
     def own_copy(self, source: WeightSource, table: Weight) -> Array:
         """Returns a table's stored rows, mapped from a file that nobody else writes, or as a last resort in memory."""
-        rows, count = source.stored(table), table.shape[0]
-        first = np.asarray(rows[:1])
-        shape = count, *first.shape[1:]
-        step = 1 + _SLAB_BYTES // first.nbytes
+        rows = source.stored(table)
+        count = table.shape[0]
+        first_row = np.asarray(rows[:1])
+        shape = count, *first_row.shape[1:]
+        slab_rows = 1 + _SLAB_BYTES // first_row.nbytes
 
         def slabs() -> Iterator[tuple[slice, Array]]:
-            for start in range(0, count, step):
-                yield slice(start, start + step), np.ascontiguousarray(rows[start : start + step])
+            for start in range(0, count, slab_rows):
+                yield slice(start, start + slab_rows), np.ascontiguousarray(rows[start : start + slab_rows])
 
         def fill(memory: Bytes) -> None:
             for place, slab in slabs():
-                memory.view(first.dtype).reshape(shape)[place] = slab
+                memory.view(first_row.dtype).reshape(shape)[place] = slab
 
-        memory = self.mapped(table.name, count * first.nbytes, fill)
+        memory = self.mapped(table.name, count * first_row.nbytes, fill)
         if memory is not None:
-            return memory.view(first.dtype).reshape(shape)
-        with contextlib.suppress(OSError), tempfile.TemporaryFile() as nameless:
-            nameless.writelines(slab.data for _, slab in slabs())
-            nameless.flush()
-            return np.asarray(np.memmap(nameless, first.dtype, "r", 0, shape))
+            return memory.view(first_row.dtype).reshape(shape)
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as temporary:
+            temporary.writelines(slab.data for _, slab in slabs())
+            temporary.flush()
+            return np.asarray(np.memmap(temporary, first_row.dtype, mode="r", shape=shape))
         return np.asarray(rows)

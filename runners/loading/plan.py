@@ -28,6 +28,8 @@ _REFERENCE_MEMORY_SHARE = 1 / 3  # the most that transformers' copy of the weigh
 
 @dataclass(frozen=True, eq=False)
 class LoadPlan:
+    """All that is decided about a model before its weights are read."""
+
     checkpoint: Checkpoint
     options: RunnerOptions
     device: str
@@ -55,7 +57,7 @@ class LoadPlan:
 
     @property
     def streams_reference(self) -> bool:
-        """Whether transformers should check it with its matrices on disk, since they may not fit in memory."""
+        """Whether transformers should check the model with its matrices on disk, since they may not fit in memory."""
         if not self.description or self.checkpoint.pipeline:
             return False
         if self.checkpoint.gguf or self.precision in QUANTISED:
@@ -65,8 +67,9 @@ class LoadPlan:
 
     @property
     def notes(self) -> list[str]:
-        """Sentences that say where it is not served as a user may expect."""
-        pipeline, gguf = self.checkpoint.pipeline, self.checkpoint.gguf
+        """Sentences that say where the model is not served as a user may expect."""
+        pipeline = self.checkpoint.pipeline
+        gguf = self.checkpoint.gguf
         if pipeline and self.checkpoint.purpose.kind == "embedding" and not pipeline.modules:
             return ["It has no modules.json, so its vectors are the mean of its tokens', and are not normalised."]
         if not (gguf and gguf.is_quantised):
@@ -114,7 +117,8 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
     checkpoint = read_checkpoint(path)
     device = _default_device(options)
     dtype = choose_dtype(checkpoint, options.weights, device)
-    description, objection = None, ""
+    description = None
+    objection = ""
     try:
         description = describe(checkpoint, dtype, options.trust_remote_code)
     except UnsuitableRunner as reason:
@@ -147,7 +151,10 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
 
 
 def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:
-    """`auto` never loses precision on a CPU, and on a GPU it prefers bfloat16, which can't overflow."""
+    """Returns the dtype in which to read the weights, given the `weights` setting.
+
+    `auto` never loses precision on a CPU, and on a GPU it prefers bfloat16, which can't overflow.
+    """
     if weights == "float16" and device == "cpu":
         raise ModelError("float16 weights are for GPUs. On a CPU, use bfloat16 or float32.")
     if weights == "float16" and checkpoint.model_type.startswith("gemma"):
@@ -164,7 +171,10 @@ def choose_dtype(checkpoint: Checkpoint, weights: str, device: str) -> str:
 
 
 def _choose_precision(checkpoint: Checkpoint, asked: str, dtype: str) -> str:
-    """A GGUF file keeps its own types unless a float type is asked for: weights are never quantised twice."""
+    """Returns the precision in which the fused runner is to hold the weights.
+
+    A GGUF file keeps its own types unless a float type is asked for: weights are never quantised twice.
+    """
     gguf = checkpoint.gguf
     if gguf and asked == "auto" and gguf.is_narrow:
         return AS_STORED
@@ -174,6 +184,10 @@ def _choose_precision(checkpoint: Checkpoint, asked: str, dtype: str) -> str:
 
 
 def _default_device(options: RunnerOptions) -> str:
+    """Returns "cuda" if a GPU may be used and torch finds one, and otherwise "cpu".
+
+    torch is imported only if a GPU's driver is there.
+    """
     if not (options.use_gpu and any(map(os.path.exists, _GPU_DEVICES))):
         return "cpu"
     import torch

@@ -24,7 +24,7 @@ def tokenizer_of(plan: LoadPlan) -> Any:
 
 
 def adapters_tokenizer(folder: Path, base: LoadPlan) -> Any:
-    """If it is of its base's kind, it takes the class that was chosen for that."""
+    """Returns an adapter's own tokenizer. If that is of its base's kind, it takes the class chosen for the base's."""
     base_class = None
     if not base.checkpoint.gguf:
         base_class = base.cache.recall(_TOPIC) or public_class_name(tokenizer_of(base))

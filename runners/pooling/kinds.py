@@ -32,20 +32,29 @@ class Purpose(NamedTuple):
 
 
 def can_do(kind: Kind, asked: Kind) -> bool:
-    """A reranker is also a classifier with one label, and the files of the two are alike."""
+    """Whether a model of this kind can answer a request of the kind that is asked.
+
+    A reranker is also a classifier with one label, and the files of the two are alike.
+    """
     return kind == asked or (kind, asked) == ("reranking", "classification")
 
 
 def transformer_settings(folder: Path) -> dict[str, Any]:
-    return next((read_json(file) for file in sorted(folder.glob(TRANSFORMER_SETTINGS))), {})
+    """Returns the settings of a sentence-transformers model's Transformer module, which are empty if it has none."""
+    files = sorted(folder.glob(TRANSFORMER_SETTINGS))
+    return read_json(files[0]) if files else {}
 
 
 def label_count(config: dict[str, Any]) -> int:
-    """transformers leaves its two default labels out of the file."""
-    return config.get("num_labels") or len(config.get("id2label") or range(2))
+    """Returns the number of a classifier's labels. transformers leaves its two default labels out of the file."""
+    if count := config.get("num_labels"):
+        return count
+    labels = config.get("id2label")
+    return len(labels) if labels else 2
 
 
 def purpose_of(folder: Path) -> Purpose:
+    """Returns what a model is for, by its sentence-transformers files if it has them, or else by its config.json."""
     config = read_config_json(folder, required=False)
     scored = Purpose("reranking" if label_count(config) == 1 else "classification", "labels")
     if (folder / MODULES).exists():
@@ -54,8 +63,12 @@ def purpose_of(folder: Path) -> Purpose:
             raise ModelError(f"Its transformer_task is {task!r:.60}, and Kobento knows only {', '.join(_OUTPUTS)}.")
         is_cross_encoder = read_json(folder / MODEL_SETTINGS).get("model_type") == "CrossEncoder"
         output = _OUTPUTS[task]
-        return scored if output == "labels" else Purpose("reranking" if is_cross_encoder else "embedding", output)
-    architecture = str(next(iter(config.get("architectures") or ()), ""))
+        if output == "labels":
+            return scored
+        return Purpose("reranking" if is_cross_encoder else "embedding", output)
+
+    architectures = config.get("architectures")
+    architecture = str(architectures[0]) if architectures else ""
     if architecture.endswith("ForSequenceClassification"):
         return scored
     if architecture.endswith(_OTHER_HEADS):

@@ -20,7 +20,7 @@ from kobento.runners.pooling.pipeline import (
     Pipeline,
     Step,
     identity,
-    normalized,
+    normalised,
     sigmoid,
     softmax,
 )
@@ -29,11 +29,19 @@ from kobento.runners.weights.source import WeightSource
 
 Settings = dict[str, Any]
 
-# Before version 5.4, each mode was a switch of its own.
+# Before sentence-transformers 5.4, each pooling mode was a switch of its own. These are in POOLING_MODES' order.
 _SWITCHES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+# The settings of a Transformer module that Kobento follows, and those that it may ignore.
 _READ = {"transformer_task", "max_seq_length", "do_lower_case", "modality_config", "processing_kwargs"}
 _WITHOUT_EFFECT = {"module_output_name", "unpad_inputs"}
-_POOLED = ("sentence_embedding", "scores")
+_POOLED = ("sentence_embedding", "scores")  # the names under which modules pass the pooled vector on
+# The modules that a model must start with, by what its transformer gives.
+_FIRST_MODULES = {
+    "hidden": ("Transformer", "Pooling"),
+    "logits": ("Transformer", "LogitScore"),
+    "labels": ("Transformer",),
+}
+_LAYER_NORM_EPSILON = np.float32(1e-5)
 
 
 def read_pipeline(folder: Path, purpose: Purpose, config: Settings) -> Pipeline:
@@ -48,8 +56,12 @@ def read_pipeline(folder: Path, purpose: Purpose, config: Settings) -> Pipeline:
 
 
 def _with_labels(config: Settings) -> Pipeline:
-    """Its probabilities are those of transformers' pipeline, and its score is that of a CrossEncoder."""
-    count, names = kinds.label_count(config), config.get("id2label") or {}
+    """Returns the pipeline of a reranker or a classifier.
+
+    Its probabilities are those of transformers' pipeline, and its score is that of a CrossEncoder.
+    """
+    count = kinds.label_count(config)
+    names = config.get("id2label") or {}
     by_problem: dict[Any, Step] = {"regression": identity, "multi_label_classification": sigmoid}
     stated = config.get("sentence_transformers", {}).get("activation_fn")
     stated = stated or config.get("sbert_ce_default_activation_function")
@@ -61,7 +73,9 @@ def _with_labels(config: Settings) -> Pipeline:
 
 
 def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
-    model, transformer = read_json(folder / MODEL_SETTINGS), kinds.transformer_settings(folder)
+    """Returns the pipeline with the settings of the sentence-transformers model and of its Transformer module."""
+    model = read_json(folder / MODEL_SETTINGS)
+    transformer = kinds.transformer_settings(folder)
     processing = transformer.get("processing_kwargs") or {}
     stated = {key for key, value in (transformer | processing).items() if value}
     if unknown := stated - _READ - _WITHOUT_EFFECT - {"chat_template"}:
@@ -85,27 +99,27 @@ def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
 
 
 def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipeline:
+    """Returns the pipeline with the pooling and the steps that modules.json lists."""
     modules = read_json(folder / MODULES, list)
     names = [_class_name(module["type"]) for module in modules]
-    start = ["Transformer", *{"hidden": ["Pooling"], "logits": ["LogitScore"], "labels": []}[purpose.output]]
+    first_modules = _FIRST_MODULES[purpose.output]
     for index, name in enumerate(names):
-        if name not in (start[index : index + 1] or _STEPS):
+        is_allowed = name == first_modules[index] if index < len(first_modules) else name in _STEPS
+        if not is_allowed:
             raise UnsuitableRunner(f"its module {index} is {modules[index]['type']:.120}")
-    if len(names) < len(start):
-        raise UnsuitableRunner(f"it has no {start[len(names)]} module")
+    if len(names) < len(first_modules):
+        raise UnsuitableRunner(f"it has no {first_modules[len(names)]} module")
     steps = []
     for name, module in zip(names[1:], modules[1:], strict=True):
         if Path(module["path"]).name != module["path"] or module["path"] in ("", ".."):
             raise UnsuitableRunner(f"its {name} module has no folder of its own beside {MODULES}")
         own = folder / module["path"]
-        if not (settings := read_json(own / "config.json")) and name not in ("Normalize", "Dropout"):
+        settings = read_json(own / "config.json")
+        if not settings and name not in ("Normalize", "Dropout"):
             raise UnsuitableRunner(f"{own.name}/config.json is missing")
         if name == "Pooling":
             pipeline = replace(pipeline, pooling=_modes(settings), pools_prompt=settings.get("include_prompt", True))
-        elif name != "LogitScore" and {settings.get(f"module_{end}_name") for end in ("input", "output")} - {
-            None,
-            *_POOLED,
-        }:
+        elif name != "LogitScore" and not _works_on_pooled_vector(settings):
             raise UnsuitableRunner(f"its {name} module works on something other than the pooled vector")
         else:
             steps.append(_STEPS[name](settings, own))
@@ -114,18 +128,29 @@ def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipelin
     return replace(pipeline, modules=tuple(names), steps=tuple(steps))
 
 
+def _works_on_pooled_vector(settings: Settings) -> bool:
+    stated = {settings.get("module_input_name"), settings.get("module_output_name")}
+    return stated <= {None, *_POOLED}
+
+
 def _count(settings: Settings, key: str) -> int | None:
-    if (value := settings.get(key)) is not None and (type(value) is not int or value < 1):
+    """Returns a setting that must be a positive integer, or None if it is absent."""
+    value = settings.get(key)
+    if value is not None and (type(value) is not int or value < 1):
         raise UnsuitableRunner(f"its {key} is {value!r:.60}")
     return value
 
 
 def _class_name(path: str) -> str:
-    """Releases have moved the classes about. Another package's may have the same name, and other maths."""
+    """Returns the bare name of a sentence-transformers class, and the whole path of any other.
+
+    Releases have moved the classes about. Another package's may have the same name, and other maths.
+    """
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 
 def _modes(settings: Settings) -> tuple[str, ...]:
+    """Returns the modes of a Pooling module."""
     switched = [
         mode for mode, name in zip(POOLING_MODES, _SWITCHES, strict=True) if settings.get(f"pooling_mode_{name}")
     ]
@@ -144,7 +169,8 @@ def _activation(path: str) -> Step:
 
 
 def _tensors(folder: Path) -> dict[str, Array]:
-    if not (stored := WeightSource.of_folder(folder).tensors):
+    stored = WeightSource.of_folder(folder).tensors
+    if not stored:
         raise UnsuitableRunner(f"the weights in {folder.name} are missing")
     return {name: widened(tensor.read()) for name, tensor in stored.items()}
 
@@ -154,24 +180,29 @@ def _dense(settings: Settings, folder: Path) -> Step:
     activation = _activation(settings.get("activation_function", "torch.nn.Tanh"))
     residual: Step | None = identity if settings.get("use_residual") else None
     if "residual.weight" in tensors:
-        residual = Dense(tensors["residual.weight"], 0, identity)
+        residual = Dense(tensors["residual.weight"], bias=0, activation=identity)
     return Dense(tensors["linear.weight"], tensors.get("linear.bias", 0), activation, residual)
 
 
 def _layer_norm(_: Settings, folder: Path) -> Step:
-    weight, bias = map(_tensors(folder).__getitem__, ("norm.weight", "norm.bias"))
-    return lambda x: (x - x.mean()) / np.sqrt(x.var() + np.float32(1e-5)) * weight + bias
+    tensors = _tensors(folder)
+    weight = tensors["norm.weight"]
+    bias = tensors["norm.bias"]
+    return lambda x: (x - x.mean()) / np.sqrt(x.var() + _LAYER_NORM_EPSILON) * weight + bias
 
 
 def _logit_score(settings: Settings, _: Path) -> Step:
-    yes, no = [int(settings["true_token_id"])], settings.get("false_token_id")
+    """Returns the step that scores a text by the logit of its "true" token, less that of any "false" one."""
+    yes = [int(settings["true_token_id"])]  # a list, so that the score is a vector of one value
+    no = settings.get("false_token_id")
     return lambda logits: logits[yes] - (0 if no is None else logits[no])
 
 
+# For each module, what makes its step from its settings and its folder.
 _STEPS: dict[str, Callable[[Settings, Path], Step]] = {
     "Dense": _dense,
     "LayerNorm": _layer_norm,
     "LogitScore": _logit_score,
-    "Normalize": lambda *_: normalized,
+    "Normalize": lambda *_: normalised,
     "Dropout": lambda *_: identity,
 }

@@ -1,4 +1,4 @@
-"""From the rows that a runner gives for one text to its vector. It sees no other text, so no batch changes it."""
+"""Turns the rows that a runner gives for one text into its vector. It sees no other text, so no batch changes it."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def identity(x: Array) -> Array:
     return x
 
 
-def normalized(x: Array) -> Array:
+def normalised(x: Array) -> Array:
     return x / max(math.sqrt(np.square(x).sum()), 1e-12)
 
 
@@ -44,7 +44,9 @@ POOLING_MODES: dict[str, Callable[[Array, int], Array]] = {
     "max": lambda rows, _: rows.max(axis=0),
     "mean": lambda rows, _: rows.mean(axis=0),
     "mean_sqrt_len_tokens": lambda rows, _: rows.sum(axis=0) / math.sqrt(len(rows)),
-    "weightedmean": lambda rows, first: np.average(rows, 0, first + 1 + np.arange(len(rows), dtype=np.float32)),
+    "weightedmean": lambda rows, first: np.average(
+        rows, axis=0, weights=first + 1 + np.arange(len(rows), dtype=np.float32)
+    ),
     "lasttoken": lambda rows, _: rows[-1],
 }
 
@@ -57,7 +59,7 @@ class Dense:
     residual: Step | None = None
 
     def __call__(self, x: Array) -> Array:
-        """Not with BLAS, whose threads would spin on the runner's cores."""
+        """Applies the layer. It avoids BLAS, whose threads would spin on the runner's cores."""
         output = self.activation(np.einsum("oi,i->o", self.weight, x) + self.bias)
         return output + self.residual(x) if self.residual else output
 
@@ -67,14 +69,14 @@ class Pipeline:
     """What stands before and after the transformer."""
 
     modules: tuple[str, ...] = ()  # their names, in order
-    pooling: tuple[str, ...] = ("lasttoken",)  # their results lie side by side
+    pooling: tuple[str, ...] = ("lasttoken",)  # the modes, whose results lie side by side
     pools_prompt: bool = True
     steps: tuple[Step, ...] = ()
     score: Step = sigmoid  # of a reranker
     probabilities: Step = softmax  # of a classifier
     labels: tuple[str, ...] = ()
 
-    longest: int | None = None  # tokens; None leaves it to the tokenizer
+    longest: int | None = None  # the most tokens in a text; None leaves it to the tokenizer
     lowercase: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str | None = None  # its name
@@ -82,7 +84,10 @@ class Pipeline:
     chat_options: dict[str, Any] = field(default_factory=dict)
 
     def vector(self, rows: Array, skipped: int = 0) -> Array:
-        """If all the rows are skipped, it pools zeros, as sentence-transformers does."""
+        """Returns a text's vector: its rows after the first `skipped`, pooled and taken through the steps.
+
+        If all the rows are skipped, it pools zeros, as sentence-transformers does.
+        """
         kept = rows[skipped:] if skipped < len(rows) else np.zeros_like(rows[:1])
         vector = np.concatenate([POOLING_MODES[mode](kept, skipped) for mode in self.pooling])
         for step in self.steps:
@@ -90,4 +95,5 @@ class Pipeline:
         return vector
 
     def shortened(self, vector: Array, size: int) -> Array:
-        return normalized(vector[:size]) if normalized in self.steps else vector[:size]
+        """Returns a vector's first `size` values, normalised again if the pipeline normalises."""
+        return normalised(vector[:size]) if normalised in self.steps else vector[:size]
