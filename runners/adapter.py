@@ -24,7 +24,10 @@ _SAVED_TABLE = ("weight", "base_layer.weight", "token_adapter.base_layer.weight"
 
 @dataclass(frozen=True)
 class Update:
-    """In place of x @ weight.T, a projection computes (x @ weight.T + x @ down.T @ up.T) * scales + shifts."""
+    """An adapter's change to one projection.
+
+    In place of x @ weight.T, the projection computes (x @ weight.T + x @ down.T @ up.T) * scales + shifts.
+    """
 
     down: Array  # [rank, inputs]
     up: Array  # [outputs, rank]

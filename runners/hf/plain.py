@@ -1,4 +1,4 @@
-"""Any causal model, through its transformers class and its own cache, one sequence at a time."""
+"""The runner for any causal model. It runs the transformers class with its own cache, one sequence at a time."""
 
 import inspect
 from collections.abc import Sequence

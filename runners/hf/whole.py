@@ -1,4 +1,4 @@
-"""Any model for embeddings or scores, through its transformers class, one whole text at a time."""
+"""The runner for any model of embeddings or scores. It runs the transformers class on one whole text at a time."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Has a family's reader describe a checkpoint, which is what a fused runner needs."""
+"""A checkpoint as its family's reader describes it. A fused runner needs such a description."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a model is for, from its small JSON files alone."""
+"""Tells what a model is for, from its small JSON files alone."""
 
 import re
 from pathlib import Path

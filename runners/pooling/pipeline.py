@@ -66,7 +66,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What stands before and after the transformer."""
+    """The settings that prepare a text for the transformer, and the steps that turn its rows into a result."""
 
     modules: tuple[str, ...] = ()  # their names, in order
     pooling: tuple[str, ...] = ("lasttoken",)  # the modes, whose results lie side by side
