@@ -1,4 +1,4 @@
-"""ModelConfig: a model's maths, frozen. Weights appear by name, and a WeightSource has their values."""
+"""A ModelConfig is a model's maths as frozen data. Weights appear by name, and a WeightSource has their values."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -11,7 +11,7 @@ Activation = Literal["silu", "gelu_tanh", "gelu_erf", "relu", "sigmoid", "identi
 
 @dataclass(frozen=True)
 class Linear:
-    """(x @ weight.T + bias) * scale"""
+    """A linear projection computes (x @ weight.T + bias) * scale."""
 
     weight: Weight  # [outputs, inputs]
     bias: Weight | None = None
@@ -23,16 +23,22 @@ class Linear:
         return self.weight.shape[0]
 
     def rows(self, *runs: range) -> "Linear":
-        """Only these outputs, for a checkpoint that stores several projections as one."""
+        """Returns a projection with only these outputs, for a checkpoint that stores several projections as one."""
         return replace(self, weight=self.weight.rows(runs), bias=self.bias and self.bias.rows(runs))
 
     def split(self, *sizes: int) -> list["Linear"]:
-        return [self.rows(range(sum(sizes[:index]), sum(sizes[: index + 1]))) for index in range(len(sizes))]
+        """Returns the projections of these sizes that lie one after another in this one."""
+        projections = []
+        start = 0
+        for size in sizes:
+            projections.append(self.rows(range(start, start + size)))
+            start += size
+        return projections
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm, or LayerNorm if it is centered, over each run of `size` values."""
+    """A norm is RMSNorm, or LayerNorm if it is `centered`. It applies to each run of `size` values."""
 
     size: int
     epsilon: float
@@ -44,10 +50,13 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rope:
-    """Value i of a head turns with value i + pairs, by position * frequencies[i]. Values after those stay."""
+    """RoPE rotates value i of a head with value i + pairs, by position * frequencies[i].
+
+    The values after those pairs stay as they are.
+    """
 
     frequencies: tuple[float, ...]
-    scale: float = 1  # of the turned values
+    scale: float = 1  # multiplies the rotated values
     # LongRoPE: a sequence of more than `boundary` tokens takes other frequencies, at all its positions.
     boundary: int | None = None
     long_frequencies: tuple[float, ...] = ()
@@ -64,11 +73,11 @@ class Attention:
     head_size: int
     qkv: tuple[Linear, ...]  # the queries alone, if it shares another layer's keys and values
     output: Linear
-    scale: float  # of the scores
+    scale: float  # multiplies the scores
     rope: Rope | None
     window: int | None = None  # a token sees this many positions, its own included
     soft_cap: float | None = None
-    norms: tuple[Norm, ...] = ()  # for the first few of `qkv`, before RoPE
+    norms: tuple[Norm, ...] = ()  # one for each of the first few of `qkv`, applied before RoPE
     kv_layer: int | None = None  # the earlier layer whose keys and values it shares
     gate: Linear | None = None  # the attended values are multiplied by its sigmoid
     bidirectional: bool = False  # a token sees its whole sequence, and not only the tokens up to itself
@@ -76,7 +85,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Convolution:
-    """Of each channel on its own, over a token and those just before it."""
+    """A convolution takes each channel on its own, over a token and those just before it."""
 
     weight: Weight  # [channel, 1, tap]; the last tap is the token's own
     bias: Weight | None = None
@@ -92,7 +101,7 @@ class Convolution:
 
 @dataclass(frozen=True)
 class ShortConvolution:
-    """output(output_gate(x) * convolution(input_gate(x) * input(x)))"""
+    """This mixer computes output(output_gate(x) * convolution(input_gate(x) * input(x)))."""
 
     input_gate: Linear
     output_gate: Linear
@@ -103,7 +112,9 @@ class ShortConvolution:
 
 @dataclass(frozen=True)
 class GatedDelta:
-    """Linear attention. Each value head has a matrix S of [key_size, value_size], and each token does this to it:
+    """This mixer is linear attention by the gated delta rule.
+
+    Each value head has a matrix S of [key_size, value_size], and each token does this to it:
 
         S *= exp(-exp(log_rates) * softplus(decay(x) + decay_bias))
         S += outer(k, v - k @ S) * sigmoid(strength(x))
@@ -133,7 +144,7 @@ Mixer = Attention | ShortConvolution | GatedDelta
 
 @dataclass(frozen=True)
 class MLP:
-    """output(activation(up(x))), or with a gate, output(activation(gate(x)) * up(x))"""
+    """An MLP computes output(activation(up(x))), or with a gate, output(activation(gate(x)) * up(x))."""
 
     gate: Linear | None
     up: Linear
@@ -147,7 +158,7 @@ class MLP:
 
 @dataclass(frozen=True)
 class SharedExpert:
-    """mlp(x) * sigmoid(gate(x)), where the gate has one output"""
+    """A shared expert computes mlp(x) * sigmoid(gate(x)), where the gate has one output."""
 
     mlp: MLP
     gate: Linear
@@ -155,18 +166,21 @@ class SharedExpert:
 
 @dataclass(frozen=True)
 class Experts:
-    """A token goes through the few that softmax(router(x)) gives the largest shares, and gets their weighted sum."""
+    """A mixture of experts gives each token the weighted sum of the outputs of a few experts.
+
+    Those are the ones to which softmax(router(x)) gives the largest shares.
+    """
 
     router: Linear
     experts: tuple[MLP, ...]  # alike but for their weights, with gates and without biases
-    chosen: int
+    chosen: int  # how many experts each token goes through
     renormalized: bool  # the chosen ones' shares are scaled to add up to 1
     shared: SharedExpert | None = None  # every token goes through it too
 
 
 @dataclass(frozen=True)
 class Norms:
-    """Those on a branch's input, and on its output before that is added to the residual stream."""
+    """A branch may have a norm on its input, and one on its output before that is added to the residual stream."""
 
     before: Norm | None = None
     after: Norm | None = None
@@ -174,7 +188,10 @@ class Norms:
 
 @dataclass(frozen=True)
 class PerLayerGate:
-    """Gemma 4's third branch: norm(output(activation(gate(x)) * the layer's part of the per-layer inputs))"""
+    """This is the third branch of a Gemma 4 layer.
+
+    It computes norm(output(activation(gate(x)) * the layer's part of the per-layer inputs)).
+    """
 
     gate: Linear
     output: Linear
@@ -191,12 +208,15 @@ class Layer:
     # parallel: both branches read the layer's input. post_norm: a branch's first norm goes on the sum instead.
     residual: Literal["sequential", "parallel", "post_norm"] = "sequential"
     per_layer_gate: PerLayerGate | None = None
-    scale: float = 1  # of the whole stream, at the layer's end
+    scale: float = 1  # multiplies the whole residual stream, at the layer's end
 
 
 @dataclass(frozen=True)
 class PerLayerInputs:
-    """Gemma 4: (table[token] * table_scale + norm(projection(embedding))) * scale, with a part for each layer."""
+    """These are Gemma 4's extra inputs, which have a part for each layer.
+
+    They are (table[token] * table_scale + norm(projection(embedding))) * scale.
+    """
 
     table: Weight  # larger than the rest of the model, so it stays on disk
     table_scale: float
@@ -216,7 +236,10 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Encoder:
-    """BERT: every token sees all the others. Its embedding is norm(embedding + types[type] + positions[position])."""
+    """This holds what an encoder such as BERT, whose tokens all see each other, adds to its embedding.
+
+    The first layer's input is norm(embedding + types[type] + positions[position]).
+    """
 
     types: Weight
     positions: Weight
@@ -226,7 +249,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Head:
-    """It gives a token's logits or a text's scores. Without an `output`, it gives hidden states to pool."""
+    """The head gives a token's logits or a text's scores. Without an `output`, it gives hidden states to pool."""
 
     norm: Norm | None
     output: Linear | None
@@ -240,11 +263,14 @@ class ModelConfig:
     embedding: Embedding
     layers: tuple[Layer, ...]
     head: Head
-    context: int  # positions
+    context: int  # the most positions that a sequence may have
     encoder: Encoder | None = None
 
     def __post_init__(self) -> None:
-        """The kernels check no bounds, so what the tensors' shapes don't ensure is checked here."""
+        """Raises UnsuitableRunner if a size is out of range.
+
+        The kernels check no bounds, so what the tensors' shapes don't ensure is checked here.
+        """
         if not self.layers or self.context < 1:
             raise UnsuitableRunner("it has no layers or no context")
         for layer in self.layers:
@@ -256,9 +282,8 @@ class ModelConfig:
             owner = mixer if mixer.kv_layer is None else self.attentions[mixer.kv_layer]
             if mixer.heads % mixer.kv_heads or (mixer.kv_heads, mixer.head_size) != (owner.kv_heads, owner.head_size):
                 raise UnsuitableRunner("its query heads don't fit its KV heads")
-            if (mixer.window is not None and mixer.window < 1) or (
-                mixer.rope and 2 * mixer.rope.pairs > mixer.head_size
-            ):
+            window_is_empty = mixer.window is not None and mixer.window < 1
+            if window_is_empty or (mixer.rope and 2 * mixer.rope.pairs > mixer.head_size):
                 raise UnsuitableRunner("its window or its RoPE is out of range")
 
     @property
@@ -267,14 +292,18 @@ class ModelConfig:
 
     @property
     def attentions(self) -> dict[int, Attention]:
+        """Returns the attention of each layer that has one, by the layer's index."""
         return {index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
 
     @property
     def kv_layers(self) -> dict[int, Attention]:
-        """Those that keep keys and values of their own."""
+        """Returns the attentions that keep keys and values of their own, by their layers' indices."""
         return {index: mixer for index, mixer in self.attentions.items() if mixer.kv_layer is None}
 
     @property
     def rope_boundary(self) -> int | None:
-        """All layers that have one have the same."""
-        return next((m.rope.boundary for m in self.attentions.values() if m.rope and m.rope.boundary), None)
+        """Returns LongRoPE's boundary, or None. All the layers that have one have the same."""
+        for attention in self.attentions.values():
+            if attention.rope and attention.rope.boundary:
+                return attention.rope.boundary
+        return None

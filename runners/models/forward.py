@@ -29,55 +29,61 @@ Index = Literal["positions", "types", "ordinals"]  # a column of the Batch
 
 
 class Backend(Protocol[X]):
-    """An operation uses up `add_to`, and returns the sum. Those marked "in place" use up `x` too."""
+    """A back end supplies the operations of a forward pass.
 
-    def embed(self, table: Weight) -> X: ...
+    An operation that is given `add_to` uses that up, and returns its sum with the result. One that works "in place"
+    uses up `x` too.
+    """
+
+    def embed(self, table: Weight) -> X:
+        """Returns each token's row of the table."""
 
     def look_up(self, table: Weight) -> X:
-        """As `embed`, for a table that is too large to copy."""
+        """Returns each token's row as `embed` does, from a table that is too large to copy."""
 
     def add_rows(self, x: X, table: Weight, by: Index) -> X:
         """Adds each token's row of a learned table, in place."""
 
     def scale(self, x: X, factor: float) -> X:
-        """In place."""
+        """Multiplies by the factor, in place."""
 
     def soft_cap(self, x: X, cap: float) -> X:
-        """cap * tanh(x / cap), in place."""
+        """Computes cap * tanh(x / cap), in place."""
 
     def normalize(self, x: X, norm: Norm, add_to: X | None = None) -> X: ...
 
     def project(self, x: X, linears: Sequence[Linear], add_to: X | None = None) -> X:
-        """Their outputs side by side. They have the same scale."""
+        """Returns the outputs of the projections side by side. They must all have the same scale."""
 
     def expand(self, x: X, mlp: MLP) -> X:
-        """All but its output projection."""
+        """Applies all of the MLP but its output projection."""
 
     def activate(self, x: X, activation: Activation, times: X | None = None, start: int = 0) -> X:
-        """activation(x), multiplied by the columns of `times` from `start` on. In place."""
+        """Computes activation(x), multiplied by the columns of any `times` from `start` on, in place."""
 
     def rope_and_store_kv(self, qkv: X, attention: Attention, layer: int) -> X:
-        """Applies the attention's norms and RoPE, stores any keys and values, and returns the queries. In place."""
+        """Applies the attention's norms and RoPE in place, stores any keys and values, and returns the queries."""
 
     def attend(self, queries: X, attention: Attention, kv_layer: int) -> X: ...
 
     def convolve(self, x: X, convolution: Convolution) -> X:
-        """It reads and updates each sequence's state, as the next does."""
+        """Applies the convolution, which reads and updates each sequence's state."""
 
-    def apply_delta_rule(self, qkv: X, decays_and_strengths: X, delta: GatedDelta) -> X: ...
+    def apply_delta_rule(self, qkv: X, decays_and_strengths: X, delta: GatedDelta) -> X:
+        """Applies the gated delta rule, which reads and updates each sequence's state."""
 
     def mix_experts(self, x: X, scores: X, experts: Experts, add_to: X) -> X:
-        """Without a shared one."""
+        """Adds the weighted outputs of the experts that the router's `scores` choose, without any shared expert."""
 
     def add_weighted(self, x: X, shares: X, add_to: X) -> X:
-        """`shares` has one column."""
+        """Adds each row of `x` times its share. `shares` has one column."""
 
     def keep_outputs(self, x: X) -> X:
-        """Only the rows whose logits are wanted."""
+        """Returns only the rows whose logits are wanted."""
 
 
 def forward(config: ModelConfig, backend: Backend[X]) -> X:
-    """[output, vocabulary], or what else its head gives."""
+    """Runs the model, and returns its logits as [output, vocabulary], or whatever else its head gives."""
     return _Forward(config, backend).logits()
 
 
@@ -87,6 +93,8 @@ def logits_of(x: X, output: Linear, soft_cap: float | None, backend: Backend[X])
 
 
 class _Forward(Generic[X]):
+    """This is one pass through a model. `_stream` is the residual stream, to which each branch adds."""
+
     def __init__(self, config: ModelConfig, backend: Backend[X]) -> None:
         self._config = config
         self._ops = backend
@@ -116,38 +124,43 @@ class _Forward(Generic[X]):
 
     def _layer(self, index: int, layer: Layer) -> None:
         ops = self._ops
-        mixed = self._mix(self._input(layer, layer.mixer_norms), layer.mixer, index)
+        mixed = self._mix(self._branch_input(layer, layer.mixer_norms), layer.mixer, index)
         if index == len(self._config.layers) - 1:  # from here on, no token affects another
             mixed = ops.keep_outputs(mixed)
             self._stream = ops.keep_outputs(self._stream)
             if self._per_layer_inputs is not None:
                 self._per_layer_inputs = ops.keep_outputs(self._per_layer_inputs)
-        mlp_input = self._input(layer, layer.mlp_norms) if layer.residual == "parallel" else None
-        self._add(layer, mixed, layer.mixer.output, layer.mixer_norms)
+        mlp_input = self._branch_input(layer, layer.mlp_norms) if layer.residual == "parallel" else None
+        self._end_branch(layer, mixed, layer.mixer.output, layer.mixer_norms)
         if mlp_input is None:
-            mlp_input = self._input(layer, layer.mlp_norms)
+            mlp_input = self._branch_input(layer, layer.mlp_norms)
         if isinstance(layer.mlp, Experts):
             self._add_experts(mlp_input, layer.mlp)
         else:
-            self._add(layer, ops.expand(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
+            self._end_branch(layer, ops.expand(mlp_input, layer.mlp), layer.mlp.output, layer.mlp_norms)
         if branch := layer.per_layer_gate:
             gate = ops.project(self._stream, [branch.gate])
-            gated = ops.activate(gate, branch.activation, self._per_layer_inputs, index * branch.gate.outputs)
-            self._add(layer, gated, branch.output, Norms(after=branch.norm))
+            first_column = index * branch.gate.outputs
+            gated = ops.activate(gate, branch.activation, times=self._per_layer_inputs, start=first_column)
+            self._end_branch(layer, gated, branch.output, Norms(after=branch.norm))
         self._stream = self._scaled(self._stream, layer.scale)
 
-    def _input(self, layer: Layer, norms: Norms) -> X:
-        return self._normalized(self._stream, None if layer.residual == "post_norm" else norms.before)
+    def _branch_input(self, layer: Layer, norms: Norms) -> X:
+        """Returns a branch's input: the residual stream, after the branch's first norm unless that goes on the sum."""
+        return self._normalised(self._stream, None if layer.residual == "post_norm" else norms.before)
 
     def _mix(self, x: X, mixer: Mixer, index: int) -> X:
-        """All but its output projection."""
+        """Applies all of the mixer but its output projection."""
         if isinstance(mixer, ShortConvolution):
             return self._short_convolution(x, mixer)
-        return self._gated_delta(x, mixer) if isinstance(mixer, GatedDelta) else self._attention(x, mixer, index)
+        if isinstance(mixer, GatedDelta):
+            return self._gated_delta(x, mixer)
+        return self._attention(x, mixer, index)
 
     def _attention(self, x: X, attention: Attention, index: int) -> X:
         queries = self._ops.rope_and_store_kv(self._ops.project(x, attention.qkv), attention, index)
-        attended = self._ops.attend(queries, attention, index if attention.kv_layer is None else attention.kv_layer)
+        kv_layer = index if attention.kv_layer is None else attention.kv_layer
+        attended = self._ops.attend(queries, attention, kv_layer)
         return self._gated(attended, x, attention.gate, "sigmoid") if attention.gate else attended
 
     def _short_convolution(self, x: X, mixer: ShortConvolution) -> X:
@@ -161,6 +174,7 @@ class _Forward(Generic[X]):
         return self._gated(ops.normalize(recalled, delta.norm), x, delta.gate, "silu")
 
     def _gated(self, values: X, x: X, gate: Linear, activation: Activation) -> X:
+        """Returns values * activation(gate(x))."""
         return self._ops.activate(self._ops.project(x, [gate]), activation, times=values)
 
     def _add_experts(self, x: X, experts: Experts) -> None:
@@ -171,24 +185,24 @@ class _Forward(Generic[X]):
             shares = ops.activate(ops.project(x, [shared.gate]), "sigmoid")
             self._stream = ops.add_weighted(output, shares, add_to=self._stream)
 
-    def _add(self, layer: Layer, x: X, output: Linear, norms: Norms) -> None:
-        """Ends a branch."""
+    def _end_branch(self, layer: Layer, x: X, output: Linear, norms: Norms) -> None:
+        """Ends a branch: applies its output projection and any norm, and adds the result to the residual stream."""
         if norms.after:
             self._stream = self._ops.normalize(self._ops.project(x, [output]), norms.after, add_to=self._stream)
         else:
             self._stream = self._ops.project(x, [output], add_to=self._stream)
         if layer.residual == "post_norm":
-            self._stream = self._normalized(self._stream, norms.before)
+            self._stream = self._normalised(self._stream, norms.before)
 
     def _head(self, head: Head) -> X:
-        x = self._normalized(self._stream, head.norm)
+        x = self._normalised(self._stream, head.norm)
         if head.projection:
             x = self._ops.project(x, [head.projection])
         if head.pooler:
-            x = self._ops.soft_cap(self._ops.project(x, [head.pooler]), 1)
+            x = self._ops.soft_cap(self._ops.project(x, [head.pooler]), 1)  # a soft cap of 1 is tanh
         return logits_of(x, head.output, head.soft_cap, self._ops) if head.output else x
 
-    def _normalized(self, x: X, norm: Norm | None) -> X:
+    def _normalised(self, x: X, norm: Norm | None) -> X:
         return self._ops.normalize(x, norm) if norm else x
 
     def _scaled(self, x: X, factor: float) -> X:

@@ -1,4 +1,4 @@
-"""What a family's reader works with: a checkpoint's settings and tensors, and a record of those that it has taken."""
+"""A Reader gives a family's function a checkpoint's settings and tensors, and records those that it has taken."""
 
 import re
 from collections.abc import Iterable
@@ -22,11 +22,14 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-_COMPARED_ROWS = 4096
+_COMPARED_ROWS = 4096  # at a time, so that neither of two large matrices need be read whole
 
 
 class Reader:
-    """`reader[key]` is a setting of config.json, or else the family's default. What can't be read is refused."""
+    """This holds a checkpoint's settings and tensors. It raises UnsuitableRunner for what can't be read.
+
+    `reader[key]` is a setting of config.json, or else the family's default.
+    """
 
     def __init__(
         self, settings: dict[str, Any], weights: WeightSource, names: dict[str, str], dtype: str, output: Output
@@ -43,14 +46,13 @@ class Reader:
         self.unread_tensors = set(names)
 
     def defaults(self, **values: Any) -> None:
-        """As the family's config class in transformers has them."""
+        """Sets the values of absent settings, which must be as the family's config class in transformers has them."""
         self._defaults |= values
 
     def override(self, **older_keys: str) -> None:
-        """Each of these settings also has an older name, which counts if it is there."""
-        self._settings = self._settings | {
-            k: self._settings[old] for k, old in older_keys.items() if old in self._settings
-        }
+        """Gives each of these settings the value under its older name, if config.json has that name."""
+        overrides = {key: self._settings[older] for key, older in older_keys.items() if older in self._settings}
+        self._settings = self._settings | overrides
 
     def __getitem__(self, key: str) -> Any:
         self.settings_read.add(key)
@@ -59,19 +61,19 @@ class Reader:
         return self._settings.get(key, self._defaults.get(key))
 
     def get(self, key: str, default: Any = None) -> Any:
-        """For a setting that may be absent or null."""
+        """Returns a setting, or `default` if it is absent or null."""
         self.settings_read.add(key)
         value = self._settings.get(key, self._defaults.get(key))
         return default if value is None else value
 
     def require(self, key: str, *allowed: Any) -> None:
-        """Kobento has the maths for these values only."""
+        """Raises UnsuitableRunner unless the setting has one of these values, for which Kobento has the maths."""
         if self.get(key) not in allowed:
             raise UnsuitableRunner(f"the fused decoder lacks {key}={self.get(key)!r:.80}")
 
     def ignore(self, *patterns: str, settings: Iterable[str] = ()) -> None:
-        """Tensors and settings, as patterns, that make no difference to the logits."""
-        self.unread_tensors -= {name for name in self._names if any(re.search(p, name) for p in patterns)}
+        """Counts as read the tensors and settings that match these patterns. They must not affect the logits."""
+        self.unread_tensors -= {name for name in self._names if any(re.search(pattern, name) for pattern in patterns)}
         self.settings_read.update(settings)
 
     def activation(self, key: str) -> Activation:
@@ -79,11 +81,14 @@ class Reader:
         return _ACTIVATIONS[self[key]]
 
     def rounded(self, value: float) -> float:
-        """To the weights' precision, as transformers keeps some constants."""
+        """Returns the value rounded to the weights' precision, as transformers keeps some constants."""
         return rounded(np.array([value], np.float32), self._dtype).item()
 
     def tensor(self, name: str, *shape: int, transposed: bool = False) -> Weight:
-        """A checkpoint that was saved from the model's body alone lacks the first part of every name."""
+        """Returns a tensor as a Weight, and records it as read.
+
+        Raises UnsuitableRunner if it is missing, or has another shape or a type that can't be read.
+        """
         found = self._find(name)
         if min(shape) < 1:
             raise UnsuitableRunner(f"its {name} would be empty")
@@ -100,9 +105,17 @@ class Reader:
         return self._find(name) is not None
 
     def _find(self, name: str) -> str | None:
-        return next((form for form in (name, name.partition(".")[2]) if form in self._names), None)
+        """Returns the form of this name that the checkpoint has, or None.
+
+        A checkpoint that was saved from the model's body alone lacks the first part of every name.
+        """
+        if name in self._names:
+            return name
+        name_in_body = name.partition(".")[2]
+        return name_in_body if name_in_body in self._names else None
 
     def scalar(self, name: str) -> float:
+        """Returns the value of a tensor that has only one, rounded to the weights' precision."""
         return rounded(self._weights[self.tensor(name, 1)], self._dtype).item()
 
     def linear(
@@ -119,27 +132,37 @@ class Reader:
         return Convolution(weight, self.tensor(f"{name}.bias", channels) if bias else None)
 
     def layer_norm(self, name: str, size: int, epsilon: float, affine: bool = True) -> Norm:
-        weight, bias = (self.tensor(f"{name}.{part}", size) if affine else None for part in ("weight", "bias"))
+        weight = self.tensor(f"{name}.weight", size) if affine else None
+        bias = self.tensor(f"{name}.bias", size) if affine else None
         return Norm(size, epsilon, weight, bias, centered=True)
 
     def embedding_and_head(self, embedding: str, width: int, head: str = "lm_head") -> tuple[Weight, Weight]:
-        """If they are tied, either may stand for both. Where both are stored and differ, transformers unties them."""
+        """Returns the embedding's table and the head's matrix.
+
+        If they are tied, either may stand for both. Where both are stored and differ, transformers unties them.
+        """
         names = [f"{embedding}.weight", f"{head}.weight"]
         tied = self["tie_word_embeddings"]
         if self.output != "logits":  # `with_own_head` will replace it
             self.ignore(f"^{head}\\.")
-            return (self.tensor(names[0], self["vocab_size"], width),) * 2
+            table = self.tensor(names[0], self["vocab_size"], width)
+            return table, table
         present = [name for name in names if not tied or self.has(name)]
         stored = [self.tensor(name, self["vocab_size"], width) for name in present or names]
-        if tied and stored[1:] and self._equal(*stored):
+        if tied and len(stored) > 1 and self._equal(*stored):
             self.tensors_read.remove(stored.pop())
         return replace(stored[0], parameter=names[0]), replace(stored[-1], parameter="lm_head.weight")
 
     def classifier(self, name: str, width: int, bias: bool) -> Linear:
+        """Returns a projection with an output for each label, which is never quantised."""
         return replace(self.linear(name, label_count(self._settings), width, bias), sensitive=True)
 
     def with_own_head(self, config: ModelConfig) -> ModelConfig:
-        """A decoder's reader gives it a plain head for logits. This adds a JuliaGPT's bias, or puts another head on."""
+        """Returns the config with the head that this model needs.
+
+        A decoder's family gives it a plain head for logits. This adds a JuliaGPT's bias, or puts on a head for labels
+        or hidden states.
+        """
         if config.encoder:
             return config
         if self.output == "logits":
@@ -148,13 +171,19 @@ class Reader:
             assert config.head.output
             biased = replace(config.head.output, bias=self.tensor(HEAD_BIAS, config.vocab_size))
             return replace(config, head=replace(config.head, output=biased))
-        score = self.classifier("score", config.embedding.table.shape[1], False) if self.output == "labels" else None
+        score = None
+        if self.output == "labels":
+            score = self.classifier("score", config.embedding.table.shape[1], bias=False)
         return replace(config, head=replace(config.head, output=score, soft_cap=None))
 
     def _equal(self, first: Weight, second: Weight) -> bool:
-        stored = [self._weights.stored(weight) for weight in (first, second)]
+        """Whether two weights are stored as the same bytes."""
+        first_rows = self._weights.stored(first)
+        second_rows = self._weights.stored(second)
         for start in range(0, first.shape[0], _COMPARED_ROWS):
-            a, b = (np.asarray(rows[start : start + _COMPARED_ROWS]).view(np.uint8) for rows in stored)
-            if not np.array_equal(a, b):
+            run = slice(start, start + _COMPARED_ROWS)
+            first_bytes = np.asarray(first_rows[run]).view(np.uint8)
+            second_bytes = np.asarray(second_rows[run]).view(np.uint8)
+            if not np.array_equal(first_bytes, second_bytes):
                 return False
         return True

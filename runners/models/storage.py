@@ -1,4 +1,4 @@
-"""How the CPU back end holds each of a model's matrices."""
+"""This module says how the CPU back end holds each of a model's matrices."""
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
@@ -9,25 +9,34 @@ from kobento.runners.weights.source import Weight, WeightSource
 
 AS_STORED = "gguf"  # the precision of a GGUF file whose tensors each keep their own type
 _FLOATS = {"F16": "float16", "BF16": "bfloat16"}
+# The codings of the int4 precision, by their bits. Some weights get more than 4.
 _INT4 = {bits: Coding(bits, 16 if bits == 6 else 32, factor_bytes=1, rotated=True) for bits in (4, 5, 6)}
 
 
 def storage_of(config: ModelConfig, source: WeightSource, dtype: str, precision: str) -> dict[Weight, Storage]:
-    """`precision` is a name in DTYPES, int4 or AS_STORED. A weight that is not listed stays in `dtype`."""
+    """Returns how each matrix is to be held. A weight that is not listed stays in `dtype`.
+
+    `precision` is a name in DTYPES, int4 or AS_STORED.
+    """
     weights = [config.embedding.table, *(linear.weight for linear in linears_in(config) if not linear.sensitive)]
     if precision == "int4":
-        extra = dict(_more_bits(config))
-        return {weight: _INT4[extra.get(weight, 4)] for weight in weights}
+        bits = dict(_more_bits(config))
+        return {weight: _INT4[bits.get(weight, 4)] for weight in weights}
     if precision != AS_STORED:
         return dict.fromkeys(weights, precision)
     storage = {weight: _as_stored(source, weight) for weight in weights}
-    for mlp in (mlp for layer in config.layers if isinstance(layer.mlp, Experts) for mlp in layer.mlp.experts):
-        if mlp.gate and storage[mlp.gate.weight] != storage[mlp.up.weight]:  # they are one matrix
-            storage[mlp.gate.weight] = storage[mlp.up.weight] = "bfloat16"
+    for layer in config.layers:
+        if not isinstance(layer.mlp, Experts):
+            continue
+        for mlp in layer.mlp.experts:
+            # An expert's gate and up projection are held as one matrix, so they need the same storage.
+            if mlp.gate and storage[mlp.gate.weight] != storage[mlp.up.weight]:
+                storage[mlp.gate.weight] = storage[mlp.up.weight] = "bfloat16"
     return storage
 
 
 def _as_stored(source: WeightSource, weight: Weight) -> Storage:
+    """Returns the storage that keeps a weight as its file has it, or bfloat16 if no coding holds its type."""
     tensor = source.tensors[weight.name]
     if tensor.decoder:
         return tensor.decoder.coding or "bfloat16"
@@ -35,21 +44,34 @@ def _as_stored(source: WeightSource, weight: Weight) -> Storage:
 
 
 def _more_bits(config: ModelConfig) -> Iterator[tuple[Weight, int]]:
-    """Those in which a bit lowers the KL divergence most, as measured on SmolLM2."""
-    yield from ((weight, 5) for weight in (config.embedding.table, *(end.weight for end in linears_in(config.head))))
+    """Yields the weights that get more than 4 bits in int4, each with its number of bits.
+
+    They are those in which a bit lowers the KL divergence most, as measured on SmolLM2.
+    """
+    yield config.embedding.table, 5
+    for linear in linears_in(config.head):
+        yield linear.weight, 5
     count = len(config.layers)
     for index, layer in enumerate(config.layers):
+        is_middle_layer = count / 12 <= index < count * 5 / 6
+        if not is_middle_layer:
+            for linear in linears_in(layer.mlp):
+                yield linear.weight, 5
         mlps = [layer.mlp] if isinstance(layer.mlp, MLP) else layer.mlp.experts
-        if not count / 12 <= index < count * 5 / 6:
-            yield from ((linear.weight, 5) for linear in linears_in(layer.mlp))
-        yield from ((mlp.output.weight, 5) for mlp in mlps)
+        for mlp in mlps:
+            yield mlp.output.weight, 5
         if isinstance(layer.mixer, Attention):
-            are_keys_few = layer.mixer.kv_heads < layer.mixer.heads
-            yield from ((linear.weight, 6) for linear in layer.mixer.qkv[1 if are_keys_few else 2 :])
+            # The values get 6 bits, and so do the keys if they have fewer heads than the queries.
+            first = 1 if layer.mixer.kv_heads < layer.mixer.heads else 2
+            for linear in layer.mixer.qkv[first:]:
+                yield linear.weight, 6
 
 
 def linears_in(part: object, routed: bool = True) -> Iterator[Linear]:
-    """Without `routed`, it leaves out those of the experts that a router chooses among."""
+    """Yields every Linear in a ModelConfig, or in a part of one.
+
+    Without `routed`, it leaves out those of the experts that a router chooses among.
+    """
     if isinstance(part, Linear):
         yield part
     elif isinstance(part, Experts) and not routed:

@@ -1,4 +1,7 @@
-"""Each family's reader: a function from a checkpoint's settings and tensors to its ModelConfig."""
+"""Each family has a reader here: a function from a checkpoint's settings and tensors to its ModelConfig.
+
+Throughout this package, `r` is the Reader, `i` is a layer's index, and `at` is the start of some tensors' names.
+"""
 
 from collections.abc import Callable
 

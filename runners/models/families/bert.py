@@ -1,4 +1,4 @@
-"""The encoders: BERT, and RoBERTa with its multilingual relatives."""
+"""These are the readers of the encoders: BERT, and RoBERTa with its multilingual relatives."""
 
 from dataclasses import replace
 
@@ -19,14 +19,19 @@ from kobento.runners.models.reader import Reader
 
 
 def bert(r: Reader) -> ModelConfig:
-    return _encoder(r, "bert", "bert.pooler.dense", "classifier", None)
+    return _encoder(r, body="bert", pooler="bert.pooler.dense", classifier="classifier", padding=None)
 
 
 def roberta(r: Reader) -> ModelConfig:
-    return _encoder(r, "roberta", "classifier.dense", "classifier.out_proj", r.get("pad_token_id", 1))
+    padding = r.get("pad_token_id", 1)
+    return _encoder(r, body="roberta", pooler="classifier.dense", classifier="classifier.out_proj", padding=padding)
 
 
 def _encoder(r: Reader, body: str, pooler: str, classifier: str, padding: int | None) -> ModelConfig:
+    """Reads an encoder. `body`, `pooler` and `classifier` are the names of its modules.
+
+    `padding` is the padding token's id, for a family whose table of positions starts at that row.
+    """
     if r.output == "logits":
         raise UnsuitableRunner("the fused runner has this family only as an encoder")
     r.defaults(vocab_size=30522, hidden_size=768, num_hidden_layers=12, num_attention_heads=12, intermediate_size=3072)
@@ -37,7 +42,9 @@ def _encoder(r: Reader, body: str, pooler: str, classifier: str, padding: int | 
     r.ignore(
         r"embeddings\.(position|token_type)_ids$", r"pooler\.", r"^(cls|lm_head)\.", settings=["tie_word_embeddings"]
     )
-    width, inner, heads = r["hidden_size"], r["intermediate_size"], r["num_attention_heads"]
+    width = r["hidden_size"]
+    inner = r["intermediate_size"]
+    heads = r["num_attention_heads"]
     size = width // heads
     if width % heads:
         raise UnsuitableRunner("its heads don't fit its width")
@@ -56,19 +63,22 @@ def _encoder(r: Reader, body: str, pooler: str, classifier: str, padding: int | 
         qkv = tuple(linear(f"attention.self.{name}") for name in ("query", "key", "value"))
         output = linear("attention.output.dense")
         attention = Attention(heads, heads, size, qkv, output, scale=size**-0.5, rope=None, bidirectional=True)
-        up, down = linear("intermediate.dense", outputs=inner), linear("output.dense", inputs=inner)
-        norms = Norms(norm(f"{at}.attention.output")), Norms(norm(f"{at}.output"))
-        return Layer(attention, MLP(None, up, down, r.activation("hidden_act")), *norms, "post_norm")
+        up = linear("intermediate.dense", outputs=inner)
+        down = linear("output.dense", inputs=inner)
+        mixer_norms = Norms(norm(f"{at}.attention.output"))
+        mlp_norms = Norms(norm(f"{at}.output"))
+        mlp = MLP(gate=None, up=up, output=down, activation=r.activation("hidden_act"))
+        return Layer(attention, mlp, mixer_norms, mlp_norms, residual="post_norm")
 
-    sizes = {"word": "vocab_size", "token_type": "type_vocab_size", "position": "max_position_embeddings"}
-    words, types, positions = (
-        r.tensor(f"{body}.embeddings.{name}_embeddings.weight", r[key], width) for name, key in sizes.items()
-    )
+    words = r.tensor(f"{body}.embeddings.word_embeddings.weight", r["vocab_size"], width)
+    types = r.tensor(f"{body}.embeddings.token_type_embeddings.weight", r["type_vocab_size"], width)
+    positions = r.tensor(f"{body}.embeddings.position_embeddings.weight", r["max_position_embeddings"], width)
     rows = range(padding or 0, positions.shape[0])
     encoder = Encoder(types, positions.rows([rows]), norm(f"{body}.embeddings"), padding)
-    head = Head(None, None)
+    head = Head(norm=None, output=None)
     if r.output == "labels":
         dense = replace(r.linear(pooler, width, width, bias=True), sensitive=True)
-        head = Head(None, r.classifier(classifier, width, bias=True), pooler=dense)
+        head = Head(norm=None, output=r.classifier(classifier, width, bias=True), pooler=dense)
     layers = tuple(map(layer, range(r["num_hidden_layers"])))
-    return ModelConfig(Embedding(words), layers, head, len(rows) - (padding is not None), encoder)
+    context = len(rows) if padding is None else len(rows) - 1  # the first row is the padding token's
+    return ModelConfig(Embedding(words), layers, head, context, encoder)

@@ -1,4 +1,7 @@
-"""The Gemmas. They scale their embeddings, and up to Gemma 3 a norm scales by one plus its weight."""
+"""These are the readers of the Gemmas.
+
+A Gemma scales its embeddings, and up to Gemma 3 a norm scales by one plus its weight.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -44,8 +47,9 @@ def gemma2(r: Reader) -> ModelConfig:
     windows = parts.windows(r, lambda i: i % 2 == 0)
 
     def layer(i: int) -> Layer:
-        more = {"scale": r["query_pre_attn_scalar"] ** -0.5, "soft_cap": r["attn_logit_softcapping"]}
-        attention = parts.attention(r, i, rope, r["attention_bias"], window=windows[i], **more)
+        scale = r["query_pre_attn_scalar"] ** -0.5
+        soft_cap = r["attn_logit_softcapping"]
+        attention = parts.attention(r, i, rope, r["attention_bias"], window=windows[i], scale=scale, soft_cap=soft_cap)
         return _layer(r, i, attention, parts.mlp(r, i, activation="hidden_activation"), offset=1)
 
     return _model(r, layer, offset=1, soft_cap=r["final_logit_softcapping"])
@@ -67,50 +71,60 @@ def gemma3(r: Reader) -> ModelConfig:
 
     def layer(i: int) -> Layer:
         norms = parts.head_norms(r, i, offset=1)
-        more = {"scale": r["query_pre_attn_scalar"] ** -0.5, "window": windows[kinds[i]], "norms": norms}
-        attention = parts.attention(r, i, ropes[kinds[i]], r["attention_bias"], **more)
+        scale = r["query_pre_attn_scalar"] ** -0.5
+        kind = kinds[i]
+        attention = parts.attention(
+            r, i, ropes[kind], r["attention_bias"], scale=scale, window=windows[kind], norms=norms
+        )
         return _layer(r, i, attention, parts.mlp(r, i, activation="hidden_activation"), offset=1)
 
     return _model(r, layer, offset=1, soft_cap=r["final_logit_softcapping"])
 
 
 def gemma4(r: Reader) -> ModelConfig:
-    """Its last layers share earlier layers' keys and values, and every layer has an embedding of its own."""
+    """Reads a Gemma 4.
+
+    Its last layers share earlier layers' keys and values, and every layer has an embedding of its own.
+    """
     r.defaults(**_DEFAULTS | {"max_position_embeddings": 131072, "sliding_window": 512})
     r.require("enable_moe_block", None, False)
     r.ignore(settings=["num_experts", "top_k_experts", "moe_intermediate_size"])
     width = r["hidden_size"]
-    kinds = [*parts.layer_types(r, lambda i: (i + 1) % 6 != 0)[:-1], FULL]
+    kinds = [*parts.layer_types(r, lambda i: (i + 1) % 6 != 0)[:-1], FULL]  # the last layer is always full
     first_shared = len(kinds) - r.get("num_kv_shared_layers", 0)
-    kv_layers = {kind: i for i, kind in enumerate(kinds[:first_shared])}
+    kv_layers = {kind: i for i, kind in enumerate(kinds[:first_shared])}  # the last of each kind with its own
     double_wide = r.get("use_double_wide_mlp", False)
-    extra = r.get("hidden_size_per_layer_input", 256)
+    input_size = r.get("hidden_size_per_layer_input", 256)
     table_rows = r.get("vocab_size_per_layer_input", 262144)
 
     def layer(i: int) -> Layer:
         at = f"model.layers.{i}"
-        attention = _gemma4_attention(r, i, kinds[i], kv_layers[kinds[i]] if i >= first_shared else None)
-        mlp = parts.mlp(r, i, activation="hidden_activation", wider=2 if double_wide and i >= first_shared else 1)
+        shares_kv = i >= first_shared
+        attention = _gemma4_attention(r, i, kinds[i], kv_layer=kv_layers[kinds[i]] if shares_kv else None)
+        mlp = parts.mlp(r, i, activation="hidden_activation", wider=2 if double_wide and shares_kv else 1)
         gate = None
-        if extra:
-            linears = (  # few gates open, and the norm that follows magnifies any error in them
-                replace(r.linear(f"{at}.per_layer_input_gate", extra, width), sensitive=True),
-                replace(r.linear(f"{at}.per_layer_projection", width, extra), sensitive=True),
+        if input_size:
+            # Its projections are sensitive: few gates open, and the norm that follows magnifies any error in them.
+            gate = PerLayerGate(
+                gate=replace(r.linear(f"{at}.per_layer_input_gate", input_size, width), sensitive=True),
+                output=replace(r.linear(f"{at}.per_layer_projection", width, input_size), sensitive=True),
+                norm=r.rms_norm(f"{at}.post_per_layer_input_norm", width),
+                activation=mlp.activation,
             )
-            gate = PerLayerGate(*linears, r.rms_norm(f"{at}.post_per_layer_input_norm", width), mlp.activation)
-        return replace(_layer(r, i, attention, mlp, 0), per_layer_gate=gate, scale=r.scalar(f"{at}.layer_scalar"))
+        plain = _layer(r, i, attention, mlp, offset=0)
+        return replace(plain, per_layer_gate=gate, scale=r.scalar(f"{at}.layer_scalar"))
 
     config = _model(r, layer, offset=0, soft_cap=r["final_logit_softcapping"])
-    if not extra:
+    if not input_size:
         return config
     if table_rows < r["vocab_size"]:
         raise UnsuitableRunner("some of its tokens have no per-layer embedding")
-    projection = r.linear("model.per_layer_model_projection", len(kinds) * extra, width, scale=width**-0.5)
+    projection = r.linear("model.per_layer_model_projection", len(kinds) * input_size, width, scale=width**-0.5)
     per_layer = PerLayerInputs(
-        table=r.tensor("model.embed_tokens_per_layer.weight", table_rows, len(kinds) * extra),
-        table_scale=r.rounded(extra**0.5),
+        table=r.tensor("model.embed_tokens_per_layer.weight", table_rows, len(kinds) * input_size),
+        table_scale=r.rounded(input_size**0.5),
         projection=replace(projection, sensitive=True),
-        norm=r.rms_norm("model.per_layer_projection_norm", extra),
+        norm=r.rms_norm("model.per_layer_projection_norm", input_size),
         scale=0.5**0.5,
     )
     return replace(config, embedding=replace(config.embedding, per_layer=per_layer))
@@ -123,12 +137,14 @@ _GEMMA4_ROPES: dict[str, dict[str, Any]] = {
 
 
 def _gemma4_attention(r: Reader, index: int, kind: str, kv_layer: int | None) -> Attention:
+    """Returns a layer's attention. `kv_layer` is any earlier layer whose keys and values it shares."""
     at = f"model.layers.{index}.self_attn"
     width = r["hidden_size"]
     bias = r["attention_bias"]
     keys_are_values = r.get("attention_k_eq_v", False) and kind == FULL
     heads, kv_heads, size = parts.head_shape(r)
-    if listed := r.get("per_layer_config"):  # as transformers saves what the branch below reads
+    # transformers saves as `per_layer_config` what the second branch reads from the `global` settings.
+    if listed := r.get("per_layer_config"):
         own = {int(key): value for key, value in listed.items()}.get(index, {})
         if others := own.keys() - {"head_dim", "num_key_value_heads"}:
             raise UnsuitableRunner(f"its layers differ in {min(others)}")
@@ -136,30 +152,43 @@ def _gemma4_attention(r: Reader, index: int, kind: str, kv_layer: int | None) ->
         kv_heads = own.get("num_key_value_heads", kv_heads)
     elif kind == FULL and listed is None:
         size = r.get("global_head_dim", 512)
-        kv_heads = r.get("num_global_key_value_heads", kv_heads) if keys_are_values else kv_heads
+        if keys_are_values:
+            kv_heads = r.get("num_global_key_value_heads", kv_heads)
 
     qkv = [r.linear(f"{at}.q_proj", heads * size, width, bias)]
     norms = [r.rms_norm(f"{at}.q_norm", size)]
     if kv_layer is None:
-        qkv += [
-            r.linear(f"{at}.{name}_proj", kv_heads * size, width, bias) for name in ("kk" if keys_are_values else "kv")
-        ]
-        norms += [r.rms_norm(f"{at}.k_norm", size), Norm(size, r["rms_norm_eps"], None)]
+        keys = r.linear(f"{at}.k_proj", kv_heads * size, width, bias)
+        values = keys if keys_are_values else r.linear(f"{at}.v_proj", kv_heads * size, width, bias)
+        qkv += [keys, values]
+        norms += [r.rms_norm(f"{at}.k_norm", size), Norm(size, r["rms_norm_eps"], weight=None)]
     else:
         r.ignore(rf"layers\.{index}\.self_attn\.[kv]_")
     rope = read_rope(r.get("rope_parameters", _GEMMA4_ROPES)[kind], size, r["max_position_embeddings"])
     window = r["sliding_window"] if kind == SLIDING else None
     output = r.linear(f"{at}.o_proj", width, heads * size, bias)
-    return Attention(heads, kv_heads, size, tuple(qkv), output, 1, rope, window, None, tuple(norms), kv_layer)
+    return Attention(
+        heads,
+        kv_heads,
+        size,
+        tuple(qkv),
+        output,
+        scale=1,
+        rope=rope,
+        window=window,
+        norms=tuple(norms),
+        kv_layer=kv_layer,
+    )
 
 
 def _layer(r: Reader, index: int, attention: Attention, mlp: MLP, offset: float) -> Layer:
-    """With norms before and after each branch."""
-    first = parts.norms(r, index, "input", "post_attention", offset)
-    return Layer(attention, mlp, first, parts.norms(r, index, "pre_feedforward", "post_feedforward", offset))
+    """Returns a layer with norms before and after each branch."""
+    mixer_norms = parts.norms(r, index, before="input", after="post_attention", offset=offset)
+    mlp_norms = parts.norms(r, index, before="pre_feedforward", after="post_feedforward", offset=offset)
+    return Layer(attention, mlp, mixer_norms, mlp_norms)
 
 
 def _model(r: Reader, layer_at: Callable[[int], Layer], offset: float, soft_cap: float | None) -> ModelConfig:
     r.require("use_bidirectional_attention", None, False, "vision")
-    config = parts.model(r, layer_at, r.rounded(r["hidden_size"] ** 0.5), offset)
+    config = parts.model(r, layer_at, embedding_scale=r.rounded(r["hidden_size"] ** 0.5), offset=offset)
     return replace(config, head=replace(config.head, soft_cap=soft_cap))

@@ -1,5 +1,6 @@
-"""The families in which most layers keep a state of fixed size, in place of keys and values."""
+"""These are the readers of the families in which most layers keep a state of fixed size, not keys and values."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -25,30 +26,40 @@ def lfm2(r: Reader) -> ModelConfig:
     r.defaults(max_position_embeddings=128000, num_key_value_heads=8, norm_eps=1e-5, conv_bias=False, conv_L_cache=3)
     r.defaults(tie_word_embeddings=True)
     r.override(tie_word_embeddings="tie_embedding", intermediate_size="block_ff_dim")
-    r.ignore(settings=["conv_bias", "conv_L_cache"])  # if no layer has a convolution
+    r.ignore(settings=["conv_bias", "conv_L_cache"])  # nothing else reads them if no layer has a convolution
     width = r["hidden_size"]
     inner = _lfm2_inner_size(r)
     rope = parts.rope(r, theta=1e6)
     attending = r.get("full_attn_idxs", range(r["num_hidden_layers"]))
-    kinds = parts.layer_types(r, lambda i: i not in attending, "conv")
+    kinds = parts.layer_types(r, lambda i: i not in attending, other="conv")
 
     def layer(i: int) -> Layer:
         at = f"model.layers.{i}"
         mixer = _lfm2_attention(r, f"{at}.self_attn", rope) if kinds[i] == parts.FULL else _lfm2_convolution(r, at)
-        gate, up = (r.linear(f"{at}.feed_forward.{name}", inner, width) for name in ("w1", "w3"))
-        mlp = MLP(gate, up, r.linear(f"{at}.feed_forward.w2", width, inner), "silu")
-        first, second = (Norms(_lfm2_norm(r, f"{at}.{name}_norm", width)) for name in ("operator", "ffn"))
-        return Layer(mixer, mlp, first, second)
+        mlp = MLP(
+            gate=r.linear(f"{at}.feed_forward.w1", inner, width),
+            up=r.linear(f"{at}.feed_forward.w3", inner, width),
+            output=r.linear(f"{at}.feed_forward.w2", width, inner),
+            activation="silu",
+        )
+        mixer_norm = _lfm2_norm(r, f"{at}.operator_norm", width)
+        mlp_norm = _lfm2_norm(r, f"{at}.ffn_norm", width)
+        return Layer(mixer, mlp, Norms(mixer_norm), Norms(mlp_norm))
 
     return parts.model(r, layer, norm=_lfm2_norm(r, "model.embedding_norm", width))
 
 
 def _lfm2_inner_size(r: Reader) -> int:
+    """Returns the MLP's inner size.
+
+    By default that is two thirds of the stated one, times a multiplier, and rounded up to a multiple.
+    """
     multiplier = r.get("block_ffn_dim_multiplier", 1)
     multiple = r.get("block_multiple_of", 256)
     if not r.get("block_auto_adjust_ff_dim", True):
         return int(r["intermediate_size"])
-    return int(-(-int(multiplier * (2 * r["intermediate_size"] // 3)) // multiple) * multiple)
+    adjusted = int(multiplier * (2 * r["intermediate_size"] // 3))
+    return int(math.ceil(adjusted / multiple) * multiple)
 
 
 def _lfm2_norm(r: Reader, name: str, size: int) -> Norm:
@@ -59,7 +70,8 @@ def _lfm2_attention(r: Reader, at: str, rope: Rope) -> Attention:
     heads, kv_heads, size = parts.head_shape(r)
     output = r.linear(f"{at}.out_proj", r["hidden_size"], heads * size)
     norms = tuple(_lfm2_norm(r, f"{at}.{name}_layernorm", size) for name in "qk")
-    return Attention(heads, kv_heads, size, parts.qkv(r, at, False), output, size**-0.5, rope, norms=norms)
+    qkv = parts.qkv(r, at, bias=False)
+    return Attention(heads, kv_heads, size, qkv, output, scale=size**-0.5, rope=rope, norms=norms)
 
 
 def _lfm2_convolution(r: Reader, at: str) -> ShortConvolution:
@@ -78,20 +90,20 @@ def qwen3_5(r: Reader) -> ModelConfig:
 
 def qwen3_5_moe(r: Reader) -> ModelConfig:
     r.defaults(num_key_value_heads=2, num_experts=256, num_experts_per_tok=8)
-    return _qwen3_5(r, lambda i: qwen_experts(r, i, r["num_experts"], renormalized=True, has_shared=True))
+    return _qwen3_5(r, lambda i: qwen_experts(r, i, r["num_experts"], renormalise=True, has_shared=True))
 
 
 def _qwen3_5(r: Reader, mlp: Callable[[int], MLP | Experts]) -> ModelConfig:
-    """Its norms scale by one plus their weights, but for the one inside a delta layer."""
+    """Reads a Qwen3.5. Its norms scale by one plus their weights, but for the one inside a delta layer."""
     r.defaults(**parts.DEFAULTS, head_dim=256, partial_rotary_factor=0.25, linear_conv_kernel_dim=4)
     r.defaults(linear_num_key_heads=16, linear_key_head_dim=128, linear_num_value_heads=32, linear_value_head_dim=128)
     r.defaults(max_position_embeddings=32768)
-    r.ignore(settings=["linear_.*", "attention_bias"])  # if no layer is of their kind
+    r.ignore(settings=["linear_.*", "attention_bias"])  # nothing else reads them if no layer is of their kind
     # Multimodal RoPE has three positions for each token, and in text they are the same.
     settings = {key: value for key, value in rope_settings(r).items() if not key.startswith("mrope_")}
     rope = read_rope(settings, r["head_dim"], r["max_position_embeddings"], partial=True)
     interval = r.get("full_attention_interval", 4)
-    kinds = parts.layer_types(r, lambda i: (i + 1) % interval != 0, "linear_attention")
+    kinds = parts.layer_types(r, lambda i: (i + 1) % interval != 0, other="linear_attention")
 
     def layer(i: int) -> Layer:
         mixer = _gated_attention(r, i, rope) if kinds[i] == parts.FULL else _gated_delta(r, i)
@@ -101,24 +113,31 @@ def _qwen3_5(r: Reader, mlp: Callable[[int], MLP | Experts]) -> ModelConfig:
 
 
 def _gated_attention(r: Reader, index: int, rope: Rope) -> Attention:
-    """In q_proj, each head's query is followed by its gate."""
+    """Returns a layer's attention with its gate. In q_proj, each head's query is followed by its gate."""
     at = f"model.layers.{index}.self_attn"
     heads, kv_heads, size = parts.head_shape(r)
-    both, keys, values = parts.qkv(r, at, r["attention_bias"], wider_queries=2)
-    runs = [range(start, start + size) for start in range(0, both.outputs, size)]
+    queries_and_gates, keys, values = parts.qkv(r, at, r["attention_bias"], wider_queries=2)
+    runs = [range(start, start + size) for start in range(0, queries_and_gates.outputs, size)]
     output = r.linear(f"{at}.o_proj", r["hidden_size"], heads * size, r["attention_bias"])
-    attention = Attention(heads, kv_heads, size, (both.rows(*runs[::2]), keys, values), output, size**-0.5, rope)
-    return replace(attention, norms=parts.head_norms(r, index, offset=1), gate=both.rows(*runs[1::2]))
+    qkv = (queries_and_gates.rows(*runs[::2]), keys, values)
+    norms = parts.head_norms(r, index, offset=1)
+    gate = queries_and_gates.rows(*runs[1::2])
+    return Attention(heads, kv_heads, size, qkv, output, scale=size**-0.5, rope=rope, norms=norms, gate=gate)
 
 
 def _gated_delta(r: Reader, index: int) -> GatedDelta:
     at = f"model.layers.{index}.linear_attn"
     width = r["hidden_size"]
-    key_heads, key_size = r["linear_num_key_heads"], r["linear_key_head_dim"]
-    value_heads, value_size = r["linear_num_value_heads"], r["linear_value_head_dim"]
+    key_heads = r["linear_num_key_heads"]
+    key_size = r["linear_key_head_dim"]
+    value_heads = r["linear_num_value_heads"]
+    value_size = r["linear_value_head_dim"]
     channels = 2 * key_heads * key_size + value_heads * value_size
     return GatedDelta(
-        *(key_heads, key_size, value_heads, value_size),
+        key_heads=key_heads,
+        key_size=key_size,
+        value_heads=value_heads,
+        value_size=value_size,
         qkv=r.linear(f"{at}.in_proj_qkv", channels, width),
         convolution=r.convolution(f"{at}.conv1d", channels, r["linear_conv_kernel_dim"]),
         activation=r.activation("hidden_act"),

@@ -1,4 +1,4 @@
-"""Llama, and the families that follow it."""
+"""These are the readers of Llama, and of the families that follow it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,8 @@ def llama(r: Reader) -> ModelConfig:
     rope = parts.rope(r)
 
     def layer(i: int) -> Layer:
-        return parts.layer(r, i, parts.attention(r, i, rope, r["attention_bias"]), parts.mlp(r, i, r["mlp_bias"]))
+        attention = parts.attention(r, i, rope, r["attention_bias"])
+        return parts.layer(r, i, attention, parts.mlp(r, i, r["mlp_bias"]))
 
     return parts.model(r, layer)
 
@@ -27,7 +28,8 @@ def mistral(r: Reader) -> ModelConfig:
     rope = parts.rope(r)
 
     def layer(i: int) -> Layer:
-        return parts.layer(r, i, parts.attention(r, i, rope, False, window=r["sliding_window"]), parts.mlp(r, i))
+        attention = parts.attention(r, i, rope, bias=False, window=r["sliding_window"])
+        return parts.layer(r, i, attention, parts.mlp(r, i))
 
     return parts.model(r, layer)
 
@@ -41,15 +43,16 @@ def qwen3(r: Reader) -> ModelConfig:
     return _qwen(r, lambda i, rope: parts.attention(r, i, rope, r["attention_bias"], norms=parts.head_norms(r, i)))
 
 
-def _qwen(r: Reader, attention: Callable[[int, Rope], Attention]) -> ModelConfig:
+def _qwen(r: Reader, attention_at: Callable[[int, Rope], Attention]) -> ModelConfig:
     r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096})
     rope = parts.rope(r)
     slides = r.get("use_sliding_window", False)
-    first = r.get("max_window_layers", 28)
-    windows = parts.windows(r, lambda i: i >= first)
+    first_sliding = r.get("max_window_layers", 28)
+    windows = parts.windows(r, lambda i: i >= first_sliding)
 
     def layer(i: int) -> Layer:
-        return parts.layer(r, i, replace(attention(i, rope), window=windows[i] if slides else None), parts.mlp(r, i))
+        attention = replace(attention_at(i, rope), window=windows[i] if slides else None)
+        return parts.layer(r, i, attention, parts.mlp(r, i))
 
     return parts.model(r, layer)
 
@@ -59,12 +62,13 @@ def smollm3(r: Reader) -> ModelConfig:
     r.defaults(num_key_value_heads=4, sliding_window=None)
     rope = parts.rope(r, theta=2e6)
     interval = r.get("no_rope_layer_interval", 4)
-    turns = r.get("no_rope_layers", [(i + 1) % interval for i in range(r["num_hidden_layers"])])  # 1 means RoPE
+    # In spite of the setting's name, a layer has RoPE unless its entry is 0.
+    has_rope = r.get("no_rope_layers", [(i + 1) % interval for i in range(r["num_hidden_layers"])])
     slides = r.get("use_sliding_window", False)
-    windows = parts.windows(r, lambda i: slides and not turns[i])
+    windows = parts.windows(r, lambda i: slides and not has_rope[i])
 
     def layer(i: int) -> Layer:
-        attention = parts.attention(r, i, rope if turns[i] else None, r["attention_bias"], window=windows[i])
+        attention = parts.attention(r, i, rope if has_rope[i] else None, r["attention_bias"], window=windows[i])
         return parts.layer(r, i, attention, parts.mlp(r, i, r["mlp_bias"]))
 
     return parts.model(r, layer)
@@ -76,10 +80,11 @@ def granite(r: Reader) -> ModelConfig:
 
 
 def granite4(r: Reader) -> ModelConfig:
-    """Only its models without Mamba layers and experts."""
+    """Reads a Granite 4, but only one without Mamba layers and experts."""
     r.defaults(**parts.DEFAULTS | {"num_local_experts": 8})
     r.require("num_local_experts", 0)
-    r.require("layer_types", *([kind] * r["num_hidden_layers"] for kind in ("attention", parts.FULL)))
+    count = r["num_hidden_layers"]
+    r.require("layer_types", ["attention"] * count, [parts.FULL] * count)
     r.ignore(settings=["intermediate_size", "num_experts_per_tok", "mamba_.*", "time_step_limit"])
     rope = parts.rope(r)
 
@@ -91,6 +96,11 @@ def granite4(r: Reader) -> ModelConfig:
 
 
 def granite_with(r: Reader, rope: Rope | None, mlp_at: Callable[[int], MLP | Experts]) -> ModelConfig:
+    """Reads a Granite with this RoPE and these MLPs.
+
+    Its settings give multipliers for the embedding, the attention's scores, each branch's output and the logits.
+    """
+
     def scaled(branch: Branch) -> Branch:
         return replace(branch, output=replace(branch.output, scale=r.get("residual_multiplier", 1)))
 
@@ -100,13 +110,13 @@ def granite_with(r: Reader, rope: Rope | None, mlp_at: Callable[[int], MLP | Exp
         mlp = scaled(mlp) if isinstance(mlp, MLP) else replace(mlp, experts=tuple(map(scaled, mlp.experts)))
         return parts.layer(r, i, scaled(attention), mlp)
 
-    config = parts.model(r, layer, r.get("embedding_multiplier", 1))
+    config = parts.model(r, layer, embedding_scale=r.get("embedding_multiplier", 1))
     output = config.head.output and replace(config.head.output, scale=1 / r.get("logits_scaling", 1))
     return replace(config, head=replace(config.head, output=output))
 
 
 def olmo2(r: Reader) -> ModelConfig:
-    """Its norms come after the branches, and those of queries and keys span all heads."""
+    """Reads an OLMo 2. Its norms come after the branches, and those of queries and keys span all heads."""
     r.defaults(**parts.DEFAULTS | {"rms_norm_eps": 1e-5})
     rope = parts.rope(r)
     heads, kv_heads, size = parts.head_shape(r)
@@ -114,14 +124,16 @@ def olmo2(r: Reader) -> ModelConfig:
     def layer(i: int) -> Layer:
         at = f"model.layers.{i}.self_attn"
         norms = r.rms_norm(f"{at}.q_norm", heads * size), r.rms_norm(f"{at}.k_norm", kv_heads * size)
-        first, second = (parts.norms(r, i, None, name) for name in ("post_attention", "post_feedforward"))
-        return Layer(parts.attention(r, i, rope, r["attention_bias"], norms=norms), parts.mlp(r, i), first, second)
+        mixer_norms = parts.norms(r, i, before=None, after="post_attention")
+        mlp_norms = parts.norms(r, i, before=None, after="post_feedforward")
+        attention = parts.attention(r, i, rope, r["attention_bias"], norms=norms)
+        return Layer(attention, parts.mlp(r, i), mixer_norms, mlp_norms)
 
     return parts.model(r, layer)
 
 
 def phi3(r: Reader) -> ModelConfig:
-    """Also Phi-3.5 and Phi-4. It stores its projections joined, and had other names for LongRoPE."""
+    """Reads a Phi-3, Phi-3.5 or Phi-4. It stores its projections joined, and had other names for LongRoPE."""
     r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5})
     width = r["hidden_size"]
     heads, kv_heads, size = parts.head_shape(r)
@@ -134,8 +146,9 @@ def phi3(r: Reader) -> ModelConfig:
     def layer(i: int) -> Layer:
         at = f"model.layers.{i}"
         qkv = tuple(r.linear(f"{at}.self_attn.qkv_proj", sum(sizes), width).split(*sizes))
-        output = r.linear(f"{at}.self_attn.o_proj", width, sizes[0])
-        attention = Attention(heads, kv_heads, size, qkv, output, size**-0.5, rope, r.get("sliding_window"))
+        output = r.linear(f"{at}.self_attn.o_proj", width, heads * size)
+        window = r.get("sliding_window")
+        attention = Attention(heads, kv_heads, size, qkv, output, scale=size**-0.5, rope=rope, window=window)
         mlp = parts.joined_mlp(r, f"{at}.mlp.gate_up_proj", f"{at}.mlp.down_proj", r["intermediate_size"])
         return parts.layer(r, i, attention, mlp)
 

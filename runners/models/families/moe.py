@@ -1,6 +1,7 @@
-"""The families with a mixture of experts."""
+"""These are the readers of the families with a mixture of experts."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.models.config import MLP, Experts, Layer, Linear, ModelConfig, SharedExpert
@@ -9,9 +10,19 @@ from kobento.runners.models.families.llama import granite_with
 from kobento.runners.models.reader import Reader
 
 _QWEN_DEFAULTS = parts.DEFAULTS | {"max_position_embeddings": 32768, "sliding_window": 4096, "decoder_sparse_step": 1}
-# Of the router, the gates with the up projections, and the outputs.
-_GRANITE_NAMES = "router.layer.weight", "input_linear.weight", "output_linear.weight"
-_NAMES_IN_MEMORY = "router.weight", "experts.gate_up_proj", "experts.down_proj"  # which a training loop may save
+
+
+class _Names(NamedTuple):
+    """These are the names of a layer's router, and of its experts' matrices where they are stacked."""
+
+    router: str
+    gate_and_up: str
+    down: str
+
+
+_GRANITE_NAMES = _Names("router.layer.weight", "input_linear.weight", "output_linear.weight")
+# transformers uses these in memory, and a training loop may save them.
+_NAMES_IN_MEMORY = _Names("router.weight", "experts.gate_up_proj", "experts.down_proj")
 
 
 def granite_moe(r: Reader) -> ModelConfig:
@@ -20,9 +31,9 @@ def granite_moe(r: Reader) -> ModelConfig:
 
     def experts(i: int) -> Experts:
         at = f"model.layers.{i}.block_sparse_moe"
-        names = _GRANITE_NAMES if r.has(f"{at}.{_GRANITE_NAMES[0]}") else _NAMES_IN_MEMORY
+        names = _GRANITE_NAMES if r.has(f"{at}.{_GRANITE_NAMES.router}") else _NAMES_IN_MEMORY
         mlps = _routed(r, at, count, r["intermediate_size"], names)
-        return Experts(_router(r, f"{at}.{names[0]}", count), mlps, r["num_experts_per_tok"], renormalized=True)
+        return Experts(_router(r, f"{at}.{names.router}", count), mlps, r["num_experts_per_tok"], renormalized=True)
 
     return granite_with(r, parts.rope(r), experts)
 
@@ -31,8 +42,8 @@ def qwen2_moe(r: Reader) -> ModelConfig:
     r.defaults(**_QWEN_DEFAULTS, num_key_value_heads=16, qkv_bias=True, num_experts=60, num_experts_per_tok=4)
     rope = parts.rope(r)
     slides = r.get("use_sliding_window", False)
-    last = r.get("max_window_layers", 28)
-    windows = parts.windows(r, lambda i: slides and i % 2 == 0 and i < last)
+    window_layers = r.get("max_window_layers", 28)
+    windows = parts.windows(r, lambda i: slides and i % 2 == 0 and i < window_layers)
     if any(window is not None for window in windows) and not slides:
         raise UnsuitableRunner("it lists sliding layers, but has no window")
 
@@ -46,7 +57,7 @@ def qwen2_moe(r: Reader) -> ModelConfig:
 def qwen3_moe(r: Reader) -> ModelConfig:
     r.defaults(**_QWEN_DEFAULTS, num_key_value_heads=4, num_experts_per_tok=8)
     rope = parts.rope(r)
-    stated = r["sliding_window"]
+    stated = r["sliding_window"]  # it counts as read even if it is not used
     window = stated if r.get("use_sliding_window") else None
     count = r.get("num_experts", r.get("num_local_experts", 128))
 
@@ -58,36 +69,36 @@ def qwen3_moe(r: Reader) -> ModelConfig:
 
 
 def _qwen_mlp(r: Reader, index: int, count: int, has_shared: bool) -> MLP | Experts:
-    """Some layers may be dense. The tensors' shapes check the sizes that are in use."""
+    """Returns a layer's experts, or its MLP if the layer is dense. The tensors' shapes check the sizes in use."""
     r.ignore(settings=[".*intermediate_size", "num_experts_per_tok"])
-    renormalized = r.get("norm_topk_prob", False)
-    if (index + 1) % r["decoder_sparse_step"] or index in r.get("mlp_only_layers", ()) or not count:
+    renormalise = r.get("norm_topk_prob", False)
+    if (index + 1) % r["decoder_sparse_step"] != 0 or index in r.get("mlp_only_layers", ()) or not count:
         return parts.mlp(r, index)
-    return qwen_experts(r, index, count, renormalized, has_shared)
+    return qwen_experts(r, index, count, renormalise, has_shared)
 
 
-def qwen_experts(r: Reader, index: int, count: int, renormalized: bool, has_shared: bool) -> Experts:
+def qwen_experts(r: Reader, index: int, count: int, renormalise: bool, has_shared: bool) -> Experts:
     at = f"model.layers.{index}.mlp"
     router = _router(r, f"{at}.gate.weight", count)
     mlps = _routed(r, at, count, r["moe_intermediate_size"])
-    experts = Experts(router, mlps, r["num_experts_per_tok"], renormalized)
+    experts = Experts(router, mlps, r["num_experts_per_tok"], renormalized=renormalise)
     if not has_shared:
         return experts
     mlp = parts.mlp_at(r, f"{at}.shared_expert", r["shared_expert_intermediate_size"])
-    return replace(experts, shared=SharedExpert(mlp, _router(r, f"{at}.shared_expert_gate.weight", 1)))
+    return replace(experts, shared=SharedExpert(mlp, _router(r, f"{at}.shared_expert_gate.weight", count=1)))
 
 
 def _router(r: Reader, name: str, count: int) -> Linear:
     return Linear(r.tensor(name, count, r["hidden_size"]), sensitive=True)
 
 
-def _routed(r: Reader, at: str, count: int, inner: int, names: tuple[str, ...] = _NAMES_IN_MEMORY) -> tuple[MLP, ...]:
-    """They are stored one by one, or stacked under these names."""
-    _, gate_and_up, down = (f"{at}.{name}" for name in names)
+def _routed(r: Reader, at: str, count: int, inner: int, names: _Names = _NAMES_IN_MEMORY) -> tuple[MLP, ...]:
+    """Returns the experts that a router chooses among. They are stored one by one, or stacked under `names`."""
+    gate_and_up = f"{at}.{names.gate_and_up}"
     if not r.has(gate_and_up):
         return tuple(parts.mlp_at(r, f"{at}.experts.{number}", inner) for number in range(count))
     joined = r.tensor(gate_and_up, count, 2 * inner, r["hidden_size"]).unstacked()
-    outputs = r.tensor(down, count, r["hidden_size"], inner).unstacked()
+    outputs = r.tensor(f"{at}.{names.down}", count, r["hidden_size"], inner).unstacked()
     halves = (Linear(weight).split(inner, inner) for weight in joined)
     activation = r.activation("hidden_act")
     return tuple(MLP(gate, up, Linear(out), activation) for (gate, up), out in zip(halves, outputs, strict=True))
