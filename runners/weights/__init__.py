@@ -1,1 +1,1 @@
-"""A checkpoint's tensors, whatever computes with them."""
+"""This package reads a checkpoint's tensors, for whatever computes with them."""

@@ -1,4 +1,4 @@
-"""An array that stays in its file until it is used.
+"""A FileArray is an array that stays in its file until it is used.
 
 It is read, and never mapped. A mapping shows what others write to the file, and kills the process if they cut it short.
 """
@@ -17,7 +17,11 @@ from kobento.runners.weights.floats import Array
 
 @dataclass(frozen=True)
 class FileArray:
-    """Only its first axis can be indexed. A number or a slice reads nothing, and `np.asarray` reads the values."""
+    """This is an array in a file, of which only the first axis can be indexed.
+
+    A number or a slice reads nothing, and gives another FileArray. An array of indices reads those rows, and
+    `np.asarray` reads all the values.
+    """
 
     file: Path
     stamp: Stamp  # of the file whose header gave the offset

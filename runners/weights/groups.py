@@ -1,4 +1,4 @@
-"""Weights as small integer codes, with a step for each group of neighbours in a row."""
+"""These types hold weights as small integer codes, with a step for each group of neighbours in a row."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,21 @@ from kobento.runners.weights.floats import DTYPES
 
 
 class Coding(NamedTuple):
-    """A value is code * step - minimum. Unless the coding is affine, the minimum is 2^(bits - 1) steps."""
+    """A coding says how codes stand for values: a value is code * step - minimum.
+
+    Unless the coding is affine, the minimum is 2^(bits - 1) steps.
+    """
 
     bits: int
-    group: int  # values: 16 or 32
+    group: int  # the values in a group: 16 or 32
     affine: bool = False
     factor_bytes: int = 2  # of a step or a minimum, which is a whole number of its row's unit
-    rotated: bool = False  # see cpu/hadamard.py
+    rotated: bool = False  # by a Hadamard transform, which the CPU back end's hadamard.py explains
 
 
 class Groups(NamedTuple):
+    """These are some rows of a matrix in a Coding."""
+
     codes: NDArray[np.uint8]  # [row, group, value]
     factors: NDArray[np.float32]  # [row, group, 1 or 2]: the step, and any minimum
 
@@ -28,9 +33,11 @@ Storage = Coding | str
 
 
 def bits_per_value(storage: Storage) -> float:
+    """Returns the bits that a value takes, with its share of its group's factors."""
     if isinstance(storage, str):
         return 8 * DTYPES[storage].itemsize
-    return storage.bits + 8 * storage.factor_bytes * (1 + storage.affine) / storage.group
+    factors = 2 if storage.affine else 1  # a group's step, and any minimum
+    return storage.bits + 8 * storage.factor_bytes * factors / storage.group
 
 
 def is_rotated(storage: Storage) -> bool:

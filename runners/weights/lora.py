@@ -1,4 +1,7 @@
-"""The files that peft saves for a LoRA, read without torch. What can't be accounted for raises UnsuitableRunner."""
+"""This module reads the files that peft saves for a LoRA, without torch.
+
+What can't be accounted for raises UnsuitableRunner.
+"""
 
 import json
 import math
@@ -24,12 +27,13 @@ _UNDERSTOOD = re.compile(
     r"|peft_type|init_lora_weights|eva_config|fan_in_fan_out|lora_dropout|inference_mode|task_type|auto_mapping"
     r"|peft_version|base_model_name_or_path|revision|megatron_core|qalora_group_size|runtime_config"
 )
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, change the base too
+# The other initialisations, such as PiSSA, change the base too.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
 class LowRank:
-    """A change of `up @ down` to a matrix, after which DoRA rescales each output."""
+    """This is a change of `up @ down` to a matrix, after which DoRA rescales each output."""
 
     down: Array  # [rank, inputs]
     up: Array  # [outputs, rank], with alpha's scaling in it
@@ -37,54 +41,67 @@ class LowRank:
     bias: Array | None  # [outputs]
 
     def row_scales(self, read_weight: Callable[[], Array]) -> Array | None:
-        """What gives the rows of `weight + up @ down` their magnitudes. That sum is never made."""
+        """Returns the factors that give the rows of `weight + up @ down` their magnitudes, or None without DoRA.
+
+        That sum is never made.
+        """
         if self.magnitudes is None:
             return None
         weight = widened(read_weight())
+        # For a row w of the weight and its row u of `up`, |w + u @ down|^2 = w . w + cross . u.
         cross = 2 * weight @ self.down.T + self.up @ (self.down @ self.down.T)
         return self.magnitudes / np.sqrt(np.einsum("ij,ij->i", weight, weight) + np.einsum("ij,ij->i", cross, self.up))
 
 
 class PeftFiles:
-    """Modules have their names in a text-only model. It keeps a record of the tensors that have been taken."""
+    """This holds an adapter's settings and tensors, and records which tensors have been taken.
+
+    Modules go by their names in a text-only model.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._settings: dict[str, Any] = json.loads((folder / "adapter_config.json").read_bytes())
         if (kind := self._settings.get("peft_type")) != "LORA":
             raise UnsuitableRunner(f"it is of the type {kind}, and no LoRA")
-        if (start := self._settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:
-            raise UnsuitableRunner(f"its {start} initialisation changes the base's weights")
+        if (method := self._settings.get("init_lora_weights", True)) not in _PLAIN_INITIALISATIONS:
+            raise UnsuitableRunner(f"its {method} initialisation changes the base's weights")
         if others := [key for key, value in self._settings.items() if value and not _UNDERSTOOD.fullmatch(key)]:
             raise UnsuitableRunner(f"it sets {others[0]}")
         self._tensors = WeightSource.of_folder(folder).tensors
-        self._keys = {_renamed(name): key for key in self._tensors if (name := adapter_name(key))}
+        self._keys: dict[str, str] = {}  # the stored keys, by their names in a text-only model
+        for key in self._tensors:
+            if name := adapter_name(key):
+                self._keys[_renamed(name)] = key
         self.unread = set(self._keys)
 
     def take(self, module: str, *endings: str, shape: tuple[int | None, ...]) -> Array | None:
-        """The tensor under the first of these endings that there is, as it is stored. In `shape`, None fits any."""
-        if not (names := [name for ending in endings if (name := f"{module}.{ending}") in self._keys]):
+        """Returns the module's tensor with the first of these endings that there is, as it is stored, or None.
+
+        In `shape`, None fits any size.
+        """
+        name = self._find(module, endings)
+        if name is None:
             return None
-        self.unread.discard(names[0])
-        tensor = self._tensors[self._keys[names[0]]]
-        fits = len(shape) == len(tensor.shape) and all(
-            a in (None, b) for a, b in zip(shape, tensor.shape, strict=False)
-        )
-        if tensor.dtype not in FLOATS or not fits:
-            raise UnsuitableRunner(f"its {names[0]} doesn't fit the base")
+        self.unread.discard(name)
+        tensor = self._tensors[self._keys[name]]
+        if tensor.dtype not in FLOATS or not _fits(tensor.shape, shape):
+            raise UnsuitableRunner(f"its {name} doesn't fit the base")
         return tensor.read()
 
     def floats(self, module: str, *endings: str, shape: tuple[int | None, ...]) -> Array | None:
+        """Returns what `take` does, as float32. Raises UnsuitableRunner unless all its values are finite."""
         stored = self.take(module, *endings, shape=shape)
         return None if stored is None else finite(widened(stored), module)
 
     def low_rank(self, module: str, outputs: int, inputs: int) -> LowRank | None:
-        """For an embedding, the inputs are the tokens."""
+        """Returns the adapter's change to a module, or None. For an embedding, the inputs are the tokens."""
         endings = ("lora_A.weight", "lora_embedding_A")
-        if not (key := next(filter(None, (self._keys.get(f"{module}.{ending}") for ending in endings)), None)):
+        name = self._find(module, endings)
+        if name is None:
             if self._is_target(module):
                 raise UnsuitableRunner(f"it has no weights for its target {module}")
             return None
-        trained_as = key.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        trained_as = self._keys[name].removeprefix("base_model.model.").rpartition(".lora_")[0]
         rank = self._for_module("rank_pattern", trained_as, self._settings.get("r", 8))
         alpha = self._for_module("alpha_pattern", trained_as, self._settings.get("lora_alpha", 8))
         if rank > MAX_RANK:
@@ -99,24 +116,41 @@ class PeftFiles:
         return LowRank(down, up * scaling, magnitudes, None if bias is None else bias * scaling)
 
     def trained_tokens(self, module: str, width: int) -> tuple[list[int], Array] | None:
-        """The ids that `trainable_token_indices` names, and the rows that replace theirs."""
+        """Returns the ids that `trainable_token_indices` names and the rows that replace theirs, or None."""
         ids = self._settings.get("trainable_token_indices") or []
         if isinstance(ids, dict):
-            ids = next((listed for name, listed in ids.items() if name.split(".")[-1] == module.split(".")[-1]), ids)
-            ids = next(iter(ids.values())) if isinstance(ids, dict) else ids  # a tied head follows the embedding
+            last_part = module.split(".")[-1]
+            ids = next((listed for name, listed in ids.items() if name.split(".")[-1] == last_part), ids)
+        if isinstance(ids, dict):  # the module is not listed: a tied head follows the embedding
+            ids = next(iter(ids.values()))
         rows = self.floats(module, "token_adapter.trainable_tokens_delta", shape=(len(ids), width))
         return None if rows is None else (ids, rows)
 
     def has_own_copy(self, module: str) -> bool:
-        """So that it is no longer tied to another."""
+        """Whether the adapter has a whole copy of the module, which is then no longer tied to another."""
         return any(module.endswith(_renamed(name)) for name in self._settings.get("modules_to_save") or ())
 
-    def _for_module(self, patterns: str, module: str, default: Any) -> Any:
-        listed = self._settings.get(patterns) or {}
-        return next((value for key, value in listed.items() if re.match(rf"(.*\.)?({key})$", module)), default)
+    def _find(self, module: str, endings: tuple[str, ...]) -> str | None:
+        """Returns the name of the module's tensor with the first of these endings that there is, or None."""
+        for ending in endings:
+            name = f"{module}.{ending}"
+            if name in self._keys:
+                return name
+        return None
+
+    def _for_module(self, setting: str, module: str, default: Any) -> Any:
+        """Returns the value of the first of a setting's patterns that matches the module, or else the default."""
+        listed = self._settings.get(setting) or {}
+        for pattern, value in listed.items():
+            if re.match(rf"(.*\.)?({pattern})$", module):
+                return value
+        return default
 
     def _is_target(self, module: str) -> bool:
-        """Only where a plain list says so. It tells an adapter that was trained on a shallower model."""
+        """Whether a plain list of `target_modules` names the module.
+
+        A target without weights shows that the adapter was trained on a shallower model.
+        """
         targets = self._settings.get("target_modules")
         narrowed = self._settings.get("exclude_modules") or self._settings.get("layers_to_transform") not in (None, [])
         if narrowed or not isinstance(targets, list) or self.has_own_copy(module):
@@ -124,12 +158,19 @@ class PeftFiles:
         return any(f".{module}".endswith(f".{target}") for target in targets)
 
 
+def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    if len(shape) != len(expected):
+        return False
+    return all(wanted in (None, size) for size, wanted in zip(shape, expected, strict=True))
+
+
 def _renamed(name: str) -> str:
-    """GPT-NeoX's head had another name in earlier releases of transformers."""
+    """Returns the name with `lm_head` for `embed_out`, as earlier releases of transformers called GPT-NeoX's head."""
     return re.sub(r"^embed_out\b", "lm_head", name)
 
 
 def finite(values: Array, module: str) -> Array:
+    """Returns the values, or raises UnsuitableRunner if any is infinite or NaN."""
     if not np.isfinite(values).all():
         raise UnsuitableRunner(f"its weights for {module} aren't finite")
     return values

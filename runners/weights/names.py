@@ -1,4 +1,4 @@
-"""The names under which a tensor may be stored, and the name that a plain, text-only model gives it."""
+"""This module maps the names under which a tensor may be stored to the one that a plain, text-only model gives it."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -28,7 +28,7 @@ _ADAPTER_LEFTOVERS = {
     r"\.modules_to_save(\.default)?\.": ".",
 }
 
-# By the last part of a name that only this format has. The first that matches counts.
+# Each quantised format, with the last parts of names that only it has. The first that matches counts.
 _QUANTISED = {
     "bitsandbytes": "SCB|absmax",
     "GPTQ": "g_idx",
@@ -43,31 +43,35 @@ _QUANTISED = {
 
 
 def unwrapped(name: str) -> str:
-    """Without the levels that training added."""
+    """Returns the name without the levels that training added."""
     for pattern in (_INNER_WRAPPERS, _OUTER_WRAPPERS, _REPEATED_LEVEL):
         name = re.sub(pattern, "", name)
     return name
 
 
 def text_name(name: str) -> str:
-    """Of a multimodal class's tensor or module."""
-    return re.sub(r"^model\.(?=lm_head\b)", "", re.sub(_TEXT_BODY, "model.", name))
+    """Returns the name that a text-only model has for a multimodal class's tensor or module."""
+    name = re.sub(_TEXT_BODY, "model.", name)
+    return re.sub(r"^model\.(?=lm_head\b)", "", name)
 
 
 def text_body_in(names: Iterable[str]) -> str:
-    """What stands in these names where a text-only model has `model.`."""
-    matches = (re.match(_TEXT_BODY, unwrapped(name)) for name in names if "lm_head" not in name)
-    return next((match[0] for match in matches if match), "model.")
+    """Returns the prefix that these names have where a text-only model has `model.`."""
+    for name in names:
+        if "lm_head" not in name and (match := re.match(_TEXT_BODY, unwrapped(name))):
+            return match[0]
+    return "model."
 
 
 def moved_to(body: str, name: str) -> str:
-    """Undoes `text_name`, for a class with this `text_body_in`."""
+    """Undoes `text_name`, for a class whose `text_body_in` is `body`."""
     if name.startswith("lm_head") and body == "language_model.model.":
         return f"language_model.{name}"
     return re.sub(r"^model\.", body, name)
 
 
 def is_for_text(name: str) -> bool:
+    """Whether the tensor belongs neither to another modality nor to an extra head."""
     return not re.match(f"{_OTHER_HEADS}|{_OTHER_MODALITIES}", name)
 
 
@@ -76,21 +80,24 @@ def holds_lora(stored: Iterable[str]) -> bool:
 
 
 def model_names(stored: Collection[str], model_type: str) -> dict[str, str]:
-    """A whole model's stored names, by those that its class knows.
+    """Returns a whole model's stored names, by those that its class knows.
 
     A peft model that still has its LoRA keeps its names and so fails to load, or it would be served without the LoRA.
     """
-    unmerged = holds_lora(stored)
-    names = {key if unmerged else unwrapped(key).replace(".base_layer.", "."): key for key in stored}
+    if holds_lora(stored):
+        names = {key: key for key in stored}
+    else:
+        names = {unwrapped(key).replace(".base_layer.", "."): key for key in stored}
     if model_type in (*TEXT_MODELS, *TEXT_MODELS.values()):
         names = {text_name(name): key for name, key in names.items()}
     return names
 
 
 def adapter_name(key: str) -> str | None:
-    """A key of peft's, from the text-only model's root on. None if the tensor plays no part in generating text.
+    """Returns a key of peft's as a name in the text-only model, or None if it plays no part in generating text.
 
-    That is another modality's, a value head's, and the frozen original of a module that was trained whole.
+    That is so of another modality's tensors, a value head's, and the frozen original of a module that was trained
+    whole.
     """
     name = text_name(unwrapped(key))
     for pattern, replacement in _ADAPTER_LEFTOVERS.items():
@@ -99,5 +106,9 @@ def adapter_name(key: str) -> str | None:
 
 
 def quantised_format(names: Iterable[str]) -> str | None:
+    """Returns the quantised format that these tensors' names show, or None."""
     ends = {name.rpartition(".")[2] for name in names}
-    return next((form for form, marks in _QUANTISED.items() if ends.intersection(marks.split("|"))), None)
+    for format_name, marks in _QUANTISED.items():
+        if ends.intersection(marks.split("|")):
+            return format_name
+    return None

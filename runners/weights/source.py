@@ -1,4 +1,4 @@
-"""WeightSource: a checkpoint's tensors as arrays that are read from disk when they are used."""
+"""A WeightSource has a checkpoint's tensors, as arrays that are read from disk when they are used."""
 
 import json
 import os
@@ -21,15 +21,16 @@ from kobento.runners.weights.groups import Coding, Groups
 FLOATS = {"F64": DTYPES["float64"], "F32": DTYPES["float32"], "F16": DTYPES["float16"], "BF16": DTYPES["bfloat16"]}
 HEAD_BIAS = "lm_head.bias"  # transformers' classes have none, so a JuliaGPT's is stored in a file of its own
 _FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+_LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A stored tensor, or some of its rows."""
+    """A weight names a stored tensor, or some of its rows."""
 
     name: str
-    shape: tuple[int, ...]  # as it is used
-    transposed: bool = False  # in the file
+    shape: tuple[int, ...]  # as it is used, after any transposing
+    transposed: bool = False  # the file has its transpose
     runs: tuple[range, ...] = ()  # of its rows, after transposing; all of them if there are none
     stacked_at: int | None = None  # its index in a tensor that holds all the experts' matrices
     # What transformers calls it. An embedding and a head that are tied differ only in this.
@@ -39,15 +40,16 @@ class Weight:
         return replace(self, shape=(sum(map(len, runs)), *self.shape[1:]), runs=tuple(runs))
 
     def unstacked(self) -> list["Weight"]:
+        """Returns a weight for each expert's matrix in a stack of them."""
         return [replace(self, shape=self.shape[1:], stacked_at=index) for index in range(self.shape[0])]
 
 
 class Decoder(Protocol):
-    """Of a quantised tensor, whose rows are read as bytes."""
+    """A decoder gives the values of a quantised tensor, whose rows are read as bytes."""
 
     @property
     def coding(self) -> Coding | None:
-        """One that can hold its values as they are."""
+        """Returns a coding that can hold the tensor's values as they are, or None."""
 
     def floats(self, rows: Array) -> Array: ...
 
@@ -55,7 +57,7 @@ class Decoder(Protocol):
 
 
 class StoredRows(Protocol):
-    """It is an array or a FileArray. Its first axis can be indexed, and `np.asarray` gives its values."""
+    """Stored rows are an array or a FileArray. Their first axis can be indexed, and `np.asarray` gives their values."""
 
     def __getitem__(self, index: Any, /) -> Any: ...
 
@@ -63,7 +65,7 @@ class StoredRows(Protocol):
 class StoredTensor(NamedTuple):
     dtype: str  # by safetensors' name, or GGUF's
     shape: tuple[int, ...]
-    open: Callable[[], StoredRows]  # only for one of FLOATS, or with a decoder
+    open: Callable[[], StoredRows]  # it works only for one of FLOATS, or with a decoder
     decoder: Decoder | None = None
 
     def read(self) -> Array:
@@ -71,7 +73,7 @@ class StoredTensor(NamedTuple):
 
 
 class WeightSource:
-    """It keeps none of the values that it reads, so they leave memory when their user drops them."""
+    """This reads the values of weights. It keeps none of them, so they leave memory when their user drops them."""
 
     def __init__(self, tensors: dict[str, StoredTensor], *, transposes: bool = True) -> None:
         """`transposes` says whether it keeps GPT-2's matrices as [inputs, outputs], as transformers does."""
@@ -88,22 +90,26 @@ class WeightSource:
 
     @classmethod
     def of_arrays(cls, arrays: dict[str, Array]) -> "WeightSource":
-        """Of float32."""
+        """Returns a source of arrays that are already in memory. They must be float32."""
         return cls({name: StoredTensor("F32", array.shape, array.view) for name, array in arrays.items()})
 
     def __getitem__(self, weight: Weight) -> Array:
-        """In the type that it is stored in, or float32 if that is quantised."""
+        """Returns a weight's values in the type that they are stored in, or as float32 if that is quantised."""
         return self.rows(weight, slice(None))
 
     def rows(self, weight: Weight, index: Any) -> Array:
         return self.decoded(weight, self.stored(weight)[index])
 
     def decoded(self, weight: Weight, rows: StoredRows) -> Array:
+        """Reads rows that `stored` gave, and decodes them to float32 if they are quantised."""
         decoder = self.tensors[weight.name].decoder
         return decoder.floats(np.asarray(rows)) if decoder else np.asarray(rows)
 
     def stored(self, weight: Weight) -> StoredRows:
-        """Any of its rows can be `decoded` on their own. One that isn't in its file in this order is read whole."""
+        """Returns a weight's rows as they are stored. Any of them can be `decoded` on their own.
+
+        A weight whose rows aren't in its file in this order is read whole.
+        """
         rows = self.tensors[weight.name].open()
         if weight.stacked_at is not None:
             rows = rows[weight.stacked_at]
@@ -113,43 +119,58 @@ class WeightSource:
         return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
     def mismatch(self, weight: Weight) -> str | None:
-        """Why the whole tensor can't be this weight, as a clause."""
-        dtype, shape, _, decoder = self.tensors[weight.name]
-        if dtype not in FLOATS and not decoder:
-            return f"its {weight.name} is stored as {dtype}"
-        if (shape[::-1] if weight.transposed else shape) != weight.shape:
-            return f"its {weight.name} has the shape {shape}, which its settings don't imply"
+        """Returns a clause that says why the whole stored tensor can't be this weight, or None if it can."""
+        tensor = self.tensors[weight.name]
+        if tensor.dtype not in FLOATS and not tensor.decoder:
+            return f"its {weight.name} is stored as {tensor.dtype}"
+        shape_in_use = tensor.shape[::-1] if weight.transposed else tensor.shape
+        if shape_in_use != weight.shape:
+            return f"its {weight.name} has the shape {tensor.shape}, which its settings don't imply"
         return None
 
 
 def _read_weight_files(folder: Path) -> dict[str, StoredTensor]:
+    """Returns the tensors of the first of _FILES that the folder has, whole or in shards."""
     for name in _FILES:
         read = read_pickle if name.endswith(".bin") else read_safetensors
         if (folder / name).exists():
             return read(folder / name)
-        if (index := folder / f"{name}.index.json").exists():
+        index = folder / f"{name}.index.json"
+        if index.exists():
             shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return {key: tensor for shard in shards for key, tensor in read(folder / shard).items()}
+            tensors: dict[str, StoredTensor] = {}
+            for shard in shards:
+                tensors |= read(folder / shard)
+            return tensors
     return {}
 
 
 def read_safetensors(file: Path) -> dict[str, StoredTensor]:
-    """Reads only the header. The library has no bfloat16 for numpy."""
+    """Returns a safetensors file's tensors, and reads only its header.
+
+    The library is not used, as it has no bfloat16 for numpy.
+    """
     with file.open("rb") as stream:
         stamp = Stamp.of(os.fstat(stream.fileno()))
-        (header_bytes,) = struct.unpack("<Q", stream.read(8))
+        (header_bytes,) = struct.unpack("<Q", stream.read(_LENGTH_BYTES))
         header = json.loads(stream.read(min(header_bytes, stamp.size)))
     header.pop("__metadata__", None)
 
     def in_file(entry: dict[str, Any]) -> FileArray:
-        offset = 8 + header_bytes + entry["data_offsets"][0]
+        offset = _LENGTH_BYTES + header_bytes + entry["data_offsets"][0]
         return FileArray(file, stamp, offset, FLOATS[entry["dtype"]], tuple(entry["shape"]))
 
-    return {name: StoredTensor(e["dtype"], tuple(e["shape"]), partial(in_file, e)) for name, e in header.items()}
+    return {
+        name: StoredTensor(entry["dtype"], tuple(entry["shape"]), partial(in_file, entry))
+        for name, entry in header.items()
+    }
 
 
 def read_pickle(file: Path) -> dict[str, StoredTensor]:
-    """Takes only plain tensors, so that no code in it runs. A file from before torch 1.6 is read whole."""
+    """Returns the tensors of a file that torch saved. It takes only plain tensors, so that no code in the file runs.
+
+    A file from before torch 1.6 is read whole.
+    """
     import torch
 
     stamp = Stamp.of(file.stat())
@@ -162,13 +183,17 @@ def read_pickle(file: Path) -> dict[str, StoredTensor]:
         offset: int = storage._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
         if tensor.is_contiguous():
             return FileArray(file, stamp, offset, FLOATS[dtype], tuple(tensor.shape))
+        # Its values are not in order, so all from its first to its last are read, and picked by its strides.
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         span = np.asarray(FileArray(file, stamp, offset, FLOATS[dtype], (last + 1,)))
         strides = [stride * tensor.itemsize for stride in tensor.stride()]
         return np.ndarray(tuple(tensor.shape), span.dtype, span, strides=strides).copy()
 
-    names = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+    dtype_names = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
     entries = torch.load(file, map_location="meta" if zipfile.is_zipfile(file) else "cpu", weights_only=True)
-    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, torch.Tensor)}
-    dtypes = {name: names.get(tensor.dtype, str(tensor.dtype)) for name, tensor in tensors.items()}
-    return {n: StoredTensor(dtypes[n], tuple(t.shape), partial(opened, t, dtypes[n])) for n, t in tensors.items()}
+    tensors = {}
+    for name, entry in entries.items():
+        if isinstance(entry, torch.Tensor):
+            dtype = dtype_names.get(entry.dtype, str(entry.dtype))
+            tensors[name] = StoredTensor(dtype, tuple(entry.shape), partial(opened, entry, dtype))
+    return tensors
