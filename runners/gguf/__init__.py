@@ -1,1 +1,1 @@
-"""A GGUF file, translated to what the model's Hugging Face folder held: settings, tensors and a tokenizer."""
+"""This package translates a GGUF file to what its Hugging Face folder held: settings, tensors and a tokenizer."""

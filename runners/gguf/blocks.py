@@ -1,4 +1,7 @@
-"""ggml's quantised types. The gguf package decodes them, and the codes and steps follow from what it gives."""
+"""This module reads ggml's quantised types.
+
+The gguf package decodes them, and the codes and steps follow from what it gives.
+"""
 
 from dataclasses import dataclass
 
@@ -23,26 +26,34 @@ _KEPT = {
 }
 
 
+def _block_bytes(kind: GGMLQuantizationType) -> int:
+    _, size = GGML_QUANT_SIZES[kind]
+    return size
+
+
 @dataclass(frozen=True)
 class Blocks:
-    """A Decoder. A row is a series of blocks."""
+    """This is the Decoder of a GGUF tensor, in which each row is a series of blocks."""
 
     kind: GGMLQuantizationType
     order: tuple[int, ...] = ()  # if a row's equal runs of values were rearranged, where each one is stored
-    run: int = 0  # values
+    run: int = 0  # the values in each of those runs
 
     @staticmethod
     def decodes(kind: GGMLQuantizationType) -> bool:
+        """Whether the gguf package can decode this type."""
         try:
-            dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+            dequantize(np.zeros((1, _block_bytes(kind)), np.uint8), kind)
         except NotImplementedError:
             return False
         return True
 
     @property
     def coding(self) -> Coding | None:
-        coding = _KEPT[self.kind.name][0] if self.kind.name in _KEPT else None
-        return coding if coding and self.run % coding.group == 0 else None
+        if self.kind.name not in _KEPT:
+            return None
+        coding, _ = _KEPT[self.kind.name]
+        return coding if self.run % coding.group == 0 else None  # rearranging must not split a group
 
     def floats(self, rows: Array) -> Array:
         with np.errstate(invalid="ignore"):
@@ -52,20 +63,25 @@ class Blocks:
         return values
 
     def groups(self, rows: Array) -> Groups:
-        """A group's ends are the values that it would have with every code at its lowest, and at its highest."""
+        """Returns the rows as codes and factors.
+
+        A group's step and minimum follow from the values that it would have with every code at its lowest, and at its
+        highest.
+        """
         coding, code_bytes = _KEPT[self.kind.name]
 
         def grouped(stored: Array) -> Array:
             return self.floats(stored).reshape(len(rows), -1, coding.group)
 
         def with_codes(byte: int) -> Array:
-            blocks = rows.reshape(len(rows), -1, GGML_QUANT_SIZES[self.kind][1]).copy()
+            """Returns the value that each group would have if all the bytes of its codes were `byte`."""
+            blocks = rows.reshape(len(rows), -1, _block_bytes(self.kind)).copy()
             blocks[..., code_bytes] = byte
             return grouped(blocks.reshape(rows.shape))[..., :1]
 
         highest = 2**coding.bits - 1
-        low = with_codes(0x80 if coding.bits == 8 else 0)  # only Q8_0's are signed
+        low = with_codes(0x80 if coding.bits == 8 else 0)  # only Q8_0's codes are signed
         steps = (with_codes(0xFF) - low) / highest if coding.affine else -low / 2 ** (coding.bits - 1)
-        with np.errstate(invalid="ignore"):  # a NaN lives on in the factors
+        with np.errstate(invalid="ignore"):  # a NaN gets any code, and stays in the factors
             codes = np.rint((grouped(rows) - low) / np.where(steps == 0, 1, steps)).clip(0, highest).astype(np.uint8)
         return Groups(codes, np.concatenate([steps, -low], axis=-1) if coding.affine else steps)

@@ -1,4 +1,4 @@
-"""A GGUF file as a whole model."""
+"""A GGUFModel presents a GGUF file as a whole model."""
 
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,31 @@ from kobento.runners.gguf.tensors import as_in_transformers, separated
 from kobento.runners.gguf.tokenizer import StoredTokenizer
 from kobento.runners.weights.source import WeightSource
 
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING["repetition_penalty"] = "penalty_repeat"
+# The keys under general.sampling, by their names in generation_config.json.
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
 
 
+def _sampling_defaults(metadata: dict[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for name, key in _SAMPLING.items():
+        value = metadata.get(f"general.sampling.{key}")
+        if value is not None:
+            defaults[name] = round(value, 6)  # the file has it as a float32, which adds stray digits
+    return defaults
+
+
 class GGUFModel:
-    """Only the headers are read. Raises ModelError for a file that is no model that Kobento knows."""
+    """This holds a GGUF file's settings, weights and tokenizer, for which only the headers are read.
+
+    It raises ModelError for a file that is no model that Kobento knows.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -43,9 +61,7 @@ class GGUFModel:
                 self.settings: dict[str, Any] = read_settings(keys) | {"model_type": model_type}  # as in config.json
                 restored = dict(as_in_transformers(keys.tensors, self.settings, keys.layers))
                 self.quantisation = _FILE_TYPES.get(metadata.get("general.file_type", -1), "unknown")
-                # As in generation_config.json. The numbers were rounded to float32.
-                stated = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
-                self.generation: dict[str, Any] = {name: round(v, 6) for name, v in stated.items() if v is not None}
+                self.generation = _sampling_defaults(metadata)  # as in generation_config.json
         except UnsuitableRunner as reason:
             raise self.refusal(str(reason)) from reason
         self.generation["eos_token_id"] = self._tokenizer.end_ids
@@ -59,6 +75,7 @@ class GGUFModel:
 
     @property
     def is_narrow(self) -> bool:
+        """Whether any tensor is stored in another type than float32."""
         return any(tensor.dtype != "F32" for tensor in self.weights.tensors.values())
 
     @property
@@ -67,8 +84,9 @@ class GGUFModel:
 
     @property
     def widened_types(self) -> list[str]:
-        """Those that the kernels can't hold as they are."""
-        return sorted({t.dtype for t in self.weights.tensors.values() if t.decoder and not t.decoder.coding})
+        """Returns the file's quantised types that the kernels can't hold as they are."""
+        tensors = self.weights.tensors.values()
+        return sorted({tensor.dtype for tensor in tensors if tensor.decoder and not tensor.decoder.coding})
 
     def refusal(self, reason: str) -> ModelError:
         return ModelError(

@@ -1,4 +1,7 @@
-"""The config.json that each of llama.cpp's architectures was written from, as far as it affects the logits."""
+"""For each of llama.cpp's architectures, this module rebuilds the config.json that a file was written from.
+
+It does so as far as that affects the logits.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +14,13 @@ Settings = dict[str, Any]
 
 
 class Keys(dict[str, Any]):
-    """The metadata under the architecture's prefix. Some settings show only in the tensors."""
+    """This holds the metadata under the architecture's prefix, and the tensors, as some settings show only in those."""
 
     def __init__(self, metadata: dict[str, Any], tensors: dict[str, StoredTensor]) -> None:
         prefix = f"{metadata['general.architecture']}."
         super().__init__({key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)})
         self.tensors = tensors
-        self.layers: int = self["block_count"] - self.get("nextn_predict_layers", 0)  # those only draft tokens
+        self.layers: int = self["block_count"] - self.get("nextn_predict_layers", 0)  # without those that only draft
         if not 0 < self.layers <= len(tensors):
             raise UnsuitableRunner(f"it has {len(tensors)} tensors for {self.layers} layers")
 
@@ -25,16 +28,19 @@ class Keys(dict[str, Any]):
         raise UnsuitableRunner(f"its metadata has no {key}")
 
     def by_layer(self, key: str) -> list[Any]:
+        """Returns a key's value for each layer, whether the file has a list or one value for all."""
         return self[key][: self.layers] if isinstance(self[key], list) else [self[key]] * self.layers
 
     def has(self, ending: str) -> bool:
+        """Whether any tensor's name has this ending."""
         return any(name.endswith(ending) for name in self.tensors)
 
     def numbers(self, tensor: str) -> list[float]:
+        """Returns the values of a vector that is stored as a tensor."""
         return [float(number) for number in self.tensors[f"{tensor}.weight"].read()]
 
     def renamed(self, **keys: str) -> Settings:
-        """Those that it has."""
+        """Returns the values of those of these keys that the file has, under the names of the arguments."""
         return {name: self[key] for name, key in keys.items() if key in self}
 
     @property
@@ -43,6 +49,7 @@ class Keys(dict[str, Any]):
 
 
 def _sizes(keys: Keys) -> Settings:
+    """Returns the sizes that every architecture has. Raises UnsuitableRunner for an embedding model."""
     if not keys.get("attention.causal", True) or keys.get("pooling_type"):
         raise UnsuitableRunner("it is an embedding model")
     return {
@@ -58,8 +65,8 @@ def _sizes(keys: Keys) -> Settings:
 
 def _rope(keys: Keys) -> Settings:
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 1e4)}
-    if (turned := keys.get("rope.dimension_count", keys.head_size)) != keys.head_size:
-        rope["partial_rotary_factor"] = (turned + 0.5) / keys.head_size  # the count is rounded down from this
+    if (rotated := keys.get("rope.dimension_count", keys.head_size)) != keys.head_size:
+        rope["partial_rotary_factor"] = (rotated + 0.5) / keys.head_size  # the count is rounded down from this
     context = keys["context_length"]
     original = {"original_max_position_embeddings": keys.get("rope.scaling.original_context_length", context)}
     if keys.has("rope_factors_long.weight"):
@@ -67,18 +74,22 @@ def _rope(keys: Keys) -> Settings:
         scale = keys.renamed(attention_factor="rope.scaling.attn_factor")
         return rope | {"rope_type": "longrope"} | original | factors | scale
     if keys.has("rope_freqs.weight"):  # of Llama 3's scaling, only each pair's divisor is left
-        factors = dict.fromkeys(("short_factor", "long_factor"), keys.numbers("rope_freqs"))
+        divisors = keys.numbers("rope_freqs")
+        factors = {"short_factor": divisors, "long_factor": divisors}
         return rope | {"rope_type": "longrope", "factor": 1.0, "original_max_position_embeddings": context} | factors
     kind = keys.get("rope.scaling.type", "linear" if "rope.scaling.factor" in keys else "none")
     if kind == "yarn":
-        names = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
-        rope |= original | keys.renamed(**{name: f"rope.scaling.yarn_{key}" for name, key in names.items()})
-        rope |= keys.renamed(truncate="rope.scaling.yarn_truncate")
+        rope |= original | keys.renamed(
+            attention_factor="rope.scaling.yarn_attn_factor",
+            beta_fast="rope.scaling.yarn_beta_fast",
+            beta_slow="rope.scaling.yarn_beta_slow",
+            truncate="rope.scaling.yarn_truncate",
+        )
     return rope if kind == "none" else rope | {"rope_type": kind, "factor": keys["rope.scaling.factor"]}
 
 
-def _modern(keys: Keys) -> Settings:
-    """Llama's settings. A layer without attention has no KV heads."""
+def _llama_like(keys: Keys) -> Settings:
+    """Returns the settings that Llama and the families after it share. A layer without attention has no KV heads."""
     heads = keys.by_layer("attention.head_count_kv" if "attention.head_count_kv" in keys else "attention.head_count")
     dense = {"intermediate_size": keys.by_layer("feed_forward_length")[0]} if "feed_forward_length" in keys else {}
     return {
@@ -92,18 +103,19 @@ def _modern(keys: Keys) -> Settings:
 
 
 def _biased(keys: Keys) -> Settings:
-    return _modern(keys) | {"attention_bias": keys.has("attn_output.bias")}
+    """Returns the shared settings, and whether the attention has biases."""
+    return _llama_like(keys) | {"attention_bias": keys.has("attn_output.bias")}
 
 
 def _llama(keys: Keys) -> Settings:
-    """Also Mistral, whose window the file doesn't keep."""
+    """Returns the settings of a Llama, or of a Mistral, whose window the file doesn't keep."""
     if keys.get("expert_count"):
         raise UnsuitableRunner("it is a Mixtral")
     return _biased(keys) | {"mlp_bias": keys.has("ffn_down.bias")}
 
 
 def _granite(keys: Keys) -> Settings:
-    if not keys.get("rope.scaling.finetuned", True):  # llama.cpp uses this key to say so
+    if not keys.get("rope.scaling.finetuned", True):  # llama.cpp uses this key to say that there is no RoPE
         raise UnsuitableRunner("it is a Granite without RoPE")
     return _biased(keys) | keys.renamed(
         attention_multiplier="attention.scale",
@@ -113,8 +125,8 @@ def _granite(keys: Keys) -> Settings:
     )
 
 
-def _experts(keys: Keys, count: str = "num_experts") -> Settings:
-    return {count: keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]}
+def _experts(keys: Keys, count_name: str = "num_experts") -> Settings:
+    return {count_name: keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]}
 
 
 def _qwen_experts(keys: Keys) -> Settings:
@@ -128,7 +140,7 @@ def _qwen_experts(keys: Keys) -> Settings:
 
 
 def _windows(keys: Keys, period: int) -> Settings:
-    """The last layer of each period sees the whole context."""
+    """Returns the window and the layers that have it. The last layer of each period sees the whole context."""
     pattern = keys.get("attention.sliding_window_pattern", period)
     slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(keys.layers)]
     window = keys.get("attention.sliding_window")
@@ -137,31 +149,49 @@ def _windows(keys: Keys, period: int) -> Settings:
 
 
 def _gemma(keys: Keys, period: int, layers_of_27b: int = 0) -> Settings:
-    """From Gemma 2 on. The file has no scale for the scores, and the 27B models have another than the rest."""
-    heads_in_width = keys["embedding_length"] // keys["attention.head_count"]
-    scalar = {"query_pre_attn_scalar": heads_in_width if keys.layers == layers_of_27b else keys.head_size}
-    cap = {"final_logit_softcapping": keys.get("final_logit_softcapping") or None}
-    return _biased(keys) | _windows(keys, period) | cap | (scalar if layers_of_27b else {})
+    """Returns the settings that the Gemmas share from Gemma 2 on.
+
+    The file has no scale for the scores. The 27B models have another than the rest, and are told by their number of
+    layers.
+    """
+    width_per_head = keys["embedding_length"] // keys["attention.head_count"]
+    scalar = width_per_head if keys.layers == layers_of_27b else keys.head_size
+    settings = _biased(keys) | _windows(keys, period)
+    settings["final_logit_softcapping"] = keys.get("final_logit_softcapping") or None
+    if layers_of_27b:
+        settings["query_pre_attn_scalar"] = scalar
+    return settings
 
 
 def _local_rope(keys: Keys) -> Settings:
+    """Returns the RoPE settings of the layers with a sliding window."""
     return {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 1e4)}
+
+
+def _gemma2(keys: Keys) -> Settings:
+    return _gemma(keys, period=2, layers_of_27b=46) | {"attn_logit_softcapping": keys["attn_logit_softcapping"]}
+
+
+def _gemma3(keys: Keys) -> Settings:
+    settings = _gemma(keys, period=6, layers_of_27b=62)
+    return settings | {"rope_parameters": {FULL: _rope(keys), SLIDING: _local_rope(keys)}}
 
 
 def _gemma4(keys: Keys) -> Settings:
     if keys.get("expert_count"):
         raise UnsuitableRunner("it is a Gemma 4 with experts")
-    settings = _gemma(keys, 6)
+    settings = _gemma(keys, period=6)
     kinds = settings["layer_types"]
     kv_heads = dict(zip(kinds, keys.by_layer("attention.head_count_kv"), strict=True))
-    divisors = keys.numbers("rope_freqs")  # a pair that doesn't turn has a huge one
-    turned = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
+    divisors = keys.numbers("rope_freqs")  # 1 for a pair that rotates, and huge for one that doesn't
+    rotated = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
     first_full = f"blk.{kinds.index(FULL)}"
     keys_are_values = (
         f"{first_full}.attn_k.weight" in keys.tensors and f"{first_full}.attn_v.weight" not in keys.tensors
     )
+    per_layer_table = keys.tensors.get("per_layer_token_embd.weight", keys.tensors["token_embd.weight"])
     return settings | {
-        "rope_parameters": {FULL: turned | {"rope_theta": keys["rope.freq_base"]}, SLIDING: _local_rope(keys)},
+        "rope_parameters": {FULL: rotated | {"rope_theta": keys["rope.freq_base"]}, SLIDING: _local_rope(keys)},
         "head_dim": keys["attention.key_length_swa"],
         "global_head_dim": keys.head_size,
         "num_key_value_heads": kv_heads.get(SLIDING, kv_heads[FULL]),
@@ -170,9 +200,7 @@ def _gemma4(keys: Keys) -> Settings:
         "num_kv_shared_layers": keys.get("attention.shared_kv_layers", 0),
         "use_double_wide_mlp": len(set(keys.by_layer("feed_forward_length"))) > 1,
         "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
-        "vocab_size_per_layer_input": keys.tensors.get(
-            "per_layer_token_embd.weight", keys.tensors["token_embd.weight"]
-        ).shape[0],
+        "vocab_size_per_layer_input": per_layer_table.shape[0],
     }
 
 
@@ -185,13 +213,17 @@ def _olmo2(keys: Keys) -> Settings:
 def _phi3(keys: Keys) -> Settings:
     original = keys.get("rope.scaling.original_context_length", keys["context_length"])
     window = keys.get("attention.sliding_window") or None
-    return _modern(keys) | {"sliding_window": window, "original_max_position_embeddings": original}
+    return _llama_like(keys) | {"sliding_window": window, "original_max_position_embeddings": original}
 
 
 def _gpt2(keys: Keys) -> Settings:
     sizes = _sizes(keys)
-    names = {"hidden_size": "n_embd", "num_hidden_layers": "n_layer", "num_attention_heads": "n_head"}
-    names["max_position_embeddings"] = "n_positions"
+    names = {
+        "hidden_size": "n_embd",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+    }
     return {names.get(name, name): size for name, size in sizes.items()} | {
         "n_inner": keys.tensors["blk.0.ffn_up.weight"].shape[0],
         "layer_norm_epsilon": keys["attention.layer_norm_epsilon"],
@@ -209,7 +241,7 @@ def _gpt_neox(keys: Keys) -> Settings:
 
 
 def _lfm2(keys: Keys) -> Settings:
-    settings = _modern(keys)
+    settings = _llama_like(keys)
     settings["norm_eps"] = settings.pop("rms_norm_eps")
     return settings | {
         "layer_types": [FULL if heads else "conv" for heads in keys.by_layer("attention.head_count_kv")],
@@ -232,14 +264,11 @@ def _qwen3_5(keys: Keys) -> Settings:
     }
 
 
-# By general.architecture: the model_type, and the other settings.
+# By general.architecture: the model_type, and the function that gives the other settings.
 ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "gemma": ("gemma", _biased),
-    "gemma2": ("gemma2", lambda keys: _gemma(keys, 2, 46) | {"attn_logit_softcapping": keys["attn_logit_softcapping"]}),
-    "gemma3": (
-        "gemma3_text",
-        lambda keys: _gemma(keys, 6, 62) | {"rope_parameters": {FULL: _rope(keys), SLIDING: _local_rope(keys)}},
-    ),
+    "gemma2": ("gemma2", _gemma2),
+    "gemma3": ("gemma3_text", _gemma3),
     "gemma4": ("gemma4_text", _gemma4),
     "gpt2": ("gpt2", _gpt2),
     "gptneox": ("gpt_neox", _gpt_neox),
@@ -249,8 +278,11 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "llama": ("llama", _llama),
     "olmo2": ("olmo2", _olmo2),
     "phi3": ("phi3", _phi3),
-    "qwen2": ("qwen2", _modern),
-    "qwen2moe": ("qwen2_moe", lambda keys: _modern(keys) | _qwen_experts(keys) | {"qkv_bias": keys.has("attn_q.bias")}),
+    "qwen2": ("qwen2", _llama_like),
+    "qwen2moe": (
+        "qwen2_moe",
+        lambda keys: _llama_like(keys) | _qwen_experts(keys) | {"qkv_bias": keys.has("attn_q.bias")},
+    ),
     "qwen3": ("qwen3", _biased),
     "qwen35": ("qwen3_5_text", _qwen3_5),
     "qwen35moe": ("qwen3_5_moe_text", lambda keys: _qwen3_5(keys) | _qwen_experts(keys)),
