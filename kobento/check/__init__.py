@@ -1,1 +1,1 @@
-"""`kobento check`: whether a model behaves here as it did in training."""
+"""This package is `kobento check`, which tells whether a model behaves here as it did in training."""

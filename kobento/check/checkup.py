@@ -1,4 +1,4 @@
-"""Will a model behave here as it did in training?"""
+"""This module runs the checks that tell whether a model will behave here as it did in training."""
 
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,10 @@ _SPEC = ModelSpec("model", "")
 
 
 def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]) -> Checkup:
-    """`path` is a whole model, with any adapter merged in, or a GGUF base. Raises ModelError if it can't load."""
+    """Loads a model and returns its checkup. Raises ModelError if it can't load.
+
+    `path` is a whole model, with any adapter merged in, or a GGUF base.
+    """
     whole = plan_load(path, options)
     findings = [Finding("weights", "ok", "None is missing.")]
     if adapter:
@@ -41,8 +44,9 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
         models = {"base": base, "fine_tune": model}
         findings.append(sharing)
     else:
-        models = {"model": (model := load_model(whole, _SPEC))}
-    compared = base if adapter and whole.checkpoint.gguf else model  # the one that `whole` is
+        model = load_model(whole, _SPEC)
+        models = {"model": model}
+    compared = base if adapter and whole.checkpoint.gguf else model  # the model whose weights `whole` has
     findings.append(_vocabulary(compared, whole.vocab_size))
     checkup = Checkup(_facts(model), findings)
     try:
@@ -50,7 +54,7 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
             examine_vectors(model, checkup, examples)
             return checkup
         if isinstance(model.inputs.prompter, ChatPrompter):
-            findings += template_findings(model, model.inputs.prompter)
+            checkup.findings += template_findings(model, model.inputs.prompter)
         checkup.findings += _numbers(compared, whole)
         text, speed = sample(model, Request(QUESTION))
         checkup.facts |= {"prompt": QUESTION[0]["content"], "sample": text, "tokens_per_second": speed}
@@ -58,9 +62,11 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
         checkup.findings.append(Finding("sample", "problem", str(error)))
         return checkup
     checkup.answers = side_by_side(models, examples) if adapter else []
-    for name, scored in models.items() if examples else ():  # the base's is where the training log starts
-        inputs = model.inputs if scored.inputs.vocab_size >= model.inputs.vocab_size else scored.inputs
-        checkup.losses[name] = loss_of(scored, examples, inputs)
+    if examples:
+        # The base's loss is where the training log starts, so it gets the fine-tune's tokens if it has them all.
+        for name, scored in models.items():
+            inputs = model.inputs if scored.inputs.vocab_size >= model.inputs.vocab_size else scored.inputs
+            checkup.losses[name] = loss_of(scored, examples, inputs)
     if options.weights in QUANTISED:
         cost = cost_of_quantising(compared, whole, examples)
         if isinstance(cost, Finding):
@@ -71,7 +77,7 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
 
 
 def _with_base(folders: AdapterFolders, merged: LoadPlan) -> tuple[Model, Model, Finding]:
-    """The base, and the fine-tune as a server would have it."""
+    """Returns the base, the fine-tune as a server would have it, and a finding on whether they share weights."""
     base = load_model(plan_load(folders.base, merged.options), _SPEC)
     try:
         adapter = Adapter(folders, base.plan)
@@ -97,17 +103,20 @@ def _facts(model: Model) -> dict[str, Any]:
         "dtype": model.facts()["dtype"],
         "weights_mb": round(model.plan.weight_bytes() / 2**20, 1),
     }
-    return facts if model.plan.checkpoint.pipeline else facts | {"kv_mb_per_full_context": _kv_mb(model)}
+    if not model.plan.checkpoint.pipeline:
+        facts["kv_mb_per_full_context"] = _kv_mb(model)
+    return facts
 
 
 def _kv_mb(model: Model) -> float | None:
-    """None where the model keeps a cache of its own."""
+    """Returns the megabytes of KV cache that a full context takes, or None if the model keeps a cache of its own."""
     runner = model.selected.runner
     positions = model.inputs.context + runner.state_blocks * BLOCK_SIZE
     return None if runner.kv_bytes_per_token is None else round(runner.kv_bytes_per_token * positions / 2**20, 1)
 
 
 def _vocabulary(model: Model, rows: int) -> Finding:
+    """Returns a finding on whether the tokenizer fits an embedding of so many rows."""
     tokens = len(model.processor.tokenizer)
     sizes = f"The tokenizer has {tokens:,} tokens and the embedding has {rows:,} rows"
     if tokens > rows:
@@ -119,15 +128,17 @@ def _vocabulary(model: Model, rows: int) -> Finding:
         return Finding("vocabulary", "warning", message)
     if rows - tokens > min(USUAL_PADDING, rows // 10):
         return Finding("vocabulary", "problem", f"{sizes}. Is this the tokenizer that it was trained with?")
-    return Finding(
-        "vocabulary", "ok", f"{sizes}{'; the rest are padding, and never sampled' if rows > tokens else ''}."
-    )
+    if rows > tokens:
+        return Finding("vocabulary", "ok", f"{sizes}; the rest are padding, and never sampled.")
+    return Finding("vocabulary", "ok", f"{sizes}.")
 
 
 def _numbers(model: Model, whole: LoadPlan) -> list[Finding]:
+    """Runs a prompt through transformers in float32, and returns the findings on the logits and on float16's range."""
     runner = model.selected.runner
     dtype = model.selected.precision
-    tokens = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens[-parity.PROBE_TOKENS * 2 :]
+    prompt = model.inputs.prepare(Request(QUESTION)).unfinished[0].sequence.tokens
+    tokens = prompt[-parity.PROBE_TOKENS * 2 :]
     if whole.streams_reference:
         hf_model = hf_model_of(whole, streamed=True, dtype="float32")
     else:
@@ -144,17 +155,22 @@ def _numbers(model: Model, whole: LoadPlan) -> list[Finding]:
     actual = parity.runner_logits(runner, tokens, adapter=model.inputs.adapter)
     return [
         _logits(actual, expected, dtype, whole),
-        _float16(max(peaks), "float16" in (*model.plan.checkpoint.stored_dtypes, dtype)),
+        _float16(max(peaks), in_use="float16" in (*model.plan.checkpoint.stored_dtypes, dtype)),
     ]
 
 
 def _logits(actual: Logits, expected: Logits, dtype: str, whole: LoadPlan) -> Finding:
-    """Where a load bounds only the median token, one token past the bound is a warning."""
-    worst, tolerance = parity.relative_error(actual, expected), parity.TOLERANCES[dtype]
+    """Returns a finding on how far the logits are from those expected.
+
+    Where a load bounds only the median token, one token past the bound is a warning.
+    """
+    worst = parity.relative_error(actual, expected)
+    tolerance = parity.TOLERANCES[dtype]
     message = f"They differ from plain transformers in float32 by {worst:.1e} of the largest (allowed: {tolerance:g})."
     if worst <= tolerance:
         return Finding("logits", "ok", message)
-    bounded = parity.measure_for(dtype, whole.description.config if whole.description else None)(actual, expected)
+    measure = parity.measure_for(dtype, whole.description.config if whole.description else None)
+    bounded = measure(actual, expected)
     if bounded <= tolerance:
         return Finding(
             "logits", "warning", f"{message} That is the worst token. The median one differs by {bounded:.1e}."

@@ -1,4 +1,4 @@
-"""The results of a checkup."""
+"""These types hold the results of a checkup."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,18 +13,18 @@ class Finding:
 
 @dataclass(frozen=True)
 class Loss:
-    """The mean cross-entropy of a token, in nats. Every token counts the same, as in Trainer's `loss`."""
+    """A loss is the mean cross-entropy of a token, in nats. Every token counts the same, as in Trainer's `loss`."""
 
     all_tokens: float | None
     answers_only: float | None
     tokens: int
     answer_tokens: int
-    examples_cut: int  # to the context
+    examples_cut: int  # those that were longer than the context
 
 
 @dataclass(frozen=True)
 class Quantising:
-    """The quantised model beside the same in float32, and beside what `auto` would serve."""
+    """This compares the quantised model with the same in float32, and with what `auto` would serve."""
 
     tokens: int
     kl_divergence: float  # the mean for a token, in nats
@@ -39,7 +39,7 @@ class Quantising:
 class Checkup:
     facts: dict[str, Any] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
-    answers: list[dict[str, str]] = field(default_factory=list)  # of an adapter and its base
+    answers: list[dict[str, str]] = field(default_factory=list)  # an adapter's and its base's, side by side
     losses: dict[str, Loss] = field(default_factory=dict)  # by model
     quantising: Quantising | None = None
 

@@ -1,4 +1,4 @@
-"""What quantising costs a model, and what it saves."""
+"""This module measures what quantising costs a model, and what it saves."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kobento.check.findings import Finding, Quantising
-from kobento.check.losses import tokenized
+from kobento.check.losses import tokenised
 from kobento.check.samples import sample
 from kobento.check.training_data import Example
 from kobento.engine.inputs.chat.templates import QUESTION
@@ -24,23 +24,30 @@ from kobento.runners.selection.reference import hf_model_of
 
 WINDOW = 256  # tokens that are scored together
 MOST_WINDOWS = 16
+_SPEED_RUNS = 3
 BUILT_IN_TEXT = Path(__file__).with_name("mixed_text.txt")
 
 
 def cost_of_quantising(model: Model, whole: LoadPlan, examples: list[Example]) -> Quantising | Finding:
-    """`whole` is the model with any adapter merged in. In float32 it is the reference, and is read a slab at a time."""
+    """Returns what quantising costs and saves, or a warning if the model is not quantised after all.
+
+    `whole` is the model with any adapter merged in. In float32 it is the reference, and is read a slab at a time.
+    """
     if model.selected.precision not in QUANTISED:
         why = " ".join(whole.notes) or "Only the fused runner on a CPU quantises."
         return Finding("quantising", "warning", f"It is served in {model.facts()['dtype']}. {why}")
     reference = hf_model_of(whole, streamed=True, dtype="float32")
-    divergences, agreements = [], []
+    divergences = []
+    agreements = []
     for tokens in islice(_windows(model, examples), MOST_WINDOWS):
-        expected = parity.hf_logits(reference, tokens, len(tokens), widen=False)
-        actual = parity.runner_logits(model.selected.runner, tokens, len(tokens), model.inputs.adapter, stride=64)
+        expected = parity.hf_logits(reference, tokens, last=len(tokens), widen=False)
+        actual = parity.runner_logits(
+            model.selected.runner, tokens, last=len(tokens), adapter=model.inputs.adapter, stride=64
+        )
         divergences += kl_divergences(expected, actual)
         agreements += list(expected.argmax(-1) == actual.argmax(-1))
     unquantised = plan_load(whole.path, replace(whole.options, weights="auto"))
-    fits = (unquantised.weight_bytes() + whole.weight_bytes()) / 2**20 < usable_megabytes() / 2
+    both_fit = (unquantised.weight_bytes() + whole.weight_bytes()) / 2**20 < usable_megabytes() / 2
     return Quantising(
         tokens=len(divergences),
         kl_divergence=round(float(np.mean(divergences)), 5),
@@ -48,21 +55,24 @@ def cost_of_quantising(model: Model, whole: LoadPlan, examples: list[Example]) -
         weights_mb=round(model.plan.weight_bytes() / 2**20, 1),
         unquantised_weights_mb=round(unquantised.weight_bytes() / 2**20, 1),
         tokens_per_second=_speed(model),
-        unquantised_tokens_per_second=_speed(load_model(unquantised, ModelSpec("model", ""))) if fits else None,
+        unquantised_tokens_per_second=_speed(load_model(unquantised, ModelSpec("model", ""))) if both_fit else None,
     )
 
 
 def kl_divergences(reference: Logits, logits: Logits) -> list[float]:
-    """In nats, for each row."""
-    rows = (torch.tensor(np.array(pair)).double().log_softmax(-1) for pair in zip(reference, logits, strict=True))
-    return [float((first.exp() * (first - second)).sum()) for first, second in rows]
+    """Returns the KL divergence of each row from the reference's, in nats."""
+    divergences = []
+    for pair in zip(reference, logits, strict=True):
+        expected, actual = torch.tensor(np.array(pair)).double().log_softmax(-1)
+        divergences.append(float((expected.exp() * (expected - actual)).sum()))
+    return divergences
 
 
 def _windows(model: Model, examples: list[Example]) -> Iterator[list[int]]:
-    """The start of each example, or else the built-in text in pieces."""
+    """Returns the runs of tokens to score: the start of each example, or else the built-in text in pieces."""
     length = min(WINDOW, model.inputs.context)
     if examples:
-        return filter(None, (tokenized(example, model.inputs)[0][:length] for example in examples))
+        return filter(None, (tokenised(example, model.inputs)[0][:length] for example in examples))
     tokenizer = model.inputs.tokenizer
     start = tokenizer.encode("")[:1]  # without its first token, a Gemma predicts nothing well
     ids = tokenizer.encode(BUILT_IN_TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
@@ -71,6 +81,6 @@ def _windows(model: Model, examples: list[Example]) -> Iterator[list[int]]:
 
 
 def _speed(model: Model) -> float | None:
-    """The best of a few, since the first run also warms the caches."""
-    speeds = (sample(model, Request(QUESTION)).tokens_per_second for _ in range(3))
+    """Returns the tokens per second of the best of a few runs, since the first also warms the caches."""
+    speeds = (sample(model, Request(QUESTION)).tokens_per_second for _ in range(_SPEED_RUNS))
     return max(filter(None, speeds), default=None)

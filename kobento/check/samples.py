@@ -1,4 +1,4 @@
-"""Greedy answers, for a person to read."""
+"""This module gets greedy answers from a model, for a person to read."""
 
 import time
 from dataclasses import replace
@@ -22,11 +22,13 @@ class Sample(NamedTuple):
 
 
 def sample(model: Model, request: Request) -> Sample:
-    """Raises the RequestError that a client would get."""
+    """Returns the start of the model's greedy answer, and its speed.
+
+    Raises the RequestError that a client would get.
+    """
+    greedy = replace(request, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS})
     times = []
-    for _, event in OfflineEngine(model).run(
-        [(0, replace(request, options={"temperature": 0, "max_tokens": SAMPLE_TOKENS}))]
-    ):
+    for _, event in OfflineEngine(model).run([(0, greedy)]):
         if isinstance(event, RequestError):
             raise event
         if isinstance(event, Answer):
@@ -34,26 +36,35 @@ def sample(model: Model, request: Request) -> Sample:
         else:
             times.append(time.perf_counter())
     calls = "".join(f"{call.name}({call.arguments})" for call in answer.tool_calls)
-    speed = round((len(times) - 1) / (times[-1] - times[0]), 1) if times[1:] else None
+    speed = round((len(times) - 1) / (times[-1] - times[0]), 1) if len(times) > 1 else None
     return Sample(answer.reasoning + answer.text + calls, speed)
 
 
 def side_by_side(models: dict[str, Model], examples: list[Example]) -> list[dict[str, str]]:
-    """Each row has a prompt and every model's answer. The prompts are the examples' first, if there are any."""
-    requests = list(map(_prompt_of, examples[:PROMPTS]))
+    """Returns a row for each of a few prompts, with every model's answer.
+
+    The prompts are those of the first examples, if there are any.
+    """
+    if examples:
+        requests = [_prompt_of(example) for example in examples[:PROMPTS]]
+    else:
+        requests = [Request([{"role": "user", "content": question}]) for question in _QUESTIONS]
     rows = []
-    for request in requests or [Request([{"role": "user", "content": question}]) for question in _QUESTIONS]:
+    for request in requests:
         prompt = str(request.prompts[0]) if request.prompts else request.messages[-1]["content"]
         rows.append({"prompt": prompt} | {name: _answer(model, request) for name, model in models.items()})
     return rows
 
 
 def _prompt_of(example: Example) -> Request:
-    """Of a plain text, that is its first half."""
-    if not (chat := example.chat):
-        return Request(prompts=[example.text[: example.prompt_length or len(example.text) // 2].rstrip(" ")])
+    """Returns a request for all that comes before an example's answer. Of a plain text, that is its first half."""
+    chat = example.chat
+    if not chat:
+        length = example.prompt_length or len(example.text) // 2
+        return Request(prompts=[example.text[:length].rstrip(" ")])
     answers = (i for i, turn in enumerate(chat.messages) if turn["role"] == "assistant" and i >= example.first_answer)
-    return replace(chat, messages=chat.messages[: next(answers, None)])
+    first_answer = next(answers, None)
+    return replace(chat, messages=chat.messages[:first_answer])
 
 
 def _answer(model: Model, request: Request) -> str:

@@ -1,4 +1,4 @@
-"""What a checkup says about the chat template."""
+"""This module makes a checkup's findings on the chat template."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from kobento.engine.models.model import Model
 from kobento.engine.requests import Message, Request, Tools
 
 _LONG_QUESTION = [{"role": "user", "content": "\n\n".join(f"This is paragraph {i} of many." for i in range(300))}]
-_LONG_DIALOGUE = [*DIALOGUE[:2] * 20, *QUESTION]
+_LONG_DIALOGUE = [*(DIALOGUE[:2] * 20), *QUESTION]
 _CALL = {"id": "checkcall", "type": "function", "function": {"name": "capital", "arguments": {"country": "France"}}}
 _TOOL_ROUND: list[Message] = [
     *QUESTION,
@@ -30,13 +30,14 @@ def template_findings(model: Model, prompter: ChatPrompter) -> Iterator[Finding]
     turns = _turns(prompter)
     yield turns
     if turns.status != "problem":
-        yield _shape(prompter.templates[0])
+        yield _message_shape(prompter.templates[0])
         yield _tools(prompter)
     yield _turn_end(model, prompter)
     yield _bos(model, prompter)
 
 
 def _refusal(prompter: ChatPrompter, request: Request) -> str | None:
+    """Returns why the prompter refuses a request, or None if it takes it."""
     try:
         prompter.encode(request)
     except InvalidRequest as error:
@@ -45,6 +46,7 @@ def _refusal(prompter: ChatPrompter, request: Request) -> str | None:
 
 
 def _turns(prompter: ChatPrompter) -> Finding:
+    """Returns a finding on whether the template takes several turns, long ones and a system message."""
     chats = {"a second turn": DIALOGUE, "many turns": _LONG_DIALOGUE, "a long message": _LONG_QUESTION}
     for what, messages in chats.items():
         if cause := _refusal(prompter, Request(messages)):
@@ -55,7 +57,8 @@ def _turns(prompter: ChatPrompter) -> Finding:
     return Finding("chat template", "ok", "It takes system, user and assistant turns.")
 
 
-def _shape(template: ChatTemplate) -> Finding:
+def _message_shape(template: ChatTemplate) -> Finding:
+    """Returns a finding on whether the template reads messages in OpenAI's shape."""
     if template.sample(DIALOGUE) == template.sample([turn | {"role": "user"} for turn in DIALOGUE]):
         message = "The template writes the user's and the assistant's turns alike. Does it know them by other names?"
         return Finding("message shape", "warning", message)
@@ -66,6 +69,7 @@ def _shape(template: ChatTemplate) -> Finding:
 
 
 def _tools(prompter: ChatPrompter) -> Finding:
+    """Returns a finding on whether the template takes tools, calls and their results."""
     template = prompter.templates[-1]
     subject = "The `tool_use` template" if template.is_for_tools else "The template"
     if cause := _refusal(prompter, Request(_TOOL_ROUND, tools=_TOOLS)):
@@ -79,6 +83,7 @@ def _tools(prompter: ChatPrompter) -> Finding:
 
 
 def _turn_end(model: Model, prompter: ChatPrompter) -> Finding:
+    """Returns a finding on whether the model's configs list the token with which the template ends a turn."""
     turn_end = prompter.turn_end_id()
     listed = model.inputs.listed_end_ids
     if turn_end is not None and turn_end not in listed:
@@ -95,6 +100,7 @@ def _turn_end(model: Model, prompter: ChatPrompter) -> Finding:
 
 
 def _bos(model: Model, prompter: ChatPrompter) -> Finding:
+    """Returns a finding on whether the template and the tokenizer add one BOS between them."""
     bos = model.inputs.tokenizer.bos_token_id
     start = prompter.encode_text(prompter.templates[0].prompt(QUESTION), add_special_tokens=False)[:2]
     if start == [bos, bos]:
@@ -107,8 +113,11 @@ def _bos(model: Model, prompter: ChatPrompter) -> Finding:
         )
         return Finding("BOS", "problem", message)
     if prompter.bos:
-        message = "Both the template and the tokenizer add BOS. Kobento sends one. Training saw it doubled if it "
-        return Finding("BOS", "warning", f"{message}tokenised the template's text without add_special_tokens=False.")
+        message = (
+            "Both the template and the tokenizer add BOS. Kobento sends one. Training saw it doubled if it "
+            "tokenised the template's text without add_special_tokens=False."
+        )
+        return Finding("BOS", "warning", message)
     if model.plan.checkpoint.model_type.startswith("gemma") and start[0] != bos:
         return Finding("BOS", "problem", "BOS is missing: Gemma needs one, and neither template nor tokenizer adds it.")
     return Finding("BOS", "ok", "The template and the tokenizer agree.")

@@ -1,4 +1,4 @@
-"""Reads a JSONL file in the formats of TRL, Axolotl, LLaMA-Factory and OpenAI's fine-tuning."""
+"""This module reads a JSONL file in the formats of TRL, Axolotl, LLaMA-Factory and OpenAI's fine-tuning."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observatio
 
 @dataclass(frozen=True)
 class Example:
-    """A chat, or else a text of which all but the first `prompt_length` characters are the answer."""
+    """An example is a chat, or else a text of which all but the first `prompt_length` characters are the answer."""
 
     line: int
     chat: Request | None = None
@@ -42,7 +42,7 @@ def read_examples(file: Path) -> list[Example]:
 
 
 def _columns(line: bytes) -> dict[str, Any]:
-    """`datasets` writes null where a row lacks a column."""
+    """Returns a line's columns without the null ones, since `datasets` writes null where a row lacks a column."""
     if len(line) > MAX_BODY_BYTES:
         raise InvalidRequest(f"It is longer than the limit of {MAX_BODY_BYTES:,} bytes.")
     if line.lstrip().startswith(b"["):
@@ -61,8 +61,9 @@ def _parsed(text: str | bytes, what: str) -> Any:
 
 
 def _example(line: int, row: dict[str, Any]) -> Example:
-    chat = next((row[key] for key in _CHAT_KEYS if key in row), None)
-    answer = next((row[key] for key in ("completion", "chosen") if key in row), None)
+    """Returns the example that a row holds in any of the formats, or raises InvalidRequest."""
+    chat = _first_column(row, _CHAT_KEYS)
+    answer = _first_column(row, ("completion", "chosen"))
     prompt = row.get("prompt", "")
     if chat is None and "instruction" in row:
         chat = _alpaca_prompt(row)
@@ -77,8 +78,9 @@ def _example(line: int, row: dict[str, Any]) -> Example:
     asked = _turns(prompt if chat is None else chat, "user")
     answered = [] if answer is None else _turns(answer, "assistant")
     if any(turn["role"] == "user" for turn in answered[:2]):  # the whole chat, as older preference sets have it
-        asked, answered = answered[:-1], answered[-1:]
-    elif chat is not None and asked and asked[-1]["role"] == "assistant":
+        asked = answered[:-1]
+        answered = answered[-1:]
+    elif chat is not None and asked and asked[-1]["role"] == "assistant":  # the chat has its own answer
         answered = []
     if row.get("system") and all(turn["role"] != "system" for turn in asked):
         asked.insert(0, {"role": "system", "content": row["system"]})
@@ -89,24 +91,35 @@ def _example(line: int, row: dict[str, Any]) -> Example:
     return Example(line, request, first_answer=len(asked) if answered else 1)
 
 
+def _first_column(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Returns the value of the first of these columns that the row has, or None."""
+    return next((row[key] for key in keys if key in row), None)
+
+
 def _alpaca_prompt(row: dict[str, Any]) -> list[Message]:
+    """Returns the turns of a row in Alpaca's format: its history, and then its instruction with any input."""
     history = row.get("history", [])
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise InvalidRequest("Its `history` must be a list of pairs.")
     question = "\n".join(str(row[key]) for key in ("instruction", "input", "context") if row.get(key))
-    texts = [*(text for pair in history for text in pair), question]
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+    turns: list[Message] = []
+    for asked, answered in history:
+        turns.append({"role": "user", "content": asked})
+        turns.append({"role": "assistant", "content": answered})
+    turns.append({"role": "user", "content": question})
+    return turns
 
 
 def _turns(given: Any, role: str) -> list[Message]:
-    """A string is one turn of `role`."""
+    """Returns a column's turns. It may hold a list of them, a single one, or a string, which is one turn of `role`."""
     if isinstance(given, str):
         return [{"role": role, "content": given}] if given else []
-    return [_turn(turn) for turn in (given if isinstance(given, list) else [given])]
+    listed = given if isinstance(given, list) else [given]
+    return [_turn(turn) for turn in listed]
 
 
 def _turn(turn: Any) -> Message:
-    """In OpenAI's shape, from that or ShareGPT's."""
+    """Returns a turn in OpenAI's shape, from that or ShareGPT's."""
     if not isinstance(turn, dict):
         raise InvalidRequest("Each turn of a chat must be an object.")
     role = str(turn.get("role") or turn.get("from")).lower()
@@ -121,7 +134,7 @@ def _turn(turn: Any) -> Message:
 
 
 def _tools(given: Any) -> Any:
-    """They may be a JSON string, and may lack OpenAI's wrapper."""
+    """Returns a row's tools as a request takes them. They may be a JSON string, and may lack OpenAI's wrapper."""
     tools = _parsed(given or "[]", "`tools`") if isinstance(given, str) else given
     if not isinstance(tools, list):
         return tools

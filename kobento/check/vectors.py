@@ -1,4 +1,4 @@
-"""An embedding model, a reranker or a classifier, beside transformers in float32."""
+"""This module compares an embedding model, a reranker or a classifier with transformers in float32."""
 
 import time
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _QUERY = "What is this text about?"
 
 
 def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> None:
-    """On the examples' texts, or else on the built-in ones."""
+    """Adds a pooled model's facts and findings to the checkup, from the examples' texts or else the built-in ones."""
     pipeline = model.plan.checkpoint.pipeline
     assert pipeline
     texts = list(_texts(examples))[:MOST_TEXTS]
@@ -44,7 +44,8 @@ def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> 
         about["labels"] = ", ".join(pipeline.labels)
     checkup.facts |= {name: value for name, value in about.items() if value} | {"texts_per_second": speed}
 
-    error, tolerance = parity.relative_error(vectors, expected), parity.TOLERANCES[model.selected.precision]
+    error = parity.relative_error(vectors, expected)
+    tolerance = parity.TOLERANCES[model.selected.precision]
     message = f"On {len(texts)} texts, they differ from plain transformers in float32 by {error:.1e}"
     message += f" (allowed: {tolerance:g}). {_agreement(model, vectors, expected)}"
     checkup.findings.append(Finding("outputs", "ok" if error <= tolerance else "problem", message.strip()))
@@ -66,24 +67,20 @@ def _from_transformers(model: Model, request: PoolingRequest) -> Array:
     vectors = []
     assert isinstance(model.processor, TextProcessor)
     for text in model.processor.prepare(request).unfinished:
-        tokens, types = text.sequence.tokens, text.sequence.types
-        vectors.append(
-            text.pool(
-                runner.forward(
-                    [Chunk(sequence_id=0, tokens=tokens, start=0, blocks=[], outputs=len(tokens), types=types)]
-                )
-            )
-        )
+        tokens = text.sequence.tokens
+        chunk = Chunk(sequence_id=0, tokens=tokens, start=0, blocks=[], outputs=len(tokens), types=text.sequence.types)
+        vectors.append(text.pool(runner.forward([chunk])))
     return np.array(vectors)
 
 
 def _timed(model: Model, request: PoolingRequest) -> tuple[Array, float]:
-    """The vectors, and the texts in a second, of a second run: the first also reads the weights from disk."""
+    """Returns the vectors and the texts per second of a second run, as the first also reads weights from disk."""
     with closing(OfflineEngine(model)) as engine:
         list(engine.run([(0, request)]))
         model.engine.call(model.core.forget_prefixes)
         start = time.perf_counter()
-        *_, (_, answer) = engine.run([(0, request)])
+        events = list(engine.run([(0, request)]))
+    _, answer = events[-1]
     if isinstance(answer, RequestError):
         raise answer
     assert isinstance(answer, Answer)
@@ -92,6 +89,7 @@ def _timed(model: Model, request: PoolingRequest) -> tuple[Array, float]:
 
 
 def _agreement(model: Model, vectors: Array, expected: Array) -> str:
+    """Returns a sentence on how close embeddings are or how many labels agree, and none for a single score."""
     if model.kind == "embedding":
         lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(expected, axis=1)
         cosines = (vectors * expected).sum(axis=1) / lengths
@@ -101,6 +99,7 @@ def _agreement(model: Model, vectors: Array, expected: Array) -> str:
 
 
 def _without_quantising(model: Model, request: PoolingRequest) -> Finding:
+    """Returns a finding with the model's size and speed when it is not quantised."""
     if model.selected.precision not in QUANTISED:
         message = f"It is served in {model.facts()['dtype']}. Only the fused runner on a CPU quantises."
         return Finding("quantising", "warning", message)
