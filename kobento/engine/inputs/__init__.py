@@ -1,1 +1,1 @@
-"""From a request to the prompt ids and limits of a job."""
+"""Turns a request into the prompt ids and limits of a job."""

@@ -1,4 +1,4 @@
-"""What the input processors of all kinds of model have."""
+"""Holds what the input processors of all kinds of model have in common."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from kobento.runners.loading.plan import LoadPlan
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessorSetup:
-    """All that a processor must know of its loaded model."""
+    """This is all that a processor must know of its loaded model."""
 
     plan: LoadPlan
     spec: ModelSpec
@@ -24,12 +24,12 @@ class ProcessorSetup:
     vocab_size: int  # the tokens that both the tokenizer and the embedding have
     context: int  # within the model's own, its settings' and the KV cache's
     bidirectional: bool = False  # as in the runner's StepLimits
-    adapter: AttachedAdapter | None = None  # that its jobs are computed with
+    adapter: AttachedAdapter | None = None  # the one that its jobs are computed with
     adapter_folder: Path | None = None
 
 
 class BaseProcessor(ABC):
-    """It has a model's tokenizer and its limits. Any thread may use it."""
+    """A processor turns requests into jobs, with a model's tokenizer and limits. Any thread may use it."""
 
     def __init__(self, setup: ProcessorSetup) -> None:
         self.tokenizer = setup.vocabulary.tokenizer
@@ -42,7 +42,7 @@ class BaseProcessor(ABC):
 
     @abstractmethod
     def prepare(self, request: AnyRequest) -> AnyJob:
-        """Raises WrongKind for what its model can't do."""
+        """Returns the job for a request. Raises WrongKind for what its model can't do."""
 
     @abstractmethod
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
@@ -53,6 +53,7 @@ class BaseProcessor(ABC):
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def _check_ids(self, field: str, ids: list[int], advice: str = "") -> None:
+        """Raises InvalidRequest if an id is outside the model's vocabulary. `advice` is added to the message."""
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             message = f"{field} has a token id outside the model's 0 to {self.vocab_size - 1}."
             if self.vocab_size <= max(ids) < self._vocabulary.size:
@@ -60,7 +61,9 @@ class BaseProcessor(ABC):
             raise InvalidRequest(message + advice, field)
 
     def check_characters(self, field: str, count: int) -> None:
-        if count > (limit := limits.prompt_characters(self.context)):
+        """Raises ContextExceeded if a text of so many characters is too long to be worth tokenising."""
+        limit = limits.prompt_characters(self.context)
+        if count > limit:
             raise ContextExceeded(
                 f"This model's maximum context length is {self.context} tokens, and {field} has {count:,} characters, "
                 f"past the limit of {limit:,}.",

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from tokenizers import normalizers
@@ -14,54 +14,66 @@ from kobento.runners.pooling.pipeline import Pipeline
 
 Texts = tuple[str, ...]  # one or two
 
-_SLAB = 64  # inputs that are tokenised together
+_BATCH_SIZE = 64  # inputs that are tokenised together
 
 
 class Cuts(NamedTuple):
-    whole: int  # tokens, with the special ones
+    """These are the most tokens that an input may keep."""
+
+    whole: int  # of the whole input, with the special ones
     second: int | None = None  # of the second text
 
 
 class Framed(NamedTuple):
+    """This is one input, as the model takes it."""
+
     ids: list[int]  # cut if need be
     types: list[int]
     length: int  # without the cut to `whole`
 
 
 class _Run(NamedTuple):
+    """A run is a stretch of tokens that have one type, and that are all special or all of one text."""
+
     text: int | None  # which of the texts stands here, or None for special tokens
     ids: list[int]
     type: int
 
 
 class SpecialTokens:
-    """As in `[CLS] query [SEP] document [SEP]`.
+    """Frames texts with the tokenizer's special tokens, as in `[CLS] query [SEP] document [SEP]`.
 
-    The tokenizer's own truncation would also build every pair of the pieces that it cuts off.
+    It cuts them itself, since the tokenizer's own truncation would also build every pair of the pieces that it cuts
+    off.
     """
 
     def __init__(self, tokenizer: Any, pipeline: Pipeline) -> None:
-        self._backend = backend = tokenizer.backend_tokenizer
+        backend = tokenizer.backend_tokenizer
+        self._backend = backend
         # Each is set only once: another model may share this tokenizer, and be using it.
         if backend.truncation or backend.padding:
             backend.no_truncation()
             backend.no_padding()
         if pipeline.lowercase and (not backend.normalizer or "A" in backend.normalizer.normalize_str("A")):
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+            steps = [normalizers.Lowercase()]
+            if backend.normalizer:
+                steps.append(backend.normalizer)
+            backend.normalizer = normalizers.Sequence(steps)
         self._has_types = "token_type_ids" in tokenizer.model_input_names
-        self._runs = {count: _runs(backend.encode(*["a"] * count)) for count in (1, 2)}
+        self._runs = {1: _runs(backend.encode("a")), 2: _runs(backend.encode("a", "a"))}  # by the number of texts
         runs = self._runs[1]
         self.opening = runs[0].ids if runs and runs[0].text is None else []  # the ids that every input begins with
         self.closing = runs[-1].ids if len(runs) > 1 and runs[-1].text is None else []
 
     def frame(self, inputs: Sequence[Texts], prompt: str, cuts: Cuts) -> Iterator[Framed]:
-        for start in range(0, len(inputs), _SLAB):
+        """Yields the ids of each input, with the prompt before its first text."""
+        for start in range(0, len(inputs), _BATCH_SIZE):
             stop_if_abandoned()
-            slab = [(prompt + first, *rest) for first, *rest in inputs[start : start + _SLAB]]
-            distinct = list({text for texts in slab for text in texts})
+            batch = [(prompt + first, *rest) for first, *rest in inputs[start : start + _BATCH_SIZE]]
+            distinct = list({text for texts in batch for text in texts})
             encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
             ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
-            for first, *rest in slab:
+            for first, *rest in batch:
                 yield self._framed([ids[first], *(ids[text][: cuts.second] for text in rest)], cuts.whole)
 
     def _framed(self, texts: list[list[int]], limit: int) -> Framed:
@@ -69,30 +81,57 @@ class SpecialTokens:
         special = sum(len(run.ids) for run in runs if run.text is None)
         kept = _longest_first(list(map(len, texts)), max(0, limit - special))
         parts = [run.ids if run.text is None else texts[run.text][: kept[run.text]] for run in runs]
-        types = [run.type for run, part in zip(runs, parts, strict=True) for _ in part] if self._has_types else []
-        return Framed(
-            [token for part in parts for token in part][:limit], types[:limit], special + sum(map(len, texts))
-        )
+        ids: list[int] = []
+        types: list[int] = []
+        for run, part in zip(runs, parts, strict=True):
+            ids += part
+            if self._has_types:
+                types += [run.type] * len(part)
+        return Framed(ids[:limit], types[:limit], length=special + sum(map(len, texts)))
 
 
 def _runs(sample: Any) -> list[_Run]:
+    """Splits the encoding of a sample into runs."""
     tokens = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
-    return [_Run(text, [token for *_, token in run], kind) for (text, kind), run in groupby(tokens, lambda t: t[:2])]
+    runs = []
+    for (text, type_id), run in groupby(tokens, key=lambda token: token[:2]):
+        runs.append(_Run(text, [token_id for _, _, token_id in run], type_id))
+    return runs
 
 
 def _longest_first(lengths: list[int], room: int) -> list[int]:
-    """As tokenizers cuts a pair: the shorter text keeps up to half of the room, and the longer one gets the rest."""
-    shorter = min(*lengths, room // 2) if lengths[1:] else 0
-    return [room - shorter, shorter] if lengths[0] > lengths[-1] or not lengths[1:] else [shorter, room - shorter]
+    """Returns how many tokens the first and the second text may keep.
+
+    As when tokenizers cuts a pair, the shorter text keeps up to half of the room, and the longer one gets the rest.
+    """
+    if len(lengths) == 1:
+        return [room, 0]
+    first, second = lengths
+    shorter = min(first, second, room // 2)
+    return [room - shorter, shorter] if first > second else [shorter, room - shorter]
+
+
+def _common_ending(first: list[int], second: list[int]) -> int:
+    """Returns the number of ids that both lists end with."""
+    count = 0
+    for one, other in zip(reversed(first), reversed(second), strict=False):
+        if one != other:
+            break
+        count += 1
+    return count
 
 
 class ChatTurns:
-    """For a model that was trained through its chat template. A cut keeps the template's ending, where it is pooled."""
+    """Frames texts with the chat template, for a model that was trained through it.
+
+    A cut keeps the template's ending, since that is where the input is pooled.
+    """
 
     def __init__(self, tokenizer: Any, pipeline: Pipeline, texts: int) -> None:
         self._tokenizer = tokenizer
         self._pipeline = pipeline
         self._lock = threading.Lock()
+        # Samples that differ in their texts show whether the template writes each, and what it writes after them.
         samples = [("0",) * texts, ("1 2 3 4",) * texts, ("0", "1 2 3 4")[:texts]]
         try:
             first, second, mixed = (self._ids(sample, "") for sample in samples)
@@ -100,11 +139,12 @@ class ChatTurns:
             raise ModelError(str(error)) from error
         if first == second or (texts == 2 and mixed in (first, second)):
             raise ModelError("The model's chat template leaves out a text, so the model would never see it.")
-        self._ending = len(list(takewhile(bool, map(int.__eq__, reversed(first), reversed(second)))))
+        self._ending = _common_ending(first, second)
         self.opening: list[int] = []  # it depends on the prompt
         self.closing = first[len(first) - self._ending :]  # the ids that every input ends with
 
     def frame(self, inputs: Sequence[Texts], prompt: str, cuts: Cuts) -> Iterator[Framed]:
+        """Yields the ids of each input, with the prompt as a system message."""
         for first, *rest in inputs:
             stop_if_abandoned()
             ids = self._ids((first, *(self._start_of(text, cuts.second) for text in rest)), prompt)
@@ -113,14 +153,20 @@ class ChatTurns:
             yield Framed(cut if len(ids) > cuts.whole else ids, [], len(ids))
 
     def _start_of(self, text: str, tokens: int | None) -> str:
-        offsets = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).offsets if tokens else ()
-        return text[: offsets[tokens][0]] if tokens and tokens < len(offsets) else text
+        """Returns the text, cut to so many tokens if a number is given."""
+        if not tokens:
+            return text
+        offsets = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).offsets
+        return text[: offsets[tokens][0]] if tokens < len(offsets) else text
 
     def _ids(self, texts: Texts, prompt: str) -> list[int]:
-        turns = [("system", prompt)] * bool(prompt)
-        turns += zip(("query", "document") if texts[1:] else ("user",), texts, strict=True)
-        is_flat = self._pipeline.chat == "flat"
-        messages = [{"role": r, "content": text if is_flat else [{"type": "text", "text": text}]} for r, text in turns]
+        turns = [("system", prompt)] if prompt else []
+        roles = ("query", "document") if len(texts) > 1 else ("user",)
+        turns += zip(roles, texts, strict=True)
+        messages = []
+        for role, text in turns:
+            content = text if self._pipeline.chat == "flat" else [{"type": "text", "text": text}]
+            messages.append({"role": role, "content": content})
         try:
             with self._lock:
                 return self._tokenizer.apply_chat_template(messages, return_dict=False, **self._pipeline.chat_options)

@@ -1,4 +1,4 @@
-"""What a model's own files say about generating."""
+"""Reads what a model's own files say about generating."""
 
 import json
 from pathlib import Path
@@ -14,22 +14,20 @@ _NAMES = ("config.json", "generation_config.json", "tokenizer_config.json", "spe
 
 
 def read_json_files(checkpoint: Checkpoint, adapter_folder: Path | None) -> JsonFiles:
-    """An adapter's file replaces its base's."""
+    """Returns the model's JSON files, with an empty one for each that it lacks. An adapter's replaces its base's."""
     files: JsonFiles = {name: {} for name in _NAMES}
     if checkpoint.gguf:
         files["generation_config.json"] = checkpoint.gguf.generation
-    paths = {
-        name: folder / name
-        for folder in (checkpoint.path, adapter_folder)
-        if folder
-        for name in _NAMES
-        if (folder / name).exists()
-    }
+    paths = {}
+    for folder in filter(None, (checkpoint.path, adapter_folder)):
+        for name in _NAMES:
+            if (folder / name).exists():
+                paths[name] = folder / name
     return files | {name: json.loads(path.read_bytes()) for name, path in paths.items()}
 
 
 def listed_end_ids(files: JsonFiles, tokenizer: Any) -> set[Any]:
-    """The union of what every file lists: loaders let one file's list replace another's."""
+    """Returns every end token that any file lists. Other loaders let one file's list replace another's."""
     ids: set[Any] = {tokenizer.eos_token_id}
     for settings in (*files.values(), files["config.json"].get("text_config", {})):
         listed = settings.get("eos_token_id")
@@ -40,6 +38,7 @@ def listed_end_ids(files: JsonFiles, tokenizer: Any) -> set[Any]:
 
 
 def generation_defaults(files: JsonFiles) -> Options:
+    """Returns the sampling options that generation_config.json sets."""
     config = files["generation_config.json"]
     defaults = {key: config.get(key) for key in _SAMPLING_KEYS} | {"max_tokens": config.get("max_new_tokens")}
     if config.get("do_sample") is False:

@@ -1,4 +1,4 @@
-"""A JuliaGPT's rules, which are those of the server that it was first published with.
+"""Holds a JuliaGPT's rules, which are those of the server that it was first published with.
 
 It has no chat format and no end token, its options are clamped and not refused, and its context slides.
 """
@@ -18,7 +18,7 @@ TEMPERATURES = 0.01, 2
 
 
 class JuliaGPTPrompter:
-    """The model continues the last message."""
+    """Makes a prompt of the last message alone, which the model continues."""
 
     template: str | None = None
     stop: tuple[str, ...] = ()
@@ -36,7 +36,7 @@ class JuliaGPTPrompter:
         return self.encode_text(text)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Characters outside the vocabulary are dropped."""
+        """Returns the text's ids. Characters outside the vocabulary are dropped."""
         text = text.lower() if self._lowercase else text
         ids: list[int] = self._tokenizer.encode(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False
@@ -64,7 +64,7 @@ class JuliaGPTProcessor(InputProcessor):
         return JuliaGPTPrompter(self.tokenizer, settings["lowercase"]), frozenset()
 
     def _options(self, request: Request) -> Options:
-        """A 0 takes the default, except that temperature 0 is greedy."""
+        """Returns the options, clamped to their ranges. A 0 takes the default, except that temperature 0 is greedy."""
         options = DEFAULTS | self._defaults | request.options
         for name, (lowest, highest) in self.clamped_ranges.items():
             value = options[name] or self._defaults.get(name) or DEFAULTS[name]
@@ -77,7 +77,7 @@ class JuliaGPTProcessor(InputProcessor):
         return options
 
     def _answer_length(self, request: Request, prompt: list[int], max_tokens: int) -> int:
-        """The context slides, but a prompt that is scored must fit in it."""
+        """Returns `max_tokens`, since the context slides. But a prompt that is scored must fit in the context."""
         is_scored = request.echo and request.logprobs is not None
         if is_scored and len(prompt) > self.context:
             raise self._too_long(request, prompt)

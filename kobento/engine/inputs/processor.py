@@ -17,7 +17,7 @@ Ranges = dict[str, tuple[float, float]]  # the lowest and highest values of some
 
 
 class InputProcessor(BaseProcessor):
-    """It is the processor of a model that generates, with its rules for prompts and its defaults."""
+    """Prepares the requests of a model that generates, with its rules for prompts and its defaults."""
 
     always_continues = False  # whether an answer goes on from the last message's text, and is no turn of its own
 
@@ -42,7 +42,7 @@ class InputProcessor(BaseProcessor):
 
     @property
     def clamped_ranges(self) -> Ranges:
-        """The options whose values are brought into range, where any other's would be refused."""
+        """The ranges of the options whose values are clamped. Any other option is refused if it is out of range."""
         return {}
 
     def _prompter_and_end_ids(self, setup: ProcessorSetup) -> tuple[Prompter, frozenset[int]]:
@@ -51,6 +51,7 @@ class InputProcessor(BaseProcessor):
         return prompter, frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
 
     def _options(self, request: Request) -> Options:
+        """Returns the request's options over the model's settings, the route's defaults and the generation config."""
         return self._generation_defaults | request.route_defaults | self._defaults | request.options
 
     def prepare(self, request: AnyRequest) -> GenerationJob:
@@ -61,30 +62,48 @@ class InputProcessor(BaseProcessor):
         asked = self._prompts(request)
         prompts = [prompt + request.answer_so_far for prompt in asked]
         lengths = [self._answer_length(request, prompt, sampling.max_tokens) for prompt in prompts]
-        entries = sampling.n * (sum(lengths) + request.echo * sum(map(len, prompts))) * (1 + (request.logprobs or 0))
+        prompt_tokens = sum(map(len, prompts))
+        output_tokens = sum(lengths)
+        if request.echo:
+            output_tokens += prompt_tokens
+        entries = sampling.n * output_tokens * (1 + (request.logprobs or 0))
         limits.check("max_tokens", entries, limits.OUTPUT_ENTRIES, "output tokens over all choices and alternatives")
 
         sampling = replace(sampling, min_tokens=min(sampling.min_tokens, sampling.max_tokens))
-        end_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.end_ids)
-        usage = Usage(sum(map(len, prompts)))
-        job = GenerationJob(usage, sampling, end_ids, self.context, request.logprobs, self._token_bytes, self.adapter)
-        job.text_only, job.cache_salt = request.text_only, request.cache_salt
+        end_ids = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            end_ids |= self.end_ids
+        job = GenerationJob(
+            usage=Usage(prompt_tokens),
+            sampling=sampling,
+            end_ids=end_ids,
+            context=self.context,
+            logprobs=request.logprobs,
+            token_bytes=self._token_bytes,
+            adapter=self.adapter,
+            text_only=request.text_only,
+            cache_salt=request.cache_salt,
+        )
         job.unseen_stops = self._vocabulary.special_tokens_in(sampling.stop)
         if request.constraint and sampling.stop:
             job.text_guide = answer_guide(self._token_bytes, request.constraint, None, None)
         new_parser = self._planner.parser_factory(request, asked[0])
         for number, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
+            # The prompt's first turn ends with its first end token.
             first_turn = next((count for count, token in enumerate(prompt, 1) if token in self.end_ids), 0)
             for _ in range(sampling.n):
-                job.unfinished.append(Choice(job, len(job.unfinished), prompt, length, new_parser(), first_turn))
+                index = len(job.unfinished)
+                choice = Choice(job, index, prompt, max_tokens=length, parser=new_parser(), first_turn=first_turn)
+                job.unfinished.append(choice)
                 if request.echo and request.prompts:
                     given = request.prompts[number]
-                    job.unfinished[-1].echo(given if isinstance(given, str) else self.detokenize(prompt))
+                    choice.echo(given if isinstance(given, str) else self.detokenize(prompt))
                 elif request.answer_so_far:
-                    job.unfinished[-1].resume(request.answer_so_far)
+                    choice.resume(request.answer_so_far)
         return job
 
     def sampling(self, request: Request) -> SamplingParams:
+        """Returns the request's checked sampling options, with the defaults filled in."""
         options = self._options(request)
         if request.prompts is None:
             options["stop"] = (*options.get("stop", ()), *self.prompter.stop)
@@ -111,6 +130,7 @@ class InputProcessor(BaseProcessor):
                 raise self._too_long(request, prompt)
 
     def _prompts(self, request: Request) -> list[list[int]]:
+        """Returns the checked ids of each prompt. A conversation makes one prompt."""
         if request.prompts is None:
             prompts = [self.prompter.encode(request)]
         else:
@@ -140,11 +160,12 @@ class InputProcessor(BaseProcessor):
         return self.prompter.encode_text(text, add_special_tokens)
 
     def tokenize_chat(self, request: Request) -> list[int]:
-        """Its prompt, which may be longer than the context."""
+        """Returns the ids of a conversation's prompt, which may be longer than the context."""
         self._check_chat(request)
         return self.prompter.encode(request)
 
     def _check_chat(self, request: Request) -> None:
+        """Raises if the messages, the tools or the constraint are past their limits."""
         messages = request.messages
         if request.tools:
             limits.check("tools", len(request.tools.functions), limits.TOOLS)
@@ -152,7 +173,8 @@ class InputProcessor(BaseProcessor):
         if constraint := request.constraint:
             limits.check(constraint.field, len(json.dumps(constraint.value)), limits.SCHEMA_CHARACTERS, "characters")
         limits.check("messages", len(messages), limits.MESSAGES)
-        self.check_characters("messages", sum(len(m["content"]) + len(str(m.get("tool_calls", ""))) for m in messages))
+        characters = sum(len(message["content"]) + len(str(message.get("tool_calls", ""))) for message in messages)
+        self.check_characters("messages", characters)
 
 
 def _prompt_field(request: Request) -> str:

@@ -29,9 +29,12 @@ class Vocabulary:
         return {index: text for index, text in self._special.items() if text in joined} if texts else {}
 
     def token_bytes(self, size: int, end_ids: frozenset[int], tags: tuple[str, ...]) -> TokenBytes:
+        """Returns the table of each token's bytes, which models with the same arguments share."""
         key = size, end_ids, tags
-        if (table := self._tables.get(key)) is None:
-            table = self._tables[key] = TokenBytes(self.tokenizer.backend_tokenizer, *key)
+        table = self._tables.get(key)
+        if table is None:
+            table = TokenBytes(self.tokenizer.backend_tokenizer, size, end_ids, tags)
+            self._tables[key] = table
         return table
 
 
@@ -40,7 +43,8 @@ _in_use: WeakValueDictionary[Hashable, Vocabulary] = WeakValueDictionary()
 
 def vocabulary_of(plan: LoadPlan, own_files: tuple[Path, ...] = ()) -> Vocabulary:
     """Returns the model's vocabulary, or that of an adapter which brings `own_files` for a tokenizer."""
-    key = plan.identity, *((file.name, xxhash.xxh3_128_digest(file.read_bytes())) for file in own_files)
+    digests = [(file.name, xxhash.xxh3_128_digest(file.read_bytes())) for file in own_files]
+    key = (plan.identity, *digests)
     vocabulary = _in_use.get(key)
     if vocabulary is None:
         if own_files:

@@ -1,4 +1,4 @@
-"""The shapes in which chat templates read messages. A request's messages come in OpenAI's."""
+"""Describes the formats in which chat templates read messages. A request's messages come in OpenAI's."""
 
 import json
 from collections.abc import Iterator
@@ -16,13 +16,14 @@ _ROLE_NAMES = {
     "assistant": ("assistant", "gpt", "model", "bot", "chatbot", "ai", "agent"),
     "tool": ("tool", "observation", "ipython"),
 }
+# The sets of roles whose text a template may want as a list of typed parts, in the order in which they are tried.
 _WITH_PARTS = ((), tuple(_ROLE_NAMES), ("user", "assistant"), ("user", "system"), ("user",))
 _SHAREGPT_NAMES = {"user": "human", "assistant": "gpt"}
 
 
 @dataclass(frozen=True)
 class MessageFormat:
-    """The defaults are OpenAI's, with a call's arguments as an object."""
+    """Says how a template expects a message. The defaults are OpenAI's, with a call's arguments as an object."""
 
     roles: dict[str, dict[str, str]] = field(default_factory=lambda: {"role": {}})  # by key, the roles that it renames
     text_key: str = "content"
@@ -31,35 +32,43 @@ class MessageFormat:
     json_arguments: bool = False
 
     def of(self, message: Message) -> Message:
-        role, text = message["role"], message["content"]
+        """Returns the message in this format."""
+        role = message["role"]
+        text = message["content"]
         content = [{"type": "text", "text": text}] if role in self.with_parts else text
-        shaped = message | {key: names.get(role, role) for key, names in self.roles.items()}
-        shaped |= {"content": content, self.text_key: content}
+        formatted = message | {key: names.get(role, role) for key, names in self.roles.items()}
+        formatted |= {"content": content, self.text_key: content}
         if message.get("tool_calls"):
-            shaped["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
-        return shaped
+            formatted["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        return formatted
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"]
         if self.json_arguments:
             function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-        return call | {"function": function} | (function if self.flat_calls else {})
+        formatted = call | {"function": function}
+        if self.flat_calls:
+            formatted |= function
+        return formatted
 
     def differences(self) -> list[str]:
-        """From OpenAI's, in words."""
+        """Returns, in words, how this format differs from OpenAI's."""
         names = {role: name for renamed in self.roles.values() for role, name in renamed.items()}
-        return [
-            *(f"the role under `{key}`" for key in self.roles if key != "role"),
-            *[f"the text under `{self.text_key}`"] * (self.text_key != "content"),
-            *(f"`{name}` for `{role}`" for role, name in names.items()),
-            *["the text as a list of typed parts"] * bool(self.with_parts),
-            *["calls without `function`"] * self.flat_calls,
-            *["arguments as a JSON string"] * self.json_arguments,
-        ]
+        differences = [f"the role under `{key}`" for key in self.roles if key != "role"]
+        if self.text_key != "content":
+            differences.append(f"the text under `{self.text_key}`")
+        differences += [f"`{name}` for `{role}`" for role, name in names.items()]
+        if self.with_parts:
+            differences.append("the text as a list of typed parts")
+        if self.flat_calls:
+            differences.append("calls without `function`")
+        if self.json_arguments:
+            differences.append("arguments as a JSON string")
+        return differences
 
 
 def message_formats(source: TemplateSource) -> Iterator[MessageFormat]:
-    """Those that the template may mean, the likeliest first.
+    """Yields the formats that the template may mean, the likeliest first.
 
     The roles come from its source, since no trial shows that a turn was written under the wrong speaker.
     """
@@ -72,18 +81,31 @@ def message_formats(source: TemplateSource) -> Iterator[MessageFormat]:
     yield MessageFormat()
 
 
-def call_formats_of(shape: MessageFormat) -> list[MessageFormat]:
-    return [replace(shape, flat_calls=flat, json_arguments=text) for flat in (False, True) for text in (False, True)]
+def variants_for_calls(message_format: MessageFormat) -> list[MessageFormat]:
+    """Returns the format with each way in which a message may hold its tool calls, the likeliest first."""
+    return [
+        replace(message_format, flat_calls=False, json_arguments=False),
+        replace(message_format, flat_calls=False, json_arguments=True),
+        replace(message_format, flat_calls=True, json_arguments=False),
+        replace(message_format, flat_calls=True, json_arguments=True),
+    ]
 
 
 def _role_names(source: TemplateSource, sharegpt: bool) -> dict[str, str]:
+    """Returns the template's name for each role that it doesn't call as OpenAI does."""
     spellings = {name.lower(): name for name in sorted(source.compared)}
     preferred = _SHAREGPT_NAMES if sharegpt else {}
-    names = {
-        role: next((spellings[name] for name in (preferred.get(role), *known) if name in spellings), None)
-        for role, known in _ROLE_NAMES.items()
-    }
+    compared: dict[str, str | None] = {}
+    for role, known in _ROLE_NAMES.items():
+        candidates = (preferred.get(role), *known)
+        compared[role] = next((spellings[name] for name in candidates if name in spellings), None)
+
     # A role that is never compared may be written as it comes, and its name then follows from the others.
-    says_openai = names["user"] == "user" or (not names["user"] and "assistant" in source.literals)
-    unnamed = {} if says_openai else preferred
-    return {role: name for role in names if (name := names[role] or unnamed.get(role, role)) != role}
+    says_openai = compared["user"] == "user" or (not compared["user"] and "assistant" in source.literals)
+    fallbacks = {} if says_openai else preferred
+    renamed = {}
+    for role, compared_name in compared.items():
+        name = compared_name or fallbacks.get(role, role)
+        if name != role:
+            renamed[role] = name
+    return renamed

@@ -1,4 +1,4 @@
-"""Messages to prompt ids, through the model's own chat template."""
+"""Turns messages into prompt ids, through the model's own chat template."""
 
 import inspect
 import threading
@@ -29,19 +29,23 @@ class Prompter(Protocol):
     has_own_tools: bool
 
     def encode(self, request: Request) -> list[int]:
-        """Its messages."""
+        """Returns the prompt ids for the request's messages."""
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
 
 class ChatPrompter:
-    """Control-token text in a message stays text, and a prompt starts with one BOS if the model uses one."""
+    """Makes prompts with a model's chat templates, or in the "Human:" format if it has none.
+
+    Control-token text in a message stays text, and a prompt starts with one BOS if the model uses one.
+    """
 
     def __init__(self, tokenizer: Any, template: str | None = None, system_prompt: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._system_prompt = system_prompt
         self._lock = _TOKENIZER_LOCKS.setdefault(tokenizer, threading.Lock())
-        self.bos = [tokenizer.bos_token_id] if self._ids("a", True)[:1] == [tokenizer.bos_token_id] else []
+        adds_bos = self._ids("a", add_special_tokens=True)[:1] == [tokenizer.bos_token_id]
+        self.bos = [tokenizer.bos_token_id] if adds_bos else []
 
         # The first is for chats, and the last for chats with tools.
         self.templates = _templates(tokenizer, template)
@@ -65,10 +69,11 @@ class ChatPrompter:
             messages = with_answer_form(messages, request.constraint)
         if not self.templates:
             text = human_format(messages)
-            text = text.removesuffix("\nAssistant:") if request.continue_final_message else text
+            if request.continue_final_message:
+                text = text.removesuffix("\nAssistant:")
             return self._with_one_bos(self._ids(text, split_special_tokens=True))
 
-        template = self.templates[-1 if request.tools else 0]
+        template = self._template_for(request)
         if request.tools and (template.is_for_tools or self.has_own_tools):
             options["tools"] = request.tools.wrapped()
         try:
@@ -77,7 +82,10 @@ class ChatPrompter:
             raise InvalidRequest(f"These messages can't be encoded: {str(error)[:200]}", "messages") from error
 
     def encode_as_trained(self, request: Request, add_generation_prompt: bool) -> list[int]:
-        """Nothing is mended, and a control token in a message is that token. So it is not for a client's text."""
+        """Returns the ids of the messages as the bare template writes them.
+
+        Nothing is mended, and a control token in a message is that token. So this is not for a client's text.
+        """
         if not self.templates:
             text = human_format(request.messages)
             return self.encode_text(text if add_generation_prompt else text.removesuffix("Assistant:"))
@@ -85,12 +93,15 @@ class ChatPrompter:
         if request.tools:
             options["tools"] = request.tools.wrapped()
         try:
-            return self.encode_text(self.templates[-1 if request.tools else 0].render(request.messages, **options))
+            return self.encode_text(self._template_for(request).render(request.messages, **options))
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequest(f"The model's chat template refuses these messages: {error}", "messages") from error
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._with_one_bos(self._ids(text)) if add_special_tokens else self._ids(text)
+
+    def _template_for(self, request: Request) -> ChatTemplate:
+        return self.templates[-1] if request.tools else self.templates[0]
 
     def _ids(self, text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:
         stop_if_abandoned()
@@ -98,11 +109,13 @@ class ChatPrompter:
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options)
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
+        """Returns the ids without a repeated BOS at their start, and with one if the model uses one."""
         while ids[:2] == [self._tokenizer.bos_token_id] * 2:
             del ids[0]
         return ids if ids[: len(self.bos)] == self.bos else self.bos + ids
 
     def _template_options(self, request: Request) -> dict[str, Any]:
+        """Returns the options for the template. Raises InvalidRequest if the request's own can't be honoured."""
         reserved = request.template_options.keys() & inspect.signature(self._tokenizer.apply_chat_template).parameters
         if reserved:
             raise InvalidRequest(f"chat_template_kwargs can't set {min(reserved)}.", "chat_template_kwargs")
@@ -118,6 +131,7 @@ class ChatPrompter:
         return options
 
     def check_syntax(self) -> None:
+        """Raises ModelError if a template is not valid Jinja."""
         for template in self.templates:
             try:
                 template.render(QUESTION)
@@ -128,7 +142,7 @@ class ChatPrompter:
                 continue
 
     def turn_end_id(self) -> int | None:
-        """The special token that the template writes after an answer, whether or not a config lists it."""
+        """Returns the special token that the template writes after an answer, whether or not a config lists it."""
         text = self.templates[0].sample([*QUESTION, ANSWER], add_generation_prompt=False) if self.templates else ""
         _, found, tail = text.rpartition(ANSWER["content"])
         special = {
@@ -138,11 +152,18 @@ class ChatPrompter:
 
 
 def _templates(tokenizer: Any, setting: str | None) -> list[ChatTemplate]:
-    """The one for chats, and then `tool_use` if that is another. A setting replaces both."""
+    """Returns the template for chats, and then `tool_use` if that is another. A setting replaces both."""
     own = tokenizer.chat_template
-    named = own if isinstance(own, dict) else {"default": own} if own else {}
-    if setting:
-        named = {} if setting == HUMAN_FORMAT else {"default": named.get(setting, setting)}
+    if isinstance(own, dict):
+        named = own
+    elif own:
+        named = {"default": own}
+    else:
+        named = {}
+    if setting == HUMAN_FORMAT:
+        named = {}
+    elif setting:  # it is the name of one of the model's own templates, or else a template itself
+        named = {"default": named.get(setting, setting)}
     for_tools = [ChatTemplate(tokenizer, named["tool_use"], is_for_tools=True)] if "tool_use" in named else []
     if "default" in named:
         return [ChatTemplate(tokenizer, named["default"]), *for_tools]

@@ -1,4 +1,4 @@
-"""What a chat template's source tells about the messages that it expects."""
+"""Reads what a chat template's source tells about the messages that it expects."""
 
 import re
 from collections.abc import Iterable
@@ -20,17 +20,13 @@ class TemplateSource:
         self.text = text
         self.literals = "\0".join([*_strings([tree]), *(node.data for node in tree.find_all(nodes.TemplateData))])
         # The keys that it looks up in anything.
-        self.keys = {node.attr for node in tree.find_all(nodes.Getattr)} | _strings(
-            [*tree.find_all(nodes.Getitem), *selections, *(call for method, call in calls if method == "get")]
-        )
+        attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
+        gets = [call for method, call in calls if method == "get"]
+        self.keys = attributes | _strings([*tree.find_all(nodes.Getitem), *selections, *gets])
         # The strings that it tells apart. The names of roles are among them.
-        self.compared = _strings(
-            [
-                *tree.find_all((nodes.Compare, nodes.Test)),
-                *selections,
-                *(pair.key for pair in tree.find_all(nodes.Pair)),
-            ]
-        )
+        comparisons = tree.find_all((nodes.Compare, nodes.Test))
+        dict_keys = [pair.key for pair in tree.find_all(nodes.Pair)]
+        self.compared = _strings([*comparisons, *selections, *dict_keys])
         # The tags and switches that it knows, such as `</think>` and `/no_think`.
         self.markup = {string.strip() for string in _strings([tree]) if _MARKUP.fullmatch(string.strip())}
         # Where it may cut an answer's thinking off.
@@ -46,5 +42,6 @@ def _parse(text: str) -> nodes.Template:
 
 
 def _strings(roots: Iterable[nodes.Node]) -> set[str]:
+    """Returns the string constants in and below these nodes."""
     below = (node for root in roots for node in (root, *root.find_all(nodes.Const)))
     return {node.value for node in below if isinstance(node, nodes.Const) and isinstance(node.value, str)}

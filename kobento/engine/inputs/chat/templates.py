@@ -1,4 +1,4 @@
-"""A chat template, which gets messages in the shape that it reads and may lose none of them."""
+"""A chat template gets messages in the format that it reads, and may lose none of them."""
 
 import json
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.inputs.chat.message_formats import MessageFormat, call_formats_of, message_formats
+from kobento.engine.inputs.chat.message_formats import MessageFormat, message_formats, variants_for_calls
 from kobento.engine.inputs.chat.template_source import TemplateSource
 from kobento.engine.inputs.chat.tool_prompts import with_calls_as_text, with_result_as_text
 from kobento.engine.inputs.chat.tracing import Trace
@@ -33,6 +33,8 @@ _CUT = "59264073180462"  # stands where a continued message ends, so that no tem
 
 
 class ChatTemplate:
+    """Wraps a Jinja template, and finds out by trials which message format it reads and what it does with tools."""
+
     def __init__(self, tokenizer: Any, text: str, *, is_for_tools: bool = False) -> None:
         self.text = text
         self.is_for_tools = is_for_tools  # it may loop over `tools` without asking whether there are any
@@ -40,22 +42,31 @@ class ChatTemplate:
         self._source = TemplateSource(text)
         self._control_tokens = any_of(_control_tokens(tokenizer, self._source))
 
-        self.shape = self._best_format()
-        call_shape = next(filter(self._writes_calls, call_formats_of(self.shape)), None)
+        self.message_format = self._best_format()
+        format_with_calls = next(filter(self._writes_calls, variants_for_calls(self.message_format)), None)
         has_calls = response_format(tokenizer, text).has_calls
         self.has_own_tools = has_calls and _CALL_NAME in self.sample(QUESTION, tools=_TOOLS)
-        self.writes_calls = call_shape is not None
-        if self.has_own_tools and call_shape:
-            self.shape = call_shape
+        self.writes_calls = format_with_calls is not None
+        if self.has_own_tools and format_with_calls:
+            self.message_format = format_with_calls
         self._call_gap = "\n" if f"{JSON_CALLS.opening}\n" in self._source.literals else ""
 
+    @property
+    def shape(self) -> MessageFormat:
+        """The same as `message_format`, under the name by which `kobento check` reads it."""
+        return self.message_format
+
     def prompt(self, messages: list[Message], /, **options: Any) -> str:
-        """The messages are changed no more than the template needs. Their control tokens come marked as text."""
+        """Returns the prompt for the messages, or raises InvalidRequest if the template refuses or loses any.
+
+        The messages are changed no more than the template needs. Their control tokens come marked as text.
+        """
         if not self.has_own_tools:
             messages = [with_calls_as_text(with_result_as_text(message)) for message in messages]
         trace = Trace(self._source)
-        marked_messages = trace.mark_messages(messages, "continue_final_message" in options)
-        marked_options = options = self._as_text(options)
+        marked_messages = trace.mark_messages(messages, continued="continue_final_message" in options)
+        options = self._as_text(options)
+        marked_options = options
         if self.has_own_tools and "tools" in options:
             marked_options = options | {"tools": trace.mark_tools(options["tools"])}
         for plain, marked in zip(self._rewrites(messages), self._rewrites(marked_messages), strict=True):
@@ -64,70 +75,84 @@ class ChatTemplate:
             except Exception as error:  # a template is a program, and can raise anything
                 cause = "refuses these messages: " + str(error).partition("\n")[0][:200]
                 continue
-            if not (lost := trace.lost(prompt, self.sample(marked, **marked_options))):
+            lost = trace.lost(prompt, self.sample(marked, **marked_options))
+            if not lost:
                 return prompt
             cause = f"leaves out all or part of {lost}, so the model would never see it."
         raise InvalidRequest(f"The model's chat template {cause}", "messages")
 
-    def takes(self, messages: list[Message], shape: MessageFormat | None = None) -> bool:
-        """As they are, and with nothing lost."""
+    def takes(self, messages: list[Message], message_format: MessageFormat | None = None) -> bool:
+        """Whether the template renders the messages as they are, and with nothing lost."""
         trace = Trace(self._source)
-        prompt = self.sample(messages, shape)
-        marked_prompt = self.sample(trace.mark_messages(messages), shape)
+        prompt = self.sample(messages, message_format)
+        marked_prompt = self.sample(trace.mark_messages(messages), message_format)
         prints_parts = "'type': 'text'" in prompt
         return not prints_parts and not trace.lost(prompt, marked_prompt)
 
     def render(
         self,
         messages: list[Message],
-        shape: MessageFormat | None = None,
+        message_format: MessageFormat | None = None,
         /,
         continue_final_message: bool = False,
         **options: Any,
     ) -> str:
+        """Returns the template's text for the messages, without checking that they are all in it."""
         if continue_final_message:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT}]
         options.setdefault("add_generation_prompt", not continue_final_message)
         options.setdefault("tools", [] if self.is_for_tools else None)
-        shaped = list(map((shape or self.shape).of, messages))
-        text = self._tokenizer.apply_chat_template(shaped, chat_template=self.text, tokenize=False, **options)
+        message_format = message_format or self.message_format
+        formatted = [message_format.of(message) for message in messages]
+        text = self._tokenizer.apply_chat_template(formatted, chat_template=self.text, tokenize=False, **options)
         if continue_final_message and _CUT not in text:
             raise ValueError("it leaves out the message that is to be continued.")
         return text.rpartition(_CUT)[0] if continue_final_message else text
 
-    def sample(self, messages: list[Message], shape: MessageFormat | None = None, /, **options: Any) -> str:
-        """Empty if the template refuses."""
+    def sample(self, messages: list[Message], message_format: MessageFormat | None = None, /, **options: Any) -> str:
+        """Returns what `render` does, or an empty string if the template refuses."""
         try:
-            return self.render(messages, shape, **options)
+            return self.render(messages, message_format, **options)
         except Exception:
             return ""
 
     def _best_format(self) -> MessageFormat:
-        """The first that takes every sample, or else the one that takes the most basic ones."""
+        """Returns the first format in which every sample is taken, or else the one that takes the most basic ones."""
         tried = []
-        for shape in message_formats(self._source):
-            taken = [self.takes(messages, shape) for messages in (QUESTION, DIALOGUE, INSTRUCTED)]
+        for message_format in message_formats(self._source):
+            taken = [self.takes(messages, message_format) for messages in (QUESTION, DIALOGUE, INSTRUCTED)]
             if all(taken):
-                return shape
-            tried.append((taken, shape))
-        return max(tried, key=lambda trial: trial[0])[1]
+                return message_format
+            tried.append((taken, message_format))
+        _, best = max(tried, key=lambda trial: trial[0])
+        return best
 
-    def _writes_calls(self, shape: MessageFormat) -> bool:
-        """With the name and the arguments, and those neither as Python prints them nor encoded twice."""
-        text = self.sample(_CALLED, shape, tools=_TOOLS)
-        named = text.count(_CALL_NAME) > self.sample(QUESTION, shape, tools=_TOOLS).count(_CALL_NAME)
+    def _writes_calls(self, message_format: MessageFormat) -> bool:
+        """Whether the template writes a call's name and arguments, when it gets them in this format.
+
+        The arguments must be neither as Python prints them nor encoded twice.
+        """
+        text = self.sample(_CALLED, message_format, tools=_TOOLS)
+        without_call = self.sample(QUESTION, message_format, tools=_TOOLS)
+        named = text.count(_CALL_NAME) > without_call.count(_CALL_NAME)
         garbled = (str(_ARGUMENTS), json.dumps(json.dumps(_ARGUMENTS)))
         return named and _ARGUMENTS["probe_key"] in text and not any(form in text for form in garbled)
 
     def _rewrites(self, messages: list[Message]) -> Iterator[list[Message]]:
-        """Calls are written after the control tokens are marked, so their tags are the tokens that the model knows."""
+        """Returns the versions of the conversation to try, the least changed first.
+
+        Calls are written after the control tokens are marked, so their tags are the tokens that the model knows.
+        """
         messages = self._as_text(messages)
         if not self.writes_calls:
             messages = [with_calls_as_text(message, self._call_gap) for message in messages]
         return rewrites(messages, self._call_gap)
 
     def _as_text(self, value: Any) -> Any:
-        """transformers' own marking passes over keys, and a call's arguments may have any."""
+        """Returns the value with the control tokens in all its strings marked as text, also in keys.
+
+        transformers' own marking passes over keys, and a call's arguments may have any.
+        """
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -136,7 +161,10 @@ class ChatTemplate:
 
 
 def _control_tokens(tokenizer: Any, source: TemplateSource) -> set[str]:
-    """The special tokens, and the other added tokens that the tokenizer lists or else that the template writes."""
+    """Returns the special tokens, and the other added tokens that count as control tokens.
+
+    Those are the ones that the tokenizer lists, or without such a list, the ones that the template writes.
+    """
     listed = source.literals if tokenizer.chat_control_tokens is None else tokenizer.chat_control_tokens
     added = tokenizer.added_tokens_decoder.values()
     return {token.content for token in added if token.special or (token.content.strip() and token.content in listed)}

@@ -1,4 +1,4 @@
-"""What a prompt says about tools, where the chat template doesn't."""
+"""Writes what a prompt says about tools, where the chat template doesn't."""
 
 import json
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 from kobento.engine.requests import Constraint, Message
 from kobento.engine.structured.call_formats import JSON_CALLS
 
-_OPENING, _CLOSING = JSON_CALLS.opening, JSON_CALLS.closing
+_OPENING = JSON_CALLS.opening
+_CLOSING = JSON_CALLS.closing
 _FORMS = {"json": "be JSON that fits this schema", "regex": "match this regex", "choice": "be one of these"}
 
 
 def with_descriptions(messages: list[Message], functions: list[dict[str, Any]]) -> list[Message]:
+    """Returns the messages with a system instruction that lists the functions, and says how to call one."""
     listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     return _with_instruction(
         messages,
@@ -20,7 +22,10 @@ def with_descriptions(messages: list[Message], functions: list[dict[str, Any]]) 
 
 
 def with_answer_form(messages: list[Message], constraint: Constraint) -> list[Message]:
-    """A model that wants to answer in prose, and may not, would call a tool again and again."""
+    """Returns the messages with a system instruction that says what the final answer must fit.
+
+    Without it, a model that wants to answer in prose, and may not, would call a tool again and again.
+    """
     form = constraint.value if constraint.kind == "regex" else json.dumps(constraint.value, ensure_ascii=False)
     instruction = f"Your final answer, after any tool calls, must {_FORMS[constraint.kind]}: {form}"
     return _with_instruction(messages, instruction)
@@ -33,7 +38,7 @@ def _with_instruction(messages: list[Message], instruction: str) -> list[Message
 
 
 def with_calls_as_text(message: Message, gap: str = "") -> Message:
-    """`gap` stands between a call and its tags."""
+    """Returns the message with its tool calls written into its text. `gap` stands between a call and its tags."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
     texts = [message["content"], *(gap.join([_OPENING, call, _CLOSING]) for call in calls)]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -41,6 +46,7 @@ def with_calls_as_text(message: Message, gap: str = "") -> Message:
 
 
 def with_result_as_text(message: Message) -> Message:
+    """Returns a tool's result as a user's message, and any other message as it is."""
     if message["role"] != "tool":
         return message
     return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}

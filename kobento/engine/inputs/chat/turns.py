@@ -1,4 +1,4 @@
-"""Ways to rewrite a conversation for a template that can't take it as it is. None loses any text."""
+"""Rewrites a conversation for a template that can't take it as it is. No rewrite loses any text."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,10 @@ from kobento.engine.requests import Message
 
 
 def rewrites(messages: list[Message], call_gap: str) -> Iterator[list[Message]]:
-    """From no change to the most. Which ones there are depends only on the roles and on whether there are calls."""
+    """Yields versions of the conversation, from no change to the most.
+
+    Which ones there are depends only on the roles and on whether there are calls.
+    """
     yield messages
     if any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
         written = [with_calls_as_text(message, call_gap) for message in messages]
@@ -19,19 +22,26 @@ def rewrites(messages: list[Message], call_gap: str) -> Iterator[list[Message]]:
 
 
 def alternating(messages: list[Message], *, keep_system: bool) -> list[Message]:
-    """At most one system turn, then user and assistant in turn, user first."""
+    """Returns the conversation as at most one system turn, and then user and assistant in turn, user first.
+
+    Without `keep_system`, the system's text opens the user's first turn.
+    """
     system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
     turns = [("user", [] if keep_system else [system])]
     for message in map(with_calls_as_text, map(with_result_as_text, messages)):
-        if message["role"] not in ("system", turns[-1][0]):
-            turns.append((message["role"], []))
-        if message["role"] != "system":
-            turns[-1][1].append(message["content"])
+        if message["role"] == "system":
+            continue
+        last_role, last_texts = turns[-1]
+        if message["role"] == last_role:
+            last_texts.append(message["content"])
+        else:
+            turns.append((message["role"], [message["content"]]))
     merged = [{"role": role, "content": "\n\n".join(filter(None, texts))} for role, texts in turns]
     return [{"role": "system", "content": system}, *merged] if keep_system and system else merged
 
 
 def human_format(messages: list[Message]) -> str:
+    """Returns the conversation as lines of "Human:" and "Assistant:", for a model without a chat template."""
     labels = {"system": "{}\n\n", "user": "Human: {}\n", "assistant": "Assistant: {}\n"}
     turns = alternating(messages, keep_system=True)
     return "".join(labels[turn["role"]].format(turn["content"]) for turn in turns) + "Assistant:"
