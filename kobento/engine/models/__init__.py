@@ -1,1 +1,1 @@
-"""A loaded model: its inputs, its runner and its core together."""
+"""A loaded model holds its inputs, its runner and its core together."""

@@ -23,11 +23,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Sizes = dict[Hashable, int]  # the bytes of each set of weights that a model needs; models that share one have its key
+# The bytes of each set of weights that a model needs. Models that share a set have the same key for it.
+Sizes = dict[Hashable, int]
 
 
 def check_room(sizes: Sizes, budget: int, why: str = "") -> None:
-    if (size := sum(sizes.values())) > budget:
+    """Raises ModelError if these weights exceed the budget. `why` is added to its message."""
+    size = sum(sizes.values())
+    if size > budget:
         raise ModelError(
             f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {budget / 2**20:,.0f} MB "
             f"(KOBENTO_MEMORY_MB){why}."
@@ -36,12 +39,15 @@ def check_room(sizes: Sizes, budget: int, why: str = "") -> None:
 
 class Fetch(Protocol):
     def __call__(self, spec: ModelSpec, /, *, merge: bool, reloading: bool) -> Path | AdapterFolders:
-        """With `merge`, an adapter becomes a whole model. When `reloading`, every weight is checked to be finite."""
+        """Returns the folder of a model, or the folders of an adapter.
+
+        With `merge`, an adapter becomes a whole model. When `reloading`, every weight is checked to be finite.
+        """
 
 
 @dataclass(frozen=True)
 class Located:
-    """A model on disk. Its load may put a merged model in an adapter's place."""
+    """This is a model that has been found on disk. Its load may put a merged model in an adapter's place."""
 
     plan: "LoadPlan"
     adapter: "Adapter | None"
@@ -49,20 +55,22 @@ class Located:
 
 
 class FolderLoader:
+    """Fetches, checks and loads models. Those of the same files and precision share their weights."""
+
     def __init__(self, fetch: Fetch, kind_of: Callable[[ModelSpec], Kind], options: RunnerOptions) -> None:
-        """`kind_of` fetches no weights."""
+        """`kind_of` tells a model's kind without fetching its weights."""
         self.kind_of = kind_of
         self._fetch = fetch
         self._options = options
         self._loaded: weakref.WeakSet[BaseModel] = weakref.WeakSet()
         self._building = threading.Lock()  # so that models of the same files find each other
-        # torch reads it once, when imported. Threads that spin long while they wait collapse as soon as one loses its
-        # core, and those that sleep at once run at half speed.
+        # torch reads the spin count once, when imported. Threads that spin long while they wait collapse as soon as
+        # one loses its core, and those that sleep at once run at half speed.
         if "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
     def locate(self, spec: ModelSpec, *, merge: bool = False, reloading: bool = False) -> Located:
-        """Fetched if need be."""
+        """Finds the model on disk, after fetching it if need be, and plans its load."""
         from kobento.runners.adapter import Adapter
         from kobento.runners.loading.plan import plan_load
 
@@ -77,9 +85,11 @@ class FolderLoader:
             adapter = Adapter(found, plan)
         except UnsuitableRunner as reason:
             return self._merged(spec, reason, reloading)
-        return Located(plan, adapter, sizes | {object(): adapter.weight_bytes()})
+        unshared_key = object()
+        return Located(plan, adapter, sizes | {unshared_key: adapter.weight_bytes()})
 
     def _merged(self, spec: ModelSpec, reason: UnsuitableRunner, reloading: bool) -> Located:
+        """Locates a merged model in the place of an adapter that can't share its base, and logs why."""
         logger.warning("%s can't share its base, as %s. It needs a merged copy of that.", spec.name, reason)
         return self.locate(spec, merge=True, reloading=reloading)
 

@@ -1,4 +1,4 @@
-"""The last two values of a load: a BaseModel has the weights, and a Model answers under one name."""
+"""A load ends in two values: a BaseModel has the weights, and a Model answers under one name."""
 
 import logging
 from collections.abc import Collection
@@ -29,14 +29,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class BaseModel:
-    """One set of weights on its runner. Its `core` computes jobs there, in the thread of its `engine`.
+    """A base is one set of weights on its runner. Its `core` computes jobs there, in the thread of its `engine`.
 
     Models of the same files and precision have the same one, with or without an adapter. So they share the weights, the
     KV cache and every step.
     """
 
     plan: LoadPlan
-    context: int  # that the runner was built for
+    context: int  # the length that the runner was built for
     selected: SelectedRunner
     core: EngineCore[Any]
     engine: Engine
@@ -44,7 +44,7 @@ class BaseModel:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A base, and a processor that turns requests into its jobs. Any adapter is the processor's."""
+    """A model is a base, and a processor that turns requests into its jobs. Any adapter is the processor's."""
 
     name: str
     base: BaseModel
@@ -79,7 +79,9 @@ class Model:
 
     def facts(self) -> dict[str, Any]:
         """Returns what `/v1/models` says of a loaded model."""
-        runner, precision, gguf = self.selected.runner, self.selected.precision, self.plan.checkpoint.gguf
+        runner = self.selected.runner
+        precision = self.selected.precision
+        gguf = self.plan.checkpoint.gguf
         return {
             "runner": runner.name,
             "device": runner.device,
@@ -91,7 +93,10 @@ class Model:
 def load_model(
     plan: LoadPlan, spec: ModelSpec, adapter: Adapter | None = None, loaded: Collection[BaseModel] = ()
 ) -> Model:
-    """Takes one of the `loaded` bases if it will do. Raises UnsuitableRunner if the adapter can't share its base."""
+    """Loads a model, on one of the `loaded` bases if one will do.
+
+    Raises UnsuitableRunner if the adapter can't share its base.
+    """
     vocabulary = vocabulary_of(plan, adapter.folders.tokenizer if adapter else ())
     if adapter and vocabulary.has_new_tokens and vocabulary.size > adapter.vocab_size:
         raise UnsuitableRunner("it lacks some embeddings of its new tokens")
@@ -120,6 +125,7 @@ def load_model(
 
 
 def _wanted_context(plan: LoadPlan, spec: ModelSpec, vocabulary: Vocabulary) -> int:
+    """Returns the shortest context that the model, its settings and any pooling pipeline allow."""
     context = min(plan.context, spec.context or plan.context)
     if pipeline := plan.checkpoint.pipeline:
         return min(context, pipeline.longest or int(vocabulary.tokenizer.model_max_length))
@@ -127,6 +133,7 @@ def _wanted_context(plan: LoadPlan, spec: ModelSpec, vocabulary: Vocabulary) -> 
 
 
 def _context_that_fits(runner: Runner, context: int, name: str) -> int:
+    """Returns as much of the context as the KV cache holds, and warns if that is not all of it."""
     room = (runner.block_count - runner.state_blocks) * BLOCK_SIZE
     if room < context:
         message = "%s: the KV cache holds %d of the model's %d positions. KOBENTO_KV_CACHE_MB raises that."

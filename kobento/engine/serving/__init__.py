@@ -1,1 +1,1 @@
-"""The engine on an event loop, with several models, a bounded queue and deadlines."""
+"""Runs the engine on an event loop, with several models, a bounded queue and deadlines."""

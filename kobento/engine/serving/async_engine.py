@@ -1,4 +1,4 @@
-"""The server's way in: a Request becomes a Generation."""
+"""This is the server's way into the engine, where a Request becomes a Generation."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 IDENTIFY_SECONDS = 10
-_QUERY_SIZE = 512
+_QUERY_SIZE = 512  # a pooling request up to this size is prepared on the event loop
 _NO_NAME = (None, "", "default")
 
 
@@ -42,7 +42,7 @@ class AsyncEngine:
     def __init__(self, specs: list[ModelSpec], loader: FolderLoader, policy: Policy) -> None:
         """The first model is the default."""
         self.models = [ServedModel(spec) for spec in specs]
-        self.generations: dict[AnyJob, Generation] = {}  # that have not ended
+        self.generations: dict[AnyJob, Generation] = {}  # those that have not ended
         self.on_end: Callable[[Generation], None] = lambda _: None
         self.on_refusal: Callable[[str], None] = lambda _: None  # given the model's name
         self._policy = policy
@@ -67,21 +67,23 @@ class AsyncEngine:
         return self._started and self.healthy and not self.draining
 
     async def start(self) -> None:
-        """Load the default model."""
+        """Loads the default model, and then starts to identify the kinds of the others."""
         async with self.using(self.models[0]):
             self._started = True
         for served in self.models[1:]:
             self._residency.identify(served)
 
     async def identify(self, models: list[ServedModel], seconds: float = IDENTIFY_SECONDS) -> None:
-        """Waits until their kinds are known, unless the Hub is slow to tell."""
-        if identifying := [self._residency.identify(served) for served in models if not served.kind]:
-            await asyncio.wait(identifying, timeout=seconds)
+        """Waits until the kinds of these models are known, but at most `seconds`: the Hub may be slow to tell."""
+        tasks = [self._residency.identify(served) for served in models if not served.kind]
+        if tasks:
+            await asyncio.wait(tasks, timeout=seconds)
 
     async def choose(self, kind: Kind, name: str | None = None, route: str | None = None) -> ServedModel:
-        """As `find`, but the default is the first model of this kind."""
+        """Returns the model for a request, as `find` does, except that the default is the first model of this kind."""
         found = self.find(name, route)
-        if name not in _NO_NAME or name in (found.spec.name, *found.spec.aliases) or route in found.spec.routes:
+        is_named = name not in _NO_NAME or name in (found.spec.name, *found.spec.aliases)
+        if is_named or route in found.spec.routes:
             return found
         for served in self.models:
             await self.identify([served])
@@ -90,6 +92,11 @@ class AsyncEngine:
         return next((served for served in self.models if served.kind and can_do(served.kind, kind)), found)
 
     def find(self, name: str | None = None, route: str | None = None, *, exactly: bool = False) -> ServedModel:
+        """Returns the model with this name or alias, or raises UnknownModel.
+
+        Unless `exactly` is set, a request that names no model gets the one that claims its route, or else the first. A
+        server with only one model then answers to any name.
+        """
         for served in self.models:
             if name in (served.spec.name, *served.spec.aliases):
                 return served
@@ -100,6 +107,7 @@ class AsyncEngine:
 
     @contextlib.asynccontextmanager
     async def using(self, served: ServedModel) -> AsyncIterator["Model"]:
+        """Loads the model if need be, and keeps it in memory until the block ends."""
         model = await self._residency.acquire(served)
         try:
             yield model
@@ -107,14 +115,16 @@ class AsyncEngine:
             self._residency.release(served)
 
     def check_capacity(self) -> None:
+        """Raises ShuttingDown or Overloaded if the server can't take another request."""
         if self.draining:
             raise ShuttingDown
-        if sum(served.users + served.waiting for served in self.models) >= (most := self._policy.max_requests):
+        most = self._policy.max_requests
+        if sum(served.users + served.waiting for served in self.models) >= most:
             raise Overloaded(f"The server already has its limit of {most} requests. Try again.")
 
     @contextlib.asynccontextmanager
     async def admitted(self, served: ServedModel) -> AsyncIterator["Model"]:
-        """`using` for a client's work: it takes a place in the queue, and has the deadline for waiting."""
+        """Holds the model for a client's work. Unlike `using`, it takes a place in the queue, and has a deadline."""
         try:
             self.check_capacity()
             async with self._waiting(), self.using(served) as model:
@@ -125,22 +135,25 @@ class AsyncEngine:
 
     @contextlib.asynccontextmanager
     async def _waiting(self) -> AsyncIterator[None]:
+        """Ends the block with an error at the deadline for waiting, or when `drain` runs out of time."""
         wait = asyncio.timeout(self._policy.deadlines.waiting)
         try:
             async with wait:
                 self._waits.add(wait)
                 yield
         except TimeoutError:
-            raise (ShuttingDown() if self.draining else waited_too_long(self._policy.deadlines)) from None
+            if self.draining:
+                raise ShuttingDown from None
+            raise waited_too_long(self._policy.deadlines) from None
         finally:
             self._waits.discard(wait)
 
     async def reload(self, served: ServedModel) -> None:
-        """From its source as that is now. Raises ReloadFailed, with the cause."""
+        """Loads the model again, from its source as that is now. Raises ReloadFailed, with the cause."""
         await self._residency.reload(served)
 
     async def submit(self, request: AnyRequest) -> Generation:
-        """A request that can't be answered raises a RequestError here, before any of its answer exists."""
+        """Starts a request. One that can't be answered raises a RequestError here, before any of its answer exists."""
         began = time.monotonic()
         served = await self.choose(request.kind, request.model, request.route)
         if served.kind and not can_do(served.kind, request.kind):  # it isn't loaded only to say so
@@ -150,7 +163,8 @@ class AsyncEngine:
             job = await self._prepare(model, request)
             self._residency.hold(served)
         stop = partial(model.engine.end, job)
-        generation = self.generations[job] = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
+        generation = Generation(served.spec.name, job, stop, began, self._policy.deadlines)
+        self.generations[job] = generation
         generation.ended.add_done_callback(lambda _: self._finish(served, job))
         self._loop = generation.loop
         model.engine.submit(job, self._wake_loop)
@@ -159,7 +173,7 @@ class AsyncEngine:
     async def _prepare(self, model: "Model", request: AnyRequest) -> AnyJob:
         prepare = partial(model.processor.prepare, request)
         if isinstance(request, Request):
-            return await self.preparer.run(request.size, prepare, bool(request.constraint or request.tools))
+            return await self.preparer.run(request.size, prepare, has_grammar=bool(request.constraint or request.tools))
         if request.size <= _QUERY_SIZE:  # it is tokenised in less time than a thread takes to wake
             return prepare()
         return await self.preparer.run(request.size, prepare)
@@ -183,6 +197,7 @@ class AsyncEngine:
                 served.model.engine.close()
 
     def _wake_loop(self, events: Events) -> None:
+        """Passes events from a compute thread to the event loop."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._hand_over, events)
 

@@ -1,4 +1,4 @@
-"""Why a model can't be loaded, in words for the log and in words for a client."""
+"""Says why a model can't be loaded, in words for the log and in words for a client."""
 
 import re
 from pathlib import Path
@@ -12,13 +12,15 @@ _FOLDERS = re.compile(r"(?<![\w/:.])/(?:[^/\s]+/)+")
 
 
 def cause_of(error: BaseException | None) -> str:
+    """Returns the cause in words for the log."""
     return str(error) if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
 
 
 def public_cause(error: BaseException | None, spec: ModelSpec) -> str:
-    """A file keeps its name, and loses its folders."""
+    """Returns the cause in words for a client. Secrets are hidden, and a file keeps its name but not its folders."""
     cause = _SECRETS.sub("[hidden]", cause_of(error))
     for source in filter(None, (spec.source, spec.base)):
-        if (path := Path(source)).is_absolute() and path.parent.name:  # its folders may have spaces in their names
+        path = Path(source)
+        if path.is_absolute() and path.parent.name:  # its folders may have spaces in their names
             cause = cause.replace(f"{path.parent}/", "")
     return _FOLDERS.sub("", cause)

@@ -1,4 +1,4 @@
-"""An accepted request, as the event loop sees it."""
+"""A generation is an accepted request, as the event loop sees it."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ class Deadlines:
 
 
 class Generation:
-    """Leaving its `with` block, or its stream, cancels whatever work is left."""
+    """Collects a job's events for its reader. Leaving its `with` block, or its stream, cancels any remaining work."""
 
     def __init__(
         self, model: str, job: AnyJob, stop: Callable[[Ended], None], began: float, deadlines: Deadlines
@@ -37,9 +37,11 @@ class Generation:
         self._news = asyncio.Event()
 
     def _expire(self, seconds: float, error: DeadlineExceeded) -> asyncio.TimerHandle:
+        """Sets a timer that stops the job with this error."""
         return self.loop.call_later(seconds, self.stop, Ended(error))
 
     def receive(self, event: Event) -> None:
+        """Takes one of the job's events. The first token replaces the deadline for waiting with that for generating."""
         self._news.set()
         if isinstance(event, Ended):
             self._timer.cancel()
@@ -50,9 +52,8 @@ class Generation:
             self.has_token = True
             seconds = self._deadlines.generating
             self._timer.cancel()
-            self._timer = self._expire(
-                seconds, DeadlineExceeded(f"The answer took longer than the limit of {seconds:g} s.")
-            )
+            error = DeadlineExceeded(f"The answer took longer than the limit of {seconds:g} s.")
+            self._timer = self._expire(seconds, error)
 
     @property
     def seconds_to_first_token(self) -> float | None:
@@ -60,7 +61,7 @@ class Generation:
 
     @property
     def seconds_per_token(self) -> float | None:
-        """Of one choice, after its first."""
+        """The mean time that one choice took for each token after its first, or None if there were no such tokens."""
         later_tokens = self.usage.completion_tokens / self.choices - 1
         if self._job.first_token is None or later_tokens <= 0:
             return None
@@ -68,7 +69,7 @@ class Generation:
 
     @property
     def outcome(self) -> str:
-        """To a reader that has left, one that hasn't ended is as good as cancelled."""
+        """How the request ended. To a reader that has left, one that hasn't ended is as good as cancelled."""
         if not self.ended.done() or self.ended.result().cancelled:
             return "cancelled"
         return "failed" if self.ended.result().error else "finished"
@@ -84,7 +85,7 @@ class Generation:
         self.cancel()
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
-        """All that has come since the last read, so a slow reader catches up. A failure is raised at the end."""
+        """Yields all that has come since the last read, so a slow reader catches up. A failure is raised at the end."""
         with self:
             while self._unread or not self.ended.done():
                 await self._news.wait()
@@ -97,7 +98,7 @@ class Generation:
                 raise error
 
     async def answers(self) -> list[Delta]:
-        """The stream, added up for each choice."""
+        """Returns the whole stream, added up for each choice."""
         answers = [Delta(index) for index in range(self.choices)]
         async for deltas in self.deltas():
             for delta in deltas:

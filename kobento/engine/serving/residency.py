@@ -1,4 +1,4 @@
-"""Which models are in memory. They load on first use, and leave when idle or when another needs the room.
+"""Decides which models are in memory. They load on first use, and leave when idle or when another needs the room.
 
 A busy model that must leave is drained: its running requests finish, and new ones wait until the other has its room.
 They then load it again, so two models that don't fit together take turns.
@@ -38,6 +38,8 @@ _MANY_MODULES = 100  # torch and transformers have thousands
 
 @dataclass(eq=False)
 class ServedModel:
+    """Holds the state of one of the server's models, whether or not it is loaded."""
+
     spec: ModelSpec
     model: "Model | None" = None
     loading: "asyncio.Task[None] | None" = None
@@ -45,10 +47,10 @@ class ServedModel:
     sizes: Sizes = field(default_factory=dict)  # while it is loaded
     reserved: Sizes = field(default_factory=dict)  # for the load that is under way
     kind: Kind | None = None  # once its files have been seen
-    identifying: "asyncio.Task[None] | None" = None  # that looks at them, until it has failed
+    identifying: "asyncio.Task[None] | None" = None  # the task that finds `kind`; one that fails is dropped
     facts: dict[str, Any] = field(default_factory=dict)  # from its last load
     path: Path | None = None  # of the weights of its last load
-    users: int = 0  # who have the model, or get it when its load ends
+    users: int = 0  # those who have the model, or get it when its load ends
     waiting: int = 0  # requests that wait for it to stop draining, and reloads
     draining: bool = False
     last_used: float = 0
@@ -69,14 +71,16 @@ class Residency:
         self._changed = asyncio.Event()
 
     def when_idle(self, seconds: float | None, action: Callable[[ServedModel], None]) -> None:
+        """Has the action called for a model that long after it was last loaded or released. None means never."""
         if seconds is not None:
             self._idle_actions.append((seconds, action))
 
     def hold(self, served: ServedModel) -> None:
+        """Counts one more user of the model, which keeps it loaded until `release`."""
         served.users += 1
 
     async def acquire(self, served: ServedModel) -> "Model":
-        """The model stays loaded until `release`. If it can't load, the error's cause says why."""
+        """Returns the model, which stays loaded until `release`. If it can't load, the error's cause says why."""
         served.waiting += 1
         try:
             while served.draining:
@@ -94,20 +98,23 @@ class Residency:
             raise
 
     def identify(self, served: ServedModel) -> "asyncio.Task[None]":
-        """Finds its kind without loading it. A source that can't be read has none, and its load will say why."""
+        """Returns the task that finds the model's kind without loading it, and starts one if there is none.
 
-        async def look() -> None:
+        A source that can't be read is left without a kind, and its load will say why.
+        """
+
+        async def find_kind() -> None:
             try:
                 found = await _in_thread(lambda: self._loader.kind_of(served.spec))
                 served.kind = served.kind or found
             except Exception:
                 served.identifying = None
 
-        served.identifying = served.identifying or asyncio.create_task(look())
+        served.identifying = served.identifying or asyncio.create_task(find_kind())
         return served.identifying
 
     async def reload(self, served: ServedModel) -> None:
-        """Whoever has the old model keeps it. It stays for all if the new one fails."""
+        """Loads the model again. Whoever has the old one keeps it, and it stays for all if the new one fails."""
         served.waiting += 1
         try:
             while served.loading:  # it may have read the files before they changed
@@ -136,10 +143,14 @@ class Residency:
         served.last_used = time.monotonic()
         for timer in served.timers:
             timer.cancel()
-        served.timers = [asyncio.get_running_loop().call_later(after, act, served) for after, act in self._idle_actions]
+        served.timers = [
+            asyncio.get_running_loop().call_later(seconds, action, served) for seconds, action in self._idle_actions
+        ]
 
     async def _load(self, served: ServedModel, reloading: bool = False) -> None:
-        spec, modules, loop = served.spec, len(sys.modules), asyncio.get_running_loop()
+        spec = served.spec
+        modules_before = len(sys.modules)
+        loop = asyncio.get_running_loop()
         served.progress = load_progress.LoadProgress()
         load_progress.current.set(served.progress)
 
@@ -149,9 +160,12 @@ class Residency:
 
         try:
             model = await _in_thread(lambda: self._loader.open(spec, reloading=reloading, make_room=make_room))
-            earlier_path, served.path = served.path, model.plan.path
-            served.model, served.sizes = model, served.reserved
-            served.facts, served.kind = model.facts(), model.kind
+            earlier_path = served.path
+            served.path = model.plan.path
+            served.model = model
+            served.sizes = served.reserved
+            served.facts = model.facts()
+            served.kind = model.kind
             self._restart_timers(served)
             if earlier_path and all(other.path != earlier_path for other in self._models):
                 loop.run_in_executor(None, self._loader.forget, earlier_path)  # such as a run's earlier checkpoint
@@ -159,17 +173,22 @@ class Residency:
             logger.info("%s is not loaded, since its requests ended while it waited for room.", spec.name)
         except Exception as error:
             logger.error("The model %r can't be loaded from %s. %s", spec.name, spec.source, cause_of(error))
-            told = public_cause(error, spec)
-            raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {told}", "model") from error
+            cause = public_cause(error, spec)
+            raise ModelUnavailable(f"The model {spec.name!r} can't be loaded. {cause}", "model") from error
         finally:
-            served.loading = served.progress = None
+            served.loading = None
+            served.progress = None
             served.reserved = {}
             self._announce_change()
-            if len(sys.modules) > modules + _MANY_MODULES:
-                gc.freeze()  # they stay for good, and each full collection would hold up every thread to scan them
+            if len(sys.modules) > modules_before + _MANY_MODULES:
+                # The new modules stay for good, and each full collection would hold up every thread to scan them.
+                gc.freeze()
 
     async def _reserve(self, served: ServedModel, sizes: Sizes) -> None:
-        """A load that needs no busy model to leave goes ahead of those that do."""
+        """Waits until there is room for these weights, and reserves it.
+
+        A load that needs no busy model to leave goes ahead of those that do.
+        """
         served.reserved = {}  # of an earlier attempt
         check_room(sizes, self._budget)
         check_room(served.sizes | sizes, self._budget, ", counting the old ones")
@@ -189,7 +208,7 @@ class Residency:
                 self._announce_change()
 
     def _take_room(self, served: ServedModel, sizes: Sizes) -> bool:
-        """Reserves the room, and says so, if it is free or only idle models are in the way."""
+        """Reserves the room if it is free or only idle models are in the way, and returns whether it did."""
         in_the_way = self._in_the_way(served, sizes)
         if not self._fit(self._claimed(served, sizes)) or any(other.users for other in in_the_way):
             return False
@@ -225,13 +244,17 @@ class Residency:
 
     def _unload(self, served: ServedModel) -> None:
         if served.model and not served.users:
-            served.model, served.sizes = None, {}  # no cycle holds it, so this frees it
+            served.model = None  # no cycle holds it, so this frees it
+            served.sizes = {}
             logger.info("Unloaded %s.", served.spec.name)
             self._announce_change()
 
 
 async def _in_thread(function: Callable[[], Result]) -> Result:
-    """In a daemon thread, unlike `asyncio.to_thread`, so that a long download doesn't hold up a shutdown."""
+    """Returns the function's result, from a thread of its own.
+
+    Unlike `asyncio.to_thread`'s, it is a daemon, so that a long download doesn't hold up a shutdown.
+    """
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 
