@@ -1,1 +1,1 @@
-"""Requests in, text out. Nothing here knows of HTTP or BentoML: a model is a folder."""
+"""The engine turns requests into text. Nothing here knows of HTTP or BentoML: a model is a folder."""

@@ -3,13 +3,15 @@
 import threading
 from contextvars import ContextVar
 
+# The event is set once nobody waits for the request that this thread is preparing.
 abandoned: ContextVar[threading.Event] = ContextVar("abandoned")
 
 
 class Abandoned(BaseException):
-    """Like asyncio's CancelledError, it passes the handlers of ordinary errors."""
+    """Nobody waits for the request any more. Like asyncio's CancelledError, this passes `except Exception`."""
 
 
 def stop_if_abandoned() -> None:
+    """Raises Abandoned if nobody waits for the request that this thread is preparing."""
     if (event := abandoned.get(None)) and event.is_set():
         raise Abandoned

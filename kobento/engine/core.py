@@ -1,4 +1,4 @@
-"""One model's step: schedule, run, and take in the results. Only the compute thread calls it."""
+"""A core takes one model's steps: it schedules, runs, and takes in the results. Only the compute thread calls it."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class EngineCore(ABC, Generic[P]):
+    """A runner with its scheduler. A subclass turns the outputs of a step into tokens or vectors."""
+
     def __init__(self, runner: Runner, parts_at_once: int, most_idle: int | None) -> None:
         """A job runs at most `parts_at_once` sequences at a time, which bounds its blocks."""
         self.runner = runner
@@ -27,6 +29,7 @@ class EngineCore(ABC, Generic[P]):
         return bool(self._parts)
 
     def add(self, job: Job[P]) -> None:
+        """Hands the scheduler those of the job's first unfinished parts that it doesn't have yet."""
         for part in job.unfinished[: self._parts_at_once]:
             if part.sequence not in self._parts:
                 self._parts[part.sequence] = part
@@ -38,6 +41,7 @@ class EngineCore(ABC, Generic[P]):
             self._retire(part, how)
 
     def park(self) -> None:
+        """Has an idle model that is not on a CPU give up its device's memory, and with that its cached prefixes."""
         if not self.busy and self.runner.device != "cpu":
             self.runner.park()
             self.forget_prefixes()
@@ -47,11 +51,13 @@ class EngineCore(ABC, Generic[P]):
         self.scheduler = Scheduler(self.runner, self.scheduler.pool.most_idle)
 
     def take_events(self) -> list[tuple[AnyJob, Event]]:
+        """Returns the events that have come since the last call."""
         events = self._events
         self._events = []
         return events
 
     def step(self) -> None:
+        """Runs one step. If a step of several sequences fails, each runs alone, so that only the cause fails."""
         schedule = self._schedule()
         if self.runner.paged and len(schedule) > 1:
             try:
@@ -72,14 +78,15 @@ class EngineCore(ABC, Generic[P]):
 
     def _schedule(self) -> Schedule:
         schedule = self.scheduler.schedule()
-        schedule.sort(key=lambda pair: pair[1].adapter.version if pair[1].adapter else 0)  # neighbours share a read
+        # Neighbouring chunks of one adapter share a read of its weights.
+        schedule.sort(key=_adapter_version)
         return schedule
 
     def _forward(self, chunks: list[Chunk]) -> Logits:
         return self.runner.forward(chunks)
 
     def _run(self, schedule: Schedule) -> None:
-        """If this raises, no sequence has changed."""
+        """Computes the chunks, and absorbs their outputs. If this raises, no sequence has changed."""
         outputs = self._forward([chunk for _, chunk in schedule])
         work = [(self._parts[sequence], chunk) for sequence, chunk in schedule]
         self._begin(outputs, work)
@@ -110,10 +117,12 @@ class EngineCore(ABC, Generic[P]):
         """Marks the chunk as computed, and turns its outputs into events."""
 
     def _finish(self, part: P) -> None:
+        """Retires a part that is complete, and lets the job's next part take its place."""
         self._retire(part, Ended())
         self.add(part.job)
 
     def _fail(self, job: Job[P], error: Exception) -> None:
+        """Ends the job with an error that is safe to show, and takes its blocks out of the prefix cache."""
         if not isinstance(error, RequestError):
             logger.error("A request failed.", exc_info=error)
             error = GenerationFailed("Generation failed. The server's log says why.")
@@ -122,8 +131,14 @@ class EngineCore(ABC, Generic[P]):
         self.end(job, Ended(error))
 
     def _retire(self, part: P, how: Ended) -> None:
+        """Takes a part out of the scheduler and out of its job. The job ends with its last part."""
         if self._parts.pop(part.sequence, None):
             self.scheduler.remove(part.sequence)
         part.job.unfinished.remove(part)
         if not part.job.unfinished:
             self._events.append((part.job, how))
+
+
+def _adapter_version(scheduled: tuple[Sequence, Chunk]) -> int:
+    _, chunk = scheduled
+    return chunk.adapter.version if chunk.adapter else 0

@@ -1,4 +1,4 @@
-"""A core's compute thread. Any thread may hand it work; it needs no event loop.
+"""An engine is a core's compute thread. Any thread may hand it work; it needs no event loop.
 
 Each core has its own, so the system shares the CPU among models, and none waits for another's step. The thread runs
 only while there is work, so nothing keeps an unloaded model in memory.
@@ -30,10 +30,12 @@ HELD_SECONDS = 0.04
 
 
 class Engine:
+    """Steps a core while it has jobs, and passes each job's events to its listener."""
+
     def __init__(self, core: "EngineCore[Any]") -> None:
         self.healthy = True
         self._core = core
-        self._lock = threading.RLock()  # over the next three, so that no action is left behind a thread that ends
+        self._lock = threading.RLock()  # guards the next three, so that a thread that ends leaves no action undone
         self._inbox: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -44,14 +46,18 @@ class Engine:
         _engines.add(self)
 
     def leave_thread_behind(self) -> None:
-        """A forked child calls this. It has none of its parent's threads, but it has the locks that they held."""
+        """Drops the parent's thread and lock in a forked child, and closes the engine if it was busy.
+
+        A child has none of its parent's threads, but it has the locks that they held.
+        """
         self._lock = threading.RLock()
         self._thread = None
         if self._inbox or self._listeners:
-            self.busy_at_fork = self._closed = True
+            self.busy_at_fork = True
+            self._closed = True
 
     def submit(self, job: AnyJob, listener: Listener) -> None:
-        """The listener gets the job's deltas, and then exactly one Ended."""
+        """Starts a job. The listener gets the job's deltas, and then exactly one Ended."""
 
         def start() -> None:
             self._listeners[job] = listener
@@ -64,7 +70,7 @@ class Engine:
         self.call(lambda: self._core.end(job, how))
 
     def call(self, action: Callable[[], None]) -> bool:
-        """Between two steps. Returns whether the engine is still there to do it."""
+        """Has the compute thread do the action between two steps. Returns whether the engine is still open to do it."""
         with self._lock:
             if self._closed:
                 return False
@@ -97,6 +103,7 @@ class Engine:
                 self._fail_all(GenerationFailed("The engine failed."))
 
     def _has_work(self) -> bool:
+        """Whether the compute thread must go on. If not, it is forgotten, and the next `call` starts another."""
         with self._lock:
             if self._inbox or self._listeners:
                 return True
@@ -115,17 +122,21 @@ class Engine:
         self._deliver()
 
     def _can_wait(self) -> bool:
-        """Waking the readers takes a core from the next step. A first or last token never waits."""
+        """Whether the undelivered events may wait for another step.
+
+        Waking the readers takes a core from the next step. A first or last token never waits.
+        """
         events = self._undelivered
         if len(events) >= HELD_TOKENS * len(self._listeners) or time.monotonic() > self._delivered_at + HELD_SECONDS:
             return False
         return all(job.usage.completion_tokens > 1 and not isinstance(event, Ended) for job, event in events)
 
     def _deliver(self) -> None:
-        """Each listener is woken once for all its jobs."""
+        """Passes the undelivered events on. Each listener is woken once for all its jobs."""
         by_listener: dict[Listener, Events] = defaultdict(list)
         for job, event in self._undelivered:
-            if listener := self._listeners.pop(job, None) if isinstance(event, Ended) else self._listeners.get(job):
+            listener = self._listeners.pop(job, None) if isinstance(event, Ended) else self._listeners.get(job)
+            if listener:
                 by_listener[listener].append((job, event))
         self._undelivered = []
         self._delivered_at = time.monotonic()

@@ -1,7 +1,8 @@
-"""Why a request got no answer. Every message here is safe to show to a client."""
+"""These errors say why a request got no answer. Every message here is safe to show to a client."""
 
 from kobento.runners.pooling.kinds import Kind
 
+# For each kind of model: what it does, and what it is and is for.
 _USES: dict[Kind, tuple[str, str]] = {
     "generation": ("generate text", "a language model, for /v1/chat/completions and the other routes that generate"),
     "embedding": ("embed", "an embedding model, for /v1/embeddings and `embed`"),
@@ -79,4 +80,6 @@ class WrongKind(InvalidRequest):
     code = "wrong_kind_of_model"
 
     def __init__(self, model: str, kind: Kind, asked: Kind) -> None:
-        super().__init__(f"The model {model!r} can't {_USES[asked][0]}. It is {_USES[kind][1]}.", "model")
+        action, _ = _USES[asked]
+        _, description = _USES[kind]
+        super().__init__(f"The model {model!r} can't {action}. It is {description}.", "model")

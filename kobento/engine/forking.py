@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 class Activity:
-    """It counts the threads that are in the middle of some work, so that a child can tell whether it was cut off."""
+    """Records the threads that are in the middle of some work, so that a child can tell whether that was cut off."""
 
     def __init__(self) -> None:
         self.cut_off = False
@@ -17,6 +17,7 @@ class Activity:
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
+        """Counts the calling thread as being in the middle of the work, until the block ends."""
         thread = threading.get_ident()
         self.threads.append(thread)
         try:
@@ -30,7 +31,8 @@ _activities: weakref.WeakSet[Activity] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for activity in _activities:
-        activity.cut_off |= bool(activity.threads)
+        if activity.threads:
+            activity.cut_off = True
 
 
 os.register_at_fork(after_in_child=_after_fork)

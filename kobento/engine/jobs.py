@@ -1,4 +1,4 @@
-"""An accepted request, as the compute thread sees it."""
+"""A job is an accepted request, as the compute thread sees it."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from kobento.engine.scheduling.sequences import Group, Sequence
 
 @dataclass
 class Ended:
-    """Every job's last event, exactly once."""
+    """This is every job's last event, which comes exactly once."""
 
     error: RequestError | None = None
     cancelled: bool = False
@@ -21,7 +21,7 @@ Event = Delta | Ended
 
 
 class Part(Protocol):
-    """One sequence of a job: a choice that is generated, or a text that is pooled."""
+    """A part is one sequence of a job: a choice that is generated, or a text that is pooled."""
 
     index: int
     sequence: Sequence
@@ -38,11 +38,12 @@ class Job(Generic[P]):
     usage: Usage
     unfinished: list[P] = field(default_factory=list, init=False)
     group: Group = field(default_factory=Group, init=False)
-    # time.monotonic() where the results are made: an event loop that was busy gets many of them at once
+    # These are time.monotonic() on the compute thread, since an event loop that was busy gets many results at once.
     first_token: float | None = field(default=None, init=False)
     last_token: float = field(default=0, init=False)
 
     def mark_time(self) -> None:
+        """Notes that a token or a vector has just been made."""
         self.last_token = time.monotonic()
         self.first_token = self.first_token or self.last_token
 

@@ -1,4 +1,4 @@
-"""The limits on one request. docs/reliability.md lists them."""
+"""These are the limits on one request. docs/reliability.md lists them."""
 
 from kobento.engine.errors import InvalidRequest
 
@@ -24,10 +24,14 @@ OUTPUT_ENTRIES = 1024 * 1024
 
 
 def prompt_characters(context: int) -> int:
-    """Far more than any real text has in `context` tokens. A longer prompt is refused without being tokenised."""
+    """Returns the most characters that a prompt may have. A longer one is refused without being tokenised.
+
+    It is far more than any real text has in `context` tokens.
+    """
     return max(256 * 1024, 16 * context)
 
 
 def check(field: str, size: int, limit: int, unit: str = "entries") -> None:
+    """Raises InvalidRequest if the field's size is past its limit."""
     if size > limit:
         raise InvalidRequest(f"{field} has {size:,} {unit}, past the limit of {limit:,}.", field)

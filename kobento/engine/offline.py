@@ -1,4 +1,4 @@
-"""One model and its engine, for callers that block: `LLM` and batches. Several threads may call at once."""
+"""Serves one model to callers that block: `LLM` and batches. Several threads may call at once."""
 
 import queue
 from collections.abc import Generator, Iterable
@@ -31,7 +31,10 @@ class OfflineEngine:
 
     @property
     def model(self) -> "Model":
-        """Don't keep it: a traceback that held it would keep its memory after `close`."""
+        """The model, if it is still usable.
+
+        Don't keep it: a traceback that held it would keep its memory after `close`.
+        """
         if self._model is None:
             raise EngineClosed
         if self.calls.cut_off or self._model.engine.busy_at_fork:
@@ -40,24 +43,29 @@ class OfflineEngine:
 
     @property
     def in_flight(self) -> int:
-        """Of one caller's requests: enough to keep every step full."""
+        """The number of one caller's requests that run at once, which is enough to keep every step full."""
         return 2 * self.model.selected.runner.limits.sequences
 
     def close(self) -> None:
-        model, self._model = self._model, None
+        model = self._model
+        self._model = None
         if model:
             model.engine.close()
 
     def run(self, requests: Iterable[tuple[Key, AnyRequest]]) -> Generator[tuple[Key, Delta | Answer | RequestError]]:
-        """Each request's deltas as they come, and then its Answer or its error. Closing this cancels the rest.
+        """Yields each request's deltas as they come, and then its Answer or its error. Closing this cancels the rest.
 
         Requests are drawn as places come free, so there may be any number.
         """
         inbox: queue.SimpleQueue[Events] = queue.SimpleQueue()
         running: dict[AnyJob, tuple[Key, Answer]] = {}
-        waiting, in_flight = iter(requests), self.in_flight
+        waiting = iter(requests)
+        in_flight = self.in_flight
         try:
-            while (drawn := list(islice(waiting, in_flight - len(running)))) or running:
+            while True:
+                drawn = list(islice(waiting, in_flight - len(running)))
+                if not drawn and not running:
+                    break
                 for key, request in drawn:
                     try:
                         job = self.model.processor.prepare(request)
@@ -68,7 +76,9 @@ class OfflineEngine:
                         self.model.engine.submit(job, inbox.put)
                 if self.calls.cut_off:  # the events go to the parent's inbox
                     raise BusyAtFork
-                for job, event in inbox.get() if running else ():
+                if not running:
+                    continue
+                for job, event in inbox.get():
                     key, answer = running[job]
                     if isinstance(event, Ended):
                         del running[job]

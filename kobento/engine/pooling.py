@@ -1,4 +1,4 @@
-"""The core of a model that embeds or scores: a text's rows become its vector."""
+"""The core of a model that embeds or scores turns a text's rows into its vector."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ from kobento.runners.weights.floats import Array
 
 @dataclass(eq=False)
 class Text:
+    """A text is one input of a job that is pooled."""
+
     job: Job["Text"]
     index: int
     sequence: Sequence
@@ -35,7 +37,8 @@ class PoolingCore(EngineCore[Text]):
     def _absorb(self, text: Text, chunk: Chunk, first_row: int, /) -> None:
         rows = self._outputs[first_row : first_row + chunk.outputs]
         if not np.isfinite(rows).all():
-            self.scheduler.mark_computed(text.sequence, chunk.output_positions.start + 1)  # a cold start wants them all
+            # A cold restart goes back one row from here, so that it gives all of this chunk's rows again.
+            self.scheduler.mark_computed(text.sequence, chunk.output_positions.start + 1)
             raise NotFinite
         text.rows.append(rows.copy())
         self.scheduler.mark_computed(text.sequence, chunk.output_positions.stop)

@@ -1,4 +1,4 @@
-"""The requests that every route translates to, and what comes back."""
+"""These are the requests that every route translates to, and the results that come back."""
 
 import math
 import secrets
@@ -16,6 +16,8 @@ Message = dict[str, Any]  # as chat templates take it: a role, content that is a
 Options = dict[str, Any]  # some fields of SamplingParams
 FinishReason = Literal["stop", "length", "tool_calls"]
 
+_ITEM_SIZE = 64  # what a message or a text costs to prepare beside its own characters
+
 _RANGES = {
     "max_tokens": (0, limits.MAX_TOKENS),
     "min_tokens": (0, limits.MAX_TOKENS),
@@ -32,7 +34,10 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The defaults here hold where neither the model's settings, the route nor the generation config has one."""
+    """These options say how an answer's tokens are drawn, and when it ends.
+
+    The defaults here hold where neither the model's settings, the route nor the generation config has one.
+    """
 
     max_tokens: int = 512
     min_tokens: int = 0
@@ -80,12 +85,14 @@ class Tools:
     parallel: bool = True
 
     def wrapped(self) -> list[dict[str, Any]]:
-        """As chat templates take them."""
+        """Returns the functions as chat templates take them."""
         return [{"type": "function", "function": function} for function in self.functions]
 
 
 @dataclass(frozen=True)
 class Request:
+    """A request asks a model to answer a conversation, or to continue some prompts."""
+
     kind: ClassVar[Kind] = "generation"
 
     messages: list[Message] = field(default_factory=list)
@@ -106,10 +113,12 @@ class Request:
 
     @property
     def size(self) -> int:
-        """Roughly in characters: what it costs to prepare."""
-        said = sum(64 + len(message["content"]) + len(str(message.get("tool_calls"))) for message in self.messages)
-        said += sum(map(len, self.prompts or ())) + len(self.answer_so_far)
-        return said + len(str([self.constraint, self.tools, self.template_options]))
+        """What the request costs to prepare, roughly in characters."""
+        size = 0
+        for message in self.messages:
+            size += _ITEM_SIZE + len(message["content"]) + len(str(message.get("tool_calls")))
+        size += sum(map(len, self.prompts or ())) + len(self.answer_so_far)
+        return size + len(str([self.constraint, self.tools, self.template_options]))
 
 
 TextInput = str | tuple[str, str] | list[int]  # a text, a pair of texts, or token ids
@@ -117,7 +126,7 @@ TextInput = str | tuple[str, str] | list[int]  # a text, a pair of texts, or tok
 
 @dataclass(frozen=True)
 class PoolingRequest:
-    """For a vector for each input: its embedding, its score, or the probabilities of its labels."""
+    """This asks for a vector for each input: its embedding, its score, or the probabilities of its labels."""
 
     route: ClassVar[None] = None
 
@@ -125,7 +134,7 @@ class PoolingRequest:
     inputs: list[TextInput]
     model: str | None = None
     field: str = "input"  # as the client named the inputs
-    first_index: int = 0  # by which a message names the first, if they are part of a longer list
+    first_index: int = 0  # the number that an error gives the first input, if they are part of a longer list
     truncate: bool = False
     max_tokens: int | None = None  # of an input, if that is less than the model's limit
     max_second_tokens: int | None = None  # the second text of a pair is cut to this first
@@ -140,7 +149,12 @@ class PoolingRequest:
 
     @property
     def size(self) -> int:
-        return sum(64 + (sum(map(len, given)) if isinstance(given, tuple) else len(given)) for given in self.inputs)
+        """What the request costs to prepare, roughly in characters."""
+        size = 0
+        for given in self.inputs:
+            length = sum(map(len, given)) if isinstance(given, tuple) else len(given)
+            size += _ITEM_SIZE + length
+        return size
 
 
 AnyRequest = Request | PoolingRequest
@@ -148,7 +162,7 @@ AnyRequest = Request | PoolingRequest
 
 @dataclass(slots=True)
 class Logprob:
-    """Of the model's own distribution, before penalties, filters and temperature."""
+    """A token's log-probability is that of the model's own distribution, before penalties, filters and temperature."""
 
     id: int
     token: bytes
@@ -158,7 +172,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a stream, a piece without a name has more of the last call's arguments."""
+    """This is a call, or a piece of one. In a stream, a piece without a name has more of the last call's arguments."""
 
     name: str
     arguments: str  # JSON, unless the token limit cut it off
@@ -166,7 +180,7 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Delta:
-    """What one token adds to a choice. Its text is empty while a character or a stop string is incomplete.
+    """A delta is what one token adds to a choice. Its text is empty while a character or a stop string is incomplete.
 
     A text that is pooled gets a single one, with its vector.
     """
@@ -177,26 +191,27 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    stop_string: str | None = None  # that ended the answer
+    stop_string: str | None = None  # the one that ended the answer
     in_call: bool = False  # the last call has not ended
     vector: "Array | None" = None
     labels: tuple[str, ...] = ()  # of a classifier's vector
 
     def extend(self, later: "Delta") -> None:
+        """Adds a later delta of the same choice to this one."""
         self.text += later.text
         self.reasoning += later.reasoning
         for piece in later.tool_calls:
             if piece.name:
                 self.tool_calls.append(piece)
             else:
-                self.tool_calls[-1] = ToolCall(
-                    self.tool_calls[-1].name, self.tool_calls[-1].arguments + piece.arguments
-                )
+                call = self.tool_calls[-1]
+                self.tool_calls[-1] = ToolCall(call.name, call.arguments + piece.arguments)
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
         self.stop_string = later.stop_string
         self.in_call = later.in_call
-        self.vector, self.labels = later.vector, later.labels
+        self.vector = later.vector
+        self.labels = later.labels
 
 
 @dataclass

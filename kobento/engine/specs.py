@@ -1,4 +1,4 @@
-"""What the settings can say about one model."""
+"""A ModelSpec holds what the settings can say about one model."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -11,23 +11,28 @@ class StopFilter:
         self._held = ""
         self._unseen: list[range] = []  # the places in `_held` of texts that are searched, and never passed on
         self.found: str | None = None  # the stop string that has come
-        self.rest = ""  # after it
+        self.rest = ""  # the text after it
 
     def add(
         self, text: str, *, unseen: str = "", last: bool = False, counts: Callable[[str], bool] = lambda _: True
     ) -> str:
-        """`unseen` comes after `text`, and is only searched. It is the text of a special token.
+        """Takes the next piece of text, and returns what can be passed on. With `last`, nothing is held back.
 
-        `counts` is asked once about each whole stop string, and is given the unsent text before it.
+        `unseen` comes after `text`, and is only searched. It is the text of a special token.
+
+        `counts` says whether a stop string ends the text. It is asked once about each whole one, and is given the
+        unsent text before it.
         """
-        seen = len(self._held)
+        searched = len(self._held)
         text = self._held + text + unseen
         if unseen:
             self._unseen.append(range(len(text) - len(unseen), len(text)))
-        found = sorted((index, stop) for stop in self._stops for index in _places(text, stop, seen))
+        found = sorted((index, stop) for stop in self._stops for index in _places(text, stop, searched))
         for index, stop in found:
-            if counts(before := self._visible(text[:index])):
-                self.found, self.rest = stop, text[index + len(stop) :]
+            before = self._visible(text[:index])
+            if counts(before):
+                self.found = stop
+                self.rest = text[index + len(stop) :]
                 return before
         safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         passed = self._visible(text[:safe])
@@ -36,21 +41,22 @@ class StopFilter:
         return passed
 
     def _visible(self, text: str) -> str:
+        """Returns the text without its unseen parts."""
         for run in reversed(self._unseen):
             text = text[: run.start] + text[run.stop :]
         return text
 
 
-def _places(text: str, stop: str, seen: int) -> Iterator[int]:
-    """At which `stop` begins, and ends past the first `seen` characters."""
-    index = text.find(stop, max(0, seen - len(stop) + 1))
+def _places(text: str, stop: str, searched: int) -> Iterator[int]:
+    """Yields each index at which `stop` begins, if it ends past the first `searched` characters."""
+    index = text.find(stop, max(0, searched - len(stop) + 1))
     while index >= 0:
         yield index
         index = text.find(stop, index + 1)
 
 
 def _possible_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that `stop` starts with."""
+    """Returns the first index from which the rest of `text` is a start of `stop`, or else the text's length."""
     index = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while index >= 0 and not stop.startswith(text[index:]):
         index = text.find(stop[0], index + 1)

@@ -1,4 +1,4 @@
-"""A job that generates, and each of its answers as it grows."""
+"""Holds a job that generates, and each of its answers as it grows."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
@@ -20,7 +20,7 @@ THINKING_CUT_OFF = "[The token limit cut the model off while it was still thinki
 
 
 class Ranked(Protocol):
-    """The log-probabilities of one position."""
+    """A ranking gives the log-probabilities of one position."""
 
     top: list[tuple[int, float]]
 
@@ -38,10 +38,12 @@ class GenerationJob(Job["Choice"]):
     text_only: bool = False
     cache_salt: str | None = None
     unseen_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in stop strings, and their texts
-    text_guide: "Guide | None" = None  # of the text alone, if stop strings meet a constraint
+    text_guide: "Guide | None" = None  # the constraint on the text alone, if there are stop strings too
 
 
 class Choice:
+    """A choice is one answer to one prompt. It turns each token that is drawn for it into a Delta."""
+
     def __init__(
         self,
         job: GenerationJob,
@@ -68,41 +70,42 @@ class Choice:
         self._penalties = Penalties(job.sampling)
         self._parser = parser
         self._stops = StopFilter(job.sampling.stop)
-        self._sent = job.text_guide and job.text_guide.copy()  # it follows the text that has left
-        self._called = False
-        self._unseen_thinking: str | None = "" if job.text_only else None  # until the answer begins
+        self._sent_guide = job.text_guide and job.text_guide.copy()  # it follows the text that has been sent
+        self._has_called = False
+        self._unseen_thinking: str | None = "" if job.text_only else None  # kept until the answer begins
         self._echo: Delta | None = None
 
     @property
     def guide(self) -> "Guide | None":
-        """What the next token must fit."""
+        """The grammar that the next token must fit, if there is one."""
         return self._parser.guide
 
     def changes(self) -> Changes | None:
-        """To the logits of its next token."""
+        """Returns what penalties and biases do to the logits of its next token."""
         return self._penalties.changes(self.sequence.tokens, self.generated)
 
     def echo(self, text: str) -> None:
-        """Start the answer with the prompt, and with its log-probabilities if those are wanted."""
+        """Starts the answer with the prompt, and with its log-probabilities if those are wanted."""
         self._echo = Delta(self.index, text)
         if self.job.logprobs is not None:
             first = self.sequence.tokens[0]
-            self._echo.logprobs.append(Logprob(first, self.job.token_bytes.bytes_of(first), None, []))
+            self._echo.logprobs.append(Logprob(first, self.job.token_bytes.bytes_of(first), logprob=None, top=[]))
             self.sequence.first_logit = 0
 
     def resume(self, tokens: list[int]) -> None:
-        """Start the answer with the text of these tokens, which end the prompt."""
+        """Starts the answer with the text of these tokens, which end the prompt."""
         self._echo = Delta(self.index)
         for token in tokens:
             self._parser.add(token, self._echo)
         self._echo.text = self._stops.add(self._echo.text)
 
     def score(self, token: int, ranking: Ranked) -> None:
+        """Adds the log-probability of the prompt's next token to the echo."""
         assert self._echo is not None
         self._echo.logprobs.append(self._logprob(token, ranking))
 
     def accept(self, token: int | None, ranking: Ranked | None) -> Delta:
-        """None ends an answer that may have no tokens."""
+        """Takes the next token, and returns what it adds to the answer. None ends an answer that may have no tokens."""
         job = self.job
         job.mark_time()
         delta = Delta(self.index)
@@ -120,14 +123,15 @@ class Choice:
         delta.text = self._stops.add(
             delta.text, unseen=unseen, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
         )
-        if self._sent:
-            self._sent.takes(delta.text)
+        if self._sent_guide:
+            self._sent_guide.takes(delta.text)
         if self._unseen_thinking is not None:
             self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
-        self._called |= bool(delta.tool_calls)
+        if delta.tool_calls:
+            self._has_called = True
         delta.stop_string = self._stops.found
         if delta.stop_string or delta.finish_reason == "stop":
-            delta.finish_reason = "tool_calls" if self._called and not delta.in_call else "stop"
+            delta.finish_reason = "tool_calls" if self._has_called and not delta.in_call else "stop"
         if self._echo:
             self._echo.extend(delta)
             delta = self._echo
@@ -135,17 +139,18 @@ class Choice:
         return delta
 
     def _unseen_text(self, token: int | None, delta: Delta) -> str:
-        """An answer leaves special tokens out, but a stop string may name one."""
+        """Returns the text of a special token that the answer leaves out, if a stop string names it."""
         text = "" if token is None else self.job.unseen_stops.get(token, "")
         is_left_out = self._parser.in_text and not delta.finish_reason and not delta.text.endswith(text)
         return text if is_left_out else ""
 
     def _may_end(self, unsent: str) -> bool:
-        """At a stop string, after this text."""
+        """Whether the answer may end at a stop string that comes after this unsent text."""
         too_soon = len(self.generated) < self.job.sampling.min_tokens
-        return not too_soon and (not self._sent or self._sent.may_end_after(unsent))
+        return not too_soon and (not self._sent_guide or self._sent_guide.may_end_after(unsent))
 
     def _take(self, token: int, ranking: Ranked | None, delta: Delta) -> None:
+        """Appends the token to the sequence. An end token finishes the answer, and any other goes to the parser."""
         self.job.usage.completion_tokens += 1
         self.generated.append(token)
         self.sequence.tokens.append(token)
@@ -155,15 +160,16 @@ class Choice:
             delta.finish_reason = "stop"
             return
         self._parser.add(token, delta)
-        self.job.usage.reasoning_tokens += bool(delta.reasoning)
+        if delta.reasoning:
+            self.job.usage.reasoning_tokens += 1
 
     def _show_cut_thinking(self, thinking: str, delta: Delta) -> None:
-        """In place of an empty answer."""
+        """Keeps the thinking until text begins, and shows it if the token limit would leave the answer empty."""
         self._unseen_thinking = None if delta.text else thinking
         if delta.finish_reason == "length" and self._unseen_thinking:
             delta.text = f"{thinking.rstrip()}\n\n{THINKING_CUT_OFF}"
 
     def _logprob(self, token: int, ranking: Ranked) -> Logprob:
-        spell = self.job.token_bytes.bytes_of
-        top = [(spell(other), value) for other, value in ranking.top]
-        return Logprob(token, spell(token), ranking.logprob(token), top)
+        bytes_of = self.job.token_bytes.bytes_of
+        top = [(bytes_of(other), value) for other, value in ranking.top]
+        return Logprob(token, bytes_of(token), ranking.logprob(token), top)

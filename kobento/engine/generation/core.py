@@ -1,4 +1,4 @@
-"""The core of a model that generates: a step's logits become tokens."""
+"""The core of a model that generates turns a step's logits into tokens."""
 
 from kobento.engine.core import EngineCore
 from kobento.engine.generation import drafters
@@ -22,14 +22,19 @@ class GeneratingCore(EngineCore[Choice]):
         return super()._schedule()
 
     def _draft(self) -> None:
+        """Gives each decoding sequence some guesses at its next tokens, if only a few sequences are running."""
         if self._speculate and len(self._parts) <= drafters.MOST_SEQUENCES:
             for sequence, choice in self._parts.items():
                 if choice.generated and sequence.tokens_left == 1:
-                    room = min(choice.max_tokens - len(choice.generated) - 1, choice.job.context - len(sequence.tokens))
-                    sequence.draft = choice.lookup.draft(sequence.tokens, room)
+                    room_in_answer = choice.max_tokens - len(choice.generated) - 1
+                    room_in_context = choice.job.context - len(sequence.tokens)
+                    sequence.draft = choice.lookup.draft(sequence.tokens, min(room_in_answer, room_in_context))
 
     def _restart_past_rope_boundary(self) -> None:
-        """With LongRoPE, the token that crosses the boundary changes the keys of all those before it."""
+        """Preempts each sequence that has just crossed LongRoPE's boundary, and cuts drafts short of it.
+
+        The token that crosses the boundary changes the keys of all those before it.
+        """
         boundary = self.runner.rope_boundary
         if boundary is None:
             return
@@ -50,7 +55,7 @@ class GeneratingCore(EngineCore[Choice]):
         self.sampler.begin(outputs, work)
 
     def _absorb(self, choice: Choice, chunk: Chunk, first_row: int, /) -> None:
-        """A row scores the prompt's next token, or gives a new one. Rows after a wrong guess are of no use."""
+        """Uses each row to score the prompt's next token, or to draw one. Rows after a wrong guess are dropped."""
         sequence = choice.sequence
         positions = chunk.output_positions
         self.scheduler.mark_computed(sequence, positions.start)
@@ -67,7 +72,8 @@ class GeneratingCore(EngineCore[Choice]):
         """Draws the choice's next token, and returns whether its sequence is still running."""
         job = choice.job
         ranking = None if job.logprobs is None else self.sampler.ranking(row, choice)
-        token = self.sampler.token(row, choice)  # even if none is wanted: it finds a NaN before later prompts reuse it
+        # A token is drawn even if none is wanted, which finds a NaN before later prompts reuse it.
+        token = self.sampler.token(row, choice)
         delta = choice.accept(token if choice.max_tokens else None, ranking)
         self._events.append((job, delta))
         if delta.finish_reason:

@@ -11,18 +11,20 @@ MOST_SEQUENCES = 2  # beyond this, a step is no longer just waiting for memory, 
 class PromptLookup:
     def __init__(self) -> None:
         self._follows: dict[tuple[int, ...], int] = {}  # MATCH tokens -> the position after their latest occurrence
-        self._indexed = MATCH
+        self._indexed = MATCH  # the first position that `_follows` hasn't seen
         self._length = 1  # drafts grow while they are right
-        self._last: tuple[int, list[int]] = (0, [])
+        self._last_start = 0
+        self._last_draft: list[int] = []
 
     def draft(self, tokens: list[int], most: int) -> list[int]:
-        start, guessed = self._last
-        if guessed:
-            right = tokens[start : start + len(guessed)] == guessed
-            self._length = min(2 * self._length + 1, LONGEST_DRAFT) if right else max(1, self._length // 2)
+        """Returns up to `most` of the tokens that followed when the last MATCH tokens last occurred."""
+        if self._last_draft:
+            was_right = tokens[self._last_start : self._last_start + len(self._last_draft)] == self._last_draft
+            self._length = min(2 * self._length + 1, LONGEST_DRAFT) if was_right else max(1, self._length // 2)
         for position in range(self._indexed, len(tokens)):
             self._follows[tuple(tokens[position - MATCH : position])] = position
         self._indexed = max(self._indexed, len(tokens))
         position = self._follows.get(tuple(tokens[-MATCH:]), len(tokens))
-        self._last = len(tokens), tokens[position : position + min(self._length, most)]
-        return self._last[1]
+        self._last_start = len(tokens)
+        self._last_draft = tokens[position : position + min(self._length, most)]
+        return self._last_draft

@@ -1,4 +1,4 @@
-"""The core of a model that generates on a GPU, where the host takes in one step while the device runs the next."""
+"""When a model generates on a GPU, the host takes in one step while the device runs the next."""
 
 from typing import Any
 
@@ -24,16 +24,19 @@ class OverlappingCore(GeneratingCore):
 
     def __init__(self, runner: DeviceRunner) -> None:
         super().__init__(runner, DeviceSampler(), speculate=False)
-        self._ahead: Schedule = []
+        self._ahead: Schedule = []  # the step that has been submitted early
         self._logits_ahead: Any = None
 
     def park(self) -> None:
         if not self.busy:
-            self._ahead, self._logits_ahead = [], None
+            self._ahead = []
+            self._logits_ahead = None
         super().park()
 
     def _schedule(self) -> Schedule:
-        ahead, self._ahead = self._ahead, []
+        """Returns what is still wanted of the step that was submitted early, or else schedules a new step."""
+        ahead = self._ahead
+        self._ahead = []
         rows = [row for row, (sequence, chunk) in enumerate(ahead) if sequence.table.computed == chunk.start]
         if not rows:
             self._logits_ahead = None
@@ -46,7 +49,8 @@ class OverlappingCore(GeneratingCore):
         return [ahead[row] for row in rows]
 
     def _forward(self, chunks: list[Chunk]) -> Logits:
-        logits, self._logits_ahead = self._logits_ahead, None
+        logits = self._logits_ahead
+        self._logits_ahead = None
         return self.runner.forward(chunks) if logits is None else logits
 
     def _begin(self, outputs: Logits, work: Work) -> None:

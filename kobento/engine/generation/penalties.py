@@ -1,4 +1,4 @@
-"""The penalties and biases of one answer, for the host's sampler and a GPU's alike."""
+"""Keeps the penalties and biases of one answer, for the host's sampler and a GPU's alike."""
 
 from array import array
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from kobento.engine.requests import SamplingParams
 
 
 class Changes(NamedTuple):
-    """To the logits of some tokens, each of which is listed once."""
+    """These are changes to the logits of some tokens, each of which is listed once."""
 
     ids: Any
-    penalties: Any
-    shifts: Any
+    penalties: Any  # each divides a positive logit, and multiplies any other
+    shifts: Any  # each is added after that
 
     def apply(self, logits: Any, where: Callable[..., Any]) -> None:
-        """To arrays with numpy's `where`, or to tensors with torch's."""
+        """Changes the logits in place. `where` is numpy's for arrays, and torch's for tensors."""
         seen = logits[self.ids]
         logits[self.ids] = where(seen > 0, seen / self.penalties, seen * self.penalties) + self.shifts
 
@@ -35,30 +35,40 @@ class Penalties:
         self._prompt_length: int | None = None
 
     def _start(self, prompt_length: int) -> None:
+        """Starts afresh, with nothing but the biases."""
         self._prompt_length = prompt_length
-        self._visible = self._generated = 0  # the tokens of each that have been added
+        self._visible_added = 0  # the number of visible tokens that the arrays account for
+        self._generated_added = 0  # and of generated ones
         self._answered: set[int] = set()
         self._places: dict[int, int] = {}
-        self._ids, self._penalties, self._shifts = array("q"), array("f"), array("f")
+        self._ids = array("q")
+        self._penalties = array("f")
+        self._shifts = array("f")
         for token, bias in self._sampling.logit_bias.items():
             self._shifts[self._place(token)] = bias
 
     def changes(self, visible: list[int], generated: list[int]) -> Changes | None:
+        """Returns the changes to the next token's logits, or None if the request has no penalty or bias."""
         if not self._is_needed:
             return None
         sampling = self._sampling
-        if self._prompt_length != len(visible) - len(generated):  # at first, and whenever the context has slid
-            self._start(len(visible) - len(generated))
-        for token in visible[self._visible :] if sampling.repetition_penalty != 1 else ():
-            self._penalties[self._place(token)] = sampling.repetition_penalty
-        for token in generated[self._generated :] if self._counts_tokens else ():
-            is_first = token not in self._answered
-            self._shifts[self._place(token)] -= sampling.frequency_penalty + is_first * sampling.presence_penalty
-            self._answered.add(token)
-        self._visible, self._generated = len(visible), len(generated)
+        prompt_length = len(visible) - len(generated)
+        if self._prompt_length != prompt_length:  # at first, and whenever the context has slid
+            self._start(prompt_length)
+        if sampling.repetition_penalty != 1:
+            for token in visible[self._visible_added :]:
+                self._penalties[self._place(token)] = sampling.repetition_penalty
+        if self._counts_tokens:
+            for token in generated[self._generated_added :]:
+                presence_penalty = 0 if token in self._answered else sampling.presence_penalty
+                self._shifts[self._place(token)] -= sampling.frequency_penalty + presence_penalty
+                self._answered.add(token)
+        self._visible_added = len(visible)
+        self._generated_added = len(generated)
         return Changes(np.array(self._ids), np.array(self._penalties), np.array(self._shifts))
 
     def _place(self, token: int) -> int:
+        """Returns the token's index in the arrays. A new token gets an entry that changes nothing."""
         if token not in self._places:
             self._places[token] = len(self._ids)
             self._ids.append(token)

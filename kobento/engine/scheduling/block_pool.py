@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class BlockContent(NamedTuple):
-    """What a block holds. It need not be full."""
+    """This names what a block holds. The block need not be full."""
 
     previous: bytes  # the key of the block before it
     tokens: tuple[int, ...]
@@ -21,6 +21,7 @@ class BlockContent(NamedTuple):
         return hashlib.blake2b(self.previous + array("q", self.tokens).tobytes(), digest_size=20).digest()
 
     def tokens_shared_with(self, other: "BlockContent") -> int:
+        """Returns how many tokens both start with, or 0 if they follow different blocks."""
         same = takewhile(bool, map(operator.eq, self.tokens, other.tokens))
         return sum(same) if self.previous == other.previous else 0
 
@@ -63,7 +64,8 @@ class BlockPool:
         """Returns the most of these tokens that any block starts with, and that block. With 0, it means nothing."""
         place = bisect.bisect(self._sorted, content)
         neighbours = self._sorted[max(0, place - 1) : place + 1]
-        return max(((content.tokens_shared_with(n), self._by_content[n]) for n in neighbours), default=(0, 0))
+        matches = ((content.tokens_shared_with(other), self._by_content[other]) for other in neighbours)
+        return max(matches, default=(0, 0))
 
     def share(self, block: int) -> None:
         self._idle.pop(block, None)
@@ -71,7 +73,8 @@ class BlockPool:
 
     def publish(self, block: int, content: BlockContent) -> None:
         """Lets others find a block that is computed, and won't change while it is held. It replaces an idle twin."""
-        if (twin := self.find(content)) is not None and twin in self._idle:
+        twin = self.find(content)
+        if twin is not None and twin in self._idle:
             self.withdraw([twin])
         if content not in self._by_content:
             self._by_content[content] = block
@@ -82,7 +85,8 @@ class BlockPool:
         """Undoes `publish` for each of these blocks."""
         for block in blocks:
             if content := self._contents.pop(block, None):
-                del self._by_content[content], self._sorted[bisect.bisect_left(self._sorted, content)]
+                del self._by_content[content]
+                del self._sorted[bisect.bisect_left(self._sorted, content)]
             if block in self._idle:
                 del self._idle[block]
                 self._free.append(block)

@@ -64,7 +64,8 @@ def share_step(groups: Iterable[Group], limits: StepLimits, admit: Admit) -> dic
 
 def tier_of(group: Group, limits: StepLimits) -> int:
     """Returns 0 for the smallest requests. With steps of 256 tokens, the tiers end at 64, 256, 1,024 and so on."""
-    tier, end = 0, limits.tokens
+    tier = 0
+    end = limits.tokens
     while group.size * FIRST_TIER_PART >= end:
         tier += 1
         end *= TIER_GROWTH
@@ -72,7 +73,7 @@ def tier_of(group: Group, limits: StepLimits) -> int:
 
 
 class _Step:
-    """What has been given out so far."""
+    """Records what has been given out of one step so far."""
 
     def __init__(self, limits: StepLimits, admit: Admit) -> None:
         self.spent = 0  # tokens, with the deep ones counted more than once
@@ -124,7 +125,10 @@ class _Step:
         sequence.group.scheduled_tokens += stop - start
 
     def _token_cost(self, sequence: Sequence) -> int:
-        """Attention makes deep tokens dearer, and a newcomer must wait for a step to end. So they count for more."""
+        """Returns how much of the step's budget each of the sequence's next tokens takes.
+
+        Attention makes deep tokens dearer, and a newcomer must wait for a step to end. So they count for more.
+        """
         position = sequence.table.computed
         if position < self._limits.deep:
             return 1

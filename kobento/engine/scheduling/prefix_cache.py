@@ -24,7 +24,7 @@ LEAST_GAIN = BLOCK_SIZE  # tokens past the snapshot that a sequence started from
 
 
 class Match(NamedTuple):
-    """What the cache has of a sequence. It is valid until the pool next changes."""
+    """A match is what the cache has of a sequence. It is valid until the pool next changes."""
 
     shared: int  # tokens whose keys and values the cache has
     length: int  # those that can be reused, which with a recurrent state are those of a snapshot
@@ -36,7 +36,7 @@ class Match(NamedTuple):
 
 @dataclass
 class _Record:
-    """What the cache remembers of a sequence that takes part in it."""
+    """A record is what the cache remembers of a sequence that takes part in it."""
 
     keys: list[bytes] = field(default_factory=list)  # the salt, and then the keys of its full and computed blocks
     copied_from: int | None = None  # the block that its last reused tokens came from, which it does not hold
@@ -60,7 +60,10 @@ class PrefixCache:
         self._records.pop(sequence, None)
 
     def match(self, sequence: Sequence, past_rope_boundary: bool) -> Match:
-        """Changes nothing. The tokens whose logits are needed are never part of a match."""
+        """Returns what the cache has of the sequence, and changes nothing.
+
+        The tokens whose logits are needed are never part of a match.
+        """
         tokens = sequence.tokens
         most = sequence.first_logit if sequence in self._records else 0
         adapter_version = sequence.adapter.version if sequence.adapter else 0
@@ -134,7 +137,8 @@ class PrefixCache:
 
     def _still_changing(self, sequence: Sequence) -> list[tuple[int, BlockContent]]:
         """Returns the blocks of its state, and one that it has filled in part, each with what it holds now."""
-        record, table = self._records.get(sequence), sequence.table
+        record = self._records.get(sequence)
+        table = sequence.table
         if not (record and table.computed):
             return []
         parts = self._state_parts(sequence.tokens, record.keys, table.computed)
@@ -175,9 +179,10 @@ def _state_part(beside: BlockContent, index: int) -> BlockContent:
 
 
 def _snapshot_lengths(sequence: Sequence, shared: int) -> list[int]:
-    """Chooses them for a sequence that has just started, and whose first `shared` tokens an earlier one had too.
+    """Returns the lengths at which a sequence that has just started is to leave snapshots.
 
-    Its end needs none: a sequence that stops leaves its state itself.
+    An earlier sequence had its first `shared` tokens too. Its end needs no snapshot: a sequence that stops leaves its
+    state itself.
     """
     end = len(sequence.tokens) - BEFORE_THE_END
     lengths = {sequence.first_turn, max(sequence.first_turn, shared - BEFORE_A_PARTING), end}

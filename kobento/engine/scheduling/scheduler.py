@@ -11,7 +11,10 @@ LEAD_TO_PREEMPT = 2
 
 
 class Scheduler:
-    """A preempted sequence is later computed again, from what is still cached. The pool must fit any one sequence."""
+    """Decides which sequences run, and which of their tokens each step computes.
+
+    A preempted sequence is later computed again, from what is still cached. The pool must fit any one sequence.
+    """
 
     def __init__(self, runner: Runner, most_idle: int | None = None) -> None:
         """The runner is only told which blocks to copy, and which sequences have lost theirs.
@@ -70,7 +73,7 @@ class Scheduler:
         return [(sequence, _next_chunk(sequence, count)) for sequence, count in token_counts.items()]
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
-        """Notes that its first `length` tokens are in its blocks, and that their logits have been used."""
+        """Notes that the sequence's first `length` tokens are in its blocks, and that their logits have been used."""
         sequence.table.computed = length
         sequence.first_logit = max(sequence.first_logit, length)
         self.prefixes.publish(sequence)
@@ -85,7 +88,10 @@ class Scheduler:
         return True
 
     def _take_snapshots(self) -> None:
-        """Sequences that are still computing the same tokens skip ahead to a snapshot, as a request's choices do."""
+        """Takes a snapshot of each sequence that has paused for one.
+
+        Sequences that are still computing the same tokens skip ahead to it, as a request's choices do.
+        """
         for leader in list(filter(_is_at_a_pause, self.running)):
             if not _is_at_a_pause(leader):  # it has just skipped ahead itself
                 continue
@@ -147,7 +153,8 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> bool:
         """Starts the first waiting sequence of a group if there are blocks for all its tokens, and says if it did."""
-        pool, match = self.pool, self._match(sequence)
+        pool = self.pool
+        match = self._match(sequence)
         new_blocks = blocks_for(len(sequence.tokens)) - len(match.blocks)
         idle_blocks = sum(not pool.is_held(block) for block in match.blocks)  # which count as available until shared
         if new_blocks + idle_blocks + self._runner.state_blocks > pool.available:

@@ -1,4 +1,4 @@
-"""What the scheduler knows of a request."""
+"""Holds what the scheduler knows of a request."""
 
 import itertools
 from collections import deque
@@ -11,7 +11,7 @@ _ids = itertools.count()
 
 @dataclass(eq=False)
 class Group:
-    """The sequences of one request. Steps are shared among groups, however many sequences each has."""
+    """A group has the sequences of one request. Steps are shared among groups, however many sequences each has."""
 
     waiting: deque["Sequence"] = field(default_factory=deque)
     running: list["Sequence"] = field(default_factory=list)  # oldest first
@@ -33,7 +33,7 @@ class Group:
 
 @dataclass(eq=False)
 class BlockTable:
-    """The memory that a sequence holds while it runs. It gets a new table each time that it starts or stops."""
+    """A table lists the memory that a sequence holds while it runs. It gets a new one whenever it starts or stops."""
 
     blocks: list[int] = field(default_factory=list)  # position p lives in blocks[p // BLOCK_SIZE]
     state: list[int] = field(default_factory=list)  # the blocks of its recurrent state, which is that of `computed`
@@ -49,7 +49,7 @@ class BlockTable:
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
-    """One prompt, with the tokens that have been generated after it."""
+    """A sequence is one prompt, with the tokens that have been generated after it."""
 
     tokens: list[int]
     group: Group
@@ -57,7 +57,7 @@ class Sequence:
     adapter: AttachedAdapter | None = None
     cache_salt: str | None = None  # of its request
     types: list[int] = field(default_factory=list)  # as in a Chunk
-    first_turn: int = 0  # its length; it is often a system prompt, which other chats will start with
+    first_turn: int = 0  # the length of that turn, often a system prompt that other chats will start with
     id: int = field(default_factory=_ids.__next__)
     table: BlockTable = field(default_factory=BlockTable)
     reused: int = 0  # tokens that it found in the cache when it last started

@@ -1,1 +1,1 @@
-"""From logits to tokens and log-probabilities."""
+"""Samplers turn logits into tokens and log-probabilities."""

@@ -1,4 +1,4 @@
-"""What the core asks of a sampler, and the rules that the host's and the GPU's share."""
+"""Says what the core asks of a sampler, and holds the rules that the host's and the GPU's share."""
 
 from typing import Any, Protocol
 
@@ -10,20 +10,25 @@ Work = list[tuple[Choice, Chunk]]  # a step, in the order of its rows of logits
 
 
 class Sampler(Protocol):
-    def begin(self, logits: Any, work: Work) -> None: ...
+    def begin(self, logits: Any, work: Work) -> None:
+        """Takes the logits of a step, whose rows the other methods are then asked about."""
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
-        """Asked for before the row's token."""
+        """Returns the row's log-probabilities. They are asked for before the row's token."""
 
     def token(self, row: int, choice: Choice) -> int:
-        """Raises if this row, and it alone, has failed."""
+        """Returns the row's token. Raises if this row, and it alone, has failed."""
 
 
 def uniform_for(choice: Choice) -> float:
+    """Returns the random number with which the choice's next token is drawn."""
     return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.generated))
 
 
 def barred_ids(choice: Choice) -> list[int]:
-    """Where a grammar can't end, they are tokens like any other, and it may need them."""
+    """Returns the end tokens while the answer is shorter than `min_tokens`, and otherwise none.
+
+    Where a grammar can't end, they are tokens like any other, and it may need them. So they are not barred there.
+    """
     too_soon = len(choice.generated) < choice.job.sampling.min_tokens
     return list(choice.job.end_ids) if too_soon and (not choice.guide or choice.guide.may_end) else []

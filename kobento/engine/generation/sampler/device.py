@@ -1,4 +1,4 @@
-"""The same choices as host.py makes, for all rows at once on a GPU, with one transfer back to the host."""
+"""Makes the same choices as host.py, for all rows at once on a GPU, with one transfer back to the host."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,15 +20,15 @@ from kobento.runners.native.draw import COLDEST, NOT_FINITE
 @dataclass
 class _Ranking:
     top: list[tuple[int, float]]
-    own: float
+    own: float  # the log-probability of the token that the row scored or drew
 
     def logprob(self, token: int) -> float:
-        """Known only for the token that the row was for."""
+        """Returns the log-probability of the token that the row was for. No other token's is known."""
         return self.own
 
 
 class DeviceSampler:
-    """`begin` only queues its work on the device, and `wait` fetches the results."""
+    """This sampler draws on the device. `begin` only queues its work there, and `wait` fetches the results."""
 
     tokens: torch.Tensor  # of the latest step, on the device
 
@@ -37,27 +37,31 @@ class DeviceSampler:
         self._failures: dict[int, Exception] = {}
         self._results: list[list[float]] = []  # [row]: token, and if they are wanted its logprob, top ids, top logprobs
         self._arriving: tuple[torch.Tensor, Any] | None = None
-        if not (purposes := list(_purposes(work))):
+        purposes = list(_purposes(work))
+        if not purposes:
             return
         logits = logits.contiguous()
         settings = upload(np.array([_settings(choice) for choice, _ in purposes], np.float32), logits.device)
         wanted = [choice.job.logprobs for choice, _ in purposes if choice.job.logprobs is not None]
         if wanted:
-            is_padding = torch.arange(logits.shape[1], device=logits.device) >= settings[:, :1]
+            vocab_sizes = settings[:, :1]
+            is_padding = torch.arange(logits.shape[1], device=logits.device) >= vocab_sizes
             logprobs = logits.masked_fill(is_padding, -torch.inf).log_softmax(dim=1)
         self._adjust(logits, {row: choice for row, (choice, target) in enumerate(purposes) if target is None})
         self.tokens = draw(logits, settings)
         results = self.tokens[:, None]
         if wanted:
+            # -1 stands for the token that the row has just drawn.
             targets = upload(np.array([[-1 if target is None else target] for _, target in purposes]), logits.device)
             own = logprobs.gather(1, torch.where(targets < 0, results.clamp(min=0), targets))
             top = logprobs.topk(min(max(wanted), logits.shape[1]))
             results = torch.cat([column.double() for column in (results, own, top.indices, top.values)], dim=1)
         on_host = results.to("cpu", non_blocking=True)
-        self._arriving = on_host, torch.cuda.current_stream().record_event() if results.is_cuda else None
+        arrived = torch.cuda.current_stream().record_event() if results.is_cuda else None
+        self._arriving = on_host, arrived
 
     def wait(self) -> None:
-        """For these results alone, and not for a step that has been submitted since."""
+        """Waits for the results of the last `begin` alone, and not for a step that has been submitted since."""
         if self._arriving:
             results, event = self._arriving
             if event:
@@ -65,7 +69,10 @@ class DeviceSampler:
             self._results = results.tolist()
 
     def _adjust(self, logits: torch.Tensor, choices: dict[int, Choice]) -> None:
-        """In place. Each kind of change is one operation over all the rows that have it."""
+        """Applies penalties, barred ids and grammars' masks to the logits, in place.
+
+        Each kind of change is one operation over all the rows that have it.
+        """
         width = logits.shape[1]
         changed: list[Changes] = []
         barred: list[int] = []
@@ -90,6 +97,7 @@ class DeviceSampler:
             logits[rows] = logits[rows].masked_fill(allowed.view(-1, width) == 0, -torch.inf)
 
     def _result(self, row: int) -> list[float]:
+        """Returns what the device sent back for the row, or raises the row's failure."""
         if row in self._failures:
             raise self._failures[row]
         if self._results[row][0] == NOT_FINITE:
@@ -98,7 +106,8 @@ class DeviceSampler:
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
         _, own, *top = self._result(row)
-        pairs = zip(top[: len(top) // 2], top[len(top) // 2 :], strict=True)
+        count = len(top) // 2  # the ids come first, and then their log-probabilities
+        pairs = zip(top[:count], top[count:], strict=True)
         size = choice.job.token_bytes.vocab_size
         best = [(int(token), max(logprob, LOWEST_LOGPROB)) for token, logprob in pairs if token < size]
         return _Ranking(best[: choice.job.logprobs], max(own, LOWEST_LOGPROB))
@@ -108,7 +117,7 @@ class DeviceSampler:
 
 
 def _purposes(work: Work) -> Iterator[tuple[Choice, int | None]]:
-    """What each row is for: to score this token of the choice's prompt, or with None, to give it a new one."""
+    """Yields each row's choice, with the prompt's token that the row scores, or None if it draws a new one."""
     for choice, chunk in work:
         tokens = choice.sequence.tokens
         for position in chunk.output_positions:
@@ -116,8 +125,10 @@ def _purposes(work: Work) -> Iterator[tuple[Choice, int | None]]:
 
 
 def _settings(choice: Choice) -> Draw:
-    sampling, size = choice.job.sampling, choice.job.token_bytes.vocab_size
+    sampling = choice.job.sampling
+    size = choice.job.token_bytes.vocab_size
     if sampling.temperature == 0:
-        return Draw(size, 0, 0, 1, 0, 0)
+        return Draw(size, temperature=0, top_k=0, top_p=1, min_p=0, chance=0)
     top_k = sampling.top_k if 0 < sampling.top_k < size else 0
-    return Draw(size, max(sampling.temperature, COLDEST), top_k, sampling.top_p, sampling.min_p, uniform_for(choice))
+    temperature = max(sampling.temperature, COLDEST)
+    return Draw(size, temperature, top_k, sampling.top_p, sampling.min_p, uniform_for(choice))

@@ -1,4 +1,4 @@
-"""From a step's logits to its tokens and log-probabilities, a row at a time on the host."""
+"""Turns a step's logits into its tokens and log-probabilities, a row at a time on the host."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from kobento.runners.base import Logits
 
 
 class HostSampler:
-    """Works only when asked, so a row after a right guess sees the tokens before it."""
+    """This sampler works on a row only when asked, so a row after a right guess sees the tokens before it."""
 
     def __init__(self, vocab_size: int) -> None:
         self._rows = RowSampler(vocab_size)
@@ -20,7 +20,7 @@ class HostSampler:
         self._logits = logits
 
     def ranking(self, row: int, choice: Choice) -> Ranked:
-        """Of a copy, which penalties and masks don't reach."""
+        """Ranks a copy of the row, which penalties and masks don't reach."""
         return Ranking(self._row(row, choice).copy(), choice.job.logprobs or 0)
 
     def token(self, row: int, choice: Choice) -> int:
@@ -34,5 +34,5 @@ class HostSampler:
         return self._rows.sample(logits, choice.job.sampling, uniform_for(choice))
 
     def _row(self, row: int, choice: Choice) -> Logits:
-        """Ids past the job's vocabulary pad the output, or are another adapter's, and are never chosen."""
+        """Returns the row's logits for the job's vocabulary. Later ids pad the output, or are another adapter's."""
         return self._logits[row, : choice.job.token_bytes.vocab_size]

@@ -15,13 +15,16 @@ LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """In [0, 1). It has no state, so neither the load, a preemption nor speculation can change a text."""
+    """Returns a random number in [0, 1), which is a hash of the arguments.
+
+    It has no state, so neither the load, a preemption nor speculation can change a text.
+    """
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / 2**53
+    return (int.from_bytes(digest) >> 11) / 2**53  # the top 53 of its 64 bits, which is all that a float holds
 
 
 class Ranking:
-    """A row's log-probabilities. The row must not change while it is in use."""
+    """Gives a row's log-probabilities, and its `count` best tokens. The row must not change while this is in use."""
 
     def __init__(self, logits: Logits, count: int) -> None:
         best = np.zeros(max(1, min(count, len(logits))), np.int64)
@@ -36,9 +39,12 @@ class Ranking:
 
 
 class RowSampler:
+    """Draws a token from one row at a time, in scratch arrays that it keeps."""
+
     def __init__(self, vocab_size: int) -> None:
         self._make_room(vocab_size)
-        row = np.zeros(vocab_size, np.float32)  # compile now, and not on the compute thread
+        # Each kernel runs once, so that it is compiled here and not on the compute thread.
+        row = np.zeros(vocab_size, np.float32)
         self.sample(row, SamplingParams(), 0.0)
         Ranking(row, 1)
         forbid(row, np.frombuffer(bytes(vocab_size), np.uint8))
@@ -48,11 +54,14 @@ class RowSampler:
         self._ids = np.zeros(vocab_size, np.int64)
 
     def sample(self, logits: Logits, sampling: SamplingParams, chance: float) -> int:
+        """Returns the token that `chance`, a number in [0, 1), picks. Raises NotFinite if the row can't give one."""
         if len(logits) > len(self._ids):  # an adapter has added tokens
             self._make_room(len(logits))
         top_k = max(0, min(sampling.top_k, len(logits)))
-        filters = float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p)
-        token = draw(logits, self._weights, self._ids, *filters, chance)
+        temperature = float(sampling.temperature)
+        top_p = float(sampling.top_p)
+        min_p = float(sampling.min_p)
+        token = draw(logits, self._weights, self._ids, temperature, top_k, top_p, min_p, chance)
         if token == NOT_FINITE:
             raise NotFinite
         return token
