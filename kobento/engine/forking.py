@@ -14,7 +14,7 @@ _FIRST_PROCESS = os.getpid()
 
 
 class Activity:
-    """It counts the threads that are in the middle of some work, so that a child can tell whether it was cut off."""
+    """Records the threads that are in the middle of some work, so that a child can tell whether that was cut off."""
 
     def __init__(self) -> None:
         self.cut_off = False
@@ -23,6 +23,7 @@ class Activity:
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
+        """Counts the calling thread as being in the middle of the work, until the block ends."""
         thread = threading.get_ident()
         self.threads.append(thread)
         try:
@@ -48,7 +49,8 @@ _activities: weakref.WeakSet[Activity] = weakref.WeakSet()
 
 def _after_fork() -> None:
     for activity in _activities:
-        activity.cut_off |= bool(activity.threads)
+        if activity.threads:
+            activity.cut_off = True
 
 
 os.register_at_fork(after_in_child=_after_fork)
