@@ -206,14 +206,6 @@ def check(
         raise typer.Exit(1)
 
 
-@app.command()
-def models() -> None:
-    """List the imported models."""
-    from kobento.cli.models import list_imported
-
-    list_imported()
-
-
 @app.command("list")
 def list_() -> None:
     """List the models on disk, imported or downloaded, with their sizes."""

@@ -1,4 +1,4 @@
-"""The commands that manage models: import, pull, list, models, ps and rm."""
+"""The commands that manage models: import, pull, list, ps and rm."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,18 +51,13 @@ def pull_model(source: str, keys: dict[str, Any]) -> None:
     print(f"{spec.name} is ready. {advice} it with `kobento serve`.")
 
 
-def list_imported() -> None:
-    header = ("MODEL", "KIND", "SIZE", "IMPORTED", "SOURCE")
-    _print_table(header, _imported_rows(""), "Nothing is imported yet. Try: kobento import SOURCE --name NAME")
-
-
 def list_on_disk() -> None:
     downloaded = [
         (repo.repo_id, "downloaded", _size(repo.size_on_disk), _time(datetime.fromtimestamp(repo.last_modified)), "")
         for repo in _downloaded_repos()
     ]
     header = ("SOURCE", "KIND", "SIZE", "MODIFIED", "MADE FROM")
-    rows = _imported_rows(sources.STORE_PREFIX) + downloaded
+    rows = _imported_rows() + downloaded
     _print_table(header, rows, "No model is on disk. Try: kobento pull SOURCE")
     if (cache := read_settings().runner_options().cache) and (size := cache.size()):
         print(f"\nPacked weights and compiled kernels take {_size(size)} more, in {cache.folder}.")
@@ -109,16 +104,15 @@ def _removable(given: str, every_version: bool) -> list[Path]:
     return folders
 
 
-def _imported_rows(prefix: str) -> list[Row]:
+def _imported_rows() -> list[Row]:
     rows: list[Row] = []
     for folder, entry in store.entries():
+        source = sources.STORE_PREFIX + store.tag_of(folder)
         size = _size(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
         if entry is None:
-            rows.append((prefix + store.tag_of(folder), "damaged", size, "", "import it again to mend it"))
+            rows.append((source, "damaged", size, "", "import it again to mend it"))
         else:
-            rows.append(
-                (prefix + entry.tag, entry.metadata["kind"], size, _time(entry.created), entry.metadata["source"])
-            )
+            rows.append((source, entry.metadata["kind"], size, _time(entry.created), entry.metadata["source"]))
     return rows
 
 

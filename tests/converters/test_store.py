@@ -53,7 +53,7 @@ def test_a_half_copied_version_is_detected_and_mended(victim, source, imported, 
     os.truncate(folder / victim, 10)
     with pytest.raises(ModelError, match="Import it again"):
         folder_to_serve("bento:m", "m")
-    assert "damaged" in kobento("models")[1]
+    assert "damaged" in kobento("list")[1]
     assert imported(source)[0] == folder
     assert_equals_flux(folder_to_serve("bento:m", "m"), "upstream")
 
@@ -119,11 +119,12 @@ def test_a_full_disk(source, refused, monkeypatch):
     assert "is full. Free some space" in refused(source)
 
 
-def test_names_and_listing(source, kobento):
-    assert "Nothing is imported" in kobento("models")[1]
+def test_names_and_listing(source, kobento, monkeypatch):
+    monkeypatch.setattr("kobento.cli.models._downloaded_repos", lambda: [])
+    assert "No model is on disk" in kobento("list")[1]
     assert kobento("import", source, "--name", "../up")[0] == 1
     assert kobento("import", source)[0] == 0
-    assert kobento("models")[1].splitlines()[1].split()[0].startswith("run:")
+    assert kobento("list")[1].splitlines()[1].split()[0].startswith("bento:run:")
     with pytest.raises(ModelError, match="not in the model store"):
         folder_to_serve("bento:absent", "m")
 
