@@ -1,1 +1,1 @@
-"""JLD2 checkpoints and Hugging Face sources, to transformers folders in the Bento model store."""
+"""The converters turn JLD2, GGUF and Hugging Face sources into entries of the Bento model store."""

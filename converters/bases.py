@@ -1,4 +1,4 @@
-"""Which model an adapter belongs on."""
+"""This module finds the base model that an adapter belongs on."""
 
 import re
 from pathlib import Path
@@ -11,15 +11,16 @@ from kobento.runners.pooling.kinds import purpose_of
 
 # Unsloth swaps a base for its own quantised copy, and keeps the full-precision one under the name without the ending.
 _UNSLOTH_COPY = re.compile(r"(?P<full>unsloth/.+?)((-unsloth)?-bnb-[48]bit|-fp8-(dynamic|block))", re.IGNORECASE)
-_UNSLOTH_MARK = "unsloth"  # which it has written in place of a revision
+_UNSLOTH_MARK = "unsloth"  # Unsloth has written this in adapters' configs in place of a revision
 
 
 class NamedBase(NamedTuple):
     source: str
-    notes: tuple[str, ...] = ()  # if it isn't the very one that the adapter names
+    notes: tuple[str, ...] = ()  # for the user, if the source is not the one that the adapter names
 
 
 def base_of(adapter: Path) -> NamedBase:
+    """Returns the base that the adapter's config names, or the full-precision original of an Unsloth copy."""
     config = read_json(adapter / file_names.ADAPTER_CONFIG, required=True)
     if not (base := config.get("base_model_name_or_path")):
         raise ModelError(f"{adapter} doesn't name its base model. Name it with --base.")
@@ -36,7 +37,7 @@ def base_of(adapter: Path) -> NamedBase:
 
 
 def refuse_other_kinds(folder: Path) -> None:
-    """Of an adapter, or of its base."""
+    """Raises ModelError if the adapter or base in this folder is not for generating text."""
     task = read_json(folder / file_names.ADAPTER_CONFIG).get("task_type")
     if task in ("SEQ_CLS", "FEATURE_EXTRACTION") or purpose_of(folder).kind != "generation":
         raise ModelError(

@@ -1,4 +1,4 @@
-"""What every converter takes and gives."""
+"""These are the types and helpers that every converter shares."""
 
 import hashlib
 import json
@@ -40,7 +40,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Conversion:
-    """A source that has been found. Nothing is hashed or converted until it is asked for."""
+    """A conversion is a source that has been found. Nothing is hashed or converted until it is asked for."""
 
     kind: str
     source: str
@@ -52,7 +52,7 @@ class Conversion:
 
 
 def digest_of(files: Iterable[Path], *settings: Any) -> str:
-    """Of the files' contents and the settings. Where the files are makes no difference."""
+    """Returns a hash of the files' contents and the settings. Where the files are makes no difference."""
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, *settings]).encode())
     for file in files:
         with file.open("rb") as stream:

@@ -1,10 +1,10 @@
-"""Names a Flux GPT's tensors as transformers does, and writes its config.
+"""This module names a Flux GPT's tensors as transformers does, and writes its config.
 
 As HDF5 shows them, a Dense weight is [inputs, outputs] and an Embedding is [count, width].
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -27,20 +27,22 @@ from kobento.errors import ModelError
 Array = NDArray[np.float32]
 
 HEAD_BIAS = "lm_head.bias"
+MAX_ROPE_BASE = 1e12
 
 # NNlib's names. Its `gelu` is the tanh form.
 _ACTIVATIONS = {"gelu": "gelu_new", "gelu_erf": "gelu", "relu": "relu", "swish": "silu"}
 
 
 class FluxGPT:
-    """Checks every shape first. `tensors` then reads them."""
+    """This is the GPT in a Flux checkpoint. Making one checks every shape, and `tensors` then reads the values."""
 
     def __init__(self, root: Node, options: ImportOptions, report: Report) -> None:
         self._root = root
         self._options = options
         self._report = report
-        self._model = model = find_model(root, options.key, report)
-        self._readers: dict[str, Callable[[], Array]] = {}
+        model = find_model(root, options.key, report)
+        self._model = model
+        self._readers: dict[str, Callable[[], Array]] = {}  # by transformers' name for the tensor
         self._used: set[Node] = set()
         self._epsilons: set[float] = set()
         check_sizes(model)
@@ -52,8 +54,14 @@ class FluxGPT:
         self.vocab_size, self._width = checked_shape(required(model, "wte.weight"), None, None)
         self._heads = self._count("attn.n_head", dividing=self._width)
         self.config = self._llama() if self._blocks[0].find("attn.wq") else self._gpt2()
-        self.config |= {"vocab_size": self.vocab_size, "tie_word_embeddings": self._head(), "dtype": "float32"}
-        self.config |= dict.fromkeys(("bos_token_id", "eos_token_id"))
+        is_tied = self._take_head()
+        self.config |= {
+            "vocab_size": self.vocab_size,
+            "tie_word_embeddings": is_tied,
+            "dtype": "float32",
+            "bos_token_id": None,
+            "eos_token_id": None,
+        }
         if unused := [f"{node} {node.shape}" for node in model.arrays() if node not in self._used]:
             report.warnings.append(
                 f"These tensors have no place in a JuliaGPT and were not used: {', '.join(unused)}. "
@@ -62,7 +70,7 @@ class FluxGPT:
 
     @property
     def parameters(self) -> int:
-        """As Flux counts them: without the zeros that stand in for absent biases, and a tied head once."""
+        """Counts the parameters as Flux does: without the zeros that stand in for absent biases, a tied head once."""
         tied = self._model.find("lm_head.weight_ref") if self.config["tie_word_embeddings"] else None
         return sum(math.prod(node.shape or ()) for node in self._used if node is not tied)
 
@@ -70,6 +78,7 @@ class FluxGPT:
         return {name: np.ascontiguousarray(read()) for name, read in self._readers.items()}
 
     def _gpt2(self) -> dict[str, Any]:
+        """Takes the tensors of a GPT-2-style model, and returns its config."""
         model = self._model
         width = self._width
         inner = None
@@ -110,14 +119,18 @@ class FluxGPT:
         }
 
     def _llama(self) -> dict[str, Any]:
-        """Flux pairs the two halves of a head for RoPE, as transformers does, so q and k are not permuted."""
+        """Takes the tensors of a Llama-style model, and returns its config.
+
+        Flux pairs the two halves of a head for RoPE, as transformers does, so q and k are not permuted.
+        """
         model = self._model
         width = self._width
         inner = None
         kv_heads = self._count("attn.n_kv_head", dividing=self._heads)
-        kv_width = width // self._heads * kv_heads
-        if width // self._heads % 2:
-            raise ModelError(f"RoPE needs an even head size, and this model's is {width // self._heads}.")
+        head_size = width // self._heads
+        kv_width = head_size * kv_heads
+        if head_size % 2:
+            raise ModelError(f"RoPE needs an even head size, and this model's is {head_size}.")
         biased = any(node.path[-1] == "bias" for block in self._blocks for node in block.arrays())
         self._take("model.embed_tokens.weight", model, "wte.weight", None, width)
         for index, block in enumerate(self._blocks):
@@ -133,7 +146,8 @@ class FluxGPT:
                 ("ffwd.w_up", ["mlp.up_proj"], width, inner),
                 ("ffwd.w_down", ["mlp.down_proj"], inner, width),
             ):
-                self._linear([f"{name}.{t}" for t in targets], required(block, path), inputs, outputs, biased)
+                names = [f"{name}.{target}" for target in targets]
+                self._linear(names, required(block, path), inputs, outputs, biased)
         self._rms_norm("model.norm", required(model, "ln_f"))
 
         rope_base = self._hyperparameter("RoPE base", "rope_base", self._options.rope_base, "--rope-base")
@@ -155,8 +169,8 @@ class FluxGPT:
             "hidden_act": self._activation(default="swish"),
         }
 
-    def _head(self) -> bool:
-        """Returns whether it is tied to the embedding."""
+    def _take_head(self) -> bool:
+        """Takes the output head, and returns whether it is tied to the embedding."""
         head = required(self._model, "lm_head")
         if shared := head.find("weight_ref"):
             self._take("lm_head.weight", head, "weight_ref", self.vocab_size, self._width)
@@ -174,29 +188,35 @@ class FluxGPT:
         return False
 
     def _use(self, parent: Node, path: str, *shape: int | None) -> Node:
+        """Returns the array at `path`, after checking its shape and marking it as used."""
         node = required(parent, path)
         checked_shape(node, *shape)
         self._used.add(node)
         return node
 
     def _take(self, name: str, parent: Node, path: str, *shape: int | None) -> tuple[int, ...]:
+        """Takes the array at `path`, unchanged, as the tensor `name`, and returns its shape."""
         node = self._use(parent, path, *shape)
         self._readers[name] = node.read
         return node.shape or ()
 
     def _vector(self, parent: Node, path: str, length: int, fill: float) -> Callable[[], Array]:
-        """`bias=false` is stored as the number 0, and a LayerNorm that isn't affine has no arrays."""
+        """Returns a function that reads the vector at `path`, or makes one full of `fill` if there is none.
+
+        `bias=false` is stored as the number 0, and a LayerNorm that isn't affine has no arrays.
+        """
         if has_array(parent, path):
             return self._use(parent, path, length).read
         return partial(np.full, length, fill, np.float32)
 
     def _conv1d(self, name: str, dense: Node, inputs: int, outputs: int | None) -> int:
+        """Takes a Dense layer as GPT-2's Conv1D, which has the same layout, and returns its number of outputs."""
         _, outputs = self._take(f"{name}.weight", dense, "weight", inputs, outputs)
         self._readers[f"{name}.bias"] = self._vector(dense, "bias", outputs, fill=0)
         return outputs
 
     def _linear(self, names: list[str], dense: Node, inputs: int, outputs: int, biased: bool) -> None:
-        """Transposed, and with its outputs shared equally among `names`."""
+        """Takes a Dense layer, transposed, and shares its outputs equally among the linear layers in `names`."""
         readers = {"weight": self._use(dense, "weight", inputs, outputs).read}
         if biased:
             readers["bias"] = self._vector(dense, "bias", outputs, fill=0)
@@ -217,35 +237,52 @@ class FluxGPT:
         self._take(f"{name}.weight", norm, "weight", self._width)
 
     def _epsilon(self) -> float:
+        """Returns the epsilon that all the norms share."""
         if len(self._epsilons) > 1 or not 0 <= min(self._epsilons) < 1:
             raise ModelError(f"The norms' epsilons are {sorted(self._epsilons)}, and Kobento needs one, under 1.")
         return min(self._epsilons)
 
     def _count(self, path: str, dividing: int) -> int:
+        """Returns the number that every block has at `path`, which must be a divisor of `dividing`."""
         counts = {number_at(block, path) for block in self._blocks}
-        if len(counts) > 1 or not min(counts) >= 1 or min(counts) % 1 or dividing % min(counts):
+        count = min(counts)
+        is_positive_integer = count >= 1 and count % 1 == 0
+        if len(counts) > 1 or not is_positive_integer or dividing % count != 0:
             raise ModelError(
                 f"{path} is {sorted(counts)} in the blocks. It must be one number that divides {dividing}."
             )
-        return int(min(counts))
+        return int(count)
 
     def _hyperparameter(self, label: str, key: str, given: float | None, flag: str) -> float:
+        """Returns the given value, or else the one that the file has under `key`, and reports which it was."""
         places = (self._model, self._root, self._root.find("hyperparams"), *self._root.children.values())
-        stored = (node for place in places if place and (node := place.find(key)) and node.number is not None)
-        node = next(stored, None) if given is None else None
+        node = _first_number(places, key) if given is None else None
         value = node.number if node else given
         if value is None:
             raise ModelError(f"The {label} is in no tensor, and the file has no `{key}`. Give it with {flag}.")
-        if not 1 <= value <= (MAX_DIMENSION if key == "block_size" else 1e12):
+        largest = MAX_DIMENSION if key == "block_size" else MAX_ROPE_BASE
+        if not 1 <= value <= largest:
             raise ModelError(f"The {label} {value:g} is out of range. Give the right one with {flag}.")
-        self._report.notes.append(f"{label}: {value:.10g} ({f'from the file; {flag} changes it' if node else flag}).")
+        origin = f"from the file; {flag} changes it" if node else flag
+        self._report.notes.append(f"{label}: {value:.10g} ({origin}).")
         return value
 
     def _activation(self, default: str) -> str:
+        """Returns transformers' name for the chosen activation, and reports the choice."""
         chosen = self._options.activation or default
         self._report.notes.append(f"Activation: {chosen} (--activation). A checkpoint doesn't record it.")
         return _ACTIVATIONS[chosen]
 
     def _describe(self, style: str, context: int) -> None:
+        """Puts the model's style and sizes first in the report."""
         sizes = f"{len(self._blocks)} layers, {self._width} wide, {self._heads} heads, context {context}"
         self._report.notes.insert(0, f"{style} JuliaGPT under `{self._model}`: {sizes}.")
+
+
+def _first_number(places: Iterable[Node | None], key: str) -> Node | None:
+    """Returns the node under `key` in the first of the places that has a number there."""
+    for place in places:
+        node = place.find(key) if place else None
+        if node and node.number is not None:
+            return node
+    return None

@@ -1,4 +1,4 @@
-"""Finds the GPT in a Flux checkpoint, and its fields, and says what is wrong where one is missing or misshapen."""
+"""This module finds the GPT in a Flux checkpoint, and its fields, and says which one is missing or misshapen."""
 
 import math
 
@@ -12,7 +12,10 @@ SEARCH_DEPTH = 3
 
 
 def find_model(root: Node, key: str | None, report: Report) -> Node:
-    """An optimiser's state has the model's field names too, but no array in place of a weight."""
+    """Returns the shallowest node, under `key` if that is given, that has a token embedding.
+
+    An optimiser's state has the model's field names too, but no array in place of a weight.
+    """
     unreadable: list[Exception] = []
 
     def is_gpt(node: Node, in_dicts: bool) -> bool:
@@ -23,10 +26,13 @@ def find_model(root: Node, key: str | None, report: Report) -> Node:
             return False
         return bool(weight and weight.shape is not None)
 
-    level = list(filter(None, [root.children.get(key) or root.find(key)])) if key else [root]
+    start = (root.children.get(key) or root.find(key)) if key else root
+    level = [start] if start else []
     for _ in range(SEARCH_DEPTH + 1):
-        structs = [node for node in level if is_gpt(node, in_dicts=False)]  # a Dict is slow to read, and seldom it
-        if found := structs or [node for node in level if is_gpt(node, in_dicts=True)]:
+        found = [node for node in level if is_gpt(node, in_dicts=False)]
+        if not found:  # Dicts come second, since they are slow to read and seldom the model
+            found = [node for node in level if is_gpt(node, in_dicts=True)]
+        if found:
             chosen = next((node for node in found if str(node) == "model_state"), found[0])
             if others := ", ".join(str(node) for node in found if node is not chosen):
                 if str(chosen) != "model_state":
@@ -35,9 +41,14 @@ def find_model(root: Node, key: str | None, report: Report) -> Node:
             return chosen
         if unreadable:
             raise unreadable[0]
-        level = [child for node in level if not node.is_list for child in node.children.values()]
+        parents = level
+        level = []
+        for parent in parents:
+            if not parent.is_list:
+                level.extend(parent.children.values())
+    where = f"under {key}" if key else "in this checkpoint"
     raise ModelError(
-        f"There is no GPT {f'under {key}' if key else 'in this checkpoint'}: nothing has a token embedding `wte`. "
+        f"There is no GPT {where}: nothing has a token embedding `wte`. "
         f"Kobento imports JuliaGPT models, and the file's entries are: {', '.join(root.children)[:200]}."
     )
 
@@ -60,9 +71,12 @@ def number_at(parent: Node, path: str) -> float:
 
 
 def checked_shape(node: Node, *expected: int | None) -> tuple[int, ...]:
-    """None stands for any size."""
+    """Returns the node's shape, or raises ModelError if it is not the expected one. None stands for any size."""
     shape = node.shape or ()
-    if len(shape) != len(expected) or any(not n or e not in (None, n) for n, e in zip(shape, expected, strict=True)):
+    fits = len(shape) == len(expected) and all(
+        size != 0 and expected_size in (None, size) for size, expected_size in zip(shape, expected, strict=True)
+    )
+    if not fits:
         wanted = " x ".join(str(size or "n") for size in reversed(expected))
         found = " x ".join(map(str, reversed(shape))) or "no array"
         raise ModelError(f"The tensor {node} is {found}, but the model's other tensors need {wanted}.")
@@ -70,11 +84,13 @@ def checked_shape(node: Node, *expected: int | None) -> tuple[int, ...]:
 
 
 def check_sizes(model: Node) -> None:
+    """Raises ModelError if an array, or all of them together, declare a size past the limits."""
     shapes = {node: node.shape or () for node in model.arrays()}
     for node, shape in shapes.items():
         if max(shape) > MAX_DIMENSION:
             raise ModelError(
                 f"The tensor {node} declares the shape {shape}, past the limit of {MAX_DIMENSION:,} a side."
             )
-    if (total := sum(map(math.prod, shapes.values()))) > MAX_PARAMETERS:
+    total = sum(map(math.prod, shapes.values()))
+    if total > MAX_PARAMETERS:
         raise ModelError(f"The checkpoint declares {total:,} parameters, past the limit of {MAX_PARAMETERS:,}.")

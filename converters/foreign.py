@@ -1,4 +1,4 @@
-"""Recognises, by their files' names, weights that are saved in a form that Kobento doesn't read."""
+"""This module recognises, by their files' names, weights that are saved in a form that Kobento doesn't read."""
 
 from collections.abc import Collection
 from fnmatch import fnmatch
@@ -26,7 +26,10 @@ _FORMS = (
 
 
 def refuse_foreign_weights(names: Collection[str]) -> None:
-    """For a folder or repo that has no weights that can be read."""
+    """Raises ModelError, with advice, if one of these files holds weights in a known foreign form.
+
+    It is for a folder or repo that has no weights that can be read.
+    """
     for form, patterns, advice in _FORMS:
         for name in sorted(names):
             if any(fnmatch(name.rpartition("/")[2], pattern) for pattern in patterns):

@@ -1,4 +1,4 @@
-"""A GGUF file, which is served and stored as it is."""
+"""This module finds and checks GGUF files, which are served and stored as they are."""
 
 from pathlib import Path
 from typing import NoReturn
@@ -16,14 +16,18 @@ from kobento.runners.files.versions import begin_reading
 
 
 def file_in(path: Path, quantisation: str = "") -> Path | None:
-    """The GGUF file that a path is, or that a folder has in place of other weights. Of a split one, the first part."""
+    """Returns the GGUF file that a path is, or that a folder has in place of other weights.
+
+    For a split model, that is the first part.
+    """
     if path.is_dir():
-        return next((path / name for name in layout.gguf_files(file_names.names_in(path), quantisation)), None)
+        names = layout.gguf_files(file_names.names_in(path), quantisation)
+        return path / names[0] if names else None
     return parts_of(path)[0] if is_one(path) else None
 
 
 def is_one(path: Path) -> bool:
-    """Ollama's files have no ending."""
+    """Whether the path is a GGUF file, by its name or else by its first bytes, since Ollama's files have no ending."""
     return not path.is_dir() and (model_of(path.name) is not None or first_bytes(path).startswith(b"GGUF"))
 
 
@@ -33,18 +37,18 @@ def from_file(source: str, file: Path) -> Conversion:
     for part in parts:
         if not part.exists():
             raise ModelError(f"{part} is missing. Fetch every part of the model into one folder.")
-        first_bytes(part)
+        first_bytes(part)  # refuses an empty file or a Git LFS pointer
 
     def write(folder: Path) -> Report:
         report = verify(file)
         copy({part.name if model_of(part.name) else "model.gguf": part for part in parts}, folder)
         return report
 
-    return Conversion("gguf", source, lambda: digest_of(parts), write, file)
+    return Conversion("gguf", source, digest=lambda: digest_of(parts), write=write, in_place=file)
 
 
 def with_adapter(source: str, adapter: Parts, base: Path, tokenizer: Files) -> Conversion:
-    """It can be served on a base that it shares, and in no other way."""
+    """Returns the conversion of an adapter on a GGUF base. It can be served beside that base, but never merged."""
 
     def refuse(*_: Path) -> NoReturn:
         raise ModelError(
@@ -52,11 +56,11 @@ def with_adapter(source: str, adapter: Parts, base: Path, tokenizer: Files) -> C
         )
 
     folders = AdapterFolders(adapter.folder, base, tuple((tokenizer or adapter.tokenizer).values()))
-    return Conversion("adapter", source, refuse, refuse, notes=adapter.notes, adapter=folders)
+    return Conversion("adapter", source, digest=refuse, write=refuse, notes=adapter.notes, adapter=folders)
 
 
 def verify(file: Path) -> Report:
-    """Refuses a file that can't be served, or whose weights aren't finite."""
+    """Returns a report on the file, or raises ModelError if it can't be served or its weights aren't finite."""
     from kobento.runners.loading.plan import plan_load
     from kobento.runners.loading.tokenizers import tokenizer_of
 
@@ -71,6 +75,7 @@ def verify(file: Path) -> Report:
 def check_finite(file: Path) -> None:
     from kobento.runners.gguf.file import read_file
 
-    for name, tensor in read_file(file)[1].items():
+    _, tensors = read_file(file)
+    for name, tensor in tensors.items():
         if not is_finite(tensor):
             raise ModelError(f"The tensor {name} of {file} holds NaN or Inf. Convert the model again.")

@@ -1,4 +1,7 @@
-"""Downloads from the Hugging Face Hub. huggingface_hub reads HF_TOKEN, keeps the cache and shows the progress."""
+"""This module downloads from the Hugging Face Hub.
+
+huggingface_hub reads HF_TOKEN, keeps the cache and shows the progress.
+"""
 
 import contextlib
 import errno
@@ -28,7 +31,7 @@ from kobento.runners.files import file_names
 
 logger = logging.getLogger(__name__)
 
-Choose = Callable[[list[str]], list[str]]
+Choose = Callable[[list[str]], list[str]]  # from the names of a repo's files to those that are needed
 
 PATIENCE_SECONDS = 1.2  # `kobento serve` asks twice: before the server boots, and in it
 ADVICE = (
@@ -38,11 +41,11 @@ ADVICE = (
 
 
 class HubUnreachable(ModelError):
-    """The repo may well exist."""
+    """A download failed for a reason that says nothing about the repo, which may well exist."""
 
 
 class _ReportingBar(tqdm):
-    """Adds one file's bytes to the load's progress. Without a terminal, tqdm itself counts nothing."""
+    """This bar adds one file's bytes to the load's progress. Without a terminal, tqdm itself counts nothing."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._progress = load_progress.LoadProgress()
@@ -63,13 +66,14 @@ class _SilentBar(tqdm):
 
 
 def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
-    """The files that `choose` picks from `owner/name[@revision]`. Without the Hub, those that are cached.
+    """Returns a folder with the files that `choose` picks from `owner/name[@revision]`.
 
-    Unless it is `patient`, it gives the Hub only a moment to say that a cached model is out of date.
+    Without the Hub, it returns the cached copy. Unless it is `patient`, it gives the Hub only a moment to say that a
+    cached model is out of date.
     """
     repo, _, revision = source.partition("@")
     cached = _from_cache(repo, revision)
-    if cached and not patient and _will_do(cached, repo, revision, choose):
+    if cached and not patient and _can_skip_download(cached, repo, revision, choose):
         return cached
     try:
         names = list_repo_files(repo, revision=revision or None)
@@ -88,21 +92,24 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
         if cached and cached.name != commit and _has_the_model(cached, choose):
             return _not_updated(source, cached, error)
         raise _explain(source, error) from error
-    hides_weights = cached and _has_weights(cached) and not _has_weights(snapshot)  # as a tokenizer alone would
+    # A snapshot with only a tokenizer must not take the branch from one that has the weights.
+    hides_weights = cached and _has_weights(cached) and not _has_weights(snapshot)
     if revision != commit and not hides_weights:
         _point_at(snapshot, revision or "main")
     return snapshot
 
 
 def _not_updated(source: str, cached: Path, error: Exception) -> Path:
+    """Warns that the cached copy may be out of date, and returns it."""
     logger.warning("The copy of %s in the cache is used, and may be out of date. %s", source, _explain(source, error))
     return cached
 
 
 def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
-    """Into `folder`, since a cache with only these files would pass for a broken model.
+    """Returns a folder with the repo's files that match the patterns.
 
-    The cache serves only where it would for a load: another program may have fetched the model without them.
+    They are downloaded into `folder`, since a cache with only these files would pass for a broken model. The cache
+    serves only where it would for a load: another program may have fetched the model without them.
     """
     repo, _, revision = source.partition("@")
     cached = _from_cache(repo, revision)
@@ -110,7 +117,9 @@ def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
         return cached
     try:
         wanted = file_names.matching(list_repo_files(repo, revision=revision or None), *patterns)
-        return _fetch(repo, _commit_of(repo, revision), wanted, _SilentBar, folder) if wanted else folder
+        if not wanted:
+            return folder
+        return _fetch(repo, _commit_of(repo, revision), wanted, _SilentBar, cache=folder)
     except Exception as error:
         if cached:
             return cached
@@ -118,22 +127,29 @@ def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
 
 
 def _commit_of(repo: str, revision: str) -> str:
-    """The library's `resolve_revision` would point the cache's branch at the commit before any file of it is there.
+    """Asks the Hub which commit a revision names, and leaves the cache as it is.
 
-    A download that then failed would hide the last whole copy from every program that shares the cache.
+    The library's `resolve_revision` would point the cache's branch at the commit before any file of it is there. A
+    download that then failed would hide the last whole copy from every program that shares the cache.
     """
     return str(model_info(repo, revision=revision or None).sha)
 
 
 def _fetch(repo: str, commit: str, names: list[str], bar: type[tqdm], cache: Path | None = None) -> Path:
-    """`snapshot_download` would list the commit, and some mirrors list only branches."""
+    """Downloads the files one by one, and returns their snapshot's folder.
+
+    `snapshot_download` would list the commit, and some mirrors list only branches.
+    """
     for name in names:
         file = hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=bar)
     return Path(file).parents[name.count("/")]
 
 
 def _point_at(snapshot: Path, revision: str) -> None:
-    """A repo's cache has its commits in snapshots/, and in refs/ a file for each branch or tag that names one."""
+    """Makes a branch or tag in the cache name this snapshot.
+
+    A repo's cache has its commits in snapshots/, and in refs/ a file for each branch or tag that names one.
+    """
     reference = snapshot.parents[1] / "refs" / revision
     draft = snapshot.parents[1] / f"{uuid.uuid4().hex}.tmp"
     with contextlib.suppress(OSError):  # a read-only cache may have had every file
@@ -155,13 +171,14 @@ def _has_weights(snapshot: Path) -> bool:
 
 
 def _has_the_model(cached: Path, choose: Choose) -> bool:
-    """A repo's cache may have another quantisation than the one that is wanted."""
+    """Whether the cached snapshot has the wanted weights. It may have only another quantisation."""
     with contextlib.suppress(ModelError):
         return _has_weights(cached) and bool(choose(file_names.names_in(cached)))
     return False
 
 
-def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
+def _can_skip_download(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
+    """Whether the cache has the model, and the Hub either confirms that it is current or gives no quick answer."""
     if not _has_the_model(cached, choose):
         return False
     if newest := _quick_answer(repo, revision):
@@ -172,7 +189,10 @@ def _will_do(cached: Path, repo: str, revision: str, choose: Choose) -> bool:
 
 
 def _quick_answer(repo: str, revision: str) -> Any:
-    """The repo's ModelInfo, or None. The thread may be left behind: no timeout covers a look-up of the Hub's name."""
+    """Returns the repo's ModelInfo, or None if the Hub doesn't give it within PATIENCE_SECONDS.
+
+    It asks in a thread, which may be left behind: no timeout covers a look-up of the Hub's name.
+    """
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask() -> None:
@@ -188,6 +208,7 @@ def _quick_answer(repo: str, revision: str) -> Any:
 
 
 def _explain(source: str, error: Exception) -> ModelError:
+    """Returns the error to show for a failed call to the Hub, with its likely cause and what to do."""
     token = "check that HF_TOKEN may read it" if get_token() else "set HF_TOKEN to a token that may read it"
     if isinstance(error, GatedRepoError):
         return ModelError(f"{source} is gated. Accept its terms on huggingface.co, and {token}.")

@@ -1,4 +1,4 @@
-"""A transformers folder or a PEFT adapter, to a folder that has everything and nothing else."""
+"""This module turns a transformers folder or a PEFT adapter into a folder with all that a load needs, and no more."""
 
 import json
 import shutil
@@ -26,7 +26,7 @@ def tokenizer_in(folder: Path) -> Files:
 
 @dataclass(frozen=True)
 class Parts:
-    """Where a model's files are."""
+    """These are the places of a model's files."""
 
     folder: Path
     model: Files  # configs and weights
@@ -43,9 +43,10 @@ class Parts:
 
 
 def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
-    """Of a Trainer's output folder, the final weights, or else the checkpoint with the highest number.
+    """Finds and checks the files of the model or adapter in `root`.
 
-    With `last_saved`, those that were written last: a run leaves what an earlier one saved in the same folder.
+    From a Trainer's output folder it takes the final weights, or else the checkpoint with the highest number. With
+    `last_saved`, it takes those that were written last: a run leaves what an earlier one saved in the same folder.
     """
     begin_reading(root)
     names = file_names.names_in(root)
@@ -66,32 +67,45 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
         raise ModelError(
             f"{root} has no weights: no model.safetensors, pytorch_model.bin, adapter, .gguf or .jld2 file."
         )
-    adapter = weights[0].startswith("adapter_model")
-    config, other = (
-        (file_names.ADAPTER_CONFIG, "config.json") if adapter else ("config.json", file_names.ADAPTER_CONFIG)
-    )
+    is_adapter = weights[0].startswith("adapter_model")
+    if is_adapter:
+        config = file_names.ADAPTER_CONFIG
+        other_config = "config.json"
+    else:
+        config = "config.json"
+        other_config = file_names.ADAPTER_CONFIG
     if config not in names:
         raise ModelError(f"{folder} has weights but no {config}. Copy it there from where the model was saved.")
-    if not adapter and other in names:
+    if not is_adapter and other_config in names:
         raise ModelError(f"{folder} has both full weights and an adapter. Move one of them to a folder of its own.")
-    model = {name: folder / name for name in (*file_names.config_files(names, with_code), *weights) if name != other}
-    parts = Parts(folder, model, tokenizer_in(folder) or tokenizer_in(root), () if folder == root else (note,))
+    model_names = [*file_names.config_files(names, with_code), *weights]
+    parts = Parts(
+        folder=folder,
+        model={name: folder / name for name in model_names if name != other_config},
+        tokenizer=tokenizer_in(folder) or tokenizer_in(root),
+        notes=() if folder == root else (note,),
+    )
     _check_files(parts.model | parts.tokenizer)
     return parts
 
 
 def _weights_time(folder: Path) -> int:
+    """Returns when the folder's weights were last written, in nanoseconds, or 0 if it has none."""
     weights = file_names.weight_files([file.name for file in folder.iterdir()])
     return max(((folder / name).stat().st_mtime_ns for name in weights), default=0)
 
 
 def _has_current_state(checkpoint: Path) -> bool:
-    """While a checkpoint of an earlier run is being written over, its state is older than its weights."""
+    """Whether the checkpoint has a trainer state that is no older than its weights.
+
+    While a checkpoint of an earlier run is being written over, its state is older than its weights.
+    """
     state = checkpoint / layout.TRAINER_STATE
     return state.exists() and state.stat().st_mtime_ns >= _weights_time(checkpoint)
 
 
 def _check_files(files: Files) -> None:
+    """Raises ModelError if a quick look shows a file to be empty, cut off or otherwise unreadable."""
     if "tokenizer.model" in files and "tokenizer.json" not in files:
         first_bytes(files["tokenizer.model"])
     for file in files.values():
@@ -106,6 +120,7 @@ def _check_files(files: Files) -> None:
 
 
 def from_model(source: str, parts: Parts, tokenizer: Files, options: ImportOptions) -> Conversion:
+    """Returns the conversion of a whole model. A `tokenizer` that is not empty replaces the model's own."""
     files = parts.model | _required(tokenizer or parts.tokenizer, source)
 
     def write(folder: Path) -> Report:
@@ -113,10 +128,18 @@ def from_model(source: str, parts: Parts, tokenizer: Files, options: ImportOptio
         return verify(folder, options)
 
     in_place = all(file == parts.folder / name for name, file in files.items())
-    return Conversion("transformers", source, _digest(files), write, parts.folder if in_place else None, parts.notes)
+    return Conversion(
+        "transformers",
+        source,
+        digest=_digest(files),
+        write=write,
+        in_place=parts.folder if in_place else None,
+        notes=parts.notes,
+    )
 
 
 def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, options: ImportOptions) -> Conversion:
+    """Returns the conversion that merges an adapter onto its base."""
     tokenizer = _required(tokenizer or parts.tokenizer or base.tokenizer, source)
 
     def write(folder: Path) -> Report:
@@ -125,14 +148,20 @@ def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, optio
         for file in (*parts.model.values(), *base.model.values()):
             check_finite(file)
         copy(tokenizer, folder)
-        merge_adapter(parts.folder, base.folder, base.tokenizer_folder, folder, options.trust_remote_code)
+        merge_adapter(
+            adapter=parts.folder,
+            base_folder=base.folder,
+            base_tokenizer=base.tokenizer_folder,
+            folder=folder,
+            trust_remote_code=options.trust_remote_code,
+        )
         copy({name: file for name, file in parts.model.items() if name == "generation_config.json"}, folder)
         report = verify(folder, options)
         report.notes.append("Merged the adapter onto its base in float32, so that no small update is rounded away.")
         return report
 
     files = parts.model | tokenizer | {f"base/{name}": file for name, file in base.model.items()}
-    return Conversion("merged adapter", source, _digest(files), write, notes=parts.notes)
+    return Conversion("merged adapter", source, digest=_digest(files), write=write, notes=parts.notes)
 
 
 def copy(files: Files, folder: Path) -> None:
@@ -148,18 +177,20 @@ def _required(tokenizer: Files, source: str) -> Files:
 
 
 def _digest(files: Files) -> Callable[[], str]:
+    """Returns a function that hashes the files' names and contents."""
     return lambda: digest_of((files[name] for name in sorted(files)), sorted(files))
 
 
 def verify(folder: Path, options: ImportOptions) -> Report:
-    """Refuses a folder that transformers can't load whole, or whose weights aren't finite."""
+    """Returns a report on the folder, or raises if transformers can't load it whole or its weights aren't finite."""
     from kobento.runners.hf.loading import inspect_hf_model  # slow to import
     from kobento.runners.hf.tokenizer import load_tokenizer
     from kobento.runners.pooling.modules import read_pipeline
 
     for name in file_names.weight_files(file_names.names_in(folder)):
         check_finite(folder / name)
-    if (purpose := purpose_of(folder)).kind != "generation":
+    purpose = purpose_of(folder)
+    if purpose.kind != "generation":
         read_pipeline(folder, purpose, read_config_json(folder))
     shell, unused = inspect_hf_model(folder, options.trust_remote_code)
     load_tokenizer(folder, options.trust_remote_code)

@@ -1,7 +1,7 @@
-"""Reads a JLD2 file as a tree, lazily, whichever way JLD2 chose to store each part.
+"""This module reads a JLD2 file as a tree, lazily, whichever way JLD2 chose to store each part.
 
-JLD2 is HDF5. A struct or tuple is a compound whose fields are inline or references, except that a tuple of
-more than 10 like items is an array. Functions and `nothing` are left out. Arrays have their dimensions reversed.
+JLD2 is HDF5. A struct or tuple is a compound whose fields are inline or references, except that a tuple of more than 10
+like items is an array. Functions and `nothing` are left out. Arrays have their dimensions reversed.
 """
 
 import contextlib
@@ -24,9 +24,14 @@ MAX_NESTING = 32
 MAX_NODES = 100_000
 MAX_RECORD_BYTES = 1 << 24  # a struct, or an array of them
 
+_HEAP_SIGNATURE = b"GCOL\1"  # starts one of HDF5's global heaps
+_HEADER_BYTES = 16  # of a heap, and of each object in it
+_MAX_CHUNK_RATIO = 4  # of a storage chunk's size to that of its whole array
+_MIN_FILE_BYTES = 1024  # a shorter file that fails to open is taken to be cut off
+
 
 class Node:
-    """A struct, tuple, dictionary or group (it has children), an array of numbers, or a number."""
+    """A node is a struct, tuple, dictionary or group (these have children), an array of numbers, or a number."""
 
     def __init__(self, reader: "_Reader", value: Any, path: tuple[str, ...]) -> None:
         self._reader = reader
@@ -43,7 +48,7 @@ class Node:
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """None unless this is an array of numbers."""
+        """Returns the shape of an array of numbers, and None for any other node."""
         return tuple(self._value.shape) if isinstance(self._value, h5py.Dataset) else None
 
     @property
@@ -76,11 +81,13 @@ class Node:
         return children
 
     def find(self, path: str) -> "Node | None":
+        """Returns the descendant at a dotted path, or None. It doesn't look inside lists."""
         name, _, rest = path.partition(".")
         child = None if self.is_list else self.children.get(name)  # a list of losses may be very long
         return child.find(rest) if child and rest else child
 
     def arrays(self) -> Iterator["Node"]:
+        """Yields every array of numbers at or under this node."""
         if self.shape is not None:
             yield self
         for child in self.children.values():
@@ -90,10 +97,11 @@ class Node:
         return bool(self._value == other._value)
 
     def read(self) -> NDArray[np.float32]:
+        """Returns this array's values as float32, and refuses any that are not finite floats."""
         dataset = self._value
         if dataset.dtype.kind != "f":
             raise ModelError(f"The tensor {self} is not Float16, Float32 or Float64. Save `f32(model)` instead.")
-        if not dataset.id.get_storage_size() or math.prod(dataset.chunks or ()) > 4 * dataset.size:
+        if not dataset.id.get_storage_size() or math.prod(dataset.chunks or ()) > _MAX_CHUNK_RATIO * dataset.size:
             raise ValueError(f"{self} is not stored at its declared size")
         with np.errstate(over="ignore", invalid="ignore"):
             values: NDArray[np.float32] = dataset[()].astype(np.float32, copy=False)
@@ -109,7 +117,7 @@ def _text(key: Any) -> str:
 
 
 class _Reader:
-    """Follows references within the limits, which also end cycles."""
+    """A reader follows a file's references within the limits, which also end cycles."""
 
     def __init__(self, file: h5py.File) -> None:
         self._file = file
@@ -117,6 +125,7 @@ class _Reader:
         self._heaps_checked = False
 
     def admit(self, node: Node) -> None:
+        """Counts a new node, and raises ModelError if it lies too deep or is one too many."""
         self._nodes += 1
         if len(node.path) > MAX_NESTING:
             raise ModelError(
@@ -126,7 +135,7 @@ class _Reader:
             raise ModelError(f"The checkpoint has more than the limit of {MAX_NODES:,} fields. Save only the model.")
 
     def follow(self, value: Any, node: Node) -> Any:
-        """Arrays of numbers stay on disk. Everything else is small, and is read."""
+        """Returns what a stored value stands for. Arrays of numbers stay on disk, and the rest is small, so is read."""
         if isinstance(value, h5py.Reference):
             value = self._file[value] if value else None
         if not isinstance(value, h5py.Dataset):
@@ -143,38 +152,47 @@ class _Reader:
             _check_heaps(self._file.filename)
             self._heaps_checked = True
         content = value[()]
-        return Node(self, content, (*node.path, "ref"))._value if isinstance(content, h5py.Reference) else content
+        if isinstance(content, h5py.Reference):  # a new node counts against the limits, so a cycle ends
+            return Node(self, content, (*node.path, "ref"))._value
+        return content
 
 
 def _uses_heap(dtype: np.dtype[Any]) -> bool:
+    """Whether values of this type keep data in a heap, as strings do."""
     if dtype.names:
         return any(_uses_heap(dtype[name]) for name in dtype.names)
     return dtype.hasobject and not h5py.check_ref_dtype(dtype)
 
 
 def _check_heaps(filename: str) -> None:
-    """Strings live in heaps that have no checksum, and HDF5 loops for ever on an object that takes no room."""
+    """Raises ValueError if an object in one of the file's heaps has an impossible size.
+
+    Strings live in heaps that have no checksum, and HDF5 loops for ever on an object that takes no room.
+    """
     content = Path(filename).read_bytes()
-    start = -1
-    while 0 <= (start := content.find(b"GCOL\1", start + 1)) <= len(content) - 16:
-        position = start + 16
-        end = start + struct.unpack_from("<Q", content, start + 8)[0]
-        while position + 16 <= end <= len(content):
+    start = content.find(_HEAP_SIGNATURE)
+    while 0 <= start <= len(content) - _HEADER_BYTES:
+        (heap_size,) = struct.unpack_from("<8xQ", content, start)
+        end = start + heap_size
+        position = start + _HEADER_BYTES
+        while position + _HEADER_BYTES <= end <= len(content):
             index, size = struct.unpack_from("<H6xQ", content, position)
-            room = 16 + -(-size // 8) * 8 if index else size  # object 0 is the free space
-            if not 0 < room <= end - start:
+            padded_size = (size + 7) // 8 * 8
+            room = size if index == 0 else _HEADER_BYTES + padded_size  # object 0 is the free space
+            if not 0 < room <= heap_size:
                 raise ValueError("its strings can't be read")
             position += room
+        start = content.find(_HEAP_SIGNATURE, start + 1)
 
 
 @contextlib.contextmanager
 def open_jld2(file: Path) -> Iterator[Node]:
-    """Within the block, any failure of HDF5's becomes a ModelError."""
+    """Yields the file's root node. Within the block, any failure of HDF5's becomes a ModelError."""
     require_jld2(file)
     try:
         with h5py.File(file, "r", locking=False) as opened:
             yield Node(_Reader(opened), opened, ())
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
-        if "truncated file" in str(error) or file.stat().st_size < 1024:
+        if "truncated file" in str(error) or file.stat().st_size < _MIN_FILE_BYTES:
             raise ModelError(f"{file} is cut off, as if its download broke. Fetch it again.") from error
         raise ModelError(f"{file} is damaged ({error}). Fetch or save it again.") from error

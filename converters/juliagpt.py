@@ -1,4 +1,4 @@
-"""A Flux checkpoint to a transformers folder."""
+"""This module converts a Flux checkpoint to a transformers folder."""
 
 from functools import partial
 from pathlib import Path
@@ -24,10 +24,11 @@ def from_checkpoint(source: str, checkpoint: Path, options: ImportOptions) -> Co
         chosen = options.key, options.activation, options.layernorm_epsilon, options.rope_base, options.context
         return digest_of([checkpoint], vocabularies, chosen)
 
-    return Conversion("juliagpt", source, digest, partial(convert, checkpoint, options))
+    return Conversion("juliagpt", source, digest=digest, write=partial(convert, checkpoint, options))
 
 
 def convert(checkpoint: Path, options: ImportOptions, folder: Path) -> Report:
+    """Writes the checkpoint's weights, config and tokenizer into `folder`, and reports what was found or assumed."""
     report = Report()
     with open_jld2(checkpoint) as root:
         model = FluxGPT(root, options, report)
@@ -40,9 +41,8 @@ def convert(checkpoint: Path, options: ImportOptions, folder: Path) -> Report:
     if HEAD_BIAS in tensors:
         save_file({"bias": tensors.pop(HEAD_BIAS)}, folder / HEAD_BIAS_FILE)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    write_json(
-        folder / "config.json", model.config | {"juliagpt": {"lowercase": lowercase, "parameters": model.parameters}}
-    )
+    config = model.config | {"juliagpt": {"lowercase": lowercase, "parameters": model.parameters}}
+    write_json(folder / "config.json", config)
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
     return report

@@ -1,4 +1,7 @@
-"""Which model a folder or a Hub repo holds, and in which form. It goes by names alone, so it runs before a download."""
+"""This module tells which model a folder or a Hub repo holds, and in which form.
+
+It goes by the files' names alone, so it runs before a download.
+"""
 
 import re
 from collections.abc import Collection
@@ -15,29 +18,35 @@ TRAINER_STATE = "trainer_state.json"  # the last file that Trainer writes into a
 
 
 def checkpoint_files(names: Collection[str]) -> list[str]:
-    """The JLD2 files that the model could be. There is a choice to make if they are several."""
+    """Returns the JLD2 files that the model could be. If they are several, the user must choose."""
     if USUAL_CHECKPOINT in names:
         return [USUAL_CHECKPOINT]
     return [] if weight_files(names) else matching(names, "*.jld2")
 
 
 def gguf_models(names: Collection[str]) -> dict[str, list[str]]:
-    """The parts of each GGUF model, by its name. There are none where the model is also there in its first form."""
+    """Returns the parts of each GGUF model, by its name, or nothing if there are also weights in another form."""
+    if weight_files(names) or checkpoint_files(names) or trainer_checkpoints(names):
+        return {}
     models: dict[str, list[str]] = {}
-    for name in [] if weight_files(names) or checkpoint_files(names) or trainer_checkpoints(names) else sorted(names):
+    for name in sorted(names):
         if model := model_of(name):
             models.setdefault(model, []).append(name)
     return models
 
 
 def gguf_files(names: Collection[str], quantisation: str = "") -> list[str]:
-    """The parts of the model whose name ends in this quantisation, or else of the only one or the usual one."""
+    """Returns the parts of the GGUF model whose name ends in this quantisation.
+
+    Without a quantisation, it takes the only model, or else the one in USUAL_QUANTISATION.
+    """
     models = gguf_models(list(filter(model_of, names)) if quantisation else names)
+    # Vision projectors, importance matrices and multi-token heads are GGUF files too, but are not the model.
     helpers = [name for name in models if re.search(r"mmproj|imatrix$|(^|/)mtp-", name.lower())]
     candidates = [name for name in models if name not in helpers] or list(models)
     ending = rf"(^|[-./]|(?<!\d)_){re.escape(quantisation or USUAL_QUANTISATION)}$"
     chosen = [name for name in candidates if re.search(ending, name, re.IGNORECASE)]
-    if not quantisation and not candidates[1:]:
+    if not quantisation and len(candidates) <= 1:
         chosen = candidates
     if len(chosen) != 1 and (candidates or quantisation):
         listed = ", ".join(name.rpartition("/")[2] for name in chosen or candidates)[:600] or "none"
@@ -54,15 +63,23 @@ def has_weights(names: Collection[str]) -> bool:
 
 
 def trainer_checkpoints(names: Collection[str]) -> list[str]:
-    """The checkpoint-N folders that have weights, by rising N, and without any that is still being written."""
+    """Returns the checkpoint-N folders that have weights, by rising N.
+
+    Those that are still being written are left out, unless none is finished.
+    """
     folders = {name.partition("/")[0] for name in matching(names, "checkpoint-[0-9]*/*")}
-    steps = {int(step): folder for folder in folders if (step := folder.removeprefix("checkpoint-")).isdecimal()}
+    steps: dict[int, str] = {}
+    for folder in folders:
+        step = folder.removeprefix("checkpoint-")
+        if step.isdecimal():
+            steps[int(step)] = folder
     ordered = [steps[step] for step in sorted(steps)]
     finished = [folder for folder in ordered if f"{folder}/{TRAINER_STATE}" in names]
     return [folder for folder in finished or ordered if weight_files(within(names, folder))]
 
 
 def needed_files(names: Collection[str], with_code: bool, quantisation: str = "") -> list[str]:
+    """Returns the names of the files that must be downloaded to serve the model."""
     if parts := gguf_files(names, quantisation):
         return parts
     if checkpoints := checkpoint_files(names):

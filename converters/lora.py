@@ -1,7 +1,7 @@
-"""Merges a PEFT adapter onto its base model."""
+"""This module merges a PEFT adapter onto its base model."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,10 @@ Tensors = dict[str, torch.Tensor]
 def merge_adapter(
     adapter: Path, base_folder: Path, base_tokenizer: Path | None, folder: Path, trust_remote_code: bool
 ) -> None:
-    """`folder` has the tokenizer already. The result is checked against peft's own unmerged forward pass."""
+    """Merges the adapter onto its base, and saves the model in `folder`, which has the tokenizer already.
+
+    The result is checked against peft's own unmerged forward pass.
+    """
 
     def tokens_in(tokenizer: Path | None) -> int:
         return len(load_tokenizer(tokenizer, trust_remote_code)) if tokenizer else 0
@@ -57,42 +60,63 @@ def merge_adapter(
 
 
 def _saved_tensors(adapter: Path) -> Tensors:
-    """peft's own loader would map the file, which training may write again."""
-    if (file := adapter / "adapter_model.safetensors").exists():
+    """Reads the adapter's tensors. peft's own loader would map the file, which training may write again."""
+    file = adapter / "adapter_model.safetensors"
+    if file.exists():
         return load_file(file, backend="pread")
     return torch.load(adapter / "adapter_model.bin", map_location="cpu", weights_only=True)
 
 
 def _text_part(config: Any, stored: Tensors, base: Any) -> Tensors:
-    """The tensors that bear on text, by peft's keys for this base. `config` is changed to name its modules too."""
+    """Returns the tensors that bear on text, by peft's keys for this base.
+
+    `config` is changed to name this base's modules too.
+    """
     body = text_body_in(name for name, _ in base.named_parameters())
     # Gemma 4's last layers take their keys and values from earlier ones, but once had projections of their own.
     sharing = [name for name, module in base.named_modules() if getattr(module, "is_kv_shared_layer", False)]
-    idle = tuple(f"{name}.{part}_proj." for name in sharing for part in "kv")
-    named = {moved_to(body, name): tensor for key, tensor in stored.items() if (name := adapter_name(key))}
-    if not named:
+    unused_projections = tuple(f"{name}.{part}_proj." for name in sharing for part in ("k", "v"))
+    renamed: Tensors = {}
+    for key, tensor in stored.items():
+        if name := adapter_name(key):
+            renamed[moved_to(body, name)] = tensor
+    if not renamed:
         raise ModelError("The adapter has no weights for the text model, which is all that Kobento serves.")
-    if {body, trained_body := text_body_in(stored)} != {"model."}:
+    trained_body = text_body_in(stored)
+    if body != "model." or trained_body != "model.":
         _retarget(config, base, body, trained_body)
     return {
         name if name.startswith("base_model.") else f"base_model.model.{name}": tensor
-        for name, tensor in named.items()
-        if not name.startswith(idle)
+        for name, tensor in renamed.items()
+        if not name.startswith(unused_projections)
     }
 
 
 def _retarget(config: Any, base: Any, body: str, trained_body: str) -> None:
-    """The config's names and patterns are of the class that was trained, so they are matched against its names."""
+    """Rewrites `config` to name the base's modules.
+
+    The config's names and patterns are of the class that was trained, so they are matched against that class's names.
+    """
 
     def moved(name: str, to: str = body) -> str | None:
         text = adapter_name(f"{name}.")
         return text and moved_to(to, text).removesuffix(".")
 
-    modules = {name: old for name, _ in base.named_modules() if (old := moved(name, trained_body))}
-    parameters = {name: old for name, _ in base.named_parameters() if (old := moved(name, trained_body))}
+    def trained_names(named: Iterable[tuple[str, Any]]) -> dict[str, str]:
+        """Maps the base's names to those that the class that was trained has for the same things."""
+        names = {}
+        for name, _ in named:
+            if old := moved(name, trained_body):
+                names[name] = old
+        return names
+
+    modules = trained_names(base.named_modules())
+    parameters = trained_names(base.named_parameters())
     if config.target_modules and config.target_modules != "all-linear":
         config.target_modules = {name for name, old in modules.items() if check_target_module_exists(config, old)}
-        config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+        config.exclude_modules = None
+        config.layers_to_transform = None
+        config.layers_pattern = None
     for setting in ("rank_pattern", "alpha_pattern"):
         if values := getattr(config, setting, None):
             keys = {name: get_pattern_key(values, old) for name, old in (modules | parameters).items()}
@@ -100,30 +124,31 @@ def _retarget(config: Any, base: Any, body: str, trained_body: str) -> None:
     for setting in ("modules_to_save", "target_parameters"):
         if names := getattr(config, setting, None):
             setattr(config, setting, list(filter(None, map(moved, names))))
-    if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
-        config.trainable_token_indices = {new: ids for name, ids in indices.items() if (new := moved(name))}
+    indices = getattr(config, "trainable_token_indices", None)
+    if isinstance(indices, dict):
+        moved_indices = {}
+        for name, ids in indices.items():
+            if new_name := moved(name):
+                moved_indices[new_name] = ids
+        config.trainable_token_indices = moved_indices
 
 
 def _fit_vocabulary(base: Any, saved: Tensors, tokenizer_size: int, base_tokenizer_size: Callable[[], int]) -> None:
-    """An adapter that added tokens has saved whole embeddings, which tell the size that they had in training.
+    """Resizes the base's embeddings to the size that they had in training.
+
+    An adapter that added tokens has saved whole embeddings, which tell that size.
 
     A base's own tokenizer may have tokens that its embedding lacks, as Gemma 3's has. Those weren't added.
     """
     ends = {"input": base.get_input_embeddings(), "output": base.get_output_embeddings()}
-    sizes = {
-        end: len(tensor)
-        for name, module in base.named_modules()
-        for end in ends
-        if module is ends[end]
-        for key, tensor in saved.items()
-        if key.endswith((f"{name}.weight", f"{name}.base_layer.weight"))
-    }
+    sizes = _saved_sizes(base, saved, ends)
     before = len(ends["input"].weight)
     if not sizes and (tokenizer_size <= before or tokenizer_size <= base_tokenizer_size()):
         return
     size = max(sizes.values(), default=tokenizer_size)
     tied = ends["input"].weight is ends["output"].weight
-    if size > before and not (len(sizes) == 2 or (tied and "input" in sizes)):
+    has_new_embeddings = "input" in sizes and (tied or "output" in sizes)
+    if size > before and not has_new_embeddings:
         raise ModelError(
             f"The adapter's vocabulary has {size} tokens and its base has {before}, but the new tokens' embeddings "
             "are missing from it. Save it with `save_embedding_layers=True`."
@@ -132,17 +157,36 @@ def _fit_vocabulary(base: Any, saved: Tensors, tokenizer_size: int, base_tokeniz
         base.resize_token_embeddings(size, mean_resizing=False)
 
 
+def _saved_sizes(base: Any, saved: Tensors, ends: dict[str, Any]) -> dict[str, int]:
+    """Returns the number of rows of each of the base's embeddings, `ends`, that the adapter has saved whole."""
+    sizes = {}
+    for name, module in base.named_modules():
+        for end, embedding in ends.items():
+            if module is not embedding:
+                continue
+            for key, tensor in saved.items():
+                if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")):
+                    sizes[end] = len(tensor)
+    return sizes
+
+
 def _refuse_partial(model: Any, saved: Tensors) -> None:
-    """peft loads what matches, and leaves the rest as it was initialised."""
+    """Raises ModelError if the adapter lacks a tensor that the model needs, or has one that the model lacks.
+
+    peft itself loads what matches, and leaves the rest as it was initialised.
+    """
     if missing := sorted(get_peft_model_state_dict(model, save_embedding_layers=False).keys() - saved.keys()):
         raise ModelError(f"The adapter is missing the weights {missing[0]}. Check --base, or save it again.")
     known = get_peft_model_state_dict(model, save_embedding_layers=True).keys() | model.state_dict().keys()
-    if strays := sorted(saved.keys() - known):
-        raise ModelError(f"The adapter's {strays[0]} has no place in its base. Name the right one with --base.")
+    if unknown := sorted(saved.keys() - known):
+        raise ModelError(f"The adapter's {unknown[0]} has no place in its base. Name the right one with --base.")
 
 
 def _merge_untied(model: Any) -> Any:
-    """An update to the head must not reach an embedding that shares its weights, nor the other way round."""
+    """Returns the merged model, whose head is tied to its embedding only if the two come out equal.
+
+    An update to the head must not reach an embedding that shares its weights, nor the other way round.
+    """
     head = model.get_output_embeddings()
     head = head.get_base_layer() if hasattr(head, "get_base_layer") else head
     if isinstance(head, torch.nn.Linear):

@@ -1,4 +1,4 @@
-"""Recognises, by their first bytes, the files that people pass by mistake."""
+"""This module recognises, by their first bytes, the files that people pass by mistake."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ JLD2_SIGNATURES = (b"HDF5-based Julia Data Format", b"Julia data file (HDF5)")
 
 
 def first_bytes(file: Path) -> bytes:
-    """Refuses a file that can't hold what its name promises."""
+    """Returns the start of a file, or raises ModelError if the file is empty or is a Git LFS pointer."""
     with file.open("rb") as stream:
         head = stream.read(64)
     if head.startswith(b"version https://git-lfs"):

@@ -1,4 +1,4 @@
-"""From a SOURCE to a folder that transformers can open, or a GGUF file.
+"""This module leads from a SOURCE to a folder that transformers can open, or to a GGUF file.
 
 A SOURCE is an absolute path, `bento:NAME[:VERSION]`, or else a Hub id with an optional `:QUANT` and `@revision`.
 """
@@ -31,6 +31,7 @@ _downloaded: dict[str, Path] = {}  # so that the Hub is asked about a base once,
 
 
 def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
+    """Returns where a source is on disk. From a Hub repo, it first downloads the files that `choose` picks."""
     if source.startswith(STORE_PREFIX):
         return store.get(source.removeprefix(STORE_PREFIX)).folder
     if not Path(source).is_absolute():
@@ -42,10 +43,14 @@ def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
 
 
 def _fetch_model(source: str, with_code: bool, patient: bool) -> Path:
-    """A folder, a JLD2 file or a GGUF file."""
+    """Returns the model's folder, JLD2 file or GGUF file, after downloading it if need be."""
     match = _HUB_ID.fullmatch(source)
-    quantisation = match["quantisation"] if match else ""
-    repo = match["repo"] + (match["revision"] or "") if match else source
+    if match:
+        repo = match["repo"] + (match["revision"] or "")
+        quantisation = match["quantisation"]
+    else:
+        repo = source
+        quantisation = ""
     path = _fetch(repo, lambda names: layout.needed_files(names, with_code, quantisation), patient)
     if path.is_file():
         begin_reading(path)
@@ -56,7 +61,7 @@ def _fetch_model(source: str, with_code: bool, patient: bool) -> Path:
 
 
 def _refuse_other_spellings(source: str) -> None:
-    """Of models, as other tools take them."""
+    """Raises ModelError, with advice, if the source names a model in the way that another tool takes it."""
     if address := _HUB_ADDRESS.match(source):
         raise ModelError(f"{source} is an address. Give the Hub id alone: {address['repo']}.")
     if store.versions(source) and ":" in source:
@@ -68,6 +73,7 @@ def _refuse_other_spellings(source: str) -> None:
 
 
 def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conversion:
+    """Fetches a source, tells which form it has, and returns its conversion. `hub.download` explains `patient`."""
     path = _fetch_model(source, options.trust_remote_code, patient)
     if gguf.is_one(path):
         if options.tokenizer:
@@ -76,18 +82,25 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
     if path.is_file():
         return _from_jld2(source, path, options)
     if checkpoints := layout.checkpoint_files(file_names.names_in(path)):
-        if checkpoints[1:]:
+        if len(checkpoints) > 1:
             raise ModelError(f"{path} has several checkpoints: {', '.join(checkpoints)}. Pass the one to use.")
         return _from_jld2(source, path / checkpoints[0], options)
 
     parts = huggingface.find_parts(path, options.trust_remote_code, options.last_saved)
-    tokenizer = {}
-    if options.tokenizer and not (
-        tokenizer := huggingface.tokenizer_in(_fetch(options.tokenizer, file_names.tokenizer_files))
-    ):
-        raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
+    tokenizer: huggingface.Files = {}
+    if options.tokenizer:
+        tokenizer = huggingface.tokenizer_in(_fetch(options.tokenizer, file_names.tokenizer_files))
+        if not tokenizer:
+            raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
     if not parts.is_adapter:
         return huggingface.from_model(source, parts, tokenizer, options)
+    return _from_adapter(source, parts, tokenizer, options, patient=patient)
+
+
+def _from_adapter(
+    source: str, parts: huggingface.Parts, tokenizer: huggingface.Files, options: ImportOptions, *, patient: bool
+) -> Conversion:
+    """Fetches the adapter's base, and returns the conversion of the two."""
     bases.refuse_other_kinds(parts.folder)
     named = bases.NamedBase(options.base) if options.base else bases.base_of(parts.folder)
     try:
@@ -103,23 +116,28 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         explained = " ".join((*named.notes, str(error)))
         raise ModelError(f"The adapter's base can't be used. {explained} --base names another.") from error
     conversion = huggingface.from_adapter(source, parts, base, tokenizer, options)
-    tokenizer = tokenizer or parts.tokenizer or (base.tokenizer if base.folder != base.tokenizer_folder else {})
+    tokenizer = tokenizer or parts.tokenizer
+    if not tokenizer and base.tokenizer_folder != base.folder:
+        tokenizer = base.tokenizer
     folders = AdapterFolders(parts.folder, base.folder, tuple(tokenizer.values()))
     return replace(conversion, notes=conversion.notes + named.notes, adapter=folders)
 
 
 def kind_of(source: str) -> kinds.Kind:
-    """Without fetching any weights. Only a folder can hold a model that doesn't generate."""
+    """Returns the model's kind, without fetching any weights. Only a folder can hold a model that doesn't generate."""
     if _HUB_ID.fullmatch(source):
         return "generation"
     with tempfile.TemporaryDirectory() as scratch:
-        is_here = source.startswith(STORE_PREFIX) or Path(source).is_absolute()
-        folder = (
-            _fetch(source, list) if is_here else hub.download_small(source, file_names.PURPOSE_FILES, Path(scratch))
-        )
+        if source.startswith(STORE_PREFIX) or Path(source).is_absolute():
+            folder = _fetch(source, choose=list)  # nothing is downloaded, so nothing is chosen
+        else:
+            folder = hub.download_small(source, file_names.PURPOSE_FILES, Path(scratch))
         names = file_names.names_in(folder)
-        newest = [] if file_names.weight_files(names) else layout.trainer_checkpoints(names)[-1:]
-        return kinds.purpose_of(folder.joinpath(*newest)).kind
+        if not file_names.weight_files(names):
+            checkpoints = layout.trainer_checkpoints(names)
+            if checkpoints:
+                folder = folder / checkpoints[-1]
+        return kinds.purpose_of(folder).kind
 
 
 def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
@@ -131,9 +149,10 @@ def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:
 def folder_to_serve(
     source: str, name: str, options: ImportOptions | None = None, *, merge: bool = False, verify: bool = False
 ) -> Path | AdapterFolders:
-    """A source that needs converting is imported once, and found in the store from then on.
+    """Returns the folder, the GGUF file or the adapter's folders that a source is served from.
 
-    With `merge`, an adapter is such a source. With `verify`, weights that are served in place are read for NaN.
+    A source that needs converting is imported once, and found in the store from then on. With `merge`, an adapter is
+    such a source. With `verify`, weights that are served in place are read for NaN.
     """
     options = options or ImportOptions()
     try:
@@ -150,14 +169,16 @@ def folder_to_serve(
     if path := conversion.in_place:
         if verify and path.is_file():
             gguf.check_finite(path)
-        for file in file_names.weight_files(file_names.names_in(path)) if verify else ():
-            check_finite(path / file)
+        if verify:
+            for file in file_names.weight_files(file_names.names_in(path)):
+                check_finite(path / file)
         return path
     load_progress.begin("importing it")
     return _announced(store.find_or_save(name, conversion, provisional=options.provisional), name)
 
 
 def _announced(entry: store.Entry, name: str) -> Path:
+    """Logs the entry's tag, notes and warnings, and returns its GGUF file or else its folder."""
     report = entry.report
     logger.info("%s is %s in the model store. %s", name, entry.tag, " ".join(report.notes))
     for warning in report.warnings:
@@ -166,7 +187,10 @@ def _announced(entry: store.Entry, name: str) -> Path:
 
 
 def saved_state(source: str, base: str | None) -> set[ModelFiles]:
-    """It changes whenever a training run saves a local source or an adapter's local base, and not when it only logs."""
+    """Returns a value that changes whenever a training run saves a local source or an adapter's local base.
+
+    It stays the same when the run only logs.
+    """
     state = set()
     with contextlib.suppress(OSError, ModelError):  # while files are moved, the next look differs from this one
         state |= _saves_in(source)
@@ -178,10 +202,13 @@ def saved_state(source: str, base: str | None) -> set[ModelFiles]:
 
 
 def _saves_in(source: str) -> set[ModelFiles]:
+    """Returns the versions of all that a training run may save at a local source, and nothing for any other source."""
     path = Path(source)
     if not path.is_absolute():
         return set()
     beside = [path.with_name(name) for name in VOCABULARY_NAMES] if path.suffix == ".jld2" else []
     patterns = "*.jld2", "*.gguf", "*/*.gguf", "checkpoint-*/", f"checkpoint-*/{layout.TRAINER_STATE}"
-    inside = [found for pattern in patterns for found in path.glob(pattern)]
+    inside: list[Path] = []
+    for pattern in patterns:
+        inside.extend(path.glob(pattern))
     return {ModelFiles.of(each) for each in (path, *beside, *inside)}

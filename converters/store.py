@@ -1,4 +1,6 @@
-"""Kobento's entries in the Bento model store. A version's name is the start of its conversion's hash.
+"""This module keeps Kobento's entries in the Bento model store.
+
+A version's name is the start of its conversion's hash.
 
 The store is a folder: NAME/VERSION/ holds an entry's files and a model.yaml, and NAME/latest names a version. It is
 read and written here directly. BentoML's own calls would bring a web framework into `LLM`'s process, copy every file
@@ -32,6 +34,7 @@ from kobento.runners.files.versions import FilesChanged, refuse_changed_files
 VERSION_LENGTH = 16
 LOCK_SECONDS = 30  # the store is locked only while folders are moved, so a longer wait means a suspended process
 _PROVISIONAL = ".provisional"  # an empty file in an entry that the next version of its source replaces
+_MAX_NAME_LENGTH = 63
 _NAME = re.compile(r"[a-z0-9]([-._a-z0-9]{0,61}[a-z0-9])?")
 
 
@@ -51,8 +54,8 @@ class Entry:
 
 
 def store_name(text: str) -> str:
-    """The nearest name that the store allows."""
-    return re.sub(r"[^-._a-z0-9]+", "-", text.lower())[-63:].strip("-._") or "model"
+    """Returns the nearest name that the store allows."""
+    return re.sub(r"[^-._a-z0-9]+", "-", text.lower())[-_MAX_NAME_LENGTH:].strip("-._") or "model"
 
 
 def tag_of(folder: Path) -> str:
@@ -60,34 +63,38 @@ def tag_of(folder: Path) -> str:
 
 
 def _root() -> Path:
-    """In an image, the Bento has a store of its own beside its source."""
+    """Returns the store's folder. In an image, the Bento has a store of its own beside its source."""
     if BUNDLE.with_name("bento.yaml").exists() and any(BUNDLE.with_name("models").glob("*/*/model.yaml")):
         return BUNDLE.with_name("models")
     return Path(os.path.expandvars(os.environ.get("BENTOML_HOME", "~/bentoml"))).expanduser() / "models"
 
 
 def versions(tag: str) -> list[Path]:
-    """The folders that NAME[:VERSION] may mean, oldest first. A version may be cut short, or be `latest`."""
+    """Returns the folders that NAME[:VERSION] may mean, oldest first. A version may be cut short, or be `latest`."""
     name, _, version = tag.lower().partition(":")
     if not _NAME.fullmatch(name):
         return []
     folders = sorted((_root() / name).glob("*/"), key=os.path.getmtime)
     if version == "latest":
         pointer = _root() / name / "latest"
-        return [f for f in folders if pointer.exists() and f.name == pointer.read_text().strip()] or folders[-1:]
-    return [f for f in folders if f.name == version] or [f for f in folders if f.name.startswith(version)]
+        named = [folder for folder in folders if pointer.exists() and folder.name == pointer.read_text().strip()]
+        return named or folders[-1:]
+    exact = [folder for folder in folders if folder.name == version]
+    return exact or [folder for folder in folders if folder.name.startswith(version)]
 
 
 def get(tag: str) -> Entry:
-    """The entry NAME[:VERSION], if it is whole."""
-    if not (folders := versions(tag if ":" in tag else f"{tag}:latest")):
+    """Returns the entry NAME[:VERSION], made permanent. Raises ModelError if it is absent, ambiguous or damaged."""
+    folders = versions(tag if ":" in tag else f"{tag}:latest")
+    if not folders:
         raise ModelError(f"{tag} is not in the model store. `kobento list` shows what is.")
-    if folders[1:]:
+    if len(folders) > 1:
         raise ModelError(f"{tag} may mean {' or '.join(map(tag_of, folders))}. Name one.")
     return _permanent(_open(folders[0]))
 
 
 def _permanent(entry: Entry) -> Entry:
+    """Makes the entry permanent, if it was provisional, and returns it."""
     mark = entry.folder / _PROVISIONAL
     if mark.exists():
         with contextlib.suppress(OSError), _changing():  # nothing is removed from a store that can't be written
@@ -98,13 +105,15 @@ def _permanent(entry: Entry) -> Entry:
 
 
 def _open(folder: Path) -> Entry:
+    """Reads the entry in a folder. Raises ModelError if it is damaged or comes from a newer Kobento."""
     tag = tag_of(folder)
     try:
         description = yaml.safe_load((folder / "model.yaml").read_bytes())
         entry = Entry(folder, datetime.fromisoformat(str(description["creation_time"])), dict(description["metadata"]))
     except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError) as error:  # it is missing or cut off
         raise ModelError(f"{tag} is damaged in the model store. Import it again to mend it.") from error
-    if (version := entry.metadata.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+    version = entry.metadata.get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
         raise ModelError(f"{tag} has the format {version}, from a newer Kobento. Upgrade.")
     sizes = _file_sizes(folder)
     if damaged := [name for name, size in entry.metadata.get("files", {}).items() if sizes.get(name) != size]:
@@ -113,10 +122,11 @@ def _open(folder: Path) -> Entry:
 
 
 def entries(name: str = "*", version: str = "*") -> Iterator[tuple[Path, Entry | None]]:
-    """Folders, each with its entry or, if that is damaged, None. Other programs' entries are left out."""
+    """Yields each folder with its entry or, if that is damaged, with None. Other programs' entries are left out."""
     for folder in sorted(_root().glob(f"{name}/{version}/")):
         try:
-            if "format_version" in (entry := _open(folder)).metadata:
+            entry = _open(folder)
+            if "format_version" in entry.metadata:
                 yield folder, entry
         except ModelError:
             yield folder, None
@@ -127,9 +137,15 @@ def _find(name: str, digest: str) -> Entry | None:
 
 
 def find_or_save(name: str, conversion: Conversion, *, provisional: bool = False) -> Entry:
-    """An entry with the same content will do, whatever its name."""
-    name, digest = store_name(name), conversion.digest()
-    entry = _find("*", digest) or save(name, conversion, digest, provisional=provisional)[0]
+    """Returns an entry with the conversion's content, whatever its name, and saves one if there is none.
+
+    With `provisional`, it also removes the earlier provisional entries of this name and source.
+    """
+    name = store_name(name)
+    digest = conversion.digest()
+    entry = _find("*", digest)
+    if entry is None:
+        entry, _ = save(name, conversion, digest, provisional=provisional)
     if not provisional:
         return _permanent(entry)
     for folder, other in list(entries(name)):
@@ -142,11 +158,12 @@ def find_or_save(name: str, conversion: Conversion, *, provisional: bool = False
 
 
 def save(name: str, conversion: Conversion, digest: str, *, provisional: bool = False) -> tuple[Entry, bool]:
-    """Makes this version the name's latest, and says whether it is new.
+    """Saves this version as the name's latest, and returns its entry and whether that is new.
 
     It is built beside the store and moved in whole, so an import that dies leaves nothing in the store.
     """
-    if not _NAME.fullmatch(name := name.lower()):
+    name = name.lower()
+    if not _NAME.fullmatch(name):
         raise ModelError(f"{name!r} can't name a model: use up to 63 letters, digits, '-', '_' and '.'.")
     target = _root() / name / digest[:VERSION_LENGTH]
     try:
@@ -172,11 +189,13 @@ def save(name: str, conversion: Conversion, digest: str, *, provisional: bool = 
             ) from error
         raise ModelError(f"The model can't be written to {_root()} ({error}). Check BENTOML_HOME.") from error
     entry = _open(target)
-    return entry if provisional else _permanent(entry), is_new
+    if not provisional:
+        entry = _permanent(entry)
+    return entry, is_new
 
 
 def remove(folder: Path) -> None:
-    """If it was the latest version, the newest of the others becomes that."""
+    """Removes a version. If it was the latest, the newest of the others becomes that."""
     with _changing():
         _remove(folder)
 
@@ -195,6 +214,7 @@ def _scratch() -> Path:
 
 @contextlib.contextmanager
 def _changing() -> Iterator[None]:
+    """Holds the lock that lets one process at a time change the store."""
     lock = _scratch() / "kobento-import.lock"
     try:
         with FileLock(lock, timeout=LOCK_SECONDS):
@@ -205,7 +225,10 @@ def _changing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _staging_folder() -> Iterator[Path]:
-    """Each import has its own, so that none waits for another. One that nobody has locked was left by a killed one."""
+    """Yields a temporary folder for one import, so that no import waits for another.
+
+    It first removes the staging folders that nobody has locked, which were left by imports that were killed.
+    """
     with contextlib.ExitStack() as cleanup:
         with _changing():
             for other in _scratch().glob("kobento-import*/"):
@@ -218,6 +241,7 @@ def _staging_folder() -> Iterator[Path]:
 
 
 def _stage(conversion: Conversion, digest: str, folder: Path) -> None:
+    """Writes the converted model into `folder`, with the model.yaml that BentoML expects."""
     folder.mkdir(parents=True)
     report = conversion.write(folder)
     for file in folder.glob("*.safetensors"):

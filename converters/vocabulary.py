@@ -1,4 +1,4 @@
-"""A JuliaGPT's vocabulary, as a `tokenizers` tokenizer."""
+"""This module turns a JuliaGPT's vocabulary into a `tokenizers` tokenizer."""
 
 import json
 import string
@@ -14,10 +14,15 @@ from kobento.errors import ModelError
 BUILT_IN = " !\"'(),-.:;?" + string.ascii_lowercase
 FILE_NAMES = ("vocab.json", "tokenizer.json")
 MAX_FILE_BYTES = 64 << 20
+_SURROGATES = range(0xD800, 0xE000)  # halves of UTF-16 pairs, which are no characters
 
 
 def vocabulary_files(checkpoint: Path, chosen: Path | None) -> list[Path]:
-    return [chosen] if chosen else [file for name in FILE_NAMES if (file := checkpoint.with_name(name)).exists()]
+    """Returns the chosen file, or else the vocabulary files that lie beside the checkpoint."""
+    if chosen:
+        return [chosen]
+    beside = [checkpoint.with_name(name) for name in FILE_NAMES]
+    return [file for file in beside if file.exists()]
 
 
 def read_vocabulary(file: Path) -> Any:
@@ -31,7 +36,7 @@ def read_vocabulary(file: Path) -> Any:
 
 
 def choose_tokenizer(files: list[Path], size: int) -> tuple[Tokenizer, str]:
-    """The first of the files that has `size` entries, and where it came from."""
+    """Returns the tokenizer of the first file that has `size` entries, and a phrase that says where it came from."""
     if not files and size == len(BUILT_IN):
         return _of_characters(list(BUILT_IN)), "built in, as there is no vocab.json"
     problems = []
@@ -44,14 +49,16 @@ def choose_tokenizer(files: list[Path], size: int) -> tuple[Tokenizer, str]:
         if sorted(tokenizer.get_vocab().values()) == list(range(size)):
             return tokenizer, f"from {file.name}"
         problems.append(f"The vocabulary in {file} has {tokenizer.get_vocab_size()} entries, but the model has {size}.")
-    problems = problems or [
-        f"The model has a vocabulary of {size}, and there is no vocab.json or tokenizer.json beside it."
-    ]
+    if not problems:
+        problems = [f"The model has a vocabulary of {size}, and there is no vocab.json or tokenizer.json beside it."]
     raise ModelError(f"{' '.join(problems)} Pass the one that it was trained with as --vocab.")
 
 
 def lower_case_if_needed(tokenizer: Tokenizer) -> bool:
-    """A vocabulary without capitals gets a normalizer for them, so that it works the same outside Kobento."""
+    """Makes the tokenizer lower-case its input if its vocabulary has no capitals, and returns whether it did.
+
+    That is done by a normaliser in the tokenizer, so that it works the same outside Kobento.
+    """
     texts = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
     if any(text != text.lower() for text in texts):
         return False
@@ -70,7 +77,7 @@ def _from_file(file: Path) -> Tokenizer:
     if not isinstance(content, list):
         raise ModelError(f'{file} must be a JSON list of characters in id order, like [" ", "a", "b"].')
     for index, entry in enumerate(content):
-        if not isinstance(entry, str) or len(entry) != 1 or 0xD800 <= ord(entry) <= 0xDFFF:
+        if not isinstance(entry, str) or len(entry) != 1 or ord(entry) in _SURROGATES:
             raise ModelError(f"Entry {index} of {file} is {entry!r:.40}, not a single character.")
     if repeated := [character for character, count in Counter(content).items() if count > 1]:
         raise ModelError(f"{file} lists {repeated[0]!r} more than once.")
@@ -78,7 +85,10 @@ def _from_file(file: Path) -> Tokenizer:
 
 
 def _of_characters(characters: list[str]) -> Tokenizer:
-    """BPE with no merges and no unknown token: one id for each character, and none for a strange one."""
+    """Returns a tokenizer that gives one id for each of these characters, and none for any other.
+
+    It is BPE with no merges and no unknown token.
+    """
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
     tokenizer.decoder = decoders.Fuse()
     return tokenizer

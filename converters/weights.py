@@ -1,4 +1,4 @@
-"""Checks weight files without holding them in memory."""
+"""This module checks weight files without holding them in memory."""
 
 import json
 import math
@@ -20,7 +20,7 @@ _LEARNED = ("weight", "bias", "lora_embedding_A", "lora_embedding_B")  # buffers
 
 
 def check_readable(file: Path) -> None:
-    """Quick: only the header is read."""
+    """Raises ModelError if a weight file is damaged, or an index lacks a shard. It reads only headers, so is quick."""
     first_bytes(file)
     if file.name.endswith(".index.json"):
         shards = set(json.loads(file.read_bytes())["weight_map"].values())
@@ -34,6 +34,7 @@ def check_readable(file: Path) -> None:
 
 
 def check_finite(file: Path) -> None:
+    """Raises ModelError if a learned tensor in the file holds NaN or Inf."""
     for name, tensor in _tensors_in(file).items():
         is_learned = name.rpartition(".")[2] in _LEARNED
         if is_learned and tensor.dtype in FLOATS and not is_finite(tensor):
@@ -44,12 +45,14 @@ def check_finite(file: Path) -> None:
 
 def is_finite(tensor: StoredTensor) -> bool:
     for slab in _slabs(tensor):
-        if not np.isfinite(tensor.decoder.floats(slab) if tensor.decoder else widened(slab)).all():
+        values = tensor.decoder.floats(slab) if tensor.decoder else widened(slab)
+        if not np.isfinite(values).all():
             return False
     return True
 
 
 def _slabs(tensor: StoredTensor) -> Iterator[Array]:
+    """Yields the tensor in runs of whole rows, each of about SLAB_VALUES values."""
     if len(tensor.shape) < 2:
         yield tensor.read()
         return
