@@ -1,4 +1,4 @@
-"""`python -m kobento`"""
+"""This module lets `python -m kobento` run the command."""
 
 from kobento.cli import main
 

@@ -1,4 +1,4 @@
-"""Where the files beside the code are: bentofile.yaml, constraints.txt, the shipped models.yaml and the demo."""
+"""These paths lead to the code and the files beside it: bentofile.yaml, constraints.txt, models.yaml and the demo."""
 
 from pathlib import Path
 

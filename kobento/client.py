@@ -1,4 +1,4 @@
-"""Typed wrappers over BentoML's generated clients."""
+"""These clients are typed wrappers over the ones that BentoML generates."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ DEFAULT_URL = "http://127.0.0.1:3000"
 
 
 class Options(TypedDict, total=False):
-    """docs/clients.md describes each."""
+    """These are the options for generating text. docs/clients.md describes each."""
 
     model: str | None
     max_tokens: int | None
@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
 
 
 class TextOptions(TypedDict, total=False):
-    """For embedding, reranking and classifying. docs/retrieval.md describes each."""
+    """These are the options for embedding, reranking and classifying. docs/retrieval.md describes each."""
 
     model: str | None
     truncate: bool
@@ -53,13 +53,14 @@ class TextOptions(TypedDict, total=False):
 
 class _Base:
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None, timeout: float = 600) -> None:
-        """The key defaults to KOBENTO_API_KEY. Nothing is sent until the first call."""
+        """Makes a client, which sends nothing until the first call. The key defaults to KOBENTO_API_KEY."""
         self.url = url
-        self._settings: dict[str, Any] = {"timeout": timeout, "server_ready_timeout": 0}
-        self._settings["token"] = (api_key or os.environ.get("KOBENTO_API_KEY") or "").strip()
+        token = (api_key or os.environ.get("KOBENTO_API_KEY") or "").strip()
+        self._settings: dict[str, Any] = {"timeout": timeout, "server_ready_timeout": 0, "token": token}
 
     @contextmanager
-    def _clear_errors(self) -> Iterator[None]:
+    def _public_errors(self) -> Iterator[None]:
+        """Turns the errors of BentoML and httpx into Kobento's own."""
         try:
             yield
         except BentoMLException as error:
@@ -76,7 +77,7 @@ class _Base:
             raise IncompleteAnswerError(f"The answer broke off ({error}). The server's log says why.") from error
 
 
-def _given(prompt: str | Messages) -> dict[str, Any]:
+def _prompt_fields(prompt: str | Messages) -> dict[str, Any]:
     return {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
 
 
@@ -93,8 +94,10 @@ def _vectors(reply: Any) -> list[list[float]]:
 
 
 def _ranked(reply: Any) -> list[RankedDocument]:
-    results = reply["results"]
-    return [RankedDocument(index=r["index"], score=r["relevance_score"], text=r["document"]["text"]) for r in results]
+    return [
+        RankedDocument(index=result["index"], score=result["relevance_score"], text=result["document"]["text"])
+        for result in reply["results"]
+    ]
 
 
 def _classifications(reply: Any) -> list[Classification]:
@@ -108,44 +111,44 @@ class Client(_Base):
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
         """Streams the answer to one user turn."""
-        with self._clear_errors():
+        with self._public_errors():
             yield from self._generated.generate(prompt, **options)
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Iterator[str]:
         """Streams the next turn of a conversation."""
-        with self._clear_errors():
+        with self._public_errors():
             yield from self._generated.chat(list(messages), **options)
 
     def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
-        """The whole answer to one user turn or a conversation."""
-        with self._clear_errors():
-            return Completion.model_validate(self._generated.complete(**_given(prompt), **options))
+        """Returns the whole answer to one user turn or a conversation."""
+        with self._public_errors():
+            return Completion.model_validate(self._generated.complete(**_prompt_fields(prompt), **options))
 
     def parse(self, shape: type[Parsed], prompt: str | Messages, **options: Unpack[Options]) -> Parsed:
-        """An answer that is an instance of a pydantic class."""
+        """Returns an answer that is an instance of a pydantic class."""
         return self.complete(prompt, **_with_schema(shape, options)).parse(shape)
 
     def embed(
         self, texts: str | Iterable[str], *, dimensions: int | None = None, **options: Unpack[TextOptions]
     ) -> list[list[float]]:
-        """A vector for each text."""
-        with self._clear_errors():
+        """Returns a vector for each text."""
+        with self._public_errors():
             return _vectors(self._generated.embed(_texts(texts), dimensions=dimensions, **options))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Unpack[TextOptions]
     ) -> list[RankedDocument]:
-        """The documents that suit the query best, first."""
-        with self._clear_errors():
+        """Returns the documents, with those that suit the query best first."""
+        with self._public_errors():
             return _ranked(self._generated.rerank(query, _texts(documents), top_n=top_n, **options))
 
     def classify(self, texts: Inputs, **options: Unpack[TextOptions]) -> list[Classification]:
-        """The likeliest label of each text or pair of texts, and the probabilities of all."""
-        with self._clear_errors():
+        """Returns the likeliest label of each text or pair of texts, and the probabilities of all."""
+        with self._public_errors():
             return _classifications(self._generated.classify(_texts(texts), **options))
 
     def list_models(self) -> list[ModelCard]:
-        with self._clear_errors():
+        with self._public_errors():
             return [ModelCard.model_validate(card) for card in self._generated.list_models()]
 
     def close(self) -> None:
@@ -160,7 +163,7 @@ class Client(_Base):
 
 
 class AsyncClient(_Base):
-    """Client's methods, to await."""
+    """This client has the methods of `Client`, to await."""
 
     _generated: Any = None
 
@@ -175,41 +178,49 @@ class AsyncClient(_Base):
         return self._generated
 
     async def generate(self, prompt: str, **options: Unpack[Options]) -> AsyncIterator[str]:
-        with self._clear_errors():
-            async for text in (await self._connected()).generate(prompt, **options):
+        with self._public_errors():
+            generated = await self._connected()
+            async for text in generated.generate(prompt, **options):
                 yield text
 
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
-        with self._clear_errors():
-            async for text in (await self._connected()).chat(list(messages), **options):
+        with self._public_errors():
+            generated = await self._connected()
+            async for text in generated.chat(list(messages), **options):
                 yield text
 
     async def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
-        with self._clear_errors():
-            return Completion.model_validate(await (await self._connected()).complete(**_given(prompt), **options))
+        with self._public_errors():
+            generated = await self._connected()
+            return Completion.model_validate(await generated.complete(**_prompt_fields(prompt), **options))
 
     async def parse(self, shape: type[Parsed], prompt: str | Messages, **options: Unpack[Options]) -> Parsed:
-        return (await self.complete(prompt, **_with_schema(shape, options))).parse(shape)
+        completion = await self.complete(prompt, **_with_schema(shape, options))
+        return completion.parse(shape)
 
     async def embed(
         self, texts: str | Iterable[str], *, dimensions: int | None = None, **options: Unpack[TextOptions]
     ) -> list[list[float]]:
-        with self._clear_errors():
-            return _vectors(await (await self._connected()).embed(_texts(texts), dimensions=dimensions, **options))
+        with self._public_errors():
+            generated = await self._connected()
+            return _vectors(await generated.embed(_texts(texts), dimensions=dimensions, **options))
 
     async def rerank(
         self, query: str, documents: Iterable[str], *, top_n: int | None = None, **options: Unpack[TextOptions]
     ) -> list[RankedDocument]:
-        with self._clear_errors():
-            return _ranked(await (await self._connected()).rerank(query, _texts(documents), top_n=top_n, **options))
+        with self._public_errors():
+            generated = await self._connected()
+            return _ranked(await generated.rerank(query, _texts(documents), top_n=top_n, **options))
 
     async def classify(self, texts: Inputs, **options: Unpack[TextOptions]) -> list[Classification]:
-        with self._clear_errors():
-            return _classifications(await (await self._connected()).classify(_texts(texts), **options))
+        with self._public_errors():
+            generated = await self._connected()
+            return _classifications(await generated.classify(_texts(texts), **options))
 
     async def list_models(self) -> list[ModelCard]:
-        with self._clear_errors():
-            return [ModelCard.model_validate(card) for card in await (await self._connected()).list_models()]
+        with self._public_errors():
+            generated = await self._connected()
+            return [ModelCard.model_validate(card) for card in await generated.list_models()]
 
     async def close(self) -> None:
         if generated := self.__dict__.pop("_generated", None):

@@ -1,4 +1,4 @@
-"""What the clients, `LLM` and the commands raise."""
+"""These are the errors that the clients, `LLM` and the commands raise."""
 
 import json
 
@@ -10,7 +10,7 @@ class KobentoError(Exception):
 
 
 class BadRequestError(KobentoError):
-    """The message names the field."""
+    """The request is not valid. The message names the field."""
 
 
 class AuthenticationError(KobentoError):
@@ -38,7 +38,7 @@ class ModelError(KobentoError):
 
 
 class SettingsError(KobentoError):
-    """The message names the setting and what is wrong with it."""
+    """A setting is not valid. The message names it, and says what is wrong with it."""
 
 
 _BY_STATUS = {
@@ -51,16 +51,21 @@ _BY_STATUS = {
 
 
 def error_for(status: int, message: str) -> KobentoError:
+    """Returns the error that stands for an HTTP status."""
     return _BY_STATUS.get(status, KobentoError)(message, status)
 
 
 def message_in(body: str) -> str:
-    """Of a server's error reply."""
+    """Returns the message in a server's error reply, or the start of a body that has none."""
     try:
         content = json.loads(body[body.index("{") :])
-        problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in content.get("detail", [])]
-        return "; ".join(problems) or (
-            content["error"] if isinstance(content["error"], str) else content["error"]["message"]
-        )
+        problems = []
+        for problem in content.get("detail", []):
+            field = ".".join(map(str, problem["loc"]))
+            problems.append(f"{field}: {problem['msg']}")
+        if problems:
+            return "; ".join(problems)
+        error = content["error"]
+        return error if isinstance(error, str) else error["message"]
     except (ValueError, KeyError, TypeError):  # a proxy's page, say
         return body[:300]

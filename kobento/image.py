@@ -1,4 +1,7 @@
-"""The container image, from `bentoml build --arg NAME=VALUE`. constraints.txt lists the Python packages."""
+"""This module describes the container image, from `bentoml build --arg NAME=VALUE`.
+
+constraints.txt lists the Python packages.
+"""
 
 from typing import Literal
 from urllib.parse import urlsplit

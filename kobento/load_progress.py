@@ -1,4 +1,4 @@
-"""How far a model's load has come. The code that loads it reports here, and whoever waits for it reads."""
+"""This module tracks how far a model's load has come. The loading code reports here, and whoever waits for it reads."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ current: ContextVar[LoadProgress] = ContextVar("load_progress")
 
 
 def begin(stage: str) -> LoadProgress:
-    """Any thread may count in the result."""
+    """Starts a new stage of the current load, and returns its progress, which any thread may add to."""
     progress = current.get(LoadProgress())
-    progress.stage, progress.done, progress.total = stage, 0, 0
+    progress.stage = stage
+    progress.done = 0
+    progress.total = 0
     return progress

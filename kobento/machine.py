@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use."""
+"""This module finds the cores and the memory that this process may use."""
 
 import ctypes
 import math
@@ -13,42 +13,57 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def allowed_cores() -> int:
-    """Logical ones, by affinity and quota."""
+    """Returns the number of logical cores that the process's affinity and quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def usable_cores() -> int:
+    """Returns the number of allowed cores, but no more than the machine has physical ones."""
     cores = allowed_cores()
     return min(cores, psutil.cpu_count(logical=False) or cores)
 
 
 def usable_megabytes() -> int:
+    """Returns the machine's memory, or the limit of a cgroup if that is lower."""
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)]) >> 20
 
 
 def return_freed_memory() -> None:
-    """Loading frees tens of megabytes that glibc would keep. Other C libraries have no such call."""
+    """Hands freed memory back to the system.
+
+    Loading frees tens of megabytes that glibc would keep. Other C libraries have no such call.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for the process's cgroup and each above it that sets a limit.
+    """Yields the numbers in these files, for the process's cgroup and each above it that sets a limit.
 
     cgroup v1 has a tree for each controller, and v2 one for all, which has no name. In a container, the top of the tree
     is the container's own cgroup.
     """
-    entries = [line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines()] if MEMBERSHIP.exists() else []
-    own = next((Path(path.lstrip("/")) for _, names, path in entries if controller in names.split(",")), Path())
+    own = _own_cgroup(controller)
     for group in (own, *own.parents):
+        numbers: list[int] = []
         try:
-            numbers = [
-                int(word) for file in files for word in (CGROUPS / controller / group / file).read_text().split()
-            ]
+            for file in files:
+                words = (CGROUPS / controller / group / file).read_text().split()
+                numbers.extend(int(word) for word in words)
         except (OSError, ValueError):  # v2 writes no limit as "max"
             continue
         if numbers[0] > 0:  # and v1 as -1
             yield numbers
+
+
+def _own_cgroup(controller: str) -> Path:
+    """Returns the path of the process's cgroup within the controller's tree, or the tree's top if none is listed."""
+    if MEMBERSHIP.exists():
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return Path(path.lstrip("/"))
+    return Path()

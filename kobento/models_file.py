@@ -1,4 +1,4 @@
-"""The models to serve, from a models.yaml or from bare SOURCEs."""
+"""This module reads the models to serve, from a models.yaml or from bare SOURCEs."""
 
 import difflib
 import os
@@ -42,24 +42,30 @@ _DEFAULTS = [field.name for field in fields(SamplingParams) if field.name != "n"
 
 
 def anchor(source: str, folder: Path) -> str:
-    """A SOURCE that is a path becomes absolute. `owner/name` is a path only if it exists."""
+    """Returns a SOURCE that is a path as an absolute one, from `folder`, and any other as it is.
+
+    `owner/name` is a path only if it exists.
+    """
     path = folder / os.path.expanduser(source)
     is_path = source.startswith((".", "/", "~")) or source.endswith((".jld2", ".gguf")) or source.count("/") > 1
     if source.startswith(("bento:", "hf.co/", "huggingface.co/")) or "://" in source:
         return source
-    if not (os.path.exists(path) or (is_path and "@" not in source)):
-        return source
-    return os.path.abspath(path)  # not resolved: a symlink keeps its name and its neighbours
+    if os.path.exists(path) or (is_path and "@" not in source):
+        return os.path.abspath(path)  # not resolved: a symlink keeps its name and its neighbours
+    return source
 
 
 def spec_for(source: str) -> ModelSpec:
-    """A model that is named after its source."""
+    """Returns the spec of a model that is named after its source."""
     source = anchor(source, Path.cwd())
-    if not (path := Path(source)).is_absolute():
-        return ModelSpec(source.split(":")[1] if source.startswith("bento:") else source.partition("@")[0], source)
-    name = (
-        path.parent.name if path.name == "best_model.jld2" else model_of(path.name) or path.name.removesuffix(".jld2")
-    )
+    path = Path(source)
+    if not path.is_absolute():
+        name = source.split(":")[1] if source.startswith("bento:") else source.partition("@")[0]
+        return ModelSpec(name, source)
+    if path.name == "best_model.jld2":
+        name = path.parent.name
+    else:
+        name = model_of(path.name) or path.name.removesuffix(".jld2")
     return ModelSpec(name or "model", source)
 
 
@@ -70,7 +76,7 @@ class _ModelsFile(BaseModel):
 
 
 class _NoRepeatedKeys(yaml.SafeLoader):
-    """A forgotten dash would otherwise let one model silently replace another."""
+    """This loader refuses a repeated key, or a forgotten dash would let one model silently replace another."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         names = [key.value for key, _ in node.value]
@@ -92,7 +98,7 @@ def read_models(file: Path) -> list[ModelSpec]:
 
 
 def overridden(specs: list[ModelSpec], keys: dict[str, Any]) -> list[ModelSpec]:
-    """Keys of the settings file, for every model. A name, aliases and routes go to the first alone."""
+    """Returns the specs with these keys of the settings file set. A name, aliases and routes go to the first alone."""
     shared = {key: value for key, value in keys.items() if key not in ("name", "aliases", "routes")}
     entries = [asdict(specs[0]) | keys, *(asdict(spec) | shared for spec in specs[1:])]
     with _explained(""):
@@ -105,12 +111,16 @@ def _validated(content: dict[str, Any], folder: Path) -> list[ModelSpec]:
 
 @contextmanager
 def _explained(where: str) -> Iterator[None]:
+    """Turns a failure to read or validate settings into a SettingsError. `where` is their file, or is empty."""
     try:
         yield
     except OSError as error:
         raise SettingsError(f"{error.filename} can't be read: {error.strerror}.") from error
     except ValidationError as error:
-        raise SettingsError(f"{where}: {_describe(error)}" if where else _describe(error).partition(".")[2]) from error
+        problem = _describe(error)
+        if where:
+            raise SettingsError(f"{where}: {problem}") from error
+        raise SettingsError(problem.partition(".")[2]) from error  # without "models[N].", as there is no file
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise SettingsError(f"{where}, line {line}: {error.problem}.") from error
@@ -119,12 +129,14 @@ def _explained(where: str) -> Iterator[None]:
 
 
 def _describe(error: ValidationError) -> str:
-    """A mistyped key comes first, since it also shows up as a missing one."""
+    """Describes one problem and its place. A mistyped key comes first, since it also shows up as a missing one."""
     problems = error.errors()
-    strange = [problem for problem in problems if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")]
-    *parents, key = (strange or problems)[0]["loc"]
+    unknown_keys = [
+        problem for problem in problems if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+    ]
+    *parents, key = (unknown_keys or problems)[0]["loc"]
     where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in (*parents, key)).lstrip(".")
-    if not strange:
+    if not unknown_keys:
         return f"{where}: {problems[0]['msg']}."
     if not parents and _our_name(str(key)) in _KEYS:
         return f"{where}: unknown key {key!r}. Did you mean {_our_name(str(key))!r}, in an entry of `models:`?"
@@ -134,26 +146,29 @@ def _describe(error: ValidationError) -> str:
 
 
 def _our_name(word: str) -> str:
+    """Returns Kobento's name for a key that may be another tool's."""
     word = word.lower().replace("-", "_")
     return _OUR_NAME.get(word, word)
 
 
 def unknown(kind: str, word: str, known: list[str]) -> str:
-    return f"unknown {kind} {word!r}. Did you mean {difflib.get_close_matches(_our_name(word), known, 1, 0)[0]!r}?"
+    """Returns the message for an unknown word, which suggests the closest known one."""
+    closest = difflib.get_close_matches(_our_name(word), known, n=1, cutoff=0)[0]
+    return f"unknown {kind} {word!r}. Did you mean {closest!r}?"
 
 
 def template_file(template: str | None, folder: Path) -> Path | None:
-    """None if the setting is no path."""
-    return (
-        folder / Path(template).expanduser() if template and template != HUMAN_FORMAT and "{" not in template else None
-    )
+    """Returns the file that a `chat_template` setting names, or None if the setting is no path."""
+    if not template or template == HUMAN_FORMAT or "{" in template:
+        return None
+    return folder / Path(template).expanduser()
 
 
 def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
-    """With its values checked, and its paths taken from the settings file's folder."""
+    """Returns the spec with its values checked, and its paths taken from the settings file's folder."""
     for kind, words, known in (("default", spec.defaults, _DEFAULTS), ("route", spec.routes, list(ROUTES))):
-        if strange := [word for word in words if word not in known]:
-            raise ValueError(f"{spec.name}: {unknown(kind, strange[0], known)}")
+        if unknown_words := [word for word in words if word not in known]:
+            raise ValueError(f"{spec.name}: {unknown(kind, unknown_words[0], known)}")
     if not spec.name.strip() or not spec.source.strip() or (spec.context is not None and spec.context < 2):
         raise ValueError(f"{spec.name!r} needs a name, a source and, if it has a context, one of at least 2.")
     try:
@@ -165,12 +180,16 @@ def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
     if file := template_file(template, folder):
         template = file.read_text(encoding="utf-8-sig")
     defaults = {name: getattr(sampling, name) for name in spec.defaults}
-    source, base = anchor(spec.source.strip(), folder), spec.base and anchor(spec.base.strip(), folder)
+    source = anchor(spec.source.strip(), folder)
+    base = spec.base and anchor(spec.base.strip(), folder)
     return replace(spec, source=source, base=base, chat_template=template, defaults=defaults)
 
 
 def distinct(specs: list[ModelSpec], where: str) -> list[ModelSpec]:
-    claims = Counter(claim for spec in specs for claim in {spec.name, *spec.aliases, *spec.routes})
+    """Returns the specs, or raises SettingsError if two of them share a name, an alias or a route."""
+    claims: Counter[str] = Counter()
+    for spec in specs:
+        claims.update({spec.name, *spec.aliases, *spec.routes})
     if repeated := [claim for claim, count in claims.items() if count > 1]:
         raise SettingsError(f"Two models in {where} both have {repeated[0]!r} as their name, an alias or a route.")
     return specs

@@ -1,4 +1,4 @@
-"""The progress bar of `LLM` and of batches."""
+"""This is the progress bar of `LLM` and of batches."""
 
 from tqdm import tqdm
 
@@ -6,7 +6,7 @@ SHOWN_AFTER_SECONDS = 2
 
 
 class Progress(tqdm):  # type: ignore[type-arg]
-    """On standard error, once the work has proved to be long. `update(0)` only keeps its clock going."""
+    """This bar shows on standard error once the work has proved to be long. `update(0)` only keeps its clock going."""
 
     monitor_interval = 0  # tqdm would start a thread that never ends
 

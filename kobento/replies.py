@@ -1,4 +1,4 @@
-"""What the API methods, the clients and `LLM` return."""
+"""These are the types that the API methods, the clients and `LLM` return."""
 
 import math
 from typing import Any, Literal, TypeVar
@@ -39,22 +39,25 @@ class Completion(BaseModel):
     logprobs: list[TokenLogprob] = Field([], description="Empty unless they were asked for.")
 
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, to append to a conversation."""
+        """Returns the assistant's turn, to append to a conversation."""
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
     def parse(self, shape: type[Parsed]) -> Parsed:
-        """The text as an instance of the pydantic class whose schema constrained it."""
+        """Returns the text as an instance of the pydantic class whose schema constrained it."""
         if self.finish_reason == "length":
             raise IncompleteAnswerError(f"The answer was cut off after {self.usage.completion_tokens} tokens.")
         return shape.model_validate_json(self.text)
 
 
 class Score(BaseModel):
-    """How likely a model finds a text. Log-probabilities are natural logarithms."""
+    """A score tells how likely a model finds a text. Log-probabilities are natural logarithms."""
 
     logprob: float
     tokens: list[TokenLogprob]

@@ -1,4 +1,4 @@
-"""One validated settings model: the environment, and the models that it or a YAML file names."""
+"""The settings are one validated model of the environment, with the models that it or a YAML file names."""
 
 import logging
 from dataclasses import replace
@@ -62,7 +62,7 @@ class Settings(BaseSettings):
     @field_validator("api_key")
     @classmethod
     def _stripped(cls, key: SecretStr | None) -> SecretStr | None:
-        """A secrets file ends with a new line."""
+        """Strips the key of whitespace, since a secrets file ends with a new line."""
         if key and not key.get_secret_value().strip():
             raise ValueError("it is only whitespace, which would leave the server open")
         return key and SecretStr(key.get_secret_value().strip())
@@ -76,12 +76,12 @@ class Settings(BaseSettings):
                 "CPU_THREADS is %d, but only %d cores are allowed, so that many run.", self.cpu_threads, threads
             )
         return RunnerOptions(
-            self.weights,
-            threads,
-            self.kv_cache_mb * MEGABYTE,
-            Cache(CACHE_HOME, self.cache_mb * MEGABYTE),
-            self.speculation,
-            self.gpu_kv_fraction,
+            weights=self.weights,
+            threads=threads,
+            kv_bytes=self.kv_cache_mb * MEGABYTE,
+            cache=Cache(CACHE_HOME, self.cache_mb * MEGABYTE),
+            speculate=self.speculation,
+            gpu_kv_fraction=self.gpu_kv_fraction,
             use_gpu=self.gpus > 0,
         )
 
@@ -106,27 +106,34 @@ class Settings(BaseSettings):
         return kind_of(spec.source)
 
     def policy(self) -> Policy:
-        deadlines = Deadlines(self.wait_seconds, self.generate_seconds)
-        return Policy(self.memory_mb * MEGABYTE, self.idle_seconds, self.park_seconds, self.max_requests, deadlines)
+        return Policy(
+            memory_bytes=self.memory_mb * MEGABYTE,
+            idle_seconds=self.idle_seconds,
+            park_seconds=self.park_seconds,
+            max_requests=self.max_requests,
+            deadlines=Deadlines(waiting=self.wait_seconds, generating=self.generate_seconds),
+        )
 
     def models(self) -> list[ModelSpec]:
-        """The first is the default."""
+        """Returns the models to serve. The first is the default."""
         named = self.sources or self.model_id or self.hf_repo or self.config
         specs = self._listed_models() if named or not self.lora_modules else []
-        base = specs[0].source if self.sources or self.model_id else None  # as in vLLM
+        base = specs[0].source if self.sources or self.model_id else None  # adapters go on the first model, as in vLLM
         specs += [ModelSpec(name, anchor(path, Path.cwd()), base=base) for name, path in self.lora_modules.items()]
         return overridden(specs, self.overrides) if self.overrides or self.lora_modules else specs
 
     def _listed_models(self) -> list[ModelSpec]:
-        if sources := self.sources or list(filter(None, [self.model_id])):
-            return distinct([spec_for(source) for source in sources], "the sources")
+        if self.sources:
+            return distinct([spec_for(source) for source in self.sources], "the sources")
+        if self.model_id:
+            return [spec_for(self.model_id)]
         if self.hf_repo:
             return [ModelSpec(JULIAGPT_NAME, anchor(self.hf_repo, Path.cwd()))]
         return read_models(self.config or BUNDLE / "models.yaml")
 
 
 def read_settings(**given: Any) -> Settings:
-    """What is given, and not None, comes before the environment."""
+    """Returns the settings, or raises SettingsError. What is given, and not None, comes before the environment."""
     try:
         return Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:

@@ -1,1 +1,1 @@
-"""OpenAI's batch files, answered in this process."""
+"""This package answers OpenAI's batch files in this process."""

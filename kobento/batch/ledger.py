@@ -1,4 +1,7 @@
-"""Which lines of a batch have their row. It is kept in a temporary database, so memory doesn't grow with the file."""
+"""The ledger records which lines of a batch's input have their row in the output.
+
+It is kept in a temporary database, so memory doesn't grow with the file.
+"""
 
 import hashlib
 import json
@@ -18,6 +21,8 @@ from kobento.protocol.fields import Json
 from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
 from kobento.protocol.json_lines import lines_of
 
+_ROW_START = b'{"id": "batch_req_'  # how every row of the output begins
+
 
 class Line(NamedTuple):
     number: int
@@ -27,15 +32,15 @@ class Line(NamedTuple):
 
 
 class ModelIds(NamedTuple):
-    """The texts that stand for a model in the ids of its rows."""
+    """These are the texts that stand for a model in the ids of its rows."""
 
     by_content: str  # of its files, with its settings; new rows get this one
-    by_source: str  # which is what the rows of version 0.1.0 have
+    by_source: str  # of its source, with its settings; the rows of version 0.1.0 have this one
 
 
 @contextmanager
 def sole_writer(output: Path, requests: Path) -> Iterator[None]:
-    """Refuses an output that is no file of its own, or that another run is writing."""
+    """Locks the output for this run. It refuses one that is no file of its own, or that another run is writing."""
     if output.exists() and (not output.is_file() or output.samefile(requests)):
         raise KobentoError(f"--output must be a file of its own, and {output} is not.")
     output = output.resolve()
@@ -56,7 +61,7 @@ def sole_writer(output: Path, requests: Path) -> Iterator[None]:
 
 
 class Ledger:
-    """Rows are appended to the output as they come, and put in the input's order when it closes."""
+    """A ledger appends rows to the output as they come, and puts them in the input's order when it closes."""
 
     def __init__(self, requests: Path, output: Path) -> None:
         """Reads the input. Nothing is written until it has been resumed and entered."""
@@ -84,7 +89,8 @@ class Ledger:
                 self._take_earlier_row(number, text)
 
     def _add(self, number: int, text: bytes) -> None:
-        line = Line(number, f"batch_req_line_{number}", None, {})
+        """Adds a line of the input. One that is no valid request gets its error row at once."""
+        line = Line(number, id=f"batch_req_line_{number}", custom_id=None, request={})
         try:
             if len(text) > MAX_BODY_BYTES:
                 raise BodyTooLarge(f"The line is longer than the limit of {MAX_BODY_BYTES:,} bytes.")
@@ -102,14 +108,21 @@ class Ledger:
             )
 
     def _take_earlier_row(self, number: int, text: bytes) -> None:
-        """An error is dropped, and so is a row that was cut off: their lines are tried again."""
+        """Gives a row of an earlier run to the line that it answers, and raises KobentoError if there is none.
+
+        An error is dropped, and so is a row that was cut off: their lines are tried again.
+        """
         try:
             row = json.loads(text)
-            id, failed = str(row["id"]), row["error"] and str(row["id"]).startswith("batch_req_")
+            row_id = str(row["id"])
+            try_again = row["error"] and row_id.startswith("batch_req_")
         except (ValueError, KeyError, TypeError):
-            id, failed = "", not text.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)])
+            row_id = ""
+            try_again = not text.endswith(b"\n") and _ROW_START.startswith(text[: len(_ROW_START)])
+        if try_again:
+            return
         update = "update lines set row = ? where id = ? or id_by_source = ?"
-        if not failed and not self._database.execute(update, (text.strip() + b"\n", id, id)).rowcount:
+        if not self._database.execute(update, (text.strip() + b"\n", row_id, row_id)).rowcount:
             raise KobentoError(
                 f"Line {number} of {self._output} is not this model's answer to a request of the input. The request "
                 "may have changed since, or the model's files, base, precision, context or chat template. "
@@ -117,6 +130,7 @@ class Ledger:
             )
 
     def count(self, condition: str = "true") -> int:
+        """Returns the number of lines that meet an SQL condition."""
         return self._database.execute(f"select count(*) from lines where {condition}").fetchone()[0]
 
     @property
@@ -128,18 +142,19 @@ class Ledger:
         return self.count("failed")
 
     def missing_lines(self) -> Iterator[Line]:
-        """One query for each, since rows are recorded in between."""
+        """Yields the lines that have no row. It makes a query for each, since rows are recorded in between."""
         query = "select number, id, request from lines where number > ? and row is null order by number limit 1"
         number = 0
         while found := self._database.execute(query, (number,)).fetchone():
-            number, id, text = found
+            number, row_id, text = found
             request = json.loads(text)
-            yield Line(number, id, request["custom_id"], request)
+            yield Line(number, id=row_id, custom_id=request["custom_id"], request=request)
 
     def record(self, line: Line, result: Json | RequestError) -> None:
-        values = _row(line, result), isinstance(result, RequestError), line.number
-        self._database.execute("update lines set row = ?, failed = ? where number = ?", values)
-        self._appending.write(values[0])
+        row = _row(line, result)
+        failed = isinstance(result, RequestError)
+        self._database.execute("update lines set row = ?, failed = ? where number = ?", (row, failed, line.number))
+        self._appending.write(row)
         self._appending.flush()
 
     def __enter__(self) -> "Ledger":
@@ -152,7 +167,7 @@ class Ledger:
         self._rewrite()
 
     def _rewrite(self) -> None:
-        """The old file stays until the new one is whole."""
+        """Writes the output anew, in the input's order. The old file stays until the new one is whole."""
         draft = self._output.with_name(f".{self._output.name}.draft")
         try:
             with draft.open("wb") as stream:
@@ -169,20 +184,17 @@ class Ledger:
             draft.unlink(missing_ok=True)
 
 
-_ROW_START = b'{"id": "batch_req_'
-
-
 def _row_id(model: str, request: bytes) -> str:
     digest = hashlib.sha256(json.dumps([model, parse_json(request)], sort_keys=True).encode()).hexdigest()
     return f"batch_req_{digest[:32]}"
 
 
 def _row(line: Line, result: Json | RequestError) -> bytes:
+    """Returns the output's row for an answer or an error, as a line of JSON."""
     response: dict[str, Any] = {"status_code": 200, "request_id": line.id.removeprefix("batch_"), "body": result}
     error = None
     if isinstance(result, RequestError):
         response |= {"status_code": status_of(result), "body": openai_error(result)}
         error = {"code": result.code, "message": f"Line {line.number}: {result}"}
-    return (
-        json.dumps({"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}).encode() + b"\n"
-    )
+    row = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+    return json.dumps(row).encode() + b"\n"

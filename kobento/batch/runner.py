@@ -1,4 +1,4 @@
-"""Takes a batch's missing lines through the engine."""
+"""This module takes a batch's missing lines through the engine."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -28,7 +28,8 @@ _BODIES: dict[str, type[Body]] = {
 
 
 def answer_missing(ledger: Ledger, engine: OfflineEngine, model: str) -> None:
-    with Progress(ledger.count(), ledger.count() - ledger.missing) as bar:
+    """Records an answer or an error for every line that has no row yet."""
+    with Progress(total=ledger.count(), done=ledger.count() - ledger.missing) as bar:
 
         def record(line: Line, result: Json | RequestError) -> None:
             ledger.record(line, result)
@@ -49,16 +50,18 @@ def answer_missing(ledger: Ledger, engine: OfflineEngine, model: str) -> None:
                 elif isinstance(event, RequestError):
                     record(line, body.in_its_own_words(event) if isinstance(body, OpenAIBody) else event)
                 else:
-                    bar.update(0)
+                    bar.update(0)  # keeps the bar's clock going
 
 
 def _body_of(request: Json) -> Body:
+    """Returns the validated body of a line's request, or raises RequestError."""
     if str(request.get("method") or "POST").upper() != "POST":
         raise InvalidRequest("method must be POST.", "method")
-    if (shape := _BODIES.get(str(request.get("url")))) is None:
+    body_type = _BODIES.get(str(request.get("url")))
+    if body_type is None:
         raise InvalidRequest(f"url must be one of {', '.join(_BODIES)}.", "url")
     try:
-        body = shape.model_validate(request.get("body"))
+        body = body_type.model_validate(request.get("body"))
     except ValidationError as error:
         raise invalid_body(error.errors()) from None
     if isinstance(body, OpenAIBody) and body.stream:

@@ -1,4 +1,4 @@
-"""The `kobento` command. commands.py has every command's flags, and the other files do the work."""
+"""This package is the `kobento` command. commands.py has every command's flags, and the other files do the work."""
 
 import os
 import sys
@@ -11,8 +11,8 @@ __all__ = ["app", "main"]
 
 
 def main() -> None:
-    for switch, value in (("BENTOML_DO_NOT_TRACK", "true"), ("HF_HUB_DISABLE_TELEMETRY", "1")):
-        os.environ.setdefault(switch, value)
+    os.environ.setdefault("BENTOML_DO_NOT_TRACK", "true")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if Path("models.yaml").exists() and not os.environ.get("KOBENTO_CONFIG"):
         os.environ["KOBENTO_CONFIG"] = "models.yaml"
     try:

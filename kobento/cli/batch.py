@@ -1,4 +1,4 @@
-"""`kobento batch`"""
+"""`kobento batch` answers a file of requests, and goes on from where an earlier run stopped."""
 
 import json
 import sys
@@ -21,15 +21,20 @@ def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -
     settings = read_settings()
     loader = settings.loader()
     (spec,) = overridden([spec_for(source)], keys)
-    requests, output = requests.expanduser(), output.expanduser()
+    requests = requests.expanduser()
+    output = output.expanduser()
 
     with sole_writer(output, requests):
         ledger = Ledger(requests, output)
 
         def resume() -> Model | None:
-            """The rows are held against the very version of the files that is then loaded."""
+            """Takes the output's earlier rows, and loads the model if any row is missing.
+
+            Both happen in one call, so that the rows are checked against the version of the files that is loaded.
+            """
             by_source = json.dumps([spec.source, spec.weights or settings.weights, spec.chat_template])
-            ledger.resume(ModelIds(_identity(spec, loader.locate(spec)), by_source))
+            by_content = _identity(spec, loader.locate(spec))
+            ledger.resume(ModelIds(by_content, by_source))
             return loader.open(spec) if ledger.missing else None
 
         model = read_one_version(resume)
@@ -49,7 +54,8 @@ def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -
 def _identity(spec: ModelSpec, located: Located) -> str:
     """Returns a text that changes with all that changes the model's answers, and not with where its files are."""
     plan = located.plan
-    if not (weights := plan.cache.recall("content hash")):
+    weights = plan.cache.recall("content hash")
+    if not weights:
         weights = plan.checkpoint.files.content_hash(spec.trust_remote_code)
         plan.cache.remember("content hash", text=weights)
     adapter_files = located.adapter.files if located.adapter else []

@@ -1,4 +1,4 @@
-"""`kobento build`: a Bento that carries exact model versions, and a models.yaml that names them."""
+"""`kobento build` makes a Bento that carries exact model versions, and a models.yaml that names them."""
 
 import contextlib
 import shutil
@@ -46,12 +46,17 @@ def build_bento(given: list[str], name: str, torch: str, flavour: str | None, ba
 
 
 def _pinned(given: list[str]) -> list[ModelSpec]:
+    """Imports the models, and returns their specs with exact versions in the store as their sources.
+
+    A model that fails is left out with a warning, unless it is the default or was given on the command line.
+    """
     settings = read_settings()
     specs = settings.model_copy(update={"sources": given or settings.sources}).models()
     pinned = []
     for spec in specs:
         try:
-            pinned.append(replace(spec, source=f"{sources.STORE_PREFIX}{_imported(spec).tag}", base=None))
+            entry = _imported(spec)
+            pinned.append(replace(spec, source=f"{sources.STORE_PREFIX}{entry.tag}", base=None))
         except ModelError as error:
             if given or spec is specs[0]:
                 raise
@@ -67,7 +72,10 @@ def _imported(spec: ModelSpec) -> store.Entry:
 
 
 def _assemble(folder: Path, specs: list[ModelSpec], wheel: Path | None) -> Path:
-    """Only Kobento's own files, so nothing of the user's, such as a .env, can end up in the Bento."""
+    """Fills `folder` with what the Bento is built from, and returns it.
+
+    It copies only Kobento's own files, so nothing of the user's, such as a .env, can end up in the Bento.
+    """
     bentofile = yaml.safe_load((BUNDLE / "bentofile.yaml").read_bytes())
     shutil.copytree(PACKAGE, folder / "kobento", ignore=shutil.ignore_patterns("__pycache__", "_bundle"))
     for name in ("runners", "converters", "service.py"):  # as in a checkout

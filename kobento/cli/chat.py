@@ -1,4 +1,4 @@
-"""Conversations in the terminal: `kobento run` with a model of its own, and `kobento chat` with a server."""
+"""This module holds conversations in the terminal: `kobento run` with its own model, `kobento chat` with a server."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """A model's text, or a server's, must not steer the terminal."""
+    """Returns the text without control characters, so that no model or server can steer the terminal."""
     return _CONTROL.sub("", text)
 
 
@@ -31,13 +31,15 @@ def run_model(
             _converse(llm.name, stream, system)
         else:
             piped = "" if sys.stdin.isatty() else sys.stdin.read()
-            _show(stream([*_opening(system), {"role": "user", "content": "\n\n".join(filter(None, [prompt, piped]))}]))
+            content = "\n\n".join(part for part in (prompt, piped) if part)
+            _show(stream([*_opening(system), {"role": "user", "content": content}]))
 
 
 def talk_to_server(url: str, system: str | None, options: dict[str, Any]) -> None:
     from kobento.client import Client
 
     with Client(url) as client:
+        # The models that may generate text come first.
         cards = sorted(client.list_models(), key=lambda card: card.kind not in (None, "generation"))
         _converse(options["model"] or cards[0].id, partial(client.chat, **options), system)
 
@@ -47,20 +49,24 @@ def _opening(system: str | None) -> Messages:
 
 
 def _converse(name: str, stream: Stream, system: str | None) -> None:
-    """A turn that fails is left out of the conversation."""
+    """Reads turns and shows their answers until the user leaves. A turn that fails is left out of the conversation."""
     print(
         f"Talking to {printable(name)}. Ctrl-C stops an answer, /clear starts anew, and /bye leaves.", file=sys.stderr
     )
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # gives `input` its line editing and history
     messages = _opening(system)
-    while (text := _read()).strip() != "/bye":
+    while True:
+        text = _read()
+        if text.strip() == "/bye":
+            return
         if text.strip() == "/clear":
             messages = _opening(system)
         elif text.strip():
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _show(stream(asked))}]
+                answer = _show(stream(asked))
+                messages = [*asked, {"role": "assistant", "content": answer}]
             except (BadRequestError, IncompleteAnswerError) as error:
                 print(f"Error: {printable(str(error))}", file=sys.stderr)
 
@@ -73,6 +79,7 @@ def _read() -> str:
 
 
 def _show(pieces: Iterator[str]) -> str:
+    """Prints an answer as it comes, until it ends or the user presses Ctrl-C, and returns what came."""
     answer = ""
     with contextlib.suppress(KeyboardInterrupt):
         for piece in pieces:

@@ -1,4 +1,4 @@
-"""`kobento check`"""
+"""`kobento check` examines a model, and prints what it finds as tables or as JSON."""
 
 import json
 import tempfile
@@ -27,6 +27,7 @@ _SHOWN_CHARACTERS = 300  # of a prompt
 
 
 def check_model(source: str, options: ImportOptions, data: Path | None, weights: str | None, as_json: bool) -> bool:
+    """Examines the model, prints the results, and returns whether it found no problem."""
     examples = read_examples(data) if data else []
     try:
         checkup = _examined(source, from_here(options), weights, examples)
@@ -41,7 +42,7 @@ def check_model(source: str, options: ImportOptions, data: Path | None, weights:
 
 
 def _examined(source: str, options: ImportOptions, weights: str | None, examples: list[Example]) -> Checkup:
-    """Leaves the store as it is: a source that needs converting goes to a temporary folder."""
+    """Returns the model's checkup. The store stays as it is: a source is converted into a temporary folder."""
     from kobento.check.checkup import examine  # slow to import
 
     runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
@@ -54,15 +55,19 @@ def _examined(source: str, options: ImportOptions, weights: str | None, examples
             path = conversion.adapter.base
         if path.is_file():
             report = gguf.verify(path)
+        elif conversion.in_place:
+            report = verify(path, options)
         else:
-            report = verify(path, options) if conversion.in_place else conversion.write(path)
+            report = conversion.write(path)
         return conversion, report, examine(path, runner_options, conversion.adapter, examples)
 
     with tempfile.TemporaryDirectory() as scratch:
         conversion, report, checkup = read_one_version(lambda: convert_and_examine(scratch))
     if source.startswith(sources.STORE_PREFIX):
         report = store.get(source.removeprefix(sources.STORE_PREFIX)).report
-    notes = [*conversion.notes, *(() if conversion.adapter else report.notes)]  # the merged copy is only a reference
+    notes = list(conversion.notes)
+    if not conversion.adapter:  # an adapter's report is on its merged copy, which is only a reference
+        notes += report.notes
     checkup.findings += [Finding("import", "ok", note) for note in notes]
     checkup.findings += [Finding("import", "problem", warning) for warning in report.warnings]
     return checkup
@@ -71,11 +76,12 @@ def _examined(source: str, options: ImportOptions, weights: str | None, examples
 def _print(checkup: Checkup) -> None:
     facts = Table.grid(padding=(0, 2))
     for name, value in checkup.facts.items():
-        facts.add_row(name.replace("_", " "), Text(repr(value) if name in ("prompt", "sample") else _shown(value)))
+        shown = repr(value) if name in ("prompt", "sample") else _shown(value)
+        facts.add_row(name.replace("_", " "), Text(shown))
     answers = Table("Prompt", "Base", "Fine-tune", show_lines=True)
     for prompt, *texts in map(dict.values, checkup.answers):
-        shortened = textwrap.shorten(prompt, _SHOWN_CHARACTERS) if prompt[_SHOWN_CHARACTERS:] else prompt
-        answers.add_row(*(Text(repr(text)[1:-1]) for text in (shortened, *texts)))
+        shortened = textwrap.shorten(prompt, _SHOWN_CHARACTERS) if len(prompt) > _SHOWN_CHARACTERS else prompt
+        answers.add_row(*(Text(_escaped(text)) for text in (shortened, *texts)))
     losses = Table(
         "Loss", "All tokens", "Answers only", "Tokens", "In answers", "Examples cut", box=None, pad_edge=False
     )
@@ -92,15 +98,21 @@ def _print(checkup: Checkup) -> None:
 
 
 def _costs(cost: Quantising | None) -> Table:
+    """Returns the table of what quantising costs, which has no rows if that was not measured."""
     table = Table("Quantising", "With", "Without", box=None, pad_edge=False)
     if cost:
         table.add_row("Weights, MB", str(cost.weights_mb), str(cost.unquantised_weights_mb))
         table.add_row(
-            "Tokens a second", *(str(s or "") for s in (cost.tokens_per_second, cost.unquantised_tokens_per_second))
+            "Tokens a second", str(cost.tokens_per_second or ""), str(cost.unquantised_tokens_per_second or "")
         )
         table.add_row(f"KL divergence from float32, over {cost.tokens:,} tokens", str(cost.kl_divergence))
         table.add_row("The same top token as float32", f"{cost.top_token_agreement:.1%}")
     return table
+
+
+def _escaped(text: str) -> str:
+    """Returns the text as Python would write it, without the quotes."""
+    return repr(text)[1:-1]
 
 
 def _shown(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The commands and their flags. Each command imports what it needs, so that --help answers at once."""
+"""These are the commands and their flags. Each command imports what it needs, so that --help answers at once."""
 
 import logging
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kobento.cli.model_flags import Base, ChatTemplate, Dtype, MaxModelLen, Quantization, Trust, model_keys
+from kobento.cli.model_flags import Base, ChatTemplate, Dtype, MaxModelLen, Quantisation, Trust, model_keys
 from kobento.engine.specs import Weights
 from kobento.version import __version__
 
@@ -24,7 +24,8 @@ def _option(panel: str, description: str, min: int | None = None) -> object:
     return typer.Option(help=description, rich_help_panel=panel, min=min)
 
 
-_JLD2, _HF = "JLD2 checkpoints", "Hugging Face models"
+_JLD2 = "JLD2 checkpoints"
+_HF = "Hugging Face models"
 Vocab = Annotated[Path | None, _option(_JLD2, "A vocab.json or tokenizer.json, if it isn't beside the checkpoint.")]
 Key = Annotated[str | None, _option(_JLD2, "Which entry to take, if the file holds several models.")]
 Activation = Annotated[
@@ -46,7 +47,7 @@ LOCAL_URL = "http://127.0.0.1:3000"
 
 
 def _show_log() -> None:
-    """What a model is waiting for, such as the kernels' first compilation."""
+    """Prints Kobento's log, which tells what a model is waiting for, such as the kernels' first compilation."""
     logger = logging.getLogger("kobento")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
@@ -78,11 +79,11 @@ def serve(
     lora_modules: Annotated[
         list[str] | None, typer.Option(help="Adapters of the first SOURCE, with names.", metavar="NAME=PATH...")
     ] = None,
-    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM needs it beside those
+    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM's; it has no effect
     watch: Annotated[bool, typer.Option("--watch", help="Reload a model when a new checkpoint is saved.")] = False,
     max_model_len: MaxModelLen = None,
     dtype: Dtype = None,
-    quantization: Quantization = None,
+    quantization: Quantisation = None,
     chat_template: ChatTemplate = None,
     trust_remote_code: Trust = False,
     base: Base = None,
@@ -90,7 +91,14 @@ def serve(
     """Start the server."""
     from kobento.cli.serve import launch, split_adapters
 
-    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code, base)
+    keys = model_keys(
+        max_model_len=max_model_len,
+        dtype=dtype,
+        quantisation=quantization,
+        chat_template=chat_template,
+        trust_remote_code=trust_remote_code,
+        base=base,
+    )
     if served_model_name:
         keys |= {"name": served_model_name[0], "aliases": served_model_name[1:]}
     sources, adapters = split_adapters(sources or [], lora_modules or [])
@@ -109,7 +117,7 @@ def run(
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
     max_model_len: MaxModelLen = None,
     dtype: Dtype = None,
-    quantization: Quantization = None,
+    quantization: Quantisation = None,
     chat_template: ChatTemplate = None,
     trust_remote_code: Trust = False,
     base: Base = None,
@@ -118,7 +126,14 @@ def run(
     from kobento.cli.chat import run_model
 
     _show_log()
-    keys = model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code, base)
+    keys = model_keys(
+        max_model_len=max_model_len,
+        dtype=dtype,
+        quantisation=quantization,
+        chat_template=chat_template,
+        trust_remote_code=trust_remote_code,
+        base=base,
+    )
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     run_model(source, keys, " ".join(prompt) if prompt else None, system, options)
 
@@ -130,7 +145,7 @@ def batch(
     output: Annotated[Path, typer.Option("--output", "-o", help="The answers. Those that it has already are kept.")],
     max_model_len: MaxModelLen = None,
     dtype: Dtype = None,
-    quantization: Quantization = None,
+    quantization: Quantisation = None,
     chat_template: ChatTemplate = None,
     trust_remote_code: Trust = False,
     base: Base = None,
@@ -139,16 +154,22 @@ def batch(
     from kobento.cli.batch import run_batch
 
     _show_log()
-    run_batch(
-        source, model_keys(max_model_len, dtype, quantization, chat_template, trust_remote_code, base), requests, output
+    keys = model_keys(
+        max_model_len=max_model_len,
+        dtype=dtype,
+        quantisation=quantization,
+        chat_template=chat_template,
+        trust_remote_code=trust_remote_code,
+        base=base,
     )
+    run_batch(source, keys, requests, output)
 
 
 @app.command()
 def pull(
     source: Source,
     dtype: Dtype = None,
-    quantization: Quantization = None,
+    quantization: Quantisation = None,
     trust_remote_code: Trust = False,
     base: Base = None,
 ) -> None:
@@ -156,7 +177,8 @@ def pull(
     from kobento.cli.models import pull_model
 
     _show_log()
-    pull_model(source, model_keys(None, dtype, quantization, None, trust_remote_code, base))
+    keys = model_keys(dtype=dtype, quantisation=quantization, trust_remote_code=trust_remote_code, base=base)
+    pull_model(source, keys)
 
 
 @app.command("import")
@@ -179,7 +201,15 @@ def import_(
     from kobento.converters.conversion import ImportOptions
 
     options = ImportOptions(
-        vocab, key, activation, layernorm_epsilon, rope_base, context, base, tokenizer, trust_remote_code
+        vocab=vocab,
+        key=key,
+        activation=activation,
+        layernorm_epsilon=layernorm_epsilon,
+        rope_base=rope_base,
+        context=context,
+        base=base,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
     )
     import_model(f"{source}@{revision}" if revision else source, name, options)
 
@@ -202,7 +232,8 @@ def check(
     from kobento.cli.check import check_model
     from kobento.converters.conversion import ImportOptions
 
-    if not check_model(source, ImportOptions(base=base, trust_remote_code=trust_remote_code), data, weights, as_json):
+    options = ImportOptions(base=base, trust_remote_code=trust_remote_code)
+    if not check_model(source, options, data=data, weights=weights, as_json=as_json):
         raise typer.Exit(1)
 
 
@@ -244,7 +275,7 @@ def build(
     """Import the models, and build a Bento that carries exactly those versions."""
     from kobento.cli.build import build_bento
 
-    build_bento(sources or [], name, torch, flavour, base_image)
+    build_bento(sources or [], name=name, torch=torch, flavour=flavour, base_image=base_image)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The commands that manage models: import, pull, list, ps and rm."""
+"""These are the commands that manage models: import, pull, list, ps and rm."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,9 +21,13 @@ Row = tuple[str, ...]
 
 
 def from_here(options: ImportOptions) -> ImportOptions:
-    """With its paths as the user meant them."""
-    base, tokenizer = (source and anchor(source, Path.cwd()) for source in (options.base, options.tokenizer))
-    return replace(options, base=base, tokenizer=tokenizer, vocab=options.vocab and options.vocab.expanduser())
+    """Returns the options with their paths as the user meant them, from the current folder or the home folder."""
+    return replace(
+        options,
+        base=options.base and anchor(options.base, Path.cwd()),
+        tokenizer=options.tokenizer and anchor(options.tokenizer, Path.cwd()),
+        vocab=options.vocab and options.vocab.expanduser(),
+    )
 
 
 def import_model(source: str, name: str | None, options: ImportOptions) -> None:
@@ -31,21 +35,24 @@ def import_model(source: str, name: str | None, options: ImportOptions) -> None:
 
     def save() -> tuple[Conversion, store.Entry, bool]:
         conversion = sources.find(spec.source, from_here(options))
-        return conversion, *store.save(name or store.store_name(spec.name), conversion, conversion.digest())
+        entry, is_new = store.save(name or store.store_name(spec.name), conversion, conversion.digest())
+        return conversion, entry, is_new
 
     conversion, entry, is_new = read_one_version(save)
     report = entry.report
     print(f"Imported {entry.tag}" if is_new else f"{entry.tag} is already in the store")
-    for line in (*conversion.notes, *report.notes, *(f"Warning: {warning}" for warning in report.warnings)):
-        print(f"  {line}")
+    for note in (*conversion.notes, *report.notes):
+        print(f"  {note}")
+    for warning in report.warnings:
+        print(f"  Warning: {warning}")
     print(f"Serve it with: kobento serve bento:{entry.folder.parent.name}")
 
 
 def pull_model(source: str, keys: dict[str, Any]) -> None:
-    """One load downloads and converts it, compiles the kernels, and checks the runner."""
+    """Loads the model once, which downloads and converts it, compiles the kernels, and checks the runner."""
     (spec,) = overridden([spec_for(source)], keys)
     options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code)
-    sources.find(spec.source, options)  # it waits for a slow Hub
+    sources.find(spec.source, options)  # unlike the load, this waits for a slow Hub
     can_talk = read_settings().loader().open(spec).kind == "generation"
     advice = "Try it with `kobento run`, or serve" if can_talk else "Serve"
     print(f"{spec.name} is ready. {advice} it with `kobento serve`.")
@@ -59,7 +66,9 @@ def list_on_disk() -> None:
     header = ("SOURCE", "KIND", "SIZE", "MODIFIED", "MADE FROM")
     rows = _imported_rows() + downloaded
     _print_table(header, rows, "No model is on disk. Try: kobento pull SOURCE")
-    if (cache := read_settings().runner_options().cache) and (size := cache.size()):
+    cache = read_settings().runner_options().cache
+    size = cache.size() if cache else 0
+    if cache and size:
         print(f"\nPacked weights and compiled kernels take {_size(size)} more, in {cache.folder}.")
 
 
@@ -68,23 +77,26 @@ def list_loaded(url: str) -> None:
 
     with Client(url) as client:
         cards = [card for card in client.list_models() if card.loaded]
-    rows = [
-        (c.id, str(c.runner), str(c.device), str(c.dtype).removeprefix("torch."), str(c.max_model_len)) for c in cards
-    ]
-    _print_table(
-        ("MODEL", "RUNNER", "DEVICE", "PRECISION", "CONTEXT"), rows, f"The server at {url} has no model loaded."
-    )
+    rows = []
+    for card in cards:
+        precision = str(card.dtype).removeprefix("torch.")
+        rows.append((card.id, str(card.runner), str(card.device), precision, str(card.max_model_len)))
+    header = ("MODEL", "RUNNER", "DEVICE", "PRECISION", "CONTEXT")
+    _print_table(header, rows, f"The server at {url} has no model loaded.")
 
 
 def remove_entries(tags: list[str], every_version: bool) -> None:
-    """Nothing is removed unless all can be."""
-    folders = dict.fromkeys(folder for tag in tags for folder in _removable(tag, every_version))
-    for folder in folders:
+    """Removes the entries that the tags name. Nothing is removed unless all can be."""
+    folders: list[Path] = []
+    for tag in tags:
+        folders += _removable(tag, every_version)
+    for folder in dict.fromkeys(folders):  # once each, since two tags may mean the same one
         store.remove(folder)
         print(f"Removed {store.tag_of(folder)}")
 
 
 def _removable(given: str, every_version: bool) -> list[Path]:
+    """Returns the store's folders that a tag means, or raises ModelError if they may not be removed."""
     import bentoml
 
     ours = [folder for folder, _ in store.entries()]
@@ -96,7 +108,7 @@ def _removable(given: str, every_version: bool) -> list[Path]:
     if not folders:
         raise ModelError(f"{given} is not among Kobento's entries in the model store. `kobento list` shows them.")
     tags = [store.tag_of(folder) for folder in folders]
-    if tags[1:] and not every_version:
+    if len(tags) > 1 and not every_version:
         raise ModelError(f"{given} may mean {' or '.join(tags)}. Name one, or add --all.")
     for bento in bentoml.list():
         if needed := [str(model.tag) for model in bento.info.all_models if str(model.tag) in tags]:
@@ -117,13 +129,16 @@ def _imported_rows() -> list[Row]:
 
 
 def _downloaded_repos() -> list[Any]:
-    """The repos in Hugging Face's cache that have weights in a form that Kobento reads."""
+    """Returns the repos in Hugging Face's cache that have weights in a form that Kobento reads."""
     try:
         repos = [repo for repo in scan_cache_dir().repos if repo.repo_type == "model"]
     except CacheNotFound:
         return []
-    names = {repo: [file.file_name for revision in repo.revisions for file in revision.files] for repo in repos}
-    usable = [repo for repo in repos if layout.has_weights(names[repo])]
+    usable = []
+    for repo in repos:
+        names = [file.file_name for revision in repo.revisions for file in revision.files]
+        if layout.has_weights(names):
+            usable.append(repo)
     return sorted(usable, key=lambda repo: repo.repo_id)
 
 

@@ -1,4 +1,4 @@
-"""`kobento serve`: checks what it was given, then hands this process over to `bentoml serve`."""
+"""`kobento serve` checks what it was given, and then hands this process over to `bentoml serve`."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _ADAPTER = re.compile(r"[^=]+=.+|\{.*", re.DOTALL)
 
 
 def free_address(host: str, port: int) -> str:
-    """The host as an IP address, which is all that BentoML takes."""
+    """Returns the host as an IP address, which is all that BentoML takes, after checking that the port is free."""
     try:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         socket.create_server(address, family=family).close()
@@ -32,7 +32,10 @@ def free_address(host: str, port: int) -> str:
 
 
 def split_adapters(sources: list[str], lora_modules: list[str]) -> tuple[list[str], dict[str, str]]:
-    """vLLM's flag takes several values, and all but its first arrive among the sources."""
+    """Returns the true sources, and the adapters' paths by their names.
+
+    vLLM's --lora-modules takes several values, and all but its first arrive among the sources.
+    """
     more = [word for word in sources if lora_modules and _ADAPTER.fullmatch(word) and not os.path.exists(word)]
     adapters = [_adapter(word) for word in (*lora_modules, *more)]
     if len(dict(adapters)) < len(adapters):
@@ -41,18 +44,24 @@ def split_adapters(sources: list[str], lora_modules: list[str]) -> tuple[list[st
 
 
 def _adapter(word: str) -> tuple[str, str]:
+    """Returns the name and the path in one value of --lora-modules."""
     with contextlib.suppress(ValueError, KeyError):
         if word.startswith("{"):
-            return str(json.loads(word)["name"]), str(json.loads(word)["path"])
+            module = json.loads(word)
+            return str(module["name"]), str(module["path"])
         if _ADAPTER.fullmatch(word):
-            return word.partition("=")[::2]
+            name, _, path = word.partition("=")
+            return name, path
     raise SettingsError(f"--lora-modules takes NAME=PATH, or JSON with a name and a path, and {word!r} is neither.")
 
 
 def launch(
     sources: list[str], config: Path | None, keys: dict[str, Any], host: str, port: int, **flags: Any
 ) -> NoReturn:
-    """`keys` are for every model, and `flags` are settings."""
+    """Checks the settings and models, and replaces this process with the server.
+
+    `keys` are for every model, and `flags` are settings.
+    """
     if sources and config:
         raise SettingsError("Give either SOURCE or --config. A settings file names its own sources.")
     if flags["api_key"] == "":
@@ -68,16 +77,27 @@ def launch(
         if sources or spec is specs[0] or spec.name in settings.lora_modules:
             settings.loader().check(spec, settings.policy().memory_bytes)
 
-    shown = "127.0.0.1" if address in ("0.0.0.0", "::") else f"[{address}]" if ":" in address else address
-    environment = os.environ | _environment(settings) | {ANNOUNCE_URL: f"http://{shown}:{port}"}
+    environment = os.environ | _environment(settings) | {ANNOUNCE_URL: f"http://{_host_in_url(address)}:{port}"}
     command = [sys.executable, "-m", "bentoml", "serve", SERVICE, "--host", address, "--port", str(port)]
     command += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS)]
     os.chdir(BUNDLE)  # BentoML imports from its folder, and reads the bentofile there
     os.execve(sys.executable, command, environment)
 
 
+def _host_in_url(address: str) -> str:
+    """Returns the host by which this machine reaches a server that listens on the address."""
+    if address in ("0.0.0.0", "::"):
+        return "127.0.0.1"
+    if ":" in address:  # IPv6
+        return f"[{address}]"
+    return address
+
+
 def _use_a_home_that_opens() -> None:
-    """BentoML makes these folders before it runs any of Kobento. Only a model that needs converting uses them."""
+    """Makes BentoML's folders, or points BENTOML_HOME at a temporary folder if they can't be made.
+
+    BentoML makes these folders before it runs any of Kobento. Only a model that needs converting uses them.
+    """
     home = Path(os.path.expandvars(os.environ.get("BENTOML_HOME", "~/bentoml"))).expanduser()
     try:
         for name in ("bentos", "models", "envs", "tmp"):
@@ -94,7 +114,10 @@ def _use_a_home_that_opens() -> None:
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    """The server runs in another folder, so every path that the user gave is made absolute here."""
+    """Returns the variables that carry the settings to the server.
+
+    The server runs in another folder, so every path that the user gave is made absolute here.
+    """
     here = Path.cwd()
     overrides = settings.overrides
     if file := template_file(overrides.get("chat_template"), here):
@@ -103,7 +126,8 @@ def _environment(settings: Settings) -> dict[str, str]:
         overrides = overrides | {"base": anchor(base, here)}
     folders = {name: os.environ.get(name) for name in ("BENTOML_HOME", "HF_HOME", "XDG_CACHE_HOME")}
     paths = folders | {"KOBENTO_CONFIG": settings.config}
-    return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path} | {
+    absolute_paths = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}
+    return absolute_paths | {
         "MODEL_ID": anchor(settings.model_id, here) if settings.model_id else "",
         "HF_REPO": anchor(settings.hf_repo, here) if settings.hf_repo else "",
         "KOBENTO_SOURCES": json.dumps([anchor(source, here) for source in settings.sources]),
