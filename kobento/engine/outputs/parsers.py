@@ -50,7 +50,12 @@ class AnswerPlan:
     after_thinking: bool = False  # the prompt ends with the closing tag
 
 
-class AnswerParser:
+class KnownFormatParser:
+    """Kobento's own parser, for the tags and call formats that it knows. It also follows the answer's grammars.
+
+    It is a state machine. Each state is a method that reads the next piece of text.
+    """
+
     def __init__(self, plan: AnswerPlan, detokenizer: Detokenizer) -> None:
         self.guide = plan.guide and plan.guide.copy()
         self._plan = plan
@@ -62,7 +67,7 @@ class AnswerParser:
         self._call: _CallReader | None = None
         self._held = ""
         # Unbound, so that no cycle keeps a request's grammars in memory after it has ended.
-        self._state: Callable[[AnswerParser, str, Delta, bool], None] = AnswerParser._between_parts
+        self._state: Callable[[KnownFormatParser, str, Delta, bool], None] = KnownFormatParser._between_parts
         if plan.thinking and plan.thinking.begun:
             self._begin_thinking()
         elif not (plan.thinking or plan.calls or plan.after_thinking):
@@ -70,7 +75,7 @@ class AnswerParser:
 
     @property
     def in_text(self) -> bool:
-        return self._state not in (AnswerParser._thinking, AnswerParser._in_call)
+        return self._state not in (KnownFormatParser._thinking, KnownFormatParser._in_call)
 
     def add(self, token: int, delta: Delta) -> None:
         if self.guide:
@@ -103,7 +108,7 @@ class AnswerParser:
             delta.finish_reason = "stop"
         if self._call:
             self._call = self.guide = None
-            self._state = AnswerParser._between_parts
+            self._state = KnownFormatParser._between_parts
 
     def _between_parts(self, text: str, delta: Delta, last: bool) -> None:
         """After a call, anything but another call ends the answer: a small model would go on to invent the result."""
@@ -130,7 +135,7 @@ class AnswerParser:
         assert self._plan.thinking
         self._until_tag = StopFilter([self._plan.markers.flagged(self._plan.thinking.closing)])
         self._drops_layout = True
-        self._state = AnswerParser._thinking
+        self._state = KnownFormatParser._thinking
 
     def _thinking(self, text: str, delta: Delta, last: bool) -> None:
         thought = self._until_tag.add(text, last=last).replace(FLAG, "")
@@ -138,13 +143,13 @@ class AnswerParser:
         self._drops_layout &= not thought.strip()
         if self._until_tag.found:
             self._drops_layout = True
-            self._state = AnswerParser._between_parts
+            self._state = KnownFormatParser._between_parts
             self._read(self._until_tag.rest, delta, last)
 
     def _begin_text(self) -> None:
         self._until_tag = StopFilter([self._call_opening])
         may_call = self._call_opening and not self.guide
-        self._state = AnswerParser._text_before_calls if may_call else AnswerParser._text
+        self._state = KnownFormatParser._text_before_calls if may_call else KnownFormatParser._text
 
     def _text(self, text: str, delta: Delta, last: bool) -> None:
         delta.text += text.replace(FLAG, "")
@@ -170,7 +175,7 @@ class AnswerParser:
         self.guide = guide
         self._held = ""
         self._call = _CallReader(self._plan.calls)
-        self._state = AnswerParser._in_call
+        self._state = KnownFormatParser._in_call
         self._read(rest, delta, False)
         return True
 

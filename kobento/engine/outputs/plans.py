@@ -1,4 +1,19 @@
-"""What the answers to a request may hold, and so which parser and grammars they get."""
+"""Decides what the answers to a request may hold, and so which grammars and which of the two parsers they get.
+
+`TemplateParser` wraps transformers' response parser. It reads a chat's answers if the model's format is described only
+by its tokenizer's `response_template`, and no grammar is needed. `KnownFormatParser` reads all the others.
+
+transformers' parser can't serve for the formats that Kobento knows:
+
+- It gives a call's name and arguments only once the call has closed. They could not be streamed, and a call that
+  `max_tokens` cuts off would be lost.
+- It knows no grammar, so it ends a call at the first closing tag, even one within a string argument.
+- It needs a `response_template`, which a tokenizer need not have and which a raw completion doesn't follow.
+
+Nor can `KnownFormatParser` serve for a `response_template`. It knows only literal tags, in the order of thinking, text
+and calls, and it reads a call by relying on a `CallFormat`'s grammar. A template may have regexes for tags, any fields
+in any order, and its own content parsers and transforms, for which there is no grammar.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +21,7 @@ from typing import Any
 
 from kobento.engine import limits
 from kobento.engine.outputs.detokenizer import Detokenizer
-from kobento.engine.outputs.parsers import AnswerParser, AnswerPlan, Calls, OutputParser
+from kobento.engine.outputs.parsers import AnswerPlan, Calls, KnownFormatParser, OutputParser
 from kobento.engine.outputs.response_formats import ResponseFormat
 from kobento.engine.outputs.template_parser import TemplateParser
 from kobento.engine.requests import Request
@@ -50,7 +65,7 @@ class AnswerPlanner:
         constraint = None if request.tools and request.tools.required else request.constraint
         guide = answer_guide(self.tokens, constraint, opening, thinking) if constrained else None
         plan = AnswerPlan(self.tokens.markers, guide, thinking, calls, after_thinking)
-        return lambda: AnswerParser(plan, detokenizer())
+        return lambda: KnownFormatParser(plan, detokenizer())
 
     def _calls(self, request: Request) -> Calls | None:
         if not (tools := request.tools):
