@@ -1,1 +1,1 @@
-"""From tokens to text, thinking and tool calls."""
+"""This package turns generated tokens into text, thinking and tool calls."""

@@ -14,11 +14,14 @@ from kobento.engine.structured.guide import Guide
 from kobento.engine.structured.markers import FLAG, Markers
 from kobento.engine.structured.schemas import Schema
 
-LAYOUT = re.compile(r"\A(\s*\n|\s*)")  # the indent of a new line is not layout
+# The whitespace that only sets a part of an answer off from the one before. The indent of a new line is not layout.
+LAYOUT = re.compile(r"\A(\s*\n|\s*)")
 _LONGEST_GAP = 16  # characters of whitespace between two calls
 
 
 class OutputParser(Protocol):
+    """A parser of one choice's tokens, which writes what they say into deltas."""
+
     guide: Guide | None  # what the next token must fit
 
     @property
@@ -26,28 +29,31 @@ class OutputParser(Protocol):
         """Whether the answer is neither in its thinking nor in a call."""
 
     def add(self, token: int, delta: Delta) -> None:
-        """It sets `finish_reason` if the answer can't go on."""
+        """Adds what the token says to `delta`, and sets its `finish_reason` if the answer can't go on."""
 
-    def finish(self, delta: Delta) -> None: ...
+    def finish(self, delta: Delta) -> None:
+        """Adds what was held back to `delta`, once the answer has ended."""
 
 
 @dataclass(frozen=True)
 class Calls:
-    """That an answer may make."""
+    """The tool calls that an answer may make."""
 
     format: CallFormat
     guide: Guide  # of one call, after its opening tag
-    schemas: dict[str, Schema]
-    most: int
+    schemas: dict[str, Schema]  # of the arguments, by the function's name
+    max_calls: int
 
 
 @dataclass(frozen=True)
 class AnswerPlan:
+    """The parts that an answer may have, and their grammars. All the choices of a request share one plan."""
+
     markers: Markers
     guide: Guide | None = None  # from the first token to the end, or to the first call
     thinking: Thinking | None = None
     calls: Calls | None = None
-    after_thinking: bool = False  # the prompt ends with the closing tag
+    after_thinking: bool = False  # whether the prompt ends with the tag that closes thinking
 
 
 class KnownFormatParser:
@@ -66,7 +72,7 @@ class KnownFormatParser:
         self._calls_made = 0
         self._call: _CallReader | None = None
         self._held = ""
-        # Unbound, so that no cycle keeps a request's grammars in memory after it has ended.
+        # The method is unbound, so that no cycle keeps a request's grammars in memory after it has ended.
         self._state: Callable[[KnownFormatParser, str, Delta, bool], None] = KnownFormatParser._between_parts
         if plan.thinking and plan.thinking.begun:
             self._begin_thinking()
@@ -83,19 +89,21 @@ class KnownFormatParser:
         text = self._detokenizer.add(token)
         if (self._plan.thinking or self._plan.calls) and (tag := self._plan.markers.texts.get(token)):
             text = text.removesuffix(tag) + FLAG + tag
-        if self._calls_made and not self._call and not text:  # such as the tag that asks for a tool's result
+        if self._calls_made and not self._call and not text:
+            # After a call, a token without text ends the answer. The tag that asks for a tool's result is one.
             delta.finish_reason = "stop"
             return
-        self._read(text, delta, False)
+        self._read(text, delta, last=False)
         if self.guide and self.guide.finished:
             self._end_guided_part(delta)
         delta.in_call = self._call is not None
 
     def finish(self, delta: Delta) -> None:
-        self._read(self._detokenizer.flush(), delta, True)
+        self._read(self._detokenizer.flush(), delta, last=True)
         delta.in_call = bool(self._call and self._call.name)
 
     def _read(self, text: str, delta: Delta, last: bool) -> None:
+        """Hands the text to the current state. `last` says that no more will come."""
         self._state(self, text, delta, last)
 
     def _in_call(self, text: str, delta: Delta, last: bool) -> None:
@@ -103,27 +111,37 @@ class KnownFormatParser:
         self._call.read(text, delta, last)
 
     def _end_guided_part(self, delta: Delta) -> None:
-        self._calls_made += self._call is not None
-        if not (self._call and self._plan.calls and self._calls_made < self._plan.calls.most):
+        """Ends the answer at the end of its grammar, unless that was a call's and another call may follow."""
+        if not self._call:
             delta.finish_reason = "stop"
-        if self._call:
-            self._call = self.guide = None
-            self._state = KnownFormatParser._between_parts
+            return
+        self._calls_made += 1
+        if not (self._plan.calls and self._calls_made < self._plan.calls.max_calls):
+            delta.finish_reason = "stop"
+        self._call = None
+        self.guide = None
+        self._state = KnownFormatParser._between_parts
 
     def _between_parts(self, text: str, delta: Delta, last: bool) -> None:
-        """After a call, anything but another call ends the answer: a small model would go on to invent the result."""
+        """Holds text back until it shows whether thinking, a call or plain text comes next.
+
+        After a call, anything but another call ends the answer: a small model would go on to invent the result.
+        """
         self._held += text
         start = self._held.lstrip()
-        openings = [tag for tag in (self._call_opening, "" if self._calls_made else self._thinking_opening) if tag]
+        thinking_opening = "" if self._calls_made else self._thinking_opening
+        openings = [tag for tag in (self._call_opening, thinking_opening) if tag]
         found = next((tag for tag in openings if start.startswith(tag)), None)
         undecided = not (found or last) and (not start or any(tag.startswith(start) for tag in openings))
-        if undecided and not (self._calls_made and len(self._held) - len(start) > _LONGEST_GAP):
+        gap_is_too_long = self._calls_made and len(self._held) - len(start) > _LONGEST_GAP
+        if undecided and not gap_is_too_long:
             return
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         if found == self._thinking_opening:
             self._begin_thinking()
             self._read(start.removeprefix(found), delta, last)
-        elif found and self._begins_call(start.removeprefix(found), delta):
+        elif found and self._try_to_begin_call(start.removeprefix(found), delta):
             return
         elif self._calls_made:
             delta.finish_reason = delta.finish_reason or "stop"
@@ -140,7 +158,8 @@ class KnownFormatParser:
     def _thinking(self, text: str, delta: Delta, last: bool) -> None:
         thought = self._until_tag.add(text, last=last).replace(FLAG, "")
         delta.reasoning += thought.lstrip() if self._drops_layout else thought
-        self._drops_layout &= not thought.strip()
+        if thought.strip():
+            self._drops_layout = False
         if self._until_tag.found:
             self._drops_layout = True
             self._state = KnownFormatParser._between_parts
@@ -155,19 +174,24 @@ class KnownFormatParser:
         delta.text += text.replace(FLAG, "")
 
     def _text_before_calls(self, text: str, delta: Delta, last: bool) -> None:
-        """Whitespace before a call is layout, so it is held back."""
+        """Passes text on until a call opens. Whitespace before a call is layout, so it is held back."""
         text = self._held + self._until_tag.add(text, last=last)
         said = text if last else text.rstrip()
         self._held = text[len(said) :]
         self._text(said, delta, last)
-        if (tag := self._until_tag.found) and not self._begins_call(rest := self._until_tag.rest, delta):
+        tag = self._until_tag.found
+        rest = self._until_tag.rest
+        if tag and not self._try_to_begin_call(rest, delta):
             self._text(self._held + tag, delta, last)
             self._held = ""
             self._begin_text()
             self._read(rest, delta, last)
 
-    def _begins_call(self, rest: str, delta: Delta) -> bool:
-        """Not if the tag's last token went on with something that no call starts with."""
+    def _try_to_begin_call(self, rest: str, delta: Delta) -> bool:
+        """Begins a call after its opening tag, and returns whether it could.
+
+        `rest` is what the tag's last token went on with. If no call starts in that way, the tag is only text.
+        """
         assert self._plan.calls
         guide = self._plan.calls.guide.copy()
         if rest and not guide.takes(rest):
@@ -176,30 +200,33 @@ class KnownFormatParser:
         self._held = ""
         self._call = _CallReader(self._plan.calls)
         self._state = KnownFormatParser._in_call
-        self._read(rest, delta, False)
+        self._read(rest, delta, last=False)
         return True
 
 
 class _CallReader:
+    """Turns the text of one call, as it comes, into the function's name and pieces of JSON arguments."""
+
     def __init__(self, calls: Calls) -> None:
         self.name = ""
         self._calls = calls
         self._text = ""  # once the name is known, what follows the head
-        self._sent = 0  # characters of the arguments
+        self._sent = 0  # how many characters of the arguments have been given out
 
     def read(self, text: str, delta: Delta, last: bool) -> None:
-        if last:  # part of a character
+        if last:  # all that a flush can give is part of a character
             return
-        written = self._calls.format
+        call_format = self._calls.format
         self._text += text.replace(FLAG, "")
         is_new = not self.name
         if is_new:
             start = self._text.lstrip()
-            self.name = next((name for name in self._calls.schemas if start.startswith(written.head(name))), "")
+            self.name = next((name for name in self._calls.schemas if start.startswith(call_format.head(name))), "")
             if not self.name:
                 return
-            self._text = start.removeprefix(written.head(self.name))
-        arguments = written.arguments(self._text, self._calls.schemas[self.name])
-        if is_new or arguments[self._sent :]:
-            delta.tool_calls.append(ToolCall(self.name if is_new else "", arguments[self._sent :]))
+            self._text = start.removeprefix(call_format.head(self.name))
+        arguments = call_format.arguments(self._text, self._calls.schemas[self.name])
+        unsent = arguments[self._sent :]
+        if is_new or unsent:
+            delta.tool_calls.append(ToolCall(self.name if is_new else "", unsent))
             self._sent = len(arguments)

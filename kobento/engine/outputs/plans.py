@@ -35,15 +35,20 @@ _TAIL_TOKENS = 32  # enough for any tag that a prompt ends with
 
 @dataclass(frozen=True)
 class AnswerPlanner:
+    """Chooses the parser and compiles the grammars for each request to one model."""
+
     tokenizer: Any
     tokens: TokenBytes
     format: ResponseFormat
     has_own_tools: bool
-    any_word: list[int]
-    always_continues: bool
+    any_word: list[int]  # the tokens of some word, after which a tokenizer keeps a text's first space
+    always_continues: bool  # whether every answer goes on from the last message's text
 
     def parser_factory(self, request: Request, prompt: list[int]) -> Callable[[], OutputParser]:
-        """Raises InvalidRequest for a constraint that can't be enforced."""
+        """Returns a function that makes a parser for each of the request's choices.
+
+        Raises InvalidRequest for a constraint that can't be enforced.
+        """
         is_chat = request.prompts is None
         continues = not is_chat or request.continue_final_message or self.always_continues
         constrained = bool(request.constraint or (request.tools and request.tools.required))
@@ -54,37 +59,45 @@ class AnswerPlanner:
         template = self.format.template
         if template and is_chat and not constrained and (self.has_own_tools or not request.tools):
             if not request.tools:
-                template = template | {"fields": {k: v for k, v in template["fields"].items() if k != "tool_calls"}}
+                fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
+                template = template | {"fields": fields}
             options = {"prefix": prompt, "tools": request.tools and request.tools.functions, "token_ids": True}
-            own = self.tokenizer.get_response_parser
-            return lambda: TemplateParser(own(template, **options), detokenizer(), request.tools)
+            new_response_parser = self.tokenizer.get_response_parser
+            return lambda: TemplateParser(new_response_parser(template, **options), detokenizer(), request.tools)
 
         thinking, after_thinking = self._thinking(request, prompt, constrained) if is_chat else (None, False)
         calls = self._calls(request)
         opening = calls.format.opening if calls else None
         constraint = None if request.tools and request.tools.required else request.constraint
         guide = answer_guide(self.tokens, constraint, opening, thinking) if constrained else None
-        plan = AnswerPlan(self.tokens.markers, guide, thinking, calls, after_thinking)
+        plan = AnswerPlan(
+            self.tokens.markers, guide=guide, thinking=thinking, calls=calls, after_thinking=after_thinking
+        )
         return lambda: KnownFormatParser(plan, detokenizer())
 
     def _calls(self, request: Request) -> Calls | None:
-        if not (tools := request.tools):
+        tools = request.tools
+        if not tools:
             return None
-        written = self.format.calls or JSON_CALLS
-        most = limits.CALLS if tools.parallel and not tools.only else 1
-        return Calls(written, *call_guide(self.tokens, tools, written), most)
+        call_format = self.format.calls or JSON_CALLS
+        max_calls = limits.CALLS if tools.parallel and not tools.only else 1
+        guide, schemas = call_guide(self.tokens, tools, call_format)
+        return Calls(call_format, guide, schemas, max_calls)
 
     def _thinking(self, request: Request, prompt: list[int], constrained: bool) -> tuple[Thinking | None, bool]:
-        """The thinking that may come, and whether the prompt has just ended some."""
+        """Returns the thinking that may come, if any, and whether the prompt has just ended some."""
         if not self.format.thinking:
             return None, False
         opening, closing = self.format.thinking
         if request.continue_final_message:
             said = request.messages[-1]["content"]
             begun = said.rfind(opening.strip()) > said.rfind(closing)
-            return Thinking(opening, closing, begun) if begun or not (said or constrained) else None, False
+            thinking = Thinking(opening, closing, begun) if begun or not (said or constrained) else None
+            return thinking, False
         tail = self.tokenizer.backend_tokenizer.decode(prompt[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
         begun = tail.endswith(opening.strip())
         asked_for = request.template_options.get("enable_thinking") and not tail.endswith(closing)
         may_think = begun or asked_for or not constrained
-        return Thinking(opening, closing, begun) if may_think else None, tail.endswith(closing) and not constrained
+        thinking = Thinking(opening, closing, begun) if may_think else None
+        after_thinking = tail.endswith(closing) and not constrained
+        return thinking, after_thinking

@@ -1,4 +1,4 @@
-"""How a model sets off its thinking and its tool calls."""
+"""Finds out how a model sets off its thinking and its tool calls from the rest of its answer."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +10,8 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # in a tokeni
 
 @dataclass(frozen=True)
 class ResponseFormat:
+    """How one model writes its thinking and its tool calls."""
+
     thinking: tuple[str, str] | None = None  # its opening and closing tags
     calls: CallFormat | None = None
     template: dict[str, Any] | None = None  # for transformers' parser, if the format is none of those that are known
@@ -20,11 +22,13 @@ class ResponseFormat:
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """Returns every tag of the format. A model with no call format of its own is told to use JSON calls."""
         calls = self.calls or JSON_CALLS
         return *(self.thinking or ()), calls.opening, calls.closing, *calls.inner_tags
 
 
 _THINK = "<think>", "</think>"
+# The first marker that a chat template contains decides its format.
 _BY_MARKER = {
     "<|channel>": ResponseFormat(("<|channel>thought\n", "<channel|>"), GEMMA_CALLS),
     "<parameter=": ResponseFormat(_THINK, XML_CALLS),
@@ -35,12 +39,14 @@ _BY_MARKER = {
 
 
 def response_format(tokenizer: Any, chat_template: str) -> ResponseFormat:
-    """The one whose markers are in the chat template, with what the tokenizer's own `response_template` adds."""
+    """Returns the format whose marker is in the chat template, with what the tokenizer's `response_template` adds."""
     known = next((found for marker, found in _BY_MARKER.items() if marker in chat_template), ResponseFormat())
-    if not (own := tokenizer.response_template):
+    template = tokenizer.response_template
+    if not template:
         return known
     if not known.calls:
-        return replace(known, template=dict(own))
-    stated: Any = next((own["fields"][name] for name in REASONING_FIELDS if name in own.get("fields", ())), {})
-    tags = stated.get("open"), stated.get("close")
+        return replace(known, template=dict(template))
+    fields = template.get("fields", {})
+    reasoning: Any = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
+    tags = reasoning.get("open"), reasoning.get("close")
     return replace(known, thinking=tags) if all(isinstance(tag, str) for tag in tags) else known

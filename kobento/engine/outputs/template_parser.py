@@ -1,4 +1,4 @@
-"""For a format that only the tokenizer's `response_template` describes, through transformers' response parser."""
+"""Parses a format that only the tokenizer's `response_template` describes, through transformers' response parser."""
 
 import json
 from typing import Any
@@ -12,18 +12,22 @@ from kobento.engine.structured.guide import Guide
 
 
 class TemplateParser:
-    """There is no grammar for its calls, so each is sent once it has ended. From a malformed one on, all is text."""
+    """Sorts the events of transformers' response parser into thinking, text and tool calls.
+
+    There is no grammar for these calls, so each is sent once it has ended. From a malformed one on, all is text.
+    """
 
     guide: Guide | None = None
 
     def __init__(self, parser: Any, detokenizer: Detokenizer, tools: Tools | None) -> None:
-        self._parser = parser
+        self._parser = parser  # None after a malformed call
         self._detokenizer = detokenizer
         self._names = {function["name"] for function in tools.functions} if tools else set()
         self._calls_left = limits.CALLS if tools and tools.parallel else 1
         self._raw_call = ""
         self.in_text = not parser.initial_events or _leads_to_text(parser.initial_events[-1])
-        self._blank = "" if parser.initial_events else None  # what a part has begun with, until it says something
+        # The whitespace that a part has begun with. It is None once the part has said something.
+        self._blank = "" if parser.initial_events else None
         if detokenizer.after and not _is_in_call(parser.initial_events):
             # The parser holds back the end of a continued message, and would decode what follows as a new text.
             # A word flushes the first and prevents the second.
@@ -39,12 +43,19 @@ class TemplateParser:
     def finish(self, delta: Delta) -> None:
         if self._parser is None:
             delta.text += self._detokenizer.flush()
-        elif not (self._raw_call and delta.finish_reason == "length"):  # it would make a call of what there is
+            return
+        call_is_cut_off = self._raw_call and delta.finish_reason == "length"
+        if not call_is_cut_off:  # the parser would make a whole call of the part that there is
             self._parse(None, delta)
 
     def _parse(self, tokens: list[int] | None, delta: Delta) -> None:
+        """Feeds the parser these tokens, or None at the answer's end, and sorts the events that result."""
         try:
-            for event in self._parser.feed(tokens) if tokens else self._parser.finalize()[1]:
+            if tokens:
+                events = self._parser.feed(tokens)
+            else:
+                _, events = self._parser.finalize()
+            for event in events:
                 self._sort(event, delta)
         except (AttributeError, ValueError, KeyError, TypeError):
             delta.text += self._raw_call
@@ -67,9 +78,11 @@ class TemplateParser:
             self._blank = ""
 
     def _send(self, parsed: list[dict[str, Any]], delta: Delta) -> None:
+        """Adds the calls to `delta`. Raises ValueError unless each names an offered tool and gives it an object."""
         functions = [call.get("function", call) for call in parsed][: self._calls_left]
-        if not all(f["name"] in self._names and isinstance(f.get("arguments", {}), dict) for f in functions):
-            raise ValueError("it is no call of a tool that was offered")
+        for function in functions:
+            if function["name"] not in self._names or not isinstance(function.get("arguments", {}), dict):
+                raise ValueError("it is no call of a tool that was offered")
         for function in functions:
             arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
             delta.tool_calls.append(ToolCall(function["name"], arguments))
@@ -79,14 +92,19 @@ class TemplateParser:
             delta.finish_reason = "stop"
 
     def _without_layout(self, text: str) -> str:
+        """Returns the text without the whitespace that sets its part off. Leading whitespace is held back."""
         if self._blank is None:
             return text
         text = self._blank + text
-        self._blank = None if text.strip() else text
-        return LAYOUT.sub("", text) if text.strip() else ""
+        if not text.strip():
+            self._blank = text
+            return ""
+        self._blank = None
+        return LAYOUT.sub("", text)
 
 
 def _leads_to_text(event: dict[str, Any]) -> bool:
+    """Whether the answer is neither in its thinking nor in a call after this event."""
     return event["type"] == "region_close" or event["field"] not in ("tool_calls", *REASONING_FIELDS)
 
 

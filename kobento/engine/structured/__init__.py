@@ -1,1 +1,1 @@
-"""Structured output and tool calls, as grammars."""
+"""This package writes structured output and tool calls as grammars, and enforces them."""

@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call. Each has a grammar, and reads what that grammar let through."""
+"""These are the ways in which models write a tool call. Each has a grammar, and reads what that let through."""
 
 import json
 import re
@@ -19,19 +19,23 @@ class CallFormat(ABC):
     inner_tags: tuple[str, ...] = ()
 
     @abstractmethod
-    def head(self, name: str) -> str: ...
+    def head(self, name: str) -> str:
+        """Returns the text with which a call of this function begins, before its arguments."""
 
     @abstractmethod
     def rule(self, name: str, schema: Schema, rules: Rules) -> str:
-        """For what comes between `opening` and `closing`."""
+        """Returns the Lark expression for what comes between `opening` and `closing`."""
 
     @abstractmethod
     def arguments(self, text: str, schema: Schema) -> str:
-        """As JSON, from the text after the head. The result for a longer text starts with that for a shorter one."""
+        """Returns the arguments so far as JSON, given the text after the head.
+
+        The result for a longer text starts with that for a shorter one, so that it can be streamed.
+        """
 
 
 class JsonCalls(CallFormat):
-    """Hermes's format, which Qwen3, Granite and SmolLM3 have too. Models without one are told to use it."""
+    """This is Hermes's format, which Qwen3, Granite and SmolLM3 have too. Models without one are told to use it."""
 
     def head(self, name: str) -> str:
         return f'{{"name": {quoted(name)}, "arguments": '
@@ -41,16 +45,20 @@ class JsonCalls(CallFormat):
 
     def arguments(self, text: str, schema: Schema) -> str:
         try:
-            return text[: json.JSONDecoder(parse_int=str).raw_decode(text)[1]]
+            _, end = json.JSONDecoder(parse_int=str).raw_decode(text)
         except (ValueError, RecursionError):
             return text
+        return text[:end]
 
 
 class XmlCalls(CallFormat):
-    """Qwen3.5's. A string stands as it is, and any other value as JSON, so only the schema tells them apart."""
+    """This is Qwen3.5's format, which has a pair of tags for each argument.
+
+    A string stands as it is, and any other value as JSON, so only the schema tells them apart.
+    """
 
     inner_tags = ("<function=", "</function>", "<parameter=", "</parameter>")
-    _SYNTAX = ObjectSyntax(str, BARE_KEY, ">\n", "")
+    _SYNTAX = ObjectSyntax(spell=str, any_key=BARE_KEY, after_key=">\n", separator="")
     _END = "\n</parameter>"
     _MEMBER = re.compile(rf"<parameter=(.*?)>\n(.*?)({_END}|\Z)", re.DOTALL)
     _SCALARS = {  # noqa: RUF012
@@ -59,6 +67,7 @@ class XmlCalls(CallFormat):
         "integer": "-?(0|[1-9][0-9]*)",
         "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?",
     }
+    _BOUND = re.compile("imum|multipleOf")  # in the keywords that bound a number, such as exclusiveMinimum
     _OPENERS = {"array": "[", "object": "{"}  # noqa: RUF012
 
     def head(self, name: str) -> str:
@@ -73,6 +82,7 @@ class XmlCalls(CallFormat):
         return rf'"\n" {rules.literal(self.head(name))} ({members}) {rules.literal("</function>")} "\n"'
 
     def _value(self, options: list[Schema], root: Schema, rules: Rules) -> str:
+        """Returns the Lark expression for a value that fits one of the options, with the tag that ends it."""
         texts = [text_terminal(option) for option in options if option["type"] == "string"]
         as_json = [option for option in options if not texts or option["type"] in self._OPENERS]
         choices = []
@@ -86,45 +96,54 @@ class XmlCalls(CallFormat):
         return " | ".join(choices)
 
     def _openers(self, options: list[Schema]) -> tuple[str, ...]:
+        """Returns the brackets that open the arrays and objects among the options."""
         return tuple(self._OPENERS[option["type"]] for option in options if option["type"] in self._OPENERS)
 
     def _scalars(self, options: list[Schema]) -> list[str]:
-        """Regexes for those that may stand in a string's place. A number with bounds may not."""
-        return [
-            re.escape(json.dumps(option["const"])) if "const" in option else self._SCALARS[option["type"]]
-            for option in options
-            if option["type"] in self._SCALARS and not re.search("imum|multipleOf", " ".join(option))
-        ]
+        """Returns regexes for the options that may stand in a string's place. A number with bounds may not."""
+        regexes = []
+        for option in options:
+            if option["type"] not in self._SCALARS or self._BOUND.search(" ".join(option)):
+                continue
+            if "const" in option:
+                regexes.append(re.escape(json.dumps(option["const"])))
+            else:
+                regexes.append(self._SCALARS[option["type"]])
+        return regexes
 
     def arguments(self, text: str, schema: Schema) -> str:
         members = []
-        stop = 0
+        members_end = 0
         for member in self._MEMBER.finditer(text):
-            key, value, end = member.groups()
+            key, value, end_tag = member.groups()
             stated = [whole.get("properties", {}).get(key) for whole in alternatives(schema, schema)]
-            own = next(filter(None, stated), schema.get("additionalProperties") or {})
-            settled = value if end else StopFilter([self._END]).add(value)
-            members.append(f"{quoted(key)}: {self._as_json(settled, alternatives(own, schema), bool(end))}")
-            stop = member.end()
-        return "{" + ", ".join(members) + "}" * ("</function>" in text[stop:])
+            value_schema = next(filter(None, stated), schema.get("additionalProperties") or {})
+            settled = value if end_tag else StopFilter([self._END]).add(value)
+            as_json = self._as_json(settled, alternatives(value_schema, schema), ended=bool(end_tag))
+            members.append(f"{quoted(key)}: {as_json}")
+            members_end = member.end()
+        closing_brace = "}" if "</function>" in text[members_end:] else ""
+        return "{" + ", ".join(members) + closing_brace
 
     def _as_json(self, value: str, options: list[Schema], ended: bool) -> str:
+        """Returns as much of the value's JSON as is certain. A string that hasn't ended has no closing quote."""
         if all(option["type"] != "string" for option in options) or value.startswith(self._openers(options)):
             return value
         if ended:
-            return value if any(re.fullmatch(scalar, value) for scalar in self._scalars(options)) else quoted(value)
-        may_be_no_string = re.fullmatch(r"[-+.e\d]*|[a-z]{,5}", value)
-        return "" if may_be_no_string else quoted(value)[:-1]
+            is_scalar = any(re.fullmatch(scalar, value) for scalar in self._scalars(options))
+            return value if is_scalar else quoted(value)
+        may_become_scalar = re.fullmatch(r"[-+.e\d]*|[a-z]{,5}", value)  # a number, or true, false or null
+        return "" if may_become_scalar else quoted(value)[:-1]
 
 
 class GemmaCalls(CallFormat):
-    """Gemma 4's. It is JSON with sorted, bare keys, and with raw strings between two tags."""
+    """This is Gemma 4's format. It is JSON with sorted, bare keys, and with raw strings between two tags."""
 
     opening = "<|tool_call>"
     closing = "<tool_call|>"
     _QUOTE = '<|"|>'
     inner_tags = (_QUOTE,)
-    _SYNTAX = ObjectSyntax(str, BARE_KEY, ":", '","')
+    _SYNTAX = ObjectSyntax(spell=str, any_key=BARE_KEY, after_key=":", separator='","')
     _KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
     _UNSETTLED = re.compile(r"(?<=[{}\[\],:])[^{}\[\],:]*\Z|\A[^{}\[\],:]*\Z")  # a key, or the start of a tag
 
@@ -137,7 +156,7 @@ class GemmaCalls(CallFormat):
 
     def _members(self, schema: Schema, root: Schema, rules: Rules) -> str:
         properties = dict(sorted(schema.get("properties", {}).items(), key=lambda item: item[0].lower()))
-        if not all(self._KEY.fullmatch(f",{name}:", 1) for name in (*properties, *schema.get("required", []))):
+        if not all(self._KEY.fullmatch(f",{name}:", pos=1) for name in (*properties, *schema.get("required", []))):
             raise ValueError("a key can't be written bare")
 
         def member(key: str, value: Schema) -> str:
@@ -148,14 +167,14 @@ class GemmaCalls(CallFormat):
     def _value(self, schema: Schema, root: Schema, rules: Rules) -> str:
         def choices() -> str:
             options = alternatives(schema, root)
-            found = [self._other(option, root, rules) for option in options if option["type"] != "string"]
+            found = [self._non_string(option, root, rules) for option in options if option["type"] != "string"]
             if texts := [text_terminal(option) for option in options if option["type"] == "string"]:
                 found.append(f"{rules.literal(self._QUOTE)} {rules.text_until(self._QUOTE, ' | '.join(texts))}")
             return " | ".join(found)
 
         return rules.recursive((id(root), json.dumps(schema)), choices)
 
-    def _other(self, schema: Schema, root: Schema, rules: Rules) -> str:
+    def _non_string(self, schema: Schema, root: Schema, rules: Rules) -> str:
         if schema["type"] == "object":
             return f'"{{" {self._members(schema, root, rules)} "}}"'
         if schema["type"] != "array":
@@ -165,13 +184,22 @@ class GemmaCalls(CallFormat):
             return f'"[" {items} "]"'
         item = self._value(schema.get("items", {}), root, rules)
         fewest, most = schema.get("minItems", 0), schema.get("maxItems")
-        more = "" if most == 1 else f'("," {item}){{{max(fewest - 1, 0)},{most - 1 if most else ""}}}'
-        return '"[" "]"' if most == 0 else f'"[" ({item} {more}){"" if fewest else "?"} "]"'
+        further_items = ""
+        if most != 1:
+            fewest_further = max(fewest - 1, 0)
+            most_further = most - 1 if most else ""
+            further_items = f'("," {item}){{{fewest_further},{most_further}}}'
+        if most == 0:
+            return '"[" "]"'
+        optional = "" if fewest else "?"
+        return f'"[" ({item} {further_items}){optional} "]"'
 
     def arguments(self, text: str, schema: Schema) -> str:
-        *whole, last = f"{{{text}".split(self._QUOTE)
-        pieces = [quoted(piece) if i % 2 else self._with_quoted_keys(piece) for i, piece in enumerate(whole)]
-        if len(whole) % 2:
+        # Between the quotes, structure and strings take turns. The head has taken the opening brace.
+        *ended, last = ("{" + text).split(self._QUOTE)
+        pieces = [quoted(piece) if i % 2 else self._with_quoted_keys(piece) for i, piece in enumerate(ended)]
+        is_in_string = len(ended) % 2 == 1
+        if is_in_string:
             return "".join(pieces) + quoted(StopFilter([self._QUOTE]).add(last))[:-1]
         return "".join(pieces) + self._with_quoted_keys(self._UNSETTLED.sub("", last))
 

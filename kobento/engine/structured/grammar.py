@@ -1,4 +1,4 @@
-"""Constraints and tools, written as the Lark grammars that llguidance takes."""
+"""Writes constraints and tools as the Lark grammars that llguidance takes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ from kobento.engine.structured.schemas import Schema, closed, optional_runs
 
 @dataclass(frozen=True)
 class Thinking:
-    """That may come before an answer."""
+    """The tags of the thinking that may come before an answer."""
 
     opening: str
     closing: str
-    begun: bool  # in the prompt
+    begun: bool  # whether the prompt has opened it already
 
 
 def answer_grammar(
@@ -31,11 +31,17 @@ def answer_grammar(
     markers: Markers,
     any_order: bool,
 ) -> str:
-    """An answer that fits the constraint, or else the tag at which the grammar of a call takes over."""
+    """Returns the grammar of an answer, after any thinking.
+
+    The answer fits the constraint, or else is the tag at which the grammar of a call takes over.
+    """
     rules = Rules(markers)
     rules.any_order = any_order
-    choices = [rules.add(_answer_rule(constraint, rules))] if constraint else []
-    choices += [rules.literal(call_opening)] if call_opening else []
+    choices = []
+    if constraint:
+        choices.append(rules.add(_answer_rule(constraint, rules)))
+    if call_opening:
+        choices.append(rules.literal(call_opening))
     thought = ""
     if thinking:
         rest = rf'{rules.text_until(thinking.closing)} "\n"{{0,2}}'
@@ -55,12 +61,16 @@ def _answer_rule(constraint: Constraint, rules: Rules) -> str:
 
 
 def _check_width(schema: Schema, field: str) -> None:
+    """Raises InvalidRequest if the schema has too many optional properties in a row."""
     longest = max(optional_runs(schema), default=0)
     limits.check(field, longest, limits.OPTIONAL_PROPERTIES, "optional properties in a row")
 
 
 def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers, any_order: Collection[str]) -> str:
-    """One call of one of these functions, after its opening tag. `any_order` names some of them."""
+    """Returns the grammar of one call of one of these functions, after its opening tag.
+
+    `any_order` names the functions whose optional properties may come at any place.
+    """
     for schema in schemas.values():
         _check_width(schema, "tools")
     rules = Rules(markers)

@@ -1,4 +1,4 @@
-"""Structured output: llguidance says at each step which tokens keep the answer valid."""
+"""Enforces structured output: llguidance says at each step which tokens keep the answer valid."""
 
 import re
 from collections.abc import Callable, Collection
@@ -26,10 +26,11 @@ _TOO_COMPLEX = (
     "it is too complex. An answer may go on in about 1,000 ways at one place, as through `anyOf`, and a schema may "
     "have about 10,000 properties in all. Make it smaller, or lower its bounds on lengths and repeats."
 )
+_LONGEST_REASON = 300  # characters of llguidance's own error that a refusal quotes
 
 
 class Guide:
-    """One choice's place in a grammar."""
+    """A guide holds one choice's place in a grammar, and says which tokens may come next."""
 
     def __init__(self, tokens: TokenBytes, matcher: LLMatcher, field: str) -> None:
         self._tokens = tokens
@@ -41,13 +42,16 @@ class Guide:
 
     @property
     def finished(self) -> bool:
+        """Whether the grammar lets nothing more follow."""
         return self._matcher.is_stopped()
 
     @property
     def may_end(self) -> bool:
+        """Whether the text so far is a whole answer."""
         return self._matcher.is_accepting()
 
     def may_end_after(self, text: str) -> bool:
+        """Whether the answer would be whole after this text. The guide stays where it is."""
         tokens = self._tokens.table.greedy_tokenize(text)
         taken = self._matcher.try_consume_tokens(tokens)
         is_whole = taken == len(tokens) and self.may_end
@@ -55,29 +59,32 @@ class Guide:
         return is_whole
 
     def forced_text(self) -> str:
-        """How every answer must go on."""
+        """Returns the text with which every answer must go on from here."""
         return self._matcher.deep_copy().compute_ff_bytes().decode(errors="ignore")
 
     def allowed(self, vocab_size: int) -> bytes:
-        """For each token, 0 if it is not."""
+        """Returns a byte for each token, which is 0 if it may not come next. Raises InvalidRequest if none may."""
         mask = self._matcher.compute_logit_bias()[:vocab_size]
         if self._matcher.is_error() or not np.frombuffer(mask, np.uint8).max():
             raise self.refusal()
         return mask
 
     def restrict(self, logits: Logits) -> None:
+        """Rules out, in place, the tokens that may not come next."""
         forbid(logits, np.frombuffer(self.allowed(len(logits)), np.uint8))
 
     def accept(self, token: int) -> None:
+        """Moves on by the token. Raises InvalidRequest if it may not come next."""
         if not self._matcher.consume_token(token):
             raise self.refusal()
 
     def takes(self, text: str) -> bool:
-        """Moves on by it, if it may come next."""
+        """Moves on by the text if it may come next, and returns whether it may."""
         return self._matcher.consume_tokens(self._tokens.table.greedy_tokenize(text))
 
     def refusal(self) -> InvalidRequest:
-        reason = self._matcher.get_error().strip().partition("\n")[0][:300]
+        """Returns the error that tells the client why the grammar can't be enforced."""
+        reason = self._matcher.get_error().strip().partition("\n")[0][:_LONGEST_REASON]
         if not reason or "NoExtension" in reason:
             reason = "this model's vocabulary can't spell an answer that fits"
         elif _PAST_A_LIMIT.search(reason):
@@ -88,9 +95,13 @@ class Guide:
 def answer_guide(
     tokens: TokenBytes, constraint: Constraint | None, call_opening: str | None, thinking: Thinking | None
 ) -> Guide:
-    """Guides are compiled off the compute thread, and llguidance compiles without the GIL, so no stream waits."""
+    """Returns the guide at the start of a constrained answer. Raises InvalidRequest if it can't be enforced.
+
+    Guides are compiled off the compute thread, and llguidance compiles without the GIL, so no stream waits.
+    """
     if not tokens.has_every_byte and constraint and constraint.kind == "choice":
-        constraint = replace(constraint, value=list(filter(tokens.spells, constraint.value)) or constraint.value)
+        spellable = [choice for choice in constraint.value if tokens.spells(choice)]
+        constraint = replace(constraint, value=spellable or constraint.value)
     grammar = partial(answer_grammar, constraint, call_opening, thinking, tokens.markers)
     matcher = _compiled(tokens, grammar(any_order=False))  # llguidance itself judges whether a schema can be enforced
     if constraint and constraint.kind == "json" and not matcher.is_error() and _may_reorder(constraint.value):
@@ -103,38 +114,51 @@ def answer_guide(
 
 
 def call_guide(tokens: TokenBytes, tools: Tools, calls: CallFormat) -> tuple[Guide, dict[str, Schema]]:
-    """With the schema that it enforces for each function. That is a relaxed one only where it has to be."""
+    """Returns the guide of one call, with the schema that it enforces for each function.
+
+    A function's schema is a relaxed one only where it has to be.
+    """
 
     def matcher_for(schemas: dict[str, Schema], any_order: Collection[str] = ()) -> LLMatcher | None:
         return _if_it_compiles(tokens, partial(call_grammar, schemas, calls, tokens.markers, any_order))
 
-    callable_ = (function for function in tools.functions if tools.only in (None, function["name"]))
-    relaxed = {function["name"]: relaxations(function.get("parameters")) for function in callable_}
+    def strictest_that_compiles(name: str, options: list[Schema], first: int) -> Schema:
+        """Returns the first of the options from `first` on that compiles alone, or else the loosest."""
+        for schema in options[first:-1]:
+            if matcher_for({name: schema}):
+                return schema
+        return options[-1]
+
+    functions = (function for function in tools.functions if tools.only in (None, function["name"]))
+    relaxed = {function["name"]: relaxations(function.get("parameters")) for function in functions}
     schemas = {name: options[0] for name, options in relaxed.items()}
-    for first in (0, 1, -1):  # tools that each can be enforced may be too large together
+    # Tools that can each be enforced may be too large together. So after the first failure only the tools that fail
+    # alone are relaxed, after the second all of them are, and after the third all get their loosest schema.
+    for first in (0, 1, -1):
         if matcher := matcher_for(schemas):
             break
-        schemas = {
-            name: next((schema for schema in options[first:-1] if matcher_for({name: schema})), options[-1])
-            for name, options in relaxed.items()
-        }
+        schemas = {name: strictest_that_compiles(name, options, first) for name, options in relaxed.items()}
     else:
         matcher = _compiled(tokens, call_grammar(schemas, calls, tokens.markers, ()))
     if with_optional := [name for name, schema in schemas.items() if _may_reorder(schema)]:
-        matcher = (
-            matcher_for(schemas, with_optional)
-            or matcher_for(schemas, [name for name in with_optional if matcher_for({name: schemas[name]}, [name])])
-            or matcher
-        )
+        in_any_order = matcher_for(schemas, with_optional)
+        if not in_any_order:
+            compile_alone = [name for name in with_optional if matcher_for({name: schemas[name]}, [name])]
+            in_any_order = matcher_for(schemas, compile_alone)
+        matcher = in_any_order or matcher
     return Guide(tokens, matcher, "tools"), schemas
 
 
 def _may_reorder(schema: Schema) -> bool:
-    """Any optional property of any choice may then come next, so all of them must fit in one of the parser's rows."""
+    """Whether the schema has optional properties, and few enough that they may come at any place.
+
+    Any optional property of any choice may then come next, so all of them must fit in one of the parser's rows.
+    """
     return 0 < sum(optional_runs(schema)) <= limits.OPTIONAL_PROPERTIES
 
 
 def _if_it_compiles(tokens: TokenBytes, grammar: Callable[[], str]) -> LLMatcher | None:
+    """Returns the grammar's matcher, or None if the grammar can't be written or compiled."""
     try:
         matcher = _compiled(tokens, grammar())
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError, InvalidRequest):

@@ -1,4 +1,4 @@
-"""The grammar of a JSON value whose optional properties may come at any place.
+"""Writes the grammar of a JSON value whose optional properties may come at any place.
 
 llguidance's `%json` keeps an object's properties in the schema's order. A model that begins with a required one could
 then never write the optional ones that are listed before it. So such objects get Kobento's own rules, as do the arrays
@@ -39,13 +39,15 @@ _MOST_CHARACTERS = 1 << 23  # of all the parts that are looked at: `allOf` and `
 
 
 def json_value(schema: Schema, rules: Rules, *, lenient: bool = False) -> str:
-    """Returns the name of its rule."""
+    """Adds the rules for a value that fits the schema, and returns the name of the outermost."""
     if rules.any_order and optional_runs(schema):
         return _Writer(schema, rules, lenient).value(schema)
     return rules.add(json_rule(schema, lenient=lenient))
 
 
 class _Writer:
+    """Writes the rules for one schema, and hands each part that needs no rule of our own to `%json`."""
+
     def __init__(self, root: Schema, rules: Rules, lenient: bool) -> None:
         self._root = root
         self._rules = rules
@@ -53,6 +55,7 @@ class _Writer:
         self._characters = 0
 
     def value(self, schema: Schema | bool) -> str:
+        """Returns the name of the rule for a value that fits this part of the schema."""
         stop_if_abandoned()
         stated = _keywords_of(schema)
         text = self._counted(json.dumps(stated))
@@ -64,12 +67,14 @@ class _Writer:
         return self._rules.add(self._counted(json_rule(standalone(schema, self._root), lenient=self._lenient)))
 
     def _counted(self, text: str) -> str:
+        """Returns the text, having counted it. Raises ValueError once too much text has been looked at."""
         self._characters += len(text)
         if self._characters > _MOST_CHARACTERS:
             raise ValueError("the schema has too many combinations")
         return text
 
     def _own_rule(self, schema: Schema) -> str | None:
+        """Returns the body of our own rule for the schema, or None if it must be left to llguidance."""
         if schema.keys() & _LEFT_TO_LLGUIDANCE:
             return None
         if (choices := self._choices(schema)) is not None:
@@ -88,7 +93,10 @@ class _Writer:
         return " | ".join(rules)
 
     def _choices(self, schema: Schema) -> list[Schema | None] | None:
-        """Takes one of its references or combinations apart, if it has any. A value must fit one of the results."""
+        """Takes one of the schema's references or combinations apart, or returns None if it has none.
+
+        A value must fit one of the results. A result is None where its keywords can't simply be joined.
+        """
         keyword = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in schema), None)
         if keyword is None:
             return None
@@ -98,7 +106,8 @@ class _Writer:
             parts = [target_of(schema[keyword], self._root)]
         elif keyword == "allOf":
             parts, later = schema[keyword][:1], schema[keyword][1:]
-            rest |= {"allOf": later} if later else {}
+            if later:
+                rest["allOf"] = later
         else:  # llguidance takes only a oneOf whose choices exclude each other
             parts = schema[keyword]
         return [_both(rest, _keywords_of(part)) for part in parts if part is not False]
@@ -107,21 +116,27 @@ class _Writer:
         def member(key: str, value: Schema) -> str:
             return f"{key} /{KEY_SEPARATOR}/ {self.value(value)}"
 
-        properties, others = schema.get("properties", {}), schema.get("additionalProperties")
+        properties = schema.get("properties", {})
+        others = schema.get("additionalProperties")
         if any(properties.get(name, others) is False for name in schema.get("required", [])):
             raise ValueError("a required property is forbidden")
-        syntax = ObjectSyntax(quoted, _key_unlike([*properties, *schema.get("required", [])]), "", _COMMA)
+        any_key = _key_unlike([*properties, *schema.get("required", [])])
+        syntax = ObjectSyntax(spell=quoted, any_key=any_key, after_key="", separator=_COMMA)
         return f'"{{" {self._rules.members(schema, member, syntax)} "}}"'
 
     def _array(self, schema: Schema) -> str:
-        leading, repeated = schema.get("prefixItems", []), schema.get("items", True)
-        fewest, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+        leading = schema.get("prefixItems", [])
+        repeated = schema.get("items", True)
+        fewest = int(schema.get("minItems", 0))
+        most = schema.get("maxItems")
         if repeated is False:
             most = len(leading) if most is None else min(most, len(leading))
         if most is not None and most < fewest:
             raise ValueError("no array has that many items")
-        leading = (leading or [repeated])[: None if most is None else int(most)]
-        items = ""  # those from some place to the end; they are written from the last back
+        leading = leading or [repeated]  # the first item has no comma, so it always gets a rule of its own
+        if most is not None:
+            leading = leading[: int(most)]
+        items = ""  # the expression for the items from some place to the end, which is built from the last back
         if most is None or most > len(leading):
             further = "" if most is None else int(most) - len(leading)
             items = f"({_COMMA} {self.value(repeated)}){{{max(0, fewest - len(leading))},{further}}}"
@@ -133,11 +148,12 @@ class _Writer:
 
 def _key_unlike(names: list[str]) -> str:
     """Returns a terminal for the keys that escape no character of these names, and so can't stand for one of them."""
-    codes = sorted({character.encode("utf-16-be")[:2].hex() for name in names for character in name})
+    codes = sorted({character.encode("utf-16-be")[:2].hex() for character in "".join(names)})
     return rf"{_ANY_KEY} & ~({ANY_TEXT} /\\u(?i:{'|'.join(codes)})/ {ANY_TEXT})" if codes else _ANY_KEY
 
 
 def _keywords_of(schema: Schema | bool) -> Schema:
+    """Returns the schema without its annotations, and as a dict even if it is `true` or `false`."""
     if isinstance(schema, bool):
         return {} if schema else {"enum": []}
     return {key: value for key, value in schema.items() if key in _KEYWORDS}

@@ -1,4 +1,4 @@
-"""The tags of a model's format. Each may be one added token, or ordinary text."""
+"""Finds the tags of a model's format in text. Each tag may be one added token, or ordinary text."""
 
 import json
 import re
@@ -7,7 +7,7 @@ FLAG = "\ud800"  # stands before the text of an added token. No decoder gives it
 
 
 class Markers:
-    """Where a tag is an added token, only that token counts as the tag."""
+    """The added tokens that are tags. Where a tag is an added token, only that token counts as the tag."""
 
     def __init__(self, ids: dict[str, int]) -> None:
         self._ids = ids
@@ -15,23 +15,26 @@ class Markers:
         self._pattern = any_of(set(ids))
 
     def pieces(self, text: str) -> list[str]:
-        """Ordinary texts and added tokens in turn, with a text, perhaps empty, at both ends."""
+        """Splits the text into ordinary texts and added tokens in turn, with a text, perhaps empty, at both ends."""
         return self._pattern.split(text)
 
     def flagged(self, text: str) -> str:
+        """Returns the text with FLAG before each of these added tokens."""
         return self._pattern.sub(rf"{FLAG}\1", text)
 
     def rule(self, text: str) -> str:
-        """For a Lark grammar."""
+        """Returns the Lark expression for exactly this text, in which each added token is named by its id."""
         pieces = filter(None, self.pieces(text))
         return " ".join(f"<[{self._ids[piece]}]>" if piece in self._ids else quoted(piece) for piece in pieces)
 
 
 def quoted(text: str) -> str:
-    """As both JSON and Lark write a string."""
+    """Returns the text in quotes, as both JSON and Lark write a string."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def any_of(strings: set[str]) -> re.Pattern[str]:
-    """Its one group is the longest of them that matches."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(strings, key=len, reverse=True))) or '(?!)'})")
+    """Returns a pattern for any of the strings. Its one group is the longest of them that matches."""
+    longest_first = sorted(strings, key=len, reverse=True)
+    choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # with no strings, it never matches
+    return re.compile(f"({choices})")

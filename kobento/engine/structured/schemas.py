@@ -1,4 +1,4 @@
-"""JSON schemas, as Kobento has llguidance enforce them."""
+"""Reads and rewrites JSON schemas, for llguidance to enforce."""
 
 import json
 from collections.abc import Callable
@@ -10,9 +10,15 @@ Schema = dict[str, Any]
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 # Small models pad JSON with whitespace for ever if they may. These replace any options in the client's schema.
-ITEM_SEPARATOR, KEY_SEPARATOR = r",[ \n]?", ": ?"
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ITEM_SEPARATOR, "key_separator": KEY_SEPARATOR}
-_JSON_OPTIONS["json_allow_general_unicode_escapes"] = True  # or a model that writes \u00fc gets a control character
+ITEM_SEPARATOR = r",[ \n]?"
+KEY_SEPARATOR = ": ?"
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ITEM_SEPARATOR,
+    "key_separator": KEY_SEPARATOR,
+    "json_allow_general_unicode_escapes": True,  # or a model that writes \u00fc gets a control character
+}
+
 _SUBSCHEMAS = ("items", "additionalProperties", "anyOf", "oneOf", "prefixItems")
 _NAMED_SUBSCHEMAS = ("properties", "$defs", "definitions")
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
@@ -20,12 +26,19 @@ _STRUCTURE = {*_SUBSCHEMAS, *_NAMED_SUBSCHEMAS, "type", "required", "enum", "con
 
 
 def json_rule(schema: Schema, *, lenient: bool = False) -> str:
-    """If it is `lenient`, llguidance passes over the keywords and formats that it doesn't know."""
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+    """Returns the body of a rule that leaves the schema to llguidance.
+
+    If it is `lenient`, llguidance passes over the keywords and formats that it doesn't know.
+    """
+    options = _JSON_OPTIONS | {"lenient": lenient}
+    return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
 def closed(schema: Schema) -> Schema:
-    """An object that lists its properties gets no others, unless it asks for them: a small model would invent some."""
+    """Returns the schema in which an object that lists its properties gets no others, unless it asks for them.
+
+    A small model would invent some. A schema with `allOf` is left as it is.
+    """
     return schema if '"allOf"' in json.dumps(schema) else _closed(schema)
 
 
@@ -34,9 +47,15 @@ def _closed(schema: Schema) -> Schema:
     required = schema.get("required", [])
     if properties is not None and schema.keys() & {"anyOf", "oneOf", "$ref"}:
         return schema  # its parts each name only some of its properties
-    listed = isinstance(properties, dict) and isinstance(required, list) and all(str(n) in properties for n in required)
-    last = {"additionalProperties": False} if listed and not schema.keys() & _OPEN_ENDED else {}
-    return _with_parts(schema, _closed) | last
+    lists_all = (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(str(name) in properties for name in required)
+    )
+    result = _with_parts(schema, _closed)
+    if lists_all and not schema.keys() & _OPEN_ENDED:
+        result["additionalProperties"] = False
+    return result
 
 
 def optional_runs(schema: Schema) -> list[int]:
@@ -44,13 +63,16 @@ def optional_runs(schema: Schema) -> list[int]:
     lengths: list[int] = []
 
     def visit(part: Schema) -> Schema:
-        properties, required = part.get("properties"), part.get("required")
+        properties = part.get("properties")
+        required = part.get("required")
         if isinstance(properties, dict):
             needed = set(map(str, required)) if isinstance(required, list) else set()
-            runs = groupby(properties, needed.__contains__)
+            runs = groupby(properties, key=lambda name: name in needed)
             lengths.extend(len(list(run)) for is_needed, run in runs if not is_needed)
-        for other in part["allOf"] if isinstance(part.get("allOf"), list) else ():
-            visit(other if isinstance(other, dict) else {})
+        if isinstance(part.get("allOf"), list):
+            for other in part["allOf"]:
+                if isinstance(other, dict):
+                    visit(other)
         return _with_parts(part, visit)
 
     visit(schema)
@@ -58,8 +80,14 @@ def optional_runs(schema: Schema) -> list[int]:
 
 
 def _with_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """Returns a copy of the schema with `change` applied to each schema directly within it, but for `allOf`'s."""
+
     def changed(part: Any) -> Any:
-        return list(map(changed, part)) if isinstance(part, list) else change(part) if isinstance(part, dict) else part
+        if isinstance(part, list):
+            return list(map(changed, part))
+        if isinstance(part, dict):
+            return change(part)
+        return part
 
     result = schema | {key: changed(schema[key]) for key in _SUBSCHEMAS if key in schema}
     for key in _NAMED_SUBSCHEMAS:
@@ -69,14 +97,17 @@ def _with_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
 
 def relaxations(parameters: Schema | None) -> list[Schema]:
-    """Of a tool's parameters, each easier to enforce than the one before. One odd tool must not fail a toolbox."""
+    """Returns versions of a tool's parameters, each easier to enforce than the one before.
+
+    One odd tool must not fail a whole toolbox.
+    """
     whole = (parameters or {"properties": {}}) | {"type": "object"}
     structure = _structure(whole)
-    return [closed(whole), closed(structure), closed(_unlinked(structure)), {"type": "object"}]
+    return [closed(whole), closed(structure), closed(_without_references(structure)), {"type": "object"}]
 
 
 def _structure(schema: Schema) -> Schema:
-    """Its types, names and choices alone, without what other dialects of JSON Schema write in their place."""
+    """Returns only the schema's types, names and choices, without what other dialects write in their place."""
     kept = {("anyOf" if key == "oneOf" else key): value for key, value in schema.items() if key in _STRUCTURE}
     stated = kept.pop("type", [])
     types = [str(name).lower() for name in (stated if isinstance(stated, list) else [stated])]
@@ -90,12 +121,15 @@ def _structure(schema: Schema) -> Schema:
     return _with_parts(kept, _structure)
 
 
-def _unlinked(schema: Schema) -> Schema:
-    return _with_parts({key: value for key, value in schema.items() if key != "$ref"}, _unlinked)
+def _without_references(schema: Schema) -> Schema:
+    return _with_parts({key: value for key, value in schema.items() if key != "$ref"}, _without_references)
 
 
 def alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:
-    """The schemas of which a value must fit one. Each has a single `type`, and a `const` if it comes from a list."""
+    """Returns the schemas of which a value must fit one.
+
+    Each has a single `type`, and a `const` if it comes from a `const` or an `enum`.
+    """
     if isinstance(schema, bool):
         return alternatives({}, root) if schema else []
     for key in ("$ref", "allOf", "anyOf", "oneOf"):
@@ -107,20 +141,24 @@ def alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:
     if "const" in schema or "enum" in schema:
         values = [schema["const"]] if "const" in schema else schema["enum"]
         return [{"type": _type_of(value), "const": value} for value in values]
-    types = schema.get("type", TYPES)
-    if not set(types := [types] if isinstance(types, str) else types) <= set(TYPES):
+    stated = schema.get("type", TYPES)
+    types = [stated] if isinstance(stated, str) else stated
+    if not set(types) <= set(TYPES):
         raise ValueError(f"{types} are not all JSON types")
     return [schema | {"type": name} for name in types]
 
 
 def target_of(reference: str, root: Schema) -> Schema:
+    """Returns the part of the schema that a `$ref`, such as `#/$defs/place`, points to."""
     found: Any = {"#": root}
     for step in reference.split("/"):
-        found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+        key = int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
+        found = found[key]
     return found
 
 
 def _merged(*parts: Schema) -> Schema:
+    """Returns one schema with the properties and required names of all the parts. Otherwise, the last part wins."""
     merged = {key: value for part in parts for key, value in part.items()}
     if "properties" in merged:
         merged["properties"] = {name: own for part in parts for name, own in part.get("properties", {}).items()}
@@ -133,7 +171,8 @@ def _type_of(value: Any) -> str:
 
 
 def standalone(part: Schema, root: Schema) -> Schema:
-    """A part of a schema, with what its references point to."""
+    """Returns a part of a schema as a schema of its own, with what its references point to."""
     if '"$ref"' not in json.dumps(part):
         return part
-    return json.loads(json.dumps(part | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    with_root = json.dumps(part | {"$defs": {"root": root}})
+    return json.loads(with_root.replace('"$ref": "#', '"$ref": "#/$defs/root'))
