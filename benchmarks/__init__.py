@@ -1,1 +1,1 @@
-"""Speed, measured beside a peer. docs/benchmarks.md has the commands and the figures."""
+"""This package measures Kobento's speed beside its peers. docs/benchmarks.md has the commands and the figures."""

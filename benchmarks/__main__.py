@@ -1,4 +1,7 @@
-"""python -m benchmarks PEERS [SECTION ...]: PEERS is the folder that build_peers.sh filled."""
+"""Runs the benchmarks, as `python -m benchmarks PEERS [SECTION ...]`.
+
+PEERS is the folder that build_peers.sh filled.
+"""
 
 import argparse
 from importlib.metadata import version
@@ -24,14 +27,37 @@ from benchmarks.models import THREADS
 from kobento.runners.native.jit import CPU_NAME
 from kobento.runners.native.simd import INSTRUCTION_SET
 
+# Each section takes the peers' folder, and prints its own tables.
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(race.smollm2, race.release, race.granite, race.billions, race.avx2, race.larger, race.hybrids),
-        *(race.four_bits, race.long_prompts, embeddings.embeddings, adapters.adapters),
-        *(serving.features, serving.growth, fairness.fairness, starting.start, batches.batch, fallback.fallback),
-        *(in_process.openvino, in_process.bandwidth, in_process.speculation, in_process.juliagpt, steps.steps),
-        *(large_shapes.gemmas, accuracy.accuracy, accuracy.accuracy_at_4_bits, tool_calls.tools, conversion.conversion),
+        race.smollm2,
+        race.release,
+        race.granite,
+        race.billions,
+        race.avx2,
+        race.larger,
+        race.hybrids,
+        race.four_bits,
+        race.long_prompts,
+        embeddings.embeddings,
+        adapters.adapters,
+        serving.features,
+        serving.growth,
+        fairness.fairness,
+        starting.start,
+        batches.batch,
+        fallback.fallback,
+        in_process.openvino,
+        in_process.bandwidth,
+        in_process.speculation,
+        in_process.juliagpt,
+        steps.steps,
+        large_shapes.gemmas,
+        accuracy.accuracy,
+        accuracy.accuracy_at_4_bits,
+        tool_calls.tools,
+        conversion.conversion,
     )
 }
 

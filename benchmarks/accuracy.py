@@ -1,4 +1,4 @@
-"""How far narrow weights move a model's distribution from float32, beside llama.cpp's own quantisations."""
+"""Measures how far narrow weights move a model's distribution from float32, beside llama.cpp's quantisations."""
 
 import re
 import subprocess
@@ -22,6 +22,7 @@ HEADER = ["", "weights, MB", "mean KL divergence"]
 
 
 def _logits(model: Model) -> Logits:
+    """Returns the logits of the tokens that are scored in each chunk of TEXT."""
     ids = model.inputs.prompter.encode_text(TEXT)
     chunks = (ids[first : first + LENGTH - 1] for first in range(0, CHUNKS * LENGTH, LENGTH))
     return np.concatenate(
@@ -30,24 +31,27 @@ def _logits(model: Model) -> Logits:
 
 
 def _ours(repo: str, contenders: dict[str, tuple[Path, str]]) -> list[list[str]]:
+    """Returns a row for each contender, which is a model's path and the weights to load it with."""
     reference = _logits(load(hub_folder(repo), "float32"))
 
     def measured(model: Model) -> list[str]:
         divergence = np.mean(kl_divergences(reference, _logits(model)))
         return [f"{model.plan.weight_bytes() / 1e6:,.1f}", f"{divergence:.5f}"]
 
-    return [[f"Kobento {name}", *measured(load(*model))] for name, model in contenders.items()]
+    return [[f"Kobento {name}", *measured(load(path, weights))] for name, (path, weights) in contenders.items()]
 
 
 def accuracy(peers: Path) -> None:
     contenders = {weights: (hub_folder(SMOLLM2), weights) for weights in ("bfloat16", "int8", "int4")}
     rows = _ours(SMOLLM2, contenders | {"from the Q4_K_M file": (peers / "q4_k_m.gguf", "auto")})
     with tempfile.TemporaryDirectory() as scratch:
-        (text := Path(scratch, "text")).write_text(TEXT)
+        text = Path(scratch, "text")
+        text.write_text(TEXT)
         command = [str(peers / "build/bin/llama-perplexity"), "-f", str(text), "-c", str(LENGTH)]
         command += ["--chunks", str(CHUNKS), "--kl-divergence-base", f"{scratch}/base", "-m"]
         subprocess.run([*command, str(peers / "f32.gguf")], capture_output=True, check=True)
-        for file in (peers / f"{kind}.gguf" for kind in ("q8_0", "q4_0", "q4_k_m")):
+        for kind in ("q8_0", "q4_0", "q4_k_m"):
+            file = peers / f"{kind}.gguf"
             output = subprocess.check_output([*command, file, "--kl-divergence"], stderr=subprocess.STDOUT, text=True)
             divergence = re.findall(r"Mean\s+KLD\s*:\s*([\d.]+)", output)[0]
             rows.append([f"llama.cpp {file.stem.upper()}", f"{file.stat().st_size / 1e6:,.1f}", divergence])
@@ -55,7 +59,10 @@ def accuracy(peers: Path) -> None:
 
 
 def accuracy_at_4_bits(peers: Path) -> None:
-    """Kobento also runs the peer's file, which the small model shows to give the peer's own figure."""
+    """Compares int4 with Q4_K_M on a larger model.
+
+    Kobento runs the peer's file too. The small model shows that this gives the peer's own figure.
+    """
     contenders = {
         "int4": (hub_folder(SMOLLM2_1_7B), "int4"),
         "from the Q4_K_M file": (peers / "1.7b-q4_k_m.gguf", "auto"),

@@ -1,4 +1,4 @@
-"""Adapters on a shared base: what a further one costs, and a crowd on eight of them beside llama-server."""
+"""Measures adapters on a shared base: what a further one costs, and a crowd on eight of them beside llama-server."""
 
 import json
 import os
@@ -28,7 +28,10 @@ CONVERTER = "llama_cpp_python-0.3.38/vendor/llama.cpp/convert_lora_to_gguf.py"
 
 
 def _save(folder: Path, peers: Path) -> list[Path]:
-    """Random LoRAs on every projection, saved with the tokenizer as Trainer saves them, and as GGUF files."""
+    """Saves random LoRAs on every projection, and returns their folders.
+
+    Each is saved with the tokenizer, as Trainer saves them, and also as a GGUF file beside its folder.
+    """
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -37,22 +40,27 @@ def _save(folder: Path, peers: Path) -> list[Path]:
     )
     folders = [folder / f"adapter-{number}" for number in range(COUNT)]
     for saved in folders:
-        for weight in (weight for weight in model.parameters() if weight.requires_grad):
-            weight.data.normal_(std=0.01)
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data.normal_(std=0.01)
         model.save_pretrained(saved)
         AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(saved)
-        convert = map(str, (sys.executable, peers / CONVERTER, saved, "--base", hub_folder(SMOLLM2), "--outtype=f16"))
+        command = [sys.executable, str(peers / CONVERTER), str(saved), "--base", str(hub_folder(SMOLLM2))]
+        command += ["--outtype=f16", "--outfile", f"{saved}.gguf"]
         environment = os.environ | {"PYTHONPATH": str(peers / "extra")}
-        subprocess.run([*convert, "--outfile", f"{saved}.gguf"], env=environment, check=True, capture_output=True)
+        subprocess.run(command, env=environment, check=True, capture_output=True)
     return folders
 
 
 def _memory() -> int:
+    """Returns the bytes that the servers hold. Pages that they share count once."""
     return sum(process.memory_full_info().pss for process in psutil.Process().children(recursive=True))
 
 
 def _first_use(adapter: Endpoint, file: Path) -> Figures:
-    before, began = _memory(), time.perf_counter()
+    """Returns the time to an adapter's first token, and the memory that this takes."""
+    before = _memory()
+    began = time.perf_counter()
     chat(adapter, [user("Warm up.")], 1)
     seconds = time.perf_counter() - began
     return {"seconds": seconds, "memory, in file sizes": (_memory() - before) / file.stat().st_size}
@@ -61,13 +69,14 @@ def _first_use(adapter: Endpoint, file: Path) -> Figures:
 def _loads(models: list[Endpoint], number: int) -> Figures:
     rng = random.Random(number)
     return {
-        "crowd, tokens/s": throughput(models, rng, 16, 64),
-        "solo, tokens/s": throughput(models, rng, 1, 64),
+        "crowd, tokens/s": throughput(models, rng, clients=16, tokens=64),
+        "solo, tokens/s": throughput(models, rng, clients=1, tokens=64),
         "prefill, ms": 1e3 * chat(models[0], [user(long_prompt(rng))], 1).arrivals[0],
     }
 
 
-def _with(server: Endpoint, fields: list[dict[str, Any]]) -> list[Endpoint]:
+def _endpoints(server: Endpoint, fields: list[dict[str, Any]]) -> list[Endpoint]:
+    """Returns an endpoint of the server for each set of fields that its requests are to have."""
     return [replace(server, extra=extra) for extra in fields]
 
 
@@ -80,17 +89,18 @@ def adapters(peers: Path) -> None:
             with ExitStack() as servers:
                 server = kobento(SMOLLM2, weights, KOBENTO_LORA_MODULES=named, KOBENTO_SPECULATION="false")
                 base = servers.enter_context(server)
-                ours = _with(base, [{"model": folder.name} for folder in folders])
-                first, *further = map(_first_use, ours, (folder / "adapter_model.safetensors" for folder in folders))
+                ours = _endpoints(base, [{"model": folder.name} for folder in folders])
+                files = [folder / "adapter_model.safetensors" for folder in folders]
+                first, *further = map(_first_use, ours, files)
                 costs = {"the first, with its tokenizer": first}
-                for name, of in (("a further one", statistics.median), ("the dearest of those", max)):
-                    costs[name] = {key: of([figures[key] for figures in further]) for key in first}
+                for name, summarise in (("a further one", statistics.median), ("the dearest of those", max)):
+                    costs[name] = {key: summarise([figures[key] for figures in further]) for key in first}
                 print_figures(f"To a new adapter's first token, in {weights}", costs)
 
                 contenders = {f"{base.name}, the base": [base], f"{base.name}, eight adapters": ours}
                 for setting in PEER_SETTINGS:
                     peer = servers.enter_context(llama_server(peers, peers / f"{kind}.gguf", setting + flags))
                     chosen = [{"lora": [{"id": number, "scale": 1}]} for number in range(COUNT)]
-                    contenders[f"llama-server {kind.upper()} {setting}, eight adapters"] = _with(peer, chosen)
+                    contenders[f"llama-server {kind.upper()} {setting}, eight adapters"] = _endpoints(peer, chosen)
                 figures = in_turns({name: partial(_loads, models) for name, models in contenders.items()}, rounds=5)
             print_figures(f"SmolLM2-135M-Instruct in {weights}", figures)

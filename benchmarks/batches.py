@@ -1,4 +1,4 @@
-"""`kobento batch`: its speed beside the same requests over HTTP, and its memory as the file grows."""
+"""Measures `kobento batch`: its speed beside the same requests over HTTP, and its memory as the file grows."""
 
 import json
 import random
@@ -25,6 +25,7 @@ CHAT = "/v1/chat/completions"
 
 
 def _run_batch(folder: Path, url: str, bodies: list[dict[str, Any]]) -> Figures:
+    """Runs `kobento batch` on a file of these bodies, and returns its time and its peak memory."""
     with tempfile.TemporaryDirectory() as scratch:
         lines = (json.dumps({"custom_id": str(i), "url": url, "body": body}) for i, body in enumerate(bodies))
         Path(scratch, "in").write_text("\n".join(lines))
@@ -46,7 +47,7 @@ def _chats(number: int) -> list[dict[str, Any]]:
 
 
 def _from_a_file(folder: Path, number: int) -> Figures:
-    """Its start is timed as a batch of one token."""
+    """Times the chats as a batch. The time that the command takes to start is that of a batch of one token."""
     start = _run_batch(folder, CHAT, [{"messages": [user("Hi")], "max_tokens": 1}])["seconds"]
     whole = _run_batch(folder, CHAT, _chats(number))["seconds"]
     return {"seconds with the start": whole, "seconds without it": whole - start}
@@ -57,11 +58,10 @@ def _over_http(folder: Path, number: int) -> Figures:
     with bentoml_serve(MODEL_ID=str(folder)) as (port, _), ThreadPoolExecutor(2 * StepLimits.sequences) as pool:
 
         def post(body: dict[str, Any]) -> None:
-            """On a connection of its own: httpx's pool, shared by this many threads, can leave a reply unread."""
+            """Posts on a connection of its own: httpx's pool, shared by this many threads, can leave a reply unread."""
             url = f"http://127.0.0.1:{port}{CHAT}"
-            with urlopen(
-                Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"}), timeout=600
-            ) as reply:
+            request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            with urlopen(request, timeout=600) as reply:
                 reply.read()
 
         post({"messages": [user("Hi")], "max_tokens": 1})

@@ -1,4 +1,4 @@
-"""What this machine's memory and arithmetic can do at best, on the threads that Kobento uses."""
+"""Measures what this machine's memory and arithmetic can do at best, on the threads that Kobento uses."""
 
 import functools
 import time
@@ -17,9 +17,11 @@ from kobento.runners.native.simd import LANES, Vector, lane_sum, multiply_add, s
 
 CHAINS = 12  # of dependent instructions: enough to hide their latency, and few enough for AVX2's registers
 ROUNDS = 5_000_000
+_MEMORY_BYTES = 512 << 20
 
 
 def _seconds(work: Callable[[int], object]) -> float:
+    """Returns how long it takes for all the threads to run `work`, each with its own number."""
     with ThreadPoolExecutor(THREADS) as pool:
         began = time.perf_counter()
         list(pool.map(work, range(THREADS)))
@@ -28,22 +30,25 @@ def _seconds(work: Callable[[int], object]) -> float:
 
 @functools.cache
 def _memory() -> list[Any]:
-    return np.array_split(np.ones(1 << 26, np.int64), THREADS)
+    return np.array_split(np.ones(_MEMORY_BYTES // 8, np.int64), THREADS)
 
 
 def bytes_per_second(passes: int = 2) -> float:
-    """A plain read of 512 MB."""
+    """Returns the speed of a plain read of 512 MB."""
     shares = _memory()
-    return passes * 2**29 / _seconds(lambda thread: [shares[thread].max() for _ in range(passes)])
+    return passes * _MEMORY_BYTES / _seconds(lambda thread: [shares[thread].max() for _ in range(passes)])
 
 
 @kernel
 def _in_shorts(inputs: Vector, weights: Vector, total: Vector) -> Vector:
+    """Adds up int8 products in 16 bits, as a CPU without an int8 dot product does."""
     return narrow.add_shorts(total, narrow.byte_pair_products(weights, inputs))
 
 
 @functools.cache
 def _spinner(accumulate: Any) -> Any:
+    """Returns a compiled loop that does nothing but `accumulate`, in CHAINS independent chains."""
+
     @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
     def spin(rounds: int, value: float) -> float:
         sums = tile_registers()
@@ -57,12 +62,15 @@ def _spinner(accumulate: Any) -> Any:
             total += sums[chain]
         return lane_sum(total)
 
-    spin(1, 0.5)
+    spin(1, 0.5)  # compiles it
     return spin
 
 
 def products_per_second(format: int) -> float:
-    """With the format's vector instruction alone, on values that are in registers already. AMX can do more."""
+    """Returns the speed of the format's vector instruction alone, on values that are in registers already.
+
+    AMX can do more.
+    """
     accumulate = multiply_add
     products = LANES
     if format == INT8:
@@ -75,4 +83,5 @@ def products_per_second(format: int) -> float:
         accumulate = narrow.bfloat16_dot
         products = 2 * LANES
     spin = _spinner(accumulate)
-    return THREADS * ROUNDS * CHAINS * products / min(_seconds(lambda _: spin(ROUNDS, 0.5)) for _ in range(3))
+    best_seconds = min(_seconds(lambda _: spin(ROUNDS, 0.5)) for _ in range(3))
+    return THREADS * ROUNDS * CHAINS * products / best_seconds

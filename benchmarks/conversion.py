@@ -1,4 +1,4 @@
-"""The JLD2 converter, beside the least that it could do: read the arrays with h5py and write them as safetensors."""
+"""Measures the JLD2 converter, beside the least that it could do: copy the arrays to safetensors with h5py."""
 
 import lzma
 import tempfile
@@ -20,8 +20,15 @@ from tests.converters.rewrite import read_tree, write_tree
 
 
 def _references(record: np.void) -> list[h5py.Reference]:
-    values = [record[name] for name in record.dtype.names or ()]
-    return [ref for value in values for ref in ([value] if isinstance(value, h5py.Reference) else _references(value))]
+    """Returns the references to arrays that a record holds, at any depth."""
+    references = []
+    for name in record.dtype.names or ():
+        value = record[name]
+        if isinstance(value, h5py.Reference):
+            references.append(value)
+        else:
+            references += _references(value)
+    return references
 
 
 def _copy_arrays(checkpoint: Path, folder: Path) -> None:
@@ -31,6 +38,7 @@ def _copy_arrays(checkpoint: Path, folder: Path) -> None:
 
 
 def _measure(work: Callable[[Path], object], _: int) -> Figures:
+    """Runs the work twice, for its time and for its memory, because tracing the memory slows it."""
     with tempfile.TemporaryDirectory() as timed, tempfile.TemporaryDirectory() as traced:
         began = time.perf_counter()
         work(Path(timed))
@@ -43,6 +51,7 @@ def _measure(work: Callable[[Path], object], _: int) -> Figures:
 
 
 def _widened(node: Any) -> Any:
+    """Returns a tree of weights with the model's width grown from 384 to 942. Sizes below 384 stay."""
     if isinstance(node, dict):
         return {name: _widened(child) for name, child in node.items()}
     return np.resize(node, [size // 384 * 942 or size for size in node.shape]) if node.shape else node

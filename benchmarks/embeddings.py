@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 against llama-server over HTTP, and against sentence-transformers in a process."""
+"""Races all-MiniLM-L6-v2 against llama-server over HTTP, and against sentence-transformers in a process."""
 
 import http.client
 import json
@@ -31,7 +31,7 @@ Embed = Callable[[list[str]], float]  # returns its seconds
 
 
 def passages(seed: int, count: int = PASSAGES) -> list[str]:
-    """Of 5 to 160 words, with as many under 28 as over it. None is past the model's limit."""
+    """Returns texts of 5 to 160 words, with as many under 28 as over it. None is past the model's limit."""
     rng = random.Random(seed)
     return [" ".join(rng.choices(_WORDS, k=round(5 * 32 ** rng.random()))) for _ in range(count)]
 
@@ -64,7 +64,7 @@ def _one_round(embed: Embed, number: int) -> Figures:
 
 
 def _over_http(port: int, texts: list[str]) -> float:
-    """In base64, as OpenAI's client asks for it."""
+    """Returns the seconds that a server takes to embed the texts. It answers in base64, as OpenAI's client asks."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
     body = json.dumps({"input": texts, "encoding_format": "base64"})
     connection.connect()
@@ -82,14 +82,14 @@ def _over_http(port: int, texts: list[str]) -> float:
 def _llama_server(peers: Path, gguf: Path, flags: str) -> Iterator[int]:
     port = free_port()
     options = f"--embeddings -t {THREADS} -np 16 -c 8192 {flags} --host 127.0.0.1 --port {port}".split()
-    with running(
-        [str(peers / "build/bin/llama-server"), "-m", str(gguf), *options], f"http://127.0.0.1:{port}/health", {}
-    ):
+    command = [str(peers / "build/bin/llama-server"), "-m", str(gguf), *options]
+    with running(command, f"http://127.0.0.1:{port}/health", environment={}):
         yield port
 
 
 @contextmanager
 def _in_a_process(peers: Path, backend: str) -> Iterator[Embed]:
+    """Starts sentence-transformers in a process of its own, and yields a function that has it embed texts."""
     command = [sys.executable, str(ROOT / "benchmarks/sentence_peer.py"), str(peers / "minilm"), backend]
     environment = os.environ | {"PYTHONPATH": str(peers / backend), "PYTHONSAFEPATH": "1"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True) as peer:
@@ -103,13 +103,14 @@ def _in_a_process(peers: Path, backend: str) -> Iterator[Embed]:
 
 
 def _movements() -> dict[str, Figures]:
+    """Returns how far int8 and int4 move the vectors from those of the model's own weights."""
     texts = passages(0)
     exact, *quantised = (
-        np.array(LLM(MINILM, weights=w, progress=False).embed(texts)) for w in ("auto", "int8", "int4")
+        np.array(LLM(MINILM, weights=weights, progress=False).embed(texts)) for weights in ("auto", "int8", "int4")
     )
 
     def nearest(vectors: np.ndarray) -> np.ndarray:
-        return np.argsort(vectors @ vectors.T)[:, -2]
+        return np.argsort(vectors @ vectors.T)[:, -2]  # the very nearest is the passage itself
 
     return {
         name: {

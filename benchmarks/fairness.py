@@ -1,4 +1,4 @@
-"""How long a short chat takes beside heavy work, and what that costs the heavy work."""
+"""Measures how long a short chat takes beside heavy work, and what that costs the heavy work."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.loads import SAMPLING, Endpoint, chat, long_prompt, story_prompts, user
+from benchmarks.loads import PROMPT_OVERHEAD, SAMPLING, Endpoint, chat, long_prompt, story_prompts, user
 from benchmarks.models import GRANITE, SMOLLM2
 from benchmarks.report import print_table
 from benchmarks.servers import CLIENT, ROOT, bentoml_serve, llama_server
@@ -27,19 +27,20 @@ PATIENCE = 10  # seconds; a heavy request's client hangs up after this long, unl
 ARRIVALS = (0.1, 0.3, 0.5, 0.7, 0.85)  # when a chat is sent, as shares of the heavy work's time alone
 
 
-def _long(rng: random.Random, tokens: int) -> Json:
-    return {"messages": [user(long_prompt(rng, tokens - 35))], "max_tokens": 1}
+def _long_chat(rng: random.Random, tokens: int) -> Json:
+    """Returns a request whose prompt has about this many tokens."""
+    return {"messages": [user(long_prompt(rng, tokens - PROMPT_OVERHEAD))], "max_tokens": 1}
 
 
 def _wide_schema(rng: random.Random) -> Json:
     names = [f"p{number}" for number in rng.sample(range(10_000), 7000)]
     schema = {"type": "object", "properties": {name: {} for name in names}, "required": names}
-    wanted = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
-    return {"messages": [user("Fill it in.")], "response_format": wanted, "max_tokens": 4}
+    response_format = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
+    return {"messages": [user("Fill it in.")], "response_format": response_format, "max_tokens": 4}
 
 
 LOADS: dict[str, Load] = {
-    "a prompt of 4,000 tokens": lambda rng: [_long(rng, 4000)],
+    "a prompt of 4,000 tokens": lambda rng: [_long_chat(rng, 4000)],
     "16 such prompts in one request": lambda rng: [
         {"prompt": [long_prompt(rng, 3990) for _ in range(16)], "max_tokens": 1}
     ],
@@ -52,14 +53,16 @@ LOADS: dict[str, Load] = {
 
 
 def _send(server: Endpoint, body: bytes, patience: float) -> str:
+    """Posts the body, and returns the reply's status, or "hung up" if it takes more than `patience` seconds."""
     path = "completions" if body.startswith(b'{"prompt"') else "chat/completions"
     with suppress(httpx.ReadTimeout):
-        url, headers = f"http://127.0.0.1:{server.port}/v1/{path}", {"content-type": "application/json"}
+        url = f"http://127.0.0.1:{server.port}/v1/{path}"
+        headers = {"content-type": "application/json"}
         return str(CLIENT.post(url, content=body, headers=headers, timeout=patience).status_code)
     return "hung up"
 
 
-def _short(server: Endpoint, rng: random.Random) -> float:
+def _short_chat_seconds(server: Endpoint, rng: random.Random) -> float:
     began = time.perf_counter()
     chat(server, [user(*story_prompts(rng, 1))], 8)
     return time.perf_counter() - began
@@ -68,26 +71,40 @@ def _short(server: Endpoint, rng: random.Random) -> float:
 def _beside(
     server: Endpoint, bodies: list[Json], arrivals: list[float], short: Callable[[], float], patience: float
 ) -> tuple[float, list[float], set[str]]:
-    """The heavy work's seconds, those of a chat that is sent at each of the `arrivals`, and how the work ended."""
+    """Sends the heavy `bodies` at once, and a short chat at each of the `arrivals`, which are in seconds.
+
+    Returns the heavy work's seconds, those of each chat, and the ways in which the heavy requests ended.
+    """
+
+    def short_after(delay: float) -> float:
+        time.sleep(delay)
+        return short()
+
     encoded = [json.dumps(body | SAMPLING | server.extra).encode() for body in bodies]
     with ThreadPoolExecutor(len(bodies) + len(arrivals)) as pool:
         began = time.perf_counter()
-        chats = [pool.submit(lambda delay: time.sleep(delay) or short(), delay) for delay in arrivals]  # type: ignore[func-returns-value]
+        chats = [pool.submit(short_after, delay) for delay in arrivals]
         ends = set(pool.map(partial(_send, server, patience=patience), encoded))
         return time.perf_counter() - began, [each.result() for each in chats], ends
 
 
 def _row(server: Endpoint, light: Endpoint, load: Load, rng: random.Random, to_the_end: bool) -> list[object]:
-    """Runs with and without a chat take turns. Long work is timed to its end only if `to_the_end`."""
-    short = partial(_short, light, rng)
+    """Returns the table's row for a heavy load on `server`, with short chats on `light`.
+
+    Runs with and without a chat take turns. Long work is timed to its end only if `to_the_end`.
+    """
+    short = partial(_short_chat_seconds, light, rng)
     alone = statistics.median(short() for _ in range(9))
     patience = 600 if to_the_end else PATIENCE
     without, _, ends = _beside(server, load(rng), [], short, patience)
-    chats, costs = [], []
-    is_past_rope_boundary = without >= PATIENCE
-    for shares in [ARRIVALS] if is_past_rope_boundary else [[share] for share in ARRIVALS]:
+    chats = []
+    costs = []
+    is_long = without >= PATIENCE
+    # Long work runs only once more, beside all the chats. Other work runs again for each chat.
+    runs = [list(ARRIVALS)] if is_long else [[share] for share in ARRIVALS]
+    for shares in runs:
         seconds, taken, _ = _beside(server, load(rng), [without * share for share in shares], short, patience)
-        if not is_past_rope_boundary:
+        if not is_long:
             without = _beside(server, load(rng), [], short, patience)[0]
         chats += taken
         costs.append(seconds / without)
@@ -97,12 +114,12 @@ def _row(server: Endpoint, light: Endpoint, load: Load, rng: random.Random, to_t
 
 
 def _beside_unloading(light: Endpoint, unloaded: Endpoint, rng: random.Random) -> list[object]:
-    """Chats follow each other until the other model has been idle for long enough, and is gone."""
-    alone = statistics.median(_short(light, rng) for _ in range(9))
+    """Returns the row for chats that follow each other until another model has been idle for long enough to go."""
+    alone = statistics.median(_short_chat_seconds(light, rng) for _ in range(9))
     chat(unloaded, [user(long_prompt(rng))], 1)
     chats = []
     while CLIENT.get(f"http://127.0.0.1:{unloaded.port}/v1/models/{unloaded.extra['model']}").json()["loaded"]:
-        chats.append(_short(light, rng) / alone)
+        chats.append(_short_chat_seconds(light, rng) / alone)
     return [alone * 1e3, f"{statistics.median(chats):.1f}", f"{max(chats):.1f}", "", "", ""]
 
 
@@ -117,23 +134,26 @@ def fairness(peers: Path) -> None:
         "status",
     ]
     rng = random.Random(0)
-    models = [{"name": "smollm2", "source": SMOLLM2}, {"name": "julia", "source": str(ROOT / "demo/best_model.jld2")}]
-    models.append({"name": "granite", "source": GRANITE})
+    models = [
+        {"name": "smollm2", "source": SMOLLM2},
+        {"name": "julia", "source": str(ROOT / "demo/best_model.jld2")},
+        {"name": "granite", "source": GRANITE},
+    ]
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as settings:
         print(json.dumps({"models": models}), file=settings, flush=True)
         with bentoml_serve(KOBENTO_CONFIG=settings.name, KOBENTO_SPECULATION="false") as (port, _):
             ours = Endpoint("Kobento", port)
-            rows = [[name, *_row(ours, ours, load, rng, True)] for name, load in LOADS.items()]
+            rows = [[name, *_row(ours, ours, load, rng, to_the_end=True)] for name, load in LOADS.items()]
             julia = replace(ours, extra={"model": "julia"})
-            rows.append(
-                ["7,000 tokens on another model", *_row(ours, julia, lambda rng: [_long(rng, 7000)], rng, True)]
-            )
+            row = _row(ours, julia, lambda rng: [_long_chat(rng, 7000)], rng, to_the_end=True)
+            rows.append(["7,000 tokens on another model", *row])
         with bentoml_serve(KOBENTO_CONFIG=settings.name, KOBENTO_IDLE_SECONDS="4") as (port, _):
-            light, granite = Endpoint("Kobento", port), Endpoint("Kobento", port, {"model": "granite"})
+            light = Endpoint("Kobento", port)
+            granite = Endpoint("Kobento", port, {"model": "granite"})
             rows.append(["a model that is being unloaded", *_beside_unloading(light, granite, rng)])
     print_table("Kobento, in bfloat16", header, rows)
     rows = []
     for name, load in LOADS.items():  # a new server each time: it may go on with work whose client has left
         with llama_server(peers, peers / "bf16.gguf", "--kv-unified -c 81920") as theirs:
-            rows.append([name, *_row(theirs, theirs, load, rng, False)])
+            rows.append([name, *_row(theirs, theirs, load, rng, to_the_end=False)])
     print_table("llama-server, in BF16", header, rows)

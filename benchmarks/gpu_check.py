@@ -1,4 +1,7 @@
-"""Tests the GPU path, then measures it on random models of real shapes. Without a GPU, on the CPU with a tiny one."""
+"""Tests the GPU path, then measures it on random models of real shapes.
+
+Without a GPU, it measures a tiny model on the CPU.
+"""
 
 import os
 import random
@@ -12,28 +15,39 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-NEEDED = {"torch": "", "triton": "", "numba": "", "pytest": "", "transformers": "5.27", "llguidance": "1.9"}
-NEEDED |= {"filelock": "", "xxhash": ""}
-WHEELS = "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
-WHEELS += " xxhash httpx2 httpcore2 truststore click anyio kernels tomlkit peft accelerate"
+NEEDED = {  # each package, with what its version must start with
+    "torch": "",
+    "triton": "",
+    "numba": "",
+    "pytest": "",
+    "transformers": "5.27",
+    "llguidance": "1.9",
+    "filelock": "",
+    "xxhash": "",
+}
+WHEELS = (
+    "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
+    " xxhash httpx2 httpcore2 truststore click anyio kernels tomlkit peft accelerate"
+)
 GPU_SHAPES = ("SmolLM2-360M", "Gemma 3 270M", "Llama 1B", "JuliaGPT")
 PROMPT = 32
 LONG_PROMPT = 4000
 
 
 def _missing() -> list[str]:
+    """Returns the needed packages that aren't installed, or that have another version."""
     installed = {
         distribution.name.lower().replace("-", "_"): distribution.version for distribution in metadata.distributions()
     }
     return [
         f"{name} {wanted}".strip()
         for name, wanted in NEEDED.items()
-        if not installed.get(name, "-").startswith(wanted) or name not in installed
+        if name not in installed or not installed[name].startswith(wanted)
     ]
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """Of a second run, so that warming up doesn't count."""
+    """Returns the time of a second run, so that warming up doesn't count."""
     work()
     began = time.perf_counter()
     work()
@@ -41,6 +55,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> list[Any]:
+    """Returns the table's row for one shape: Kobento's speeds, each with how many times transformers' it is."""
     import torch
     from transformers import GenerationConfig
 
@@ -68,24 +83,27 @@ def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> 
         model.core.park()
 
         hf_model = load_hf_model(Path(scratch), dtype).to(device)
-        hf_model.generation_config = config = GenerationConfig(
-            max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0
-        )
-        generate = tokens / _seconds(lambda: hf_model.generate(torch.tensor(prompts(1), device=device)).tolist())
+        config = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+        hf_model.generation_config = config
+        hf_solo = tokens / _seconds(lambda: hf_model.generate(torch.tensor(prompts(1), device=device)).tolist())
         with torch.inference_mode():
             ids = torch.tensor(prompts(1, length), device=device)
-            stock = _seconds(lambda: hf_model(ids, logits_to_keep=1).logits.argmax().item())
+            hf_prefill = _seconds(lambda: hf_model(ids, logits_to_keep=1).logits.argmax().item())
         batching = [_batching_seconds(hf_model, partial(prompts, count), config) for count in streams]
     gigabyte = torch.ones(1 << 28, device=device)
-    bandwidth = 10 * gigabyte.nbytes / _seconds(lambda: float(sum(gigabyte.sum() for _ in range(10))))  # one wait
-    row = [shape, runner, solo, solo / generate, solo * weight_bytes / bandwidth]
+    # The ten reads wait for the device only once, at the conversion to a float.
+    bandwidth = 10 * gigabyte.nbytes / _seconds(lambda: float(sum(gigabyte.sum() for _ in range(10))))
+    row = [shape, runner, solo, solo / hf_solo, solo * weight_bytes / bandwidth]
     for count, ours, theirs in zip(streams, crowds, batching, strict=True):
         row += [count * tokens / ours, theirs / ours]
-    return [*row, f"{length:,} in {1e3 * prefill:.1f} ms", stock / prefill]
+    return [*row, f"{length:,} in {1e3 * prefill:.1f} ms", hf_prefill / prefill]
 
 
 def _batching_seconds(hf_model: Any, new_prompts: Callable[[], list[list[int]]], config: Any) -> float:
-    """transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own."""
+    """Returns the time that transformers' continuous batching takes for the prompts.
+
+    transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own.
+    """
 
     def generate() -> None:
         prompts = new_prompts()  # so that a second run finds no prefix cached
@@ -105,19 +123,23 @@ def main() -> None:
     from benchmarks.report import print_table
 
     on_gpu = torch.cuda.is_available()
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(not on_gpu))}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0" if on_gpu else "1"}
     tests = subprocess.run(
         [sys.executable, "-m", "pytest", "--noconftest", "-q", "tests/gpu"], env=environment, check=False
     )
-    streams = (64, 256) if on_gpu else (2, 4)
-    shapes, device, tokens = (GPU_SHAPES, "cuda", 128) if on_gpu else (("tiny",), "cpu", 8)
-    rows = [_measure(shape, device, tokens, streams) for shape in shapes]
+    if on_gpu:
+        streams = (64, 256)
+        rows = [_measure(shape, "cuda", tokens=128, streams=streams) for shape in GPU_SHAPES]
+    else:
+        streams = (2, 4)
+        rows = [_measure("tiny", "cpu", tokens=8, streams=streams)]
+    # The figures in brackets are the targets.
     header = ["", "runner", "one stream, tokens/s", "x generate (8)", "share of bandwidth (0.5 for 1B)"]
-    header += [title for count in streams for title in (f"{count} streams, tokens/s", "x continuous batching (2)")]
+    for count in streams:
+        header += [f"{count} streams, tokens/s", "x continuous batching (2)"]
     header += ["a prompt's tokens", "x a forward pass (1)"]
-    print_table(
-        torch.cuda.get_device_name() if on_gpu else "No GPU: this shows only that the command works", header, rows
-    )
+    title = torch.cuda.get_device_name() if on_gpu else "No GPU: this shows only that the command works"
+    print_table(title, header, rows)
     sys.exit(tests.returncode)
 
 

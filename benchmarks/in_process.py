@@ -1,4 +1,4 @@
-"""The engine without HTTP: beside OpenVINO GenAI, the memory's bandwidth, and JuliaGPT's old server."""
+"""Measures the engine without HTTP: beside OpenVINO GenAI, the memory's bandwidth, and JuliaGPT's old server."""
 
 import random
 import tempfile
@@ -25,6 +25,7 @@ _PASSAGE = (
 
 
 def three_loads(seconds: Callable[[list[str], int], float], number: int) -> Figures:
+    """Returns one round's figures. `seconds` times the continuation of some prompts by a number of tokens."""
     rng = random.Random(number)
     return {
         "solo, tokens/s": 128 / seconds(story_prompts(rng, 1), 128),
@@ -44,9 +45,8 @@ def openvino(peers: Path) -> None:
 
     contenders = {}
     for weights, kind in (("bfloat16", "f16"), ("int8", "q8_0")):
-        contenders[f"Kobento {weights}"] = partial(
-            three_loads, partial(seconds_for, load(hub_folder(SMOLLM2), weights))
-        )
+        model = load(hub_folder(SMOLLM2), weights)
+        contenders[f"Kobento {weights}"] = partial(three_loads, partial(seconds_for, model))
         pipeline = genai.LLMPipeline(str(peers / f"{kind}.gguf"), "CPU")
         peer_seconds(pipeline, ["Warm up."], 16)
         contenders[f"OpenVINO GenAI {kind.upper()}"] = partial(three_loads, partial(peer_seconds, pipeline))
@@ -54,7 +54,7 @@ def openvino(peers: Path) -> None:
 
 
 def bandwidth(_: Path) -> None:
-    """A plain read, on the same threads, against the weights that each token reads."""
+    """Compares how fast decoding reads the weights with a plain read of memory, on the same threads."""
 
     def read(_: int) -> Figures:
         return {"GB/s": bytes_per_second(passes=20) / 1e9}
@@ -68,12 +68,14 @@ def bandwidth(_: Path) -> None:
     }
     decoders["1.7B, int4"] = partial(decode, load(hub_folder(SMOLLM2_1_7B), "int4"))
     results = in_turns({"plain read": read, **decoders}, rounds=9)
-    print_figures(
-        "Solo decoding", {n: v | {"share": v["GB/s"] / results["plain read"]["GB/s"]} for n, v in results.items()}
-    )
+    ceiling = results["plain read"]["GB/s"]
+    with_shares = {name: figures | {"share": figures["GB/s"] / ceiling} for name, figures in results.items()}
+    print_figures("Solo decoding", with_shares)
 
 
 def speculation(_: Path) -> None:
+    """Measures speculation where it helps, in copying a passage, and where it can't, in a story."""
+
     def speeds(model: Any, number: int) -> Figures:
         copying = f"{number}\n{_PASSAGE}\n\nAgain:\n{_PASSAGE[:40]}"
         story = story_prompts(random.Random(number), 1)
@@ -87,6 +89,8 @@ def speculation(_: Path) -> None:
 
 
 def juliagpt(_: Path) -> None:
+    """Measures the full-size JuliaGPT, beside the way in which its old server computed it."""
+    characters = 200
     with tempfile.TemporaryDirectory() as scratch:
         folder = save_random("JuliaGPT", Path(scratch))
         model = load(folder)
@@ -94,9 +98,9 @@ def juliagpt(_: Path) -> None:
 
         @torch.inference_mode()
         def old_server(prompt: list[int]) -> None:
-            """It computes the whole context again for every character, and serves one request at a time."""
+            """Computes the whole context again for every character, as the old server did."""
             ids = torch.tensor([prompt])
-            for _ in range(200):
+            for _ in range(characters):
                 logits = hf_model(ids[:, -256:], use_cache=False).logits[:, -1]
                 ids = torch.cat([ids, torch.multinomial((logits / 0.8).softmax(-1), 1)], dim=1)
 
@@ -104,21 +108,22 @@ def juliagpt(_: Path) -> None:
             return [random.Random(100 * number + index).choices(range(38), k=20) for index in range(count)]
 
         def ours(number: int) -> Figures:
-            return {
-                f"{n} at once, characters/s": 200 * n / seconds_for(model, prompts(n, number), 200, temperature=0.8)
-                for n in (1, 16)
-            }
+            figures = {}
+            for count in (1, 16):
+                seconds = seconds_for(model, prompts(count, number), characters, temperature=0.8)
+                figures[f"{count} at once, characters/s"] = characters * count / seconds
+            return figures
 
         def theirs(number: int) -> Figures:
             began = time.perf_counter()
             old_server(prompts(1, number)[0])
-            return dict.fromkeys(
-                ("1 at once, characters/s", "16 at once, characters/s"), 200 / (time.perf_counter() - began)
-            )
+            speed = characters / (time.perf_counter() - began)
+            # It serves one request at a time, so a crowd gets no more.
+            return {"1 at once, characters/s": speed, "16 at once, characters/s": speed}
 
         def only_reading(_: int) -> Figures:
             steps = bytes_per_second(passes=10) / model.plan.weight_bytes()
-            return {f"{n} at once, characters/s": n * steps for n in (1, 16)}
+            return {f"{count} at once, characters/s": count * steps for count in (1, 16)}
 
         contenders = {"Kobento": ours, "recomputing in torch": theirs, "only reading the weights": only_reading}
         print_figures("The full-size JuliaGPT", in_turns(contenders, rounds=7))

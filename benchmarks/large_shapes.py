@@ -1,4 +1,4 @@
-"""Models' memory and speed, up to the largest shapes. Each runs in a process of its own."""
+"""Measures models' memory and speed, up to the largest shapes. Each runs in a process of its own."""
 
 import multiprocessing
 import random
@@ -15,12 +15,13 @@ from kobento.runners.hf.tokenizer import load_tokenizer
 
 
 def _megabytes(field: str) -> float:
+    """Returns a figure of this process's memory, by its name in /proc/self/status."""
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) / 1024
 
 
 def _tokenizer_megabytes(folder: Path) -> float:
-    """With llguidance's table of it. Neither's size is Kobento's to choose."""
+    """Returns the memory that the tokenizer and llguidance's table of it take. Neither is Kobento's to choose."""
     before = _megabytes("VmRSS")
     tokenizer = load_tokenizer(folder)
     _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))
@@ -54,17 +55,23 @@ def _measure(folder: Path, weights: str, tokens: int) -> Figures:
     }
 
 
-def _apart(function: Any, *arguments: Any) -> Any:
+def _in_a_new_process(function: Any, *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def gemmas(_: Path) -> None:
-    """Gemma 4 E2B needs 10 GB of disk, and as much memory while it is written."""
+    """Measures SmolLM2-135M and two Gemmas with random weights.
+
+    Gemma 4 E2B needs 10 GB of disk, and as much memory while it is written.
+    """
     both = ("bfloat16", "int8")
-    results = {f"SmolLM2-135M, {weights}": _apart(_measure, hub_folder(SMOLLM2), weights, 64) for weights in both}
+    results = {
+        f"SmolLM2-135M, {weights}": _in_a_new_process(_measure, hub_folder(SMOLLM2), weights, 64) for weights in both
+    }
     for shape, precisions, tokens in (("Gemma 3 270M", both, 64), ("Gemma 4 E2B", ("bfloat16", "int4"), 16)):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = _apart(save_random, shape, Path(scratch))
-            results |= {f"{shape}, {weights}": _apart(_measure, folder, weights, tokens) for weights in precisions}
+            folder = _in_a_new_process(save_random, shape, Path(scratch))
+            for weights in precisions:
+                results[f"{shape}, {weights}"] = _in_a_new_process(_measure, folder, weights, tokens)
     print_figures("In-process; the Gemmas have random weights", results)

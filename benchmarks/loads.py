@@ -1,4 +1,7 @@
-"""The loads that servers are raced on, over the OpenAI chat API. The client is light, since it shares their cores."""
+"""These are the loads that servers are raced on, over the OpenAI chat API.
+
+The client is light, since it shares their cores.
+"""
 
 import http.client
 import json
@@ -12,12 +15,16 @@ from typing import Any
 WORDS = """harbour winter letter garden engine market river doctor bridge forest window teacher
 island village mirror candle station soldier library mountain kitchen painter storm clock""".split()  # noqa: SIM905
 
+PROMPT_OVERHEAD = 35  # about how many more tokens than words a long prompt has, once it is in a chat
+
 UNITS = {"solo": "tokens/s", "crowd": "tokens/s", "prefill": "ms", "follow-up": "ms"}
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0, "ignore_eos": True}
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server on loopback, with the name that it has in tables."""
+
     name: str
     port: int
     extra: dict[str, Any] = field(default_factory=dict)  # added to every request
@@ -35,6 +42,7 @@ def user(text: str) -> dict[str, str]:
 
 
 def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Reply:
+    """Streams an answer of this many tokens. Its events are parsed only afterwards, so as not to slow the server."""
     body = {"model": "default", "messages": messages, "max_tokens": tokens, **SAMPLING, **endpoint.extra}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     connection = http.client.HTTPConnection("127.0.0.1", endpoint.port, timeout=1800)
@@ -45,11 +53,12 @@ def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Rep
         raise SystemExit(f"{endpoint.name}: HTTP {response.status} {response.read(200)!r}")
     lines = [(time.perf_counter() - start, line) for line in response if line.startswith(b"data: {")]
     connection.close()
-    chunks = [(arrival, json.loads(line[6:])) for arrival, line in lines]
+    chunks = [(arrival, json.loads(line.removeprefix(b"data: "))) for arrival, line in lines]
     deltas = [(arrival, choice["delta"]) for arrival, chunk in chunks for choice in chunk["choices"]]
     arrivals = [arrival for arrival, delta in deltas if delta.get("content") or delta.get("reasoning_content")]
     text = "".join(delta.get("content") or "" for _, delta in deltas)
-    return Reply(text, chunks[-1][1]["usage"]["completion_tokens"], arrivals or [chunks[-1][0]])
+    last_arrival, last_chunk = chunks[-1]
+    return Reply(text, last_chunk["usage"]["completion_tokens"], arrivals or [last_arrival])
 
 
 def story_prompts(rng: random.Random, count: int) -> list[str]:
@@ -61,28 +70,32 @@ def long_prompt(rng: random.Random, words: int = 960) -> str:
 
 
 def throughput(endpoint: Endpoint | list[Endpoint], rng: random.Random, clients: int, tokens: int) -> float:
-    """The clients are dealt out over the endpoints."""
+    """Returns the total tokens per second of clients that chat at once. They are dealt out over the endpoints."""
     endpoints = cycle(endpoint if isinstance(endpoint, list) else [endpoint])
     prompts = story_prompts(rng, clients)
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        replies = list(pool.map(lambda to, prompt: chat(to, [user(prompt)], tokens), endpoints, prompts))
+        replies = list(pool.map(lambda server, prompt: chat(server, [user(prompt)], tokens), endpoints, prompts))
     return sum(reply.tokens for reply in replies) / (time.perf_counter() - start)
 
 
 def one_round(endpoint: Endpoint, seed: int) -> dict[str, float]:
+    """Returns a figure for each of the loads in UNITS."""
     rng = random.Random(seed)
-    figures = {"solo": throughput(endpoint, rng, 1, 128), "crowd": throughput(endpoint, rng, 16, 64)}
+    solo = throughput(endpoint, rng, clients=1, tokens=128)
+    crowd = throughput(endpoint, rng, clients=16, tokens=64)
     turns = [user(long_prompt(rng))]
     reply = chat(endpoint, turns, 8)
     turns += [{"role": "assistant", "content": reply.text}, user("Now say it again, more briefly.")]
-    return figures | {"prefill": reply.arrivals[0] * 1e3, "follow-up": chat(endpoint, turns, 8).arrivals[0] * 1e3}
+    follow_up = chat(endpoint, turns, 8)
+    return {"solo": solo, "crowd": crowd, "prefill": reply.arrivals[0] * 1e3, "follow-up": follow_up.arrivals[0] * 1e3}
 
 
 def long_prefill(endpoint: Endpoint, seed: int) -> dict[str, float]:
-    return {"8,000 tokens, s": chat(endpoint, [user(long_prompt(random.Random(seed), 7960))], 1).arrivals[0]}
+    prompt = long_prompt(random.Random(seed), words=7960)
+    return {"8,000 tokens, s": chat(endpoint, [user(prompt)], 1).arrivals[0]}
 
 
 def lead(load: str, ours: float, theirs: float) -> float:
-    """How many times better `ours` is."""
+    """Returns how many times better `ours` is than `theirs`, whether the load's figure is a speed or a time."""
     return ours / theirs if UNITS[load] == "tokens/s" else theirs / ours

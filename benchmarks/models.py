@@ -1,7 +1,8 @@
-"""The models that are measured, and the engine without a server."""
+"""Names the models that are measured, makes random ones, and runs the engine without a server."""
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,9 @@ THREADS = len(os.sched_getaffinity(0))
 
 
 def _shape(
-    layers: int, width: int, inner: int, heads: int, kv_heads: int, vocabulary: int, **more: Any
+    *, layers: int, width: int, inner: int, heads: int, kv_heads: int, vocabulary: int, **more: Any
 ) -> dict[str, Any]:
+    """Returns the settings of a transformers config with these sizes."""
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": vocabulary}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
     return sizes | {"tie_word_embeddings": True, **more}
@@ -47,31 +49,67 @@ _JULIAGPT = {
 }
 _E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0, "sliding_window": 512}
 _E2B_LAYERS = (["sliding_attention"] * 4 + ["full_attention"]) * 7
-SHAPES = {
-    "SmolLM2-360M": ("llama", _shape(32, 960, 2560, 15, 5, 49152)),
-    "Gemma 3 270M": ("gemma3_text", _shape(18, 640, 2048, 4, 1, 262144, head_dim=256, sliding_window=512)),
-    "Llama 1B": ("llama", _shape(16, 2048, 8192, 32, 8, 128256)),
+SHAPES = {  # each has a model_type, and the settings of its config
+    "SmolLM2-360M": ("llama", _shape(layers=32, width=960, inner=2560, heads=15, kv_heads=5, vocabulary=49152)),
+    "Gemma 3 270M": (
+        "gemma3_text",
+        _shape(
+            layers=18, width=640, inner=2048, heads=4, kv_heads=1, vocabulary=262144, head_dim=256, sliding_window=512
+        ),
+    ),
+    "Llama 1B": ("llama", _shape(layers=16, width=2048, inner=8192, heads=32, kv_heads=8, vocabulary=128256)),
     "JuliaGPT": ("gpt2", _JULIAGPT | {"juliagpt": {"lowercase": True}}),
-    "Gemma 4 E2B": ("gemma4_text", _shape(35, 1536, 6144, 8, 1, 262144, layer_types=_E2B_LAYERS, **_E2B)),
-    "OLMo 135M": ("olmo", _shape(30, 576, 1536, 9, 3, 49152)),
-    "qwen3.5-0.8b": ("qwen3_5_text", _shape(24, 1024, 3584, 8, 2, 248320, linear_num_value_heads=16)),
-    "lfm2-350m": ("lfm2", _shape(16, 1024, 6656, 16, 8, 65536, full_attn_idxs=[2, 5, 8, 10, 12, 14])),
+    "Gemma 4 E2B": (
+        "gemma4_text",
+        _shape(
+            layers=35, width=1536, inner=6144, heads=8, kv_heads=1, vocabulary=262144, layer_types=_E2B_LAYERS, **_E2B
+        ),
+    ),
+    "OLMo 135M": ("olmo", _shape(layers=30, width=576, inner=1536, heads=9, kv_heads=3, vocabulary=49152)),
+    "qwen3.5-0.8b": (
+        "qwen3_5_text",
+        _shape(layers=24, width=1024, inner=3584, heads=8, kv_heads=2, vocabulary=248320, linear_num_value_heads=16),
+    ),
+    "lfm2-350m": (
+        "lfm2",
+        _shape(
+            layers=16,
+            width=1024,
+            inner=6656,
+            heads=16,
+            kv_heads=8,
+            vocabulary=65536,
+            full_attn_idxs=[2, 5, 8, 10, 12, 14],
+        ),
+    ),
     "granite-1b-a400m": (
         "granitemoe",
-        _shape(24, 1024, 512, 16, 8, 49155, num_local_experts=32, num_experts_per_tok=8),
+        _shape(
+            layers=24,
+            width=1024,
+            inner=512,
+            heads=16,
+            kv_heads=8,
+            vocabulary=49155,
+            num_local_experts=32,
+            num_experts_per_tok=8,
+        ),
     ),
-    "tiny": ("llama", _shape(2, 64, 128, 4, 2, 512)),
+    "tiny": ("llama", _shape(layers=2, width=64, inner=128, heads=4, kv_heads=2, vocabulary=512)),
 }
 
 
 def hub_folder(repo: str, *patterns: str) -> Path:
-    """By default, with all that transformers, sentence-transformers and llama.cpp's converter read."""
+    """Downloads the files of a Hub repo that match the patterns, and returns their folder.
+
+    By default they are all that transformers, sentence-transformers and llama.cpp's converter read.
+    """
     patterns = patterns or ("*.json", "*.txt", "*.jinja", "model*.safetensors", "[0-9]*/*.json")
     return download(repo, lambda names: matching(names, *patterns))
 
 
 def save_random(shape: str, folder: Path) -> Path:
-    """Random weights in a real shape, with a tokenizer that has a character for every id."""
+    """Saves random weights in a real shape, with a tokenizer that has a character for every id. Returns `folder`."""
     model_type, sizes = SHAPES[shape]
     config = AutoConfig.for_model(model_type, **sizes)
     with torch.device("meta"):
@@ -84,7 +122,9 @@ def save_random(shape: str, folder: Path) -> Path:
         if tensor.dim() == 1 and not name.endswith("bias"):
             tensor.fill_(0.06 if "k_norm" in name and model_type == "gemma4_text" else 1)
     model.save_pretrained(folder)
-    characters = [chr(code) for code in range(ord("a"), 0x110000) if not 0xD800 <= code <= 0xDFFF][: config.vocab_size]
+    surrogates = range(0xD800, 0xE000)
+    codes = [code for code in range(ord("a"), sys.maxunicode + 1) if code not in surrogates]
+    characters = [chr(code) for code in codes[: config.vocab_size]]
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
@@ -92,11 +132,17 @@ def save_random(shape: str, folder: Path) -> Path:
 
 
 def save_random_for_chat(shape: str, folder: Path) -> Path:
-    """With SmolLM2's tokenizer and template, which llama.cpp knows, filled up to the shape's vocabulary."""
-    AutoTokenizer.from_pretrained(hub_folder(SMOLLM2)).save_pretrained(save_random(shape, folder))
+    """Saves random weights with SmolLM2's tokenizer and template, which llama.cpp knows. Returns `folder`.
+
+    The tokenizer is filled up to the shape's vocabulary.
+    """
+    smollm2_tokenizer = AutoTokenizer.from_pretrained(hub_folder(SMOLLM2))
+    save_random(shape, folder)
+    smollm2_tokenizer.save_pretrained(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     known = tokenizer["model"]["vocab"]
-    known |= {f"Ġw{token}": token for token in range(len(known), SHAPES[shape][1]["vocab_size"])}
+    _, sizes = SHAPES[shape]
+    known |= {f"Ġw{token}": token for token in range(len(known), sizes["vocab_size"])}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return folder
 
@@ -107,7 +153,10 @@ def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
 
 
 def seconds_for(model: Model, prompts: list[Any], tokens: int, **options: Any) -> float:
-    """All the prompts at once, each continued by exactly `tokens`, greedily unless `options` say otherwise."""
+    """Returns the time that it takes to continue all the prompts at once, each by exactly `tokens`.
+
+    It is greedy unless `options` say otherwise.
+    """
     start = time.perf_counter()
     options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True} | options
     jobs = [model.inputs.prepare(Request(prompts=[prompt], options=options)) for prompt in prompts]

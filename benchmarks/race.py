@@ -1,4 +1,4 @@
-"""Kobento against llama-server, over HTTP."""
+"""Races Kobento against llama-server and against its last release, over HTTP."""
 
 import os
 import subprocess
@@ -25,13 +25,18 @@ def race(
     peers: Path,
     title: str,
     source: str,
-    prefix: str,
+    *,
+    prefix: str = "",
     rounds: int,
     pairs: dict[str, list[str]] = PAIRS,
-    /,
-    **environment: str,
+    environment: dict[str, str] | None = None,
 ) -> dict[str, Figures]:
-    """Returns how many times better Kobento is, by precision and load. Speculation has a section of its own."""
+    """Prints a race's tables, and returns how many times better Kobento is, by precision and load.
+
+    `prefix` begins the names of the model's GGUF files, and both servers get the `environment`.
+    Speculation is off, because it has a section of its own.
+    """
+    environment = environment or {}
     leads: dict[str, Figures] = {}
     rows: list[list[Any]] = []
     for kind, precisions in pairs.items():
@@ -54,12 +59,15 @@ def race(
 
 
 def smollm2(peers: Path) -> None:
-    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, "", 9)
+    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, rounds=9)
     _chart(leads, ROOT / "docs" / "benchmarks.svg")
 
 
 def release(peers: Path) -> None:
-    """No change may make a load slower. The KV cache is small, so that neither is still touching new pages."""
+    """Races this checkout against the last release, since no change may make a load slower.
+
+    The KV cache is small, so that neither is still touching new pages.
+    """
     same = {"KOBENTO_SPECULATION": "false", "KOBENTO_KV_CACHE_MB": "128"}
     folder = str(hub_folder(SMOLLM2))
     leads: dict[str, Figures] = {}
@@ -75,29 +83,30 @@ def release(peers: Path) -> None:
 
 
 def avx2(peers: Path) -> None:
+    """Races with both servers held to AVX2, and then runs the `steps` and `accuracy` sections in that way."""
     ours = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     theirs = {"LD_LIBRARY_PATH": str(peers / "build-avx2/bin")}
-    race(peers, "SmolLM2-135M-Instruct, both with AVX2 alone", SMOLLM2, "", 3, **ours, **theirs)
+    race(peers, "SmolLM2-135M-Instruct, both with AVX2 alone", SMOLLM2, rounds=3, environment=ours | theirs)
     in_process = [sys.executable, "-m", "benchmarks", str(peers), "steps", "accuracy"]
     subprocess.run(in_process, cwd=ROOT, env=os.environ | ours, check=True)
 
 
 def granite(peers: Path) -> None:
-    race(peers, "granite-4.0-350m", GRANITE, "granite-", 5, INT8)
+    race(peers, "granite-4.0-350m", GRANITE, prefix="granite-", rounds=5, pairs=INT8)
 
 
 def billions(peers: Path) -> None:
-    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, "1.7b-", 3, INT8)
-    race(peers, "SmolLM3-3B", SMOLLM3, "3b-", 1, INT8)
+    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, prefix="1.7b-", rounds=3, pairs=INT8)
+    race(peers, "SmolLM3-3B", SMOLLM3, prefix="3b-", rounds=1, pairs=INT8)
 
 
 def four_bits(peers: Path) -> None:
-    for title, source, prefix, rounds in (("135M", SMOLLM2, "", 3), ("1.7B", SMOLLM2_1_7B, "1.7b-", 1)):
-        race(peers, f"SmolLM2-{title}-Instruct", source, prefix, rounds, INT4)
+    race(peers, "SmolLM2-135M-Instruct", SMOLLM2, rounds=3, pairs=INT4)
+    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, prefix="1.7b-", rounds=1, pairs=INT4)
 
 
 def long_prompts(peers: Path) -> None:
-    """Beside the last release, the time to the first token after 8,000, most of which is attention's."""
+    """Measures the time to the first token after 8,000, beside the last release. Most of it is attention's."""
     folder = str(hub_folder(SMOLLM2))
     for (weights,) in PAIRS.values():
         with ExitStack() as stack:
@@ -109,15 +118,16 @@ def long_prompts(peers: Path) -> None:
 
 def hybrids(peers: Path) -> None:
     for shape in HYBRIDS:
-        race(peers, f"A random {shape}", str(peers / shape), f"{shape}-", 3, INT8)
+        race(peers, f"A random {shape}", str(peers / shape), prefix=f"{shape}-", rounds=3, pairs=INT8)
 
 
 def larger(peers: Path) -> None:
-    race(peers, "SmolLM2-360M-Instruct", SMOLLM2_360M, "360m-", 3)
-    race(peers, "A random Gemma 3 270M", str(peers / "gemma"), "gemma-", 3)
+    race(peers, "SmolLM2-360M-Instruct", SMOLLM2_360M, prefix="360m-", rounds=3)
+    race(peers, "A random Gemma 3 270M", str(peers / "gemma"), prefix="gemma-", rounds=3)
 
 
 def _chart(leads: dict[str, Figures], file: Path) -> None:
+    """Draws the leads of two precisions as a bar chart."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -1,29 +1,45 @@
-"""Taking turns, and printing tables."""
+"""Runs contenders in turns, and prints their figures as tables."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping
-from itertools import cycle
 
 Figures = dict[str, float]
 
 
 def in_turns(contenders: Mapping[str, Callable[[int], Figures]], rounds: int) -> dict[str, Figures]:
-    """Each one's medians. They take turns, and get the round's number, so that a noisy minute hits them all."""
-    orders = cycle([list(contenders), list(reversed(list(contenders)))])
-    runs = [{name: contenders[name](number) for name in next(orders)} for number in range(rounds)]
-    return {
-        name: {key: statistics.median(run[name][key] for run in runs) for key in runs[0][name]} for name in contenders
-    }
+    """Returns the median of each contender's figures over the rounds.
+
+    They take turns, so that a noisy minute hits them all, and each is given the round's number.
+    """
+    runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for number in range(rounds):
+        for name in order:
+            runs[name].append(contenders[name](number))
+        order.reverse()
+    return {name: _medians(figures) for name, figures in runs.items()}
+
+
+def _medians(runs: list[Figures]) -> Figures:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
 def print_table(title: str, header: list[str], rows: Iterable[Iterable[object]]) -> None:
-    def cell(value: object) -> str:
-        return str(value) if not isinstance(value, float) else f"{value:,.0f}" if abs(value) >= 20 else f"{value:.3g}"
+    """Prints a table in Markdown."""
+    lines = [header, ["---"] * len(header)]
+    for row in rows:
+        lines.append([_cell(value) for value in row])
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    print(f"\n## {title}\n\n{table}", flush=True)
 
-    lines = [header, ["---"] * len(header), *([cell(value) for value in row] for row in rows)]
-    print(f"\n## {title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+def _cell(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.3g}"
 
 
 def print_figures(title: str, results: dict[str, Figures]) -> None:
+    """Prints a table with a row for each contender, and a column for each of the first one's figures."""
     keys = list(next(iter(results.values())))
     print_table(title, ["", *keys], ([name, *(figures[key] for key in keys)] for name, figures in results.items()))

@@ -1,4 +1,7 @@
-"""sentence-transformers in a process of its own: FOLDER BACKEND. For each line of texts, it prints its seconds."""
+"""Runs sentence-transformers in a process of its own, as `python sentence_peer.py FOLDER BACKEND`.
+
+Each line of its input is a JSON list of texts. It embeds them, and prints how many seconds that took.
+"""
 
 import json
 import sys

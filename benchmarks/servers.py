@@ -28,6 +28,7 @@ def free_port() -> int:
 def running(
     command: list[str], ready_url: str, environment: dict[str, str], cwd: Path = ROOT
 ) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a server, yields its process once `ready_url` answers, and stops it afterwards."""
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, cwd=cwd, env=os.environ | environment, stdout=log, stderr=log)
         try:
@@ -54,7 +55,10 @@ def _answers(url: str) -> bool:
 def bentoml_serve(
     service: str = ".", checkout: Path = ROOT, /, **environment: str
 ) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
-    """From when its worker answers. A request that comes before the model is loaded waits for it."""
+    """Runs `bentoml serve`, and yields its port and its process once its worker answers.
+
+    A request that comes before the model is loaded waits for it.
+    """
     port = free_port()
     command = [sys.executable, "-m", "bentoml", "serve", service, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as home:
@@ -66,12 +70,15 @@ def bentoml_serve(
 
 @contextlib.contextmanager
 def kobento(source: str, weights: str, checkout: Path = ROOT, /, **environment: str) -> Iterator[Endpoint]:
+    """Yields a Kobento server that has answered once. Any checkout but this one is taken to be the last release."""
+    name = "Kobento" if checkout == ROOT else "The last release"
     with bentoml_serve(".", checkout, MODEL_ID=source, KOBENTO_WEIGHTS=weights, **environment) as (port, _):
-        yield _warmed(Endpoint(f"{'Kobento' if checkout == ROOT else 'The last release'} {weights}", port))
+        yield _warmed(Endpoint(f"{name} {weights}", port))
 
 
 @contextlib.contextmanager
 def llama_server(peers: Path, gguf: Path, flags: str, **environment: str) -> Iterator[Endpoint]:
+    """Yields a llama-server that has answered once."""
     port = free_port()
     threads = len(os.sched_getaffinity(0))
     options = f"-t {threads} -np 16 -c 32768 --swa-full {flags} --host 127.0.0.1 --port {port}".split()

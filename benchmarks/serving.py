@@ -1,4 +1,4 @@
-"""What features cost, and how the server grows with its load."""
+"""Measures what features cost, and how the server grows with its load."""
 
 import random
 import time
@@ -9,17 +9,17 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.loads import Endpoint, chat, long_prompt, throughput, user
+from benchmarks.loads import PROMPT_OVERHEAD, Endpoint, chat, long_prompt, throughput, user
 from benchmarks.models import SMOLLM2
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import bentoml_serve, kobento
 
-# Too long to finish, so that every load generates the same number of tokens.
 _ITEM = {
     "type": "object",
     "properties": {"who": {"type": "string"}, "age": {"type": "integer"}},
     "required": ["who", "age"],
 }
+# It asks for too much to finish, so that every load generates the same number of tokens.
 _SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": _ITEM, "minItems": 50}}}
 FEATURES = {
     "neither": {},
@@ -33,12 +33,11 @@ def features(_: Path) -> None:
 
         def crowd(name: str, number: int) -> Figures:
             endpoint = Endpoint(name, server.port, FEATURES[name])  # type: ignore[arg-type]
-            return {"tokens/s": throughput(endpoint, random.Random(f"{name} {number}"), 16, 64)}
+            return {"tokens/s": throughput(endpoint, random.Random(f"{name} {number}"), clients=16, tokens=64)}
 
         results = in_turns({name: partial(crowd, name) for name in FEATURES}, rounds=9)
-    shares = {
-        name: value | {"share": value["tokens/s"] / results["neither"]["tokens/s"]} for name, value in results.items()
-    }
+    baseline = results["neither"]["tokens/s"]
+    shares = {name: figures | {"share": figures["tokens/s"] / baseline} for name, figures in results.items()}
     print_figures("16 clients with a feature", shares)
 
 
@@ -48,6 +47,7 @@ def growth(_: Path) -> None:
 
 
 def _grow(weights: str) -> None:
+    """Puts one load after another on a server, and prints its speed and its memory after each."""
     rng = random.Random(0)
     rows = []
     with bentoml_serve(MODEL_ID=SMOLLM2, KOBENTO_WEIGHTS=weights) as (port, process):
@@ -57,17 +57,19 @@ def _grow(weights: str) -> None:
         def note(what: str, figure: str) -> None:
             rows.append((what, figure, worker.memory_info().rss / 2**20))
 
+        def cpu_seconds() -> float:
+            times = worker.cpu_times()
+            return times.user + times.system
+
         chat(server, [user("Warm up.")], 16)
-        busy = sum(worker.cpu_times()[:2])
+        busy = cpu_seconds()
         time.sleep(5)
-        note("idle for 5 s", f"{sum(worker.cpu_times()[:2]) - busy:.2f} s of CPU")
+        note("idle for 5 s", f"{cpu_seconds() - busy:.2f} s of CPU")
         for clients in (16, 160):
             note(f"{clients} clients", f"{throughput(server, rng, clients, 64):.0f} tokens/s")
         for words in (960, 7900):
-            note(
-                f"a prompt of {words + 35:,} tokens",
-                f"first token in {chat(server, [user(long_prompt(rng, words))], 1).arrivals[0]:.2f} s",
-            )
+            seconds = chat(server, [user(long_prompt(rng, words))], 1).arrivals[0]
+            note(f"a prompt of {words + PROMPT_OVERHEAD:,} tokens", f"first token in {seconds:.2f} s")
         with ThreadPoolExecutor() as pool:
             stream = pool.submit(chat, server, [user("Write a long story.")], 200)
             time.sleep(0.3)

@@ -1,4 +1,4 @@
-"""Where a step's time goes, beside the least that this CPU's memory and arithmetic allow."""
+"""Measures where a step's time goes, beside the least that this CPU's memory and arithmetic allow."""
 
 import statistics
 import time
@@ -35,19 +35,20 @@ PARTS = {
 
 
 class _Profile:
-    """Each part is the step's program with only those operations."""
+    """Times a step of one model, whole and in PARTS. A part is the step's program with only those operations."""
 
     def __init__(self, weights: str) -> None:
-        runner = self._runner = load(hub_folder(SMOLLM2), weights).selected.runner
+        runner = load(hub_folder(SMOLLM2), weights).selected.runner
+        self._runner = runner  # it owns the memory that the programs point into
         assert isinstance(runner, FusedRunner)
         self._buffer = runner.buffer
         self._pool = ThreadPool(THREADS)
         self._products = [(op.matrix, over) for op, over in runner.operations if isinstance(op, Matmul)]
         self._attentions = [op for op, _ in runner.operations if isinstance(op, Attend)]
-        self._programs = {
-            name: AssembledProgram([entry for entry in runner.operations if wanted(entry[0])], self._buffer.batch)
-            for name, wanted in PARTS.items()
-        }
+        self._programs = {}
+        for name, is_in_part in PARTS.items():
+            operations = [(op, over) for op, over in runner.operations if is_in_part(op)]
+            self._programs[name] = AssembledProgram(operations, self._buffer.batch)
         for first in range(0, len(_BLOCKS), 16):  # pages that were never written would all be one page of zeros
             self._buffer.fill(
                 [Chunk(sequence_id=0, tokens=list(range(256)), start=0, blocks=_BLOCKS[first:], outputs=1)]
@@ -55,19 +56,22 @@ class _Profile:
             self._milliseconds(self._programs["whole"])
 
     def measure(self, chunks: list[Chunk], _: int) -> Figures:
+        """Returns the milliseconds of each part of this step, and the least that the machine would allow."""
         self._buffer.fill(chunks)
         parts = {name: self._milliseconds(program) for name, program in self._programs.items()}
         weights = sum(matrix.words.nbytes for matrix, _ in self._products)
         products = 0
         for matrix, over in self._products:
-            products += (
-                matrix.panels * PANEL * matrix.lines * min(matrix.format, INT8) * int(self._buffer.batch.counts[over])
-            )
+            values_in_a_word = min(matrix.format, INT8)
+            rows = int(self._buffer.batch.counts[over])
+            products += matrix.panels * PANEL * matrix.lines * values_in_a_word * rows
+        # Each token sees itself and all before it, and has a product with each of their keys and values.
         seen = sum(chunk.start + index + 1 for chunk in chunks for index in range(len(chunk.tokens)))
         attended = sum(2 * seen * op.gqa_group_size * op.cache.heads * op.cache.head_size for op in self._attentions)
+        first_matrix = self._products[0][0]
         return parts | {
             "least to read the weights": 1e3 * weights / bytes_per_second(),
-            "least to multiply them": 1e3 * products / products_per_second(min(self._products[0][0].format, INT8)),
+            "least to multiply them": 1e3 * products / products_per_second(min(first_matrix.format, INT8)),
             "least to attend": 1e3 * attended / products_per_second(self._attentions[0].cache.format),
         }
 

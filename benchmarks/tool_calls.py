@@ -1,4 +1,4 @@
-"""How many tool questions Granite gets right through Kobento, and through llama-server."""
+"""Counts how many tool questions Granite gets right through Kobento, and through llama-server."""
 
 import json
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ Call = dict[str, Json]  # a function's name, with its arguments
 
 
 def _questions() -> Iterator[tuple[Json, list[Call]]]:
-    """Each as a request, with the right calls."""
+    """Yields each question as a request, with the right calls."""
     for toolbox in yaml.safe_load(Path(__file__).with_name("tool_questions.yaml").read_bytes()).values():
         tools = [{"type": "function", "function": {"name": name, **rest}} for name, rest in toolbox["tools"].items()]
         for question in toolbox["questions"]:
@@ -29,6 +29,7 @@ def _questions() -> Iterator[tuple[Json, list[Call]]]:
 
 
 def _exchange(question: str, call: Call, result: str) -> list[Json]:
+    """Returns the messages of an earlier question that was answered through a call."""
     ((name, arguments),) = call.items()
     made = {"id": "1", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
     return [
@@ -40,18 +41,22 @@ def _exchange(question: str, call: Call, result: str) -> list[Json]:
 
 
 def _fits(made: Json, right: Call) -> bool:
-    """Case doesn't count, nor does an optional argument that the label leaves open."""
+    """Whether the call that was made is the right one.
+
+    Case doesn't count, nor does an optional argument that the label leaves open.
+    """
     if made["name"] not in right:
         return False
     try:
-        given, wanted = (json.loads(text.lower()) for text in (made["arguments"], json.dumps(right[made["name"]])))
+        given = json.loads(made["arguments"].lower())
+        wanted = json.loads(json.dumps(right[made["name"]]).lower())
     except ValueError:
         return False
     return isinstance(given, dict) and wanted.items() <= given.items()
 
 
 def _mistakes(server: Endpoint) -> dict[str, str]:
-    """What was answered to each question that was answered wrongly."""
+    """Returns what was answered to each question that was answered wrongly."""
     wrong = {}
     for request, right in _questions():
         url = f"http://127.0.0.1:{server.port}/v1/chat/completions"
@@ -72,6 +77,9 @@ def tools(peers: Path) -> None:
             with server as endpoint:
                 mistakes[endpoint.name] = _mistakes(endpoint)
         rows: list[list[object]] = [[f"right, of {count}", *(count - len(wrong) for wrong in mistakes.values())]]
-        for question in dict.fromkeys(question for wrong in mistakes.values() for question in wrong):
+        missed_by_any: dict[str, str] = {}
+        for wrong in mistakes.values():
+            missed_by_any |= wrong
+        for question in missed_by_any:
             rows.append([question, *(wrong.get(question, "right") for wrong in mistakes.values())])
         print_table(f"Tool questions to {GRANITE}", ["", *mistakes], rows)

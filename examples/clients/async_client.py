@@ -1,4 +1,7 @@
-"""python async_client.py [URL]: several questions at once, which the server batches."""
+"""Asks several questions at once, which the server batches.
+
+Usage: python async_client.py [URL]
+"""
 
 import asyncio
 import sys
@@ -9,7 +12,8 @@ from kobento import AsyncClient
 async def main() -> None:
     async with AsyncClient(*sys.argv[1:]) as client:
         questions = [f"What is the capital of {country}?" for country in ("France", "Japan", "Peru")]
-        for reply in await asyncio.gather(*(client.complete(q, temperature=0, max_tokens=16) for q in questions)):
+        requests = [client.complete(question, temperature=0, max_tokens=16) for question in questions]
+        for reply in await asyncio.gather(*requests):
             print(reply.text)
 
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# sh curl.sh [URL]
+# Streams an answer from /generate, and then asks the OpenAI route.
+# Usage: sh curl.sh [URL]
 set -e
 url=${1:-http://127.0.0.1:3000}
 

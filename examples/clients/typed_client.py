@@ -1,4 +1,7 @@
-"""python typed_client.py [URL]"""
+"""Streams an answer through Kobento's own client, and then has one parsed into a pydantic model.
+
+Usage: python typed_client.py [URL]
+"""
 
 import sys
 from typing import Literal

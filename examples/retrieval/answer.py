@@ -1,4 +1,7 @@
-"""python answer.py [URL]: retrieves, reranks and answers, with the three models of models.yaml."""
+"""Retrieves notes, reranks them and answers a question, with the three models of models.yaml.
+
+Usage: python answer.py [URL]
+"""
 
 import sys
 
@@ -16,8 +19,11 @@ NOTES = [
 question = "On which day is the shop closed?"
 
 with Client(*sys.argv[1:]) as client:
-    similarities = np.array(client.embed(NOTES)) @ client.embed(question, prompt_name="query")[0]
+    note_vectors = np.array(client.embed(NOTES))
+    question_vector = client.embed(question, prompt_name="query")[0]
+    similarities = note_vectors @ question_vector
     candidates = [NOTES[index] for index in np.argsort(-similarities)[:3]]
     (best,) = client.rerank(question, candidates, top_n=1)
     print("From the notes:", best.text)
-    print(client.complete(f"{best.text}\n\n{question}", temperature=0, max_tokens=24).text.replace("\n", " "))
+    answer = client.complete(f"{best.text}\n\n{question}", temperature=0, max_tokens=24)
+    print(answer.text.replace("\n", " "))
