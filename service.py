@@ -70,37 +70,39 @@ class Kobento:
     async def __metrics__(self, from_bentoml: str) -> str:
         return from_bentoml + self.metrics.gauges()
 
+    # BentoML validates a body as its `input_spec`, and passes the fields on. `model_construct` only gathers them again.
+
     @bentoml.api(input_spec=GenerateInput)
     async def generate(self, ctx: bentoml.Context, **given: Any) -> AsyncGenerator[str, None]:
         """Streams the answer to one user turn."""
-        async for text in methods.stream(self.engine, GenerateInput(**given), ctx):
+        async for text in methods.stream(self.engine, GenerateInput.model_construct(**given), ctx):
             yield text
 
     @bentoml.api(input_spec=ChatInput)
     async def chat(self, ctx: bentoml.Context, **given: Any) -> AsyncGenerator[str, None]:
         """Streams the next turn of a conversation."""
-        async for text in methods.stream(self.engine, ChatInput(**given), ctx):
+        async for text in methods.stream(self.engine, ChatInput.model_construct(**given), ctx):
             yield text
 
     @bentoml.api(input_spec=CompleteInput)
     async def complete(self, **given: Any) -> Completion:
         """The whole answer to a prompt or a conversation, with why it ended and its token counts."""
-        return await methods.complete(self.engine, CompleteInput(**given))
+        return await methods.complete(self.engine, CompleteInput.model_construct(**given))
 
     @bentoml.api(input_spec=EmbedInput)
     async def embed(self, **given: Any) -> dict[str, Any]:
         """A vector for each text, as /v1/embeddings gives it."""
-        return await methods.pool(self.engine, EmbedInput(**given), "/embed")
+        return await methods.pool(self.engine, EmbedInput.model_construct(**given), "/embed")
 
     @bentoml.api(input_spec=RerankBody)
     async def rerank(self, **given: Any) -> dict[str, Any]:
         """The documents in order of their relevance to the query, as /v1/rerank gives them."""
-        return await methods.pool(self.engine, RerankBody(**given), "/rerank")
+        return await methods.pool(self.engine, RerankBody.model_construct(**given), "/rerank")
 
     @bentoml.api(input_spec=ClassifyBody)
     async def classify(self, **given: Any) -> dict[str, Any]:
         """Each text's likeliest label, and the probabilities of all."""
-        return await methods.pool(self.engine, ClassifyBody(**given), "/classify")
+        return await methods.pool(self.engine, ClassifyBody.model_construct(**given), "/classify")
 
     @bentoml.api
     async def list_models(self) -> list[ModelCard]:

@@ -22,19 +22,27 @@ def parse_json(body: bytes | bytearray) -> Any:
     except ValueError as error:
         cause = f"it nests deeper than the limit of {MAX_NESTING} levels" if "recursion" in str(error) else error
         raise InvalidRequest(f"The body is not valid JSON: {cause}.") from error
-    _check_nesting(content)
+    check_nesting(content)
     return content
 
 
-def check_body(body: bytes | bytearray) -> None:
-    """Long lists are refused before a route's model is made of them, which takes the event loop far longer."""
-    if isinstance(content := parse_json(body), dict):
+def parse_body(body: bytes | bytearray) -> Any:
+    """Returns a request's JSON. Long lists are refused here, since validating them takes the event loop far longer."""
+    content = parse_json(body)
+    if isinstance(content, dict):
         for field, limit in _LISTS.items():
-            if isinstance(content.get(field), list) and type(next(iter(content[field]), None)) is not int:  # or ids
-                limits.check(field, len(content[field]), limit)
+            items = content.get(field)
+            if isinstance(items, list) and not _are_token_ids(items):
+                limits.check(field, len(items), limit)
+    return content
 
 
-def _check_nesting(content: Any) -> None:
+def _are_token_ids(items: list[Any]) -> bool:
+    return bool(items) and type(items[0]) is int
+
+
+def check_nesting(content: Any) -> None:
+    """Raises InvalidRequest if parsed JSON nests too deeply, or has too many objects and arrays."""
     level = [content]
     count = 0
     for _ in range(MAX_NESTING + 1):

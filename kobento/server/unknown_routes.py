@@ -17,7 +17,7 @@ async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def refuse_ollama(request: Request) -> None:
     """Ollama has a route of the same name as a replaced server's. Its clients would find nothing in our reply."""
-    body = await request.json() if await request.body() else None
+    body = await request.json()
     has_its_fields = isinstance(body, dict) and "model" in body and body.keys() & _OLLAMA_FIELDS
     if has_its_fields or request.headers.get("user-agent", "").startswith("ollama"):
         raise UnknownRoute(f"This request is for Ollama's API, which Kobento doesn't serve. {_WHERE}")

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
+from pydantic_core import from_json
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
@@ -10,7 +11,7 @@ from kobento.engine.requests import Constraint, Request, Tools
 from kobento.protocol.api import APIBody
 from kobento.protocol.conversation import refuse_lost_words
 from kobento.protocol.fields import Body, Json, ListOf, example
-from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.json_body import MAX_BODY_BYTES, check_nesting
 from kobento.protocol.openai import chat
 from kobento.protocol.responses.items import ITEMS, Item, messages_of
 from kobento.protocol.responses.store import ResponseStore
@@ -82,16 +83,29 @@ class ResponsesBody(APIBody):
         return data
 
     def conversation(self, store: ResponseStore) -> list[Item]:
-        """With what its ids point to. That has the limits of a body."""
-        pieces = []
+        """Returns the input, with the stored items that its ids point to. Together they have the limits of a body."""
+        pieces = self._pieces(store)
+        size = sum(len(stored([piece]) if isinstance(piece, Item) else piece) for piece in pieces)
+        limits.check("input", size, MAX_BODY_BYTES, "bytes with the earlier turns")
+        items: list[Item | Json] = []
+        for piece in pieces:
+            if isinstance(piece, Item):
+                items.append(piece)
+            else:
+                items += from_json(b"[%s]" % piece)
+        check_nesting([item.model_dump(exclude_unset=True) if isinstance(item, Item) else item for item in items])
+        limits.check("input", len(items), limits.MESSAGES, "items with the earlier turns")
+        return ITEMS.validate_python(items)  # this validates the stored ones, and takes each Item as it is
+
+    def _pieces(self, store: ResponseStore) -> list[Item | bytes]:
+        """Returns the conversation in order, as this body's own items and the JSON of stored ones."""
+        pieces: list[Item | bytes] = []
         if self.previous_response_id:
             pieces.append(store.get("response", self.previous_response_id, "previous_response_id"))
         given = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        pieces += [store.get("item", item.id, "input") if item.is_reference else stored([item]) for item in given]
-        limits.check("input", sum(map(len, pieces)), MAX_BODY_BYTES, "bytes with the earlier turns")
-        items = parse_json(b"[%s]" % b",".join(pieces))
-        limits.check("input", len(items), limits.MESSAGES, "items with the earlier turns")
-        return ITEMS.validate_python(items)
+        for item in given:
+            pieces.append(store.get("item", item.id, "input") if item.is_reference else item)
+        return pieces
 
     def request(self, conversation: list[Item]) -> Request:
         self.refuse_unsupported()

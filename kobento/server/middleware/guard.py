@@ -9,9 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kobento.engine.errors import RequestError
 from kobento.protocol.errors import NotJSON, Unauthorized
-from kobento.protocol.json_body import check_body
+from kobento.protocol.json_body import parse_body
 from kobento.server.errors import client_gone, error_response
 from kobento.server.middleware.uploads import Uploads
+from kobento.server.parsed_body import PARSED_BODY
 from kobento.server.ui.gateway import is_for_page
 
 OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
@@ -32,20 +33,30 @@ class Guard:
             await self._app(scope, receive, send)
             return
         request = Request(scope, receive)
+        unread: list[bytes] = []  # the body, until the app has received it
         try:
             answer = self._check_key(request) or self._app
-            unread = [_as_json(request, await self._uploads.read(request))] if request.method == "POST" else []
+            if request.method == "POST":
+                unread.append(await self._read_json(request))
         except RequestError as error:
             answer = error_response(scope["path"], error)
-            unread = []
         except ClientDisconnect:
             answer = client_gone
-            unread = []
 
         async def replay() -> Message:
             return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
-        await answer(scope, replay, send)
+        try:
+            await answer(scope, replay, send)
+        finally:
+            scope.pop(PARSED_BODY, None)  # an idle connection keeps the scope of its last request
+
+    async def _read_json(self, request: Request) -> bytes:
+        """Returns the body's bytes, and leaves their parsed JSON in the scope for the route."""
+        body = await self._uploads.read(request)
+        _check_media_type(request)
+        request.scope[PARSED_BODY] = parse_body(body or b"{}")
+        return body
 
     def _check_key(self, request: Request) -> Response | None:
         """Signing in is answered here."""
@@ -70,10 +81,8 @@ class Guard:
         return response
 
 
-def _as_json(request: Request, body: bytes) -> bytes:
-    """Other types are refused because any web page can send them without a CORS preflight."""
+def _check_media_type(request: Request) -> None:
+    """Raises NotJSON for any other type, because any web page can send those without a CORS preflight."""
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and (media_type or "origin" in request.headers):
         raise NotJSON("Send the body as JSON, with `Content-Type: application/json`.")
-    check_body(body or b"{}")
-    return body

@@ -20,9 +20,10 @@ from kobento.protocol.responses import body as responses
 from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
 from kobento.server.middleware.exchange import submit
+from kobento.server.parsed_body import ParsedBodyRoute
 from kobento.server.routes.sse import event, event_stream
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 _store = ResponseStore()
 
 

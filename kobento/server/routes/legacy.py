@@ -16,11 +16,12 @@ from kobento.engine.serving.generation import Generation
 from kobento.protocol.conversation import user_turn
 from kobento.protocol.fields import Body, example
 from kobento.server.middleware.exchange import submit
+from kobento.server.parsed_body import ParsedBodyRoute
 from kobento.server.routes.sse import event, event_stream
 from kobento.server.unknown_routes import refuse_ollama
 from kobento.version import __version__
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 
 
 class _LegacyBody(Body):

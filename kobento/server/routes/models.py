@@ -9,8 +9,9 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.residency import ServedModel
 from kobento.replies import ModelCard
+from kobento.server.parsed_body import ParsedBodyRoute
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 
 _STARTED = int(time.time())
 _PATIENCE_SECONDS = 1  # for the Hub to tell a model's kind
@@ -50,7 +51,7 @@ async def reload_model(name: str, http: Request) -> ModelCard:
     """Serves the model's configured source as it is now. Running requests finish on the old weights."""
     engine: AsyncEngine = http.app.state.engine
     served = engine.find(name, exactly=True)
-    if await http.body() and await http.json():
+    if await http.json():
         raise InvalidRequest("A reload takes no fields. It reads the source that the server was given.", "body")
     engine.check_capacity()
     await engine.reload(served)

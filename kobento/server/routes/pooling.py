@@ -7,8 +7,9 @@ from starlette.responses import Response
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.protocol.pooling import EMBEDDINGS_PATH, RERANK_PATHS, EmbeddingsBody, PoolingBody, RerankBody
 from kobento.server.middleware.exchange import submit
+from kobento.server.parsed_body import ParsedBodyRoute
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 
 
 @router.post(EMBEDDINGS_PATH)

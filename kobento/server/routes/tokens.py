@@ -12,8 +12,9 @@ from kobento.protocol.anthropic import body as anthropic
 from kobento.protocol.fields import Body, ListOf, example, one_constraint
 from kobento.protocol.openai.body import ConstraintFields
 from kobento.protocol.openai.chat import ChatFields
+from kobento.server.parsed_body import ParsedBodyRoute
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 
 
 class TokenizeBody(ChatFields, ConstraintFields):
