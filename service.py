@@ -13,7 +13,7 @@ from kobento.replies import Completion, ModelCard
 from kobento.server.access_log import set_up_logging
 from kobento.server.app import app
 from kobento.server.metrics import Metrics
-from kobento.server.middleware.bentoml_patches import use_private_sockets
+from kobento.server.middleware.private_names import use_private_sockets
 from kobento.server.process import folders, shutdown, startup, supervisor, watching
 from kobento.server.routes import methods, models
 from kobento.server.stack import add_middleware
@@ -22,7 +22,7 @@ settings = startup.settings_or_exit()
 folders.use_it_for_metrics()
 build = bentoml.use_arguments(BuildArguments)
 
-# Above any of the engine's deadlines. bentoml_patches.py takes it out of this server, but a Bento also declares it.
+# Above any of the engine's deadlines. private_names.py takes it out of this server, but a Bento also declares it.
 TRAFFIC_SECONDS = 7 * 24 * 60 * 60
 
 

@@ -5,7 +5,7 @@ import re
 from bentoml._internal.server.http.traffic import TimeoutMiddleware
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 
-from kobento.server.middleware import bentoml_patches
+from kobento.server.middleware import private_names
 from kobento.service import Kobento
 from tests.support import ROOT
 
@@ -17,7 +17,7 @@ PRIVATE = re.compile(
 
 def test_they_are_in_one_file():
     files = [file for folder in ("kobento", "runners", "converters") for file in (ROOT / folder).rglob("*.py")]
-    assert [file.name for file in files if PRIVATE.search(file.read_text())] == ["bentoml_patches.py"]
+    assert [file.name for file in files if PRIVATE.search(file.read_text())] == ["private_names.py"]
 
 
 def test_the_patches_still_find_bentomls_layers():
@@ -26,7 +26,7 @@ def test_the_patches_still_find_bentomls_layers():
 
     stack = Kobento.to_asgi().build_middleware_stack()
     assert any(isinstance(layer, TimeoutMiddleware) for layer in layers(stack))
-    bentoml_patches._lighten(stack)
+    private_names._lighten(stack)
     assert not any(isinstance(layer, TimeoutMiddleware) for layer in layers(stack))
     (tracing,) = [layer for layer in layers(stack) if isinstance(layer, OpenTelemetryMiddleware)]
     assert tracing.exclude_send_span

@@ -5,10 +5,10 @@ from typing import Any
 from starlette.middleware.cors import CORSMiddleware
 
 from kobento.server.app import PATHS, app
-from kobento.server.middleware.bentoml_patches import BentoMLPatches
 from kobento.server.middleware.exchange import ExchangeMiddleware
 from kobento.server.middleware.guard import Guard
 from kobento.server.middleware.origins import OriginGuard
+from kobento.server.middleware.private_names import BentoMLPatches
 from kobento.server.middleware.uploads import BODY_SECONDS
 from kobento.server.ui.gateway import PageGateway
 from kobento.settings import Settings

@@ -1,11 +1,15 @@
-"""Mends the layers that BentoML puts outside all middleware that a service can add, and its supervisor's sockets.
+"""Everything that relies on a private name of BentoML or of uvicorn, which have no public way to do these things.
 
-Its metrics are labelled with the raw path, so unknown paths are hidden from them. Its timeout is taken out, its
-tracing is made lighter, and its plain "Not Found" becomes a JSON error.
+BentoML puts some layers outside all middleware that a service can add. Its metrics are labelled with the raw path, so
+unknown paths are hidden from them. Its timeout is taken out, its tracing is made lighter, and its plain "Not Found"
+becomes a JSON error. Its supervisor is given private sockets.
 
-BentoML has no public way to do these. No other file imports a private name of BentoML or of transformers.
+BentoML doesn't hand a service its uvicorn server, so that is reached through its signal handler.
+
+No other file uses a private name of BentoML, uvicorn or transformers.
 """
 
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +35,30 @@ def use_private_sockets(folder: Path) -> None:
         construct(arbiter, *arguments, **options | sockets)
 
     Arbiter.__init__ = construct_once  # type: ignore[method-assign, assignment]
+
+
+class UvicornServer:
+    """The uvicorn server of this process, known by its handler of SIGTERM: the bound method `Server.handle_exit`."""
+
+    def __init__(self, handle_exit: Any) -> None:
+        self._handle_exit = handle_exit
+        self._config = handle_exit.__self__.config
+
+    @property
+    def grace_seconds(self) -> float | None:
+        """How long open requests may go on once the server is told to stop. None is no limit."""
+        return self._config.timeout_graceful_shutdown
+
+    def stop(self, signal_number: int, grace_seconds: float) -> None:
+        """Stops the server as the signal would have, but gives open requests only `grace_seconds`."""
+        self._config.timeout_graceful_shutdown = grace_seconds  # uvicorn reads it only when it shuts down
+        self._handle_exit(signal_number, None)
+
+
+def find_uvicorn_server() -> UvicornServer | None:
+    """Returns the server that handles SIGTERM. There is none in another program's thread, as under a test client."""
+    handler = signal.getsignal(signal.SIGTERM)
+    return UvicornServer(handler) if hasattr(handler, "__self__") else None
 
 
 class BentoMLPatches:
