@@ -1,4 +1,7 @@
-"""The BentoML service. Wiring only: kobento.server translates, and kobento.engine generates."""
+"""This is the BentoML service.
+
+It only wires parts together: kobento.server translates, and kobento.engine generates.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -19,10 +22,11 @@ from kobento.server.routes import methods, models
 from kobento.server.stack import add_middleware
 
 settings = startup.settings_or_exit()
-folders.use_it_for_metrics()
+folders.use_for_metrics()
 build = bentoml.use_arguments(BuildArguments)
 
-# Above any of the engine's deadlines. private_names.py takes it out of this server, but a Bento also declares it.
+# BentoML's timeout is set above any of the engine's deadlines. private_names.py takes it out of this server, but a
+# Bento also declares it.
 TRAFFIC_SECONDS = 7 * 24 * 60 * 60
 
 
@@ -40,6 +44,7 @@ class Kobento:
     @bentoml.on_deployment
     @staticmethod
     def prepare() -> None:
+        """Sets up BentoML's supervisor, in its own process and before it starts the workers."""
         supervisor.listen_for_failure()
         use_private_sockets(folders.make_private_folder())
 
@@ -47,12 +52,13 @@ class Kobento:
         set_up_logging()
         supervisor.follow()
         startup.take_own_gpu(bentoml.server_context.worker_index or 1, settings.gpus)
-        self.engine = app.state.engine = startup.build_engine(settings)
+        self.engine = startup.build_engine(settings)
+        app.state.engine = self.engine
         self.metrics = Metrics(self.engine)
 
     @bentoml.on_startup
     async def load_default_model(self) -> None:
-        """In the background, so that probes are answered and Ctrl-C is heard meanwhile."""
+        """Starts loading in the background, so that probes are answered and Ctrl-C is heard meanwhile."""
         shutdown.drain_on_signal(self.engine)
         self._starting = asyncio.create_task(startup.start_or_stop(self.engine, has_key=bool(settings.api_key)))
         self._watching = asyncio.create_task(watching.watch(self.engine)) if settings.watch else None
@@ -86,27 +92,27 @@ class Kobento:
 
     @bentoml.api(input_spec=CompleteInput)
     async def complete(self, **given: Any) -> Completion:
-        """The whole answer to a prompt or a conversation, with why it ended and its token counts."""
+        """Returns the whole answer to a prompt or a conversation, with why it ended and its token counts."""
         return await methods.complete(self.engine, CompleteInput.model_construct(**given))
 
     @bentoml.api(input_spec=EmbedInput)
     async def embed(self, **given: Any) -> dict[str, Any]:
-        """A vector for each text, as /v1/embeddings gives it."""
+        """Returns a vector for each text, as /v1/embeddings gives it."""
         return await methods.pool(self.engine, EmbedInput.model_construct(**given), "/embed")
 
     @bentoml.api(input_spec=RerankBody)
     async def rerank(self, **given: Any) -> dict[str, Any]:
-        """The documents in order of their relevance to the query, as /v1/rerank gives them."""
+        """Returns the documents in order of their relevance to the query, as /v1/rerank gives them."""
         return await methods.pool(self.engine, RerankBody.model_construct(**given), "/rerank")
 
     @bentoml.api(input_spec=ClassifyBody)
     async def classify(self, **given: Any) -> dict[str, Any]:
-        """Each text's likeliest label, and the probabilities of all."""
+        """Returns each text's likeliest label, and the probabilities of all."""
         return await methods.pool(self.engine, ClassifyBody.model_construct(**given), "/classify")
 
     @bentoml.api
     async def list_models(self) -> list[ModelCard]:
-        """The served models. The first is the default."""
+        """Returns the served models. The first is the default."""
         return await models.cards(self.engine)
 
 

@@ -1,1 +1,4 @@
-"""The shapes of requests and replies, to the engine's types and back. The server, `LLM` and batches share them."""
+"""This package turns requests into the engine's types, and answers into replies.
+
+The server, `LLM` and batches share it.
+"""

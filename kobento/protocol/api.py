@@ -1,4 +1,4 @@
-"""What an HTTP API supplies: a body that names its fields, and a reply that gives the engine's deltas their shape."""
+"""Each HTTP API supplies a body that names its fields, and a reply that gives the engine's deltas their shape."""
 
 import re
 import uuid
@@ -23,39 +23,50 @@ class APIBody(SamplingFields):
     cache_salt: str | None = cache_salt_field()
 
     def refuse_unsupported(self) -> None:
+        """Raises InvalidRequest if a field of `REFUSED` asks for something."""
         for name, value in (self.model_extra or {}).items():
             if name in self.REFUSED and value not in self.REFUSED[name]:
                 raise InvalidRequest(f"{name} is not supported.", name)
 
     def own_names(self) -> dict[str, str]:
-        """For the fields that the engine names otherwise."""
+        """Returns this API's names for the fields that the engine names otherwise, keyed by the engine's names."""
         return {}
 
     def in_its_own_words(self, error: RequestError) -> RequestError:
-        if not (name := self.own_names().get(error.field or "")):
+        """Returns the error with its field named as this API names it."""
+        name = self.own_names().get(error.field or "")
+        if not name:
             return error
         return type(error)(re.sub(rf"\b{error.field}\b", name, str(error)), name)
 
 
 class Reply(ABC):
-    """One request's answer, whole or as the events of a stream. An event with a `type` is named after it."""
+    """A reply shapes one request's answer, whole or as the events of a stream.
 
-    last_line = ""  # of a stream that has not failed
+    An event with a `type` is named after it.
+    """
 
-    @abstractmethod
-    def whole(self, answers: list[Delta]) -> Json: ...
-
-    @abstractmethod
-    def opening(self, choices: int) -> Iterable[Json]: ...
+    last_line = ""  # what ends a stream that has not failed
 
     @abstractmethod
-    def events(self, delta: Delta) -> Iterable[Json]: ...
+    def whole(self, answers: list[Delta]) -> Json:
+        """Returns the body of a reply that is not streamed."""
+
+    @abstractmethod
+    def opening(self, choices: int) -> Iterable[Json]:
+        """Returns the events that begin a stream."""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> Iterable[Json]:
+        """Returns the events for one delta, of which there may be none."""
 
     def ending(self) -> Iterable[Json]:
+        """Returns the events that end a stream that has not failed."""
         return ()
 
     @abstractmethod
-    def failure(self, error: RequestError) -> Iterable[Json]: ...
+    def failure(self, error: RequestError) -> Iterable[Json]:
+        """Returns the events that end a stream that has failed."""
 
 
 def new_id(prefix: str) -> str:

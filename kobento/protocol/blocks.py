@@ -1,4 +1,4 @@
-"""An answer as a list of blocks, each of which opens, grows and closes. Responses and Messages both have this form."""
+"""Responses and Messages both give an answer as a list of blocks, each of which opens, grows and closes."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
@@ -14,44 +14,52 @@ BlockKind = Literal["thinking", "text", "call"]
 
 @dataclass
 class Block:
+    """A block is a stretch of thinking, a stretch of text, or one tool call."""
+
     kind: BlockKind
     index: int
-    name: str = ""  # of the function
-    text: str = ""  # or the arguments
+    name: str = ""  # the function's, in a call
+    text: str = ""  # in a call, this holds the arguments
     cut_off: bool = False
-    key: str = field(default_factory=lambda: new_id(""))  # its ids are a prefix and this
+    key: str = field(default_factory=lambda: new_id(""))  # each of the block's ids is a prefix followed by this
 
 
 class BlockReply(Reply):
-    """The whole reply is its own stream, added up."""
+    """This reply cuts an answer into blocks. The whole reply is its own stream, added up."""
 
     def __init__(self) -> None:
         self._blocks: list[Block] = []
 
     @abstractmethod
-    def _opened(self, block: Block) -> Iterable[Json]: ...
+    def _opened(self, block: Block) -> Iterable[Json]:
+        """Returns the events that open a block."""
 
     @abstractmethod
-    def _grown(self, block: Block, text: str) -> Json: ...
+    def _grown(self, block: Block, text: str) -> Json:
+        """Returns the event that adds `text` to a block."""
 
     @abstractmethod
-    def _closed(self, block: Block) -> Iterable[Json]: ...
+    def _closed(self, block: Block) -> Iterable[Json]:
+        """Returns the events that close a block."""
 
     @abstractmethod
-    def _finished(self, last: Delta) -> Iterable[Json]: ...
+    def _finished(self, last: Delta) -> Iterable[Json]:
+        """Returns the events that follow the last block."""
 
     @abstractmethod
-    def _result(self, last: Delta) -> Json: ...
+    def _result(self, last: Delta) -> Json:
+        """Returns the whole reply, once all its blocks are closed."""
 
     def whole(self, answers: list[Delta]) -> Json:
         (answer,) = answers
-        list(self.events(answer))
+        list(self.events(answer))  # running through the events builds the blocks
         return self._result(answer)
 
     def events(self, delta: Delta) -> Iterator[Json]:
         pieces: list[tuple[BlockKind, str, str]] = [("thinking", "", delta.reasoning), ("text", "", delta.text)]
         pieces += [("call", call.name, call.arguments) for call in delta.tool_calls]
         for kind, name, text in pieces:
+            # Only the first piece of a call has a name, so a name always begins a block.
             if name or (text and not (self._blocks and self._blocks[-1].kind == kind)):
                 yield from self._begin(kind, name)
             if text:
@@ -66,6 +74,7 @@ class BlockReply(Reply):
             yield from self._finished(delta)
 
     def _begin(self, kind: BlockKind, name: str) -> Iterator[Json]:
+        """Yields the events that close the open block, if there is one, and open a new one."""
         if self._blocks:
             yield from self._closed(self._blocks[-1])
         self._blocks.append(Block(kind, len(self._blocks), name))

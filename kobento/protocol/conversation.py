@@ -1,8 +1,8 @@
-"""The one conversation type. It is OpenAI's chat messages, and the other APIs translate theirs to it."""
+"""There is one conversation type. It is OpenAI's chat messages, and the other APIs translate theirs to it."""
 
 import json
 from collections.abc import Collection
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -15,14 +15,17 @@ from kobento.protocol.fields import Body, ListOf
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file", "input_file", "document")
-_MEDIA_KEYS = ("data", "base64", "source", "image_url", "file_data", "file_id", "file_url")  # a file listing has none
+# Where a media part keeps its data. A tool's listing of files may have the type "file" too, but has none of these.
+_MEDIA_KEYS = ("data", "base64", "source", "image_url", "file_data", "file_id", "file_url")
 # Where other APIs and data sets keep what a message says.
 _WORD_KEYS = {"content", "contents", "text", "parts", "message", "messages", "msg", "value", "body", "prompt", "input"}
 _WORD_KEYS |= {"query", "question", "answer", "response", "output", "result", "tool_calls"}
 
 
 def refuse_lost_words(message: Any, known: Collection[str], field: str = "content") -> None:
-    """Unknown fields are ignored, so a message with its words in the wrong one would become an empty turn.
+    """Raises a validation error if a message has no words in `field`, but has some under a key that is not `known`.
+
+    Unknown fields are ignored, so such a message would become an empty turn.
 
     A tool may have no result, and a model may have said nothing, but a user's turn must have its `field`.
     """
@@ -37,7 +40,10 @@ def refuse_lost_words(message: Any, known: Collection[str], field: str = "conten
 
 
 def _holds_text(value: Any, depth: int = 3) -> bool:
-    """It looks as deep as a list of parts or of calls goes. A Python caller's value might contain itself."""
+    """Whether the value has anything in it that is not empty.
+
+    It looks only as deep as a list of parts or of calls goes, because a Python caller's value might contain itself.
+    """
     if isinstance(value, dict | list) and depth:
         items = value.values() if isinstance(value, dict) else value
         return any(_holds_text(item, depth - 1) for item in items)
@@ -59,6 +65,7 @@ class ContentPart(Body):
         return data
 
     def said(self) -> str:
+        """Returns the words of a text part, and raises InvalidRequest if the part has no field for them."""
         if not self.model_fields_set & {"text", "refusal"}:
             raise InvalidRequest(f"A content part of type {self.type!r} needs its words in `text`.", "messages")
         return self.text or self.refusal
@@ -69,7 +76,11 @@ class CalledFunction(Body):
     arguments: Any = Field("", description="A JSON object, or its text.")
 
     def for_engine(self) -> dict[str, Any]:
-        """Chat templates take an object. An agent sends back whatever a model wrote, also if that was cut off."""
+        """Returns the call with its arguments as an object, which is what chat templates take.
+
+        An agent sends back whatever a model wrote, even if that was cut off. Arguments that are no object go under the
+        key "unparsed".
+        """
         arguments = self.arguments or {}
         try:
             while isinstance(arguments, str):  # some servers encode them twice
@@ -99,28 +110,33 @@ class ChatMessage(Body):
     @classmethod
     def _with_plain_content(cls, data: Any) -> Any:
         refuse_lost_words(data, cls.model_fields)
-        if not isinstance(data, dict) or (content := data.get("content")) is None:
+        if not isinstance(data, dict):
+            return data
+        content = data.get("content")
+        if content is None:
             return data
         if data.get("role") in ("tool", "function"):
             return data | {"content": _result_text(content)}
-        if isinstance(content, list):  # bare strings become one part: no limit counts them, and a part is dear
-            runs = ([{"text": "\n".join(run)}] if kind is str else run for kind, run in groupby(content, type))
-            return data | {"content": list(chain.from_iterable(runs))}
+        if isinstance(content, list):
+            return data | {"content": _strings_as_parts(content)}
         return data
 
     def for_engine(self) -> Message:
+        """Returns the message as chat templates take it, with its content as one string and its thinking apart."""
         parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
-        accepted = _TEXT_PARTS + (_THINKING_PARTS if self.role == "assistant" else ())
+        accepted = _TEXT_PARTS + _THINKING_PARTS if self.role == "assistant" else _TEXT_PARTS
         if other := next((part.type for part in parts if part.type not in accepted), None):
             raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
         text = "\n".join(part.said() for part in parts if part.type in _TEXT_PARTS) or self.refusal
         message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
-        thoughts = [self.reasoning, *(p.thinking or p.reasoning or p.text for p in parts if p.type in _THINKING_PARTS)]
+        thoughts = [self.reasoning]
+        thoughts += [part.thinking or part.reasoning or part.text for part in parts if part.type in _THINKING_PARTS]
         if thinking := "\n".join(thought for thought in thoughts if thought and isinstance(thought, str)):
             message.setdefault("reasoning_content", thinking)
-        if calls := [EarlierCall(function=self.function_call)] if self.function_call else self.tool_calls:
+        calls = [EarlierCall(function=self.function_call)] if self.function_call else self.tool_calls
+        if calls:
             message["tool_calls"] = [
-                {"id": c.id, "type": "function", "function": c.function.for_engine()} for c in calls
+                {"id": call.id, "type": "function", "function": call.function.for_engine()} for call in calls
             ]
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
         return {"role": role, "content": text, **message}
@@ -136,15 +152,20 @@ Messages = Annotated[
 
 
 def user_turn(prompt: str, system_prompt: str | None = None) -> list[Message]:
+    """Returns a conversation of one user's message, after the system prompt if there is one."""
     system = [{"role": "system", "content": system_prompt}] if system_prompt else []
     return [*system, {"role": "user", "content": prompt}]
 
 
 def joined(messages: list[ChatMessage]) -> list[Message]:
-    """For the APIs that list the thinking, the text and each call of one assistant's turn apart."""
+    """Returns the messages for the engine, with each run of assistant's messages joined into one turn.
+
+    Some APIs list the thinking, the text and each call of one turn apart.
+    """
     turns: list[Message] = []
     for message in map(ChatMessage.for_engine, messages):
-        if not (turns and turns[-1]["role"] == message["role"] == "assistant"):
+        continues_turn = turns and turns[-1]["role"] == message["role"] == "assistant"
+        if not continues_turn:
             turns.append(message)
             continue
         for key in ("content", "reasoning_content"):
@@ -155,8 +176,19 @@ def joined(messages: list[ChatMessage]) -> list[Message]:
     return turns
 
 
+def _strings_as_parts(content: list[Any]) -> list[Any]:
+    """Makes one text part of each run of bare strings. No limit counts strings, and each part is slow to validate."""
+    parts: list[Any] = []
+    for kind, run in groupby(content, type):
+        if kind is str:
+            parts.append({"text": "\n".join(run)})
+        else:
+            parts.extend(run)
+    return parts
+
+
 def _result_text(result: Any) -> str:
-    """A tool may give any JSON, or content parts as an MCP server does."""
+    """Returns a tool's result as text. A tool may give any JSON, or content parts as an MCP server does."""
     parts = result if isinstance(result, list) else [result]
     texts = list(map(_part_text, parts))
     if all(text is None for text in texts):
@@ -165,7 +197,10 @@ def _result_text(result: Any) -> str:
 
 
 def _part_text(part: Any) -> str | None:
-    """A picture is only mentioned: to refuse it would end the agent's loop, and the model can't see it."""
+    """Returns the text of a content part, or None if the value is not one.
+
+    A picture or a file is only mentioned: the model can't see it, and to refuse it would end the agent's loop.
+    """
     match part:
         case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
             return text

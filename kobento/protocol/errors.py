@@ -1,4 +1,4 @@
-"""Every error's HTTP status, and its shape in OpenAI's API and in Anthropic's."""
+"""This module gives every error its HTTP status, and its shape in OpenAI's API and in Anthropic's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -73,6 +73,9 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     504: "timeout_error",
 }
+MAX_PROBLEMS = 20  # the most of pydantic's errors that are looked at, or sent to the client
+_MAX_FIELD_CHARACTERS = 200
+# pydantic puts the branch of a union in an error's location: one of these names, or one with brackets, like list[str].
 _UNION_BRANCHES = ("str", "int", "bool", "ToolChoice", "ResponsesToolChoice", "FunctionName", "_Document")
 
 
@@ -82,7 +85,12 @@ def status_of(error: RequestError) -> int:
 
 def openai_error(error: RequestError) -> dict[str, Any]:
     status = status_of(error)
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
     return {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.code}}
 
 
@@ -93,8 +101,12 @@ def anthropic_error(error: RequestError) -> dict[str, Any]:
 
 
 def invalid_body(problems: Sequence[Any], skip: int = 0) -> InvalidRequest:
-    """From pydantic's errors, whose locations start with `skip` steps that are not the client's."""
-    problem = max(problems[:20], key=lambda problem: len(problem["loc"]))  # of a union's branches, the nearest miss
+    """Returns one error for pydantic's list of problems.
+
+    Their locations start with `skip` steps that are not the client's.
+    """
+    # Each branch of a union reports a problem, and the deepest is from the branch that came nearest to fitting.
+    problem = max(problems[:MAX_PROBLEMS], key=lambda problem: len(problem["loc"]))
     steps = [str(step) for step in problem["loc"][skip:] if "[" not in str(step) and step not in _UNION_BRANCHES]
-    field = ".".join(steps)[:200] or "body"
+    field = ".".join(steps)[:_MAX_FIELD_CHARACTERS] or "body"
     return InvalidRequest(f"{field}: {problem['msg']}", field)

@@ -1,4 +1,4 @@
-"""The fields that the API methods and the HTTP APIs share. Their ranges are the engine's to check."""
+"""The API methods and the HTTP APIs share these fields. Their ranges are the engine's to check."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -26,6 +26,7 @@ class Body(BaseModel):
 
 
 def optional(description: str, **constraints: Any) -> Any:
+    """Returns a described field whose default is None."""
     return Field(None, description=description, **constraints)
 
 
@@ -49,6 +50,7 @@ class SamplingFields(Body):
     ignore_eos: bool | None = optional("Go on past the end of the model's turn.")
 
     def options(self) -> Options:
+        """Returns the sampling options that the client has set."""
         options = {name: value for name, value in self if name in SamplingParams.__annotations__ and value is not None}
         if self.stop is not None:
             options["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
@@ -56,12 +58,13 @@ class SamplingFields(Body):
 
 
 def example(**body: Any) -> ConfigDict:
-    """For the OpenAPI page."""
+    """Returns a model's config that shows this body as its example on the OpenAPI page."""
     return ConfigDict(json_schema_extra={"example": body})
 
 
 def one_constraint(*offered: Constraint) -> Constraint | None:
+    """Returns the one constraint that has a value, or None. Raises InvalidRequest if several have."""
     given = [constraint for constraint in offered if constraint.value is not None]
-    if given[1:]:
+    if len(given) > 1:
         raise InvalidRequest(f"Give {given[0].field} or {given[1].field}, not both.", given[1].field)
     return given[0] if given else None

@@ -1,4 +1,4 @@
-"""The lines of a user's JSONL file."""
+"""This module reads the lines of a user's JSONL file."""
 
 import io
 import json
@@ -10,13 +10,13 @@ from kobento.protocol.json_body import MAX_BODY_BYTES
 
 
 def lines_of(file: Path, limit: int = MAX_BODY_BYTES + 1) -> Iterator[tuple[int, bytes]]:
-    """Those that aren't blank, as UTF-8, with their numbers. Only `limit` characters of each are kept."""
+    """Yields the number and the UTF-8 bytes of each line that isn't blank. Only `limit` characters of each are kept."""
     with file.open("rb") as raw:
         stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")
         try:
             for number, text in enumerate(iter(lambda: stream.readline(limit), ""), start=1):
                 rest = text
-                while rest and not rest.endswith("\n"):
+                while rest and not rest.endswith("\n"):  # skips what is past the limit
                     rest = stream.readline(limit)
                 if text.strip():
                     yield number, text.encode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""The options of `LLM`: the chat API's fields, and the names that the clients have for constraints."""
+"""This module reads the options of `LLM`: the chat API's fields, and the clients' names for constraints."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,6 +23,7 @@ OPTION_NAMES = sorted(_LibraryBody.model_fields.keys() - {"messages", "stream", 
 
 
 def validated(shape: type[Parsed], fields: dict[str, Any]) -> Parsed:
+    """Returns a Python caller's fields as a `shape`, and raises InvalidRequest if they don't fit it."""
     try:
         body = shape.model_validate(fields)
     except ValidationError as error:
@@ -40,7 +41,7 @@ def chat_request(messages: Any, options: dict[str, Any], defaults: Options) -> R
 
 
 def text_request(text: str, options: dict[str, Any], defaults: Options) -> Request:
-    """The text is continued as it is."""
+    """Returns a request to continue the text as it is, with no chat template."""
     request = chat_request([{"role": "user", "content": text}], options, defaults)  # which also checks the text
     if request.tools or request.template_options or request.continue_final_message:
         raise InvalidRequest("Tools and a chat template's options need a chat, so they can't go with raw=True.", "raw")

@@ -1,4 +1,4 @@
-"""The inputs and the result of the service's API methods."""
+"""These are the inputs and the result of the service's API methods."""
 
 from typing import Any
 
@@ -47,11 +47,11 @@ class MethodOptions(SamplingFields):
     ) -> Request:
         constraint = one_constraint(*self.constraints())
         return Request(
-            messages,
-            self.model,
-            self.options(),
-            route,
-            defaults or {},
+            messages=messages,
+            model=self.model,
+            options=self.options(),
+            route=route,
+            route_defaults=defaults or {},
             constraint=constraint,
             text_only=text_only,
             cache_salt=self.cache_salt,
@@ -78,12 +78,15 @@ class CompleteInput(MethodOptions, _Either):
     def request(self) -> Request:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
-        messages = [message.for_engine() for message in self.messages or []]
-        return self.request_for(messages if self.prompt is None else user_turn(self.prompt), text_only=False)
+        if self.prompt is None:
+            messages = [message.for_engine() for message in self.messages or []]
+        else:
+            messages = user_turn(self.prompt)
+        return self.request_for(messages, text_only=False)
 
 
 def completion_of(answer: Delta, usage: Usage, model: str) -> Completion:
-    """A call that was cut off is left out."""
+    """Returns a finished answer as a Completion. A call that was cut off is left out."""
     assert answer.finish_reason
     calls = answer.tool_calls[:-1] if answer.in_call else answer.tool_calls
     return Completion(
@@ -98,9 +101,13 @@ def completion_of(answer: Delta, usage: Usage, model: str) -> Completion:
 
 
 def token_logprobs(logprobs: list[Logprob]) -> list[TokenLogprob]:
-    """A prompt's first token has none, and is left out."""
+    """Returns the log-probabilities as clients get them. A prompt's first token has none, and is left out."""
     return [
-        TokenLogprob(token=token_text(e.token), logprob=e.logprob, top=[(token_text(t), value) for t, value in e.top])
-        for e in logprobs
-        if e.logprob is not None
+        TokenLogprob(
+            token=token_text(entry.token),
+            logprob=entry.logprob,
+            top=[(token_text(token), logprob) for token, logprob in entry.top],
+        )
+        for entry in logprobs
+        if entry.logprob is not None
     ]

@@ -1,4 +1,4 @@
-"""Embeddings as OpenAI has them, reranking as Cohere has it, and classification as vLLM has it."""
+"""These bodies ask for embeddings as OpenAI has them, reranking as Cohere has it, and classification as vLLM has it."""
 
 import base64
 import time
@@ -22,7 +22,10 @@ _Ids = ListOf[StrictInt] | ListOf[ListOf[StrictInt]]
 
 
 class PoolingBody(Body, ABC):
-    """A field with a single allowed value is another server's, and any other value is refused by its name."""
+    """Embedding, reranking and classification share these fields.
+
+    A field with a single allowed value is another server's, and any other value is refused by its name.
+    """
 
     model: str | None = optional("A served model's name or alias. Without it, the first of the right kind answers.")
     truncate: bool = Field(False, description="Cut an input that is past the model's limit, and don't refuse it.")
@@ -37,13 +40,15 @@ class PoolingBody(Body, ABC):
     def request(self) -> PoolingRequest: ...
 
     @abstractmethod
-    def whole(self, answers: list[Delta], model: str, usage: Usage) -> Json: ...
+    def whole(self, answers: list[Delta], model: str, usage: Usage) -> Json:
+        """Returns the body of the reply."""
 
     def _request(self, kind: Kind, inputs: list[TextInput], **more: Any) -> PoolingRequest:
-        most = self.truncate_prompt_tokens or 0
-        cut: Json = {"truncate": self.truncate or bool(most), "max_tokens": most if most > 0 else None}
+        limit = self.truncate_prompt_tokens or 0  # -1 asks for the model's own limit
+        truncation: Json = {"truncate": self.truncate or limit != 0, "max_tokens": limit if limit > 0 else None}
+        fields = truncation | more
         return PoolingRequest(
-            kind, inputs, self.model, prompt_name=self.prompt_name, cache_salt=self.cache_salt, **cut | more
+            kind, inputs, self.model, prompt_name=self.prompt_name, cache_salt=self.cache_salt, **fields
         )
 
 
@@ -74,7 +79,9 @@ class EmbedInput(PoolingBody, _ToEmbed):
         return self._request("embedding", _listed(self.input), dimensions=self.dimensions)
 
     def whole(self, answers: list[Delta], model: str, usage: Usage) -> Json:
-        data = [{"object": "embedding", "index": a.choice, "embedding": self._encoded(a)} for a in answers]
+        data = [
+            {"object": "embedding", "index": answer.choice, "embedding": self._encoded(answer)} for answer in answers
+        ]
         return {"object": "list", "data": data, "model": model, "usage": _counts(usage)}
 
     def _encoded(self, answer: Delta) -> list[float] | str:
@@ -88,8 +95,9 @@ class EmbeddingsBody(EmbedInput):
 
     def _encoded(self, answer: Delta) -> list[float] | str:
         assert answer.vector is not None
-        as_text = self.encoding_format == "base64"
-        return base64.b64encode(answer.vector.astype("<f4").tobytes()).decode() if as_text else values_of(answer)
+        if self.encoding_format == "base64":
+            return base64.b64encode(answer.vector.astype("<f4").tobytes()).decode()
+        return values_of(answer)
 
 
 class RerankBody(PoolingBody, _ToRerank):
@@ -102,22 +110,25 @@ class RerankBody(PoolingBody, _ToRerank):
     max_chunks_per_doc: Literal[1] | None = None
 
     def request(self) -> PoolingRequest:
-        most = self.max_tokens_per_doc
-        cut = {"max_second_tokens": most, "truncate": True} if most else {}
-        return self._request("reranking", [(self.query, text) for text in self._texts()], field="documents", **cut)
+        limit = self.max_tokens_per_doc
+        truncation = {"max_second_tokens": limit, "truncate": True} if limit else {}
+        return self._request(
+            "reranking", [(self.query, text) for text in self._texts()], field="documents", **truncation
+        )
 
     def ranked(self, answers: list[Delta]) -> list[RankedDocument]:
-        """The best first, and equals in their given order."""
+        """Returns the `top_n` documents, the best first. Those with equal scores keep their given order."""
         pairs = enumerate(zip(answers, self._texts(), strict=True))
         scored = [RankedDocument(index=i, score=values_of(answer)[0], text=text) for i, (answer, text) in pairs]
         return sorted(scored, key=lambda document: -document.score)[: self.top_n or None]
 
     def whole(self, answers: list[Delta], model: str, usage: Usage) -> Json:
-        results = [
-            {"index": each.index, "relevance_score": each.score}
-            | ({"document": {"text": each.text}} if self.return_documents else {})
-            for each in self.ranked(answers)
-        ]
+        results = []
+        for document in self.ranked(answers):
+            result: Json = {"index": document.index, "relevance_score": document.score}
+            if self.return_documents:
+                result["document"] = {"text": document.text}
+            results.append(result)
         return {"id": new_id("rerank"), "model": model, "results": results, "usage": _counts(usage)}
 
     def _texts(self) -> list[str]:
@@ -132,11 +143,11 @@ class ClassifyBody(PoolingBody, _ToClassify):
 
     def whole(self, answers: list[Delta], model: str, usage: Usage) -> Json:
         data = [
-            {"index": index, **each.model_dump(), "num_classes": len(each.labels)}
-            for index, each in enumerate(map(classification_of, answers))
+            {"index": index, **result.model_dump(), "num_classes": len(result.labels)}
+            for index, result in enumerate(map(classification_of, answers))
         ]
-        about = {"id": new_id("classify"), "object": "list", "created": int(time.time()), "model": model}
-        return about | {"data": data, "usage": _counts(usage)}
+        head = {"id": new_id("classify"), "object": "list", "created": int(time.time()), "model": model}
+        return head | {"data": data, "usage": _counts(usage)}
 
 
 def values_of(answer: Delta) -> list[float]:
@@ -151,6 +162,7 @@ def classification_of(answer: Delta) -> Classification:
 
 
 def _listed(given: Any) -> list[TextInput]:
+    """Returns the input as a list of inputs. A single input is a string or a list of token ids."""
     return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
 
 

@@ -1,1 +1,1 @@
-"""HTTP shapes to engine requests, and back."""
+"""The server turns HTTP requests into the engine's requests, and its answers into HTTP replies."""

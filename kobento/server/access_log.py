@@ -1,4 +1,4 @@
-"""What the server logs: one line for each request, and never a client's text."""
+"""The server logs one line for each request, and never a client's text."""
 
 import logging
 import time
@@ -11,8 +11,9 @@ from kobento.engine.serving.generation import Generation
 
 logger = logging.getLogger(__name__)
 
-GENERATIONS = "kobento.generations"  # a key of the ASGI scope
+GENERATIONS = "kobento.generations"  # the key of the ASGI scope under which a request's generations are listed
 _UNLOGGED = ("/livez", "/healthz", "/readyz", "/metrics", "/assets/", "/static")
+_MAX_PATH_CHARACTERS = 200
 
 
 def set_up_logging() -> None:
@@ -23,11 +24,13 @@ def set_up_logging() -> None:
 
 
 def _is_not_about_a_bad_body(record: logging.LogRecord) -> bool:
-    """BentoML logs a traceback for one, with the client's text in it."""
+    """Whether to keep a record. BentoML logs a traceback for an invalid body, with the client's text in it."""
     return not (record.exc_info and isinstance(record.exc_info[1], ValidationError))
 
 
 class AccessLog:
+    """This middleware logs each request when it has ended, except for probes, metrics and static files."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -40,20 +43,22 @@ class AccessLog:
         status = "-"
         generations: list[Generation] = scope.setdefault(GENERATIONS, [])
 
-        async def watch(message: Message) -> None:
+        async def note_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, watch)
+            await self._app(scope, receive, note_status)
         finally:
             if not path.startswith(_UNLOGGED):
-                log_request(f"{scope['method']} {quote(path[:200])} {status}", start, generations)
+                log_request(f"{scope['method']} {quote(path[:_MAX_PATH_CHARACTERS])} {status}", start, generations)
 
 
 def log_request(what: str, start: float, generations: list[Generation]) -> None:
-    logger.info("%s %.0f ms%s", what, (time.perf_counter() - start) * 1e3, "".join(map(_summary, generations)))
+    """Logs a request that began at `start`, by `time.perf_counter`, with the token counts of its generations."""
+    milliseconds = (time.perf_counter() - start) * 1e3
+    logger.info("%s %.0f ms%s", what, milliseconds, "".join(map(_summary, generations)))
 
 
 def _summary(generation: Generation) -> str:

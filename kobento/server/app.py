@@ -1,4 +1,6 @@
-"""The FastAPI app that the service mounts beside its API methods."""
+"""This is the FastAPI app that the service mounts beside its API methods."""
+
+from collections.abc import Iterator
 
 import bentoml
 from fastapi import FastAPI, Request
@@ -13,7 +15,7 @@ from kobento.server.routes import generation, legacy, models, pooling, tokens
 from kobento.version import __version__
 
 app = FastAPI(title="Kobento", version=__version__, openapi_url=None, strict_content_type=False)
-_ROUTERS = [routes.router for routes in (generation, pooling, tokens, models, legacy)]
+_ROUTERS = [generation.router, pooling.router, tokens.router, models.router, legacy.router]
 for router in _ROUTERS:
     app.include_router(router)
 
@@ -35,20 +37,20 @@ async def _crashed(request: Request, _: Exception) -> Response:
 
 @app.get("/")
 async def root(request: Request) -> Response:
-    """A summary of the server."""
+    """Returns a summary of the server."""
     return JSONResponse(await legacy.describe_server(request.app.state.engine))
 
 
 @app.get("/openapi.json", include_in_schema=False)
 async def specification() -> Response:
-    """BentoML's, which covers the API methods too, without its badges from other hosts."""
+    """Returns BentoML's OpenAPI document, which covers the API methods too, without its badges from other hosts."""
     content = bentoml.get_current_service().bento_service.openapi_spec.asdict()
     return JSONResponse(content | {"info": {"title": app.title, "version": app.version}})
 
 
 @app.get("/docs", include_in_schema=False)
 async def swagger() -> Response:
-    """With BentoML's copy of Swagger UI, so that the page needs no other host."""
+    """Returns the API's page. It uses BentoML's copy of Swagger UI, so that it needs no other host."""
     return get_swagger_ui_html(
         openapi_url="openapi.json",
         title="Kobento",
@@ -59,4 +61,9 @@ async def swagger() -> Response:
     )
 
 
-PATHS = frozenset(route.path for router in (app, *_ROUTERS) for route in router.routes if isinstance(route, Route))
+def _paths() -> Iterator[str]:
+    for router in (app.router, *_ROUTERS):
+        yield from (route.path for route in router.routes if isinstance(route, Route))
+
+
+PATHS = frozenset(_paths())

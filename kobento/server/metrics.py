@@ -1,4 +1,4 @@
-"""Kobento's part of /metrics. Labels hold only names from the settings."""
+"""This is Kobento's part of /metrics. Labels hold only names from the settings."""
 
 from collections.abc import Iterator
 
@@ -9,11 +9,14 @@ from prometheus_client.registry import Collector
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics(Collector):
-    """BentoML sums the counters over its workers. The gauges are read at each scrape, from the worker that answers."""
+    """This collector counts an engine's requests and tokens, and reports its load.
+
+    BentoML sums the counters over its workers. The gauges are read at each scrape, from the worker that answers.
+    """
 
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
@@ -24,8 +27,12 @@ class Metrics(Collector):
             kind: Counter(f"kobento_{kind}_tokens", f"{kind.capitalize()} tokens", ["model"])
             for kind in ("prompt", "cached", "generated")
         }
-        self._first = Histogram("kobento_time_to_first_token_seconds", "Queue included", ["model"], buckets=_SECONDS)
-        self._next = Histogram("kobento_time_per_token_seconds", "A request's mean", ["model"], buckets=_SECONDS)
+        self._time_to_first_token = Histogram(
+            "kobento_time_to_first_token_seconds", "Queue included", ["model"], buckets=_BUCKET_SECONDS
+        )
+        self._time_per_token = Histogram(
+            "kobento_time_per_token_seconds", "A request's mean", ["model"], buckets=_BUCKET_SECONDS
+        )
         engine.on_end = self._ended
         engine.on_refusal = lambda model: self._requests.labels(model, "refused").inc()
 
@@ -33,13 +40,13 @@ class Metrics(Collector):
         model = generation.model
         usage = generation.usage
         self._requests.labels(model, generation.outcome).inc()
-        counts = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        for counter, count in zip(self._tokens.values(), counts, strict=True):
-            counter.labels(model).inc(count)
+        self._tokens["prompt"].labels(model).inc(usage.prompt_tokens)
+        self._tokens["cached"].labels(model).inc(usage.cached_tokens)
+        self._tokens["generated"].labels(model).inc(usage.completion_tokens)
         if generation.seconds_to_first_token is not None:
-            self._first.labels(model).observe(generation.seconds_to_first_token)
+            self._time_to_first_token.labels(model).observe(generation.seconds_to_first_token)
         if generation.seconds_per_token is not None:
-            self._next.labels(model).observe(generation.seconds_per_token)
+            self._time_per_token.labels(model).observe(generation.seconds_per_token)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         waiting = GaugeMetricFamily("kobento_requests_waiting", "Requests with no token yet", labels=["model"])
@@ -48,8 +55,9 @@ class Metrics(Collector):
         total = GaugeMetricFamily("kobento_kv_blocks_total", "KV blocks in the pool", labels=["model"])
         for served in self._engine.models:
             name = served.spec.name
-            pool = served.model and served.model.core.scheduler.pool
-            started = sum(g.model == name and g.has_token for g in self._engine.generations.values())
+            pool = served.model.core.scheduler.pool if served.model else None
+            generations = self._engine.generations.values()
+            started = sum(generation.model == name and generation.has_token for generation in generations)
             running.add_metric([name], started)
             waiting.add_metric([name], served.users + served.waiting - started)
             held.add_metric([name], pool.count - pool.available if pool else 0)
@@ -57,4 +65,5 @@ class Metrics(Collector):
         yield from (waiting, running, held, total)
 
     def gauges(self) -> str:
+        """Returns the gauges' present values, in Prometheus's text format."""
         return generate_latest(self._gauges).decode()

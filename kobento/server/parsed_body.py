@@ -1,4 +1,4 @@
-"""Hands the JSON that the guard has parsed on to FastAPI's routes, which would otherwise parse the body again."""
+"""The guard parses each body, and this module hands its JSON to FastAPI's routes so that they don't parse it again."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -15,7 +15,7 @@ class _ParsedRequest(Request):
 
 
 class ParsedBodyRoute(APIRoute):
-    """A route whose request's `json()` returns what the guard has parsed."""
+    """On a route of this class, the request's `json()` returns what the guard has parsed."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()

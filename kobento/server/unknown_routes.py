@@ -1,4 +1,4 @@
-"""Requests that were meant for another server, or another path."""
+"""This module answers requests that were meant for another server, or another path."""
 
 from fastapi import Request
 from starlette.types import Receive, Scope, Send
@@ -16,8 +16,11 @@ async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 async def refuse_ollama(request: Request) -> None:
-    """Ollama has a route of the same name as a replaced server's. Its clients would find nothing in our reply."""
+    """Raises UnknownRoute if the request is meant for Ollama.
+
+    Ollama has a route of the same name as a replaced server's, and its clients would find nothing in our reply.
+    """
     body = await request.json()
-    has_its_fields = isinstance(body, dict) and "model" in body and body.keys() & _OLLAMA_FIELDS
-    if has_its_fields or request.headers.get("user-agent", "").startswith("ollama"):
+    has_ollama_fields = isinstance(body, dict) and "model" in body and body.keys() & _OLLAMA_FIELDS
+    if has_ollama_fields or request.headers.get("user-agent", "").startswith("ollama"):
         raise UnknownRoute(f"This request is for Ollama's API, which Kobento doesn't serve. {_WHERE}")

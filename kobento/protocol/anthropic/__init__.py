@@ -1,1 +1,1 @@
-"""Anthropic's Messages API."""
+"""This package has the shapes of Anthropic's Messages API."""

@@ -1,4 +1,4 @@
-"""The body of POST /v1/messages, which /v1/messages/count_tokens takes too."""
+"""This is the body of POST /v1/messages, which /v1/messages/count_tokens takes too."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Request
+from kobento.engine.requests import Constraint, Message, Request, Tools
 from kobento.protocol.api import APIBody
 from kobento.protocol.conversation import (
     CalledFunction,
@@ -44,6 +44,7 @@ class ContentBlock(ContentPart):
         return data
 
     def part(self) -> ContentPart:
+        """Returns the block as a content part. A plain-text document becomes its text."""
         match self.type, self.source:
             case "document", {"type": "text", "data": str(text)}:
                 return ContentPart(text=text)
@@ -68,13 +69,15 @@ class Turn(Body):
         return data
 
     def messages(self) -> Iterator[ChatMessage]:
+        """Yields the turn as chat messages: one for each tool result, and then one for the rest."""
         blocks = [ContentBlock(text=self.content)] if isinstance(self.content, str) else self.content
         results = [block.result() for block in blocks if block.type == "tool_result"]
         calls = [block.call() for block in blocks if block.type == "tool_use"]
         said = (block for block in blocks if block.type not in ("tool_result", "tool_use"))
         parts = [block.part() for block in said if self.role != "system" or not _is_billing_header(block.text)]
         yield from results
-        if parts or calls or not (results or self.role == "system"):
+        keeps_empty_turn = not results and self.role != "system"
+        if parts or calls or keeps_empty_turn:
             yield ChatMessage(role=self.role, content=parts, tool_calls=calls)
 
 
@@ -124,37 +127,48 @@ class MessagesBody(APIBody):
 
     def request(self) -> Request:
         self.refuse_unsupported()
-        turns = [Turn(role="system", content=self.system or []), *self.messages]
-        blocks = (block for turn in turns if not isinstance(turn.content, str) for block in turn.content)
-        limits.check("messages", sum(block.type == "tool_result" for block in blocks), limits.MESSAGES, "results")
-        messages = joined([message for turn in turns for message in turn.messages()])
+        messages = self._conversation()
         last = messages[-1] if messages else {}
         continues = last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last
-        wanted = self.output_config.format or self.output_format
-        choice = self.tool_choice
-        if choice.type == "tool" and not choice.name:
-            raise InvalidRequest("tool_choice.name is missing.", "tool_choice")
-        functions = [
-            function_of(
-                "function" if tool.type == "custom" else tool.type, tool.name, tool.description, tool.input_schema
-            )
-            for tool in self.tools
-        ]
-        mode = "required" if choice.type == "any" else choice.type
-        only = choice.name if choice.type == "tool" else None
+        tools = self._tools()
+        options = self.options()
+        if self.stop_sequences:
+            options["stop"] = tuple(self.stop_sequences)
+        output_format = self.output_config.format or self.output_format
+        thinking = {"enable_thinking": self.thinking.type != "disabled"}
         return Request(
-            messages,
-            self.model,
-            self.options() | ({"stop": tuple(self.stop_sequences)} if self.stop_sequences else {}),
+            messages=messages,
+            model=self.model,
+            options=options,
             route=chat.PATH,
             route_defaults=chat.DEFAULTS,
-            constraint=Constraint("json", wanted.content, "output_config.format") if wanted else None,
-            tools=offered_tools(functions, mode, only, parallel=not choice.disable_parallel_tool_use),
-            template_options=chat.effort_options(self.output_config.effort)
-            | {"enable_thinking": self.thinking.type != "disabled"},
+            constraint=Constraint("json", output_format.content, "output_config.format") if output_format else None,
+            tools=tools,
+            template_options=chat.effort_options(self.output_config.effort) | thinking,
             continue_final_message=continues,
             cache_salt=self.cache_salt,
         )
+
+    def _conversation(self) -> list[Message]:
+        turns = [Turn(role="system", content=self.system or []), *self.messages]
+        results = 0  # each becomes a message of its own, so they have the limit that messages have
+        for turn in turns:
+            if not isinstance(turn.content, str):
+                results += sum(block.type == "tool_result" for block in turn.content)
+        limits.check("messages", results, limits.MESSAGES, "results")
+        return joined([message for turn in turns for message in turn.messages()])
+
+    def _tools(self) -> Tools | None:
+        choice = self.tool_choice
+        if choice.type == "tool" and not choice.name:
+            raise InvalidRequest("tool_choice.name is missing.", "tool_choice")
+        functions = []
+        for tool in self.tools:
+            kind = "function" if tool.type == "custom" else tool.type
+            functions.append(function_of(kind, tool.name, tool.description, tool.input_schema))
+        mode = "required" if choice.type == "any" else choice.type
+        only = choice.name if choice.type == "tool" else None
+        return offered_tools(functions, mode, only, parallel=not choice.disable_parallel_tool_use)
 
     def own_names(self) -> dict[str, str]:
         return {"stop": "stop_sequences"}

@@ -1,4 +1,4 @@
-"""A message, whole or as events."""
+"""This module shapes an answer as one of Anthropic's messages, whole or as events."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ from kobento.protocol.errors import anthropic_error
 from kobento.protocol.fields import Json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# For each kind of block: the type of its deltas, and the key that holds their text.
 _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -44,7 +45,10 @@ class MessageReply(BlockReply):
         yield {"type": "message_stop"}
 
     def _result(self, last: Delta) -> Json:
-        """A call that was cut off is left out: here its arguments would have to be an object."""
+        """Returns the whole message.
+
+        A call that was cut off is left out, as its arguments would have to be an object.
+        """
         content = [_content(block) for block in self._blocks if not (block.kind == "call" and block.cut_off)]
         return self._head | {"content": content} | _stop(last) | _usage(self._usage)
 
@@ -62,11 +66,12 @@ def _content(block: Block) -> Json:
 
 def _stop(last: Delta) -> Json:
     reason = _STOP_REASONS[last.finish_reason or "stop"]
-    at_string = reason == "end_turn" and last.stop_string
-    return {"stop_reason": "stop_sequence" if at_string else reason, "stop_sequence": at_string or None}
+    if reason == "end_turn" and last.stop_string:
+        return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
+    return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the input's tokens don't include the cached ones."""
+    """Returns the token counts. In this API, the input's tokens don't include the cached ones."""
     counts = {"input_tokens": usage.prompt_tokens - usage.cached_tokens, "output_tokens": usage.completion_tokens}
     return {"usage": counts | {"cache_read_input_tokens": usage.cached_tokens, "cache_creation_input_tokens": 0}}

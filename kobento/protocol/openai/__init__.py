@@ -1,1 +1,1 @@
-"""OpenAI's shapes, with the extensions that vLLM's clients use."""
+"""This package has OpenAI's shapes, with the extensions that vLLM's clients use."""

@@ -1,4 +1,4 @@
-"""The fields that the chat and completion routes have in common."""
+"""The chat and completion routes have these fields in common."""
 
 from abc import abstractmethod
 from typing import Annotated, ClassVar, Literal
@@ -24,6 +24,7 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
 
     def wanted_schema(self) -> Json | None:
+        """Returns the JSON schema that the answer must fit, or None for free text."""
         if self.type == "json_schema":
             if self.json_schema is None:
                 raise InvalidRequest("response_format.json_schema is missing.", "response_format")
@@ -47,6 +48,7 @@ class ConstraintFields(Body):
     guided_choice: ListOf[str] | None = None
 
     def constraints(self) -> list[Constraint]:
+        """Returns a constraint for each field that can give one. Those that were not given have the value None."""
         return [
             Constraint("json", self.response_format.wanted_schema(), "response_format"),
             Constraint("json", self.structured_outputs.json_schema, "structured_outputs.json"),
@@ -93,7 +95,7 @@ class OpenAIBody(ConstraintFields, APIBody):
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
     def shared_fields(self) -> Json:
-        """Of a Request."""
+        """Returns the arguments of a Request that both routes fill in alike, after refusing what is not supported."""
         self.refuse_unsupported()
         options = self.options()
         if self.max_completion_tokens is not None:

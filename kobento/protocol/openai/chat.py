@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions."""
+"""These are the body and the reply of POST /v1/chat/completions."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,12 +21,13 @@ DEFAULTS = {"max_tokens": 512, "temperature": 0.7, "top_p": 0.95}
 
 
 class Tool(Body):
-    """Or the choice of one, which has only its name."""
+    """This is a tool, or the choice of one, which has only its name."""
 
     type: str = "function"
     function: Function | None = None
 
     def checked(self) -> Function:
+        """Returns the tool's function, and raises InvalidRequest if it is another kind of tool or has none."""
         refuse_other_tools(self.type)
         if not self.function:
             raise InvalidRequest("A tool needs a `function` object, with its name inside.", "tools")
@@ -43,7 +44,7 @@ class ToolChoice(Tool):
 
 
 class ChatFields(Body):
-    """Those that make the prompt."""
+    """These are the fields of a chat that make its prompt."""
 
     messages: Messages = Field([])
     tools: ListOf[Tool] = Field([])
@@ -77,7 +78,8 @@ class ChatFields(Body):
                 return offered_tools(self.functions, self.function_call, parallel=False)
             return offered_tools(self.functions, only=self.function_call.name)
         offered = partial(offered_tools, [tool.checked() for tool in self.tools], parallel=self.parallel_tool_calls)
-        if isinstance(choice := self.tool_choice, str):
+        choice = self.tool_choice
+        if isinstance(choice, str):
             return offered("required" if choice == "any" else choice)
         if allowed := choice.allowed_tools:
             return offered(allowed.mode, allowed={tool.checked().name for tool in allowed.tools})
@@ -101,9 +103,12 @@ class ChatCompletionBody(ChatFields, OpenAIBody):
 
 
 def effort_options(effort: str | None) -> Json:
-    """For the chat template."""
-    thinking: Json = {"enable_thinking": False} if effort == "none" else {}
-    return {"reasoning_effort": effort} | thinking if effort else {}
+    """Returns the chat template's options for a reasoning effort."""
+    if not effort:
+        return {}
+    if effort == "none":
+        return {"reasoning_effort": effort, "enable_thinking": False}
+    return {"reasoning_effort": effort}
 
 
 class _ChatReply(ChoicesReply):
@@ -111,11 +116,13 @@ class _ChatReply(ChoicesReply):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__("chatcmpl", kind, model, usage, body.stream_options.include_usage)
         self._with_logprobs = body.logprobs
-        self._older_calls = bool(body.functions)
-        self._calls: Counter[int] = Counter()  # so far, by choice
+        self._older_calls = bool(body.functions)  # the client has used `functions`, so it expects `function_call`
+        self._calls: Counter[int] = Counter()  # how many calls each choice has begun
 
     def _whole_choice(self, answer: Delta) -> Json:
-        message = {"role": "assistant", "content": None if answer.tool_calls else ""} | self._parts(answer, False)
+        message = {"role": "assistant", "content": None if answer.tool_calls else ""} | self._parts(
+            answer, numbered=False
+        )
         logprobs = _logprobs(answer.logprobs) if self._with_logprobs else None
         return {"index": answer.choice, "message": message, "logprobs": logprobs, "finish_reason": self._reason(answer)}
 
@@ -124,7 +131,8 @@ class _ChatReply(ChoicesReply):
         return [self._chunk({"index": index, "delta": role, "finish_reason": None}) for index in range(choices)]
 
     def _streamed_choices(self, delta: Delta) -> Iterator[Json]:
-        if (parts := self._parts(delta, True)) or delta.logprobs:
+        parts = self._parts(delta, numbered=True)
+        if parts or delta.logprobs:
             logprobs = {"logprobs": _logprobs(delta.logprobs)} if delta.logprobs else {}
             yield {"index": delta.choice, "delta": parts, **logprobs, "finish_reason": None}
         if delta.finish_reason:
@@ -134,12 +142,16 @@ class _ChatReply(ChoicesReply):
         return "function_call" if self._older_calls and delta.finish_reason == "tool_calls" else delta.finish_reason
 
     def _parts(self, delta: Delta, numbered: bool) -> Json:
+        """Returns the delta's text, thinking and calls as a message's fields. A stream's calls are `numbered`."""
         parts: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             parts["reasoning"] = parts["reasoning_content"] = delta.reasoning
         for call in delta.tool_calls:
-            self._calls[delta.choice] += bool(call.name)
-            function = ({"name": call.name} if call.name else {}) | {"arguments": call.arguments}
+            if call.name:  # only the first piece of a call has its name
+                self._calls[delta.choice] += 1
+                function = {"name": call.name, "arguments": call.arguments}
+            else:
+                function = {"arguments": call.arguments}
             if self._older_calls:
                 parts["function_call"] = function
             else:
@@ -153,6 +165,8 @@ def _logprobs(logprobs: list[Logprob]) -> Json:
     def entry(token: bytes, logprob: float | None) -> Json:
         return {"token": token_text(token), "logprob": logprob, "bytes": list(token)}
 
-    return {
-        "content": [entry(e.token, e.logprob) | {"top_logprobs": [entry(*other) for other in e.top]} for e in logprobs]
-    }
+    content = []
+    for drawn in logprobs:
+        alternatives = [entry(token, logprob) for token, logprob in drawn.top]
+        content.append(entry(drawn.token, drawn.logprob) | {"top_logprobs": alternatives})
+    return {"content": content}

@@ -1,4 +1,4 @@
-"""POST /v1/completions."""
+"""These are the body and the reply of POST /v1/completions."""
 
 from collections import Counter
 from typing import cast
@@ -23,11 +23,11 @@ class CompletionBody(OpenAIBody):
     logprobs: int | None = None
 
     def request(self) -> Request:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        prompts = cast(list[str | list[int]], [self.prompt] if is_one else self.prompt)
-        given = self.shared_fields()
+        is_single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts = cast(list[str | list[int]], [self.prompt] if is_single else self.prompt)
+        shared = self.shared_fields()
         return Request(
-            prompts=prompts, route=PATH, route_defaults=DEFAULTS, echo=self.echo, logprobs=self.logprobs, **given
+            prompts=prompts, route=PATH, route_defaults=DEFAULTS, echo=self.echo, logprobs=self.logprobs, **shared
         )
 
     def reply(self, model: str, usage: Usage) -> Reply:
@@ -50,7 +50,8 @@ class _CompletionReply(ChoicesReply):
         offsets = []
         for entry in delta.logprobs:
             offsets.append(self._offsets[delta.choice])
-            self._offsets[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that it begins
+            # A token counts the characters that it begins. In UTF-8, every byte begins one except 10xxxxxx.
+            self._offsets[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in entry.token)
         return {
             "tokens": [token_text(entry.token) for entry in delta.logprobs],
             "token_logprobs": [entry.logprob for entry in delta.logprobs],
@@ -60,7 +61,10 @@ class _CompletionReply(ChoicesReply):
 
 
 def _alternatives(entry: Logprob) -> dict[str, float] | None:
-    """The token itself is always among them. Where two are spelled alike, the likelier one stands."""
+    """Returns the log-probabilities of the likeliest tokens at a position, by their text.
+
+    The token itself is always among them. Where two are spelled alike, the likelier one stands.
+    """
     if entry.logprob is None:
         return None
     alternatives: dict[str, float] = {}

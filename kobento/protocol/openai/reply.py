@@ -1,4 +1,4 @@
-"""The envelope of a chat or a completion."""
+"""A chat and a completion have the same envelope round their choices."""
 
 import time
 import uuid
@@ -14,7 +14,7 @@ from kobento.version import __version__
 
 
 class ChoicesReply(Reply):
-    """The envelope round a request's choices, whole or as the chunks of a stream."""
+    """This reply puts the envelope round a request's choices, whole or as the chunks of a stream."""
 
     last_line = "data: [DONE]\n\n"
 
@@ -45,6 +45,7 @@ class ChoicesReply(Reply):
         return map(self._chunk, self._streamed_choices(delta))
 
     def ending(self) -> list[Json]:
+        """Returns a last chunk with the usage and no choices, if the client has asked for one."""
         return [self.whole([])] if self._streams_usage else []
 
     def failure(self, error: RequestError) -> list[Json]:
@@ -64,7 +65,7 @@ def _usage(usage: Usage) -> Json:
 
 
 def token_text(token: bytes) -> str:
-    """A part of a character is shown as OpenAI shows it."""
+    """Returns a token's text. One that holds only part of a character is shown as bytes, as OpenAI shows it."""
     try:
         return token.decode()
     except UnicodeDecodeError:

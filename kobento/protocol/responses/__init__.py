@@ -1,1 +1,1 @@
-"""OpenAI's Responses API."""
+"""This package has the shapes of OpenAI's Responses API."""

@@ -1,4 +1,4 @@
-"""The body of POST /v1/responses."""
+"""This is the body of POST /v1/responses."""
 
 from typing import Any, ClassVar, Literal
 
@@ -114,9 +114,9 @@ class ResponsesBody(APIBody):
         instructions = [Item(role="system", content=self.instructions)] if self.instructions else []
         limit = {} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens}
         return Request(
-            messages_of(instructions + conversation),
-            self.model,
-            self.options() | limit,
+            messages=messages_of(instructions + conversation),
+            model=self.model,
+            options=self.options() | limit,
             route=chat.PATH,
             route_defaults=DEFAULTS,
             constraint=self._constraint(),
@@ -129,11 +129,14 @@ class ResponsesBody(APIBody):
         return {"max_tokens": "max_output_tokens", "messages": "input"}
 
     def _constraint(self) -> Constraint | None:
-        wanted = self.text.format
-        if wanted.type == "json_schema" and wanted.content is None:
+        text_format = self.text.format
+        if text_format.type == "text":
+            return None
+        if text_format.type == "json_object":
+            return Constraint("json", {"type": "object"}, "text.format")
+        if text_format.content is None:
             raise InvalidRequest("text.format.schema is missing.", "text.format")
-        schema = wanted.content if wanted.type == "json_schema" else {"type": "object"}
-        return None if wanted.type == "text" else Constraint("json", schema, "text.format")
+        return Constraint("json", text_format.content, "text.format")
 
     def _tools(self) -> Tools | None:
         functions = [function_of(tool.type, tool.name, tool.description, tool.parameters) for tool in self.tools]
@@ -147,5 +150,5 @@ class ResponsesBody(APIBody):
 
 
 def stored(items: list[Item]) -> bytes:
-    """Without the list's brackets, so that they can be joined."""
+    """Returns the items' JSON as the store keeps it: without the list's brackets, so that pieces can be joined."""
     return ITEMS.dump_json(items, exclude_unset=True)[1:-1]

@@ -1,4 +1,4 @@
-"""The items of a Responses conversation, as chat messages."""
+"""This module turns the items of a Responses conversation into chat messages."""
 
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from kobento.protocol.fields import Body, Id, ListOf
 
 
 class Item(Body):
-    """The fields of every type that is supported."""
+    """An item of a conversation has the fields of every type that is supported."""
 
     type: str | None = None
     id: Id = ""
@@ -41,6 +41,7 @@ class Item(Body):
 
     @property
     def is_reference(self) -> bool:
+        """Whether the item only names a stored one by its id."""
         return self.type == "item_reference" or bool(self.id and not self.type and not self.role)
 
     def message(self) -> ChatMessage:

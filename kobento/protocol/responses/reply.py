@@ -1,4 +1,4 @@
-"""A response, whole or as events."""
+"""This module shapes an answer as a response, whole or as events, and stores it for later requests."""
 
 import itertools
 import time
@@ -15,8 +15,17 @@ from kobento.protocol.responses.body import ResponsesBody, stored
 from kobento.protocol.responses.items import ITEMS, Item
 from kobento.protocol.responses.store import ResponseStore
 
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
-_ECHOED |= {"temperature", "top_p"}
+# The fields of a request that its response repeats.
+_ECHOED = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "store",
+    "temperature",
+    "top_p",
+}
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -71,7 +80,7 @@ class ResponseReply(BlockReply):
         return self._response("completed")
 
     def failure(self, error: RequestError) -> Iterator[Json]:
-        """The SDK raises on an event that has `error`."""
+        """Yields an error event and then the failed response. The SDK raises on an event that has `error`."""
         detail = openai_error(error)["error"]
         yield detail | {"type": "error", "sequence_number": next(self._numbers), "error": detail}
         yield self._event("failed", response=self._response("failed", error=detail | {"code": "server_error"}))
@@ -110,7 +119,10 @@ def _part(block: Block) -> Json:
 
 
 def _place(block: Block) -> Json:
-    return {"item_id": _id(block), "output_index": block.index} | ({} if block.kind == "call" else {"content_index": 0})
+    """Returns the fields by which an event says which block it is about."""
+    if block.kind == "call":
+        return {"item_id": _id(block), "output_index": block.index}
+    return {"item_id": _id(block), "output_index": block.index, "content_index": 0}
 
 
 def _id(block: Block) -> str:

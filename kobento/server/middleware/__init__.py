@@ -1,1 +1,1 @@
-"""What wraps every route."""
+"""This package has the middleware that wraps every route."""

@@ -1,7 +1,7 @@
-"""Ties a request's generations to its connection, on every route.
+"""This module ties a request's generations to its connection, on every route.
 
-Neither BentoML nor FastAPI stops a handler whose client has gone before the answer starts, and BentoML ends a
-stream that fails as if it had finished. This middleware mends both.
+Neither BentoML nor FastAPI stops a handler whose client has gone before the answer starts, and BentoML ends a stream
+that fails as if it had finished. This middleware mends both.
 """
 
 import asyncio
@@ -19,24 +19,29 @@ from kobento.server.errors import client_gone
 
 @dataclass
 class Exchange:
+    """An exchange holds the generations of one HTTP request, and how far its reply has come."""
+
     generations: list[Generation]
     broken: bool = False  # the stream has failed, and has no way to say so but to break off
-    started: bool = False
-    answered: bool = False
+    started: bool = False  # the handler has begun its reply
+    answered: bool = False  # the handler has given the last piece of its reply
 
 
 current_exchange: ContextVar[Exchange] = ContextVar("exchange")
 
 
 async def submit(engine: AsyncEngine, request: AnyRequest) -> Generation:
-    """The work is cancelled when the HTTP exchange ends, however it ends."""
+    """Submits a request to the engine. Its work is cancelled when the HTTP exchange ends, however that ends."""
     generation = await engine.submit(request)
     current_exchange.get().generations.append(generation)
     return generation
 
 
 class ExchangeMiddleware:
-    """Sits inside the guard, which has read the body: the first message received is all of it."""
+    """This middleware cancels a POST's handler and generations when its client hangs up.
+
+    It sits inside the guard, which has read the body, so the first message received is all of it.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -46,15 +51,16 @@ class ExchangeMiddleware:
             await self._app(scope, receive, send)
             return
         exchange = Exchange(scope.get(GENERATIONS, []))
-        body = [await receive()]
-        hang_up = asyncio.ensure_future(receive())
+        unread = [await receive()]  # the body, until the handler has received it
+        hang_up = asyncio.ensure_future(receive())  # the only message that can follow is the disconnection
 
         async def replay() -> Message:
-            return body.pop() if body else await asyncio.shield(hang_up)
+            return unread.pop() if unread else await asyncio.shield(hang_up)
 
         async def forward(message: Message) -> None:
             exchange.started = True
             exchange.answered = message["type"] == "http.response.body" and not message.get("more_body")
+            # Without its last piece a stream is cut off, which tells the client that it has failed.
             if not (exchange.answered and exchange.broken):
                 await send(message)
 

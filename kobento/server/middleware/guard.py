@@ -1,4 +1,7 @@
-"""What every request must pass, whichever route it is for: the API key, and a body of bounded JSON."""
+"""Every request must pass the guard, whichever route it is for.
+
+It checks the API key, and that a body is bounded JSON.
+"""
 
 import hmac
 from pathlib import Path
@@ -21,12 +24,15 @@ _SIGN_IN_PAGE = Path(__file__).parents[1] / "ui" / "sign_in.html"
 
 
 class Guard:
+    """This middleware checks the key, and reads and parses the body of a POST, before any route sees the request."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, open_metrics: bool, body_seconds: float) -> None:
         self._app = app
         self._uploads = Uploads(body_seconds)
         self._key = (api_key or "").encode()
         self._open_paths = (*OPEN_PATHS, "/metrics") if open_metrics else OPEN_PATHS
-        self._pass = hmac.new(self._key, b"page", "sha256").hexdigest()  # the cookie opens the page, and hides the key
+        # The cookie opens only the page, and the key can't be worked out from it.
+        self._cookie_value = hmac.new(self._key, b"page", "sha256").hexdigest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -59,7 +65,7 @@ class Guard:
         return body
 
     def _check_key(self, request: Request) -> Response | None:
-        """Signing in is answered here."""
+        """Returns None if the request may go on, or the response to a step of signing in. Else raises Unauthorized."""
         path = request.scope["path"]
         if not self._key or path in self._open_paths:
             return None
@@ -68,16 +74,19 @@ class Guard:
         if any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in given):
             return self._signed_in(request) if path == "/sign-in" else None
         if is_for_page(request.scope):
-            if hmac.compare_digest(request.cookies.get(_COOKIE, "").encode(), self._pass.encode()):
+            if hmac.compare_digest(request.cookies.get(_COOKIE, "").encode(), self._cookie_value.encode()):
                 return None
             if path == "/":
                 return HTMLResponse(_SIGN_IN_PAGE.read_bytes(), headers={"cache-control": "no-store"})
         raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
 
     def _signed_in(self, request: Request) -> Response:
+        """Returns the response that sets the page's cookie."""
         response = Response(status_code=204)
         origin = request.headers.get("origin", str(request.url))  # only the browser knows if a proxy speaks HTTPS to it
-        response.set_cookie(_COOKIE, self._pass, httponly=True, samesite="strict", secure=origin.startswith("https:"))
+        response.set_cookie(
+            _COOKIE, self._cookie_value, httponly=True, samesite="strict", secure=origin.startswith("https:")
+        )
         return response
 
 

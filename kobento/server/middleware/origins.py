@@ -1,4 +1,4 @@
-"""Keeps the web pages that a user visits away from their server, when it has no key.
+"""This module keeps the web pages that a user visits away from their server, when it has no key.
 
 A page can call a local address from its own origin. It can also point its own host name at 127.0.0.1, which is called
 DNS rebinding. The browser then takes the server for the page's own, and only the Host header shows the difference.
@@ -24,8 +24,10 @@ _PRIVATE_DOMAINS = ("*.local", "*.localdomain", "*.internal", "*.lan", "*.home",
 
 
 class OriginGuard:
+    """This middleware refuses foreign host names on loopback, and foreign pages that call a private address."""
+
     def __init__(self, app: ASGIApp, allowed_hosts: Sequence[str], checks_origins: bool) -> None:
-        """Origins are left to CORS, and not checked here, once the user has listed the ones to allow."""
+        """`checks_origins` is false once the user has listed the origins to allow, which leaves them to CORS."""
         self._app = app
         self._own_names = [*_LOCALHOST, *_HOST_OF_CONTAINERS, host_name(socket.gethostname())]
         self._allowed_names = list(map(host_name, allowed_hosts))
@@ -39,7 +41,8 @@ class OriginGuard:
     def _refusal(self, scope: Scope) -> ForeignHost | ForeignOrigin | None:
         headers = Headers(scope=scope)
         host = host_name(headers.get("host", "localhost"))
-        is_direct = _came_on_loopback(scope) and not _matches(host, self._allowed_names)  # and not through a proxy
+        # A proxy's requests may come on loopback too, but under a name that the user has allowed.
+        is_direct = _came_on_loopback(scope) and not _matches(host, self._allowed_names)
         if is_direct and not (_address(host) or _matches(host, self._own_names)):
             return ForeignHost(
                 f"This server has no key, so on loopback it doesn't answer to the host name {host!r:.100}. "
@@ -63,12 +66,19 @@ def host_name(text: str) -> str:
 
 
 def _calling_origin(headers: Headers) -> str | None:
-    """A browser names no origin for a picture or a script. It names none for a link either, which anyone may follow."""
+    """Returns the origin of the page that made the request, or None if there is none to check.
+
+    A browser names no origin for a picture or a script, so the referrer stands in. It names none for a link either,
+    which anyone may follow.
+    """
+    if "origin" in headers:
+        return headers["origin"]
     is_embedded = headers.get("sec-fetch-mode") == "no-cors" and headers.get("sec-fetch-site") == "cross-site"
-    return headers.get("origin", headers.get("referer", "null") if is_embedded else None)
+    return headers.get("referer", "null") if is_embedded else None
 
 
 def _is_foreign(origin: str, headers: Headers) -> bool:
+    """Whether the origin is neither this server's own, nor on this machine, nor a desktop app's."""
     if headers.get("sec-fetch-site") == "same-origin":  # the browser's own word, for when a proxy has changed Host
         return False
     scheme, _, authority = origin.lower().partition("://")
@@ -81,6 +91,7 @@ def _is_foreign(origin: str, headers: Headers) -> bool:
 
 
 def _is_private(host: str) -> bool:
+    """Whether the host is an address or a name that the public internet doesn't have."""
     if address := _address(host):
         return not address.is_global
     return "." not in host or _matches(host, (*_LOCALHOST, *_PRIVATE_DOMAINS))
@@ -93,6 +104,7 @@ def _came_on_loopback(scope: Scope) -> bool:
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Returns the host as an IP address, or None if it is a name. An IPv4 address inside an IPv6 one is unwrapped."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

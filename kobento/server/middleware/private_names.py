@@ -1,4 +1,4 @@
-"""Everything that relies on a private name of BentoML or of uvicorn, which have no public way to do these things.
+"""This file holds every use of a private name of BentoML or uvicorn, which have no public way to do these things.
 
 BentoML puts some layers outside all middleware that a service can add. Its metrics are labelled with the raw path, so
 unknown paths are hidden from them. Its timeout is taken out, its tracing is made lighter, and its plain "Not Found"
@@ -20,11 +20,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kobento.server.access_log import AccessLog
 from kobento.server.unknown_routes import no_route
 
-_REAL_PATH = "kobento.path"  # a key of the ASGI scope
+_REAL_PATH = "kobento.path"  # the key of the ASGI scope that keeps the path while it is hidden
 
 
 def use_private_sockets(folder: Path) -> None:
-    """BentoML's supervisor would take commands from any account, on two loopback ports. Call this before it starts."""
+    """Makes BentoML's supervisor listen on sockets in `folder`.
+
+    It would otherwise take commands from any account, on two loopback ports. Call this before it starts.
+    """
     from bentoml._internal.utils.circus import Arbiter  # a worker never needs it
 
     construct = Arbiter.__init__
@@ -32,13 +35,13 @@ def use_private_sockets(folder: Path) -> None:
 
     def construct_once(arbiter: Arbiter, *arguments: Any, **options: Any) -> None:
         Arbiter.__init__ = construct  # type: ignore[method-assign]
-        construct(arbiter, *arguments, **options | sockets)
+        construct(arbiter, *arguments, **(options | sockets))
 
     Arbiter.__init__ = construct_once  # type: ignore[method-assign, assignment]
 
 
 class UvicornServer:
-    """The uvicorn server of this process, known by its handler of SIGTERM: the bound method `Server.handle_exit`."""
+    """This wraps the process's uvicorn server, given its handler of SIGTERM: the bound method `Server.handle_exit`."""
 
     def __init__(self, handle_exit: Any) -> None:
         self._handle_exit = handle_exit
@@ -46,7 +49,7 @@ class UvicornServer:
 
     @property
     def grace_seconds(self) -> float | None:
-        """How long open requests may go on once the server is told to stop. None is no limit."""
+        """Returns how long open requests may go on once the server is told to stop. None is no limit."""
         return self._config.timeout_graceful_shutdown
 
     def stop(self, signal_number: int, grace_seconds: float) -> None:
@@ -62,7 +65,10 @@ def find_uvicorn_server() -> UvicornServer | None:
 
 
 class BentoMLPatches:
-    """At start-up it wraps the whole stack, BentoML's layers included. Afterwards it restores the hidden paths."""
+    """This middleware wraps the whole stack at start-up, BentoML's layers included.
+
+    Afterwards it gives each request back the path that was hidden from those layers.
+    """
 
     def __init__(self, app: ASGIApp, known_paths: frozenset[str]) -> None:
         self._app = app
@@ -81,6 +87,7 @@ class BentoMLPatches:
 
 
 def _lighten(layer: Any) -> None:
+    """Takes BentoML's timeout out of the layers inside `layer`, and leaves its tracing one span for each request."""
     while inner := getattr(layer, "app", None):
         # BentoML never cancels its timer, so it would keep some of every request in memory until `traffic.timeout`.
         if isinstance(inner, TimeoutMiddleware):
@@ -92,12 +99,15 @@ def _lighten(layer: Any) -> None:
 
 
 def _hiding_paths(app: ASGIApp, known_paths: frozenset[str]) -> ASGIApp:
+    """Wraps the app so that it sees every unknown path as "/other", and no WebSocket."""
+
     async def hide(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})  # no route takes one
             return
-        path = scope[_REAL_PATH] = scope["path"]
-        scope["path"] = path if path in known_paths else "/other"
+        scope[_REAL_PATH] = scope["path"]
+        if scope["path"] not in known_paths:
+            scope["path"] = "/other"
         await app(scope, receive, send)
 
     return hide

@@ -1,4 +1,4 @@
-"""Reads requests' bodies, within limits on the size of each, on its time, and on all that are unfinished."""
+"""This module reads bodies, within limits on the size of each, on its time, and on all that are unfinished."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -17,11 +17,14 @@ MAX_UNFINISHED_BYTES = 16 * MAX_BODY_BYTES
 class _Upload:
     deadline: asyncio.Timeout
     body: bytearray = field(default_factory=bytearray)
-    crowded_out: bool = False
+    crowded_out: bool = False  # its deadline was brought forward, to make room for others
 
 
 class Uploads:
-    """When they are too many, the one that has been silent longest is refused, so that stalled ones keep nobody out."""
+    """This reads bodies, and keeps count of the bytes of those that are unfinished.
+
+    When those are too many, the one that has been silent longest is refused, so that stalled ones keep nobody out.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -29,6 +32,7 @@ class Uploads:
         self._total = 0
 
     async def read(self, request: Request) -> bytes:
+        """Returns the whole body, or raises BodyTooLarge, BodyTooSlow or Overloaded."""
         _check_size(int(request.headers.get("content-length", 0)))
         upload = _Upload(asyncio.timeout(self._seconds))
         try:
@@ -51,6 +55,7 @@ class Uploads:
             upload.body.clear()  # an error's traceback would keep it
 
     def _make_room_for(self, upload: _Upload) -> None:
+        """Counts the upload as the latest to be heard from, and crowds out others until the total is in bounds."""
         self._forget(upload)
         self._sizes[upload] = len(upload.body)
         self._total += len(upload.body)
@@ -59,7 +64,7 @@ class Uploads:
             self._forget(stalled)
             if not stalled.deadline.expired():
                 stalled.crowded_out = True
-                stalled.deadline.reschedule(0)
+                stalled.deadline.reschedule(0)  # a time in the past, so its `read` times out at once
 
     def _forget(self, upload: _Upload) -> None:
         self._total -= self._sizes.pop(upload, 0)

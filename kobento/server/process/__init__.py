@@ -1,1 +1,1 @@
-"""How a server starts, follows its files and stops."""
+"""This package starts a server, follows its models' files and stops it."""

@@ -1,4 +1,4 @@
-"""Builds and starts the engine in a worker."""
+"""This module builds and starts the engine in a worker."""
 
 import gc
 import ipaddress
@@ -19,6 +19,7 @@ from kobento.settings import ANNOUNCE_URL, Settings, read_settings
 
 logger = logging.getLogger(__name__)
 
+# The path and the body that the welcome suggests, for each kind of model.
 _FIRST_REQUESTS = {
     "generation": ("/generate", {"prompt": "What is a bento?"}),
     "embedding": ("/v1/embeddings", {"input": "A lunch in a box."}),
@@ -37,10 +38,16 @@ def settings_or_exit() -> Settings:
 
 
 def take_own_gpu(worker: int, gpus: int) -> None:
-    """BentoML shows every worker all the service's cards. This must come before torch looks for them."""
+    """Hides all GPUs but this worker's own, or all of them if `gpus` is 0.
+
+    BentoML shows every worker all the service's cards, and numbers workers from 1. This must come before torch looks
+    for the cards.
+    """
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif len(visible := os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")) > 1:
+        return
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if len(visible) > 1:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[(worker - 1) % len(visible)]
 
 
@@ -50,6 +57,7 @@ def build_engine(settings: Settings) -> AsyncEngine:
 
 
 async def start_or_stop(engine: AsyncEngine, has_key: bool) -> None:
+    """Starts the engine and prints any welcome, or stops the whole server if the engine's model can't be loaded."""
     _warn_if_exposed(has_key)
     gc.disable()  # the imports make a million objects that stay for good: scanning them would slow every start and step
     try:
@@ -65,8 +73,12 @@ async def start_or_stop(engine: AsyncEngine, has_key: bool) -> None:
 
 
 def _warn_if_exposed(has_key: bool) -> None:
-    """BentoML hands a worker its socket, not its address."""
-    listening = [c.laddr.ip for c in psutil.Process().net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+    """Warns if the server listens beyond loopback with no key.
+
+    BentoML hands a worker its socket and not its address, so the address is read from the process's connections.
+    """
+    connections = psutil.Process().net_connections("tcp")
+    listening = [connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN]
     if not has_key and any(not ipaddress.ip_address(address).is_loopback for address in listening):
         logger.warning(
             "Listening beyond loopback with no key: anyone who can reach this port can use it. Set KOBENTO_API_KEY."
@@ -75,11 +87,10 @@ def _warn_if_exposed(has_key: bool) -> None:
 
 def _welcome(engine: AsyncEngine, url: str, has_key: bool) -> str:
     width = max(len(served.spec.name) for served in engine.models)
-    models = [
-        f"  {card.id:{width}}  "
-        + (f"{card.runner} runner, {card.device}, {card.dtype}" if card.loaded else "loads on first use")
-        for card in map(card_of, engine.models)
-    ]
+    models = []
+    for card in map(card_of, engine.models):
+        state = f"{card.runner} runner, {card.device}, {card.dtype}" if card.loaded else "loads on first use"
+        models.append(f"  {card.id:{width}}  {state}")
     key = ' -H "Authorization: Bearer $KOBENTO_API_KEY"' if has_key else ""
     path, body = _FIRST_REQUESTS[engine.models[0].kind or "generation"]
     request = f"  curl -N {url}{path}{key} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"

@@ -1,1 +1,1 @@
-"""The HTTP routes, and the bodies of the API methods."""
+"""This package has the HTTP routes, and the bodies of the API methods."""

@@ -1,4 +1,4 @@
-"""The routes that generate, in OpenAI's APIs and in Anthropic's."""
+"""These are the routes that generate, in OpenAI's APIs and in Anthropic's."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
@@ -15,7 +15,7 @@ from kobento.protocol.anthropic.reply import MessageReply
 from kobento.protocol.api import APIBody, Reply
 from kobento.protocol.fields import Json
 from kobento.protocol.openai import chat
-from kobento.protocol.openai import completions as text
+from kobento.protocol.openai import completions as text_completions
 from kobento.protocol.responses import body as responses
 from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
@@ -32,8 +32,8 @@ async def chat_completions(body: chat.ChatCompletionBody, http: HTTPRequest) -> 
     return await _answer(http, body, body.request, body.reply)
 
 
-@router.post(text.PATH)
-async def completions(body: text.CompletionBody, http: HTTPRequest) -> Response:
+@router.post(text_completions.PATH)
+async def completions(body: text_completions.CompletionBody, http: HTTPRequest) -> Response:
     return await _answer(http, body, body.request, body.reply)
 
 
@@ -49,10 +49,14 @@ async def create_message(body: anthropic.MessagesBody, http: HTTPRequest) -> Res
 
 
 async def _answer(
-    http: HTTPRequest, body: APIBody, request: Callable[[], Request], new_reply: Callable[[str, Usage], Reply]
+    http: HTTPRequest, body: APIBody, new_request: Callable[[], Request], new_reply: Callable[[str, Usage], Reply]
 ) -> Response:
+    """Submits the body's request, and returns its reply, whole or as a stream.
+
+    The request is made here, so that an error in making it also names its field as the API does.
+    """
     try:
-        generation = await submit(http.app.state.engine, request())
+        generation = await submit(http.app.state.engine, new_request())
     except RequestError as error:
         raise body.in_its_own_words(error) from None
     reply = new_reply(body.model or generation.model, generation.usage)
@@ -75,4 +79,5 @@ async def _events(generation: Generation, reply: Reply) -> AsyncIterator[str]:
 
 
 def _lines(contents: Iterable[Json]) -> str:
+    """Returns the contents as server-sent events, each named after its `type` if it has one."""
     return "".join(event(content, content.get("type")) for content in contents)

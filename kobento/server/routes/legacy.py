@@ -1,4 +1,4 @@
-"""The routes of the one-file servers that Kobento replaces. docs/migrating.md says whose each is."""
+"""These are the routes of the one-file servers that Kobento replaces. docs/migrating.md says whose each is."""
 
 import time
 from collections.abc import AsyncIterator
@@ -26,10 +26,11 @@ router = APIRouter(route_class=ParsedBodyRoute)
 
 class _LegacyBody(Body):
     def options(self, *names: str) -> Options:
-        """Only what the client sent, so that a model's own defaults come before the route's."""
+        """Returns those of the named fields that the client sent, so a model's defaults come before the route's."""
         return {_engine_name(name): getattr(self, name) for name in names if name in self.model_fields_set}
 
     def defaults(self, *names: str) -> Options:
+        """Returns the route's defaults for the named fields."""
         return {_engine_name(name): type(self).model_fields[name].default for name in names}
 
 
@@ -48,7 +49,11 @@ class ChatBody(_LegacyBody):
     def request(self) -> Request:
         names = "max_new_tokens", "temperature", "top_p"
         return Request(
-            user_turn(self.message), None, self.options(*names), "/v1/chat", self.defaults(*names), text_only=True
+            messages=user_turn(self.message),
+            options=self.options(*names),
+            route="/v1/chat",
+            route_defaults=self.defaults(*names),
+            text_only=True,
         )
 
 
@@ -66,10 +71,18 @@ class PlaygroundBody(_LegacyBody):
 
     def request(self) -> Request:
         names = "max_new_tokens", "temperature", "top_p", "top_k"
-        options = self.options(*names) | ({} if self.do_sample else {"temperature": 0})
+        options = self.options(*names)
+        if not self.do_sample:
+            options["temperature"] = 0
         defaults = self.defaults(*names) | {"repetition_penalty": 1.1}
-        messages = user_turn(self.prompt, self.system_prompt)
-        return Request(messages, self.model, options, "/api/generate", defaults, text_only=True)
+        return Request(
+            messages=user_turn(self.prompt, self.system_prompt),
+            model=self.model,
+            options=options,
+            route="/api/generate",
+            route_defaults=defaults,
+            text_only=True,
+        )
 
 
 @router.post("/v1/chat")
@@ -84,28 +97,35 @@ async def generate(body: PlaygroundBody, http: HTTPRequest) -> dict[str, Any]:
     generation = await submit(http.app.state.engine, body.request())
     text = (await generation.answers())[0].text
     tokens = generation.usage.completion_tokens
-    return {"generated_text": text, "completion_tokens": tokens, "latency_ms": _since(start), "model": generation.model}
+    return {
+        "generated_text": text,
+        "completion_tokens": tokens,
+        "latency_ms": _milliseconds_since(start),
+        "model": generation.model,
+    }
 
 
 @router.post("/api/generate/stream")
 async def generate_stream(body: PlaygroundBody, http: HTTPRequest) -> Response:
     start = time.perf_counter()
-    return event_stream(_token_events(await submit(http.app.state.engine, body.request()), start))
+    generation = await submit(http.app.state.engine, body.request())
+    return event_stream(_token_events(generation, start))
 
 
 async def _token_events(generation: Generation, start: float) -> AsyncIterator[str]:
     count = 0
     try:
         async for deltas in generation.deltas():
-            yield "".join(event({"token": d.text, "token_index": i}) for i, d in enumerate(deltas, start=count + 1))
+            numbered = enumerate(deltas, start=count + 1)
+            yield "".join(event({"token": delta.text, "token_index": index}) for index, delta in numbered)
             count += len(deltas)
     except RequestError as error:
         yield event({"error": str(error)})
     else:
-        yield event({"done": True, "total_tokens": count, "latency_ms": _since(start)})
+        yield event({"done": True, "total_tokens": count, "latency_ms": _milliseconds_since(start)})
 
 
-def _since(start: float) -> float:
+def _milliseconds_since(start: float) -> float:
     return round((time.perf_counter() - start) * 1000, 2)
 
 
@@ -113,7 +133,12 @@ def _since(start: float) -> float:
 @router.get("/api/health")
 async def health(http: HTTPRequest, response: Response) -> dict[str, Any]:
     engine: AsyncEngine = http.app.state.engine
-    status = "failed" if not engine.healthy else "stopping" if engine.draining else "ok"
+    if not engine.healthy:
+        status = "failed"
+    elif engine.draining:
+        status = "stopping"
+    else:
+        status = "ok"
     response.status_code = 200 if status == "ok" else 503
     served = engine.find(route=http.scope["path"])
     weights = served.spec.weights or "auto"
@@ -124,7 +149,10 @@ async def health(http: HTTPRequest, response: Response) -> dict[str, Any]:
 
 
 async def describe_server(engine: AsyncEngine) -> dict[str, Any]:
-    """`GET /` for any client but a browser. Two servers gave `endpoints` different shapes, so the model decides."""
+    """Returns what `GET /` gives any client but a browser.
+
+    Two replaced servers gave `endpoints` different shapes, so the model decides which it has.
+    """
     served = engine.find(route="/")
     summary = {"name": served.spec.name, "version": __version__, "status": "online"}
     async with engine.using(served) as model:

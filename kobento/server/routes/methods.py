@@ -1,4 +1,4 @@
-"""The bodies of the service's API methods."""
+"""These functions do the work of the service's API methods."""
 
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -15,15 +15,20 @@ MAX_PIECE = 256  # characters; BentoML's client decodes each read alone, so a pi
 
 
 async def stream(engine: AsyncEngine, given: GenerateInput | ChatInput, context: Any) -> AsyncGenerator[str, None]:
-    """BentoML sends `context`'s status and headers with the first piece, so until then an error can be the answer."""
+    """Yields the answer's text in pieces.
+
+    BentoML sends `context`'s status and headers with the first piece, so until then an error can be the answer.
+    """
     context.response.headers.update({"content-type": "text/plain; charset=utf-8", "x-accel-buffering": "no"})
     exchange = current_exchange.get()
     started = False
     try:
-        async for deltas in (await submit(engine, given.request())).deltas():
+        generation = await submit(engine, given.request())
+        async for deltas in generation.deltas():
             text = "".join(delta.text for delta in deltas)
             for start in range(0, len(text), MAX_PIECE):
-                exchange.broken = started = True  # until it has finished
+                started = True
+                exchange.broken = True  # a stream that has begun counts as broken until it has finished
                 yield text[start : start + MAX_PIECE]
         exchange.broken = False
     except RequestError as error:
@@ -35,7 +40,7 @@ async def stream(engine: AsyncEngine, given: GenerateInput | ChatInput, context:
 
 
 async def complete(engine: AsyncEngine, given: CompleteInput) -> Any:
-    """A Completion, or an error's Response: BentoML would hide the message of an exception."""
+    """Returns a Completion, or an error's Response, because BentoML would hide the message of an exception."""
     try:
         generation = await submit(engine, given.request())
         (answer,) = await generation.answers()
@@ -45,7 +50,7 @@ async def complete(engine: AsyncEngine, given: CompleteInput) -> Any:
 
 
 async def pool(engine: AsyncEngine, given: PoolingBody, path: str) -> Any:
-    """A Response, with the body that the HTTP route has."""
+    """Returns a Response with the body that the HTTP route has, or with an error in the shape for `path`."""
     try:
         return await pooling.answer(engine, given)
     except RequestError as error:

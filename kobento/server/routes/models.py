@@ -1,4 +1,4 @@
-"""What the server says about its models, which never loads one, and reloading."""
+"""These routes describe the served models, which never loads one, and reload them."""
 
 import time
 
@@ -14,7 +14,7 @@ from kobento.server.parsed_body import ParsedBodyRoute
 router = APIRouter(route_class=ParsedBodyRoute)
 
 _STARTED = int(time.time())
-_PATIENCE_SECONDS = 1  # for the Hub to tell a model's kind
+_PATIENCE_SECONDS = 1  # how long a request waits for the Hub to tell a model's kind
 
 
 def card_of(served: ServedModel) -> ModelCard:
@@ -42,7 +42,8 @@ async def list_models(http: Request) -> ModelList:
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, http: Request) -> ModelCard:
     engine: AsyncEngine = http.app.state.engine
-    await engine.identify([served := engine.find(name)], _PATIENCE_SECONDS)
+    served = engine.find(name)
+    await engine.identify([served], _PATIENCE_SECONDS)
     return card_of(served)
 
 

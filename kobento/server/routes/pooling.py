@@ -1,4 +1,4 @@
-"""The routes that embed and rerank. /classify is an API method's route."""
+"""These are the routes that embed and rerank. /classify is an API method's route."""
 
 from fastapi import APIRouter, Request
 from pydantic_core import to_json
@@ -24,7 +24,10 @@ async def rerank(body: RerankBody, http: Request) -> Response:
 
 
 async def answer(engine: AsyncEngine, body: PoolingBody) -> Response:
-    """Python's own JSON would hold the event loop up for a second over a million floats."""
+    """Submits the body's request, and returns its reply.
+
+    Python's own JSON encoder would hold the event loop up for a second over a million floats, so pydantic's is used.
+    """
     generation = await submit(engine, body.request())
     content = body.whole(await generation.answers(), body.model or generation.model, generation.usage)
     return Response(to_json(content), media_type="application/json")

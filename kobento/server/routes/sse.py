@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""This module writes server-sent events."""
 
 import json
 from collections.abc import AsyncIterator

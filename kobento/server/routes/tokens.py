@@ -1,4 +1,4 @@
-"""A model's tokenizer, for clients that count or score tokens themselves."""
+"""These routes offer a model's tokenizer to clients that count or score tokens themselves."""
 
 from functools import partial
 from typing import Any
@@ -34,7 +34,9 @@ class DetokenizeBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
-    if (body.prompt is None) == ("messages" not in body.model_fields_set):
+    has_prompt = body.prompt is not None
+    has_messages = "messages" in body.model_fields_set
+    if has_prompt == has_messages:
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(await engine.choose("generation", body.model)) as model:
@@ -61,7 +63,8 @@ async def count_tokens(body: anthropic.MessagesBody, http: HTTPRequest) -> dict[
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(await engine.choose("generation", body.model)) as model:
-        return {"prompt": await engine.preparer.run(len(body.tokens), partial(model.processor.detokenize, body.tokens))}
+        decode = partial(model.processor.detokenize, body.tokens)
+        return {"prompt": await engine.preparer.run(len(body.tokens), decode)}
 
 
 @router.get("/tokenizer_info")

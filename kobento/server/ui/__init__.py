@@ -1,1 +1,1 @@
-"""The web page: a Gradio app for browsers at `/`."""
+"""The web page is a Gradio app, which browsers get at `/`."""

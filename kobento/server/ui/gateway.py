@@ -1,4 +1,6 @@
-"""Sends a browser's requests to the Gradio app, which is built on the first visit because Gradio is slow to import.
+"""The gateway sends a browser's requests to the Gradio app.
+
+That is built on the first visit, because Gradio is slow to import.
 
 Only the endpoints that the page needs are let through. Gradio's file, upload and proxy routes don't exist here.
 """
@@ -14,20 +16,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kobento.engine.serving.async_engine import AsyncEngine
 
-_NEEDED = re.compile(
+_PAGE_PATHS = re.compile(
     r"/(assets|static|svelte)/[-\w/@]+(\.[-\w]+)+|/(config|theme\.css|favicon\.ico)"
     r"|/gradio_api/(queue/join|queue/data|heartbeat/\w+|app_id)",
     re.ASCII,
 )
-# Gradio compiles its components' templates and scripts in the browser.
+# The content security policy allows eval, because Gradio compiles its templates and scripts in the browser.
 _ONLY_THIS_HOST = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'none'; base-uri 'self'"
 _FROM_OTHER_HOSTS = re.compile(rb'<(link|script)\b[^<>]*\b(?:href|src)="https?://[^<>]*>(\s*</script>)?')
 
 
 def is_for_page(scope: Scope) -> bool:
+    """Whether the request is a browser's for `/`, or is for one of the endpoints that the page needs."""
     if scope["path"] == "/":
         return scope["method"] == "GET" and "text/html" in Headers(scope=scope).get("accept", "")
-    return _NEEDED.fullmatch(scope["path"]) is not None
+    return _PAGE_PATHS.fullmatch(scope["path"]) is not None
 
 
 class PageGateway:
@@ -42,7 +45,8 @@ class PageGateway:
         if scope["type"] != "http" or not is_for_page(scope):
             await self._app(scope, receive, send)
             return
-        self._page = self._page or asyncio.create_task(self._start())
+        if self._page is None:
+            self._page = asyncio.create_task(self._start())
         page = await asyncio.shield(self._page)
         await page(scope, receive, _self_contained(send) if scope["path"] == "/" else send)
 
@@ -54,7 +58,10 @@ class PageGateway:
 
 
 def _self_contained(send: Send) -> Send:
-    """Gradio's index links to a font host and a CDN whatever its settings are."""
+    """Wraps `send` so that the index page loads nothing from other hosts.
+
+    Gradio's index links to a font host and a CDN whatever its settings are.
+    """
     body = bytearray()
 
     async def rewrite(message: Message) -> None:

@@ -1,4 +1,4 @@
-"""Puts the page together."""
+"""This module puts the page together."""
 
 from pathlib import Path
 
@@ -9,7 +9,8 @@ from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.server.ui.chat import Chat
 from kobento.server.ui.controls import Controls
 
-_STYLE, _SCRIPT = (Path(__file__).with_name(name).read_text() for name in ("page.css", "page.js"))
+_STYLE = Path(__file__).with_name("page.css").read_text()
+_SCRIPT = Path(__file__).with_name("page.js").read_text()
 
 
 def build_page(engine: AsyncEngine, needs_key: bool) -> FastAPI:
@@ -17,9 +18,10 @@ def build_page(engine: AsyncEngine, needs_key: bool) -> FastAPI:
         with gr.Row(elem_id="header") as header:
             gr.Markdown("# Kobento", elem_id="title")
         with gr.Row():
-            work, settings = gr.Column(scale=3, min_width=300), gr.Column(scale=1, min_width=260)
-        controls = Controls(engine, header, work, settings)
-        with work, gr.Tabs():
+            main = gr.Column(scale=3, min_width=300)
+            settings = gr.Column(scale=1, min_width=260)
+        controls = Controls(engine, header, above=main, beside=settings)
+        with main, gr.Tabs():
             with gr.Tab("Chat"):
                 chat = Chat(engine, needs_key, "chat", remembers=True)
             with gr.Tab("Playground", render_children=True):
@@ -29,6 +31,8 @@ def build_page(engine: AsyncEngine, needs_key: bool) -> FastAPI:
         playground.wire(page, controls)
     page.queue(default_concurrency_limit=None, max_size=256, api_open=False)
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
-    looks = {"theme": theme, "head": f"<style>{_STYLE}</style><script>{_SCRIPT}</script>", "footer_links": []}
-    app: FastAPI = gr.mount_gradio_app(FastAPI(openapi_url=None), page, path="/", ssr_mode=False, pwa=False, **looks)
+    head = f"<style>{_STYLE}</style><script>{_SCRIPT}</script>"
+    app: FastAPI = gr.mount_gradio_app(
+        FastAPI(openapi_url=None), page, path="/", ssr_mode=False, pwa=False, theme=theme, head=head, footer_links=[]
+    )
     return app

@@ -1,4 +1,7 @@
-"""What a visitor has chosen beside the chat. Their browser keeps it, and sends it with each message."""
+"""Preferences are what a visitor has chosen beside the chat.
+
+Their browser keeps them, and sends them with each message.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -29,7 +32,10 @@ SLIDERS: dict[SliderName, Slider] = {
 
 
 def chat_models(engine: AsyncEngine) -> list[str]:
-    """If none generates, the first, whose refusal then says what it is for."""
+    """Returns the names of the models that may generate.
+
+    If there are none it returns the first model's, whose refusal then says what it is for.
+    """
     generating = [served for served in engine.models if served.kind in (None, "generation")]
     return [served.spec.name for served in generating or engine.models[:1]]
 
@@ -39,29 +45,33 @@ class Preferences(BaseModel):
     compared_with: str = ""
     system_prompt: str = ""
     probabilities: bool = False
-    # By model, and only those that were moved: the others follow its defaults. An emptied box is None.
+    # The sliders that were moved, by model. The others follow the model's defaults. An emptied box is None.
     moved: dict[str, dict[SliderName, float | None]] = {}
 
     def models(self, engine: AsyncEngine) -> list[str]:
-        """One, or two to compare, as `restore` in page.js shows them."""
+        """Returns the name of the chosen model, or of two to compare, as `restore` in page.js shows them."""
         names = chat_models(engine)
         second = [self.compared_with] if self.compared_with in names else []
         return [self.model if self.model in names else names[0], *second]
 
     async def sliders(self, engine: AsyncEngine) -> dict[SliderName, Slider]:
-        """Of the first model, which this loads."""
+        """Returns the sliders with the ranges and values for the first chosen model, which this loads."""
         name = self.models(engine)[0]
         async with engine.admitted(engine.find(name)) as model:
             inputs = model.inputs
         defaults = inputs.sampling(Request(route_defaults=DEFAULTS))
         sliders = {}
         for option, slider in SLIDERS.items():
-            default, moved = getattr(defaults, option), self.moved.get(name, {}).get(option)
-            usual = min(slider.lowest, default), max(slider.highest, default)
-            lowest, highest = inputs.clamped_ranges.get(option, usual)
-            highest = inputs.context if option == "max_tokens" else highest
-            value = min(max(default if moved is None else moved, lowest), highest)
-            value = round(value) if slider.step == 1 else value
+            default = getattr(defaults, option)
+            usual_range = min(slider.lowest, default), max(slider.highest, default)
+            lowest, highest = inputs.clamped_ranges.get(option, usual_range)
+            if option == "max_tokens":
+                highest = inputs.context
+            moved = self.moved.get(name, {}).get(option)
+            value = default if moved is None else moved
+            value = min(max(value, lowest), highest)
+            if slider.step == 1:
+                value = round(value)
             sliders[option] = slider._replace(lowest=lowest, highest=highest, value=value)
         return sliders
 

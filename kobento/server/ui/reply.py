@@ -1,4 +1,4 @@
-"""Writes the answers of a chat's last turn."""
+"""This module writes the answers of a chat's last turn."""
 
 import asyncio
 import math
@@ -20,7 +20,10 @@ _FEWEST_TIMED_TOKENS = 9  # a step that checks guesses draws up to eight at once
 
 
 class Reply:
-    """`write` fills the answers in. The chat has not changed until it is `accepted`, so a refusal loses nothing."""
+    """A reply is a turn whose answers `write` fills in.
+
+    The chat has not changed until the reply is `accepted`, so a refusal loses nothing.
+    """
 
     def __init__(self, earlier: list[Turn], turn: Turn, answers: list[Answer]) -> None:
         """The `answers` are some of the turn's, and each goes on from the tokens that it has."""
@@ -37,7 +40,7 @@ class Reply:
     async def write(
         self, engine: AsyncEngine, chosen: Preferences, as_code: Callable[[Request], dict[str, str]]
     ) -> None:
-        """Raises RequestError. Cancelling it stops the work."""
+        """Generates the answers, and raises RequestError if one is refused or fails. Cancelling it stops the work."""
         start = time.perf_counter()
         options = await chosen.options(engine) | {"seed": secrets.randbits(31)}
         with ExitStack() as running:
@@ -48,18 +51,27 @@ class Reply:
                 history = [message for turn in self.earlier for message in turn.messages(answer.model)]
                 so_far = [token for token, _, _ in answer.tokens]
                 request = Request(
-                    [*system, *history, question], answer.model, options, logprobs=0, answer_so_far=so_far
+                    messages=[*system, *history, question],
+                    model=answer.model,
+                    options=options,
+                    logprobs=0,
+                    answer_so_far=so_far,
                 )
-                self._generations.append(running.enter_context(await engine.submit(request)))
-                answer.details |= {"Prompt": await _prompt(engine, request)} | ({} if so_far else as_code(request))
+                generation = running.enter_context(await engine.submit(request))
+                self._generations.append(generation)
+                details = {"Prompt": await _prompt(engine, request)}
+                if not so_far:
+                    details |= as_code(request)
+                answer.details |= details
             self.accepted = True
-            ends = await asyncio.gather(*map(_follow, self._generations, self.answers))
-        if error := next(filter(None, ends), None):
-            raise error
+            errors = await asyncio.gather(*map(_follow, self._generations, self.answers))
+        for error in errors:
+            if error:
+                raise error
 
 
 async def _prompt(engine: AsyncEngine, request: Request) -> str:
-    """The request has just been submitted, so it holds its model in memory."""
+    """Returns the prompt as the model sees it. The request has just been submitted, so it holds its model in memory."""
     model = engine.find(request.model).model
     assert model
     inputs = model.inputs
@@ -67,21 +79,28 @@ async def _prompt(engine: AsyncEngine, request: Request) -> str:
 
 
 async def _follow(generation: Generation, answer: Answer) -> RequestError | None:
+    """Fills the answer in as its tokens arrive, and returns the error that ended it, if any."""
     answer.end = "interrupted"
-    text = thinking = ""  # a resumed answer repeats what it had
+    # These start empty even for a resumed answer, because its generation repeats what it had.
+    text = ""
+    thinking = ""
     try:
         async with aclosing(generation.deltas()) as stream:
             async for deltas in stream:
-                answer.text = text = text + "".join(delta.text for delta in deltas)
-                answer.thinking = thinking = thinking + "".join(delta.reasoning for delta in deltas)
-                for drawn in (drawn for delta in deltas for drawn in delta.logprobs):
-                    probability = float(f"{math.exp(drawn.logprob or 0):.3g}")
-                    answer.tokens.append((drawn.id, drawn.token.decode("latin-1"), probability))
+                text += "".join(delta.text for delta in deltas)
+                thinking += "".join(delta.reasoning for delta in deltas)
+                answer.text = text
+                answer.thinking = thinking
+                for delta in deltas:
+                    for drawn in delta.logprobs:
+                        probability = float(f"{math.exp(drawn.logprob or 0):.3g}")
+                        answer.tokens.append((drawn.id, drawn.token.decode("latin-1"), probability))
                 answer.speed = _speed(generation, len(answer.tokens))
                 if reason := deltas[-1].finish_reason:
                     answer.end = "length" if reason == "length" else "whole"
     except asyncio.CancelledError:
-        answer.end = "stopped" if answer.end == "interrupted" else answer.end
+        if answer.end == "interrupted":
+            answer.end = "stopped"
         raise
     except RequestError as error:
         answer.end = "failed"
@@ -90,7 +109,11 @@ async def _follow(generation: Generation, answer: Answer) -> RequestError | None
 
 
 def _speed(generation: Generation, tokens: int) -> str:
-    each = generation.usage.completion_tokens >= _FEWEST_TIMED_TOKENS and generation.seconds_per_token
-    rate = f" · {1 / each:,.{0 if each < 0.1 else 1}f} tokens/s" if each else ""
-    first = (generation.seconds_to_first_token or 0) * 1e3
-    return f"{tokens:,} token{'s' * (tokens != 1)}{rate} · first token in {first:,.0f} ms"
+    """Returns the line under an answer, with its length, its rate and the wait for its first token."""
+    parts = ["1 token" if tokens == 1 else f"{tokens:,} tokens"]
+    if generation.usage.completion_tokens >= _FEWEST_TIMED_TOKENS and (seconds := generation.seconds_per_token):
+        decimals = 0 if seconds < 0.1 else 1
+        parts.append(f"{1 / seconds:,.{decimals}f} tokens/s")
+    milliseconds = (generation.seconds_to_first_token or 0) * 1e3
+    parts.append(f"first token in {milliseconds:,.0f} ms")
+    return " · ".join(parts)

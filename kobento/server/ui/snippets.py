@@ -1,4 +1,4 @@
-"""A request from the page, as code that gives the same answer."""
+"""This module writes a request from the page as code that gives the same answer."""
 
 import json
 import shlex
@@ -8,6 +8,7 @@ from kobento.protocol.openai.chat import PATH
 
 
 def snippets(url: str, request: Request, needs_key: bool) -> dict[str, str]:
+    """Returns the request as a curl command and as a Python program, by title."""
     fields = {"model": request.model} | request.options
     body = json.dumps({"messages": request.messages} | fields, indent=2, ensure_ascii=False)
     key = '  -H "Authorization: Bearer $KOBENTO_API_KEY" \\\n' if needs_key else ""

@@ -1,4 +1,7 @@
-"""A chat as the visitor's browser keeps it, and as HTML. Everything that a model or a visitor wrote is escaped."""
+"""This is a chat as the visitor's browser keeps it, and as HTML.
+
+Everything that a model or a visitor wrote is escaped.
+"""
 
 import codecs
 import re
@@ -24,12 +27,13 @@ class Answer(BaseModel):
     details: dict[str, str] = {}  # by title: the prompt, and the request as code. Only the last turn has them.
 
     def passages(self) -> list[str]:
-        """Prose and code, in turns."""
+        """Returns the text cut into prose and fenced code, which alternate, starting with prose."""
         return _FENCED_CODE.split(self.text)
 
     def shown_tokens(self) -> Iterator[tuple[str, float]]:
-        """The tokens that make one character together are shown as one."""
-        decoder, joint = codecs.getincrementaldecoder("utf-8")("replace"), 1.0
+        """Yields each token's text and probability. The tokens that make one character together are shown as one."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        joint = 1.0  # the probability of all the tokens since the last whole character
         for _, spelling, probability in self.tokens:
             joint *= probability
             if text := decoder.decode(spelling.encode("latin-1")):
@@ -42,12 +46,12 @@ class Turn(BaseModel):
     answers: list[Answer]  # one, or two side by side
 
     def drop_details(self) -> None:
-        """Each repeats the whole chat before it."""
+        """Empties the answers' details, because each repeats the whole chat before it."""
         for answer in self.answers:
             answer.details = {}
 
     def messages(self, model: str) -> list[Message]:
-        """A model goes on from its own answer, where it gave one."""
+        """Returns the turn as two messages for `model`, with its own answer if it gave one, and else the first."""
         answer = next((answer for answer in self.answers if answer.model == model), self.answers[0])
         return [{"role": "user", "content": self.question}, {"role": "assistant", "content": answer.text}]
 
