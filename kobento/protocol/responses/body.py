@@ -1,8 +1,9 @@
-"""The body of POST /v1/responses."""
+"""This is the body of POST /v1/responses."""
 
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
+from pydantic_core import from_json
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
@@ -10,7 +11,7 @@ from kobento.engine.requests import Constraint, Request, Tools
 from kobento.protocol.api import APIBody
 from kobento.protocol.conversation import refuse_lost_words
 from kobento.protocol.fields import Body, Json, ListOf, example
-from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.json_body import MAX_BODY_BYTES, check_nesting
 from kobento.protocol.openai import chat
 from kobento.protocol.responses.items import ITEMS, Item, messages_of
 from kobento.protocol.responses.store import ResponseStore
@@ -82,16 +83,29 @@ class ResponsesBody(APIBody):
         return data
 
     def conversation(self, store: ResponseStore) -> list[Item]:
-        """With what its ids point to. That has the limits of a body."""
-        pieces = []
+        """Returns the input, with the stored items that its ids point to. Together they have the limits of a body."""
+        pieces = self._pieces(store)
+        size = sum(len(stored([piece]) if isinstance(piece, Item) else piece) for piece in pieces)
+        limits.check("input", size, MAX_BODY_BYTES, "bytes with the earlier turns")
+        items: list[Item | Json] = []
+        for piece in pieces:
+            if isinstance(piece, Item):
+                items.append(piece)
+            else:
+                items += from_json(b"[%s]" % piece)
+        check_nesting([item.model_dump(exclude_unset=True) if isinstance(item, Item) else item for item in items])
+        limits.check("input", len(items), limits.MESSAGES, "items with the earlier turns")
+        return ITEMS.validate_python(items)  # this validates the stored ones, and takes each Item as it is
+
+    def _pieces(self, store: ResponseStore) -> list[Item | bytes]:
+        """Returns the conversation in order, as this body's own items and the JSON of stored ones."""
+        pieces: list[Item | bytes] = []
         if self.previous_response_id:
             pieces.append(store.get("response", self.previous_response_id, "previous_response_id"))
         given = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        pieces += [store.get("item", item.id, "input") if item.is_reference else stored([item]) for item in given]
-        limits.check("input", sum(map(len, pieces)), MAX_BODY_BYTES, "bytes with the earlier turns")
-        items = parse_json(b"[%s]" % b",".join(pieces))
-        limits.check("input", len(items), limits.MESSAGES, "items with the earlier turns")
-        return ITEMS.validate_python(items)
+        for item in given:
+            pieces.append(store.get("item", item.id, "input") if item.is_reference else item)
+        return pieces
 
     def request(self, conversation: list[Item]) -> Request:
         self.refuse_unsupported()
@@ -100,9 +114,9 @@ class ResponsesBody(APIBody):
         instructions = [Item(role="system", content=self.instructions)] if self.instructions else []
         limit = {} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens}
         return Request(
-            messages_of(instructions + conversation),
-            self.model,
-            self.options() | limit,
+            messages=messages_of(instructions + conversation),
+            model=self.model,
+            options=self.options() | limit,
             route=chat.PATH,
             route_defaults=DEFAULTS,
             constraint=self._constraint(),
@@ -115,11 +129,14 @@ class ResponsesBody(APIBody):
         return {"max_tokens": "max_output_tokens", "messages": "input"}
 
     def _constraint(self) -> Constraint | None:
-        wanted = self.text.format
-        if wanted.type == "json_schema" and wanted.content is None:
+        text_format = self.text.format
+        if text_format.type == "text":
+            return None
+        if text_format.type == "json_object":
+            return Constraint("json", {"type": "object"}, "text.format")
+        if text_format.content is None:
             raise InvalidRequest("text.format.schema is missing.", "text.format")
-        schema = wanted.content if wanted.type == "json_schema" else {"type": "object"}
-        return None if wanted.type == "text" else Constraint("json", schema, "text.format")
+        return Constraint("json", text_format.content, "text.format")
 
     def _tools(self) -> Tools | None:
         functions = [function_of(tool.type, tool.name, tool.description, tool.parameters) for tool in self.tools]
@@ -133,5 +150,5 @@ class ResponsesBody(APIBody):
 
 
 def stored(items: list[Item]) -> bytes:
-    """Without the list's brackets, so that they can be joined."""
+    """Returns the items' JSON as the store keeps it: without the list's brackets, so that pieces can be joined."""
     return ITEMS.dump_json(items, exclude_unset=True)[1:-1]

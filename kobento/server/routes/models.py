@@ -1,4 +1,4 @@
-"""What the server says about its models, which never loads one, and reloading."""
+"""These routes describe the served models, which never loads one, and reload them."""
 
 import time
 
@@ -9,11 +9,12 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.residency import ServedModel
 from kobento.replies import ModelCard
+from kobento.server.parsed_body import ParsedBodyRoute
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 
 _STARTED = int(time.time())
-_PATIENCE_SECONDS = 1  # for the Hub to tell a model's kind
+_PATIENCE_SECONDS = 1  # how long a request waits for the Hub to tell a model's kind
 
 
 def card_of(served: ServedModel) -> ModelCard:
@@ -41,7 +42,8 @@ async def list_models(http: Request) -> ModelList:
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, http: Request) -> ModelCard:
     engine: AsyncEngine = http.app.state.engine
-    await engine.identify([served := engine.find(name)], _PATIENCE_SECONDS)
+    served = engine.find(name)
+    await engine.identify([served], _PATIENCE_SECONDS)
     return card_of(served)
 
 
@@ -50,7 +52,7 @@ async def reload_model(name: str, http: Request) -> ModelCard:
     """Serves the model's configured source as it is now. Running requests finish on the old weights."""
     engine: AsyncEngine = http.app.state.engine
     served = engine.find(name, exactly=True)
-    if await http.body() and await http.json():
+    if await http.json():
         raise InvalidRequest("A reload takes no fields. It reads the source that the server was given.", "body")
     engine.check_capacity()
     await engine.reload(served)

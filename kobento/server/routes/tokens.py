@@ -1,4 +1,4 @@
-"""A model's tokenizer, for clients that count or score tokens themselves."""
+"""These routes offer a model's tokenizer to clients that count or score tokens themselves."""
 
 from functools import partial
 from typing import Any
@@ -12,8 +12,9 @@ from kobento.protocol.anthropic import body as anthropic
 from kobento.protocol.fields import Body, ListOf, example, one_constraint
 from kobento.protocol.openai.body import ConstraintFields
 from kobento.protocol.openai.chat import ChatFields
+from kobento.server.parsed_body import ParsedBodyRoute
 
-router = APIRouter()
+router = APIRouter(route_class=ParsedBodyRoute)
 
 
 class TokenizeBody(ChatFields, ConstraintFields):
@@ -33,7 +34,9 @@ class DetokenizeBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, http: HTTPRequest) -> dict[str, Any]:
-    if (body.prompt is None) == ("messages" not in body.model_fields_set):
+    has_prompt = body.prompt is not None
+    has_messages = "messages" in body.model_fields_set
+    if has_prompt == has_messages:
         raise InvalidRequest("Give either prompt or messages.", "prompt")
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(await engine.choose("generation", body.model)) as model:
@@ -60,7 +63,8 @@ async def count_tokens(body: anthropic.MessagesBody, http: HTTPRequest) -> dict[
 async def detokenize(body: DetokenizeBody, http: HTTPRequest) -> dict[str, str]:
     engine: AsyncEngine = http.app.state.engine
     async with engine.admitted(await engine.choose("generation", body.model)) as model:
-        return {"prompt": await engine.preparer.run(len(body.tokens), partial(model.processor.detokenize, body.tokens))}
+        decode = partial(model.processor.detokenize, body.tokens)
+        return {"prompt": await engine.preparer.run(len(body.tokens), decode)}
 
 
 @router.get("/tokenizer_info")
