@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?=
 TORCH_SOURCE := $(if $(findstring ://,$(TORCH)),--find-links '$(TORCH:%/=%)/torch/',$(if $(TORCH),'$(TORCH)'))
 
-.PHONY: install serve test lint container-test ranges-test benchmark soak tools-test gpu-check
+.PHONY: install serve test test-slow test-all lint container-test ranges-test benchmark soak tools-test gpu-check
 
 install: .venv/installed
 
@@ -16,8 +16,16 @@ install: .venv/installed
 serve: install
 	$(BIN)/kobento serve $(ARGS)
 
+# Each of two processes takes a file of tests at a time, so that a file's tests share their servers.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,10 +1,26 @@
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 # Before BentoML is imported, so that no test touches the user's own store.
 _HOME = tempfile.TemporaryDirectory(prefix="kobento-tests-")
 os.environ |= {"BENTOML_HOME": _HOME.name, "BENTOML_DO_NOT_TRACK": "true", "GRADIO_ANALYTICS_ENABLED": "False"}
+
+# Of the user's folders, the tests write only to the Hub's cache. Theirs is in the checkout, and keeps compiled kernels.
+_CACHE = Path(__file__).parents[1] / ".test-cache"
+_USERS_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(_USERS_CACHE / "huggingface"))
+os.environ["XDG_CACHE_HOME"] = str(_CACHE)
+os.environ["HF_MODULES_CACHE"] = str(Path(_HOME.name) / "modules")
+os.environ["TRITON_HOME"] = str(_CACHE)
+os.environ["MPLCONFIGDIR"] = str(_CACHE / "matplotlib")
+
+# Two tests run at once, so torch's idle threads must not spin. Dozens of servers start, so they reuse their bytecode.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 for _name in [name for name in os.environ if name.startswith("KOBENTO_") or name in ("MODEL_ID", "HF_REPO")]:
     del os.environ[_name]

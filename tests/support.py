@@ -14,6 +14,9 @@ ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
 DEMO = ROOT / "demo" / "best_model.jld2"
 
+# The largest error of a logit, as a share of the largest logit. They are the tests' own, whatever the product allows.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15, "int4": 0.5}
+
 
 def load(folder, weights="auto", kv_bytes=1 << 28, **spec):
     return load_model(plan_load(folder, RunnerOptions(weights, 2, kv_bytes)), ModelSpec("test", str(folder), **spec))

@@ -1,23 +1,55 @@
-"""A private name may change in any release of a library, so those in use are kept in one file."""
+"""A library's private names may change in any release. So each library's are kept in one file, and are tested."""
 
 import re
+import signal
 
+import gguf
+import numba
+import numpy as np
+import pytest
+import torch
+import uvicorn
 from bentoml._internal.server.http.traffic import TimeoutMiddleware
 from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
+from transformers import modeling_utils
 
+from kobento.runners.gguf.header_reader import HeaderReader
+from kobento.runners.native import jit
+from kobento.runners.weights.source import read_pickle
 from kobento.server.middleware import private_names
 from kobento.service import Kobento
+from tests.gguf.stored import FILES
 from tests.support import ROOT
 
-PRIVATE = re.compile(
-    r"\b_bentoml_\w+|\b(bentoml|transformers)[\w.]*\._[a-z]|from (bentoml|transformers)\S* import .*\b_[a-zA-Z]"
-    r"|\b(hf_model|config|tokenizer)\._[a-z]|transformers\.cli"
-)
+# For each library: what a use of its private names looks like, and the one file that may have any.
+FENCES = {
+    "BentoML": (
+        r"\b_bentoml_\w+|\bbentoml[\w.]*\._[a-z]|from bentoml\S* import .*\b_[a-zA-Z]",
+        "kobento/server/middleware/private_names.py",
+    ),
+    "uvicorn": (
+        r"__self__|handle_exit|timeout_graceful_shutdown|(import|from) uvicorn",
+        "kobento/server/middleware/private_names.py",
+    ),
+    "numba": (  # its guide to extensions documents cgutils
+        r"\bnumba\.(core\.|np\.|cpython\.|_)|from numba\.core import (?!cgutils\n)|\b_nrt\b|dispatcher\._",
+        "runners/native/jit.py",
+    ),
+    "gguf": (r"\bGGUFReader\b|\bgguf[\w.]*\._[a-z]|from gguf\S* import .*\b_[a-zA-Z]", "runners/gguf/header_reader.py"),
+    "transformers": (
+        r"\btransformers[\w.]*\._[a-z]|from transformers\S* import .*\b_[a-zA-Z]|transformers\.cli"
+        r"|\b(hf_model|config|tokenizer)\._[a-z]|\bmodeling_utils\.",
+        "runners/hf/loading.py",
+    ),
+    "torch": (r"\btorch[\w.]*\._[a-zA-Z]|\._checkpoint_offset", "runners/weights/source.py"),
+}
 
 
-def test_they_are_in_one_file():
+@pytest.mark.parametrize("library", FENCES)
+def test_a_librarys_private_names_are_in_one_file(library):
+    pattern, fence = FENCES[library]
     files = [file for folder in ("kobento", "runners", "converters") for file in (ROOT / folder).rglob("*.py")]
-    assert [file.name for file in files if PRIVATE.search(file.read_text())] == ["private_names.py"]
+    assert [str(file.relative_to(ROOT)) for file in files if re.search(pattern, file.read_text())] == [fence]
 
 
 def test_the_patches_still_find_bentomls_layers():
@@ -30,3 +62,49 @@ def test_the_patches_still_find_bentomls_layers():
     assert not any(isinstance(layer, TimeoutMiddleware) for layer in layers(stack))
     (tracing,) = [layer for layer in layers(stack) if isinstance(layer, OpenTelemetryMiddleware)]
     assert tracing.exclude_send_span
+
+
+def test_uvicorns_server_is_found_through_its_signal_handler_and_stopped():
+    server = uvicorn.Server(uvicorn.Config("no:app", timeout_graceful_shutdown=30, log_config=None))
+    with server.capture_signals():
+        found = private_names.find_uvicorn_server()
+        assert found.grace_seconds == 30
+        found.stop(signal.SIGWINCH, 1)  # uvicorn raises the signal again at the end, and this one does no harm
+    assert (server.should_exit, server.config.timeout_graceful_shutdown) == (True, 1)
+
+
+def test_numba_keeps_an_entry_point_in_our_folder_and_reads_it_back(tmp_path, monkeypatch):
+    def doubled(number):
+        return 2 * number
+
+    monkeypatch.setattr(jit, "CACHE_HOME", tmp_path)
+    first, second = (jit.entry_point(release_gil=False)(doubled) for _ in range(2))
+    assert (first(2), second(3)) == (4, 6)
+    assert len(list((tmp_path / "kernels" / jit.FINGERPRINT).glob("*.nbc"))) == 1
+    assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
+
+
+def test_numba_compiles_a_kernel_without_its_runtime():
+    with pytest.raises(Exception, match="NRT required but not enabled"):
+        jit.kernel(lambda count: np.empty(count)).compile((numba.int64,))
+
+
+def test_our_header_reader_overrides_methods_that_gguf_has_and_reads_what_gguf_reads():
+    overridden = [name for name in vars(HeaderReader) if re.match("_[a-z]", name)]
+    assert overridden
+    assert all(callable(getattr(gguf.GGUFReader, name)) for name in overridden)
+    with (FILES / "llama.gguf").open("rb") as stream:
+        ours = HeaderReader(FILES / "llama.gguf", stream)
+    theirs = gguf.GGUFReader(FILES / "llama.gguf")
+    assert ours.fields["tokenizer.ggml.tokens"].parts[-1] == theirs.fields["tokenizer.ggml.tokens"].contents()
+    assert [(t.name, t.data_offset) for t in ours.tensors] == [(t.name, t.data_offset) for t in theirs.tensors]
+
+
+def test_transformers_still_opens_weights_through_the_names_that_we_replace():
+    assert callable(modeling_utils.safe_open)
+    assert callable(modeling_utils.is_zipfile)
+
+
+def test_torch_still_tells_where_a_storage_is_in_its_file(tmp_path):
+    torch.save({"first": torch.zeros(5), "second": torch.arange(6.0)[2:]}, tmp_path / "weights.bin")
+    assert read_pickle(tmp_path / "weights.bin")["second"].read().tolist() == [2, 3, 4, 5]

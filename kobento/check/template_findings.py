@@ -62,7 +62,7 @@ def _message_shape(template: ChatTemplate) -> Finding:
     if template.sample(DIALOGUE) == template.sample([turn | {"role": "user"} for turn in DIALOGUE]):
         message = "The template writes the user's and the assistant's turns alike. Does it know them by other names?"
         return Finding("message shape", "warning", message)
-    if differences := template.shape.differences():
+    if differences := template.message_format.differences():
         message = f"The template reads {', '.join(differences)}. Kobento gives it that, but other servers may not."
         return Finding("message shape", "warning", message)
     return Finding("message shape", "ok", "The template reads OpenAI's messages.")

@@ -138,7 +138,7 @@ class Builder:
         self._emit(Activate(x.changed(), x.width, function, parameter=0, gated=gated, factors=factors))
         return x
 
-    def normalize(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
+    def normalise(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
         target = add_to or self.buffer("normalised", x.width)
         self._emit_norm(x.rows, target.changed(), x.width, norm, accumulate=add_to is not None)
         return target
@@ -248,7 +248,7 @@ class Builder:
                 scores=scores.rows,
                 experts=len(mlps),
                 chosen=experts.chosen,
-                renormalized=experts.renormalized,
+                renormalised=experts.renormalised,
                 shares=shares.rows,
                 places=places,
                 origins=origins,
@@ -314,7 +314,7 @@ class Builder:
                 weight=weight,
                 bias=bias,
                 epsilon=norm.epsilon,
-                centered=norm.centered,
+                centred=norm.centred,
                 accumulate=accumulate,
             )
         )

@@ -118,7 +118,7 @@ class FusedDecoder:
         rows = (self.vector(norm.weight, norm.size, fill=1) + norm.offset for norm in norms)
         weights = self.constant(norms, lambda: np.stack(list(rows)))
         bias = self.constant(("bias", first), lambda: self.vector(first.bias, first.size))
-        return DeviceNorm(weights, bias, float(first.epsilon), first.centered)
+        return DeviceNorm(weights, bias, float(first.epsilon), first.centred)
 
     def rope(self, rope: Rope) -> DeviceRope:
         both = [rope.frequencies, rope.long_frequencies or rope.frequencies]
@@ -152,7 +152,7 @@ class _Backend:
     def settled(self, x: _Rows) -> torch.Tensor:
         """Does any norm or sum that `x` has left pending, and returns its tensor."""
         if x.norm:
-            _, x.values = rowwise.normalize(x.values, None, x.norm, None, self._decoder.dtype)
+            _, x.values = rowwise.normalise(x.values, None, x.norm, None, self._decoder.dtype)
             x.norm = None
         elif x.addend is not None:
             x.values = x.values.float() + x.addend
@@ -177,12 +177,12 @@ class _Backend:
     def soft_cap(self, x: _Rows, cap: float) -> _Rows:
         return _Rows((self.settled(x).float() / cap).tanh_().mul_(cap))
 
-    def normalize(self, x: _Rows, norm: Norm, add_to: _Rows | None = None) -> _Rows:
+    def normalise(self, x: _Rows, norm: Norm, add_to: _Rows | None = None) -> _Rows:
         values = self.settled(x) if x.norm else x.values
         if x.addend is None and not add_to and norm.size == values.shape[1]:
             return _Rows(values, norm=self._decoder.norm(norm))
         residual = self.settled(add_to) if add_to else None
-        x.values, output = rowwise.normalize(values, x.addend, self._decoder.norm(norm), residual, self._decoder.dtype)
+        x.values, output = rowwise.normalise(values, x.addend, self._decoder.norm(norm), residual, self._decoder.dtype)
         x.addend = None
         return _Rows(output)
 
@@ -220,10 +220,10 @@ class _Backend:
         """
         norms = attention.norms
         values = qkv.values
-        if any(norm.size != attention.head_size or norm.centered or norm.epsilon != norms[0].epsilon for norm in norms):
+        if any(norm.size != attention.head_size or norm.centred or norm.epsilon != norms[0].epsilon for norm in norms):
             parts = values.split([linear.outputs for linear in attention.qkv], dim=1)
             normalised = [
-                self.settled(self.normalize(_Rows(part.contiguous()), norm))
+                self.settled(self.normalise(_Rows(part.contiguous()), norm))
                 for part, norm in zip(parts, norms, strict=False)
             ]
             values = torch.cat([*normalised, *parts[len(norms) :]], dim=1)

@@ -35,7 +35,7 @@ _ABOVE_ONE = tl.constexpr(0x3F80_0001)  # the bits of the next float32 after 1
 
 
 @triton.jit
-def _survey(logits, settings, highs, masses, stride, SEGMENTS: tl.constexpr):
+def _summarise(logits, settings, highs, masses, stride, SEGMENTS: tl.constexpr):
     """Stores each segment's highest logit and its mass.
 
     A segment's mass is the sum of its weights, if its own best weighed 1. A NaN counts as infinite.
@@ -150,6 +150,6 @@ def draw(logits: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     highs, masses = logits.new_empty(2, rows, segments)
     chosen = logits.new_empty(rows, segments, dtype=torch.int32)
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    _survey[rows, segments // _TILE.value](logits, settings, highs, masses, logits.stride(0), segments)
+    _summarise[rows, segments // _TILE.value](logits, settings, highs, masses, logits.stride(0), segments)
     _draw[(rows,)](logits, settings, highs, masses, chosen, tokens, logits.stride(0), segments, num_warps=8)
     return tokens

@@ -40,7 +40,7 @@ def _dot(x, column, matrix, bias, output, OUTPUTS: tl.constexpr, INPUTS: tl.cons
 def _multiply(
     source, matrix, bias, scale, residual, target, norm_weight, norm_bias, epsilon,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
-    CENTERED: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+    CENTRED: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
 ):  # fmt: skip
     """Computes SPAN outputs of one row in each program.
 
@@ -50,7 +50,7 @@ def _multiply(
     output, column = tl.program_id(0) // ROWS * SPAN + tl.arange(0, SPAN), tl.arange(0, PADDED)
     x = tl.load(source + row * INPUTS + column, mask=column < INPUTS, other=0.0).to(tl.float32)
     if norm_weight is not None:
-        x = normalised(x, column, norm_weight, norm_bias, epsilon, INPUTS, CENTERED)
+        x = normalised(x, column, norm_weight, norm_bias, epsilon, INPUTS, CENTRED)
     y = activated(_dot(x, column, matrix, bias, output, WIDTH, INPUTS) * scale, FUNCTION)
     if GATED:
         y *= _dot(x, column, matrix, bias, WIDTH + output, 2 * WIDTH, INPUTS) * scale
@@ -81,9 +81,9 @@ def multiply(
     fitting = max(1, TILE // padded // halves)
     even_share = triton.cdiv(width, 2 * cards.card_of(source.device).processors)
     span = min(fitting, triton.next_power_of_2(even_share))
-    norm_weight, norm_bias, epsilon, centered = norm or (None, None, 0.0, False)
+    norm_weight, norm_bias, epsilon, centred = norm or (None, None, 0.0, False)
     _multiply[(rows * triton.cdiv(width, span),)](
         source, linear.matrix, linear.bias, linear.scale, residual, target, norm_weight, norm_bias, epsilon,
-        rows, inputs, padded, width, span, bool(centered), ACTIVATIONS[activation], gated, num_warps=8,
+        rows, inputs, padded, width, span, bool(centred), ACTIVATIONS[activation], gated, num_warps=8,
     )  # fmt: skip
     return target

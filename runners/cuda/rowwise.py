@@ -22,7 +22,7 @@ class DeviceNorm(NamedTuple):
     weight: torch.Tensor  # float32
     bias: torch.Tensor
     epsilon: float
-    centered: bool
+    centred: bool
 
 
 class DeviceRope(NamedTuple):
@@ -31,18 +31,18 @@ class DeviceRope(NamedTuple):
 
 
 @triton.jit
-def normalised(x, column, weight, bias, epsilon, WIDTH: tl.constexpr, CENTERED: tl.constexpr):
+def normalised(x, column, weight, bias, epsilon, WIDTH: tl.constexpr, CENTRED: tl.constexpr):
     """Returns the norm of one row. `x` must be 0 past the width, and so is the result."""
-    if CENTERED:
+    if CENTRED:
         x = tl.where(column < WIDTH, x - tl.sum(x) / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * tl.load(weight + column, mask=column < WIDTH, other=0.0)
     return x + tl.load(bias + column, mask=column < WIDTH, other=0.0)
 
 
 @triton.jit
-def _normalize(
+def _normalise(
     source, addend, summed, residual, output, weight, bias, epsilon,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTERED: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, CENTRED: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, PADDED)
     at = tl.program_id(0) * WIDTH + column
@@ -51,13 +51,13 @@ def _normalize(
     if addend is not None:
         x += tl.load(addend + at, mask=inside, other=0.0).to(tl.float32)
         tl.store(summed + at, x, mask=inside)
-    x = normalised(x, column, weight, bias, epsilon, WIDTH, CENTERED)
+    x = normalised(x, column, weight, bias, epsilon, WIDTH, CENTRED)
     if residual is not None:
         x += tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
     tl.store(output + at, x, mask=inside)
 
 
-def normalize(
+def normalise(
     source: torch.Tensor,
     addend: torch.Tensor | None,
     norm: DeviceNorm,
@@ -68,9 +68,9 @@ def normalize(
     summed = source if addend is None else torch.empty_like(source, dtype=torch.float32)
     output = torch.empty_like(source, dtype=dtype if residual is None else torch.float32)
     width = len(norm.bias)
-    _normalize[(source.numel() // width,)](
+    _normalise[(source.numel() // width,)](
         source, addend, summed, residual, output, norm.weight, norm.bias, norm.epsilon,
-        width, triton.next_power_of_2(width), norm.centered,
+        width, triton.next_power_of_2(width), norm.centred,
     )  # fmt: skip
     return summed, output
 

@@ -38,13 +38,13 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """A norm is RMSNorm, or LayerNorm if it is `centered`. It applies to each run of `size` values."""
+    """A norm is RMSNorm, or LayerNorm if it is `centred`. It applies to each run of `size` values."""
 
     size: int
     epsilon: float
     weight: Weight | None
     bias: Weight | None = None
-    centered: bool = False
+    centred: bool = False
     offset: float = 0  # it scales by its weight plus this
 
 
@@ -174,7 +174,7 @@ class Experts:
     router: Linear
     experts: tuple[MLP, ...]  # alike but for their weights, with gates and without biases
     chosen: int  # how many experts each token goes through
-    renormalized: bool  # the chosen ones' shares are scaled to add up to 1
+    renormalised: bool  # the chosen ones' shares are scaled to add up to 1
     shared: SharedExpert | None = None  # every token goes through it too
 
 

@@ -50,7 +50,7 @@ class Backend(Protocol[X]):
     def soft_cap(self, x: X, cap: float) -> X:
         """Computes cap * tanh(x / cap), in place."""
 
-    def normalize(self, x: X, norm: Norm, add_to: X | None = None) -> X: ...
+    def normalise(self, x: X, norm: Norm, add_to: X | None = None) -> X: ...
 
     def project(self, x: X, linears: Sequence[Linear], add_to: X | None = None) -> X:
         """Returns the outputs of the projections side by side. They must all have the same scale."""
@@ -116,10 +116,10 @@ class _Forward(Generic[X]):
             self._stream = ops.add_rows(self._stream, embedding.positions, "positions")
         if encoder := self._config.encoder:
             typed = ops.add_rows(self._stream, encoder.types, "types")
-            self._stream = ops.normalize(ops.add_rows(typed, encoder.positions, "ordinals"), encoder.norm)
+            self._stream = ops.normalise(ops.add_rows(typed, encoder.positions, "ordinals"), encoder.norm)
         if per_layer := embedding.per_layer:
             rows = ops.scale(ops.look_up(per_layer.table), per_layer.table_scale)
-            summed = ops.normalize(ops.project(self._stream, [per_layer.projection]), per_layer.norm, add_to=rows)
+            summed = ops.normalise(ops.project(self._stream, [per_layer.projection]), per_layer.norm, add_to=rows)
             self._per_layer_inputs = ops.scale(summed, per_layer.scale)
 
     def _layer(self, index: int, layer: Layer) -> None:
@@ -171,7 +171,7 @@ class _Forward(Generic[X]):
         ops = self._ops
         qkv = ops.activate(ops.convolve(ops.project(x, [delta.qkv]), delta.convolution), delta.activation)
         recalled = ops.apply_delta_rule(qkv, ops.project(x, [delta.decay, delta.strength]), delta)
-        return self._gated(ops.normalize(recalled, delta.norm), x, delta.gate, "silu")
+        return self._gated(ops.normalise(recalled, delta.norm), x, delta.gate, "silu")
 
     def _gated(self, values: X, x: X, gate: Linear, activation: Activation) -> X:
         """Returns values * activation(gate(x))."""
@@ -188,7 +188,7 @@ class _Forward(Generic[X]):
     def _end_branch(self, layer: Layer, x: X, output: Linear, norms: Norms) -> None:
         """Ends a branch: applies its output projection and any norm, and adds the result to the residual stream."""
         if norms.after:
-            self._stream = self._ops.normalize(self._ops.project(x, [output]), norms.after, add_to=self._stream)
+            self._stream = self._ops.normalise(self._ops.project(x, [output]), norms.after, add_to=self._stream)
         else:
             self._stream = self._ops.project(x, [output], add_to=self._stream)
         if layer.residual == "post_norm":
@@ -203,7 +203,7 @@ class _Forward(Generic[X]):
         return logits_of(x, head.output, head.soft_cap, self._ops) if head.output else x
 
     def _normalised(self, x: X, norm: Norm | None) -> X:
-        return self._ops.normalize(x, norm) if norm else x
+        return self._ops.normalise(x, norm) if norm else x
 
     def _scaled(self, x: X, factor: float) -> X:
         return x if factor == 1 else self._ops.scale(x, factor)

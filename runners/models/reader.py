@@ -134,7 +134,7 @@ class Reader:
     def layer_norm(self, name: str, size: int, epsilon: float, affine: bool = True) -> Norm:
         weight = self.tensor(f"{name}.weight", size) if affine else None
         bias = self.tensor(f"{name}.bias", size) if affine else None
-        return Norm(size, epsilon, weight, bias, centered=True)
+        return Norm(size, epsilon, weight, bias, centred=True)
 
     def embedding_and_head(self, embedding: str, width: int, head: str = "lm_head") -> tuple[Weight, Weight]:
         """Returns the embedding's table and the head's matrix.

@@ -15,10 +15,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
-from kobento.runners.native.jit import call, kernel, primitive
+from kobento.runners.native.jit import call, kernel, llvm_type, primitive
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -76,7 +75,7 @@ def _numba_type(annotation: Any) -> Any:
 def reader(tuple_type: type) -> Callable[[int], Any]:
     """Returns a primitive that loads a NamedTuple of this type from a Struct's address."""
     numba_type = _numba_type(tuple_type)
-    layout = cpu_target.target_context.get_value_type(numba_type)
+    layout = llvm_type(numba_type)
 
     @primitive(numba_type, types.int64)
     def read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:

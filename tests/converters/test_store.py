@@ -120,7 +120,7 @@ def test_a_full_disk(source, refused, monkeypatch):
 
 
 def test_names_and_listing(source, kobento, monkeypatch):
-    monkeypatch.setattr("kobento.cli.models._downloaded_repos", lambda: [])
+    monkeypatch.setattr("kobento.cli.models._downloaded_repos", list)
     assert "No model is on disk" in kobento("list")[1]
     assert kobento("import", source, "--name", "../up")[0] == 1
     assert kobento("import", source)[0] == 0

@@ -21,7 +21,7 @@ from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.selection import parity
 from tests import tiny
-from tests.support import answer, ask, drain, edit_json, load, run, text_of, user, whole
+from tests.support import TOLERANCES, answer, ask, drain, edit_json, load, run, text_of, user, whole
 
 STORY = {"temperature": 1, "max_tokens": 24, "ignore_eos": True}
 
@@ -231,6 +231,7 @@ def test_many_distinct_prompts_stay_within_a_small_cache(tmp_path):
     assert len(pool._by_content) == len(pool._sorted) <= pool.available == pool.count
 
 
+@pytest.mark.slow
 def test_real_granite_is_fused_and_equals_generate():
     model, hf_model = load(hub_folder(GRANITE), "float32"), load_hf_model(hub_folder(GRANITE), "float32")
     ids = model.inputs.prompter.encode(ask("Name three rivers."))
@@ -274,4 +275,4 @@ def test_the_fallback_multiplies_no_prompt_in_emulated_bfloat16(family, tmp_path
         rows = parity.runner_logits(model.selected.runner, list(range(5, 205)), 1)
     assert (model.selected.precision, dtypes) == ("bfloat16", {torch.float32})
     reference = parity.hf_logits(tiny.model(family).bfloat16().float(), list(range(5, 205)), 1)
-    assert parity.relative_error(rows, reference) < parity.TOLERANCES["bfloat16"]
+    assert parity.relative_error(rows, reference) < TOLERANCES["bfloat16"]

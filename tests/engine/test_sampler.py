@@ -29,6 +29,7 @@ def row(size, seed=0):
     top_p=st.sampled_from([0.0, 0.3, 0.9, 1.0]),
     min_p=st.sampled_from([0.0, 0.05, 1.0]),
 )
+@pytest.mark.every_cpu
 def test_it_draws_from_the_distribution_that_transformers_gives(size, seed, temperature, top_k, top_p, min_p):
     scores = torch.tensor(row(size, seed))[None].double()
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)):
@@ -71,6 +72,7 @@ def test_penalties():
 
 
 @pytest.mark.parametrize(("size", "count"), [(3, 5), (38, 0), (64, 20), (5003, 5)])
+@pytest.mark.every_cpu
 def test_ranking_equals_log_softmax(size, count):
     ranking, wanted = Ranking(row(size), count), torch.tensor(row(size)).log_softmax(0)
     assert [token for token, _ in ranking.top] == wanted.topk(min(count, size)).indices.tolist()

@@ -15,7 +15,7 @@ from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_model_of
 from kobento.runners.selection.select import select_runner
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
-from tests.runners.test_families import among_others, whole
+from tests.runners.test_families import among_others, cases, whole
 
 ORIGINAL = np.load(FILES / "logits.npz")
 
@@ -39,7 +39,7 @@ def test_every_architecture_has_a_file():
     assert {opened(name).model_type for name in CASES} == {model_type for model_type, _ in ARCHITECTURES.values()}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases(CASES))
 def test_a_converted_model_has_the_logits_of_its_original(name):
     logits = parity.runner_logits(served(name, "float32").runner, PROBE)
     assert parity.relative_error(logits, ORIGINAL[name]) < 1e-4
@@ -54,6 +54,7 @@ def test_the_class_that_a_fallback_runs_has_them_too(name):
 
 
 @pytest.mark.parametrize("name", QUANTISED)
+@pytest.mark.every_cpu
 def test_a_quantised_model_has_the_logits_of_its_files_values_in_any_batch(name):
     runner = served(name).runner
     exact = parity.hf_logits(hf_model_of(opened(name), streamed=True), PROBE)
@@ -73,6 +74,7 @@ def read_columns(words, scales, shape, target, count, width):
         read_column(matrix, column, floats_at(target)[column * width :], False)
 
 
+@pytest.mark.every_cpu
 def test_the_packed_weights_are_the_files_own_up_to_the_rounding_of_their_scales():
     seen = set()
     for name in ("k-quants", "blocks-of-32", "f16"):
@@ -101,7 +103,7 @@ def test_it_takes_about_the_files_size():
     ("name", "weights", "precision", "note"),
     [
         ("f32", "auto", "float32", ""),
-        ("f16", "auto", "gguf", ""),
+        pytest.param("f16", "auto", "gguf", "", marks=pytest.mark.every_cpu),
         ("llama", "int4", "int4", ""),
         ("k-quants", "auto", "gguf", ""),
         ("k-quants", "int8", "gguf", "It is quantised already, so it stays Q4_K_M and not int8."),

@@ -17,7 +17,7 @@ from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity, select
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
-from tests.support import ROOT, answer, ask, load, run
+from tests.support import ROOT, TOLERANCES, answer, ask, load, run
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
@@ -27,6 +27,8 @@ from kobento.runners.cuda.graphs import shapes_for
 from kobento.runners.cuda.runner import CudaRunner, FusedCudaRunner
 from tests.gpu.models import DEVICE, choose_as_on_a_gpu, torch_model
 from tests.gpu.spies import launches
+
+pytestmark = pytest.mark.slow
 
 OPTIONS = RunnerOptions(kv_bytes=1 << 24, gpu_kv_fraction=0.01)
 needs_cuda = [pytest.mark.cuda, pytest.mark.skipif(DEVICE == "cpu", reason="there is no GPU")]
@@ -75,7 +77,7 @@ def test_triton_attention_in_a_hf_class(family):
 @pytest.mark.parametrize("fused", [False, True])
 def test_sixteen_bits(dtype, fused):
     hf_model, runner = build("qwen3", fused=fused, dtype=dtype)
-    assert error(runner, hf_model, tokens(19), 3) < parity.TOLERANCES[str(dtype).removeprefix("torch.")]
+    assert error(runner, hf_model, tokens(19), 3) < TOLERANCES[str(dtype).removeprefix("torch.")]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -176,7 +178,7 @@ def test_the_kernels_compile_for_a_t4_an_a10_and_an_h100():
         subprocess.Popen([*command, *card.split()], cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
         for card in ("75 float16 float32", "86 bfloat16", "90 bfloat16")
     ]
-    kernels = "_attend _merge _normalize _rope_and_store_kv _activate _multiply _shrink _expand _survey _draw"
+    kernels = "_attend _merge _normalise _rope_and_store_kv _activate _multiply _shrink _expand _summarise _draw"
     for compiler, printed in [(compiler, compiler.communicate()[0]) for compiler in compilers]:
         assert (compiler.returncode, set(printed.split())) == (0, set(kernels.split()))
 

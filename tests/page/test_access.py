@@ -9,6 +9,8 @@ from tests.server.process import Server
 from tests.server.proxy import nginx
 from tests.support import DEMO
 
+pytestmark = pytest.mark.slow
+
 KEY = "sésame 123"
 
 

@@ -11,6 +11,8 @@ from kobento.protocol.json_body import MAX_BODY_BYTES
 from tests.server.process import until
 from tests.support import user
 
+pytestmark = pytest.mark.slow
+
 CUT_OFF = "Cut off by the token limit"
 
 

@@ -14,6 +14,8 @@ from tests.pooling.folders import transformer
 from tests.server.process import Server, settings_file
 from tests.support import DEMO, user
 
+pytestmark = pytest.mark.slow
+
 LABELS = ("Max tokens", "Temperature", "Top-p", "Top-k", "Repetition penalty")
 
 
@@ -143,15 +145,24 @@ def test_a_download_and_a_load_show_their_progress(visit, tmp_path):
             expect(visitor.model_notice).to_have_text("")
 
 
-def test_only_models_that_generate_are_offered(visit, tmp_path):
-    embedder = {"name": "embedder", "source": str(transformer(tmp_path / "embedder", "bert"))}
-    with Server(tmp_path, KOBENTO_CONFIG=settings_file(tmp_path, [embedder])) as alone:
-        expect(visit(alone.url).model_notice).to_contain_text("It is an embedding model, for /v1/embeddings")
-    with Server(
-        tmp_path, KOBENTO_CONFIG=settings_file(tmp_path, [embedder, {"name": "julia", "source": str(DEMO)}])
-    ) as both:
-        visitor = visit(both.url)
-        visitor.send("the", Max_tokens=5)
-        assert len(visitor.wait_for_answers(1)[0]) == 5
-        visitor.page.get_by_label("Model", exact=True).click()
-        expect(visitor.page.get_by_role("option")).to_have_text([re.compile("julia")])
+@pytest.fixture(scope="module")
+def with_an_embedder(tmp_path_factory):
+    """Starts two servers: one with only an embedding model, and one with a JuliaGPT beside it."""
+    first, second = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("both")
+    embedder = {"name": "embedder", "source": str(transformer(first / "embedder", "bert"))}
+    julia = {"name": "julia", "source": str(DEMO)}
+    with (
+        Server(first, KOBENTO_CONFIG=settings_file(first, [embedder])) as alone,
+        Server(second, KOBENTO_CONFIG=settings_file(second, [embedder, julia])) as both,
+    ):
+        yield alone, both
+
+
+def test_only_models_that_generate_are_offered(visit, with_an_embedder):
+    alone, both = with_an_embedder
+    expect(visit(alone.url).model_notice).to_contain_text("It is an embedding model, for /v1/embeddings")
+    visitor = visit(both.url)
+    visitor.send("the", Max_tokens=5)
+    assert len(visitor.wait_for_answers(1)[0]) == 5
+    visitor.page.get_by_label("Model", exact=True).click()
+    expect(visitor.page.get_by_role("option")).to_have_text([re.compile("julia")])

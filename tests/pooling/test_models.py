@@ -253,6 +253,7 @@ def test_so_are_other_heads_and_adapters(tmp_path, refused):
 
 
 @pytest.mark.parametrize("name", [MINILM, "sentence-transformers/all-mpnet-base-v2"])
+@pytest.mark.slow
 def test_real_embedding_models(name):
     with LLM(name) as llm:
         assert runner_of(llm) == ("fused" if name == MINILM else "plain")

@@ -12,7 +12,7 @@ from kobento.runners.base import Chunk
 from kobento.runners.selection import parity
 from kobento.settings import read_settings
 from tests import adapters, tiny
-from tests.support import ask, drain, edit_json, run
+from tests.support import TOLERANCES, ask, drain, edit_json, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's advice
 
@@ -121,7 +121,7 @@ def test_a_mixed_batch_gives_each_row_what_it_gets_alone(precision, opened, tmp_
     runner = plain.selected.runner
     for model, reference in zip(adapted, references, strict=True):
         assert (model.core, model.selected.precision) == (plain.core, precision)
-        assert error_of(model, reference) < parity.TOLERANCES[precision]
+        assert error_of(model, reference) < TOLERANCES[precision]
 
     order = [adapted[0], adapted[0], plain, adapted[2], adapted[1], adapted[0], adapted[3], adapted[2], plain]
     chunks = [

@@ -19,10 +19,24 @@ from kobento.runners.hf.packed import PackedModel, PackedRunner
 from kobento.runners.loading.plan import choose_dtype, plan_load
 from kobento.runners.selection import parity
 from kobento.runners.selection.select import select_runner
+from kobento.runners.weights.groups import Coding
 from tests import tiny
+from tests.runners.dequantising import dequantised, dequantised_model
+from tests.support import TOLERANCES
 
 PRECISIONS = ["float32", "bfloat16", "int8", "int4"]
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
+
+# Between them, these families use every operation. Their tests run again on each other instruction set.
+ON_EVERY_CPU = {"llama-biased", "mistral", "gpt2-odd", "gemma2", "gemma4-k-eq-v", "qwen3_5_moe"}
+assert tiny.FUSED.keys() >= ON_EVERY_CPU
+
+
+def cases(families):
+    return [pytest.param(name, marks=[pytest.mark.every_cpu] if name in ON_EVERY_CPU else []) for name in families]
+
+
+FUSED = cases(tiny.FUSED)
 
 
 def tokens(count, seed=0):
@@ -99,7 +113,7 @@ def among_others(runner, ids, seed):
     return np.array(rows)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", cases(tiny.FAMILIES))
 def test_each_family_gets_its_runner_and_matches_the_hf_class(family, tmp_path):
     choice = choose(tiny.save(tmp_path, family))
     expected = "fused" if family in tiny.FUSED else "packed" if family in tiny.PACKED else "plain"
@@ -111,24 +125,43 @@ def test_each_family_gets_its_runner_and_matches_the_hf_class(family, tmp_path):
             assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length), decoded), reference) < 2e-5
 
 
-@pytest.mark.parametrize("precision", PRECISIONS[1:])
-@pytest.mark.parametrize("family", tiny.FUSED)
-def test_narrow_weights_stay_within_their_tolerance(family, precision):
-    """Every expert is chosen, so that no token's choice can tip."""
+def all_experts(family):
+    """Returns the setting with which every expert is chosen, so that no token's choice can tip."""
     sizes = tiny.FUSED[family][1]
     experts = sizes.get("num_experts") or sizes.get("num_local_experts")
-    everyone = {"num_experts_per_tok": experts} if experts else {}
-    reference = parity.hf_logits(tiny.model(family, **everyone).bfloat16(), tokens(70), 70)
-    served = whole(fused(family, precision, **everyone), tokens(70))
-    if precision == "int4" and family.startswith("gemma4"):  # at 4 bits, a few tokens' per-layer gates tip
-        errors = np.abs(served - reference).max(axis=1) / np.abs(reference).max()
-        assert np.quantile(errors, 0.9) < parity.TOLERANCES[precision]
-    else:
-        assert parity.relative_error(served, reference) < parity.TOLERANCES[precision]
+    return {"num_experts_per_tok": experts} if experts else {}
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("family", FUSED)
+def test_narrow_weights_stay_within_their_tolerance(family, precision):
+    reference = parity.hf_logits(tiny.model(family, **all_experts(family)).bfloat16(), tokens(70), 70)
+    served = whole(fused(family, precision, **all_experts(family)), tokens(70))
+    assert parity.relative_error(served, reference) < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("family", FUSED)
+def test_a_quantised_runner_equals_transformers_on_the_same_weights(family, precision, tmp_path):
+    """All that is left to differ is the runner's rounding of its inputs to 8 bits, and of keys and values to 16."""
+    folder = tiny.save(tmp_path / "original", family, dtype=torch.bfloat16, **all_experts(family))
+    plan = plan_load(folder, replace(OPTIONS, weights=precision))
+    served = whole(FusedRunner(plan.description.config, plan, plan.context), tokens(70))
+    reference = parity.hf_logits(dequantised_model(plan, folder, tmp_path / "dequantised"), tokens(70), 70)
+    assert np.abs(served - reference).max() < 0.1 * np.abs(reference).max()
+    assert np.linalg.norm(served - reference) < 0.05 * np.linalg.norm(reference)
+
+
+@pytest.mark.every_cpu
+@pytest.mark.parametrize(("bits", "group", "bound"), [(4, 32, 0.085), (5, 32, 0.043), (6, 16, 0.018), (8, 0, 0.009)])
+def test_quantising_moves_a_matrix_no_further_than_its_bits_explain(bits, group, bound):
+    matrix = np.random.default_rng(0).standard_t(5, (64, 576)).astype(np.float32)  # with heavy tails, like real weights
+    storage = "int8" if bits == 8 else Coding(bits, group, factor_bytes=1, rotated=True)
+    assert np.linalg.norm(dequantised(matrix, storage) - matrix) < bound * np.linalg.norm(matrix)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[:2])
-@pytest.mark.parametrize("family", ["llama-biased", "mistral", "gemma2"])
+@pytest.mark.parametrize("family", cases(["llama-biased", "mistral", "gemma2"]))
 def test_attention_carries_on_from_one_stretch_of_keys_to_the_next(family, precision):
     ids = tokens(STRETCH + 60)
     runner = fused(family, precision)
@@ -158,7 +191,7 @@ class RoutedAs(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[1:])
-@pytest.mark.parametrize("family", [*tiny.EXPERTS, "qwen3_5_moe"])
+@pytest.mark.parametrize("family", cases([*tiny.EXPERTS, "qwen3_5_moe"]))
 def test_with_a_choice_of_experts_nearly_every_token_stays_within_it(family, precision, tmp_path):
     """Rounding tips a near tie between experts, and in a hybrid that moves the tokens after it as well.
 
@@ -176,13 +209,13 @@ def test_with_a_choice_of_experts_nearly_every_token_stays_within_it(family, pre
         served = whole(runner, ids)
         freely_routed.append(errors(served, ids))
         with RoutedAs(runner) as routers:
-            assert np.quantile(errors(served, ids), 0.9) < parity.TOLERANCES[precision]
+            assert np.quantile(errors(served, ids), 0.9) < TOLERANCES[precision]
         assert np.mean(routers.agreed) > (0.7 if precision == "int4" else 0.9)
-    assert np.quantile(freely_routed, 0.85) < parity.TOLERANCES[precision]
+    assert np.quantile(freely_routed, 0.85) < TOLERANCES[precision]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", tiny.FUSED)
+@pytest.mark.parametrize("family", FUSED)
 def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, precision):
     ids = tokens(120)
     alone, runner = whole(fused(family, precision, threads=1), ids), fused(family, precision, threads=3)
@@ -202,6 +235,7 @@ def test_packed_logits_agree_with_the_hf_class_in_any_batch(family):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5_moe"])
+@pytest.mark.every_cpu
 def test_a_nan_left_in_a_block_never_reaches_its_next_user(family, precision):
     def spoil(model):
         model.model.embed_tokens.weight.data[7] = torch.nan

@@ -36,6 +36,7 @@ def test_the_rotation_keeps_products_and_undoes_itself(width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.every_cpu
 def test_int8_products_never_overflow_and_equal_integer_arithmetic(width):
     count = padded(width)
     rows = torch.tensor(rotated_weights(extremes(count).numpy())[:, :width])

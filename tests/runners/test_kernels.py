@@ -33,8 +33,6 @@ TARGETS = {
     "AVX-512 with dots": f"{AVX512},+avx512bf16,+avx512vnni",
     "AMX": f"{AVX512},+avx512bf16,+avx512vnni,+amx-tile,+amx-int8,+amx-bf16",
 }
-SOME_TESTS = "llama-biased or mistral or gpt2-odd or gemma2 or gemma4-k or nan_left or transformers_gives or ranking"
-SOME_TESTS += " or never_overflow or qwen3_5_moe or files_values or files_own or f16"
 
 
 def python(*arguments, **environment):
@@ -51,6 +49,7 @@ def python(*arguments, **environment):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_each_x86_target_runs_or_at_least_compiles(target):
     features = set(TARGETS[target].split(","))
     if "+sse2" not in CPU_FEATURES:
@@ -59,9 +58,8 @@ def test_each_x86_target_runs_or_at_least_compiles(target):
         pytest.skip("the other tests run on this target")
     cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[target]}
     if features <= CPU_FEATURES:
-        files = ("tests/runners/test_families.py", "tests/runners/test_int8.py", "tests/engine/test_sampler.py")
-        files += ("tests/gguf/test_families.py",)
-        assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", SOME_TESTS, **cpu)
+        files = [file for file in (ROOT / "tests").rglob("test_*.py") if "mark.every_cpu" in file.read_text()]
+        assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "every_cpu", *files, **cpu)
     else:
         script = (
             "from kobento.runners.cpu import thread_pool as t; t.compile_kernels(); print(len(t._take_part.signatures))"

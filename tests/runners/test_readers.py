@@ -1,5 +1,6 @@
 """What a config can say, against transformers. And what a reader can't account for goes to transformers."""
 
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -186,11 +187,15 @@ def test_a_missing_setting_means_what_it_means_to_transformers(family, tmp_path)
     whole, described = (folder / "config.json").read_text(), 0
     for key in json.loads(whole).keys() - {"model_type"}:
         (folder / "config.json").write_text(whole)
+        rewrite(folder, {key: ABSENT})
         try:
-            without = plan_load(rewrite(folder, {key: ABSENT}), OPTIONS).description
-            AutoConfig.from_pretrained(folder).save_pretrained(folder)
-        except Exception:  # transformers' default doesn't go with the other settings
+            filled_config = AutoConfig.from_pretrained(folder)
+        except Exception:  # transformers' default doesn't go with the other settings, so there is nothing to compare
+            with contextlib.suppress(ModelError):  # our reader may refuse them too, but it must not crash
+                plan_load(folder, OPTIONS)
             continue
+        without = plan_load(folder, OPTIONS).description
+        filled_config.save_pretrained(folder)
         filled = plan_load(folder, OPTIONS).description
         assert (without and without.config) == (filled and filled.config), key
         described += bool(without)

@@ -122,11 +122,13 @@ def test_the_terminal_chat_remembers_its_history(server):
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "examples" / "clients").glob("*.*")), ids=lambda file: file.name)
+@pytest.mark.slow
 def test_the_examples_run(file, server):
     output = subprocess.check_output(["sh" if file.suffix == ".sh" else sys.executable, file, server.url], text=True)
     assert re.search("bento|Paris", output, re.IGNORECASE)
 
 
+@pytest.mark.slow
 def test_the_readmes_requests_run(server):
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     requests = [(language, code) for language, code in blocks if "127.0.0.1:3000" in code]

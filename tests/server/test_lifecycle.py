@@ -48,6 +48,7 @@ def test_a_taken_port_gives_one_line():
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+@pytest.mark.slow
 def test_kobento_serve_announces_itself_and_drains_its_streams(stop, tmp_path):
     with Server(tmp_path, [KOBENTO, "serve", DEMO.name], cwd=DEMO.parent) as server, ThreadPoolExecutor(6) as pool:
         until(lambda: "Try:" in server.log)
@@ -120,6 +121,7 @@ def on_a_small_disk(home, state, command):
     ("state", "command"),
     [("full", BENTOML_SERVE), ("read-only", BENTOML_SERVE), ("blank and read-only", (KOBENTO, "serve"))],
 )
+@pytest.mark.slow
 def test_a_home_that_cannot_be_written_is_not_needed(state, command, tiny_folder, tmp_path):
     (home := tmp_path / "home").mkdir()
     with Server(tmp_path, on_a_small_disk(home, state, command), MODEL_ID=tiny_folder, TMPDIR=tmp_path) as server:
@@ -129,6 +131,7 @@ def test_a_home_that_cannot_be_written_is_not_needed(state, command, tiny_folder
 
 
 @pytest.mark.parametrize("state", ["full", "read-only"])
+@pytest.mark.slow
 def test_a_model_that_needs_such_a_home_stops_the_start_with_its_name(state, tmp_path):
     (home := tmp_path / "home").mkdir()
     command = on_a_small_disk(home, state, [KOBENTO, "serve", DEMO])

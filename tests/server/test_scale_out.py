@@ -15,6 +15,8 @@ from tests.server.proxy import nginx
 from tests.server.test_clients import KOBENTO
 from tests.support import DEMO, ROOT, user
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 MANIFESTS = sorted(file for file in ROOT.glob("deploy/kubernetes/*/*.yaml") if file.name != "kustomization.yaml")
 

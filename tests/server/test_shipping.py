@@ -18,6 +18,8 @@ from tests.server.process import BENTOML_SERVE, Server, settings_file
 from tests.server.test_clients import KOBENTO
 from tests.support import CHECKPOINTS, DEMO, ROOT
 
+pytestmark = pytest.mark.slow
+
 BENTOML = BENTOML_SERVE[:-1]
 
 

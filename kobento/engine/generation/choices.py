@@ -124,7 +124,7 @@ class Choice:
             delta.text, unseen=unseen, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
         )
         if self._sent_guide:
-            self._sent_guide.takes(delta.text)
+            self._sent_guide.try_accept(delta.text)
         if self._unseen_thinking is not None:
             self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
         if delta.tool_calls:

@@ -194,7 +194,7 @@ class KnownFormatParser:
         """
         assert self._plan.calls
         guide = self._plan.calls.guide.copy()
-        if rest and not guide.takes(rest):
+        if rest and not guide.try_accept(rest):
             return False
         self.guide = guide
         self._held = ""

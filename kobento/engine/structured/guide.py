@@ -78,7 +78,7 @@ class Guide:
         if not self._matcher.consume_token(token):
             raise self.refusal()
 
-    def takes(self, text: str) -> bool:
+    def try_accept(self, text: str) -> bool:
         """Moves on by the text if it may come next, and returns whether it may."""
         return self._matcher.consume_tokens(self._tokens.table.greedy_tokenize(text))
 

@@ -6,7 +6,7 @@ becomes a JSON error. Its supervisor is given private sockets.
 
 BentoML doesn't hand a service its uvicorn server, so that is reached through its signal handler.
 
-No other file uses a private name of BentoML, uvicorn or transformers.
+tests/test_private_names.py checks that they still work as they are used here.
 """
 
 import signal

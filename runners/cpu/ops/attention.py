@@ -173,7 +173,7 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
 
     In INT16 the weights take on their values' scales, and add up to LEVELS, so that no sum of products overflows.
     """
-    is_narrow = op.cache.format == INT16
+    is_int16 = op.cache.format == INT16
     first, stop = max(first, 0), min(stop, count)
     low, high = first // LANES * LANES, (stop + LANES - 1) // LANES * LANES
     carried[_KEPT] = carried[_WEIGHT_SCALE] = 1
@@ -185,7 +185,7 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
         carried[_HIGHEST] = highest
         carried[_KEPT] = lane_max(kept)
         totals = load(carried, _TOTALS) * kept
-        if is_narrow:
+        if is_int16:
             mass = splat(TINY)
             for i in range(low, high, LANES):
                 weights = rough_exp(load(scores, i) - splat(highest))
@@ -203,7 +203,7 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
         store(carried, _TOTALS, totals)
     for start, end in ((0, low), (high, (count + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE)):
         for i in range(start, end, LANES):
-            if is_narrow:
+            if is_int16:
                 store_low_shorts(scores, i, splat(0))
             else:
                 store(scores, i, splat(0))

@@ -35,7 +35,7 @@ class Route(NamedTuple):
     scores: Rows  # [row, expert]; routing overwrites them
     experts: int
     chosen: int
-    renormalized: bool
+    renormalised: bool
     shares: Rows  # [row, chosen]
     places: Ints  # [row, chosen]: the row's routed rows
     origins: Ints  # [routed row]: the row that it is a copy of
@@ -95,7 +95,7 @@ def _choose(op: Route, scores: Floats, shares: Floats, choices: Ints) -> None:
         scores[best] = -1
         op.cursors[best] += 1
     for rank in range(op.chosen):
-        shares[rank] /= total if op.renormalized else lane_sum(all_weights)
+        shares[rank] /= total if op.renormalised else lane_sum(all_weights)
 
 
 class ExpertMatmul(NamedTuple):

@@ -24,7 +24,7 @@ class Normalise(NamedTuple):
     weight: Floats
     bias: Floats
     epsilon: float
-    centered: bool
+    centred: bool
     accumulate: bool
 
 
@@ -36,7 +36,7 @@ def normalise(op: Normalise, row: int) -> None:
         target = row_of(op.target, row)[head * op.width :]
         total = splat(0)
         squares = splat(0)
-        if op.centered:
+        if op.centred:
             for i in range(0, op.width, LANES):
                 total += keep_lanes(load(source, i), 0, op.width - i, 0)
         mean = lane_sum(total) / width

@@ -52,7 +52,7 @@ def _encoder(r: Reader, body: str, pooler: str, classifier: str, padding: int | 
     def norm(at: str) -> Norm:
         names = ("gamma", "beta") if r.has(f"{at}.LayerNorm.gamma") else ("weight", "bias")  # as TensorFlow had them
         weight, bias = (r.tensor(f"{at}.LayerNorm.{name}", width) for name in names)
-        return Norm(width, r["layer_norm_eps"], weight, bias, centered=True)
+        return Norm(width, r["layer_norm_eps"], weight, bias, centred=True)
 
     def layer(i: int) -> Layer:
         at = f"{body}.encoder.layer.{i}"

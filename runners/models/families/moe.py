@@ -33,7 +33,7 @@ def granite_moe(r: Reader) -> ModelConfig:
         at = f"model.layers.{i}.block_sparse_moe"
         names = _GRANITE_NAMES if r.has(f"{at}.{_GRANITE_NAMES.router}") else _NAMES_IN_MEMORY
         mlps = _routed(r, at, count, r["intermediate_size"], names)
-        return Experts(_router(r, f"{at}.{names.router}", count), mlps, r["num_experts_per_tok"], renormalized=True)
+        return Experts(_router(r, f"{at}.{names.router}", count), mlps, r["num_experts_per_tok"], renormalised=True)
 
     return granite_with(r, parts.rope(r), experts)
 
@@ -81,7 +81,7 @@ def qwen_experts(r: Reader, index: int, count: int, renormalise: bool, has_share
     at = f"model.layers.{index}.mlp"
     router = _router(r, f"{at}.gate.weight", count)
     mlps = _routed(r, at, count, r["moe_intermediate_size"])
-    experts = Experts(router, mlps, r["num_experts_per_tok"], renormalized=renormalise)
+    experts = Experts(router, mlps, r["num_experts_per_tok"], renormalised=renormalise)
     if not has_shared:
         return experts
     mlp = parts.mlp_at(r, f"{at}.shared_expert", r["shared_expert_intermediate_size"])

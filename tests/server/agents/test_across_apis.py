@@ -25,6 +25,8 @@ from tests.server.agents.support import (
 )
 from tests.support import user
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
     call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}

@@ -15,6 +15,8 @@ from tests.server.agents.support import (
 )
 from tests.support import user
 
+pytestmark = pytest.mark.slow
+
 TIME = {"name": "get_time", "description": "Get the local time in a city.", "parameters": CITY}
 
 

@@ -10,6 +10,8 @@ from pydantic import TypeAdapter
 from tests.server.agents.support import CLAUDE_TOOLS, MESSAGES, PARIS, THREE, Capital, both_ways, events_of, message
 from tests.support import user
 
+pytestmark = pytest.mark.slow
+
 
 @both_ways
 def test_a_message_uses_a_tool_and_its_result_and_the_cached_prefix(stream, claude):

@@ -20,6 +20,8 @@ from tests.server.agents.support import (
 )
 from tests.support import user
 
+pytestmark = pytest.mark.slow
+
 
 @both_ways
 @pytest.mark.parametrize("memory", ["previous_response_id", "items", "references"])

@@ -51,11 +51,6 @@ class ChatTemplate:
             self.message_format = format_with_calls
         self._call_gap = "\n" if f"{JSON_CALLS.opening}\n" in self._source.literals else ""
 
-    @property
-    def shape(self) -> MessageFormat:
-        """The same as `message_format`, under the name by which `kobento check` reads it."""
-        return self.message_format
-
     def prompt(self, messages: list[Message], /, **options: Any) -> str:
         """Returns the prompt for the messages, or raises InvalidRequest if the template refuses or loses any.
 
