@@ -10,7 +10,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 python=$root/.venv/bin/python
 mkdir -p "$1/release" && cd "$1"
 
-git -C "$root" archive ecc9fc0 | tar x -C release # the last release, which no change may fall behind
+git -C "$root" archive 44dc0d9 | tar x -C release # the last release, which no change may fall behind
 
 "$python" -m pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
 tar xf llama_cpp_python-0.3.38.tar.gz

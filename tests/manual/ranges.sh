@@ -11,4 +11,4 @@ trap 'rm -rf "$venv"' EXIT
 "$venv/bin/pip" install --quiet uv # pip has no way to ask for the oldest versions
 "$venv/bin/uv" pip install --quiet --python "$venv" --resolution "$1" --editable '.[dev]'
 "$venv/bin/uv" pip list --python "$venv" | grep -iE "^($(sed -n 's/==.*//p' constraints.txt | tr _ . | paste -sd'|')) "
-"$venv/bin/pytest" "${@:2}"
+"$venv/bin/pytest" --numprocesses 2 --dist loadfile "${@:2}"
