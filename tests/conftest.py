@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -41,6 +42,11 @@ settings.load_profile("seeded")
 
 # A shell's background job ignores SIGINT, and would pass that on to the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Hides all that the tests import from the garbage collector, which would take a second whenever a model closes."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

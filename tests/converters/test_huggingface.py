@@ -52,6 +52,7 @@ def test_a_sharded_folder(imported, refused, tmp_path):
     assert_serves_like(imported(tmp_path / "m")[0], tiny.model())
 
 
+@pytest.mark.slow
 def test_a_real_adapter_with_added_tokens_and_a_saved_head_matches_peft(imported, refused, tmp_path):
     torch.manual_seed(0)
     base, tokenizer = (

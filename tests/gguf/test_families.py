@@ -36,7 +36,9 @@ def error(name, weights):
 
 
 def test_every_architecture_has_a_file():
-    assert {opened(name).model_type for name in CASES} == {model_type for model_type, _ in ARCHITECTURES.values()}
+    assert {opened(name).checkpoint.model_type for name in CASES} == {
+        model_type for model_type, _ in ARCHITECTURES.values()
+    }
 
 
 @pytest.mark.parametrize("name", cases(CASES))

@@ -31,9 +31,10 @@ from kobento.runners.hf.attention import torch_attention
 from tests.gpu.models import DEVICE, choose_as_on_a_gpu
 from tests.gpu.spies import host_reads
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")  # peft's, and padding's NaN
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning"),  # peft's, and padding's NaN
+]
 
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 HOT = {"temperature": 1.3, "max_tokens": 8}

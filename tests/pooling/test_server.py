@@ -188,6 +188,7 @@ def test_a_client_that_hangs_up_frees_its_work(served):
     until(served.is_idle)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(served):
     assert_no_server_error(served, POOLING_PATHS, {"authorization": f"Bearer {KEY}"})
 

@@ -144,6 +144,7 @@ def test_a_warm_server_has_no_torch_and_shares_its_pages(tmp_path):
     assert [path for path in theirs if any(f"/{name}/" in path for name in ("torch", "pandas", "h5py"))] == []
 
 
+@pytest.mark.slow
 def test_a_warm_start_needs_neither_torch_nor_the_hub_nor_glibc():
     hub_folder(SMOLLM2)
     script = """

@@ -141,6 +141,7 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
         assert np.isfinite(runner.forward(chunks)).all()
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
     script = (
         "import logging, numpy as np; logging.basicConfig(level='INFO')\n"

@@ -120,6 +120,7 @@ def test_a_reload_needs_the_key_and_takes_only_a_configured_name(lab):
     assert server.http.post("/v1/models/a/reload").status_code == 200
 
 
+@pytest.mark.slow
 def test_watching_follows_a_training_run_and_takes_no_half_written_checkpoint(tiny_folder, tmp_path):
     def checkpoint(step):
         expected = greedy(adapters.save(tmp_path / f"saved-{step}", tiny_folder, step))
@@ -151,6 +152,7 @@ def test_watching_follows_a_training_run_and_takes_no_half_written_checkpoint(ti
 
 
 @pytest.mark.usefixtures("tiny_model")  # which compiles the kernels
+@pytest.mark.slow
 def test_adapters_follow_a_watched_base_and_old_copies_are_removed(tmp_path):
     def retrain(seed):
         """The second adapter saves a norm, so it has to be merged."""

@@ -206,6 +206,7 @@ def assert_no_server_error(server, paths, headers=None):
             never_5xx()
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(five):
     paths = five.http.get("/docs.json").json()["paths"]
     assert_no_server_error(five, {*paths, CHAT, "/generate", "/api/generate", "/tokenize"})

@@ -61,6 +61,7 @@ def test_kobento_serve_announces_itself_and_drains_its_streams(stop, tmp_path):
         assert (server.process.wait(60), server.processes()) == (0, [])
 
 
+@pytest.mark.slow
 def test_at_a_shutdown_new_work_is_refused_and_the_rest_ends_in_its_own_error_shape(tmp_path):
     slow = {"messages": [user("SLOW")], "input": "SLOW", "prompt": "SLOW", "message": "SLOW", "max_tokens": 128}
     chat, responses, messages = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -139,6 +140,7 @@ def test_a_model_that_needs_such_a_home_stops_the_start_with_its_name(state, tmp
     assert (done.returncode, done.stderr.count("\n"), str(home) in done.stderr) == (1, 1, True)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_a_killed_supervisor_takes_its_worker_along(tmp_path):
     with Server(tmp_path, MODEL_ID=DEMO) as server:
         server.worker().kill()
