@@ -1,5 +1,6 @@
 """The web page, in headless Chromium. Each test runs at a desktop's width and at a phone's."""
 
+import os
 import shutil
 
 import pytest
@@ -19,11 +20,13 @@ SCREENS = {
 
 
 @pytest.fixture(scope="package")
-def browser():
+def browser(tmp_path_factory):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert chromium, "These tests need Chromium on the PATH."
+    environment = os.environ | {"XDG_CONFIG_HOME": str(tmp_path_factory.mktemp("chromium"))}  # for its crash reports
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+        options = ["--disable-background-networking"]
+        yield playwright.chromium.launch(executable_path=chromium, args=options, env=environment)
 
 
 @pytest.fixture(params=SCREENS)
