@@ -7,6 +7,7 @@ include:
   - /converters/
   - /demo/
   - /kobento/
+  - /prepared/
   - /runners/
   - /wheels/
 exclude:
@@ -18,4 +19,3 @@ envs:
   - { name: UV_NO_CACHE, value: "1" } # keeps the installer's cache out of the image
 python:
   lock_packages: false # a lock would pin torch's CUDA build, and record the index's address
-  requirements_txt: constraints.txt

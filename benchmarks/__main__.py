@@ -24,8 +24,7 @@ from benchmarks import (
     tool_calls,
 )
 from benchmarks.models import THREADS
-from kobento.runners.native.jit import CPU_NAME
-from kobento.runners.native.simd import INSTRUCTION_SET
+from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
 
 # Each section takes the peers' folder, and prints its own tables.
 SECTIONS = {
@@ -69,6 +68,6 @@ if __name__ == "__main__":
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"there is no section {min(unknown)}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "numba", "bentoml"))
-    print(f"{THREADS} threads of {CPU_NAME}, {INSTRUCTION_SET} kernels; {versions}")
+    print(f"{THREADS} threads of {HOST_NAME}, {INSTRUCTION_SET} kernels; {versions}")
     for name in arguments.sections or SECTIONS:
         SECTIONS[name](arguments.peers.absolute())

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 
 from benchmarks.models import THREADS
 from kobento.runners.cpu.tiles.tile import BFLOAT16, INT8, INT16
 from kobento.runners.native import narrow
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.entry_points import EntryPoint, python_function
+from kobento.runners.native.language import kernel
 from kobento.runners.native.simd import LANES, Vector, lane_sum, multiply_add, splat, tile_registers
 
 CHAINS = 12  # of dependent instructions: enough to hide their latency, and few enough for AVX2's registers
@@ -45,11 +45,21 @@ def _in_shorts(inputs: Vector, weights: Vector, total: Vector) -> Vector:
     return narrow.add_shorts(total, narrow.byte_pair_products(weights, inputs))
 
 
-@functools.cache
-def _spinner(accumulate: Any) -> Any:
-    """Returns a compiled loop that does nothing but `accumulate`, in CHAINS independent chains."""
+def _instruction_of(format: int) -> tuple[Any, int]:
+    """Returns the format's multiplying vector instruction, and how many products it makes."""
+    if format == INT8:
+        return narrow.int8_dot if narrow.HAS_INT8_DOT else _in_shorts, 4 * LANES
+    if format == INT16:
+        return narrow.int16_dot, 2 * LANES
+    if format == BFLOAT16 and narrow.HAS_BFLOAT16_DOT:
+        return narrow.bfloat16_dot, 2 * LANES
+    return multiply_add, LANES
 
-    @numba.njit(nogil=True)  # type: ignore[untyped-decorator]
+
+def _spinner(format: int) -> Any:
+    """Returns a kernel that does nothing but the format's instruction, in CHAINS independent chains."""
+    accumulate, _ = _instruction_of(format)
+
     def spin(rounds: int, value: float) -> float:
         sums = tile_registers()
         total = splat(0)
@@ -62,7 +72,6 @@ def _spinner(accumulate: Any) -> Any:
             total += sums[chain]
         return lane_sum(total)
 
-    spin(1, 0.5)  # compiles it
     return spin
 
 
@@ -71,17 +80,7 @@ def products_per_second(format: int) -> float:
 
     AMX can do more.
     """
-    accumulate = multiply_add
-    products = LANES
-    if format == INT8:
-        accumulate = narrow.int8_dot if narrow.HAS_INT8_DOT else _in_shorts
-        products = 4 * LANES
-    elif format == INT16:
-        accumulate = narrow.int16_dot
-        products = 2 * LANES
-    elif format == BFLOAT16 and narrow.HAS_BFLOAT16_DOT:
-        accumulate = narrow.bfloat16_dot
-        products = 2 * LANES
-    spin = _spinner(accumulate)
+    _, products = _instruction_of(format)
+    spin = python_function(EntryPoint(_spinner, format), release_gil=True)
     best_seconds = min(_seconds(lambda _: spin(ROUNDS, 0.5)) for _ in range(3))
     return THREADS * ROUNDS * CHAINS * products / best_seconds

@@ -12,6 +12,7 @@ from benchmarks.loads import UNITS, lead, long_prefill, one_round
 from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3, hub_folder
 from benchmarks.report import Figures, in_turns, print_figures, print_table
 from benchmarks.servers import ROOT, kobento, llama_server
+from kobento.runners.native.target import OVERRIDE
 
 SAME_FILE = "auto"  # Kobento serves the peer's own file
 # The type of the peer's file, and the weights that Kobento races it with.
@@ -84,7 +85,7 @@ def release(peers: Path) -> None:
 
 def avx2(peers: Path) -> None:
     """Races with both servers held to AVX2, and then runs the `steps` and `accuracy` sections in that way."""
-    ours = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    ours = {OVERRIDE: "avx2"}
     theirs = {"LD_LIBRARY_PATH": str(peers / "build-avx2/bin")}
     race(peers, "SmolLM2-135M-Instruct, both with AVX2 alone", SMOLLM2, rounds=3, environment=ours | theirs)
     in_process = [sys.executable, "-m", "benchmarks", str(peers), "steps", "accuracy"]

@@ -15,6 +15,7 @@ from kobento.errors import ModelError
 from kobento.runners.hf.loading import context_of, is_renamed, load_hf_model
 from kobento.runners.hf.tokenizer import load_tokenizer
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from kobento.runners.weights.names import adapter_name, moved_to, text_body_in
 
 MERGE_TOLERANCE = 1e-3
@@ -51,9 +52,9 @@ def merge_adapter(
     _refuse_partial(model, saved)
 
     tokens = parity.probe_tokens(len(base.get_input_embeddings().weight), context_of(base.config))
-    expected = parity.hf_logits(model.eval(), tokens, widen=False)
+    expected = hf_logits(model.eval(), tokens, widen=False)
     merged = _merge_untied(model)
-    error_size = parity.relative_error(parity.hf_logits(merged, tokens, widen=False), expected)
+    error_size = parity.relative_error(hf_logits(merged, tokens, widen=False), expected)
     if not error_size <= MERGE_TOLERANCE:
         raise ModelError(f"Merging this adapter changes its logits by {error_size:.1e}, so it can't be served merged.")
     merged.save_pretrained(folder, save_original_format=not is_renamed(base_folder))

@@ -4,3 +4,4 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 BUNDLE = PACKAGE / "_bundle" if (PACKAGE / "_bundle").is_dir() else PACKAGE.parent  # a wheel, or a checkout or Bento
+PREPARED = BUNDLE / "prepared"  # what a build has worked out ahead, so that a start need not

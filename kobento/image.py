@@ -9,7 +9,16 @@ from urllib.parse import urlsplit
 import bentoml
 from pydantic import BaseModel, model_validator
 
+from kobento.bundle import BUNDLE, PREPARED
+
 WHEELS = "wheels"
+
+# A fresh container would otherwise compile the kernels and the bytecode at every start.
+_CODE = ("kobento", "runners", "converters")
+_PREPARE = (
+    f"cd src && python -m kobento.runners.cpu.precompile {PREPARED.name}"
+    f" && python -m compileall -q --invalidation-mode checked-hash {' '.join(_CODE)}"
+)
 
 
 class BuildArguments(BaseModel):
@@ -31,10 +40,11 @@ class BuildArguments(BaseModel):
 
     def image(self) -> bentoml.images.Image:
         image = bentoml.images.Image(base_image=self.base_image, lock_python_packages=False)
+        if self.for_cuda:  # Triton builds a small launcher when it first runs
+            image.run("apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev")
         if "://" in self.torch:  # only torch's own page of the index, so that nothing else comes from there
             image.python_packages(f"--find-links {self.torch.rstrip('/')}/torch/")
         elif self.torch:
             image.build_include(WHEELS).python_packages(f"./{WHEELS}/{self.torch}")
-        if self.for_cuda:  # Triton builds a small launcher when it first runs
-            image.run("apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev")
-        return image
+        image.python_packages(*(BUNDLE / "constraints.txt").read_text().splitlines())
+        return image.build_include(*_CODE).run(_PREPARE)

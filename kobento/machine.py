@@ -11,6 +11,8 @@ import psutil
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
+RUNTIME_MEGABYTES = 400  # what a server takes beside weights and KV caches: its code, a tokenizer and a step's buffers
+
 
 def allowed_cores() -> int:
     """Returns the number of logical cores that the process's affinity and quota allow."""

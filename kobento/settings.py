@@ -10,11 +10,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from kobento.bundle import BUNDLE
 from kobento.engine.models.loading import FolderLoader
+from kobento.engine.models.memory import MEGABYTE, SMALLEST_KV_CACHE, MemoryBudget
 from kobento.engine.serving.async_engine import Policy
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec, Weights
 from kobento.errors import SettingsError
-from kobento.machine import allowed_cores, usable_cores, usable_megabytes
+from kobento.machine import RUNTIME_MEGABYTES, allowed_cores, usable_cores, usable_megabytes
 from kobento.models_file import anchor, distinct, overridden, read_models, spec_for
 from kobento.runners.base import CACHE_HOME, AdapterFolders, RunnerOptions
 from kobento.runners.pooling.kinds import Kind
@@ -23,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
 JULIAGPT_NAME = "juliagpt-philosophy"
-MEGABYTE = 1 << 20
 
 Positive = Annotated[int, Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, le=24 * 60 * 60)]
@@ -44,8 +44,8 @@ class Settings(BaseSettings):
     )
     gpus: Annotated[int, Field(ge=0)] = 1
     weights: Weights = "auto"
-    kv_cache_mb: Positive = Field(default_factory=lambda: min(4096, usable_megabytes() // 4))
-    memory_mb: Positive = Field(default_factory=lambda: usable_megabytes() * 3 // 4)
+    kv_cache_mb: Positive | None = None
+    memory_mb: Positive | None = None
     cache_mb: Annotated[int, Field(ge=0)] = 16 * 1024
     idle_seconds: Seconds | None = None
     park_seconds: Seconds | None = None
@@ -78,15 +78,26 @@ class Settings(BaseSettings):
         return RunnerOptions(
             weights=self.weights,
             threads=threads,
-            kv_bytes=self.kv_cache_mb * MEGABYTE,
             cache=Cache(CACHE_HOME, self.cache_mb * MEGABYTE),
             speculate=self.speculation,
             gpu_kv_fraction=self.gpu_kv_fraction,
             use_gpu=self.gpus > 0,
         )
 
+    def memory_budget(self) -> MemoryBudget:
+        """Returns what the runtime leaves of the memory. A higher limit on weights from the user raises that."""
+        total = max(usable_megabytes() - RUNTIME_MEGABYTES, usable_megabytes() // 2) * MEGABYTE
+        weights = self.memory_mb * MEGABYTE if self.memory_mb else total - SMALLEST_KV_CACHE
+        return MemoryBudget(
+            total=max(total, weights + SMALLEST_KV_CACHE),
+            weights=weights,
+            kv_cache=self.kv_cache_mb * MEGABYTE if self.kv_cache_mb else None,
+        )
+
     def loader(self, models: int = 1) -> FolderLoader:
-        return FolderLoader(self._fetch, self._kind_of, replace(self.runner_options(), models=models))
+        return FolderLoader(
+            self._fetch, self._kind_of, replace(self.runner_options(), models=models), self.memory_budget()
+        )
 
     def _fetch(self, spec: ModelSpec, *, merge: bool, reloading: bool) -> Path | AdapterFolders:
         from kobento.converters.conversion import ImportOptions  # BentoML's supervisor never needs these
@@ -107,7 +118,6 @@ class Settings(BaseSettings):
 
     def policy(self) -> Policy:
         return Policy(
-            memory_bytes=self.memory_mb * MEGABYTE,
             idle_seconds=self.idle_seconds,
             park_seconds=self.park_seconds,
             max_requests=self.max_requests,

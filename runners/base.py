@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     import numpy as np
@@ -192,12 +192,31 @@ def is_past_rope_boundary(tokens: int, rope_boundary: int | None) -> bool:
     return rope_boundary is not None and tokens > rope_boundary
 
 
+class KVDemand(NamedTuple):
+    """The bytes that a model's KV cache on a CPU needs for its longest sequence, and the most that it can use."""
+
+    one_context: int
+    most: int
+
+    @classmethod
+    def of(cls, kv_bytes_per_token: int, context: int, state_blocks: int = 0) -> "KVDemand":
+        block_bytes = kv_bytes_per_token * BLOCK_SIZE
+        return cls(
+            one_context=(blocks_for(context) + state_blocks) * block_bytes,
+            most=_usable_blocks(context, StepLimits.sequences, state_blocks) * block_bytes,
+        )
+
+
+def _usable_blocks(context: int, sequences: int, state_blocks: int) -> int:
+    return sequences * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
+
+
 def pool_blocks(budget_bytes: int, kv_bytes_per_token: int, context: int, sequences: int, state_blocks: int = 0) -> int:
     """Returns the pool's size: as many blocks as fit in the budget and can be used.
 
     There are always at least the three that the check against transformers needs, and room for its recurrent state.
     """
-    usable = sequences * (blocks_for(context) + 3 * state_blocks)  # a state and two snapshots of it
+    usable = _usable_blocks(context, sequences, state_blocks)
     fitting = budget_bytes // (kv_bytes_per_token * BLOCK_SIZE)
     for_the_check = 3 + state_blocks
     return max(for_the_check, min(fitting, usable))

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from kobento import machine
+from kobento.runners import processes
 from kobento.settings import read_settings
 
 GIGABYTE = 1 << 30
@@ -42,6 +43,8 @@ def test_a_cgroup_bounds_the_threads_and_the_memory(membership, files, cores, gi
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIGABYTE))
     settings = read_settings()
-    assert (settings.runner_options().threads, settings.memory_mb, caplog.text) == (min(8, cores), gigabytes * 768, "")
+    assert (settings.runner_options().threads, caplog.text) == (min(8, cores), "")
+    assert settings.memory_budget().total == gigabytes * GIGABYTE - (400 << 20)
+    assert processes.most_at_once() == {1: 1, 2: 2}.get(gigabytes, min(8, cores))
     assert read_settings(CPU_THREADS=32).runner_options().threads == cores
     assert f"CPU_THREADS is 32, but only {cores}" in caplog.text

@@ -4,8 +4,6 @@ import re
 import signal
 
 import gguf
-import numba
-import numpy as np
 import pytest
 import torch
 import uvicorn
@@ -14,10 +12,12 @@ from opentelemetry.instrumentation.asgi import OpenTelemetryMiddleware
 from transformers import modeling_utils
 
 from kobento.runners.gguf.header_reader import HeaderReader
-from kobento.runners.native import jit
+from kobento.runners.native.entry_points import EntryPoint, python_function
+from kobento.runners.processes import child_process
 from kobento.runners.weights.source import read_pickle
 from kobento.server.middleware import private_names
 from kobento.service import Kobento
+from tests import kernels
 from tests.gguf.stored import FILES
 from tests.support import ROOT
 
@@ -73,20 +73,15 @@ def test_uvicorns_server_is_found_through_its_signal_handler_and_stopped():
     assert (server.should_exit, server.config.timeout_graceful_shutdown) == (True, 1)
 
 
-def test_numba_keeps_an_entry_point_in_our_folder_and_reads_it_back(tmp_path, monkeypatch):
-    def doubled(number):
-        return 2 * number
-
-    monkeypatch.setattr(jit, "CACHE_HOME", tmp_path)
-    first, second = (jit.entry_point(release_gil=False)(doubled) for _ in range(2))
-    assert (first(2), second(3)) == (4, 6)
-    assert len(list((tmp_path / "kernels" / jit.FINGERPRINT).glob("*.nbc"))) == 1
-    assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
+def test_numba_only_lowers_a_kernel_and_its_result_runs():
+    with child_process() as child:
+        assert child.call("tests.kernels:calls_left_by_numba") == 1
+    assert python_function(EntryPoint(kernels.doubled_plus_one), release_gil=False)(20) == 41
 
 
 def test_numba_compiles_a_kernel_without_its_runtime():
-    with pytest.raises(Exception, match="NRT required but not enabled"):
-        jit.kernel(lambda count: np.empty(count)).compile((numba.int64,))
+    with pytest.raises(RuntimeError, match="NRT required but not enabled"):
+        int(EntryPoint(kernels.allocate))
 
 
 def test_our_header_reader_overrides_methods_that_gguf_has_and_reads_what_gguf_reads():

@@ -24,7 +24,8 @@ from kobento.runners.base import BLOCK_SIZE, AdapterFolders, Logits, RunnerOptio
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.loading.plan import QUANTISED, LoadPlan, plan_load
 from kobento.runners.selection import parity
-from kobento.runners.selection.reference import hf_model_of
+from kobento.runners.selection.reference import hf_logits
+from kobento.runners.selection.streamed import hf_model_of
 
 FLOAT16_MAX = 65504
 USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
@@ -151,7 +152,7 @@ def _numbers(model: Model, whole: LoadPlan) -> list[Finding]:
 
     for module in hf_model.modules():
         module.register_forward_hook(record_peak)
-    expected = parity.hf_logits(hf_model, tokens, widen=False)
+    expected = hf_logits(hf_model, tokens, widen=False)
     actual = parity.runner_logits(runner, tokens, adapter=model.inputs.adapter)
     return [
         _logits(actual, expected, dtype, whole),

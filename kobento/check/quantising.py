@@ -20,7 +20,8 @@ from kobento.machine import usable_megabytes
 from kobento.runners.base import Logits
 from kobento.runners.loading.plan import QUANTISED, LoadPlan, plan_load
 from kobento.runners.selection import parity
-from kobento.runners.selection.reference import hf_model_of
+from kobento.runners.selection.reference import hf_logits
+from kobento.runners.selection.streamed import hf_model_of
 
 WINDOW = 256  # tokens that are scored together
 MOST_WINDOWS = 16
@@ -40,7 +41,7 @@ def cost_of_quantising(model: Model, whole: LoadPlan, examples: list[Example]) -
     divergences = []
     agreements = []
     for tokens in islice(_windows(model, examples), MOST_WINDOWS):
-        expected = parity.hf_logits(reference, tokens, last=len(tokens), widen=False)
+        expected = hf_logits(reference, tokens, last=len(tokens), widen=False)
         actual = parity.runner_logits(
             model.selected.runner, tokens, last=len(tokens), adapter=model.inputs.adapter, stride=64
         )

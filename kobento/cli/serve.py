@@ -75,7 +75,7 @@ def launch(
     address = free_address(host, port)
     for spec in specs:  # a settings file's other models may fail alone, on first use
         if sources or spec is specs[0] or spec.name in settings.lora_modules:
-            settings.loader().check(spec, settings.policy().memory_bytes)
+            settings.loader().check(spec, loads_next=spec is specs[0])
 
     environment = os.environ | _environment(settings) | {ANNOUNCE_URL: f"http://{_host_in_url(address)}:{port}"}
     command = [sys.executable, "-m", "bentoml", "serve", SERVICE, "--host", address, "--port", str(port)]

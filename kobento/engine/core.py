@@ -16,10 +16,10 @@ logger = logging.getLogger(__name__)
 class EngineCore(ABC, Generic[P]):
     """A runner with its scheduler. A subclass turns the outputs of a step into tokens or vectors."""
 
-    def __init__(self, runner: Runner, parts_at_once: int, most_idle: int | None) -> None:
+    def __init__(self, runner: Runner, parts_at_once: int) -> None:
         """A job runs at most `parts_at_once` sequences at a time, which bounds its blocks."""
         self.runner = runner
-        self.scheduler = Scheduler(runner, most_idle)
+        self.scheduler = Scheduler(runner)
         self._parts_at_once = parts_at_once
         self._parts: dict[Sequence, P] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[AnyJob, Event]] = []
@@ -48,7 +48,7 @@ class EngineCore(ABC, Generic[P]):
 
     def forget_prefixes(self) -> None:
         """Empties the prefix cache. No job may be running."""
-        self.scheduler = Scheduler(self.runner, self.scheduler.pool.most_idle)
+        self.scheduler = Scheduler(self.runner)
 
     def take_events(self) -> list[tuple[AnyJob, Event]]:
         """Returns the events that have come since the last call."""

@@ -28,8 +28,8 @@ class Text:
 
 
 class PoolingCore(EngineCore[Text]):
-    def __init__(self, runner: Runner, most_idle: int | None = None) -> None:
-        super().__init__(runner, runner.limits.sequences, most_idle)
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner, runner.limits.sequences)
 
     def _begin(self, outputs: Any, work: list[tuple[Text, Chunk]]) -> None:
         self._outputs: Logits = outputs.cpu().numpy() if self.runner.runs_ahead else outputs

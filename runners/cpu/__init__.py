@@ -2,8 +2,11 @@
 
     runner.py         the Runner that the engine calls
     builder.py        turns a ModelConfig into operations, which leave their rows in the memory of buffers.py
-    instructions.py   lays the operations out as a program, and splits each instruction into tasks
+    operations.py     says how an operation declares its kernel and its tasks
+    program.py        lays the operations out in memory
     thread_pool.py    runs the tasks
+    ahead.py          says which kernels can be compiled before a model's operations are known
+    precompile.py     compiles all of them for an image
     kv_pool.py        allocates the KV cache and the recurrent states
     adapters.py       packs a LoRA adapter
     ops/              the operations, each with its kernel

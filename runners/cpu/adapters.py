@@ -8,9 +8,9 @@ from kobento.runners.adapter import Adapter, Update, new_version
 from kobento.runners.base import Logits, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder, Product
-from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.ops.lora import PackedUpdate
 from kobento.runners.cpu.packing.repack import Layout, keep_nothing, pack_all
+from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.cpu.tiles.grouped import UNIT
 from kobento.runners.models.config import Head, Linear

@@ -9,23 +9,34 @@ import numpy as np
 from kobento.runners.batch import OUTPUTS, ROUTED, TOKENS, BatchBuffer
 from kobento.runners.cpu.buffers import Buffer, Buffers
 from kobento.runners.cpu.kv_pool import KVPool
+from kobento.runners.cpu.operations import entry_points_of
 from kobento.runners.cpu.ops.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
 from kobento.runners.cpu.ops.attention import Attend, scratch_words
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.experts import GROUP_FIELDS, Combine, ExpertMatmul, Route
 from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
 from kobento.runners.cpu.ops.kv_pages import StoreKV
-from kobento.runners.cpu.ops.lora import Amend, Shrink, Slot
+from kobento.runners.cpu.ops.lora import FOR_ADAPTERS, Amend, Shrink, Slot
 from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
 from kobento.runners.cpu.ops.recurrence import FACTORS, STRIP, Convolve, DeltaRule
 from kobento.runners.cpu.ops.rowwise import Angles, Normalise, Rope, Select
-from kobento.runners.cpu.packing.repack import Keep, Layout, format_of, keep_nothing, pack_all, padded_inputs
+from kobento.runners.cpu.packing.carried import QuantisedRows
+from kobento.runners.cpu.packing.repack import (
+    Keep,
+    Layout,
+    entry_points_for,
+    format_of,
+    keep_nothing,
+    pack_all,
+    padded_inputs,
+)
 from kobento.runners.cpu.tiles.grouped import QuantiseGroups
 from kobento.runners.cpu.tiles.quantising import Quantise
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
 from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
 from kobento.runners.models.forward import Index
+from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
 from kobento.runners.weights.floats import rounded
@@ -81,20 +92,31 @@ class Builder:
         self._context = context
         self._threads = threads
         self._operations: list[tuple[Any, int]] = []
-        self._layouts: list[Layout] = []
+        self.layouts: list[Layout] = []
         self._over = TOKENS  # what the next operations' rows are
         self._heights = {TOKENS: self._rows, OUTPUTS: buffer.limits.outputs}
         self._buffers = Buffers()
         self._angles: dict[config.Rope, Buffer] = {}
         self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)  # a product may have queries, keys and values
 
-    def operations(self, keep: Keep = keep_nothing) -> list[tuple[Any, int]]:
+    def operations(self, keep: Keep = keep_nothing, carried: QuantisedRows | None = None) -> list[tuple[Any, int]]:
         """Packs the weights, and returns each operation with what its rows are: TOKENS, OUTPUTS or ROUTED.
 
         Until this is called, a Layout stands in for each matrix.
         """
-        packed: dict[Any, Any] = pack_all(self._layouts, self._source, self._dtype, keep)
+        packed: dict[Any, Any] = pack_all(self.layouts, self._source, self._dtype, keep, carried)
         return [(_with_packed_matrix(op, packed), over) for op, over in self._operations]
+
+    def entry_points(self) -> list[EntryPoint]:
+        """Returns what must be compiled for these operations, in a step without adapters."""
+        needed = []
+        for storage in dict.fromkeys(layout.storage for layout in self.layouts):
+            needed += entry_points_for(storage)
+        needed += [cache.tile for cache in self._kv.values()]
+        for kind in dict.fromkeys(type(op) for op, _ in self._operations):
+            if kind not in FOR_ADAPTERS:
+                needed += entry_points_of(kind)
+        return needed
 
     def buffer(self, purpose: str, width: int, encoded: bool = False, rows: int = 0) -> Buffer:
         """Returns a free buffer. Unless `rows` is given, it is as tall as the next operations can need."""
@@ -290,7 +312,7 @@ class Builder:
 
     def _pending(self, layout: Layout) -> Any:
         """Notes a layout for packing, and returns it to stand in for its matrix."""
-        self._layouts.append(layout)
+        self.layouts.append(layout)
         return layout
 
     def _emit(self, operation: Any) -> None:

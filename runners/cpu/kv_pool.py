@@ -9,7 +9,7 @@ from kobento.runners.base import BLOCK_SIZE, pool_blocks
 from kobento.runners.cpu.ops.kv_pages import LayerCache
 from kobento.runners.cpu.ops.recurrence import CHANNELS, STRIP, State
 from kobento.runners.cpu.packing.repack import whole_panels
-from kobento.runners.cpu.tiles.tile import INT16
+from kobento.runners.cpu.tiles.tile import INT16, tile_for
 from kobento.runners.models.config import Attention, Convolution, GatedDelta, ModelConfig
 from kobento.runners.native.memory import Rows, aligned_floats
 
@@ -53,6 +53,7 @@ class KVPool:
                 head_size=layout.head_size,
                 padded_size=whole_panels(layout.head_size),
                 format=format,
+                tile=tile_for(format),
                 per_word=layout.per_word,
                 page_words=layout.page_words,
                 head_words=layout.head_words,

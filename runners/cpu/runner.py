@@ -1,7 +1,7 @@
 """Puts the fused decoder behind the Runner protocol."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -11,17 +11,45 @@ from kobento.runners.base import Chunk, Logits, StepLimits, by_adapter
 from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
-from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.kv_pool import KVPool
-from kobento.runners.cpu.ops.lora import ADDED_TO, REPLACED, UNCHANGED, Amend, Shrink
-from kobento.runners.cpu.thread_pool import ThreadPool
+from kobento.runners.cpu.ops.lora import ADDED_TO, FOR_ADAPTERS, REPLACED, UNCHANGED
+from kobento.runners.cpu.packing.carried import QuantisedRows
+from kobento.runners.cpu.packing.repack import write_quantised
+from kobento.runners.cpu.program import AssembledProgram
+from kobento.runners.cpu.thread_pool import TAKE_PART, ThreadPool
 from kobento.runners.cpu.tiles.tile import FLOAT32, INT16
 from kobento.runners.files.cache import Bytes
-from kobento.runners.loading.plan import LoadPlan
+from kobento.runners.loading.plan import QUANTISED, LoadPlan
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
-from kobento.runners.native.jit import CPU_FEATURES
+from kobento.runners.native.entry_points import start_compiling
+from kobento.runners.native.target import INSTRUCTION_SET
 from kobento.runners.weights.floats import rounded
+
+
+def kv_format_of(plan: LoadPlan) -> int:
+    return FLOAT32 if plan.precision == "float32" else INT16
+
+
+def kv_pool_for(config: ModelConfig, plan: LoadPlan, context: int, budget_bytes: int) -> KVPool:
+    return KVPool(config, kv_format_of(plan), context, StepLimits.sequences, budget_bytes)
+
+
+def _quantised_name(plan: LoadPlan) -> str:
+    return f"{plan.precision}-from-{plan.dtype}"
+
+
+def write_quantised_weights(plan: LoadPlan, prepared: Path) -> None:
+    """Puts a model's quantised weights in a Bento's folder of prepared things, if it is to be quantised."""
+    if not plan.description or plan.precision not in QUANTISED:
+        return
+    config, weights = plan.description.config, plan.description.weights
+    pool = kv_pool_for(config, plan, context=1, budget_bytes=0)
+    buffer = BatchBuffer(StepLimits(), config.vocab_size, context=1, block_count=1)
+    builder = Builder(weights, plan.dtype, plan.storage, pool, buffer, context=1, threads=1)
+    forward(config, builder)
+    target = QuantisedRows(plan.cache.place_in(prepared, _quantised_name(plan)))
+    write_quantised(builder.layouts, weights, plan.dtype, target)
 
 
 class FusedRunner:
@@ -39,8 +67,7 @@ class FusedRunner:
         precision = plan.precision
         self._encoder = config.encoder
         self.limits = plan.step_limits(StepLimits(), context)
-        kv_format = FLOAT32 if precision == "float32" else INT16
-        pool = KVPool(config, kv_format, context, self.limits.sequences, options.kv_bytes)
+        pool = kv_pool_for(config, plan, context, options.kv_bytes)
         self.block_count = pool.block_count
         self.state_blocks = pool.state_blocks
         self.kv_bytes_per_token: int | None = pool.kv_bytes_per_token
@@ -48,26 +75,33 @@ class FusedRunner:
         self._blocks = pool.blocks
 
         def keep(size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
-            return plan.cache.mapped((precision, plan.dtype, sorted(CPU_FEATURES)), size, fill)
+            return plan.cache.mapped((precision, plan.dtype, INSTRUCTION_SET), size, fill)
 
         weights = plan.description.weights
         self._weights = weights
         self.buffer = BatchBuffer(self.limits, config.vocab_size, context, self.block_count, self.state_blocks)
         builder = Builder(weights, plan.dtype, plan.storage, pool, self.buffer, context, options.threads)
         self._logits = forward(config, builder).as_array()
+        start_compiling([*builder.entry_points(), TAKE_PART])  # while the weights are packed
         self._dtype = plan.dtype
         self._builder = builder
         self._tables = {lookup.table: plan.cache.own_copy(weights, lookup.table) for lookup in builder.lookups}
         self._head = config.head
         self._precision = precision
         self._threads = options.threads
-        self._all_operations = builder.operations(keep)
-        # A step without adapters leaves out the operations that only they need.
-        self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, Shrink | Amend)]
+        carried = plan.cache.carried(_quantised_name(plan))
+        self._all_operations = builder.operations(keep, QuantisedRows(carried) if carried else None)
+        self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, FOR_ADAPTERS)]
         self._program = AssembledProgram(self.operations, self.buffer.batch)
+        self._adapted_program: AssembledProgram | None = None
         self._thread_pool = ThreadPool(options.threads)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
+        """Packs an adapter. The first one also brings the program for steps with adapters.
+
+        A row without an adapter gets the same bits from that program as from the plain one.
+        """
+        self._adapted_program = self._adapted_program or AssembledProgram(self._all_operations, self.buffer.batch)
         return PackedAdapter(adapter, self._builder.products, self._head, self._precision, self._threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
@@ -86,12 +120,8 @@ class FusedRunner:
         self._thread_pool.run(program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
 
-    @cached_property
-    def _adapted_program(self) -> AssembledProgram:
-        """The program for steps with adapters. A row without one gets the same bits as from the plain program."""
-        return AssembledProgram(self._all_operations, self.buffer.batch)
-
     def _forward_with_adapters(self, chunks: Sequence[Chunk]) -> Logits:
+        assert self._adapted_program
         builder = self._builder
         tokens = self.buffer.fill([chunk.within(self._logits.shape[1]) for chunk in chunks])
         own_heads = []

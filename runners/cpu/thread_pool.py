@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.cpu.instructions import AssembledProgram, Program, count_tasks, read_program, run_task
+from kobento.runners.cpu.program import AssembledProgram, Program, count_tasks, read_program, run_task
 from kobento.runners.native.amx import configure_registers
-from kobento.runners.native.jit import entry_point, kernel
-from kobento.runners.native.memory import Ints, Struct, reader
+from kobento.runners.native.entry_points import EntryPoint, python_function
+from kobento.runners.native.language import kernel
+from kobento.runners.native.memory import Ints, Struct
 from kobento.runners.native.threads import (
     atomic_load,
     atomic_store,
@@ -47,9 +48,6 @@ class TaskBoard(NamedTuple):
     threads: int
     bell_out: int  # the end of the pipe on which the helpers wait
     bell_in: int  # the end that is written to wake them
-
-
-_read_board = reader(TaskBoard)
 
 
 @kernel
@@ -94,13 +92,11 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
     return done > 0
 
 
-@entry_point(release_gil=True)
-def _take_part(board_address: int, thread: int) -> None:
+def _take_part(board: TaskBoard, thread: int) -> None:
     """Runs tasks as one of the pool's threads.
 
     Thread 0 starts a step and returns at its end. The helpers return when they are dismissed.
     """
-    board = _read_board(board_address)
     misses = 0
     configure_registers()
     if thread == 0:
@@ -127,12 +123,15 @@ def _take_part(board_address: int, thread: int) -> None:
                     nap()
 
 
+TAKE_PART = EntryPoint(_take_part)
+
+
 class ThreadPool:
     """The threads of one runner, so that no model waits for another's step. Its helpers end when it is dropped."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        compile_kernels()
+        self._take_part = python_function(TAKE_PART, release_gil=True)
         self._start()
 
     def _start(self) -> None:
@@ -165,11 +164,11 @@ class ThreadPool:
         if self._process != os.getpid():  # a fork has left the helpers behind, and their pipe is the parent's
             self._start()
         self._program[0] = program.address
-        _take_part(self._board.address, 0)
+        self._take_part(self._board.address, 0)
 
 
 def _help(board: Struct, thread: int) -> None:
-    _take_part(board.address, thread)
+    python_function(TAKE_PART, release_gil=True)(board.address, thread)
 
 
 def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
@@ -181,8 +180,3 @@ def _dismiss(board: Struct, helpers: list[threading.Thread]) -> None:
         helper.join()
     os.close(fields.bell_in)
     os.close(fields.bell_out)
-
-
-def compile_kernels() -> None:
-    """Compiles every kernel that a step can run, or loads them from the cache."""
-    _take_part.compile("(int64, int64)")  # type: ignore[attr-defined]

@@ -6,10 +6,12 @@ import hashlib
 import logging
 import mmap
 import os
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -22,6 +24,7 @@ Bytes = NDArray[np.uint8]
 
 LOCK_SECONDS = 5  # another process may be packing the same weights, or may be suspended
 _DIGEST_BYTES = 16
+_SHORT_NOTE_BYTES = 1024
 _LOCK = "packing.lock"
 _LIBRARIES = ("numba", "numpy", "tokenizers", "torch", "transformers")
 
@@ -36,20 +39,22 @@ class Cache:
     folder: Path
     limit: int  # bytes, for all that is in the folder
 
-    def recall(self, path: Path, name: object, key: object) -> str | None:
-        """Returns the text of a note, or None if it is missing, damaged or has another key."""
+    def recall(self, path: Path, name: object, key: object) -> Any:
+        """Returns the value of a note, or None if it is missing, damaged or has another key."""
         with contextlib.suppress(OSError):
             content = self._file("notes", path, name).read_bytes()
             if content[-_DIGEST_BYTES:] == _digest(key, content[:-_DIGEST_BYTES]):
-                return content[:-_DIGEST_BYTES].decode()
+                return pickle.loads(content[:-_DIGEST_BYTES])
         return None
 
-    def remember(self, path: Path, name: object, key: object, text: str) -> None:
-        """Writes a note, if the folder can be written to."""
+    def remember(self, path: Path, name: object, key: object, value: object) -> None:
+        """Writes a note, if the folder can be written to. A long one is kept only if it fits the limit."""
         file = self._file("notes", path, name)
+        content = pickle.dumps(value)
         with contextlib.suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(text.encode() + _digest(key, text.encode()))
+            if len(content) <= _SHORT_NOTE_BYTES or self.size() + len(content) <= self.limit:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content + _digest(key, content))
 
     def mapped(self, path: Path, name: object, key: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
         """Returns read-only bytes that all processes share, or None if they can't be kept.

@@ -24,6 +24,7 @@ _KEPT = {
     "Q6_K": (Coding(6, 16), slice(0, 192)),
     "Q8_0": (Coding(8, 32), slice(2, None)),
 }
+CODINGS = [coding for coding, _ in _KEPT.values()]
 
 
 def _block_bytes(kind: GGMLQuantizationType) -> int:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, PreTrainedConfig, modeling_utils
 
 from kobento.errors import ModelError
-from kobento.runners.hf.tokenizer import loading
+from kobento.runners.hf.tokenizer import loading, loading_lock
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
 from kobento.runners.weights.floats import widened
 from kobento.runners.weights.names import TEXT_MODELS, holds_lora, is_for_text, model_names, quantised_format
@@ -48,9 +48,12 @@ def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
     return sum(weight.numel() for weight in shell.parameters())
 
 
-def load_hf_model(folder: Path, dtype: str | torch.dtype, trust_remote_code: bool = False) -> Any:
-    """Returns the model on the CPU, with its weights in memory of its own."""
-    return _from_pretrained(folder, trust_remote_code, dtype=dtype)[0]
+def load_hf_model(
+    folder: Path, dtype: str | torch.dtype, trust_remote_code: bool = False, *, mapped: bool = False
+) -> Any:
+    """Returns the model on the CPU. Its weights are in memory of its own, unless they may be `mapped`."""
+    with nullcontext() if mapped else _without_mappings():
+        return _from_pretrained(folder, trust_remote_code, dtype=dtype)[0]
 
 
 def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any, list[str]]:
@@ -116,8 +119,7 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
     options |= options_for_experts(text)
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    reads_values = options.get("device_map") != "meta"
-    with loading("weights"), _without_mappings() if reads_values else nullcontext():
+    with loading("weights"):
         model, report = _auto_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
@@ -137,13 +139,14 @@ def _without_mappings() -> Iterator[None]:
 
     Its own option for that, `disable_mmap`, holds each file in memory twice, and leaves a .bin file mapped.
     """
-    usual = modeling_utils.safe_open, modeling_utils.is_zipfile
-    modeling_utils.safe_open = lambda *arguments, **options: safe_open(*arguments, **options | {"backend": "pread"})
-    modeling_utils.is_zipfile = lambda _: False  # it maps only the .bin files that are archives
-    try:
-        yield
-    finally:
-        modeling_utils.safe_open, modeling_utils.is_zipfile = usual
+    with loading_lock:
+        usual = modeling_utils.safe_open, modeling_utils.is_zipfile
+        modeling_utils.safe_open = lambda *given, **options: safe_open(*given, **options | {"backend": "pread"})
+        modeling_utils.is_zipfile = lambda _: False  # it maps only the .bin files that are archives
+        try:
+            yield
+        finally:
+            modeling_utils.safe_open, modeling_utils.is_zipfile = usual
 
 
 def _auto_class(output: Output, config: Any) -> Any:

@@ -11,7 +11,7 @@ import transformers
 
 from kobento.errors import ModelError
 
-_LOADING = threading.RLock()
+loading_lock = threading.RLock()
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def loading(part: str) -> Iterator[None]:
     changes global state while it builds a model, so loads take turns.
     """
     logging = transformers.logging
-    with _LOADING:
+    with loading_lock:
         verbosity = logging.get_verbosity()
         hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
         logging.set_verbosity_error()

@@ -8,12 +8,12 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from kobento.runners.native.jit import CPU_FEATURES
+from kobento.runners.native.target import HOST_FEATURES
 
 SLAB_VALUES = 1 << 20  # how many of a matrix's values are widened at a time
 FEWEST_ROWS = 8  # below this, a step only waits for memory, and widening would add to that
 
-HAS_BFLOAT16 = bool(CPU_FEATURES & {"+avx512bf16", "+amx-bf16", "+bf16"})
+HAS_BFLOAT16 = bool(HOST_FEATURES & {"avx512bf16", "amx-bf16", "bf16"})
 
 # The torch functions that are computed in float32, beside `linear`.
 _PRODUCTS = {

@@ -1,12 +1,15 @@
-"""What the cache folder keeps for one version of a model's files."""
+"""What the cache folder keeps, and what a Bento carries, for one version of a model's files."""
 
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from kobento.bundle import PREPARED
 from kobento.runners.files.cache import Bytes, Cache
 from kobento.runners.files.versions import ModelFiles
 from kobento.runners.weights.floats import Array
@@ -17,21 +20,42 @@ _SLAB_BYTES = 1 << 22  # how much of a table is copied at a time
 
 @dataclass(frozen=True)
 class ModelCache:
-    """The cache's entries for one version of one model. With no `folder`, it keeps nothing."""
+    """The cache's entries for one version of one model. With no `folder`, it keeps nothing for a later load."""
 
     files: ModelFiles
     folder: Cache | None
     trust_remote_code: bool  # what a check finds depends on whether the model's own code may run
+    _notes: dict[object, Any] = field(default_factory=dict)  # for this load, whatever becomes of the folder
 
-    def recall(self, *topic: object) -> str | None:
-        """Returns what `remember` was told about these very files."""
-        if self.folder is None:
-            return None
+    def recall(self, *topic: object) -> Any:
+        """Returns what `remember` was told about these very files, or None."""
+        if topic in self._notes or self.folder is None:
+            return self._notes.get(topic)
         return self.folder.recall(self.files.path, (self.trust_remote_code, topic), self.files.stamps)
 
-    def remember(self, *topic: object, text: str = "yes") -> None:
-        if self.folder:
-            self.folder.remember(self.files.path, (self.trust_remote_code, topic), self.files.stamps, text)
+    def remember(self, *topic: object, value: object = True, lasting: bool = True) -> None:
+        """Keeps a note for this load and, if it is `lasting`, for later ones."""
+        self._notes[topic] = value
+        if self.folder and lasting:
+            self.folder.remember(self.files.path, (self.trust_remote_code, topic), self.files.stamps, value)
+
+    def carried(self, name: str) -> Path | None:
+        """Returns the file or folder of this name that a build has prepared for these very files, if the Bento has one."""
+        if not any((PREPARED / "models").glob(f"*/{name}")):  # then the model's files need not be read
+            return None
+        file = PREPARED / "models" / self._content_hash() / name
+        return file if file.exists() else None
+
+    def place_in(self, prepared: Path, name: str) -> Path:
+        """Returns where a build must write a file, for `carried` to find it."""
+        folder = prepared / "models" / self._content_hash()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / name
+
+    def _content_hash(self) -> str:
+        if not self.recall("content hash"):
+            self.remember("content hash", value=self.files.content_hash(with_code=self.trust_remote_code))
+        return self.recall("content hash")
 
     def mapped(self, name: object, size: int, fill: Callable[[Bytes], None]) -> Bytes | None:
         """Returns bytes that `fill` makes from these files, or None if the folder can't keep them."""

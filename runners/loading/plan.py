@@ -40,24 +40,25 @@ class LoadPlan:
     context: int
     vocab_size: int
     width: int  # of a hidden state
+    layers: int
 
     @property
     def path(self) -> Path:
         return self.checkpoint.path
 
-    @property
+    @cached_property
     def cache(self) -> ModelCache:
         return ModelCache(self.checkpoint.files, self.options.cache, self.options.trust_remote_code)
 
     @property
     def identity(self) -> Hashable:
         """A value that is equal for the plans that one runner can serve."""
-        options = replace(self.options, weights=self.precision)
+        options = replace(self.options, weights=self.precision, kv_bytes=0)
         return self.path.resolve(), self.checkpoint.files.stamps, self.dtype, options
 
     @property
     def streams_reference(self) -> bool:
-        """Whether transformers should check the model with its matrices on disk, since they may not fit in memory."""
+        """Whether `kobento check` must leave transformers' matrices on disk, since they may not fit in memory."""
         if not self.description or self.checkpoint.pipeline:
             return False
         if self.checkpoint.gguf or self.precision in QUANTISED:
@@ -129,6 +130,7 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
     if description:
         context = description.config.context
         vocab_size, width = description.config.embedding.table.shape
+        layers = len(description.config.layers)
     else:
         from kobento.runners.hf.loading import context_of, read_config
 
@@ -136,6 +138,7 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
         context = context_of(config)
         vocab_size = config.get_text_config().vocab_size
         width = getattr(config.get_text_config(), "hidden_size", 0)
+        layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
     return LoadPlan(
         checkpoint=checkpoint,
         options=options,
@@ -147,6 +150,7 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
         context=context,
         vocab_size=vocab_size,
         width=width,
+        layers=layers,
     )
 
 

@@ -1,6 +1,7 @@
 """Loads the tokenizer of a model or an adapter.
 
-AutoTokenizer imports torch, which takes seconds. So the class that it chose is remembered for the next start.
+AutoTokenizer imports torch, which takes seconds and stays in memory. So the class that it chooses is remembered, and
+for a described model a child process finds that out.
 """
 
 from pathlib import Path
@@ -13,13 +14,20 @@ from kobento.runners.loading.plan import LoadPlan
 _TOPIC = "tokenizer"
 
 
+def is_tokenizer_class_known(plan: LoadPlan) -> bool:
+    return bool(plan.checkpoint.gguf or plan.cache.recall(_TOPIC))
+
+
+def remember_tokenizer_class(plan: LoadPlan, name: str | None) -> None:
+    if name and name != plan.cache.recall(_TOPIC):
+        plan.cache.remember(_TOPIC, value=name)
+
+
 def tokenizer_of(plan: LoadPlan) -> Any:
     if plan.checkpoint.gguf:
         return plan.checkpoint.gguf.tokenizer()
-    known_class = plan.cache.recall(_TOPIC)
-    tokenizer = load_tokenizer(plan.path, plan.options.trust_remote_code, known_class)
-    if not known_class and (name := public_class_name(tokenizer)):
-        plan.cache.remember(_TOPIC, text=name)
+    tokenizer = load_tokenizer(plan.path, plan.options.trust_remote_code, plan.cache.recall(_TOPIC))
+    remember_tokenizer_class(plan, public_class_name(tokenizer))
     return tokenizer
 
 

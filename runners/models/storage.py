@@ -10,7 +10,7 @@ from kobento.runners.weights.source import Weight, WeightSource
 AS_STORED = "gguf"  # the precision of a GGUF file whose tensors each keep their own type
 _FLOATS = {"F16": "float16", "BF16": "bfloat16"}
 # The codings of the int4 precision, by their bits. Some weights get more than 4.
-_INT4 = {bits: Coding(bits, 16 if bits == 6 else 32, factor_bytes=1, rotated=True) for bits in (4, 5, 6)}
+INT4_CODINGS = {bits: Coding(bits, 16 if bits == 6 else 32, factor_bytes=1, rotated=True) for bits in (4, 5, 6)}
 
 
 def storage_of(config: ModelConfig, source: WeightSource, dtype: str, precision: str) -> dict[Weight, Storage]:
@@ -21,7 +21,7 @@ def storage_of(config: ModelConfig, source: WeightSource, dtype: str, precision:
     weights = [config.embedding.table, *(linear.weight for linear in linears_in(config) if not linear.sensitive)]
     if precision == "int4":
         bits = dict(_more_bits(config))
-        return {weight: _INT4[bits.get(weight, 4)] for weight in weights}
+        return {weight: INT4_CODINGS[bits.get(weight, 4)] for weight in weights}
     if precision != AS_STORED:
         return dict.fromkeys(weights, precision)
     storage = {weight: _as_stored(source, weight) for weight in weights}

@@ -6,14 +6,12 @@ A register's number is part of an instruction, so each of these functions return
 from collections.abc import Callable
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
-from kobento.runners.native.jit import CPU_FEATURES, primitive
-from kobento.runners.native.memory import FLOAT_POINTER
-from kobento.runners.native.narrow import HAS_BFLOAT16_DOT, HAS_INT8_DOT
+from kobento.runners.native.language import on_stack, primitive
+from kobento.runners.native.memory import I8, Floats
+from kobento.runners.native.target import FEATURES
 
-HAS_AMX = HAS_BFLOAT16_DOT and HAS_INT8_DOT and {"+amx-tile", "+amx-int8", "+amx-bf16"} <= CPU_FEATURES
+HAS_AMX = "amx-tile" in FEATURES
 BLOCK = 16
 
 # The 64 bytes that `ldtilecfg` reads: the palette's number, the bytes in each register's lines, and its count of lines.
@@ -31,10 +29,10 @@ def _emit(builder: ir.IRBuilder, text: str, *values: ir.Value) -> None:
         builder.asm(signature, text, "r," * len(values) + "~{memory}", values, side_effect=True)
 
 
-@primitive(types.void)
+@primitive(None)
 def configure_registers(builder: ir.IRBuilder) -> None:
     """Gives the calling thread's registers their shapes, until other code gives them others, as torch does."""
-    palette = cgutils.alloca_once_value(builder, cgutils.make_bytearray(_PALETTE))
+    palette = on_stack(builder, ir.ArrayType(I8, len(_PALETTE))(bytearray(_PALETTE)))
     _emit(builder, "ldtilecfg ($0)", palette)
 
 
@@ -44,7 +42,7 @@ def _on_registers(text: str) -> Callable[[], None]:
     def instruction(builder: ir.IRBuilder) -> None:
         _emit(builder, text)
 
-    return primitive(types.void)(instruction)
+    return primitive(None)(instruction)
 
 
 def _on_memory(text: str) -> Callable[..., None]:
@@ -53,7 +51,7 @@ def _on_memory(text: str) -> Callable[..., None]:
     def instruction(builder: ir.IRBuilder, pointer: ir.Value, stride: ir.Value) -> None:
         _emit(builder, text, pointer, stride)
 
-    return primitive(types.void, FLOAT_POINTER, types.int64)(instruction)
+    return primitive(None, Floats, int)(instruction)
 
 
 def loader(register: int) -> Callable[..., None]:

@@ -6,8 +6,9 @@ are the first `count` of `weights` and `ids`, always in id order, followed by ze
 
 import numpy as np
 
-from kobento.runners.native.jit import entry_point, kernel
-from kobento.runners.native.memory import Floats, Ints, floats_at, ints_at
+from kobento.runners.native.entry_points import EntryPoint, python_function
+from kobento.runners.native.language import kernel
+from kobento.runners.native.memory import Floats, Ints
 from kobento.runners.native.simd import (
     LANES,
     all_less,
@@ -31,7 +32,6 @@ _LIGHTEST = 1e-37  # `exp` gives 0 for anything less
 _LOWEST = -3e38  # only a token that is forbidden is lower
 
 
-@entry_point(release_gil=False)
 def draw(
     logits: Floats,
     scratch: Floats,
@@ -46,11 +46,23 @@ def draw(
 
     `chance` is a random number from 0 to 1. `scratch` and `ids` are overwritten.
     """
-    row = floats_at(logits.ctypes.data)
-    weights = floats_at(scratch.ctypes.data)
-    kept = ints_at(ids.ctypes.data)
-    floor = _floor_of_best(row, len(logits), 1 if temperature == 0 else top_k)
-    count = _gather(row, len(logits), floor, weights, kept)
+    arrays = logits.ctypes.data, len(logits), scratch.ctypes.data, ids.ctypes.data
+    return python_function(DRAW, release_gil=False)(*arrays, temperature, top_k, top_p, min_p, chance)
+
+
+def _draw(
+    row: Floats,
+    size: int,
+    weights: Floats,
+    kept: Ints,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    chance: float,
+) -> int:
+    floor = _floor_of_best(row, size, 1 if temperature == 0 else top_k)
+    count = _gather(row, size, floor, weights, kept)
     store(weights, count, splat(-np.inf))
     best = _highest(weights, count)
     not_a_number = False
@@ -72,6 +84,9 @@ def draw(
     if min_p > 0:
         count = _keep_from(weights, kept, count, np.float32(min_p))
     return kept[_pick(weights, count, chance)]
+
+
+DRAW = EntryPoint(_draw)
 
 
 @kernel

@@ -13,22 +13,18 @@ from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from numpy.typing import NDArray
 
-from kobento.runners.native.jit import call, kernel, llvm_type, primitive
+from kobento.runners.native.language import call, kernel, primitive
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 
-FLOAT_POINTER = types.CPointer(types.float32)
-INT_POINTER = types.CPointer(types.int64)
+I8 = ir.IntType(8)
 I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 CACHE_LINE = 64  # bytes
 CACHE_WORDS = CACHE_LINE // 4
-
-_FIELD_TYPES = {int: types.int64, bool: types.int64, float: types.float64, Floats: FLOAT_POINTER, Ints: INT_POINTER}
 
 
 def aligned_floats(count: int) -> Floats:
@@ -48,14 +44,18 @@ class Struct:
         self.address: int = self.words.ctypes.data
 
 
+def is_struct(annotation: Any) -> bool:
+    return hasattr(annotation, "_fields")
+
+
 @functools.cache
-def _annotations(tuple_type: type) -> list[Any]:
+def field_types(tuple_type: type) -> list[Any]:
     return list(get_type_hints(tuple_type).values())
 
 
 def _words(fields: tuple[Any, ...]) -> Iterator[int]:
-    """Yields a 64-bit word for each field, with nested tuples flattened and an address for each array."""
-    for value, annotation in zip(fields, _annotations(type(fields)), strict=True):
+    """Yields a 64-bit word for each field, with nested tuples flattened and an address for each array or kernel."""
+    for value, annotation in zip(fields, field_types(type(fields)), strict=True):
         if isinstance(value, tuple):
             yield from _words(value)
         elif isinstance(value, np.ndarray):
@@ -66,20 +66,12 @@ def _words(fields: tuple[Any, ...]) -> Iterator[int]:
             yield int(value)
 
 
-def _numba_type(annotation: Any) -> Any:
-    if annotation in _FIELD_TYPES:
-        return _FIELD_TYPES[annotation]
-    return types.BaseTuple.from_types([_numba_type(field) for field in _annotations(annotation)], annotation)
-
-
 def reader(tuple_type: type) -> Callable[[int], Any]:
     """Returns a primitive that loads a NamedTuple of this type from a Struct's address."""
-    numba_type = _numba_type(tuple_type)
-    layout = llvm_type(numba_type)
 
-    @primitive(numba_type, types.int64)
+    @primitive(tuple_type, int)
     def read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-        return builder.load(builder.inttoptr(address, layout.as_pointer()))
+        return address
 
     return read
 
@@ -89,34 +81,29 @@ def _advance(builder: ir.IRBuilder, pointer: ir.Value, span: ir.Value) -> ir.Val
     return builder.gep(pointer, [builder.extract_value(span, 0)])
 
 
-for _pointer in (FLOAT_POINTER, INT_POINTER):
-    primitive(_pointer, _pointer, types.slice2_type, spelled=operator.getitem)(_advance)
+for _pointer in (Floats, Ints):
+    primitive(_pointer, _pointer, slice, spelled=operator.getitem)(_advance)
 
 
-@primitive(FLOAT_POINTER, types.uintp)
-def floats_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return builder.inttoptr(address, ir.FloatType().as_pointer())
-
-
-@primitive(INT_POINTER, types.uintp)
+@primitive(Ints, int)
 def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return builder.inttoptr(address, ir.IntType(64).as_pointer())
+    return builder.inttoptr(address, I64.as_pointer())
 
 
 def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, locality: int) -> None:
     """Emits a prefetch. That is only a hint, so any address will do."""
-    line = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
+    line = builder.bitcast(builder.gep(pointer, [index]), I8.as_pointer())
     reading = I32(0)
     data_cache = I32(1)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, reading, I32(locality), data_cache)
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64)
+@primitive(None, Floats, int)
 def prefetch_to_l1(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
     _prefetch(builder, pointer, index, locality=3)
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64)
+@primitive(None, Floats, int)
 def prefetch_to_l2(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> None:
     _prefetch(builder, pointer, index, locality=2)
 

@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
-from numba import types
+import numpy as np
+from llvmlite import ir
 
-from kobento.runners.native.jit import CPU_FEATURES, call, kernel, primitive
-from kobento.runners.native.memory import FLOAT_POINTER, I32
+from kobento.runners.native.language import call, kernel, primitive
+from kobento.runners.native.memory import I8, I32, Floats
 from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, Vector, broadcast, multiply_add
+from kobento.runners.native.target import FEATURES
 
-HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in CPU_FEATURES
-HAS_INT8_DOT = LANES == 16 and "+avx512vnni" in CPU_FEATURES
+HAS_BFLOAT16_DOT = "avx512bf16" in FEATURES
+HAS_INT8_DOT = "avx512vnni" in FEATURES
 
-_I8 = ir.IntType(8)
 _I16 = ir.IntType(16)
 _SHORTS = ir.VectorType(_I16, 2 * LANES)
-
-binding.initialize_native_asmparser()
 
 
 def _dot_instruction(name: str) -> Callable[..., ir.Value]:
@@ -35,7 +33,7 @@ def _dot_instruction(name: str) -> Callable[..., ir.Value]:
 
 
 # Each adds a lane's products to its total: one float32, two bfloat16, or four of signed inputs and unsigned weights.
-float32_dot = _dot_instruction("vfmadd231ps") if "+fma" in CPU_FEATURES else multiply_add
+float32_dot = _dot_instruction("vfmadd231ps") if "fma" in FEATURES else multiply_add
 bfloat16_dot = _dot_instruction("vdpbf16ps")
 int8_dot = _dot_instruction("vpdpbusd")
 
@@ -50,7 +48,7 @@ def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) ->
 
     def multiply(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
         a, b = (builder.bitcast(value, ir.VectorType(narrow, count)) for value in (first, second))
-        if {4: "+ssse3", 8: "+avx2", 16: "+avx512bw"}[LANES] in CPU_FEATURES:
+        if {4: "ssse3", 8: "avx2", 16: "avx512bw"}[LANES] in FEATURES:
             sums = call(builder, f"llvm.x86.{x86[LANES]}", ir.VectorType(wide, count // 2), a, b)
         else:
             wider = ir.VectorType(wide, count)
@@ -64,7 +62,7 @@ def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) ->
 
 # Unsigned times signed bytes, to int16. The caller must see to it that each sum fits.
 byte_pair_products = _pair_products(
-    {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, _I8, ir.IRBuilder.zext
+    {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}, I8, ir.IRBuilder.zext
 )
 # Signed int16 times signed int16, to int32.
 short_pair_products = _pair_products(
@@ -108,13 +106,13 @@ else:
     int16_dot = _portable_int16_dot
 
 
-@primitive(VECTOR, types.uint32)
+@primitive(VECTOR, np.uint32)
 def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
     """Returns a Vector that has these 32 bits in every lane."""
     return broadcast(builder, builder.bitcast(word, ir.FloatType()))
 
 
-@primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
+@primitive(VECTOR, Floats, int, int)
 def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
     """Loads the first or second bfloat16 of each word, as float32."""
     words = builder.load(builder.bitcast(builder.gep(pointer, [index]), WORDS.as_pointer()), align=4)
@@ -123,7 +121,7 @@ def load_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, hal
     return builder.bitcast(builder.select(builder.trunc(half, ir.IntType(1)), second, first), FLOATS)
 
 
-@primitive(VECTOR, FLOAT_POINTER, types.int64, types.int64)
+@primitive(VECTOR, Floats, int, int)
 def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half: ir.Value) -> ir.Value:
     """Loads the first or second float16 of each word, as float32 times 2^-16.
 
@@ -136,7 +134,7 @@ def load_float16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, half
     return builder.bitcast(builder.or_(fields, WORDS([0x3000_0000] * LANES)), FLOATS)
 
 
-@primitive(VECTOR, VECTOR, types.int32, types.int32, types.int32)
+@primitive(VECTOR, VECTOR, np.int32, np.int32, np.int32)
 def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: ir.Value, to: ir.Value) -> ir.Value:
     """Returns the `width` bits of each byte from bit `start` on, moved to bit `to`."""
     mask = builder.mul(builder.sub(builder.shl(I32(1), width), I32(1)), I32(0x0101_0101))
@@ -146,7 +144,7 @@ def byte_fields(builder: ir.IRBuilder, value: ir.Value, start: ir.Value, width: 
     return builder.bitcast(builder.shl(fields, broadcast(builder, to)), FLOATS)
 
 
-@primitive(VECTOR, VECTOR, types.int32)
+@primitive(VECTOR, VECTOR, np.int32)
 def byte_of_words(builder: ir.IRBuilder, value: ir.Value, byte: ir.Value) -> ir.Value:
     """Returns one unsigned byte of each word, as a float."""
     low = builder.lshr(builder.bitcast(value, WORDS), broadcast(builder, builder.mul(byte, I32(8))))
@@ -166,7 +164,7 @@ def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir
 # From here on, an index counts narrow elements, not words.
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
+@primitive(None, Floats, int, VECTOR)
 def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Stores a Vector, rounded to bfloat16. Only a CPU with HAS_BFLOAT16_DOT can run it."""
     shorts = ir.VectorType(_I16, LANES)
@@ -185,14 +183,14 @@ def _low_bits_storer(kind: ir.IntType) -> Callable[..., ir.Value]:
         target = builder.bitcast(_element(builder, pointer, index, kind), narrow.as_pointer())
         builder.store(builder.trunc(builder.bitcast(value, WORDS), narrow), target, align=1)
 
-    return primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)(store_low_bits)
+    return primitive(None, Floats, int, VECTOR)(store_low_bits)
 
 
-store_low_bytes = _low_bits_storer(_I8)
+store_low_bytes = _low_bits_storer(I8)
 store_low_shorts = _low_bits_storer(_I16)
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64, types.float32)
+@primitive(None, Floats, int, np.float32)
 def set_low_short(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Stores the low 16 bits of a single float."""
     builder.store(builder.trunc(builder.bitcast(value, I32), _I16), _element(builder, pointer, index, _I16))
@@ -205,8 +203,8 @@ def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:
         source = builder.bitcast(_element(builder, pointer, index, kind), ir.VectorType(kind, LANES).as_pointer())
         return builder.sitofp(builder.load(source, align=1), FLOATS)
 
-    return primitive(VECTOR, FLOAT_POINTER, types.int64)(load_integers)
+    return primitive(VECTOR, Floats, int)(load_integers)
 
 
-load_int8 = _integer_loader(_I8)
+load_int8 = _integer_loader(I8)
 load_int16 = _integer_loader(_I16)

@@ -1,4 +1,4 @@
-"""A vector of LANES float32 values as a numba type, with + - * / and the few operations that kernels need.
+"""A vector of LANES float32 values as a type of the kernels, with + - * / and the few operations that kernels need.
 
 All of it is target-neutral LLVM IR: only the width depends on the CPU.
 """
@@ -8,21 +8,20 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import models, register_model
 
-from kobento.runners.native.jit import CPU_FEATURES, call, kernel, primitive
-from kobento.runners.native.memory import FLOAT_POINTER, I32
+from kobento.runners.native.language import call, kernel, primitive, stack_room
+from kobento.runners.native.memory import I32, Floats
+from kobento.runners.native.target import FEATURES
 
 # A tile keeps TILE_ROWS x 2 vectors of sums in registers, beside two of weights and one of inputs.
-if "+avx512f" in CPU_FEATURES:
-    INSTRUCTION_SET, LANES, TILE_ROWS = "AVX-512", 16, 8
-elif "+avx2" in CPU_FEATURES:
-    INSTRUCTION_SET, LANES, TILE_ROWS = "AVX2", 8, 6
+if "avx512f" in FEATURES:
+    LANES, TILE_ROWS = 16, 8
+elif "avx2" in FEATURES:
+    LANES, TILE_ROWS = 8, 6
 else:
-    INSTRUCTION_SET, LANES, TILE_ROWS = "portable", 4, 4
+    LANES, TILE_ROWS = 4, 4
 TALL_ROWS = 32  # of a tile that keeps weights in the registers, and its sums in memory
 
 Vector = Any  # exists only in compiled code
@@ -30,17 +29,9 @@ FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
 
 
-class _VectorType(types.Type):
-    pass
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
-
-
-VECTOR = _VectorType("Vector")
+# These stand for a Vector, and for a pointer to some, among a primitive's types.
+VECTOR = "Vector"
+VECTOR_POINTER = "Vector pointer"
 
 for _operators, _emit in {
     (operator.add, operator.iadd): ir.IRBuilder.fadd,
@@ -58,30 +49,30 @@ def broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.shuffle_vector(first, first, WORDS(None))
 
 
-splat = primitive(VECTOR, types.float32)(broadcast)
+splat = primitive(VECTOR, np.float32)(broadcast)
 
 
-@primitive(VECTOR, FLOAT_POINTER, types.int64)
+@primitive(VECTOR, Floats, int)
 def load(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
     return builder.load(builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer()), align=4)
 
 
-@primitive(types.void, FLOAT_POINTER, types.int64, VECTOR)
+@primitive(None, Floats, int, VECTOR)
 def store(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(builder.gep(pointer, [index]), FLOATS.as_pointer()), align=4)
 
 
 def _tile_on_stack(builder: ir.IRBuilder, element: ir.Type, rows: int) -> ir.Value:
-    return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(FLOATS, 2 * rows)), element.as_pointer())
+    return builder.bitcast(stack_room(builder, ir.ArrayType(FLOATS, 2 * rows)), element.as_pointer())
 
 
-@primitive(types.CPointer(VECTOR))
+@primitive(VECTOR_POINTER)
 def tile_registers(builder: ir.IRBuilder) -> ir.Value:
     """Returns room for a tile's sums. If only constants index it, it ends up in registers."""
     return _tile_on_stack(builder, FLOATS, TILE_ROWS)
 
 
-@primitive(FLOAT_POINTER)
+@primitive(Floats)
 def tile_memory(builder: ir.IRBuilder) -> ir.Value:
     """Returns room on the stack for TALL_ROWS rows of two vectors."""
     return _tile_on_stack(builder, ir.FloatType(), TALL_ROWS)
@@ -99,14 +90,14 @@ def where_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, 
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
-@primitive(types.boolean, VECTOR, VECTOR)
+@primitive(np.bool_, VECTOR, VECTOR)
 def all_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     """Whether a < b in every lane."""
     lanes = builder.bitcast(builder.fcmp_ordered("<", a, b), ir.IntType(LANES))
     return builder.icmp_unsigned("==", lanes, lanes.type(-1))
 
 
-@primitive(VECTOR, VECTOR, types.int32, types.int32, types.float32)
+@primitive(VECTOR, VECTOR, np.int32, np.int32, np.float32)
 def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir.Value, fill: ir.Value) -> ir.Value:
     """Returns `value` in the lanes where first <= lane < stop, and `fill` in the others."""
     lanes = WORDS(list(range(LANES)))
@@ -115,7 +106,7 @@ def keep_lanes(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, stop: ir
     return builder.select(builder.and_(started, unfinished), value, broadcast(builder, fill))
 
 
-@primitive(types.float32, VECTOR, types.int64)
+@primitive(np.float32, VECTOR, int)
 def lane_at(builder: ir.IRBuilder, value: ir.Value, index: ir.Value) -> ir.Value:
     return builder.extract_element(value, index)
 
@@ -136,14 +127,14 @@ def partners_at(distance: int) -> Callable[[Vector], Vector]:
     return primitive(VECTOR, VECTOR)(partners)
 
 
-@primitive(types.float32, VECTOR)
+@primitive(np.float32, VECTOR)
 def lane_sum(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     for level in reversed(range(LANES.bit_length() - 1)):
         value = builder.fadd(value, _partners(builder, value, 1 << level))
     return builder.extract_element(value, I32(0))
 
 
-@primitive(types.float32, VECTOR)
+@primitive(np.float32, VECTOR)
 def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Returns the highest lane. The result is unspecified if a lane is NaN.
 
@@ -155,7 +146,7 @@ def lane_max(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.extract_element(value, I32(0))
 
 
-@primitive(VECTOR, VECTOR, types.int32)
+@primitive(VECTOR, VECTOR, np.int32)
 def shift_bits_left(builder: ir.IRBuilder, value: ir.Value, bits: ir.Value) -> ir.Value:
     return builder.bitcast(builder.shl(builder.bitcast(value, WORDS), broadcast(builder, bits)), FLOATS)
 

@@ -1,16 +1,11 @@
-"""Compares a runner with transformers' own forward pass, before it first serves a model."""
+"""Compares a runner with the logits that reference.py has from transformers. It needs no torch for that."""
 
-import dataclasses
 import random
-import re
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import PreTrainedConfig
 
 from kobento.runners.base import (
     AttachedAdapter,
@@ -21,9 +16,6 @@ from kobento.runners.base import (
     blocks_for,
     is_past_rope_boundary,
 )
-from kobento.runners.hf.loading import rope_boundary, use_attention
-from kobento.runners.hf.whole import rows_of
-from kobento.runners.hf.widening import Widening, fastest_arithmetic
 from kobento.runners.models.config import Attention, Experts, GatedDelta, Layer, ModelConfig
 from kobento.runners.models.storage import AS_STORED
 
@@ -34,9 +26,6 @@ SHORT_LIMIT = 8  # the tokens that a window or a RoPE boundary is cut to
 # The largest `relative_error` allowed. 16-bit and 8-bit runners round their inputs and their keys and values, not only
 # their weights.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05, "int8": 0.15, "int4": 0.5, AS_STORED: 0.15}
-
-# The settings that don't change a forward pass's logits.
-_FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretraining_tp|output_.*|.*_loss_coef"
 
 
 @dataclass(frozen=True)
@@ -74,52 +63,29 @@ Build = Callable[[ContextLimits | None], Runner]  # builds a runner, with any li
 
 @dataclass(frozen=True)
 class Reference:
-    """What transformers gives for some tokens, and how close to that a runner must come."""
+    """What transformers gives for some tokens."""
 
     limits: ContextLimits | None  # the model's real limits, if they were cut short for this reference
     tokens: list[int]
     logits: Logits  # of the last few tokens
-    measure: Callable[[Logits, Logits], float]
-    tolerance: float
+    rounded: "Logits | None"  # the same in 16-bit arithmetic, if `logits` are float32's with 16-bit weights
 
 
-def references(hf_model: Any, precision: str, context: int, described: ModelConfig | None) -> Generator[Reference]:
-    """Yields a reference with the context limits cut short, if the model has any, and then one with them whole.
-
-    The model stays cut until the second is asked for. A runner that compiles the description has arithmetic that is
-    mostly float32, so then the reference's is too.
-    """
-    measure = measure_for(precision, described)
-
-    def reference(limits: ContextLimits | None) -> Reference:
-        tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
-        use_attention(hf_model, "eager")
-        last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
-        logits = hf_logits(hf_model, tokens, last, widen=False)
-        tolerance = TOLERANCES[precision]
-        if described and hf_model.dtype != torch.float32:  # allow for what rounding does to transformers itself
-            rounded = logits
-            logits = hf_logits(hf_model, tokens, last)
-            tolerance *= max(1, 2 * measure(rounded, logits) / TOLERANCES["bfloat16"])
-        return Reference(limits, tokens, logits, measure, tolerance)
-
-    with _cut_short(hf_model.config, context) as limits:
-        if limits:
-            yield reference(limits)
-    yield reference(None)
-
-
-def checked(build: Build, expected: Iterable[Reference]) -> Runner:
+def checked(build: Build, expected: Iterable[Reference], precision: str, described: ModelConfig | None) -> Runner:
     """Builds a runner for each reference and compares the two. Returns the one whose context limits are whole.
 
     Raises UnsuitableRunner if a runner is too far from its reference.
     """
+    measure = measure_for(precision, described)
 
     def compare(reference: Reference) -> Runner:
         runner = build(reference.limits)
         logits = runner_logits(runner, reference.tokens, len(reference.logits))
-        error = reference.measure(logits, reference.logits)
-        if not error <= reference.tolerance:  # written so that a NaN fails
+        error = measure(logits, reference.logits)
+        tolerance = TOLERANCES[precision]
+        if reference.rounded is not None:  # allow for what rounding does to transformers itself
+            tolerance *= max(1, 2 * measure(reference.rounded, reference.logits) / TOLERANCES["bfloat16"])
+        if not error <= tolerance:  # written so that a NaN fails
             where = " past a window or a RoPE boundary" if reference.limits else ""
             raise UnsuitableRunner(f"its logits differ from transformers' by {error:.1e}{where}")
         return runner
@@ -145,66 +111,13 @@ def _is_abrupt(layer: Layer) -> bool:
     return isinstance(layer.mlp, Experts) or isinstance(layer.mixer, GatedDelta)
 
 
-@contextmanager
-def _cut_short(config: Any, context: int) -> Iterator[ContextLimits | None]:
-    """Cuts the window and RoPE boundary of a transformers config short, and yields their real values, or None.
-
-    transformers reads both settings at each forward pass. Those that no sequence can cross are left alone.
-    """
-
-    def worth_cutting(limit: int | None) -> int | None:
-        return limit if limit and SHORT_LIMIT < limit < context else None
-
-    limits = ContextLimits(
-        window=worth_cutting(getattr(config, "sliding_window", None)), boundary=worth_cutting(rope_boundary(config))
-    )
-
-    def set_to(window: int | None, boundary: int | None) -> None:
-        if limits.window:
-            config.sliding_window = window
-        if limits.boundary:
-            config.rope_parameters["original_max_position_embeddings"] = boundary
-            config.original_max_position_embeddings = boundary  # Phi's own place for it, which comes first
-
-    set_to(SHORT_LIMIT, SHORT_LIMIT)
-    try:
-        yield limits if limits.window or limits.boundary else None
-    finally:
-        set_to(limits.window, limits.boundary)
-
-
-def refuse_unread_settings(hf_config: Any, settings: dict[str, Any], read: frozenset[str]) -> None:
-    """Raises UnsuitableRunner for a setting that transformers knows and the family's reader never asked for.
-
-    A key that the family's class in transformers doesn't have, such as a training tool's, is ignored by both.
-    """
-    own = {field.name for field in dataclasses.fields(hf_config)}
-    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    of_the_family = (own | hf_config.attribute_map.keys()) - common
-    for key in sorted(settings.keys() & of_the_family):
-        if not any(re.fullmatch(pattern, key) for pattern in (_FOR_TRAINING_OR_GENERATING, *read)):
-            raise UnsuitableRunner(f"the fused decoder doesn't know its setting {key}")
-
-
 def probe_tokens(vocab_size: int, context: int) -> list[int]:
     return random.Random(0).choices(range(vocab_size), k=min(PROBE_TOKENS, context))
 
 
-@torch.inference_mode()
-def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
-    """Returns transformers' logits for the last tokens, as [last, vocabulary].
-
-    With `widen`, the arithmetic is float32 whatever the weights are stored in.
-    """
-    with Widening(from_the_start=True) if widen else fastest_arithmetic(hf_model, len(tokens)):
-        output = hf_model(torch.tensor([tokens], device=hf_model.device), use_cache=False)
-    logits: Logits = rows_of(output)[-last:].float().cpu().numpy()
-    return logits
-
-
 def on_host(logits: Any) -> Logits:
     """Returns a copy of a runner's logits as a numpy array."""
-    return np.array(logits.cpu().numpy() if isinstance(logits, torch.Tensor) else logits)
+    return np.array(logits if isinstance(logits, np.ndarray) else logits.cpu().numpy())
 
 
 def runner_logits(
@@ -214,7 +127,7 @@ def runner_logits(
     adapter: AttachedAdapter | None = None,
     stride: int = 1,
 ) -> Logits:
-    """Returns the rows that `hf_logits` does, from an idle runner.
+    """Returns the rows that `reference.hf_logits` does, from an idle runner.
 
     It runs a prefill, and then `stride` tokens at a time.
     """

@@ -1,153 +1,152 @@
-"""A described model in its transformers class, with the weights of a WeightSource and not of transformers' loader."""
+"""Computes the logits with which parity.py compares a runner, by transformers' own forward pass."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedConfig
 
-from kobento.runners.hf.loading import options_for_experts, read_config
-from kobento.runners.hf.tokenizer import loading
-from kobento.runners.hf.widening import SLAB_VALUES
-from kobento.runners.loading.plan import LoadPlan
-from kobento.runners.models.config import Experts
-from kobento.runners.weights.floats import rounded
-from kobento.runners.weights.source import StoredRows, Weight, WeightSource
+from kobento.errors import ModelError
+from kobento.runners.base import Logits, RunnerOptions, UnsuitableRunner
+from kobento.runners.hf.loading import load_hf_model, rope_boundary, use_attention, use_threads
+from kobento.runners.hf.tokenizer import load_tokenizer, public_class_name
+from kobento.runners.hf.whole import rows_of
+from kobento.runners.hf.widening import Widening, fastest_arithmetic
+from kobento.runners.loading.plan import LoadPlan, plan_load
+from kobento.runners.models.config import ModelConfig
+from kobento.runners.selection.findings import Findings
+from kobento.runners.selection.parity import DECODED_TOKENS, SHORT_LIMIT, ContextLimits, Reference, probe_tokens
+from kobento.runners.selection.streamed import hf_model_of
+from kobento.runners.weights.floats import DTYPES
+from kobento.runners.weights.source import FLOATS
 
+LARGEST_COPY = 128 << 20  # bytes of a decoder's weights that transformers' own loader may hold in memory
 
-@dataclass(frozen=True)
-class _Matrix:
-    """Stands in for a parameter, and reads only the rows that are being used."""
-
-    source: WeightSource
-    weight: Weight
-    precision: str
-    device = torch.device("cpu")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.weight.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return getattr(torch, self.precision)
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.widened(self.source.stored(self.weight)[index]).to(self.dtype)
-
-    def widened(self, rows: StoredRows) -> torch.Tensor:
-        """Returns stored rows in float32, after rounding them to the precision."""
-        return torch.tensor(rounded(self.source.decoded(self.weight, rows), self.precision))
-
-    @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs, matrix, *others = args
-        if function is functional.embedding:
-            return matrix[inputs.numpy()]
-        if function is not functional.linear:
-            return NotImplemented
-        step = max(1, SLAB_VALUES // matrix.shape[1])
-        outputs = torch.empty(*inputs.shape[:-1], matrix.shape[0])
-        stored = matrix.source.stored(matrix.weight)
-        for start in range(0, matrix.shape[0], step):
-            slab = slice(start, start + step)
-            outputs[..., slab] = functional.linear(inputs.float(), matrix.widened(stored[slab]))
-        bias = others[0] if others else None
-        if bias is not None:
-            outputs = outputs + bias
-        return outputs.to(inputs.dtype)
+# The settings that don't change a forward pass's logits.
+_FOR_TRAINING_OR_GENERATING = r".*drop.*|init.*|.*_token_id|use_cache|pretraining_tp|output_.*|.*_loss_coef"
 
 
-@dataclass(frozen=True)
-class _Stack:
-    """Stands in for the parameter that holds all the experts' matrices."""
+def examine(path: Path, dtype: str, trust_remote_code: bool, threads: int) -> Findings:
+    """Returns the findings on a described model whose weights are to be used in `dtype`.
 
-    of_expert: Callable[[int], torch.Tensor]
+    It is for a child process, since it maps the model's files, and dies if one of them is cut short.
+    """
+    use_threads(threads)
+    plan = plan_load(path, RunnerOptions(trust_remote_code=trust_remote_code, use_gpu=False))
+    plan = dataclasses.replace(plan, dtype=dtype)
+    tokenizer_class = _tokenizer_class(plan)
+    try:
+        assert plan.description
+        hf_model = _with_weights_on_disk(plan)
+        refuse_unread_settings(hf_model.config, plan.checkpoint.settings, plan.description.settings_read)
+        return Findings(tokenizer_class, list(references(hf_model, plan.context, plan.description.config)))
+    except (ModelError, MemoryError):
+        raise
+    except Exception as error:
+        return Findings(tokenizer_class, [], str(error) if isinstance(error, UnsuitableRunner) else repr(error))
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.of_expert(int(index))
+
+def _tokenizer_class(plan: LoadPlan) -> str | None:
+    if not plan.checkpoint.gguf:
+        with contextlib.suppress(ModelError):  # the parent meets the same error, if it needs this tokenizer
+            return public_class_name(load_tokenizer(plan.path, plan.options.trust_remote_code))
+    return None
 
 
-def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> Any:
-    """Returns the transformers model of a plan, with the weights of its description.
+def _with_weights_on_disk(plan: LoadPlan) -> Any:
+    """Returns the transformers model, in little memory.
 
-    If it is `streamed`, its matrices stay on disk: it takes next to no memory, and each pass reads them anew.
+    transformers' own loader is preferred, because it shares nothing with our reading of the files. It maps a tensor
+    that it can use as it is stored, and copies one that has another type, or is one expert's part of a stack.
     """
     assert plan.description
-    described = plan.description.config
-    source = plan.description.weights
-    dtype = dtype or plan.dtype
-    torch_dtype = getattr(torch, dtype)
-
-    def read_whole(*weights: Weight) -> torch.Tensor:
-        return torch.cat([_Matrix(source, weight, dtype)[:] for weight in weights])
-
-    def stack(parts: Sequence[Sequence[Weight]]) -> Any:
-        if streamed:
-            return _Stack(lambda index: read_whole(*parts[index]))
-        return torch.stack([read_whole(*of_expert) for of_expert in parts])
-
-    model = _shell(plan, torch_dtype, {"experts_implementation": "eager"} if streamed else {})
-    weights = {name.replace("router.layer.", "router."): weight for name, weight in plan.description.tensors.items()}
-    names = {module: name for name, module in model.named_modules()}
-    weights[f"{names[model.get_input_embeddings()]}.weight"] = described.embedding.table
-    assert described.head.output
-    weights[f"{names[model.get_output_embeddings()]}.weight"] = described.head.output.weight
-    if described.head.output.bias:
-        _set(model.get_output_embeddings(), "bias", read_whole(described.head.output.bias))
-    mixtures = (layer.mlp.experts for layer in described.layers if isinstance(layer.mlp, Experts))
-    loaded: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once
-    for module, prefix in names.items():
-        if prefix.endswith(".experts"):
-            experts = next(mixtures)
-            _set(module, "gate_up_proj", stack([(mlp.gate.weight, mlp.up.weight) for mlp in experts if mlp.gate]))
-            _set(module, "down_proj", stack([(mlp.output.weight,) for mlp in experts]))
-        for name, weight in _stored_in(module, prefix, weights):
-            if streamed and name == "weight" and isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
-                _set(module, name, _Matrix(source, weight, dtype))
-            else:
-                if weight not in loaded:
-                    loaded[weight] = read_whole(weight)
-                tensor = loaded[weight]
-                _set(module, name, tensor.T if isinstance(module, Conv1D) and name == "weight" else tensor)
-        if streamed and isinstance(module, Conv1D):  # GPT-2's name for a linear layer that is stored transposed
-            module.__class__ = torch.nn.Linear
-    return model.eval()
+    dtype = DTYPES[plan.dtype]
+    copied_values = 0
+    for weight in plan.description.tensors.values():
+        stored = plan.description.weights.tensors[weight.name]
+        if FLOATS.get(stored.dtype) is not dtype or re.search("experts|moe", weight.name):
+            copied_values += math.prod(weight.shape)
+    is_large = copied_values * dtype.itemsize > LARGEST_COPY
+    if plan.checkpoint.gguf or (is_large and not plan.checkpoint.pipeline):
+        return hf_model_of(plan, streamed=True)
+    return load_hf_model(plan.path, plan.dtype, plan.options.trust_remote_code, mapped=True)
 
 
-def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
-    """Returns the transformers model without any weights.
+def references(hf_model: Any, context: int, described: ModelConfig | None) -> Generator[Reference]:
+    """Yields a reference with the context limits cut short, if the model has any, and then one with them whole.
 
-    It has the buffers that follow from the config, such as RoPE's frequencies.
+    The model stays cut until the second is asked for. A runner that compiles the description has arithmetic that is
+    mostly float32, so then the reference's is too.
     """
-    if plan.checkpoint.gguf:
-        with loading("settings"):
-            config = AutoConfig.for_model(**copy.deepcopy(plan.checkpoint.settings))
-    else:
-        config = read_config(plan.path).get_text_config()
-    options = options | options_for_experts(config)
-    with loading("settings"):
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager", **options)
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
-        model.initialize_weights()
-    return model
+
+    def reference(limits: ContextLimits | None) -> Reference:
+        tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
+        use_attention(hf_model, "eager")
+        last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
+        logits = hf_logits(hf_model, tokens, last, widen=False)
+        if described and hf_model.dtype != torch.float32:
+            return Reference(limits, tokens, hf_logits(hf_model, tokens, last), rounded=logits)
+        return Reference(limits, tokens, logits, rounded=None)
+
+    with _cut_short(hf_model.config, context) as limits:
+        if limits:
+            yield reference(limits)
+    yield reference(None)
 
 
-def _stored_in(module: torch.nn.Module, prefix: str, weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:
-    """Yields the name and weight of each of the module's own parameters and buffers that the checkpoint has."""
-    for name, _ in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-        if weight := weights.get(f"{prefix}.{name}"):
-            yield name, weight
+@contextlib.contextmanager
+def _cut_short(config: Any, context: int) -> Iterator[ContextLimits | None]:
+    """Cuts the window and RoPE boundary of a transformers config short, and yields their real values, or None.
+
+    transformers reads both settings at each forward pass. Those that no sequence can cross are left alone.
+    """
+
+    def worth_cutting(limit: int | None) -> int | None:
+        return limit if limit and SHORT_LIMIT < limit < context else None
+
+    limits = ContextLimits(
+        window=worth_cutting(getattr(config, "sliding_window", None)), boundary=worth_cutting(rope_boundary(config))
+    )
+
+    def set_to(window: int | None, boundary: int | None) -> None:
+        if limits.window:
+            config.sliding_window = window
+        if limits.boundary:
+            config.rope_parameters["original_max_position_embeddings"] = boundary
+            config.original_max_position_embeddings = boundary  # Phi's own place for it, which comes first
+
+    set_to(SHORT_LIMIT, SHORT_LIMIT)
+    try:
+        yield limits if limits.window or limits.boundary else None
+    finally:
+        set_to(limits.window, limits.boundary)
 
 
-def _set(module: torch.nn.Module, name: str, value: Any) -> None:
-    """Replaces a module's parameter with a tensor, or with something that stands in for one."""
-    delattr(module, name)
-    setattr(module, name, torch.nn.Parameter(value, requires_grad=False) if isinstance(value, torch.Tensor) else value)
+def refuse_unread_settings(hf_config: Any, settings: dict[str, Any], read: frozenset[str]) -> None:
+    """Raises UnsuitableRunner for a setting that transformers knows and the family's reader never asked for.
+
+    A key that the family's class in transformers doesn't have, such as a training tool's, is ignored by both.
+    """
+    own = {field.name for field in dataclasses.fields(hf_config)}
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    of_the_family = (own | hf_config.attribute_map.keys()) - common
+    for key in sorted(settings.keys() & of_the_family):
+        if not any(re.fullmatch(pattern, key) for pattern in (_FOR_TRAINING_OR_GENERATING, *read)):
+            raise UnsuitableRunner(f"the fused decoder doesn't know its setting {key}")
+
+
+@torch.inference_mode()
+def hf_logits(hf_model: Any, tokens: list[int], last: int = DECODED_TOKENS + 1, *, widen: bool = True) -> Logits:
+    """Returns transformers' logits for the last tokens, as [last, vocabulary].
+
+    With `widen`, the arithmetic is float32 whatever the weights are stored in.
+    """
+    with Widening(from_the_start=True) if widen else fastest_arithmetic(hf_model, len(tokens)):
+        output = hf_model(torch.tensor([tokens], device=hf_model.device), use_cache=False)
+    logits: Logits = rows_of(output)[-last:].float().cpu().numpy()
+    return logits

@@ -1,4 +1,4 @@
-"""Picks the fastest runner that is right for a model. torch is imported only to check one, or to be one."""
+"""Picks the fastest runner that is right for a model. torch is imported only for a runner that needs it."""
 
 import importlib.util
 import logging
@@ -7,20 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kobento import load_progress
 from kobento.errors import ModelError
-from kobento.machine import return_freed_memory
-from kobento.runners.base import Runner, UnsuitableRunner
-from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.base import KVDemand, Runner, UnsuitableRunner
+from kobento.runners.cpu.runner import FusedRunner, kv_pool_for
 from kobento.runners.files.versions import FilesChanged
 from kobento.runners.loading.description import Description
 from kobento.runners.loading.plan import LoadPlan
-from kobento.runners.native.jit import FINGERPRINT
-
-if TYPE_CHECKING:
-    from kobento.runners.selection.parity import ContextLimits, Reference
+from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
+from kobento.runners.selection import parity
+from kobento.runners.selection.findings import findings_of
+from kobento.runners.weights.floats import DTYPES
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +43,7 @@ class _Candidate:
 
 def select_runner(plan: LoadPlan, context: int) -> SelectedRunner:
     """Returns the first candidate that passes its check, or else a plain runner, which needs none."""
+    context = max(context, min(parity.PROBE_TOKENS, plan.context))  # the check needs that many positions
     hf_model = cache(partial(_load_hf_model, plan))
     reasons: list[str] = []
 
@@ -103,13 +103,13 @@ def _candidates(plan: LoadPlan, context: int) -> Iterator[_Candidate]:
     yield _Candidate("packed", described=False, build=lambda hf_model: PackedRunner(PackedModel(hf_model), **common))
 
 
-def _load_hf_model(plan: LoadPlan, *, streamed: bool = False) -> Any:
+def _load_hf_model(plan: LoadPlan) -> Any:
     from kobento.runners.hf.loading import load_hf_model, use_threads
-    from kobento.runners.selection.reference import hf_model_of
+    from kobento.runners.selection.streamed import hf_model_of
 
     use_threads(plan.options.threads)
-    if streamed or plan.checkpoint.gguf:
-        return hf_model_of(plan, streamed=streamed)
+    if plan.checkpoint.gguf:
+        return hf_model_of(plan, streamed=False)
     return load_hf_model(plan.path, plan.dtype, plan.options.trust_remote_code)
 
 
@@ -122,41 +122,40 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
     if candidate.described and not described:
         raise UnsuitableRunner(plan.objection)
 
-    def build(limits: "ContextLimits | None") -> Runner:
+    def build(limits: parity.ContextLimits | None) -> Runner:
         if described:
             return candidate.build(limits.cut(described.config) if limits else described.config)
         return candidate.build(hf_model())
 
     precision = plan.precision if described else plan.dtype
-    verdict = "verdict", candidate.name, precision, plan.dtype, context, FINGERPRINT
+    verdict = "verdict", candidate.name, precision, plan.dtype, context, HOST_NAME, INSTRUCTION_SET
     if plan.device == "cpu" and plan.cache.recall(*verdict):
         return build(None)
 
-    load_progress.begin("checking it against transformers")
-    from kobento.runners.hf.probe import refuse_unpackable
-    from kobento.runners.selection import parity
-
     if described:
-        runner = parity.checked(build, _references(plan, described, context))
+        findings = findings_of(plan)
+        if findings.objection:
+            raise UnsuitableRunner(findings.objection)
+        load_progress.begin("reading its weights")
+        runner = parity.checked(build, findings.references, precision, described.config)
     else:
+        from kobento.runners.hf.probe import refuse_unpackable
+        from kobento.runners.selection.reference import references
+
+        load_progress.begin("checking it against transformers")
         refuse_unpackable(hf_model().to(plan.device))
-        with closing(parity.references(hf_model(), precision, context, None)) as references:
-            runner = parity.checked(build, references)
+        with closing(references(hf_model(), context, None)) as expected:
+            runner = parity.checked(build, expected, precision, None)
     plan.cache.remember(*verdict)
     return runner
 
 
-def _references(plan: LoadPlan, described: Description, context: int) -> "list[Reference]":
-    """Returns the references for a described model.
-
-    transformers' copy of the weights is freed before the runner makes its own.
-    """
-    from kobento.runners.selection import parity
-
-    hf_model = _load_hf_model(plan, streamed=plan.streams_reference)
-    try:
-        parity.refuse_unread_settings(hf_model.config, plan.checkpoint.settings, described.settings_read)
-        return list(parity.references(hf_model, plan.precision, context, described.config))
-    finally:
-        hf_model.to("meta")  # frees its weights, even if it refers to itself
-        return_freed_memory()
+def kv_demand(plan: LoadPlan, context: int) -> KVDemand:
+    """Returns how much of the host's memory the model's KV cache can use."""
+    if plan.device != "cpu":
+        return KVDemand(one_context=0, most=0)
+    if plan.description:
+        pool = kv_pool_for(plan.description.config, plan, context, budget_bytes=0)
+        return KVDemand.of(pool.kv_bytes_per_token, context, pool.state_blocks)
+    # A key and a value in each layer are at most as wide as a hidden state, with few exceptions.
+    return KVDemand.of(2 * plan.layers * plan.width * DTYPES[plan.dtype].itemsize, context)

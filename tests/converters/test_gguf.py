@@ -23,6 +23,7 @@ from kobento.runners.base import RunnerOptions
 from kobento.runners.loading.plan import plan_load
 from kobento.runners.loading.tokenizers import tokenizer_of
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from tests import adapters, tiny
 from tests.gguf.stored import FILES, PROBE
 from tests.hub import mock_hub
@@ -179,6 +180,6 @@ def test_an_adapter_shares_a_gguf_base_and_is_never_merged_into_it(refused, kobe
     plan = plan_load(folders.base, RunnerOptions("float32"))
     model = load_model(plan, spec, Adapter(folders, plan))
     logits = parity.runner_logits(model.selected.runner, PROBE, adapter=model.inputs.adapter)
-    assert parity.relative_error(logits, parity.hf_logits(adapted, PROBE)) < 1e-4
+    assert parity.relative_error(logits, hf_logits(adapted, PROBE)) < 1e-4
     assert "can't be merged into a GGUF file" in refused(spec.source, "--base", LLAMA)
     assert "It shares its base's weights" in kobento("check", spec.source, "--base", LLAMA, "--json")[1]

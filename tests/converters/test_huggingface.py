@@ -16,6 +16,7 @@ from kobento.converters import hub, layout
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import find, folder_to_serve
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from tests import tiny
 from tests.adapters import trained
 from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
@@ -23,7 +24,7 @@ from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
 def assert_serves_like(folder, reference, tokens=(5, 9, 200, 31)):
     served = parity.runner_logits(load(folder).selected.runner, list(tokens))
-    assert parity.relative_error(served, parity.hf_logits(reference.eval(), list(tokens), widen=False)) < 1e-4
+    assert parity.relative_error(served, hf_logits(reference.eval(), list(tokens), widen=False)) < 1e-4
 
 
 def test_a_hub_id_with_a_revision(imported):

@@ -19,13 +19,14 @@ from kobento.engine.errors import (
     UnknownModel,
 )
 from kobento.engine.models.loading import FolderLoader, Located
+from kobento.engine.models.memory import MemoryBudget, Size
 from kobento.engine.requests import Constraint, Request
 from kobento.engine.serving.async_engine import AsyncEngine, Policy
 from kobento.engine.serving.causes import public_cause
 from kobento.engine.serving.generation import Deadlines
 from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.runners.base import RunnerOptions
+from kobento.runners.base import BLOCK_SIZE, RunnerOptions
 from kobento.runners.cpu.ops.matmul import Matmul
 from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import select
@@ -33,11 +34,12 @@ from tests import tiny
 from tests.support import user
 
 OPTIONS = RunnerOptions(threads=2, kv_bytes=1 << 24)
+UNLIMITED = MemoryBudget()
 
 
-def engine_of(folder, other=None, fetch=lambda spec, **_: Path(spec.source), **policy):
+def engine_of(folder, other=None, fetch=lambda spec, **_: Path(spec.source), budget=UNLIMITED, **policy):
     specs = [ModelSpec("a", str(folder)), ModelSpec("b", str(other or folder), aliases=("bee",), routes=("/generate",))]
-    return AsyncEngine(specs, FolderLoader(fetch, lambda spec: "generation", OPTIONS), Policy(**policy))
+    return AsyncEngine(specs, FolderLoader(fetch, lambda spec: "generation", OPTIONS, budget), Policy(**policy))
 
 
 def request(model=None, tokens=4):
@@ -149,7 +151,9 @@ async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path
 
 async def test_the_budget_evicts_a_model_but_never_under_a_request(tiny_folder, tmp_path):
     room = plan_load(tiny_folder, OPTIONS).weight_bytes() * 3 // 2
-    engine = engine_of(tiny_folder, shutil.copytree(tiny_folder, tmp_path / "b"), memory_bytes=room, idle_seconds=0.01)
+    engine = engine_of(
+        tiny_folder, shutil.copytree(tiny_folder, tmp_path / "b"), budget=MemoryBudget(weights=room), idle_seconds=0.01
+    )
     async with engine.using(engine.models[0]):
         permits, running = gate(engine), await engine.submit(request("a"))
     second = asyncio.create_task(finish(engine, "b"))
@@ -167,8 +171,10 @@ def three_models(tiny_folder, tmp_path):
     folders = {"a": tiny_folder, "b": shutil.copytree(tiny_folder, tmp_path / "b")}
     folders["small"] = tiny.save(tmp_path / "small", "gpt2-odd")
     room = sum(plan_load(folders[name], OPTIONS).weight_bytes() for name in ("a", "small"))
-    loader = FolderLoader(lambda spec, **_: Path(spec.source), lambda spec: "generation", OPTIONS)
-    return AsyncEngine([ModelSpec(name, str(path)) for name, path in folders.items()], loader, Policy(room))
+    loader = FolderLoader(
+        lambda spec, **_: Path(spec.source), lambda spec: "generation", OPTIONS, MemoryBudget(weights=room)
+    )
+    return AsyncEngine([ModelSpec(name, str(path)) for name, path in folders.items()], loader, Policy())
 
 
 async def test_a_busy_model_drains_for_one_that_needs_its_room_and_one_that_fits_goes_ahead(tiny_folder, tmp_path):
@@ -210,16 +216,36 @@ async def test_a_model_stops_draining_when_nobody_waits_for_its_room(tiny_folder
         assert engine.models[0].model is model
 
 
+async def test_the_weights_and_the_kv_caches_of_all_loaded_models_stay_within_one_budget(tiny_folder, tmp_path):
+    def held(served):
+        runner = served.model.core.runner
+        return served.model.plan.weight_bytes() + runner.block_count * BLOCK_SIZE * runner.kv_bytes_per_token
+
+    total = 12 * plan_load(tiny_folder, OPTIONS).weight_bytes()
+    specs = [ModelSpec(name, str(shutil.copytree(tiny_folder, tmp_path / name))) for name in "abcdefghij"]
+    loader = FolderLoader(lambda spec, **_: Path(spec.source), lambda _: "generation", OPTIONS, MemoryBudget(total))
+    engine = AsyncEngine(specs, loader, Policy())
+    for served in engine.models:
+        await finish(engine, served.spec.name)
+        assert served.model.processor.context == served.model.plan.context
+        assert sum(held(other) for other in engine.models if other.model) <= total
+    assert 2 < len(loaded(engine)) < len(specs)
+    before = held(served)
+    await engine.reload(served)
+    assert before <= held(served) < total
+
+
 async def test_weights_that_models_share_count_once(tiny_folder):
-    engine = engine_of(tiny_folder, memory_bytes=plan_load(tiny_folder, OPTIONS).weight_bytes())
+    engine = engine_of(tiny_folder, budget=MemoryBudget(weights=plan_load(tiny_folder, OPTIONS).weight_bytes()))
     await finish(engine, "a")
     await finish(engine, "b")
     assert loaded(engine) == ["a", "b"]
 
 
 async def test_a_model_that_cannot_fit_is_refused_with_both_sizes(tiny_folder):
-    engine = engine_of(tiny_folder, memory_bytes=2**20)
-    engine._residency._loader.locate = lambda spec, **_: Located(None, None, {"weights": 5 * 2**20})
+    engine = engine_of(tiny_folder, budget=MemoryBudget(weights=2**20))
+    plan = plan_load(tiny_folder, OPTIONS)
+    engine._residency._loader.locate = lambda spec, **_: Located(plan, None, {plan.identity: Size(5 * 2**20)})
     with pytest.raises(ModelUnavailable, match="need 5 MB of a memory budget of 1 MB"):
         await finish(engine)
 
@@ -273,7 +299,6 @@ async def test_a_model_answers_in_the_middle_of_anothers_step(tiny_folder, tmp_p
     await finish(engine, "b")
     first, second = (served.model.core for served in engine.models)
     assert first.runner._thread_pool is not second.runner._thread_pool
-    assert [core.scheduler.pool.count // core.scheduler.pool.most_idle for core in (first, second)] == [1, 2]
     permits.release(10)
     assert (await stuck.answers())[0].finish_reason == "length"
 

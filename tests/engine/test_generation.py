@@ -20,6 +20,7 @@ from kobento.runners.hf import widening
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from tests import tiny
 from tests.support import TOLERANCES, answer, ask, drain, edit_json, load, run, text_of, user, whole
 
@@ -274,5 +275,5 @@ def test_the_fallback_multiplies_no_prompt_in_emulated_bfloat16(family, tmp_path
     with Spy():
         rows = parity.runner_logits(model.selected.runner, list(range(5, 205)), 1)
     assert (model.selected.precision, dtypes) == ("bfloat16", {torch.float32})
-    reference = parity.hf_logits(tiny.model(family).bfloat16().float(), list(range(5, 205)), 1)
+    reference = hf_logits(tiny.model(family).bfloat16().float(), list(range(5, 205)), 1)
     assert parity.relative_error(rows, reference) < TOLERANCES["bfloat16"]

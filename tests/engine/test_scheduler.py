@@ -14,7 +14,6 @@ from kobento.engine.generation.core import CHOICES_AT_ONCE, GeneratingCore
 from kobento.engine.generation.sampler.host import HostSampler
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import Delta, SamplingParams, Usage
-from kobento.engine.scheduling.block_pool import BlockContent, BlockPool
 from kobento.runners.base import BLOCK_SIZE, StepLimits, blocks_for
 
 VOCAB, POISON, CONTEXT = 6, 5, 96
@@ -255,14 +254,3 @@ def test_a_job_with_many_choices_lets_a_later_one_in():
     assert (
         sum(job is crowd and bool(event.finish_reason) for job, event in before) <= CHOICES_AT_ONCE + LIMITS.sequences
     )
-
-
-@pytest.mark.parametrize("most_idle", [0, 2])
-def test_only_so_many_idle_prefixes_are_kept(most_idle):
-    pool = BlockPool(10, most_idle)
-    blocks = [pool.allocate() for _ in range(4)]
-    for block in blocks:
-        pool.publish(block, BlockContent(b"", (block,)))
-    pool.release(blocks)
-    assert [block for block in blocks if pool.find(BlockContent(b"", (block,))) is not None] == blocks[4 - most_idle :]
-    assert pool.allocate() in blocks  # memory that was touched comes first

@@ -1,19 +1,21 @@
 """Files that llama.cpp's converter and quantiser wrote give the logits of the models that they were made from."""
 
 import gguf
-import numba
 import numpy as np
 import pytest
 
 from kobento.runners.base import RunnerOptions
+from kobento.runners.cpu.operations import BY_ROW
+from kobento.runners.cpu.ops.matmul import Embed
 from kobento.runners.cpu.packing.repack import Layout, pack_all
-from kobento.runners.cpu.tiles.matrix import Matrix, read_column
 from kobento.runners.gguf.settings import ARCHITECTURES
 from kobento.runners.loading.plan import plan_load
-from kobento.runners.native.memory import floats_at
+from kobento.runners.native.entry_points import python_function
+from kobento.runners.native.memory import Rows, Struct
 from kobento.runners.selection import parity
-from kobento.runners.selection.reference import hf_model_of
+from kobento.runners.selection.reference import hf_logits
 from kobento.runners.selection.select import select_runner
+from kobento.runners.selection.streamed import hf_model_of
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
 from tests.runners.test_families import among_others, cases, whole
 
@@ -52,14 +54,14 @@ def test_a_converted_model_has_the_logits_of_its_original(name):
 def test_the_class_that_a_fallback_runs_has_them_too(name):
     model = hf_model_of(opened(name), streamed=False)
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
-    assert parity.relative_error(parity.hf_logits(model, PROBE), ORIGINAL[name]) < 1e-4
+    assert parity.relative_error(hf_logits(model, PROBE), ORIGINAL[name]) < 1e-4
 
 
 @pytest.mark.parametrize("name", QUANTISED)
 @pytest.mark.every_cpu
 def test_a_quantised_model_has_the_logits_of_its_files_values_in_any_batch(name):
     runner = served(name).runner
-    exact = parity.hf_logits(hf_model_of(opened(name), streamed=True), PROBE)
+    exact = hf_logits(hf_model_of(opened(name), streamed=True), PROBE)
     # A random delta layer magnifies any rounding. A tensor in the wrong order gives an error of about 1.
     kernels, quantising = {"k-quants": (0.04, 0.5), "blocks-of-32": (0.04, 0.3), "q8_0-hybrid": (0.15, 0.2)}.get(
         name, (0.04, 0.05)
@@ -69,11 +71,10 @@ def test_a_quantised_model_has_the_logits_of_its_files_values_in_any_batch(name)
     assert np.array_equal(among_others(runner, PROBE, 0), whole(runner, PROBE))
 
 
-@numba.njit
-def read_columns(words, scales, shape, target, count, width):
-    for column in range(count):
-        matrix = Matrix(floats_at(words), floats_at(scales), *shape)
-        read_column(matrix, column, floats_at(target)[column * width :], False)
+def read_columns(matrix, target):
+    op = Struct(Embed(matrix, Rows(target, target.shape[1]), np.arange(len(target)), accumulate=False))
+    for row in range(len(target)):
+        python_function(BY_ROW[Embed], release_gil=False)(op.address, None, row)
 
 
 @pytest.mark.every_cpu
@@ -87,9 +88,7 @@ def test_the_packed_weights_are_the_files_own_up_to_the_rounding_of_their_scales
             layout = Layout((weight,), storage)
             matrix = pack_all([layout], source, "float32", lambda *_: None)[layout]
             packed = np.zeros((weight.shape[0], layout.inputs), np.float32)
-            read_columns(
-                matrix.words.ctypes.data, matrix.scales.ctypes.data, matrix[2:], packed.ctypes.data, *packed.shape
-            )
+            read_columns(matrix, packed)
             stored = source[weight].astype(np.float32)
             worst = (np.abs(packed[:, : weight.shape[1]] - stored).max(1) / np.abs(stored).max(1)).max()
             assert worst < {"F16": 1e-9, "IQ4_NL": 4e-3, "Q2_K": 2e-2, "Q3_K": 6e-3}.get(kind, 6e-4), kind

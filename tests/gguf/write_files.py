@@ -16,7 +16,7 @@ import numpy as np
 import sentencepiece
 import torch
 
-from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from tests import tiny
 from tests.gguf.stored import CASES, FILES, PROBE, QUANTISED
 
@@ -90,7 +90,7 @@ def main(peers, only):
             if only and name not in only:
                 continue
             model = save(folder := Path(scratch, name), family, **changes)
-            logits[name] = parity.hf_logits(model, PROBE)
+            logits[name] = hf_logits(model, PROBE)
             np.savez(FILES / "logits.npz", **logits)
             no_drafts = ["--no-mtp"] * family.startswith("qwen3_5")
             if name in CASES:

@@ -15,6 +15,7 @@ from kobento.runners.hf import packed
 from kobento.runners.hf.device_batch import StepShape
 from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity, select
+from kobento.runners.selection.reference import hf_logits
 from tests import tiny
 from tests.runners.test_families import among_others, choose, tokens
 from tests.support import ROOT, TOLERANCES, answer, ask, load, run
@@ -43,9 +44,7 @@ def build(family, *, fused, dtype=torch.float32, graphs=True, **changes):
 
 
 def error(runner, hf_model, ids, last):
-    return parity.relative_error(
-        parity.runner_logits(runner, ids, last), parity.hf_logits(hf_model, ids, last, widen=False)
-    )
+    return parity.relative_error(parity.runner_logits(runner, ids, last), hf_logits(hf_model, ids, last, widen=False))
 
 
 @pytest.mark.parametrize("family", tiny.DENSE)
@@ -69,7 +68,7 @@ def test_the_fused_decoder_takes_longropes_frequencies_for_each_row():
 @pytest.mark.parametrize("family", ["olmo", "gpt_neox", "phi3", "gemma2", "gemma4", "opt-350m", "gpt_oss"])
 def test_triton_attention_in_a_hf_class(family):
     hf_model, runner = build(family, fused=False, graphs=False)
-    reference = parity.hf_logits(hf_model, tokens(80), 80, widen=False)
+    reference = hf_logits(hf_model, tokens(80), 80, widen=False)
     assert parity.relative_error(among_others(runner, tokens(80), 1), reference) < 1e-4
 
 
@@ -218,7 +217,7 @@ def test_a_long_context_is_split_over_the_card(family, monkeypatch):
         logits = parity.on_host(
             runner.forward([Chunk(sequence_id=0, tokens=ids[-1:], start=149, blocks=list(range(10)), outputs=1)])
         )
-    assert parity.relative_error(logits, parity.hf_logits(hf_model, ids, 1, widen=False)) < 1e-4
+    assert parity.relative_error(logits, hf_logits(hf_model, ids, 1, widen=False)) < 1e-4
     assert DEVICE == "cuda" or launched.count("_merge") == 2  # a graph's replay launches nothing from Python
 
 

@@ -19,6 +19,7 @@ from kobento.runners.adapter import Adapter
 from kobento.runners.base import AdapterFolders, Chunk, RunnerOptions
 from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from tests import tiny
 from tests.runners.test_families import tokens
 from tests.support import ask, drain, load, run, user
@@ -191,7 +192,7 @@ def test_adapters_share_a_step_with_their_base_and_equal_peft(tmp_path, family):
         ]
         for row, text, (model, reference) in zip(parity.on_host(runner.forward(chunks)), texts, pairs, strict=True):
             assert model.core is base.core
-            expected = parity.hf_logits(reference, text[:stop], 1, widen=False)
+            expected = hf_logits(reference, text[:stop], 1, widen=False)
             assert parity.relative_error(row[: expected.shape[1]], expected) < 1e-4
 
 

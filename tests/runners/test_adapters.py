@@ -10,6 +10,7 @@ from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
 from kobento.runners.base import Chunk
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from kobento.settings import read_settings
 from tests import adapters, tiny
 from tests.support import TOLERANCES, ask, drain, edit_json, run
@@ -55,7 +56,7 @@ def probe(model):
 
 def error_of(model, reference):
     served = parity.runner_logits(model.selected.runner, probe(model), adapter=model.inputs.adapter)
-    return parity.relative_error(served, parity.hf_logits(reference, probe(model), widen=False))
+    return parity.relative_error(served, hf_logits(reference, probe(model), widen=False))
 
 
 @pytest.mark.parametrize("tied", [True, False])

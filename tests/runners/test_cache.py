@@ -87,12 +87,12 @@ def test_new_weights_of_the_same_size_and_date_replace_the_old(start, options, t
 
 def test_a_verdict_is_keyed_by_all_that_could_change_it(start, options, tiny_folder, monkeypatch):
     start(tiny_folder)
-    for changes in ({"context": 30}, {"weights": "int8"}, {"trust_remote_code": True}):
+    for changes in ({"context": 50}, {"weights": "int8"}, {"trust_remote_code": True}):
         assert "checked" in start(tiny_folder, **changes)[1]
     for note in (options.cache.folder / "notes").iterdir():
         note.write_bytes(b"yes")
     assert start(tiny_folder)[1] == {"checked"}
-    monkeypatch.setattr(select, "FINGERPRINT", "another CPU")
+    monkeypatch.setattr(select, "HOST_NAME", "another CPU")
     assert start(tiny_folder)[1] == {"checked"}
     monkeypatch.setattr(cache, "_software", lambda: ("another release",))
     assert start(tiny_folder)[1] == {"packed", "checked"}
@@ -129,7 +129,7 @@ def test_a_process_that_holds_the_lock_costs_only_a_short_wait(start, options, t
     assert np.array_equal(start(tiny_folder)[0], logits)
 
 
-def test_a_warm_server_has_no_torch_and_shares_its_pages(tmp_path):
+def test_a_warm_server_shares_its_pages_and_has_no_heavy_library(tmp_path):
     markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
     folder = tiny.save(tmp_path / "m", words=tiny.tokenizer(OWN_TOOLS, extra=markers), vocab_size=tiny.VOCAB + 4)
     with LLM(folder) as llm, Server(tmp_path, MODEL_ID=folder) as server:
@@ -141,7 +141,7 @@ def test_a_warm_server_has_no_torch_and_shares_its_pages(tmp_path):
         with open("/proc/self/maps") as maps:
             ours = {line.split()[-1] for line in maps if "/kobento/weights/" in line and line.split()[1] == "r--s"}
     assert len(ours & theirs) == 1
-    assert [path for path in theirs if any(f"/{name}/" in path for name in ("torch", "pandas", "h5py"))] == []
+    assert [path for path in theirs if any(f"/{name}/" in path for name in ("torch", "numba", "pandas", "h5py"))] == []
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.packed import PackedModel, PackedRunner
 from kobento.runners.loading.plan import choose_dtype, plan_load
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from kobento.runners.selection.select import select_runner
 from kobento.runners.weights.groups import Coding
 from tests import tiny
@@ -121,7 +122,7 @@ def test_each_family_gets_its_runner_and_matches_the_hf_class(family, tmp_path):
     hf_model = load_hf_model(tmp_path, torch.float32)
     for length in (1, tiny.WINDOW - 1, tiny.WINDOW, tiny.WINDOW + 1, tiny.BOUNDARY, tiny.BOUNDARY + 1, 70):
         for decoded in (1, min(length, 12)):
-            reference = parity.hf_logits(hf_model, tokens(length), decoded, widen=False)
+            reference = hf_logits(hf_model, tokens(length), decoded, widen=False)
             assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length), decoded), reference) < 2e-5
 
 
@@ -135,7 +136,7 @@ def all_experts(family):
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 @pytest.mark.parametrize("family", FUSED)
 def test_narrow_weights_stay_within_their_tolerance(family, precision):
-    reference = parity.hf_logits(tiny.model(family, **all_experts(family)).bfloat16(), tokens(70), 70)
+    reference = hf_logits(tiny.model(family, **all_experts(family)).bfloat16(), tokens(70), 70)
     served = whole(fused(family, precision, **all_experts(family)), tokens(70))
     assert parity.relative_error(served, reference) < TOLERANCES[precision]
 
@@ -147,7 +148,7 @@ def test_a_quantised_runner_equals_transformers_on_the_same_weights(family, prec
     folder = tiny.save(tmp_path / "original", family, dtype=torch.bfloat16, **all_experts(family))
     plan = plan_load(folder, replace(OPTIONS, weights=precision))
     served = whole(FusedRunner(plan.description.config, plan, plan.context), tokens(70))
-    reference = parity.hf_logits(dequantised_model(plan, folder, tmp_path / "dequantised"), tokens(70), 70)
+    reference = hf_logits(dequantised_model(plan, folder, tmp_path / "dequantised"), tokens(70), 70)
     assert np.abs(served - reference).max() < 0.1 * np.abs(reference).max()
     assert np.linalg.norm(served - reference) < 0.05 * np.linalg.norm(reference)
 
@@ -167,7 +168,7 @@ def test_attention_carries_on_from_one_stretch_of_keys_to_the_next(family, preci
     runner = fused(family, precision)
     logits, *others = (parity.runner_logits(runner, ids, 100, stride=stride) for stride in (1, 13, 99))
     assert all(np.array_equal(logits, other) for other in others)
-    reference = parity.hf_logits(tiny.model(family).to(getattr(torch, precision)), ids, 100)
+    reference = hf_logits(tiny.model(family).to(getattr(torch, precision)), ids, 100)
     assert parity.relative_error(logits, reference) < {"float32": 1e-4, "bfloat16": 0.03}[precision]
 
 
@@ -202,7 +203,7 @@ def test_with_a_choice_of_experts_nearly_every_token_stays_within_it(family, pre
     hf_model, freely_routed = tiny.model(family).bfloat16(), []
 
     def errors(served, ids):
-        reference = parity.hf_logits(hf_model, ids, len(ids))
+        reference = hf_logits(hf_model, ids, len(ids))
         return np.abs(served - reference).max(axis=1) / np.abs(reference).max()
 
     for ids in (tokens(120, seed) for seed in range(5)):
@@ -228,7 +229,7 @@ def test_fused_logits_are_the_same_bits_in_any_batch_and_on_any_threads(family, 
 def test_packed_logits_agree_with_the_hf_class_in_any_batch(family):
     hf_model = tiny.model(family)
     hf_model.set_attn_implementation("eager")
-    reference = parity.hf_logits(hf_model, tokens(60), 60, widen=False)
+    reference = hf_logits(hf_model, tokens(60), 60, widen=False)
     runner = PackedRunner(PackedModel(hf_model), 640, OPTIONS, "cpu")
     assert parity.relative_error(among_others(runner, tokens(60), 0), reference) < 2e-5
 
@@ -274,8 +275,8 @@ def test_a_runner_that_disagrees_is_replaced_and_the_reason_is_given(tiny_folder
 
 def test_the_verdict_is_kept_until_the_files_change(tmp_path, monkeypatch):
     folder, options, checks = tiny.save(tmp_path / "m"), RunnerOptions(cache=Cache(tmp_path / "cache", 1 << 30)), []
-    hf_logits = parity.hf_logits
-    monkeypatch.setattr(parity, "hf_logits", lambda *args, **kwargs: checks.append(1) or hf_logits(*args, **kwargs))
+    checked = parity.checked
+    monkeypatch.setattr(parity, "checked", lambda *args: checks.append(1) or checked(*args))
     choose(folder, options), choose(folder, options)
     assert len(checks) == 1
     choose(tiny.save(folder, "qwen3"), options)
@@ -319,7 +320,7 @@ def test_a_multimodal_model_loads_its_language_model_alone(family, tmp_path):
     choice = choose(tmp_path)
     assert choice.runner.name == "fused"
     assert choice.parameters == tiny.model(family).num_parameters() < full.num_parameters()
-    reference = parity.hf_logits(full, tokens(20), widen=False)
+    reference = hf_logits(full, tokens(20), widen=False)
     assert parity.relative_error(parity.runner_logits(choice.runner, tokens(20)), reference) < 2e-5
 
 

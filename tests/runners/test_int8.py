@@ -7,8 +7,8 @@ import torch
 from kobento.runners.base import Chunk, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder
-from kobento.runners.cpu.instructions import AssembledProgram
 from kobento.runners.cpu.ops.hadamard import padded, rotated_weights
+from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.cpu.tiles.quantising import GROUP, WEIGHT_ZERO
 from kobento.runners.models.config import Linear

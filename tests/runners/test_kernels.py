@@ -16,23 +16,13 @@ from kobento.runners.base import (
     StepLimits,
     blocks_for,
 )
-from kobento.runners.cpu import buffers, builder, kv_pool
+from kobento.runners.cpu import buffers, builder, kv_pool, precompile
 from kobento.runners.cpu.ops.experts import ExpertMatmul
-from kobento.runners.native.jit import CPU_FEATURES
+from kobento.runners.native import target
 from kobento.runners.native.memory import Rows
 from tests import tiny
 from tests.runners.test_families import PRECISIONS, fused, state
 from tests.support import ROOT
-
-AVX2 = "+avx2,+fma"
-AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
-TARGETS = {
-    "portable": "+sse2",
-    "AVX2": AVX2,
-    "AVX-512": AVX512,
-    "AVX-512 with dots": f"{AVX512},+avx512bf16,+avx512vnni",
-    "AMX": f"{AVX512},+avx512bf16,+avx512vnni,+amx-tile,+amx-int8,+amx-bf16",
-}
 
 
 def python(*arguments, **environment):
@@ -48,23 +38,22 @@ def python(*arguments, **environment):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("target", TARGETS)
+# The others differ from one of these only in their prefetches, or in having one kind of dot instruction and not two.
+@pytest.mark.parametrize("name", ["portable", "avx2", "avx512", "avx512-bf16", "amx"])
 @pytest.mark.slow
-def test_each_x86_target_runs_or_at_least_compiles(target):
-    features = set(TARGETS[target].split(","))
-    if "+sse2" not in CPU_FEATURES:
+def test_each_x86_instruction_set_runs_or_at_least_compiles(name, tmp_path):
+    features = target.INSTRUCTION_SETS[name].features
+    if not target.TRIPLE.startswith("x86"):
         pytest.skip("this is no x86 machine")
-    if features == CPU_FEATURES & set(TARGETS["AMX"].split(",")):
-        pytest.skip("the other tests run on this target")
-    cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": TARGETS[target]}
-    if features <= CPU_FEATURES:
+    if features == target.FEATURES - {target.AMD}:
+        pytest.skip("the other tests run on this instruction set")
+    cpu = {target.OVERRIDE: name}
+    if features <= target.HOST_FEATURES:
         files = [file for file in (ROOT / "tests").rglob("test_*.py") if "mark.every_cpu" in file.read_text()]
         assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "every_cpu", *files, **cpu)
     else:
-        script = (
-            "from kobento.runners.cpu import thread_pool as t; t.compile_kernels(); print(len(t._take_part.signatures))"
-        )
-        assert python("-c", script, **cpu).strip() == "1"
+        python("-m", "kobento.runners.cpu.precompile", tmp_path, name)
+        assert len(list((tmp_path / "kernels" / name).iterdir())) == len(precompile.all_entry_points())
 
 
 def fenced(count, at_end, dtype=np.float32):
@@ -155,11 +144,9 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(tmp_path):
         return "Compiling the kernels" in output
 
     assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
-    for pattern in ("*.nbc", "*.nbi"):
-        for file in tmp_path.rglob(pattern):
-            os.truncate(file, 40)
-        assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
-    (code,) = tmp_path.rglob("*.nbc")
+    (code,) = tmp_path.rglob("*.o")
+    os.truncate(code, 40)
+    assert [compiles(tmp_path), compiles(tmp_path)] == [True, False]
     sound = code.read_bytes()
     start = sound.index(b"\x7fELF") + 64  # where the machine code is, which no parser looks at
     code.write_bytes(sound[:start] + bytes(256) + sound[start + 256 :])

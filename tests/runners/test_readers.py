@@ -18,6 +18,7 @@ from kobento.runners.loading.plan import plan_load
 from kobento.runners.models import families
 from kobento.runners.models.families import llama, parts
 from kobento.runners.selection import parity
+from kobento.runners.selection.reference import hf_logits
 from kobento.runners.weights.floats import converted, widened
 from tests import tiny
 from tests.runners.test_families import OPTIONS, choose, tokens
@@ -148,7 +149,7 @@ def assert_fused_and_right(folder, lengths=(tiny.BOUNDARY, tiny.BOUNDARY + 1, 30
     choice, hf_model = choose(folder), load_hf_model(folder, torch.float32)
     assert choice.runner.name == "fused", choice.reason
     for length in lengths:
-        reference = parity.hf_logits(hf_model, tokens(length), widen=False)
+        reference = hf_logits(hf_model, tokens(length), widen=False)
         assert parity.relative_error(parity.runner_logits(choice.runner, tokens(length)), reference) < 2e-5
 
 
@@ -176,7 +177,7 @@ def test_phis_longrope_at_its_real_boundary(tmp_path):
     choice, hf_model = choose(folder), load_hf_model(folder, torch.float32)
     for length in (4096, 4097):
         runner = type(choice.runner)(plan_load(folder, OPTIONS).description.config, plan_load(folder, OPTIONS), 4200)
-        reference = parity.hf_logits(hf_model, tokens(length), widen=False)
+        reference = hf_logits(hf_model, tokens(length), widen=False)
         assert parity.relative_error(parity.runner_logits(runner, tokens(length)), reference) < 1e-4
 
 

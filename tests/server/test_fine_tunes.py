@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from kobento.cli.serve import split_adapters
 from kobento.errors import SettingsError
 from kobento.runners.base import CACHE_HOME
-from kobento.runners.native.jit import FINGERPRINT
 from kobento.server.process import watching
 from kobento.settings import read_settings
 from tests import adapters, tiny
@@ -165,7 +164,7 @@ def test_adapters_follow_a_watched_base_and_old_copies_are_removed(tmp_path):
     shutil.copytree(tmp_path / "saved", tmp_path / "shared")  # which is never saved again
     command = [*SERVE, *(tmp_path / name for name in ("base", "shared", "merged")), "--watch"]
     kernels = tmp_path / "cache" / "kobento" / "kernels"
-    shutil.copytree(CACHE_HOME / "kernels" / FINGERPRINT, kernels / FINGERPRINT)
+    shutil.copytree(CACHE_HOME / "kernels", kernels)
     with Server(tmp_path, command, XDG_CACHE_HOME=tmp_path / "cache") as server:
         assert [served(server, "shared"), served(server, "merged")] == expected
         for seed in (2, 3):

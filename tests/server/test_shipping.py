@@ -163,4 +163,4 @@ def test_the_bentofile_and_pyproject_agree():
         assert {bound.operator for bound in wanted.specifier} == {">=", "<"}
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     in_wheel = {*wheel["only-include"], *wheel["force-include"]}
-    assert {name.strip("/") for name in bentofile["include"]} ^ in_wheel == {"wheels", "bentofile.yaml"}
+    assert {name.strip("/") for name in bentofile["include"]} ^ in_wheel == {"wheels", "prepared", "bentofile.yaml"}

@@ -11,8 +11,8 @@ CHOICES_AT_ONCE = 16
 
 
 class GeneratingCore(EngineCore[Choice]):
-    def __init__(self, runner: Runner, sampler: Sampler, speculate: bool = True, most_idle: int | None = None) -> None:
-        super().__init__(runner, CHOICES_AT_ONCE, most_idle)
+    def __init__(self, runner: Runner, sampler: Sampler, speculate: bool = True) -> None:
+        super().__init__(runner, CHOICES_AT_ONCE)
         self.sampler = sampler
         self._speculate = speculate and runner.exact and not runner.state_blocks  # a state can't take a guess back
 

@@ -4,16 +4,16 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from kobento import load_progress
+from kobento.engine.models.memory import MEGABYTE, MemoryBudget, Size, Sizes
 from kobento.engine.specs import ModelSpec
-from kobento.errors import ModelError
 from kobento.machine import return_freed_memory
-from kobento.runners.base import AdapterFolders, RunnerOptions, UnsuitableRunner
+from kobento.runners.base import AdapterFolders, KVDemand, RunnerOptions, UnsuitableRunner
 from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
@@ -23,18 +23,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The bytes of each set of weights that a model needs. Models that share a set have the same key for it.
-Sizes = dict[Hashable, int]
-
-
-def check_room(sizes: Sizes, budget: int, why: str = "") -> None:
-    """Raises ModelError if these weights exceed the budget. `why` is added to its message."""
-    size = sum(sizes.values())
-    if size > budget:
-        raise ModelError(
-            f"Its weights need {size / 2**20:,.0f} MB of a memory budget of {budget / 2**20:,.0f} MB "
-            f"(KOBENTO_MEMORY_MB){why}."
-        )
+TORCH_BYTES = 300 * MEGABYTE  # what torch and transformers take, in a process whose runner needs them
 
 
 class Fetch(Protocol):
@@ -51,14 +40,25 @@ class Located:
 
     plan: "LoadPlan"
     adapter: "Adapter | None"
-    sizes: Sizes
+    sizes: Sizes  # without its KV cache
+
+    def with_kv_cache(self, kv_bytes: int) -> Sizes:
+        base = self.plan.identity
+        return self.sizes | {base: self.sizes[base]._replace(working=kv_bytes)}
+
+
+# It waits until there is room for a model, and returns the bytes that it has set aside for the KV cache.
+MakeRoom = Callable[[Located, KVDemand], int]
 
 
 class FolderLoader:
     """Fetches, checks and loads models. Those of the same files and precision share their weights."""
 
-    def __init__(self, fetch: Fetch, kind_of: Callable[[ModelSpec], Kind], options: RunnerOptions) -> None:
+    def __init__(
+        self, fetch: Fetch, kind_of: Callable[[ModelSpec], Kind], options: RunnerOptions, budget: MemoryBudget
+    ) -> None:
         """`kind_of` tells a model's kind without fetching its weights."""
+        self.budget = budget
         self.kind_of = kind_of
         self._fetch = fetch
         self._options = options
@@ -78,7 +78,9 @@ class FolderLoader:
         weights = spec.weights or self._options.weights
         options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
         plan = plan_load(found if isinstance(found, Path) else found.base, options)
-        sizes: Sizes = {plan.identity: plan.weight_bytes()}
+        sizes: Sizes = {plan.identity: Size(plan.weight_bytes())}
+        if not plan.description or plan.device != "cpu":
+            sizes["torch"] = Size(weights=0, working=TORCH_BYTES)
         if isinstance(found, Path):
             return Located(plan, None, sizes)
         try:
@@ -86,25 +88,32 @@ class FolderLoader:
         except UnsuitableRunner as reason:
             return self._merged(spec, reason, reloading)
         unshared_key = object()
-        return Located(plan, adapter, sizes | {unshared_key: adapter.weight_bytes()})
+        return Located(plan, adapter, sizes | {unshared_key: Size(adapter.weight_bytes())})
 
     def _merged(self, spec: ModelSpec, reason: UnsuitableRunner, reloading: bool) -> Located:
         """Locates a merged model in the place of an adapter that can't share its base, and logs why."""
         logger.warning("%s can't share its base, as %s. It needs a merged copy of that.", spec.name, reason)
         return self.locate(spec, merge=True, reloading=reloading)
 
-    def check(self, spec: ModelSpec, budget: int) -> None:
-        """Raises the ModelError that a load would, as far as that is known without reading the weights."""
+    def check(self, spec: ModelSpec, *, loads_next: bool = False) -> None:
+        """Raises the ModelError that a load would, as far as that is known without reading the weights.
+
+        If the model `loads_next`, the slow work of a first load is done now, since the check needs a part of it.
+        """
         from kobento.runners.files.versions import read_one_version
 
-        read_one_version(lambda: self._check(spec, budget))
+        read_one_version(lambda: self._check(spec, loads_next))
 
-    def _check(self, spec: ModelSpec, budget: int) -> None:
+    def _check(self, spec: ModelSpec, loads_next: bool) -> None:
         located = self.locate(spec)
         plan = located.plan
-        check_room(located.sizes, budget)
+        self.budget.check(located.sizes)
         if plan.cache.recall("servable", spec.chat_template):
             return
+        if loads_next:
+            from kobento.runners.selection import first_load
+
+            first_load.complete(plan)
         from kobento.engine.inputs.chat.prompts import ChatPrompter
         from kobento.runners.loading.tokenizers import tokenizer_of
 
@@ -117,10 +126,8 @@ class FolderLoader:
             inspect_hf_model(plan.path, spec.trust_remote_code)
         plan.cache.remember("servable", spec.chat_template)
 
-    def open(
-        self, spec: ModelSpec, *, reloading: bool = False, make_room: Callable[[Sizes], None] = lambda _: None
-    ) -> "Model":
-        """Loads one version of the source. `make_room` is called before any weights are read, and may wait."""
+    def open(self, spec: ModelSpec, *, reloading: bool = False, make_room: MakeRoom | None = None) -> "Model":
+        """Loads one version of the source. Without `make_room`, the model has the whole budget to itself."""
         from kobento.runners.files.versions import read_one_version
 
         def load() -> "Model":
@@ -144,13 +151,18 @@ class FolderLoader:
         )
         return model
 
-    def _build(self, spec: ModelSpec, located: Located, make_room: Callable[[Sizes], None]) -> "Model":
-        make_room(located.sizes)
+    def _build(self, spec: ModelSpec, located: Located, make_room: MakeRoom | None) -> "Model":
+        from kobento.runners.selection.select import kv_demand
+
+        plan = located.plan
+        demand = kv_demand(plan, min(plan.context, spec.context or plan.context))
+        share = make_room(located, demand) if make_room else self.budget.kv_share(demand, located.sizes, others={})
+        plan = replace(plan, options=replace(plan.options, kv_bytes=self.budget.kv_cache or share))
         load_progress.begin("reading its weights")
         with self._building:
             from kobento.engine.models.model import load_model
 
-            model = load_model(located.plan, spec, located.adapter, list(self._loaded))
+            model = load_model(plan, spec, located.adapter, list(self._loaded))
             self._loaded.add(model.base)
         return model
 

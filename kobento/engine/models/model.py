@@ -22,6 +22,7 @@ from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, DeviceRunner, Runn
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.storage import AS_STORED
 from kobento.runners.pooling.kinds import Kind
+from kobento.runners.selection import first_load
 from kobento.runners.selection.select import SelectedRunner, select_runner
 
 logger = logging.getLogger(__name__)
@@ -97,18 +98,21 @@ def load_model(
 
     Raises UnsuitableRunner if the adapter can't share its base.
     """
+    alike = [other for other in loaded if other.plan.identity == plan.identity]
+    if alike:
+        plan = alike[0].plan  # with all that has been found out about it
+    first_load.begin(plan)
     vocabulary = vocabulary_of(plan, adapter.folders.tokenizer if adapter else ())
     if adapter and vocabulary.has_new_tokens and vocabulary.size > adapter.vocab_size:
         raise UnsuitableRunner("it lacks some embeddings of its new tokens")
     vocab_size = min(adapter.vocab_size if adapter else plan.vocab_size, vocabulary.size)
     context = _wanted_context(plan, spec, vocabulary)
 
-    base = next((other for other in loaded if other.plan.identity == plan.identity and other.context >= context), None)
+    base = next((other for other in alike if other.context >= context), None)
     if base is None:
         for note in plan.notes:
             logger.warning("%s: %s", spec.name, note)
-        others = sum(other.plan.path != plan.path for other in loaded)
-        base = _load_base(plan, plan.context if adapter else context, vocab_size, others)
+        base = _load_base(plan, plan.context if adapter else context, vocab_size)
 
     runner = base.selected.runner
     setup = ProcessorSetup(
@@ -141,20 +145,18 @@ def _context_that_fits(runner: Runner, context: int, name: str) -> int:
     return min(room, context)
 
 
-def _load_base(plan: LoadPlan, context: int, vocab_size: int, other_models: int) -> BaseModel:
+def _load_base(plan: LoadPlan, context: int, vocab_size: int) -> BaseModel:
     selected = select_runner(plan, context)
     runner = selected.runner
-    # In host memory, cached prefixes would in time fill every model's whole budget.
-    most_idle = runner.block_count // (1 + other_models) if plan.device == "cpu" else None
     core: EngineCore[Any]
     if plan.checkpoint.pipeline:
-        core = PoolingCore(runner, most_idle)
+        core = PoolingCore(runner)
     elif runner.runs_ahead:
         from kobento.engine.generation.overlapping import OverlappingCore  # it needs torch and Triton
 
         core = OverlappingCore(cast(DeviceRunner, runner))
     else:
-        core = GeneratingCore(runner, HostSampler(vocab_size), plan.options.speculate, most_idle)
+        core = GeneratingCore(runner, HostSampler(vocab_size), plan.options.speculate)
     return BaseModel(plan, context, selected, core, Engine(core))
 
 

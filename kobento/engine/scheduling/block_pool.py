@@ -33,9 +33,8 @@ class BlockPool:
     moment need.
     """
 
-    def __init__(self, count: int, most_idle: int | None = None) -> None:
+    def __init__(self, count: int) -> None:
         self.count = count
-        self.most_idle = count if most_idle is None else most_idle
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
@@ -52,7 +51,7 @@ class BlockPool:
 
     def allocate(self) -> int:
         if not self._free:
-            self._evict()
+            self.withdraw([next(iter(self._idle))])
         block = self._free.pop()
         self._holders[block] = 1
         return block
@@ -100,8 +99,3 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._free.append(block)
-        while len(self._idle) > self.most_idle:
-            self._evict()
-
-    def _evict(self) -> None:
-        self.withdraw([next(iter(self._idle))])

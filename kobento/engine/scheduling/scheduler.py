@@ -16,12 +16,9 @@ class Scheduler:
     A preempted sequence is later computed again, from what is still cached. The pool must fit any one sequence.
     """
 
-    def __init__(self, runner: Runner, most_idle: int | None = None) -> None:
-        """The runner is only told which blocks to copy, and which sequences have lost theirs.
-
-        `most_idle` limits the blocks that hold a prefix which no sequence is using.
-        """
-        self.pool = BlockPool(runner.block_count, most_idle)
+    def __init__(self, runner: Runner) -> None:
+        """The runner is only told which blocks to copy, and which sequences have lost theirs."""
+        self.pool = BlockPool(runner.block_count)
         self.prefixes = PrefixCache(self.pool, runner.state_blocks, runner.copy_block)
         self.groups: dict[Group, None] = {}  # in order of arrival
         self.running: list[Sequence] = []  # oldest first

@@ -31,7 +31,6 @@ _NO_NAME = (None, "", "default")
 
 @dataclass(frozen=True)
 class Policy:
-    memory_bytes: int = 1 << 62  # for all models' weights
     idle_seconds: float | None = None
     park_seconds: float | None = None
     max_requests: int = 512  # waiting and running together
@@ -50,7 +49,7 @@ class AsyncEngine:
         self._started = False
         self.draining = False
         self._waits: set[asyncio.Timeout] = set()  # of the admitted requests that have no generation yet
-        self._residency = Residency(self.models, loader, policy.memory_bytes)
+        self._residency = Residency(self.models, loader)
         self._residency.when_idle(policy.idle_seconds, self._residency.unload_if_idle)
         self._residency.when_idle(policy.park_seconds, self._park)
 

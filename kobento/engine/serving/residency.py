@@ -21,9 +21,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kobento import load_progress
 from kobento.engine.errors import ModelUnavailable, ReloadFailed
-from kobento.engine.models.loading import FolderLoader, Sizes, check_room
+from kobento.engine.models.loading import FolderLoader, Located
+from kobento.engine.models.memory import Sizes, total_bytes, weight_bytes
 from kobento.engine.serving.causes import cause_of, public_cause
 from kobento.engine.specs import ModelSpec
+from kobento.runners.base import KVDemand
 from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
@@ -62,10 +64,10 @@ class _NoLongerWanted(Exception):
 
 
 class Residency:
-    def __init__(self, models: list[ServedModel], loader: FolderLoader, budget_bytes: int) -> None:
+    def __init__(self, models: list[ServedModel], loader: FolderLoader) -> None:
         self._models = models
         self._loader = loader
-        self._budget = budget_bytes
+        self._budget = loader.budget
         self._idle_actions: list[tuple[float, Callable[[ServedModel], None]]] = []
         self._first_in_line = asyncio.Lock()  # among the loads that need busy models to leave
         self._changed = asyncio.Event()
@@ -154,9 +156,9 @@ class Residency:
         served.progress = load_progress.LoadProgress()
         load_progress.current.set(served.progress)
 
-        def make_room(sizes: Sizes) -> None:
+        def make_room(located: Located, demand: KVDemand) -> int:
             load_progress.begin("waiting for room")
-            asyncio.run_coroutine_threadsafe(self._reserve(served, sizes), loop).result()
+            return asyncio.run_coroutine_threadsafe(self._allot(served, located, demand), loop).result()
 
         try:
             model = await _in_thread(lambda: self._loader.open(spec, reloading=reloading, make_room=make_room))
@@ -184,14 +186,27 @@ class Residency:
                 # The new modules stay for good, and each full collection would hold up every thread to scan them.
                 gc.freeze()
 
+    async def _allot(self, served: ServedModel, located: Located, demand: KVDemand) -> int:
+        """Chooses the size of the model's KV cache, and returns it once there is room for that and the weights."""
+        served.reserved = {}  # of an earlier attempt
+        self._budget.check(located.sizes)
+        self._budget.check(served.sizes | located.sizes, ", counting the old ones")
+        others: Sizes = {}
+        for other in self._models:
+            if other is not served:
+                others |= other.sizes | other.reserved
+        if shared_base := (others | served.sizes).get(located.plan.identity):
+            kv_bytes = shared_base.working
+        else:
+            kv_bytes = self._budget.kv_share(demand, located.sizes, others)
+        await self._reserve(served, located.with_kv_cache(min(kv_bytes, self._budget.kv_cache or kv_bytes)))
+        return kv_bytes
+
     async def _reserve(self, served: ServedModel, sizes: Sizes) -> None:
-        """Waits until there is room for these weights, and reserves it.
+        """Waits until there is room for these sizes, and reserves it.
 
         A load that needs no busy model to leave goes ahead of those that do.
         """
-        served.reserved = {}  # of an earlier attempt
-        check_room(sizes, self._budget)
-        check_room(served.sizes | sizes, self._budget, ", counting the old ones")
         if self._take_room(served, sizes):
             return
         async with self._first_in_line:
@@ -210,7 +225,9 @@ class Residency:
     def _take_room(self, served: ServedModel, sizes: Sizes) -> bool:
         """Reserves the room if it is free or only idle models are in the way, and returns whether it did."""
         in_the_way = self._in_the_way(served, sizes)
-        if not self._fit(self._claimed(served, sizes)) or any(other.users for other in in_the_way):
+        if not self._fit(self._claimed(served, sizes), served.sizes | sizes) or any(
+            other.users for other in in_the_way
+        ):
             return False
         for other in in_the_way:
             self._unload(other)
@@ -218,25 +235,27 @@ class Residency:
         return True
 
     def _in_the_way(self, served: ServedModel, sizes: Sizes) -> list[ServedModel]:
-        """Returns the loaded models that don't fit beside these weights. Busy and recently used ones stay first."""
+        """Returns the loaded models that don't fit beside these sizes. Busy and recently used ones stay first."""
         staying = self._claimed(served, sizes)
         loaded = [other for other in self._models if other.model and other is not served]
         loaded.sort(key=lambda other: (not other.draining, other.users > 0, other.last_used), reverse=True)
         leaving = []
         for other in loaded:
-            if self._fit(staying | other.sizes):
+            if self._fit(staying | other.sizes, served.sizes | sizes):
                 staying |= other.sizes
             else:
                 leaving.append(other)
         return leaving
 
     def _claimed(self, served: ServedModel, sizes: Sizes) -> Sizes:
-        """Returns what no unloading frees: these weights, those that they replace, and those of other loads."""
+        """Returns what no unloading frees: these sizes, those that they replace, and those of other loads."""
         reserved = {key: size for other in self._models for key, size in other.reserved.items()}
         return sizes | served.sizes | reserved
 
-    def _fit(self, sizes: Sizes) -> bool:
-        return sum(sizes.values()) <= self._budget
+    def _fit(self, sizes: Sizes, of_the_load: Sizes) -> bool:
+        """Whether all these fit in the budget. A reload has two KV caches for a while, which may take it past that."""
+        total = max(self._budget.total, total_bytes(of_the_load))
+        return weight_bytes(sizes) <= self._budget.weights and total_bytes(sizes) <= total
 
     def unload_if_idle(self, served: ServedModel) -> None:
         if not served.loading:  # the old weights must outlast a reload that fails

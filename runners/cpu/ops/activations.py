@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from kobento.runners.native.jit import kernel
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Rows, row_of
 from kobento.runners.native.simd import (
     LANES,
@@ -46,8 +48,8 @@ class Activate(NamedTuple):
     factors: Rows
 
 
-@kernel
-def activate(op: Activate, row: int) -> None:
+@by_row
+def activate(op: Activate, batch: Batch, row: int) -> None:
     """Activates one row in place. Rows are padded to whole vectors, so it may write a little past their width."""
     values = row_of(op.rows, row)
     factors = row_of(op.factors, row)

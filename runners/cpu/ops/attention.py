@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE, StepLimits
-from kobento.runners.batch import Batch
+from kobento.runners.batch import QUERY_GROUPS, Batch
+from kobento.runners.cpu.operations import in_tasks
 from kobento.runners.cpu.ops.kv_pages import LEVELS, TINY, LayerCache, key_column, pages_at, scale_by_length, scales_at
 from kobento.runners.cpu.tiles.tile import INT16, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.narrow import int32_to_float, store_low_shorts
 from kobento.runners.native.simd import (
@@ -69,9 +70,14 @@ def scratch_words(gqa_group_size: int, padded_size: int) -> int:
     return scale_words + rows * row_words
 
 
-@kernel
-def attend(op: Attend, batch: Batch, group: int, head: int, thread: int) -> None:
+def count_attend_tasks(op: Attend, batch: Batch, rows: int) -> int:
+    return batch.counts[QUERY_GROUPS] * op.cache.heads
+
+
+@in_tasks(count_attend_tasks)
+def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
     """Computes one group of tokens against one KV head. The scratch has a row for each query head of each token."""
+    group, head = divmod(task, op.cache.heads)
     first = batch.query_groups[group]
     cache = op.cache
     size = cache.head_size
@@ -159,7 +165,7 @@ def _score(
         panel = one_page(key_column(cache, table, head, key), key_column(cache, table, head, second), lines)
         for row in range(0, rows, TILE_ROWS):
             multiply(
-                cache.format, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), NO_LOOKAHEAD
+                cache.tile, rows - row, corner(queries, row, 0), panel, corner(out, row, key - begin), NO_LOOKAHEAD
             )
     if cache.format == INT16:
         for key in range(begin, stop, LANES):
@@ -242,7 +248,7 @@ def _weighted_sum(
         values = cache.blocks.data[head * cache.head_words + cache.page_words + word_at(0, column, page_lines) :]
         panel = Panel(values, values[word_at(0, LANES, page_lines) :], lines, page_lines, cache.blocks.stride, pages)
         for row in range(0, rows, TILE_ROWS):
-            multiply(cache.format, rows - row, corner(weights, row, 0), panel, corner(out, row, column), NO_LOOKAHEAD)
+            multiply(cache.tile, rows - row, corner(weights, row, 0), panel, corner(out, row, column), NO_LOOKAHEAD)
 
 
 @kernel

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row
 from kobento.runners.cpu.ops.hadamard import HADAMARD_BLOCK
 from kobento.runners.cpu.tiles.tile import BFLOAT16
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT, store_bfloat16
 from kobento.runners.native.simd import LANES, Vector, keep_lanes, load, splat, store
@@ -19,8 +21,8 @@ class Encode(NamedTuple):
     format: int
 
 
-@kernel
-def encode(op: Encode, row: int) -> None:
+@by_row
+def encode(op: Encode, batch: Batch, row: int) -> None:
     source = row_of(op.source, row)
     target = row_of(op.target, row)
     for i in range(0, (op.width + HADAMARD_BLOCK - 1) // HADAMARD_BLOCK * HADAMARD_BLOCK, LANES):

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.batch import ROUTED, Batch
+from kobento.runners.cpu.operations import by_row, in_tasks
 from kobento.runners.cpu.ops.matmul import Matmul, multiply_part
-from kobento.runners.cpu.tiles.matrix import shifted, tile_rows
-from kobento.runners.native.jit import kernel
+from kobento.runners.cpu.tiles.matrix import shifted
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, row_of
 from kobento.runners.native.simd import (
     LANES,
@@ -43,8 +44,12 @@ class Route(NamedTuple):
     cursors: Ints  # [expert]: the sort's counts, and then its next free routed rows
 
 
-@kernel
-def route(op: Route, batch: Batch, rows: int) -> None:
+def count_route_tasks(op: Route, batch: Batch, rows: int) -> int:
+    return 1
+
+
+@in_tasks(count_route_tasks)
+def route(op: Route, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Routes all of a step's rows, with a counting sort."""
     for expert in range(op.experts):
         op.cursors[expert] = 0
@@ -106,8 +111,12 @@ class ExpertMatmul(NamedTuple):
     groups: Ints  # as in Route
 
 
-@kernel
-def expert_matmul(op: ExpertMatmul, task: int) -> None:
+def count_expert_tasks(op: ExpertMatmul, batch: Batch, rows: int) -> int:
+    return op.groups[0] * op.first.parts
+
+
+@in_tasks(count_expert_tasks)
+def expert_matmul(op: ExpertMatmul, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Computes one part of one group's product."""
     number, part = divmod(task, op.first.parts)
     group = op.groups[1 + GROUP_FIELDS * number :]
@@ -115,7 +124,7 @@ def expert_matmul(op: ExpertMatmul, task: int) -> None:
     matrix = shifted(first, group[0] * op.stride)
     source, target = corner(source, group[1], 0), corner(target, group[1], 0)
     product = Matmul(source, target, matrix, bias, scale, adds, activation, gated, target_format, parts, threads, slot)
-    multiply_part(product, group[2], 0, -(-group[2] // tile_rows(matrix)), part, parts)
+    multiply_part(product, group[2], 0, -(-group[2] // matrix.tile_rows), part, parts)
 
 
 class Combine(NamedTuple):
@@ -129,8 +138,8 @@ class Combine(NamedTuple):
     places: Ints
 
 
-@kernel
-def combine(op: Combine, row: int) -> None:
+@by_row
+def combine(op: Combine, batch: Batch, row: int) -> None:
     target = row_of(op.target, row)
     for rank in range(op.chosen):
         source = row_of(op.source, op.places[row * op.chosen + rank])

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.native.jit import kernel
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.simd import LANES, Vector, lane_hadamard, load, multiply_add, splat, store
 
@@ -71,8 +73,8 @@ def hadamard_of(source: Rows, target: Rows, width: int) -> Hadamard:
     return Hadamard(source, target, run=_run_length(width), runs=len(hartley), hartley=hartley.flatten())
 
 
-@kernel
-def hadamard(op: Hadamard, row: int) -> None:
+@by_row
+def hadamard(op: Hadamard, batch: Batch, row: int) -> None:
     source = row_of(op.source, row)
     target = row_of(op.target, row)
     count = op.run * op.runs

@@ -17,8 +17,10 @@ import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE
 from kobento.runners.batch import TOKENS, Batch
+from kobento.runners.cpu.operations import by_row
 from kobento.runners.cpu.tiles.tile import FLOAT32, lines_for, word_at
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.entry_points import EntryPoint
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, row_of
 from kobento.runners.native.narrow import set_low_short
 from kobento.runners.native.simd import (
@@ -47,6 +49,7 @@ class LayerCache(NamedTuple):
     head_size: int
     padded_size: int  # head_size, rounded up to whole panels
     format: int
+    tile: EntryPoint  # the format's
     per_word: int  # values in a word
     page_words: int
     head_words: int
@@ -100,7 +103,7 @@ class StoreKV(NamedTuple):
     cache: LayerCache
 
 
-@kernel
+@by_row
 def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
     """Writes one token's keys and values to its block.
 

@@ -6,9 +6,11 @@ its outputs, so what the adapter adds is never stored. Both compute a row from t
 
 from typing import NamedTuple
 
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row, in_tasks
 from kobento.runners.cpu.tiles.matrix import Matrix, multiply_strips, scaled
 from kobento.runners.cpu.tiles.tile import FLOAT32, PANEL, STEP_WORDS, STREAM_AHEAD, Lookahead
-from kobento.runners.native.jit import kernel, macro
+from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, ints_at, prefetch_to_l2, reader, row_of
 from kobento.runners.native.narrow import load_bfloat16
 from kobento.runners.native.simd import LANES, Vector, load, multiply_add, splat, store, tile_memory
@@ -61,8 +63,12 @@ def has_adapter(slot: Slot, first: int, height: int) -> bool:
     return found != 0
 
 
-@kernel
-def shrink(op: Shrink, rows: int, task: int) -> None:
+def count_shrink_tasks(op: Shrink, batch: Batch, rows: int) -> int:
+    return -(-rows // SHRINK_ROWS)
+
+
+@in_tasks(count_shrink_tasks)
+def shrink(op: Shrink, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Shrinks one task's rows. Neighbouring rows that have the same adapter share a pass over its weights."""
     first = task * SHRINK_ROWS
     stop = min(first + SHRINK_ROWS, rows)
@@ -126,10 +132,13 @@ class Amend(NamedTuple):
     values: Rows
 
 
-@kernel
-def amend(op: Amend, row: int) -> None:
+@by_row
+def amend(op: Amend, batch: Batch, row: int) -> None:
     if op.changes[row] != UNCHANGED:
         target = row_of(op.rows, row)
         values = row_of(op.values, row)
         for i in range(op.width):
             target[i] = values[i] if op.changes[row] == REPLACED else target[i] + values[i]
+
+
+FOR_ADAPTERS = (Shrink, Amend)  # a step without adapters leaves these operations out

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row, in_tasks
 from kobento.runners.cpu.ops.activations import activated
 from kobento.runners.cpu.ops.encoding import put_inputs
 from kobento.runners.cpu.ops.lora import Slot, has_adapter, updated
-from kobento.runners.cpu.tiles.matrix import Matrix, multiply_strips, read_column, scaled, tile_rows
+from kobento.runners.cpu.tiles.matrix import Matrix, multiply_strips, read_column, scaled
 from kobento.runners.cpu.tiles.tile import (
     PANEL,
     STEP_WORDS,
@@ -13,7 +15,7 @@ from kobento.runners.cpu.tiles.tile import (
     STREAMING_ROWS,
     Lookahead,
 )
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.simd import LANES, Vector, load, splat, store, tile_memory
 
@@ -50,17 +52,17 @@ def _bands(op: Matmul, rows: int) -> int:
 
 
 @kernel
-def count_parts(op: Matmul, rows: int) -> int:
+def count_parts(op: Matmul, batch: Batch, rows: int) -> int:
     """Returns the number of tasks. More rows make more, so that no thread waits long for another's last one."""
     return op.parts * _bands(op, rows) * -(-rows // (_bands(op, rows) * ROWS_PER_SPLIT))
 
 
-@kernel
-def matmul(op: Matmul, rows: int, task: int) -> None:
+@in_tasks(count_parts)
+def matmul(op: Matmul, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Runs one task, which is one part of one band."""
     bands = _bands(op, rows)
-    all_tiles = -(-rows // tile_rows(op.matrix))
-    parts = count_parts(op, rows) // bands
+    all_tiles = -(-rows // op.matrix.tile_rows)
+    parts = count_parts(op, batch, rows) // bands
     band, part = divmod(task, parts)
     first_tile = all_tiles * band // bands
     multiply_part(op, rows, first_tile, all_tiles * (band + 1) // bands - first_tile, part, parts)
@@ -81,8 +83,8 @@ def multiply_part(op: Matmul, rows: int, first_tile: int, tiles: int, part: int,
         ahead = Lookahead(size + size * tile // tiles, (STEP_WORDS + tiles - 1) // tiles)
         if rows <= STREAMING_ROWS:
             ahead = Lookahead(STREAM_AHEAD, STEP_WORDS)
-        first = (first_tile + tile) * tile_rows(op.matrix)
-        height = min(tile_rows(op.matrix), rows - first)
+        first = (first_tile + tile) * op.matrix.tile_rows
+        height = min(op.matrix.tile_rows, rows - first)
         for column in (index * LANES, (panels + index) * LANES):  # what `_finish` would wait for
             prefetch_to_l2(op.bias, column)
             prefetch_to_l2(op.matrix.scales, column)
@@ -141,6 +143,6 @@ class Embed(NamedTuple):
     accumulate: bool  # only for a table that is not rotated
 
 
-@kernel
-def embed(op: Embed, row: int) -> None:
+@by_row
+def embed(op: Embed, batch: Batch, row: int) -> None:
     read_column(op.matrix, op.entries[row], row_of(op.target, row), op.accumulate)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.batch import Batch
-from kobento.runners.native.jit import kernel
+from kobento.runners.batch import CHUNKS, Batch
+from kobento.runners.cpu.operations import in_tasks
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, prefetch_to_l2, row_of
 from kobento.runners.native.simd import LANES, Vector, keep_lanes, lane_sum, load, multiply_add, splat, store
 
@@ -58,9 +59,14 @@ class Convolve(NamedTuple):
     state: State  # a piece is [taps - 1, CHANNELS]: the latest inputs, oldest first
 
 
-@kernel
-def convolve(op: Convolve, batch: Batch, chunk: int, piece: int) -> None:
+def count_convolve_tasks(op: Convolve, batch: Batch, rows: int) -> int:
+    return batch.counts[CHUNKS] * op.state.pieces
+
+
+@in_tasks(count_convolve_tasks)
+def convolve(op: Convolve, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Takes one piece's channels through one chunk, and keeps their latest inputs for the next."""
+    chunk, piece = divmod(task, op.state.pieces)
     first = batch.chunks[chunk]
     count = batch.chunks[chunk + 1] - first
     start = piece * CHANNELS
@@ -98,12 +104,17 @@ class DeltaRule(NamedTuple):
     scratch: Rows  # for each thread, STRIP words and then FACTORS for each token
 
 
-@kernel
-def delta_rule(op: DeltaRule, batch: Batch, chunk: int, head: int, thread: int) -> None:
+def count_delta_rule_tasks(op: DeltaRule, batch: Batch, rows: int) -> int:
+    return batch.counts[CHUNKS] * op.state.pieces
+
+
+@in_tasks(count_delta_rule_tasks)
+def delta_rule(op: DeltaRule, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Takes one value head's matrix through one chunk.
 
     A column of the matrix never meets another, so each strip can go through all the tokens before the next.
     """
+    chunk, head = divmod(task, op.state.pieces)
     first = batch.chunks[chunk]
     count = batch.chunks[chunk + 1] - first
     matrix = _piece(op.state, batch, first, head)

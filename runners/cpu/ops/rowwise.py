@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.batch import Batch
-from kobento.runners.native.jit import kernel
+from kobento.runners.cpu.operations import by_row
 from kobento.runners.native.memory import Floats, Ints, Rows, row_of
 from kobento.runners.native.simd import LANES, keep_lanes, lane_sum, load, multiply_add, splat, store
 
@@ -28,8 +28,8 @@ class Normalise(NamedTuple):
     accumulate: bool
 
 
-@kernel
-def normalise(op: Normalise, row: int) -> None:
+@by_row
+def normalise(op: Normalise, batch: Batch, row: int) -> None:
     width = np.float32(op.width)
     for head in range(op.heads):
         source = row_of(op.source, row)[head * op.width :]
@@ -58,7 +58,7 @@ class Angles(NamedTuple):
     target: Rows
 
 
-@kernel
+@by_row
 def angles(op: Angles, batch: Batch, row: int) -> None:
     target = row_of(op.target, row)
     frequencies = op.frequencies[batch.past_rope_boundary[row] * op.pairs :]
@@ -78,8 +78,8 @@ class Rope(NamedTuple):
     angles: Rows
 
 
-@kernel
-def rope(op: Rope, row: int) -> None:
+@by_row
+def rope(op: Rope, batch: Batch, row: int) -> None:
     cosines = row_of(op.angles, row)
     sines = cosines[op.pairs :]
     for head in range(op.heads):
@@ -98,8 +98,8 @@ class Select(NamedTuple):
     rows: Ints
 
 
-@kernel
-def select(op: Select, row: int) -> None:
+@by_row
+def select(op: Select, batch: Batch, row: int) -> None:
     source = row_of(op.source, op.rows[row])
     target = row_of(op.target, row)
     for i in range(0, op.width, LANES):

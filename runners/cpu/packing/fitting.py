@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from kobento.runners.native.jit import entry_point, kernel
-from kobento.runners.native.memory import Floats, floats_at
+from kobento.runners.native.entry_points import EntryPoint, python_function
+from kobento.runners.native.language import kernel
+from kobento.runners.native.memory import Floats
 from kobento.runners.native.simd import (
     LANES,
     ROUNDER,
@@ -32,7 +33,8 @@ def fitted(values: Floats, coding: Coding) -> Groups:
     columns = np.ascontiguousarray(values.reshape(-1, LANES, values.shape[1]).transpose(0, 2, 1))
     steps = np.empty((rows // LANES, values.shape[1] // coding.group, LANES), np.float32)
     zero = 1 << (coding.bits - 1)  # the code that stands for 0
-    _find_steps(columns.ctypes.data, steps.ctypes.data, steps.size // LANES, coding.group, zero)
+    find_steps = python_function(FIND_STEPS, release_gil=True)
+    find_steps(columns.ctypes.data, steps.ctypes.data, steps.size // LANES, coding.group, zero)
     integers, units = in_units(steps.transpose(0, 2, 1).reshape(rows, -1, 1), coding)
     steps = integers * units[:, None, None]
     with np.errstate(invalid="ignore"):  # a NaN lives on in its row's unit
@@ -50,12 +52,13 @@ def in_units(factors: Floats, coding: Coding) -> tuple[Floats, Floats]:
         return np.rint(factors / units[:, None, None]), units
 
 
-@entry_point(release_gil=True)
-def _find_steps(values_address: int, steps_address: int, count: int, group: int, zero: int) -> None:
+def _find_steps(values: Floats, steps: Floats, count: int, group: int, zero: int) -> None:
     """Writes the best [count, LANES] steps for [count, group, LANES] values."""
     for index in range(count):
-        values = floats_at(values_address)[index * group * LANES :]
-        store(floats_at(steps_address), index * LANES, _best_step(values, group, zero))
+        store(steps, index * LANES, _best_step(values[index * group * LANES :], group, zero))
+
+
+FIND_STEPS = EntryPoint(_find_steps)
 
 
 @kernel

@@ -1,20 +1,23 @@
 """Packs a checkpoint's matrices into the strips that tiles/matrix.py describes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 
 from kobento.runners.cpu.ops.hadamard import HADAMARD_BLOCK, rotated_weights
-from kobento.runners.cpu.packing.fitting import fitted, in_units
+from kobento.runners.cpu.packing.carried import QuantisedRows
+from kobento.runners.cpu.packing.fitting import FIND_STEPS, fitted, in_units
 from kobento.runners.cpu.tiles.grouped import UNIT, UNIT_LINES, unit_words
-from kobento.runners.cpu.tiles.matrix import Matrix
+from kobento.runners.cpu.tiles.matrix import Matrix, tile_of
 from kobento.runners.cpu.tiles.quantising import quantised_weights
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT16, FLOAT32, GROUPED, INT8, PANEL, STEP_LINES
 from kobento.runners.files.cache import Bytes
 from kobento.runners.native import amx
+from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.memory import CACHE_WORDS, Floats, aligned_floats
+from kobento.runners.native.narrow import HAS_INT8_DOT
 from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import DTYPES, Array, converted, widened
 from kobento.runners.weights.groups import Coding, Groups, Storage, is_rotated
@@ -45,6 +48,22 @@ def whole_panels(width: int) -> int:
 def format_of(storage: Storage) -> int:
     """Returns the format of the tile that reads this storage."""
     return _FORMATS[storage] if isinstance(storage, str) else GROUPED
+
+
+def _coding_of(storage: Storage) -> Coding:
+    return Coding(bits=0, group=0) if isinstance(storage, str) else storage
+
+
+def _is_quantised_here(storage: Storage) -> bool:
+    """Whether weights in this storage are quantised by Kobento. A GGUF file's own codes are never rotated."""
+    return is_rotated(storage)
+
+
+def entry_points_for(storage: Storage) -> list[EntryPoint]:
+    """Returns what must be compiled for matrices to be packed and multiplied in this storage."""
+    tile, _ = tile_of(format_of(storage), _coding_of(storage))
+    is_fitted = isinstance(storage, Coding) and _is_quantised_here(storage)
+    return [FIND_STEPS, tile] if is_fitted else [tile]
 
 
 def _values_per_word(storage: Storage) -> int:
@@ -87,7 +106,7 @@ class Layout:
     def strip_words(self) -> int:
         if isinstance(self.storage, str):
             return self.inputs // _values_per_word(self.storage) * LANES
-        return int(self.inputs // UNIT * unit_words.py_func(self.storage))  # type: ignore[attr-defined]
+        return self.inputs // UNIT * unit_words(self.storage)
 
     @property
     def words(self) -> int:
@@ -98,6 +117,7 @@ class Layout:
     def matrix(self, words: Array) -> Matrix:
         """Returns the Matrix of this layout that lies at the start of `words`."""
         scales_start = self.columns // LANES * self.strip_words
+        tile, tile_rows = tile_of(format_of(self.storage), _coding_of(self.storage))
         return Matrix(
             words=words[:scales_start],
             scales=words[scales_start : self.words],
@@ -105,14 +125,18 @@ class Layout:
             lines=self.inputs // _values_per_word(self.storage),
             strip_words=self.strip_words,
             format=format_of(self.storage),
-            coding=Coding(bits=0, group=0) if isinstance(self.storage, str) else self.storage,
+            coding=_coding_of(self.storage),
+            tile=tile,
+            tile_rows=tile_rows,
         )
 
 
-def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: Keep) -> dict[Layout, Matrix]:
+def pack_all(
+    layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: Keep, carried: QuantisedRows | None = None
+) -> dict[Layout, Matrix]:
     """Packs the layouts into one run of memory, in the order of their use, and returns each one's matrix.
 
-    Weights that it quantises are first rounded to `dtype`.
+    Weights that it quantises are first rounded to `dtype`, unless they are `carried` in that form already.
     """
     layouts = list(dict.fromkeys(layouts))  # tied weights are packed once
     *starts, total_words = accumulate((layout.words for layout in layouts), initial=0)
@@ -123,7 +147,7 @@ def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: 
 
     def fill(memory: Bytes) -> None:
         for layout, matrix in matrices(memory).items():
-            _pack(layout, source, dtype, matrix)
+            _pack(layout, source, dtype, matrix, carried)
 
     memory = keep(4 * total_words, fill)
     if memory is None:
@@ -132,18 +156,26 @@ def pack_all(layouts: Iterable[Layout], source: WeightSource, dtype: str, keep: 
     return matrices(memory)
 
 
-def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix) -> None:
-    """Reads and packs a few panels' columns at a time, so that a large matrix is never in memory whole."""
+def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix, carried: QuantisedRows | None) -> None:
     strips = matrix.words.view(np.uint32).reshape(-1, matrix.strip_words)
-    step = whole_panels(SLAB_VALUES // layout.inputs + 1)
-    stored = [source.stored(weight) for weight in layout.weights]
-    for first in range(0, layout.columns, step):
-        slab = _Slab(layout, source, stored, first, count=min(step, layout.columns - first))
-        words, scales = _packed(slab, layout.storage, dtype)
-        first_strip = first // LANES
+    for slab in _slabs(layout, source, dtype):
+        words, scales = _packed(slab, carried)
+        first_strip = slab.first // LANES
         strips[first_strip : first_strip + len(words)] = words
         if scales is not None:
-            matrix.scales[first : first + slab.count] = scales
+            matrix.scales[slab.first : slab.first + slab.count] = scales
+
+
+def write_quantised(layouts: Iterable[Layout], source: WeightSource, dtype: str, target: QuantisedRows) -> None:
+    """Writes the codes and factors that packing would find. It takes the same slabs, so they are the same bits."""
+    for layout in dict.fromkeys(layouts):
+        if not _is_quantised_here(layout.storage):
+            continue
+        forms = [False, True] if layout.storage == "int8" else [False]
+        for slab, for_dots in product(_slabs(layout, source, dtype), forms):
+            arrays = slab.quantised(for_dots)
+            for weight, place, rows in slab.pieces():
+                target.write(weight, layout.storage, for_dots, rows, [array[place] for array in arrays])
 
 
 @dataclass(frozen=True)
@@ -152,50 +184,69 @@ class _Slab:
 
     layout: Layout
     source: WeightSource
-    stored: list[StoredRows]  # of each of the layout's weights
+    stored: dict[Weight, StoredRows]  # of each of the layout's weights
+    dtype: str  # to which values are rounded before they are quantised
     first: int
     count: int
 
-    def _pieces(self) -> Iterator[tuple[Weight, slice, Array]]:
-        """Yields each weight that has columns in the slab, with their place in the slab and their stored rows."""
-        for start, weight, stored in zip(self.layout.starts[:-1], self.layout.weights, self.stored, strict=True):
+    def pieces(self) -> Iterator[tuple[Weight, slice, slice]]:
+        """Yields each weight that has columns in the slab, with their place in the slab and among its own rows."""
+        for start, weight in zip(self.layout.starts[:-1], self.layout.weights, strict=True):
             begin = max(start, self.first)
             end = min(start + weight.shape[0], self.first + self.count)
             if begin < end:
-                rows = np.asarray(stored[begin - start : end - start])
-                yield weight, slice(begin - self.first, end - self.first), rows
+                yield weight, slice(begin - self.first, end - self.first), slice(begin - start, end - start)
 
     def values(self, dtype: str) -> Array:
         values = np.zeros((self.count, self.layout.inputs), DTYPES[dtype])
-        for weight, place, rows in self._pieces():
-            values[place, : weight.shape[1]] = converted(self.source.decoded(weight, rows), dtype)
+        for weight, place, rows in self.pieces():
+            values[place, : weight.shape[1]] = converted(self.source.decoded(weight, self.stored[weight][rows]), dtype)
         return values
 
-    def groups(self, coding: Coding, dtype: str) -> Groups:
-        """Returns the slab's codes and factors: the source's own if it is quantised, and otherwise fitted ones."""
-        if not self.source.tensors[self.layout.weights[0].name].decoder:
-            values = widened(self.values(dtype))
-            return fitted(rotated_weights(values) if coding.rotated else values, coding)
-        shape = self.count, self.layout.inputs // coding.group
-        factors_per_group = 2 if coding.affine else 1
-        groups = Groups(
-            codes=np.zeros((*shape, coding.group), np.uint8), factors=np.zeros((*shape, factors_per_group), np.float32)
-        )
-        for weight, place, rows in self._pieces():
-            decoder = self.source.tensors[weight.name].decoder
-            assert decoder
-            groups.codes[place], groups.factors[place] = decoder.groups(rows)
-        return groups
+    def quantised(self, for_dots: bool) -> Sequence[Array]:
+        """Returns the codes and the factors that bring the slab's rotated values closest."""
+        values = rotated_weights(widened(self.values(self.dtype)))
+        if isinstance(self.layout.storage, Coding):
+            return fitted(values, self.layout.storage)
+        return quantised_weights(values, for_dots)
+
+    def codes_and_factors(self, carried: QuantisedRows | None) -> Sequence[Array]:
+        """Returns those of a quantised file, or those that a Bento carries, or else new ones."""
+        storage = self.layout.storage
+        if _is_quantised_here(storage) and not carried:
+            return self.quantised(HAS_INT8_DOT)
+        wholes: list[Array] = []
+        for weight, place, rows in self.pieces():
+            parts: Sequence[Array]
+            if carried and _is_quantised_here(storage):
+                parts = carried.read(weight, storage, HAS_INT8_DOT, rows)
+            else:
+                decoder = self.source.tensors[weight.name].decoder
+                assert decoder
+                parts = decoder.groups(np.asarray(self.stored[weight][rows]))
+            wholes = wholes or [np.zeros((self.count, *part.shape[1:]), part.dtype) for part in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[place] = part
+        return wholes
 
 
-def _packed(slab: _Slab, storage: Storage, dtype: str) -> tuple[Array, Floats | None]:
+def _slabs(layout: Layout, source: WeightSource, dtype: str) -> Iterator[_Slab]:
+    """Yields a few panels' columns at a time, so that a large matrix is never in memory whole."""
+    step = whole_panels(SLAB_VALUES // layout.inputs + 1)
+    stored = {weight: source.stored(weight) for weight in layout.weights}
+    for first in range(0, layout.columns, step):
+        yield _Slab(layout, source, stored, dtype, first, count=min(step, layout.columns - first))
+
+
+def _packed(slab: _Slab, carried: QuantisedRows | None) -> tuple[Array, Floats | None]:
     """Returns a slab's words as [strip, word], and its columns' scales if the storage has any."""
+    storage = slab.layout.storage
     if isinstance(storage, Coding):
-        return _packed_groups(slab.groups(storage, dtype), storage)
+        return _packed_groups(Groups(*slab.codes_and_factors(carried)), storage)
     values: Array
     scales = None
     if storage == "int8":
-        values, scales = quantised_weights(rotated_weights(widened(slab.values(dtype))))
+        values, scales = slab.codes_and_factors(carried)
     elif storage == "float16":
         values, scales = _normal_halves(slab.values("float32"))
     else:

@@ -6,10 +6,19 @@ that are of no use. No row's sums depend on another row.
 
 from typing import Any
 
-from kobento.runners.cpu.tiles.tile import STEP_LINES, STREAMING_ROWS, Lookahead, Panel, fetch_panel, fetch_stream
+from kobento.runners.cpu.tiles.tile import (
+    BFLOAT16,
+    INT8,
+    STEP_LINES,
+    STREAMING_ROWS,
+    Lookahead,
+    Panel,
+    fetch,
+    vector_tile,
+)
 from kobento.runners.native import amx
 from kobento.runners.native.amx import BLOCK
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Rows, row_of
 from kobento.runners.native.simd import LANES
 
@@ -41,10 +50,7 @@ def _tile(instruction: str) -> Any:
         _zero_sums()
         for line in range(0, panel.lines, BLOCK):
             for _ in range(BLOCK // STEP_LINES):
-                if rows <= STREAMING_ROWS:
-                    fetch_stream(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
-                else:
-                    fetch_panel(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
+                fetch(rows, panel.left[upcoming:], panel.right[upcoming:], ahead.words)
                 upcoming = upcoming + ahead.words
             _load_upper(source.data[line:], source.stride if rows > 1 else 0)  # spare rows would crowd L1
             _load_left(panel.left[line * LANES :], LANES)
@@ -61,9 +67,22 @@ def _tile(instruction: str) -> Any:
             _store_lower_left(row_of(target, BLOCK), target.stride)
             _store_lower_right(row_of(target, BLOCK)[LANES:], target.stride)
 
-    tile.__qualname__ = f"tile_{instruction}"  # the symbol that profilers show
     return kernel(tile)
 
 
-bfloat16_amx_tile = _tile("tdpbf16ps")
 int8_amx_tile = _tile("tdpbsud")
+
+
+def amx_tile(format: int) -> Any:
+    """Returns the kernel of the tile for BFLOAT16 or INT8."""
+    if format == BFLOAT16:  # even for one row, since it rounds in its own way
+        return _tile("tdpbf16ps")
+    streaming_tile = vector_tile(INT8, most_rows=STREAMING_ROWS)
+
+    def int8_tile(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+        if rows <= STREAMING_ROWS:
+            streaming_tile(rows, source, panel, target, ahead)
+        else:
+            int8_amx_tile(rows, source, panel, target, ahead)
+
+    return int8_tile

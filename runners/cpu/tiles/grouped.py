@@ -17,10 +17,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row
 from kobento.runners.cpu.tiles.amx_tile import int8_amx_tile
-from kobento.runners.cpu.tiles.tile import NO_LOOKAHEAD, PANEL, STREAM_AHEAD, one_page, prefetch_stream
+from kobento.runners.cpu.tiles.tile import (
+    NO_LOOKAHEAD,
+    PANEL,
+    STREAM_AHEAD,
+    Lookahead,
+    Panel,
+    one_page,
+    prefetch_stream,
+)
 from kobento.runners.native.amx import BLOCK, HAS_AMX
-from kobento.runners.native.jit import kernel, macro
+from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, row_of
 from kobento.runners.native.narrow import (
     HAS_INT8_DOT,
@@ -82,19 +92,22 @@ def _codes(unit: Floats, line: int, lowest: int, stop: int) -> Vector:
 
 
 @macro
-def _step_and_minimum(unit: Floats, coding: Coding, bits: int, number: int) -> tuple[Vector, Vector]:
+def _step_and_minimum(unit: Floats, coding: Coding, number: int) -> tuple[Vector, Vector]:
     """Returns the steps and the minimums of a unit's first or second group."""
-    factors = unit[bits * LANES :]
+    factors = unit[coding.bits * LANES :]
     at = number * (1 + coding.affine) * LANES
     step = load_int8(factors, at) if coding.factor_bytes == 1 else load_int16(factors, at)
-    minimum = step * splat(1 << (bits - 1))
+    minimum = step * splat(1 << (coding.bits - 1))
     if coding.affine:
         minimum = load_int8(factors, at + LANES) if coding.factor_bytes == 1 else load_int16(factors, at + LANES)
     return step, minimum
 
 
-def _tile(bits: int, group: int, on_amx: bool) -> Any:
-    """Returns the kernel of the tile for codes of so many bits, in groups of so many values."""
+def _tile(coding: Coding, on_amx: bool) -> Any:
+    """Returns the kernel of a coding's tile, which multiplies with vectors or with AMX."""
+    bits = coding.bits
+    group = coding.group
+    size = unit_words(coding)
     lines = group // 4
     # Without a dot instruction, products are summed in int16, and a byte's would overflow. It is then two passes.
     pass_bits = 4 if bits == 8 and not HAS_INT8_DOT else bits
@@ -119,28 +132,19 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
 
     @macro
     def add_group(
-        coding: Coding,
-        unit: Floats,
-        apart: int,
-        number: int,
-        lowest: int,
-        rows: int,
-        inputs: Rows,
-        sums: Rows,
-        block: Floats,
+        left: Floats, right: Floats, number: int, lowest: int, rows: int, inputs: Rows, sums: Rows, block: Floats
     ) -> None:
         """Unpacks one pass's bits of one group's codes, and adds their products with every row to the sums."""
         codes = tile_registers()
         factors = tile_registers()
         dots = tile_memory()
         for strip in range(_STRIPS):
-            step, minimum = _step_and_minimum(unit[strip * apart :], coding, bits, number)
+            unit = right if strip else left
+            step, minimum = _step_and_minimum(unit, coding, number)
             factors[2 * strip] = step * splat(1 << lowest)
             factors[2 * strip + 1] = splat(0) - minimum
             for line in range(lines):
-                codes[strip * lines + line] = _codes(
-                    unit[strip * apart :], number * lines + line, lowest, lowest + pass_bits
-                )
+                codes[strip * lines + line] = _codes(unit, number * lines + line, lowest, lowest + pass_bits)
         if on_amx:
             for index in range(2 * lines):
                 store(block, (index // lines * BLOCK + index % lines) * LANES, codes[index])
@@ -161,86 +165,56 @@ def _tile(bits: int, group: int, on_amx: bool) -> Any:
                 store(totals, strip * LANES, multiply_add(products, factors[2 * strip] * scale, before))
             values, totals = values[inputs.stride :], totals[2 * LANES :]
 
-    def tile(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
-        size = unit_words(coding)
+    @kernel
+    def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
         block = tile_memory()  # for AMX: a group's lines of each strip, and then zeros
         if on_amx:
             for index in range(2 * BLOCK):
                 store(block, index * LANES, splat(0))
         for index in range(2 * rows):
             store(sums.data, index * LANES, splat(0))
-        for index in range(units):
+        for index in range(panel.lines // UNIT_LINES):
             inputs = Rows(source.data[index * UNIT_INPUTS :], source.stride)
+            left, right = panel.left[index * size :], panel.right[index * size :]
             for word in range(0, (bits + 1) * LANES + CACHE_WORDS // 2, CACHE_WORDS):
-                prefetch_stream(left, index * size + STREAM_AHEAD + word)
-                prefetch_stream(left, index * size + STREAM_AHEAD + word + apart)
+                prefetch_stream(left, STREAM_AHEAD + word)
+                prefetch_stream(right, STREAM_AHEAD + word)
             for strip in range(2 // _STRIPS):
-                unit = left[index * size + strip * apart :]
+                unit = right if strip else left
                 own = Rows(sums.data[strip * LANES :], sums.stride)
-                add_group(coding, unit, apart, 0, 0, rows, inputs, own, block)
+                add_group(unit, right, 0, 0, rows, inputs, own, block)
                 if group < UNIT:
-                    add_group(coding, unit, apart, 1, 0, rows, inputs, own, block)
+                    add_group(unit, right, 1, 0, rows, inputs, own, block)
                 if pass_bits < bits:
-                    add_group(coding, unit, apart, 0, pass_bits, rows, inputs, own, block)
+                    add_group(unit, right, 0, pass_bits, rows, inputs, own, block)
 
-    tile.__qualname__ = f"tile_grouped_{bits}"  # the symbol that profilers show
-    return kernel(tile)
+    return tile
 
 
-def _tiles(bits: int, group: int) -> Any:
-    """Returns a coding's tile, which takes many rows to AMX where it can.
+def grouped_tile(coding: Coding) -> Any:
+    """Returns the kernel of a coding's tile. Its sums are PANEL wide, and lack their columns' units.
 
-    AMX finds the same integer sums, so the choice changes no result.
+    It takes many rows to AMX where it can. AMX finds the same integer sums, so the choice changes no result.
     """
-    short = _tile(bits, group, on_amx=False)
-    if not HAS_AMX or group < UNIT:
+    short = _tile(coding, on_amx=False)
+    if not HAS_AMX or coding.group < UNIT:
         return short
-    tall = _tile(bits, group, on_amx=True)
+    tall = _tile(coding, on_amx=True)
 
-    @kernel
-    def by_height(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
+    def by_height(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
         if rows < _FEWEST_FOR_AMX:
-            short(coding, left, apart, units, rows, source, sums)
+            short(rows, source, panel, sums, ahead)
         else:
-            tall(coding, left, apart, units, rows, source, sums)
+            tall(rows, source, panel, sums, ahead)
 
     return by_height
-
-
-GROUP_SIZES = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16, 8: 32}  # by bits: the codings that there is a tile for
-_tile_2_bits = _tiles(2, GROUP_SIZES[2])
-_tile_3_bits = _tiles(3, GROUP_SIZES[3])
-_tile_4_bits = _tiles(4, GROUP_SIZES[4])
-_tile_5_bits = _tiles(5, GROUP_SIZES[5])
-_tile_6_bits = _tiles(6, GROUP_SIZES[6])
-_tile_8_bits = _tiles(8, GROUP_SIZES[8])
-
-
-@kernel
-def multiply_grouped(coding: Coding, left: Floats, apart: int, units: int, rows: int, source: Rows, sums: Rows) -> None:
-    """Multiplies rows by two strips, with the coding's tile. The right strip is `apart` words after the left one.
-
-    The sums are PANEL wide, and lack their columns' units.
-    """
-    if coding.bits == 4:
-        _tile_4_bits(coding, left, apart, units, rows, source, sums)
-    elif coding.bits == 5:
-        _tile_5_bits(coding, left, apart, units, rows, source, sums)
-    elif coding.bits == 6:
-        _tile_6_bits(coding, left, apart, units, rows, source, sums)
-    elif coding.bits == 8:
-        _tile_8_bits(coding, left, apart, units, rows, source, sums)
-    elif coding.bits == 3:
-        _tile_3_bits(coding, left, apart, units, rows, source, sums)
-    else:
-        _tile_2_bits(coding, left, apart, units, rows, source, sums)
 
 
 @kernel
 def grouped_line(coding: Coding, strip: Floats, line: int, byte: int) -> Vector:
     """Returns value 4 * line + byte of each column, in the column's unit."""
     unit = strip[line // UNIT_LINES * unit_words(coding) :]
-    step, minimum = _step_and_minimum(unit, coding, coding.bits, line % UNIT_LINES * 4 // coding.group)
+    step, minimum = _step_and_minimum(unit, coding, line % UNIT_LINES * 4 // coding.group)
     codes = byte_of_words(_codes(unit, line % UNIT_LINES, 0, coding.bits), byte)
     return codes * step - minimum
 
@@ -253,8 +227,8 @@ class QuantiseGroups(NamedTuple):
     width: int  # a multiple of UNIT
 
 
-@kernel
-def quantise_groups(op: QuantiseGroups, row: int) -> None:
+@by_row
+def quantise_groups(op: QuantiseGroups, batch: Batch, row: int) -> None:
     for index in range(op.width // UNIT):
         values = row_of(op.source, row)[index * UNIT :]
         target = row_of(op.target, row)[index * UNIT_INPUTS :]

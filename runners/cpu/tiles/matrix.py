@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.cpu.tiles.amx_tile import bfloat16_amx_tile, int8_amx_tile
-from kobento.runners.cpu.tiles.grouped import UNIT_LINES, grouped_line, multiply_grouped
+from kobento.runners.cpu.tiles.amx_tile import amx_tile
+from kobento.runners.cpu.tiles.grouped import grouped_line, grouped_tile
 from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, dequantised
 from kobento.runners.cpu.tiles.tile import (
     BFLOAT16,
@@ -18,13 +18,14 @@ from kobento.runners.cpu.tiles.tile import (
     FLOAT32,
     GROUPED,
     INT8,
-    STREAMING_ROWS,
     Lookahead,
     multiply,
     one_page,
+    tile_for,
 )
 from kobento.runners.native.amx import HAS_AMX
-from kobento.runners.native.jit import kernel, macro
+from kobento.runners.native.entry_points import EntryPoint
+from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import Floats, Rows
 from kobento.runners.native.narrow import byte_of_words, load_bfloat16, load_float16
 from kobento.runners.native.simd import LANES, TALL_ROWS, TILE_ROWS, Vector, lane_at, load, splat
@@ -41,20 +42,24 @@ class Matrix(NamedTuple):
     strip_words: int
     format: int
     coding: Coding  # for GROUPED
+    tile: EntryPoint
+    tile_rows: int  # the most that the tile takes at once
 
 
 @kernel
 def shifted(matrix: Matrix, words: int) -> Matrix:
     """Returns the matrix of the same shape that is packed `words` later."""
-    first, scales, panels, lines, strip_words, format, coding = matrix
-    return Matrix(first[words:], scales[words:], panels, lines, strip_words, format, coding)
+    first, scales, panels, lines, strip_words, format, coding, tile, tile_rows = matrix
+    return Matrix(first[words:], scales[words:], panels, lines, strip_words, format, coding, tile, tile_rows)
 
 
-@kernel
-def tile_rows(matrix: Matrix) -> int:
-    """Returns the most rows that the matrix's tile takes at once."""
-    is_tall = matrix.format == GROUPED or (HAS_AMX and matrix.format in (BFLOAT16, INT8))
-    return TALL_ROWS if is_tall else TILE_ROWS
+def tile_of(format: int, coding: Coding) -> tuple[EntryPoint, int]:
+    """Returns the tile for a matrix of this format, and the most rows that it takes at once."""
+    if format == GROUPED:
+        return EntryPoint(grouped_tile, coding._replace(rotated=False)), TALL_ROWS  # a rotation is not the tile's work
+    if HAS_AMX and format in (BFLOAT16, INT8):
+        return EntryPoint(amx_tile, format), TALL_ROWS
+    return tile_for(format), TILE_ROWS
 
 
 @macro
@@ -66,17 +71,8 @@ def multiply_strips(
     The rows are encoded for its format. Their sums are then to be `scaled`.
     """
     size = matrix.strip_words
-    if matrix.format == GROUPED:
-        units = matrix.lines // UNIT_LINES
-        multiply_grouped(matrix.coding, matrix.words[left * size :], (right - left) * size, units, rows, source, sums)
-    else:
-        panel = one_page(matrix.words[left * size :], matrix.words[right * size :], matrix.lines)
-        if HAS_AMX and matrix.format == BFLOAT16:  # even for one row, since it rounds in its own way
-            bfloat16_amx_tile(rows, source, panel, sums, ahead)
-        elif HAS_AMX and matrix.format == INT8 and rows > STREAMING_ROWS:
-            int8_amx_tile(rows, source, panel, sums, ahead)
-        else:
-            multiply(matrix.format, rows, source, panel, sums, ahead)
+    panel = one_page(matrix.words[left * size :], matrix.words[right * size :], matrix.lines)
+    multiply(matrix.tile, rows, source, panel, sums, ahead)
 
 
 @kernel

@@ -20,8 +20,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kobento.runners.batch import Batch
+from kobento.runners.cpu.operations import by_row
 from kobento.runners.cpu.tiles.tile import INT8, STEP_LINES
-from kobento.runners.native.jit import kernel
+from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.narrow import (
     HAS_INT8_DOT,
@@ -61,10 +63,10 @@ _swap_4 = partners_at(4)
 _swap_8 = partners_at(8)
 
 
-def quantised_weights(rotated: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    """Returns the weights as unsigned bytes, and a scale for each row."""
+def quantised_weights(rotated: Floats, for_dots: bool) -> tuple[NDArray[np.uint8], Floats]:
+    """Returns the weights as bytes, and a scale for each row, for a CPU with or without a dot instruction."""
     scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / LEVELS
-    if not HAS_INT8_DOT:
+    if not for_dots:
         squares = (np.square(rotated).reshape(-1, GROUP) @ _HALVES).reshape(len(rotated), -1)
         scales = np.maximum(scales, np.sqrt(squares.max(axis=1)) / LONGEST)
     with np.errstate(invalid="ignore"):  # a NaN lives on in its row's scale
@@ -78,8 +80,8 @@ class Quantise(NamedTuple):
     width: int  # a multiple of HADAMARD_BLOCK
 
 
-@kernel
-def quantise(op: Quantise, row: int) -> None:
+@by_row
+def quantise(op: Quantise, batch: Batch, row: int) -> None:
     values = row_of(op.rows, row)
     total = splat(0)
     scale = _scale(values, op.width)

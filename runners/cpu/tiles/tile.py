@@ -10,10 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kobento.runners.native import narrow
-from kobento.runners.native.jit import CPU_NAME, kernel, macro
+from kobento.runners.native.entry_points import EntryPoint, caller
+from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
 from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
 from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_registers
+from kobento.runners.native.target import AMD, FEATURES
 
 PANEL = 2 * LANES
 STREAMING_ROWS = 2  # up to here, a tile only waits for memory
@@ -68,12 +70,16 @@ class Lookahead(NamedTuple):
 
 NO_LOOKAHEAD = Lookahead(0, 0)
 
+# multiply(tile, rows, source, panel, target, ahead) writes source @ panel to `target`, for as many of the rows as the
+# tile takes at once. The source is encoded for the tile's format, and integer formats give int32 sums.
+multiply = caller(None, int, Rows, Panel, Rows, Lookahead)
+
 
 def _fetcher(prefetch: Any) -> Any:
     """Returns a kernel that prefetches the next `words` of both strips, at most a step's worth."""
 
-    @kernel
-    def fetch(left: Floats, right: Floats, words: int) -> None:
+    @macro
+    def fetch_both(left: Floats, right: Floats, words: int) -> None:
         prefetch(left, 0)
         prefetch(right, 0)
         if words > CACHE_WORDS:  # a loop of constant length is far cheaper
@@ -81,24 +87,32 @@ def _fetcher(prefetch: Any) -> Any:
                 prefetch(left, i * words // _STEP_CACHE_LINES)
                 prefetch(right, i * words // _STEP_CACHE_LINES)
 
-    return fetch
+    return fetch_both
 
 
 # A tall tile needs L1 for its inputs. A stream is about a tenth faster through L1 on Ice Lake, and through L2 on Zen 4.
-prefetch_stream = prefetch_to_l2 if CPU_NAME.startswith("znver") else prefetch_to_l1
-fetch_panel = _fetcher(prefetch_to_l2)
-fetch_stream = _fetcher(prefetch_stream)
+prefetch_stream = prefetch_to_l2 if AMD in FEATURES else prefetch_to_l1
+_fetch_panel = _fetcher(prefetch_to_l2)
+_fetch_stream = _fetcher(prefetch_stream)
+
+
+@macro
+def fetch(rows: int, left: Floats, right: Floats, words: int) -> None:
+    """Prefetches the next `words` of both strips, in the way that suits a tile of so many rows."""
+    if rows <= STREAMING_ROWS:
+        _fetch_stream(left, right, words)
+    else:
+        _fetch_panel(left, right, words)
 
 
 class Arithmetic(NamedTuple):
     """An Arithmetic is how a tile multiplies one format on this CPU."""
 
-    name: str
     input_words: int  # of a row, for each step
     step: Callable[..., None]  # adds the products of STEP_LINES lines to the sums of `height` rows
 
 
-def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
+def _word_by_word(passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
     """Returns an arithmetic that adds each line's products straight to the sums.
 
     Where no instruction takes a whole word, the word is widened in two passes.
@@ -115,7 +129,7 @@ def _word_by_word(name: str, passes: int, load_weights: Any, accumulate: Any) ->
                 sums[2 * row] = accumulate(value, left, sums[2 * row])
                 sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
 
-    return Arithmetic(name, STEP_LINES * passes, step)
+    return Arithmetic(STEP_LINES * passes, step)
 
 
 @macro
@@ -138,26 +152,30 @@ def _load_whole(words: Floats, index: int, _: int) -> Vector:
     return load(words, index)
 
 
-_FLOAT32 = _word_by_word("float32", 1, _load_whole, narrow.float32_dot)
-_BFLOAT16 = _word_by_word("bfloat16_widened", 2, narrow.load_bfloat16, narrow.float32_dot)
-_FLOAT16 = _word_by_word("float16", 2, narrow.load_float16, narrow.float32_dot)
-_INT16 = _word_by_word("int16", 1, _load_whole, narrow.int16_dot)
-_INT8 = Arithmetic("int8_in_shorts", STEP_LINES + 1, _step_in_shorts)
+_ARITHMETIC = {
+    FLOAT32: _word_by_word(1, _load_whole, narrow.float32_dot),
+    BFLOAT16: _word_by_word(2, narrow.load_bfloat16, narrow.float32_dot),
+    FLOAT16: _word_by_word(2, narrow.load_float16, narrow.float32_dot),
+    INT16: _word_by_word(1, _load_whole, narrow.int16_dot),
+    INT8: Arithmetic(STEP_LINES + 1, _step_in_shorts),
+}
 if narrow.HAS_BFLOAT16_DOT:
-    _BFLOAT16 = _word_by_word("bfloat16_dot", 1, _load_whole, narrow.bfloat16_dot)
+    _ARITHMETIC[BFLOAT16] = _word_by_word(1, _load_whole, narrow.bfloat16_dot)
 if narrow.HAS_INT8_DOT:
-    _INT8 = _word_by_word("int8_dot", 1, _load_whole, narrow.int8_dot)
+    _ARITHMETIC[INT8] = _word_by_word(1, _load_whole, narrow.int8_dot)
 
 
-def _tile(height: int, arithmetic: Arithmetic) -> Any:
-    """Returns the kernel of a tile of `height` rows.
+def tile_for(format: int) -> EntryPoint:
+    """Returns the tile that takes up to TILE_ROWS rows of this format."""
+    return EntryPoint(vector_tile, format)
 
-    The height must be a constant for the sums to stay in registers, so each height is a function of its own.
-    """
-    name, input_words, step = arithmetic
-    fetch = fetch_stream if height <= STREAMING_ROWS else fetch_panel
 
-    def tile(source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+def vector_tile(format: int, most_rows: int = TILE_ROWS) -> Any:
+    """Returns the kernel of a format's tile."""
+    input_words, step = _ARITHMETIC[format]
+
+    @macro
+    def tile(height: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
         sums = tile_registers()
         inputs = source.data
         upcoming = ahead.offset
@@ -169,7 +187,7 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
             start = panel.pages[page] * panel.page_stride if panel.page_stride else 0
             lefts, rights = panel.left[start:], panel.right[start:]
             for _ in range(min(panel.page_lines, panel.lines - done) // STEP_LINES):
-                fetch(panel.left[upcoming:], panel.right[upcoming:], ahead.words)
+                fetch(height, panel.left[upcoming:], panel.right[upcoming:], ahead.words)
                 step(height, sums, Rows(inputs, source.stride), lefts, rights)
                 lefts, rights = lefts[STEP_WORDS:], rights[STEP_WORDS:]
                 inputs = inputs[input_words:]
@@ -179,45 +197,21 @@ def _tile(height: int, arithmetic: Arithmetic) -> Any:
         for index in range(2 * height):
             store(target.data, index // 2 * target.stride + index % 2 * LANES, sums[index])
 
-    tile.__qualname__ = f"tile_{name}_{height}"  # the symbol that profilers show
-    return kernel(tile)
+    return _by_height(tile, most_rows)
 
 
-def _tiles_up_to(height: int, arithmetic: Arithmetic) -> Any:
-    """Returns a macro that calls the tile for the number of rows, or that of `height` if there are more."""
-    tallest = _tile(height, arithmetic)
-    shorter = _tiles_up_to(height - 1, arithmetic) if height > 1 else None
+def _by_height(tile: Any, height: int) -> Any:
+    """Returns a kernel that runs a copy of `tile` for the number of rows, or for `height` if there are more.
+
+    The height must be a constant for the sums to stay in registers, so each height has a copy of its own.
+    """
+    shorter = _by_height(tile, height - 1) if height > 1 else None
 
     @macro
     def by_height(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
         if shorter is not None and rows < height:
             shorter(rows, source, panel, target, ahead)
         else:
-            tallest(source, panel, target, ahead)
+            tile(height, source, panel, target, ahead)
 
     return by_height
-
-
-_float32_tile = _tiles_up_to(TILE_ROWS, _FLOAT32)
-_bfloat16_tile = _tiles_up_to(TILE_ROWS, _BFLOAT16)
-_float16_tile = _tiles_up_to(TILE_ROWS, _FLOAT16)
-_int16_tile = _tiles_up_to(TILE_ROWS, _INT16)
-_int8_tile = _tiles_up_to(TILE_ROWS, _INT8)
-
-
-@kernel
-def multiply(format: int, rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
-    """Writes the first min(rows, TILE_ROWS) rows of source @ panel to `target`.
-
-    The source is encoded for the format. Integer formats give int32 sums.
-    """
-    if format == FLOAT32:
-        _float32_tile(rows, source, panel, target, ahead)
-    elif format == BFLOAT16:
-        _bfloat16_tile(rows, source, panel, target, ahead)
-    elif format == FLOAT16:
-        _float16_tile(rows, source, panel, target, ahead)
-    elif format == INT16:
-        _int16_tile(rows, source, panel, target, ahead)
-    else:
-        _int8_tile(rows, source, panel, target, ahead)

@@ -8,10 +8,12 @@ import numpy as np
 from kobento.engine.errors import NotFinite
 from kobento.engine.requests import SamplingParams
 from kobento.runners.base import Logits
-from kobento.runners.native.draw import NOT_FINITE, PADDING, draw
-from kobento.runners.native.logits import forbid, rank
+from kobento.runners.native.draw import DRAW, NOT_FINITE, PADDING, draw
+from kobento.runners.native.entry_points import compile_now
+from kobento.runners.native.logits import FORBID, RANK, rank
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+SAMPLING_KERNELS = (DRAW, RANK, FORBID)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -43,11 +45,7 @@ class RowSampler:
 
     def __init__(self, vocab_size: int) -> None:
         self._make_room(vocab_size)
-        # Each kernel runs once, so that it is compiled here and not on the compute thread.
-        row = np.zeros(vocab_size, np.float32)
-        self.sample(row, SamplingParams(), 0.0)
-        Ranking(row, 1)
-        forbid(row, np.frombuffer(bytes(vocab_size), np.uint8))
+        compile_now(SAMPLING_KERNELS)  # here, and not on the compute thread
 
     def _make_room(self, vocab_size: int) -> None:
         self._weights = np.zeros(vocab_size + PADDING, np.float32)
@@ -58,10 +56,9 @@ class RowSampler:
         if len(logits) > len(self._ids):  # an adapter has added tokens
             self._make_room(len(logits))
         top_k = max(0, min(sampling.top_k, len(logits)))
-        temperature = float(sampling.temperature)
-        top_p = float(sampling.top_p)
-        min_p = float(sampling.min_p)
-        token = draw(logits, self._weights, self._ids, temperature, top_k, top_p, min_p, chance)
+        token = draw(
+            logits, self._weights, self._ids, sampling.temperature, top_k, sampling.top_p, sampling.min_p, chance
+        )
         if token == NOT_FINITE:
             raise NotFinite
         return token

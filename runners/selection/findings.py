@@ -1,0 +1,56 @@
+"""Asks transformers what a load of a described model must know, in a child process, and remembers the answers.
+
+They depend on the model's files and on no CPU. So they are found once, and a Bento can carry them.
+"""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from kobento import load_progress
+from kobento.runners.loading.plan import LoadPlan
+from kobento.runners.loading.tokenizers import remember_tokenizer_class
+from kobento.runners.processes import child_process
+from kobento.runners.selection.parity import Reference
+
+
+@dataclass(frozen=True)
+class Findings:
+    tokenizer_class: str | None  # the one that AutoTokenizer chooses, if transformers has it
+    references: list[Reference]
+    objection: str = ""  # why there are no references, as a clause
+
+
+def findings_of(plan: LoadPlan) -> Findings:
+    """Returns the findings from the cache, or else from the Bento, or else from transformers itself."""
+    findings: Findings | None = plan.cache.recall("findings", plan.dtype)
+    if findings is None:
+        carried = plan.cache.carried(_file_name(plan))
+        findings = pickle.loads(carried.read_bytes()) if carried else _ask_transformers(plan)
+        plan.cache.remember("findings", plan.dtype, value=findings, lasting=not findings.objection)
+    remember_tokenizer_class(plan, findings.tokenizer_class)
+    return findings
+
+
+def _ask_transformers(plan: LoadPlan) -> Findings:
+    load_progress.begin("checking it against transformers")
+    options = plan.options
+    with child_process() as child:
+        return child.call(
+            "kobento.runners.selection.reference:examine",
+            plan.path.absolute(),
+            plan.dtype,
+            options.trust_remote_code,
+            options.threads,
+        )
+
+
+def write_findings(plan: LoadPlan, prepared: Path) -> None:
+    """Puts the findings in a Bento's folder of prepared things."""
+    findings = findings_of(plan)
+    if not findings.objection:
+        plan.cache.place_in(prepared, _file_name(plan)).write_bytes(pickle.dumps(findings))
+
+
+def _file_name(plan: LoadPlan) -> str:
+    return f"findings-{plan.dtype}.pickle"
