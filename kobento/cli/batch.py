@@ -57,7 +57,7 @@ def _identity(spec: ModelSpec, located: Located) -> str:
     weights = plan.cache.recall("content hash")
     if not weights:
         weights = plan.checkpoint.files.content_hash(spec.trust_remote_code)
-        plan.cache.remember("content hash", text=weights)
+        plan.cache.remember("content hash", value=weights)
     adapter_files = located.adapter.files if located.adapter else []
     adapter = [files.content_hash(spec.trust_remote_code) for files in adapter_files]
     context = min(plan.context, spec.context or plan.context)

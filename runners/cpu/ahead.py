@@ -22,7 +22,11 @@ from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.logits import FORBID, RANK
 
 _IN_MOST_MODELS = (Attend, Matmul, StoreKV, Embed, Normalise, Angles, Rope, Select)
-_ENCODING_INPUTS = {BFLOAT16: [Encode], INT8: [Hadamard, Quantise], GROUPED: [Hadamard, QuantiseGroups]}
+_ENCODING_INPUTS: dict[int, list[type]] = {
+    BFLOAT16: [Encode],
+    INT8: [Hadamard, Quantise],
+    GROUPED: [Hadamard, QuantiseGroups],
+}
 
 
 def for_most_models() -> list[EntryPoint]:

@@ -16,8 +16,8 @@ ROWS_IN_A_TASK = 8  # of the operations that go row by row
 
 
 class TaskKernels(NamedTuple):
-    count: EntryPoint
-    run: EntryPoint
+    count_tasks: EntryPoint
+    run_task: EntryPoint
 
 
 # These have the entry points of every operation, by the type of its arguments.

@@ -40,7 +40,7 @@ class ModelCache:
             self.folder.remember(self.files.path, (self.trust_remote_code, topic), self.files.stamps, value)
 
     def carried(self, name: str) -> Path | None:
-        """Returns the file or folder of this name that a build has prepared for these very files, if the Bento has one."""
+        """Returns the file or folder that the Bento's build has prepared for these very files, if any."""
         if not any((PREPARED / "models").glob(f"*/{name}")):  # then the model's files need not be read
             return None
         file = PREPARED / "models" / self._content_hash() / name
