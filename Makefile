@@ -4,14 +4,26 @@ BIN := .venv/bin
 TORCH ?=
 TORCH_SOURCE := $(if $(findstring ://,$(TORCH)),--find-links '$(TORCH:%/=%)/torch/',$(if $(TORCH),'$(TORCH)'))
 
-.PHONY: install serve test test-slow test-all lint container-test ranges-test benchmark soak tools-test gpu-check
+.PHONY: install install-dev serve test test-slow test-all lint container-test ranges-test benchmark soak tools-test gpu-check
 
+INSTALL := $(BIN)/pip install --constraint constraints.txt $(TORCH_SOURCE) --editable
+
+# What serving needs.
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt $(TORCH_SOURCE) --editable '.[dev]'
+# That, and the tools for tests, linting and benchmarks.
+install-dev: .venv/installed-dev
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
 	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	touch .venv/installed $@
 
 serve: install
 	$(BIN)/kobento serve $(ARGS)
@@ -19,15 +31,15 @@ serve: install
 # Each of two processes takes a file of tests at a time, so that a file's tests share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-test: install
+test: install-dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: install
+test-slow: install-dev
 	$(PYTEST) -m slow $(ARGS)
 
 test-all: test test-slow
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -40,14 +52,14 @@ ranges-test: install
 	bash tests/manual/ranges.sh lowest-direct $(ARGS)
 	bash tests/manual/ranges.sh highest $(ARGS)
 
-benchmark: install
+benchmark: install-dev
 	PYTHONPATH=$(PEERS)/openvino $(BIN)/python -m benchmarks $(PEERS) $(ARGS)
 
-soak: install
+soak: install-dev
 	$(BIN)/python -m tests.manual.soak $(ARGS)
 
 # Real agent frameworks, and real evaluation and load tools, in a venv of their own.
-tools-test: install .venv-tools/installed
+tools-test: install-dev .venv-tools/installed
 	$(BIN)/python -m tests.manual.real_tools .venv-tools/bin
 
 .venv-tools/installed: Makefile

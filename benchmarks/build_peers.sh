@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds llama.cpp for this CPU, installs OpenVINO GenAI and ONNX Runtime, and writes the raced models as GGUF files, all in DIR.
-# About 25 minutes on two cores, and 30 GB of disk. Needs cmake, a C++ compiler, and `make install` done.
+# About 25 minutes on two cores, and 30 GB of disk. Needs cmake, a C++ compiler, and `make install-dev` done.
 #
 # usage: benchmarks/build_peers.sh DIR
 #

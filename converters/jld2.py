@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import hdf5plugin  # noqa: F401  (registers the zstd filter)
 import numpy as np
 from numpy.typing import NDArray
 
+from kobento.converters.jld2_filters import values_of
 from kobento.converters.signatures import require_jld2
 from kobento.errors import ModelError
 
@@ -104,7 +104,7 @@ class Node:
         if not dataset.id.get_storage_size() or math.prod(dataset.chunks or ()) > _MAX_CHUNK_RATIO * dataset.size:
             raise ValueError(f"{self} is not stored at its declared size")
         with np.errstate(over="ignore", invalid="ignore"):
-            values: NDArray[np.float32] = dataset[()].astype(np.float32, copy=False)
+            values: NDArray[np.float32] = values_of(dataset).astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise ModelError(
                 f"The tensor {self} holds NaN or Inf, so training has diverged. Import an earlier checkpoint."
@@ -151,7 +151,7 @@ class _Reader:
         if not self._heaps_checked and _uses_heap(value.dtype):
             _check_heaps(self._file.filename)
             self._heaps_checked = True
-        content = value[()]
+        content = values_of(value)
         if isinstance(content, h5py.Reference):  # a new node counts against the limits, so a cycle ends
             return Node(self, content, (*node.path, "ref"))._value
         return content

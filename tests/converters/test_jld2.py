@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import h5py
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kobento.converters.conversion import ImportOptions
+from kobento.converters.jld2_filters import values_of
 from kobento.converters.juliagpt import convert
 from kobento.converters.vocabulary import BUILT_IN
 from kobento.engine.errors import InvalidRequest
@@ -73,6 +75,35 @@ def test_other_ways_to_store_the_same_model(key, how, imported, tmp_path):
     tree = read_tree(checkpoint("upstream"))
     tree["drop"]["active"] = h5py.Empty("u1")
     assert_equals_flux(imported(write_tree(tmp_path / "m.jld2", {key: tree}, **how))[0], "upstream")
+
+
+@pytest.mark.parametrize("compression", [hdf5plugin.Zstd(), hdf5plugin.BZip2()], ids=["zstd", "bzip2"])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", ">f8", "<i8,<f4"])
+def test_compressed_arrays_come_back_as_the_plugin_wrote_them(compression, shuffle, dtype, tmp_path):
+    values = np.random.default_rng(0).normal(scale=100, size=(37, 12, 3)).astype(dtype)
+    with h5py.File(tmp_path / "arrays.h5", "w") as file:
+        for chunks in (values.shape, (16, 5, 2)):
+            dataset = file.create_dataset(str(chunks), data=values, chunks=chunks, shuffle=shuffle, **compression)
+            np.testing.assert_array_equal(values_of(dataset), values, strict=True)
+
+
+def test_a_chunk_that_skipped_its_filter_is_read_and_one_that_holds_too_much_is_not(tmp_path):
+    with h5py.File(tmp_path / "arrays.h5", "w") as file:
+        large = file.create_dataset("large", data=np.zeros(1000, "f4"), chunks=(1000,), **hdf5plugin.Zstd())
+        small = file.create_dataset("small", (4,), "f4", chunks=(4,), shuffle=True, **hdf5plugin.Zstd())
+        small.id.write_direct_chunk((0,), large.id.read_direct_chunk((0,))[1])
+        with pytest.raises(ValueError, match="not of its declared size"):
+            values_of(small)
+        plain = file.create_dataset("plain", (4,), "f4", chunks=(4,), shuffle=True, **hdf5plugin.Zstd())
+        plain.id.write_direct_chunk((0,), np.arange(4, dtype="f4").tobytes(), filter_mask=0b11)
+    with h5py.File(tmp_path / "arrays.h5") as file:
+        assert values_of(file["plain"]).tolist() == [0, 1, 2, 3]
+
+
+def test_another_compression_is_named(refused, tmp_path):
+    file = write_tree(tmp_path / "m.jld2", {"model_state": read_tree(checkpoint("upstream"))}, **hdf5plugin.LZ4())
+    assert re.search(r"filter 32004 .*lz4.* Save it with zstd", refused(file))
 
 
 def test_what_the_file_cannot_tell_is_printed_and_is_an_option(imported):

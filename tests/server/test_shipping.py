@@ -157,9 +157,11 @@ def test_the_bentofile_and_pyproject_agree():
         tomllib.loads((ROOT / "pyproject.toml").read_text()),
         yaml.safe_load((ROOT / "bentofile.yaml").read_text()),
     )
-    pins = [line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#"]
-    for (name, version), wanted in zip(pins, map(Requirement, project["project"]["dependencies"]), strict=True):
-        assert (name, version in wanted.specifier) == (wanted.name, True)
+    pins = [Requirement(line) for line in (ROOT / "constraints.txt").read_text().splitlines() if line[0] != "#"]
+    for pin, wanted in zip(pins, map(Requirement, project["project"]["dependencies"]), strict=True):
+        (exact,) = pin.specifier
+        assert (pin.name, pin.marker, exact.operator) == (wanted.name, wanted.marker, "==")
+        assert exact.version in wanted.specifier
         assert {bound.operator for bound in wanted.specifier} == {">=", "<"}
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]
     in_wheel = {*wheel["only-include"], *wheel["force-include"]}
