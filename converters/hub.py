@@ -1,6 +1,6 @@
-"""This module downloads from the Hugging Face Hub.
+"""This module decides what to download from the Hugging Face Hub, and when the cached copy will do.
 
-huggingface_hub reads HF_TOKEN, keeps the cache and shows the progress.
+huggingface_hub reads HF_TOKEN and keeps the cache.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_token, hf_hub_download, list_repo_files, model_info, snapshot_download
+from huggingface_hub import RepoFile, get_token, list_repo_tree, model_info, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -22,16 +22,15 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils.tqdm import tqdm
 
-from kobento import load_progress
-from kobento.converters import layout
+from kobento.converters import downloads, layout
 from kobento.errors import ModelError
 from kobento.runners.files import file_names
 
 logger = logging.getLogger(__name__)
 
 Choose = Callable[[list[str]], list[str]]  # from the names of a repo's files to those that are needed
+Vet = Callable[[Path], None]  # raises ModelError if the folder has the settings of a model that is of no use
 
 PATIENCE_SECONDS = 1.2  # `kobento serve` asks twice: before the server boots, and in it
 ADVICE = (
@@ -44,30 +43,10 @@ class HubUnreachable(ModelError):
     """A download failed for a reason that says nothing about the repo, which may well exist."""
 
 
-class _ReportingBar(tqdm):
-    """This bar adds one file's bytes to the load's progress. Without a terminal, tqdm itself counts nothing."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        self._progress = load_progress.LoadProgress()
-        if not str(options.get("name")).endswith(".transfer"):  # Xet's second bar, for the same file
-            self._progress = load_progress.current.get(self._progress)
-        self._progress.done += options.get("initial") or 0
-        self._progress.total += options.get("total") or 0
-        super().__init__(*args, **options)
-
-    def update(self, n: float = 1) -> Any:
-        self._progress.done += int(n)
-        return super().update(n)
-
-
-class _SilentBar(tqdm):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
-
-
-def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
+def download(source: str, choose: Choose, *, patient: bool = True, vet: Vet | None = None) -> Path:
     """Returns a folder with the files that `choose` picks from `owner/name[@revision]`.
 
+    A transformers model's settings come first, so that `vet` can refuse it before its weights are fetched.
     Without the Hub, it returns the cached copy. Unless it is `patient`, it gives the Hub only a moment to say that a
     cached model is out of date.
     """
@@ -76,18 +55,20 @@ def download(source: str, choose: Choose, *, patient: bool = True) -> Path:
     if cached and not patient and _can_skip_download(cached, repo, revision, choose):
         return cached
     try:
-        names = list_repo_files(repo, revision=revision or None)
+        sizes = _files_in(repo, revision)
     except Exception as error:
         if cached and (_has_the_model(cached, choose) or not layout.gguf_models(file_names.names_in(cached))):
             return _not_updated(source, cached, error)
         raise _explain(source, error) from None
-    if not (wanted := choose(names)):
-        raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(names)[:200]}.")
-    load_progress.begin("downloading it")
+    if not (wanted := choose(list(sizes))):
+        raise ModelError(f"{repo} has none of the files that Kobento needs: it holds {', '.join(sizes)[:200]}.")
     commit = None
     try:
         commit = _commit_of(repo, revision)
-        snapshot = _fetch(repo, commit, wanted, _ReportingBar)
+        if vet and (settings := layout.purpose_files(wanted)):
+            snapshot = downloads.fetch(repo, commit, {name: sizes[name] for name in settings}, shown=False)
+            vet((snapshot / settings[0]).parent)
+        snapshot = downloads.fetch(repo, commit, {name: sizes[name] for name in wanted}, shown=True)
     except Exception as error:
         if cached and cached.name != commit and _has_the_model(cached, choose):
             return _not_updated(source, cached, error)
@@ -116,14 +97,20 @@ def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
     if cached and _has_weights(cached) and not _quick_answer(repo, revision):
         return cached
     try:
-        wanted = file_names.matching(list_repo_files(repo, revision=revision or None), *patterns)
+        sizes = _files_in(repo, revision)
+        wanted = {name: sizes[name] for name in file_names.matching(sizes, *patterns)}
         if not wanted:
             return folder
-        return _fetch(repo, _commit_of(repo, revision), wanted, _SilentBar, cache=folder)
+        return downloads.fetch(repo, _commit_of(repo, revision), wanted, shown=False, cache=folder)
     except Exception as error:
         if cached:
             return cached
         raise _explain(source, error) from error
+
+
+def _files_in(repo: str, revision: str) -> downloads.Sizes:
+    entries = list_repo_tree(repo, recursive=True, revision=revision or None)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 def _commit_of(repo: str, revision: str) -> str:
@@ -133,16 +120,6 @@ def _commit_of(repo: str, revision: str) -> str:
     download that then failed would hide the last whole copy from every program that shares the cache.
     """
     return str(model_info(repo, revision=revision or None).sha)
-
-
-def _fetch(repo: str, commit: str, names: list[str], bar: type[tqdm], cache: Path | None = None) -> Path:
-    """Downloads the files one by one, and returns their snapshot's folder.
-
-    `snapshot_download` would list the commit, and some mirrors list only branches.
-    """
-    for name in names:
-        file = hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=bar)
-    return Path(file).parents[name.count("/")]
 
 
 def _point_at(snapshot: Path, revision: str) -> None:
@@ -209,6 +186,8 @@ def _quick_answer(repo: str, revision: str) -> Any:
 
 def _explain(source: str, error: Exception) -> ModelError:
     """Returns the error to show for a failed call to the Hub, with its likely cause and what to do."""
+    if isinstance(error, ModelError):
+        return ModelError(f"{source} is refused before its weights are downloaded. {error}")
     token = "check that HF_TOKEN may read it" if get_token() else "set HF_TOKEN to a token that may read it"
     if isinstance(error, GatedRepoError):
         return ModelError(f"{source} is gated. Accept its terms on huggingface.co, and {token}.")

@@ -9,7 +9,14 @@ from collections.abc import Collection
 from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.errors import ModelError
-from kobento.runners.files.file_names import config_files, matching, tokenizer_files, weight_files, within
+from kobento.runners.files.file_names import (
+    PURPOSE_FILES,
+    config_files,
+    matching,
+    tokenizer_files,
+    weight_files,
+    within,
+)
 from kobento.runners.files.gguf_parts import model_of
 
 USUAL_CHECKPOINT = "best_model.jld2"
@@ -90,3 +97,18 @@ def needed_files(names: Collection[str], with_code: bool, quantisation: str = ""
             return [f"{folders[-1]}/{name}" for name in inside] + tokenizer_files(names)
         refuse_foreign_weights(names)
     return config_files(names, with_code) + weight_files(names) + tokenizer_files(names)
+
+
+def purpose_files(needed: Collection[str]) -> list[str]:
+    """Returns those of the needed files that tell what a whole transformers model is. They lie in one folder.
+
+    An adapter has none, since its base tells that, and nor has a GGUF or JLD2 file.
+    """
+    if folders := trainer_checkpoints(needed):
+        return [f"{folders[-1]}/{name}" for name in purpose_files(within(needed, folders[-1]))]
+    weights = weight_files(needed)
+    if not weights or weights[0].startswith("adapter_model"):
+        return []
+    if "config.json" not in needed:
+        raise ModelError("The repo has weights but no config.json, which tells their architecture.")
+    return matching(needed, *PURPOSE_FILES)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kobento import load_progress
 from kobento.converters import bases, gguf, hub, huggingface, layout, store
+from kobento.converters.architectures import refuse_unservable
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.converters.weights import check_finite
@@ -30,13 +31,13 @@ _HUB_ID = re.compile(r"(?P<repo>[-.\w]+/[-.\w]+):(?P<quantisation>[-.\w]+)(?P<re
 _downloaded: dict[str, Path] = {}  # so that the Hub is asked about a base once, and not for each of its adapters
 
 
-def _fetch(source: str, choose: hub.Choose, patient: bool = True) -> Path:
+def _fetch(source: str, choose: hub.Choose, patient: bool = True, vet: hub.Vet | None = None) -> Path:
     """Returns where a source is on disk. From a Hub repo, it first downloads the files that `choose` picks."""
     if source.startswith(STORE_PREFIX):
         return store.get(source.removeprefix(STORE_PREFIX)).folder
     if not Path(source).is_absolute():
         _refuse_other_spellings(source)
-        return hub.download(source, choose, patient=patient)
+        return hub.download(source, choose, patient=patient, vet=vet)
     if not Path(source).exists():
         raise ModelError(f"{source} doesn't exist. Check the path.")
     return Path(source)
@@ -51,7 +52,12 @@ def _fetch_model(source: str, with_code: bool, patient: bool) -> Path:
     else:
         repo = source
         quantisation = ""
-    path = _fetch(repo, lambda names: layout.needed_files(names, with_code, quantisation), patient)
+    path = _fetch(
+        repo,
+        choose=lambda names: layout.needed_files(names, with_code, quantisation),
+        patient=patient,
+        vet=lambda folder: refuse_unservable(folder, with_code),
+    )
     if path.is_file():
         begin_reading(path)
     path = gguf.file_in(path, quantisation) or path

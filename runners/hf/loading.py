@@ -10,8 +10,10 @@ import torch
 import transformers
 from safetensors import safe_open
 from transformers import AutoConfig, PreTrainedConfig, modeling_utils
+from transformers.quantizers import AutoHfQuantizer
 
 from kobento.errors import ModelError
+from kobento.runners.files.json_files import read_config_json
 from kobento.runners.hf.tokenizer import loading
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
 from kobento.runners.weights.floats import widened
@@ -27,8 +29,15 @@ _QUANTISERS = {method.lower(): method for method in ("AWQ", "GPTQ", "EXL2", "EXL
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    with loading("config.json"):
+    with loading("config.json", _architecture(folder)):
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _architecture(folder: Path) -> str:
+    """Returns what config.json calls the model's architecture, for a message. timm has a key of its own for it."""
+    config = read_config_json(folder, required=False)
+    names = [*(config.get("architectures") or ()), config.get("model_type"), config.get("architecture")]
+    return next((str(name)[:80] for name in names if name), "")
 
 
 def context_of(config: Any) -> int:
@@ -40,12 +49,35 @@ def context_of(config: Any) -> int:
 def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
     """Counts the parameters that a load would read, from the config alone."""
     config = read_config(folder, trust_remote_code)
-    with loading("config.json"), torch.device("meta"):
+    with loading("config.json", _architecture(folder)), torch.device("meta"):
         shell = _auto_class(purpose_of(folder).output, config).from_config(
             config.get_text_config() if config.model_type in TEXT_MODELS else config,
             trust_remote_code=trust_remote_code,
         )
     return sum(weight.numel() for weight in shell.parameters())
+
+
+def refuse_unloadable_config(folder: Path) -> None:
+    """Raises ModelError if transformers has no class for this config, or lacks the means to read its quantised format.
+
+    It reads no weights, and runs none of the model's own code.
+    """
+    count_parameters(folder)  # which builds the class
+    config = read_config(folder)
+    if config.model_type in TEXT_MODELS:
+        config = config.get_text_config()
+    if not (settings := getattr(config, "quantization_config", None)):
+        return
+    with loading("config.json"):
+        try:
+            if AutoHfQuantizer.supports_quant_method(settings):
+                quantiser = AutoHfQuantizer.from_config(settings, pre_quantized=True)
+                quantiser.validate_environment(device_map=None, weights_only=True)
+            return
+        except (ImportError, RuntimeError, ValueError):
+            method = settings.get("quant_method") or ("MLX" if "group_size" in settings else "unnamed")
+    advice = _quantised_advice(_QUANTISERS.get(method, method))
+    raise ModelError(f"Its architecture is {_architecture(folder)}. {advice}")
 
 
 def load_hf_model(folder: Path, dtype: str | torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -117,7 +149,7 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     reads_values = options.get("device_map") != "meta"
-    with loading("weights"), _without_mappings() if reads_values else nullcontext():
+    with loading("weights", _architecture(folder)), _without_mappings() if reads_values else nullcontext():
         model, report = _auto_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
@@ -202,6 +234,10 @@ def _unreadable_form(folder: Path, config: Any, tensors: dict[str, StoredTensor]
         return _MLX_ADVICE if _is_from_mlx(folder) else None
     if not quantised_format(tensors) and all(tensor.dtype in FLOATS for tensor in tensors.values()):
         return f"config.json calls the weights {form}, but they aren't quantised. Take its `quantization_config` out."
+    return _quantised_advice(form)
+
+
+def _quantised_advice(form: str) -> str:
     return (
         f"The weights are quantised in the {form} format, which Kobento doesn't read. Use the full-precision model "
         "that they were made from, or save a fine-tune as an adapter or merged in 16 bits. "

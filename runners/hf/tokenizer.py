@@ -15,11 +15,12 @@ _LOADING = threading.RLock()
 
 
 @contextmanager
-def loading(part: str) -> Iterator[None]:
+def loading(part: str, architecture: str = "") -> Iterator[None]:
     """Keeps transformers quiet while it loads this part of a model, and turns any error into a ModelError.
 
     transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence. It also
-    changes global state while it builds a model, so loads take turns.
+    changes global state while it builds a model, so loads take turns. A refusal of the model's class names its
+    `architecture`.
     """
     logging = transformers.logging
     with _LOADING:
@@ -29,23 +30,30 @@ def loading(part: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            raise _explain(part, error) from error
+            raise _explain(part, architecture, error) from error
         finally:
             logging.set_tqdm_hook(hook)
             logging.set_verbosity(verbosity)
 
 
-def _explain(part: str, error: Exception) -> ModelError:
+def _explain(part: str, architecture: str, error: Exception) -> ModelError:
     if "trust_remote_code" in str(error):
+        what = f"Its architecture, {architecture}," if architecture else "This model"
         return ModelError(
-            "This model runs Python code of its own. If you trust it, pass --trust-remote-code, "
+            f"{what} runs Python code of its own. If you trust it, pass --trust-remote-code, "
             "or set `trust_remote_code: true` for it in models.yaml."
         )
-    if "Unrecognized configuration class" in str(error):
+    if "Unrecognized configuration class" in str(error) or "TimmWrapperConfig" in str(error):  # timm's are for images
+        what = f"Its architecture, {architecture}," if architecture else "This"
         return ModelError(
-            "This is no causal language model, embedding model or text classifier. Kobento serves only those."
+            f"{what} is no causal language model, embedding model or text classifier. Kobento serves only those."
         )
-    return ModelError(f"transformers can't load the model's {part}: {' '.join(str(error).split())[:300]}")
+    if architecture and "does not recognize this architecture" in str(error):
+        return ModelError(
+            f"Its architecture, {architecture}, is unknown to Kobento and to transformers {transformers.__version__}."
+        )
+    named = f", whose architecture is {architecture}" if architecture and part == "config.json" else ""
+    return ModelError(f"transformers can't load the model's {part}{named}: {' '.join(str(error).split())[:300]}")
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False, class_name: str | None = None) -> Any:

@@ -98,7 +98,7 @@ def test_what_cannot_be_served_is_refused_before_the_server_boots(arguments, wor
         response = httpx2.Response(404, request=httpx2.Request("GET", "http://127.0.0.1"))
         raise RepositoryNotFoundError("404", response=response)
 
-    monkeypatch.setattr(hub, "list_repo_files", absent)
+    monkeypatch.setattr(hub, "list_repo_tree", absent)
     monkeypatch.setenv("KOBENTO_GPUS", "0")
     assert re.search(words, serve(*arguments))
 
@@ -107,8 +107,8 @@ def test_so_is_a_broken_folder(serve, tmp_path, monkeypatch):
     weights = tiny.save(tmp_path / "a") / "model.safetensors"
     save_file({"model.norm.weight": torch.ones(36)}, weights, {"format": "pt"})
     assert "missing the weights" in serve(tmp_path / "a")
-    edit_json(tiny.save(tmp_path / "b") / "config.json", model_type="t5")
-    assert "no causal language model" in serve(tmp_path / "b")
+    edit_json(tiny.save(tmp_path / "b") / "config.json", model_type="t5", architectures=["T5Model"])
+    assert "T5Model, is no causal language model" in serve(tmp_path / "b")
     monkeypatch.setenv("KOBENTO_MEMORY_MB", "100")
     assert "257 MB of a memory budget of 100 MB" in serve(SMOLLM2)
 

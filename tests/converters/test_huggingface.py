@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.models import SMOLLM2, hub_folder
-from kobento.converters import hub, layout
+from kobento.converters import downloads, hub, layout
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import find, folder_to_serve
 from kobento.runners.selection import parity
 from tests import tiny
 from tests.adapters import trained
+from tests.hub import listing
 from tests.support import DEMO, ROOT, ask, drain, edit_json, load, run
 
 
@@ -172,9 +173,9 @@ def test_a_gated_repo(refused, monkeypatch):
     def gated(*_, **__):
         raise GatedRepoError("401", response=httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1")))
 
-    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: ["config.json", "model.safetensors"])
+    monkeypatch.setattr(hub, "list_repo_tree", lambda *_, **__: listing(["config.json", "model.safetensors"]))
     monkeypatch.setattr(hub, "model_info", lambda *_, **__: SimpleNamespace(sha="0" * 40))
-    monkeypatch.setattr(hub, "hf_hub_download", gated)
+    monkeypatch.setattr(downloads, "hf_hub_download", gated)
     assert "is gated. Accept its terms on huggingface.co, and" in (message := refused("someone/gated"))
     assert "HF_TOKEN" in message
 
@@ -184,7 +185,7 @@ def test_a_cached_repo_is_served_without_the_hub(monkeypatch):
         raise httpx2.ConnectError("no network")
 
     folder = hub_folder(SMOLLM2)
-    monkeypatch.setattr(hub, "list_repo_files", unreachable)
+    monkeypatch.setattr(hub, "list_repo_tree", unreachable)
     monkeypatch.setattr(hub, "model_info", unreachable)
     assert folder_to_serve(SMOLLM2, "m") == find(SMOLLM2, ImportOptions()).in_place == folder
 
@@ -196,7 +197,7 @@ def test_a_cached_repo_is_fetched_again_if_the_hub_has_more(change, monkeypatch)
     siblings = [SimpleNamespace(rfilename=name) for name in names]
     newest = SimpleNamespace(sha="0" * 40 if "commit" in change else folder.name, siblings=siblings)
     monkeypatch.setattr(hub, "model_info", lambda *_, **__: newest)
-    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: asked.append(1) or names[:3])
+    monkeypatch.setattr(hub, "list_repo_tree", lambda *_, **__: asked.append(1) or listing(names[:3]))
     folder_to_serve(SMOLLM2, "m")
     assert bool(asked) == (change != "none")
 
@@ -206,7 +207,7 @@ def test_a_juliagpt_repo_is_imported_once_and_then_found_in_the_store(monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(hub, "download", lambda *_, **__: tmp_path / "repo")
         folder = folder_to_serve("someone/julia", "philosophy")
-    monkeypatch.setattr(hub, "list_repo_files", None)
+    monkeypatch.setattr(hub, "list_repo_tree", None)
     assert folder_to_serve("someone/julia", "philosophy") == folder
     assert folder.parent == store_root / "philosophy"
     assert json.loads((folder / "config.json").read_text())["n_layer"] == 3

@@ -20,6 +20,7 @@ from kobento.runners.files import file_names
 from kobento.runners.hf.loading import load_hf_model
 from tests import tiny
 from tests.converters.test_huggingface import assert_serves_like, trained
+from tests.hub import listing
 from tests.support import ROOT, answer, ask, edit_json, load
 
 WEIGHTS = "model.safetensors"
@@ -184,7 +185,7 @@ def test_a_format_with_files_of_its_own_is_named_before_any_download(files, word
     for name in files:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("{}")
-    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: files)
+    monkeypatch.setattr(hub, "list_repo_tree", lambda *_, **__: listing(files))
     assert re.search(words, refused(tmp_path))
     assert re.search(words, refused("someone/fine-tune"))
 
