@@ -65,7 +65,10 @@ class Kobento:
 
     @bentoml.on_shutdown
     def close(self) -> None:
+        from kobento.converters.downloads import remove_unfinished  # BentoML's supervisor never needs this
+
         self.engine.close()
+        remove_unfinished()
 
     async def __is_alive__(self) -> bool:
         return self.engine.healthy

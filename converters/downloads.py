@@ -36,6 +36,14 @@ def fetch(repo: str, commit: str, sizes: Sizes, *, shown: bool, cache: Path | No
     return Path(file).parents[name.count("/")]
 
 
+def remove_unfinished() -> None:
+    """Removes the files that this process is still downloading, for when it exits. No later download could use them."""
+    for opened in psutil.Process().open_files():
+        file = Path(opened.path)
+        if file.suffix == ".incomplete" and file.parent.name == "blobs":
+            file.unlink(missing_ok=True)
+
+
 class _Tally:
     """A tally adds up how far several files have come. Any thread may report to it."""
 
@@ -104,7 +112,6 @@ class _Download:
         largest = self._waiting.get()
         count = min(self._waiting.qsize(), FILES_AT_ONCE - 1)
         threads = [threading.Thread(target=self._work, name="kobento-download", daemon=True) for _ in range(count)]
-        atexit.register(self._remove_unfinished)
         try:
             for thread in threads:
                 thread.start()
@@ -112,9 +119,10 @@ class _Download:
             self._work()
             for thread in threads:
                 thread.join()
-        finally:
+        except BaseException:
             self._stopped.set()
-        atexit.unregister(self._remove_unfinished)
+            atexit.register(remove_unfinished)
+            raise
         if self._errors:
             raise self._errors[0]
 
@@ -132,10 +140,3 @@ class _Download:
             self._stopped.set()
         else:
             self._tally.reached(name, self._tally.sizes[name])  # the cache may have had it from another commit
-
-    def _remove_unfinished(self) -> None:
-        """Removes the files that this process is still downloading as it exits. Nothing would ever use them."""
-        for opened in psutil.Process().open_files():
-            file = Path(opened.path)
-            if file.suffix == ".incomplete" and file.parent.name == "blobs":
-                file.unlink(missing_ok=True)

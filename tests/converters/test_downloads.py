@@ -13,6 +13,7 @@ import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_url
 
@@ -23,7 +24,8 @@ from kobento.converters.sources import find
 from kobento.errors import ModelError
 from tests import tiny
 from tests.hub import mock_hub
-from tests.support import ROOT, edit_json
+from tests.server.process import Server, settings_file
+from tests.support import DEMO, ROOT, edit_json
 
 PATIENCE = 60  # seconds, after which a wait has failed
 FETCH = (
@@ -212,3 +214,17 @@ def test_ctrl_c_waits_for_no_file_and_leaves_no_part_of_one(repo, url, sent, tmp
         process.kill()
     assert not list(tmp_path.glob("cache/*/blobs/*.incomplete"))
     assert not list(tmp_path.glob("cache/*/refs/*"))
+
+
+@pytest.mark.slow
+def test_nor_does_a_servers_shutdown(repo, url, sent, tmp_path):
+    shards = save_shards(repo)
+    settings = settings_file(tmp_path, [{"name": "julia", "source": str(DEMO)}, {"name": "far", "source": "a/b"}])
+    with Server(tmp_path, KOBENTO_CONFIG=settings) as server:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/generate", json={"prompt": "a", "model": "far"}, timeout=1)
+        wait_until_begun([file.name for file in repo.iterdir()], sent)
+        assert len(list(tmp_path.glob("cache/*/blobs/*.incomplete"))) >= len(shards)
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+    assert not list(tmp_path.glob("cache/*/blobs/*.incomplete"))
