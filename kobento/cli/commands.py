@@ -81,6 +81,9 @@ def serve(
     ] = None,
     enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM's; it has no effect
     watch: Annotated[bool, typer.Option("--watch", help="Reload a model when a new checkpoint is saved.")] = False,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut a text that is too long to embed, rerank or classify.")
+    ] = False,
     max_model_len: MaxModelLen = None,
     dtype: Dtype = None,
     quantization: Quantisation = None,
@@ -99,6 +102,8 @@ def serve(
         trust_remote_code=trust_remote_code,
         base=base,
     )
+    if truncate:
+        keys["truncate"] = True
     if served_model_name:
         keys |= {"name": served_model_name[0], "aliases": served_model_name[1:]}
     sources, adapters = split_adapters(sources or [], lora_modules or [])

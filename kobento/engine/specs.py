@@ -8,6 +8,7 @@ from kobento.engine.requests import Options
 Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 
 HUMAN_FORMAT = "human"  # as a chat template: "Human: ...", then "Assistant:"
+DEFAULT_PROMPT = "default"  # among `prompts`, the one for requests that name none
 ROUTES = (
     "/generate",
     "/v1/chat",
@@ -33,3 +34,5 @@ class ModelSpec:
     context: int | None = None
     trust_remote_code: bool = False
     base: str | None = None  # for an adapter, a source in place of the one that it names
+    truncate: bool = False  # for a model that is pooled, if a request doesn't say
+    prompts: dict[str, str] = field(default_factory=dict)  # by their names, beside a pooled model's own

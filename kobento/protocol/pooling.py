@@ -28,9 +28,9 @@ class PoolingBody(Body, ABC):
     """
 
     model: str | None = optional("A served model's name or alias. Without it, the first of the right kind answers.")
-    truncate: bool = Field(False, description="Cut an input that is past the model's limit, and don't refuse it.")
+    truncate: bool | None = optional("Cut an input past the model's limit, or refuse it. The model has a default.")
     truncate_prompt_tokens: int | None = optional("Cut each input to this many tokens. -1 is the model's limit.", ge=-1)
-    prompt_name: str | None = optional("One of the model's own prompts, such as `query`, to put before each text.")
+    prompt_name: str | None = optional("One of the model's prompts, such as `query`, to put before each text.")
     truncation_side: Literal["right"] | None = None
     add_special_tokens: Literal[True] | None = None
     use_activation: Literal[True] | None = None
@@ -45,7 +45,7 @@ class PoolingBody(Body, ABC):
 
     def _request(self, kind: Kind, inputs: list[TextInput], **more: Any) -> PoolingRequest:
         limit = self.truncate_prompt_tokens or 0  # -1 asks for the model's own limit
-        truncation: Json = {"truncate": self.truncate or limit != 0, "max_tokens": limit if limit > 0 else None}
+        truncation: Json = {"truncate": True if limit else self.truncate, "max_tokens": limit if limit > 0 else None}
         fields = truncation | more
         return PoolingRequest(
             kind, inputs, self.model, prompt_name=self.prompt_name, cache_salt=self.cache_salt, **fields

@@ -11,6 +11,8 @@ from kobento.runners.weights.floats import Array
 
 Step = Callable[[Array], Array]
 
+USUAL_PROMPTS = ("query", "document")  # Every model has prompts of these names, which may be empty.
+
 
 def sigmoid(x: Array) -> Array:
     return np.exp(-np.logaddexp(0, -x))

@@ -87,6 +87,16 @@ def test_a_request_finds_its_model(tiny_folder):
     assert engine.find("anything").spec.name == "a"
 
 
+async def test_an_unknown_name_reaches_a_model_only_if_no_other_is_of_its_kind():
+    kinds = {"a": "embedding", "b": "generation", "c": "embedding", "d": "reranking"}
+    loader = FolderLoader(None, lambda spec: kinds[spec.name], OPTIONS)
+    engine = AsyncEngine([ModelSpec(name, name) for name in kinds], loader, Policy())
+    asked = [("generation", "other"), ("reranking", "other"), ("classification", "other"), ("reranking", "a")]
+    assert [(await engine.choose(*pair)).spec.name for pair in asked] == ["b", "d", "d", "a"]
+    with pytest.raises(UnknownModel, match="This server has: a, b, c, d"):
+        await engine.choose("embedding", "other")
+
+
 async def test_a_load_that_fails_or_hangs_touches_only_its_own_requests(tiny_folder):
     go_on, attempts = threading.Event(), []
 

@@ -13,6 +13,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from benchmarks.models import MINILM
 from kobento import LLM, BadRequestError, ModelError
+from kobento.engine.errors import ContextExceeded
 from kobento.engine.inputs.framing import Cuts, SpecialTokens
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import PoolingRequest
@@ -195,6 +196,41 @@ def test_a_long_list_is_answered_in_order_and_its_bad_item_is_named(tmp_path):
         for call in (llm.generate, llm.score, llm.classify):
             with pytest.raises(BadRequestError, match="It is an embedding model, for /v1/embeddings"):
                 call("a")
+
+
+def test_a_text_of_too_many_characters_is_named_among_token_ids(tmp_path):
+    processor = support.load(embedder(tmp_path)).processor
+    with pytest.raises(ContextExceeded, match=r"input\[2\] has 300,000 characters.*--truncate") as refusal:
+        processor.prepare(PoolingRequest("embedding", [[0, 5, 2], "a", "b" * 300_000]))
+    assert refusal.value.field == "input[2]"
+
+
+def test_the_settings_may_truncate_unless_the_request_forbids_it(tmp_path):
+    folder = embedder(tmp_path)
+    texts = ["a " * 400, "b " * 150_000]
+    with LLM(folder, truncate=True) as llm:
+        assert_close(llm.embed(texts), SentenceTransformer(str(folder)).encode(texts))
+        with pytest.raises(BadRequestError, match=r"402 tokens.*model's settings, or serve with --truncate"):
+            llm.embed(texts[0], truncate=False)
+
+
+def test_the_settings_add_and_replace_prompts(tmp_path):
+    folder = embedder(tmp_path, include_prompt=False, prompts=PROMPTS, default_prompt_name="query")
+    prompts = {"query": "query: ", "title": "title: "}
+    theirs = SentenceTransformer(str(folder), prompts=prompts)
+    with LLM(folder, prompts=prompts) as llm:
+        for name in (None, "query", "document", "title"):
+            assert_close(llm.embed(TEXTS[:3], prompt_name=name), theirs.encode(TEXTS[:3], prompt_name=name))
+        with pytest.raises(BadRequestError, match=r"prompt_name is for texts, and input\[0\] is token ids"):
+            llm.embed([[0, 5, 2]], prompt_name="title")
+    with LLM(folder, prompts={"default": "any: "}) as llm:
+        assert_close(llm.embed(TEXTS[:3]), theirs.encode(TEXTS[:3], prompt="any: "))
+
+
+def test_the_log_says_once_that_a_model_has_no_prompts(tmp_path, caplog):
+    with LLM(embedder(tmp_path)) as llm:
+        assert llm.embed("a", prompt_name="query") == llm.embed("a", prompt_name="document") == llm.embed("a")
+    assert caplog.text.count("give `prompts` in its settings") == 1
 
 
 def test_a_text_that_is_not_finite_fails_only_its_own_request(tmp_path):

@@ -19,7 +19,7 @@ from benchmarks.models import MINILM, SMOLLM2
 from tests.pooling.test_models import assert_close
 from tests.server.process import Server, settings_file, until
 from tests.server.test_guards import POOLING_PATHS, assert_no_server_error
-from tests.support import ROOT, user
+from tests.support import DEMO, ROOT, user
 
 KEY = "sesame-123"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -33,6 +33,7 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("retrieval")
     models = yaml.safe_load((ROOT / "examples/retrieval/models.yaml").read_text())["models"]
     models[-1]["source"] = SMOLLM2
+    models[0]["prompts"] = {"query": "query: "}
     models += [{"name": "absent", "source": "/secret/absent"}]
     models += [{"name": "sentiment", "source": "distilbert/distilbert-base-uncased-finetuned-sst-2-english"}]
     with Server(folder, KOBENTO_CONFIG=settings_file(folder, models), KOBENTO_API_KEY=KEY) as running:
@@ -79,6 +80,37 @@ def test_with_no_model_named_the_first_of_the_kind_answers_and_each_example_work
         answered.append(served.post(path, **schema["example"]).json()["model"])
         assert httpx.post(served.url + path, json=schema["example"]).status_code == 401
     assert answered == ["embedder", "reranker", "reranker", "embedder", "reranker", "sentiment", "writer"]
+
+
+def test_any_name_reaches_the_only_model_of_its_kind(served):
+    for path, body, name in [
+        ("/v1/embeddings", {"input": "a"}, "embedder"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"]}, "reranker"),
+        ("/classify", {"input": "a"}, "sentiment"),
+    ]:
+        field = "results" if name == "reranker" else "data"
+        guessed, named = (served.post(path, model=model, **body).json() for model in ("text-embedding-3-small", name))
+        assert guessed[field] == named[field]
+    # The model that can't be read may be a second language model.
+    assert served.post("/v1/completions", model="gpt-4o", prompt="a").status_code == 404
+
+
+def test_a_prompt_from_the_settings_file_goes_before_the_text(served, reference):
+    (item,) = served.post("/v1/embeddings", input=QUERY, prompt_name="query").json()["data"]
+    assert_close(item["embedding"], reference.encode(QUERY, prompt="query: "))
+
+
+@pytest.mark.slow
+def test_with_the_truncate_flag_langchain_ingests_long_chunks(tmp_path, reference):
+    chunks = ["A bento is a lunch in a box. " * 130, "Short."]  # its splitters' default is 4,000 characters
+    with Server(tmp_path, [sys.executable, "-m", "kobento", "serve", DEMO, MINILM, "--truncate"]) as server:
+        embeddings = OpenAIEmbeddings(base_url=f"{server.url}/v1", api_key="none", check_embedding_ctx_length=False)
+        assert_close(embeddings.embed_documents(chunks), reference.encode(chunks))
+        with kobento.Client(server.url) as client:
+            assert_close(client.embed(chunks), reference.encode(chunks))
+            with pytest.raises(kobento.BadRequestError, match="past this model's limit"):
+                client.embed(chunks, truncate=False)
+        assert server.post("/v1/completions", model="gpt-4o", prompt="a", max_tokens=1).status_code == 200
 
 
 def test_openais_client(served, openai, reference):

@@ -60,12 +60,12 @@ class BaseProcessor(ABC):
                 message += f" The model has no embedding for {self.tokenizer.convert_ids_to_tokens(max(ids))!r}."
             raise InvalidRequest(message + advice, field)
 
-    def check_characters(self, field: str, count: int) -> None:
+    def check_characters(self, field: str, count: int, advice: str = "") -> None:
         """Raises ContextExceeded if a text of so many characters is too long to be worth tokenising."""
         limit = limits.prompt_characters(self.context)
         if count > limit:
             raise ContextExceeded(
                 f"This model's maximum context length is {self.context} tokens, and {field} has {count:,} characters, "
-                f"past the limit of {limit:,}.",
+                f"past the limit of {limit:,}.{advice}",
                 field,
             )

@@ -1,5 +1,6 @@
 """A PoolingRequest becomes a Job. Everything that can be wrong with it is found here."""
 
+import logging
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,12 +13,19 @@ from kobento.engine.jobs import Job
 from kobento.engine.pooling import Text
 from kobento.engine.requests import AnyRequest, PoolingRequest, Usage
 from kobento.engine.scheduling.sequences import Sequence
+from kobento.engine.specs import DEFAULT_PROMPT
 from kobento.errors import ModelError
 from kobento.runners.pooling.kinds import can_do
-from kobento.runners.pooling.pipeline import Pipeline
+from kobento.runners.pooling.pipeline import USUAL_PROMPTS, Pipeline
 from kobento.runners.weights.floats import Array
 
+logger = logging.getLogger(__name__)
+
 _OTHER_IDS = " If they are another tokenizer's, send text. LangChain does so with check_embedding_ctx_length=False."
+_TOO_LONG = (
+    " Shorten it, or have it cut: set truncate to true in the request or in the model's settings, "
+    "or serve with --truncate."
+)
 
 
 class TextProcessor(BaseProcessor):
@@ -29,7 +37,12 @@ class TextProcessor(BaseProcessor):
         checkpoint = plan.checkpoint
         self._bidirectional = setup.bidirectional
         self._pipeline = pipeline
-        self._prompts = {"query": "", "document": ""} | pipeline.prompts
+        self._truncate = setup.spec.truncate
+        stated_prompts = pipeline.prompts | setup.spec.prompts
+        self._prompts = dict.fromkeys(USUAL_PROMPTS, "") | stated_prompts
+        self._default_prompt = DEFAULT_PROMPT if DEFAULT_PROMPT in setup.spec.prompts else pipeline.default_prompt
+        # A model that has a prompt for queries alone is meant to take its documents bare.
+        self._warns_of_no_prompts = not setup.spec.prompts and not any(stated_prompts.values())
         kind, self._output = checkpoint.purpose
         self._padding = checkpoint.settings.get("pad_token_id")
         self._plain = SpecialTokens(self.tokenizer, pipeline)
@@ -73,7 +86,15 @@ class TextProcessor(BaseProcessor):
         """Returns the text of the prompt with this name, or of the model's default prompt."""
         if name not in (None, *self._prompts):
             raise InvalidRequest(f"prompt_name must be one of: {', '.join(self._prompts)}.", "prompt_name")
-        return self._prompts.get(name or self._pipeline.default_prompt or "", "")
+        if name is None:
+            return self._prompts[self._default_prompt] if self._default_prompt else ""
+        if self._warns_of_no_prompts:
+            self._warns_of_no_prompts = False
+            message = (
+                "%s has no prompts, so prompt_name adds nothing. If it needs any, give `prompts` in its settings."
+            )
+            logger.warning(message, self._name)
+        return self._prompts[name]
 
     def _length_of(self, prompt: str) -> int:
         """Returns the number of the prompt's tokens, with the special tokens before it."""
@@ -85,22 +106,27 @@ class TextProcessor(BaseProcessor):
     def _framed(self, request: PoolingRequest, prompt: str) -> Iterator[Framed]:
         """Yields each input as the model takes it. Raises if one is too long, and may not be truncated."""
         cuts = Cuts(min(self.context, request.max_tokens or self.context), request.max_second_tokens)
-        texts = [
-            (given,) if isinstance(given, str) else given for given in request.inputs if not isinstance(given, list)
-        ]
-        if not request.truncate and not cuts.second:
-            for index, given in enumerate(texts, request.first_index):
-                self.check_characters(f"{request.field}[{index}]", sum(map(len, given)))
+        truncate = self._truncate if request.truncate is None else request.truncate
+        texts = []
+        for index, given in enumerate(request.inputs, request.first_index):
+            name = f"{request.field}[{index}]"
+            if not isinstance(given, list):
+                texts.append((given,) if isinstance(given, str) else given)
+                if not truncate and not cuts.second:
+                    self.check_characters(name, sum(map(len, texts[-1])), _TOO_LONG)
+            elif request.prompt_name and prompt:
+                message = f"prompt_name is for texts, and {name} is token ids. Send its text, or leave prompt_name out."
+                raise InvalidRequest(message, "prompt_name")
         framed = self._framing.frame(texts, prompt, cuts)
         for index, text_or_ids in enumerate(request.inputs, request.first_index):
             name = f"{request.field}[{index}]"
             item = self._framed_ids(name, text_or_ids, cuts.whole) if isinstance(text_or_ids, list) else next(framed)
             self._check_ids(name, item.ids)
-            if item.length > cuts.whole and not request.truncate:
+            if item.length > cuts.whole and not truncate:
                 counted = " with the query" if request.kind == "reranking" else ""
                 raise ContextExceeded(
-                    f"{name} has {item.length:,} tokens{counted}, past this model's limit of {cuts.whole:,}. "
-                    "Shorten it, or set truncate to true.",
+                    f"{name} has {item.length:,} tokens{counted}, past this model's limit of {cuts.whole:,}."
+                    + _TOO_LONG,
                     name,
                 )
             yield item

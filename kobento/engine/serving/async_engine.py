@@ -80,8 +80,18 @@ class AsyncEngine:
             await asyncio.wait(tasks, timeout=seconds)
 
     async def choose(self, kind: Kind, name: str | None = None, route: str | None = None) -> ServedModel:
-        """Returns the model for a request, as `find` does, except that the default is the first model of this kind."""
-        found = self.find(name, route)
+        """Returns the model for a request, as `find` does, but among those of this kind.
+
+        So the default is the first of the kind, and the only one of its kind answers to any name that no other has.
+        """
+        try:
+            found = self.find(name, route)
+        except UnknownModel:
+            await self.identify(self.models)
+            suitable = self._suitable_for(kind)
+            if len(suitable) != 1:
+                raise
+            return suitable[0]
         is_named = name not in _NO_NAME or name in (found.spec.name, *found.spec.aliases)
         if is_named or route in found.spec.routes:
             return found
@@ -89,7 +99,12 @@ class AsyncEngine:
             await self.identify([served])
             if (served.kind or "generation") == kind:
                 return served
-        return next((served for served in self.models if served.kind and can_do(served.kind, kind)), found)
+        return next(iter(self._suitable_for(kind)), found)
+
+    def _suitable_for(self, kind: Kind) -> list[ServedModel]:
+        """Returns the models of this kind or, if there are none, the others that can do its work."""
+        of_kind = [served for served in self.models if (served.kind or "generation") == kind]
+        return of_kind or [served for served in self.models if served.kind and can_do(served.kind, kind)]
 
     def find(self, name: str | None = None, route: str | None = None, *, exactly: bool = False) -> ServedModel:
         """Returns the model with this name or alias, or raises UnknownModel.
