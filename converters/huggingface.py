@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kobento.converters import layout
@@ -15,7 +15,7 @@ from kobento.errors import ModelError
 from kobento.runners.files import file_names
 from kobento.runners.files.json_files import read_config_json
 from kobento.runners.files.versions import begin_reading
-from kobento.runners.pooling.kinds import purpose_of
+from kobento.runners.pooling.kinds import purpose_of, transformer_folder
 
 Files = dict[str, Path]  # by their names in the finished folder
 
@@ -49,6 +49,8 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
     `last_saved`, it takes those that were written last: a run leaves what an earlier one saved in the same folder.
     """
     begin_reading(root)
+    if (inner := transformer_folder(root)) != root:
+        return _with_modules(find_parts(inner, with_code), root)
     names = file_names.names_in(root)
     checkpoints = [root / name for name in layout.trainer_checkpoints(names)]
     final = [root] if file_names.weight_files(names) else []
@@ -87,6 +89,18 @@ def find_parts(root: Path, with_code: bool, last_saved: bool = False) -> Parts:
     )
     _check_files(parts.model | parts.tokenizer)
     return parts
+
+
+def _with_modules(transformer: Parts, root: Path) -> Parts:
+    """Returns the parts of a sentence-transformers model in `root`, given those of the transformer in its subfolder."""
+    inner = f"{transformer.folder.name}/"
+    names = file_names.config_files(file_names.names_in(root), with_code=False)
+    of_modules = [name for name in names if "/" in name and not name.startswith(inner)]
+    wanted = [*of_modules, *file_names.matching(names, file_names.MODULES, file_names.MODEL_SETTINGS)]
+    files = {name: root / name for name in wanted}
+    _check_files(files)
+    note = f"Its transformer is in {transformer.folder.name}, as early releases of sentence-transformers saved it."
+    return replace(transformer, model=transformer.model | files, notes=(note,))
 
 
 def _weights_time(folder: Path) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from kobento.converters.foreign import refuse_foreign_weights
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.errors import ModelError
-from kobento.runners.files.file_names import config_files, matching, tokenizer_files, weight_files, within
+from kobento.runners.files.file_names import MODULES, config_files, matching, tokenizer_files, weight_files, within
 from kobento.runners.files.gguf_parts import model_of
 
 USUAL_CHECKPOINT = "best_model.jld2"
@@ -59,7 +59,15 @@ def gguf_files(names: Collection[str], quantisation: str = "") -> list[str]:
 
 
 def has_weights(names: Collection[str]) -> bool:
-    return bool(weight_files(names) or checkpoint_files(names) or gguf_models(names))
+    return bool(weight_files(names) or checkpoint_files(names) or gguf_models(names) or _first_module(names))
+
+
+def _first_module(names: Collection[str]) -> str | None:
+    """Returns the subfolder with the weights of a sentence-transformers model's first module, if it has one."""
+    if MODULES not in names:
+        return None
+    folders = sorted({name.partition("/")[0] for name in matching(names, "0_*/*")})
+    return next((folder for folder in folders if weight_files(within(names, folder))), None)
 
 
 def trainer_checkpoints(names: Collection[str]) -> list[str]:
@@ -84,9 +92,13 @@ def needed_files(names: Collection[str], with_code: bool, quantisation: str = ""
         return parts
     if checkpoints := checkpoint_files(names):
         return checkpoints + matching(names, *VOCABULARY_NAMES)
+    usual = config_files(names, with_code) + weight_files(names) + tokenizer_files(names)
+    if module := _first_module(names):
+        inside = needed_files(within(names, module), with_code)
+        return sorted({*usual, *(f"{module}/{name}" for name in inside)})
     if not weight_files(names):
         if folders := trainer_checkpoints(names):
             inside = needed_files(within(names, folders[-1]), with_code)
             return [f"{folders[-1]}/{name}" for name in inside] + tokenizer_files(names)
         refuse_foreign_weights(names)
-    return config_files(names, with_code) + weight_files(names) + tokenizer_files(names)
+    return usual

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kobento import load_progress
-from kobento.converters import bases, gguf, hub, huggingface, layout, store
+from kobento.converters import bases, gguf, hub, huggingface, layout, qwen3_reranker, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.converters.weights import check_finite
@@ -93,6 +93,10 @@ def find(source: str, options: ImportOptions, *, patient: bool = True) -> Conver
         if not tokenizer:
             raise ModelError(f"--tokenizer must be a folder or repo with a tokenizer, and {options.tokenizer} is not.")
     if not parts.is_adapter:
+        tokenizer = tokenizer or parts.tokenizer
+        if tokenizer and qwen3_reranker.lacks_its_template(source, parts.folder):
+            tokenizer = tokenizer | qwen3_reranker.TEMPLATE_FILES
+            parts = replace(parts, notes=(*parts.notes, qwen3_reranker.NOTE))
         return huggingface.from_model(source, parts, tokenizer, options)
     return _from_adapter(source, parts, tokenizer, options, patient=patient)
 
@@ -137,7 +141,8 @@ def kind_of(source: str) -> kinds.Kind:
             checkpoints = layout.trainer_checkpoints(names)
             if checkpoints:
                 folder = folder / checkpoints[-1]
-        return kinds.purpose_of(folder).kind
+        kind = kinds.purpose_of(folder).kind
+        return "reranking" if kind == "generation" and qwen3_reranker.lacks_its_template(source, folder) else kind
 
 
 def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:

@@ -136,6 +136,7 @@ class PoolingRequest:
     field: str = "input"  # as the client named the inputs
     first_index: int = 0  # the number that an error gives the first input, if they are part of a longer list
     truncate: bool | None = None  # None leaves it to the model's settings
+    truncation_side: Literal["left", "right"] | None = None  # where an input loses tokens; None is the tokenizer's side
     max_tokens: int | None = None  # of an input, if that is less than the model's limit
     max_second_tokens: int | None = None  # the second text of a pair is cut to this first
     prompt_name: str | None = None

@@ -31,7 +31,7 @@ class PoolingBody(Body, ABC):
     truncate: bool | None = optional("Cut an input past the model's limit, or refuse it. The model has a default.")
     truncate_prompt_tokens: int | None = optional("Cut each input to this many tokens. -1 is the model's limit.", ge=-1)
     prompt_name: str | None = optional("One of the model's prompts, such as `query`, to put before each text.")
-    truncation_side: Literal["right"] | None = None
+    truncation_side: Literal["left", "right"] | None = optional("Where to cut. The default is the tokenizer's side.")
     add_special_tokens: Literal[True] | None = None
     use_activation: Literal[True] | None = None
     cache_salt: str | None = cache_salt_field()
@@ -46,7 +46,7 @@ class PoolingBody(Body, ABC):
     def _request(self, kind: Kind, inputs: list[TextInput], **more: Any) -> PoolingRequest:
         limit = self.truncate_prompt_tokens or 0  # -1 asks for the model's own limit
         truncation: Json = {"truncate": True if limit else self.truncate, "max_tokens": limit if limit > 0 else None}
-        fields = truncation | more
+        fields = truncation | {"truncation_side": self.truncation_side} | more
         return PoolingRequest(
             kind, inputs, self.model, prompt_name=self.prompt_name, cache_salt=self.cache_salt, **fields
         )

@@ -9,9 +9,11 @@ HEAD_BIAS_FILE = "head_bias.safetensors"  # of a JuliaGPT
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = "sentence_*_config.json"
-PURPOSE_FILES = ("config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS)  # which tell a model's kind
+CHAT_TEMPLATE = "chat_template.jinja"
+_SETTINGS = ("config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS)
+PURPOSE_FILES = (*_SETTINGS, CHAT_TEMPLATE, "tokenizer_config.json")  # which tell a model's kind
 
-_CONFIGS = (*PURPOSE_FILES, "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
+_CONFIGS = (*_SETTINGS, "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
 _MODULE_FOLDERS = "[0-9]*_*"  # as sentence-transformers names them
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_EXTRAS = (

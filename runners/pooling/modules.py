@@ -12,14 +12,16 @@ from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.files.file_names import MODEL_SETTINGS, MODULES
 from kobento.runners.files.json_files import read_json
 from kobento.runners.pooling import kinds
-from kobento.runners.pooling.kinds import Purpose
+from kobento.runners.pooling.kinds import Output, Purpose
 from kobento.runners.pooling.pipeline import (
     ACTIVATIONS,
     POOLING_MODES,
+    USUAL_PROMPTS,
     Dense,
     Pipeline,
     Step,
     identity,
+    logit_score,
     normalised,
     sigmoid,
     softmax,
@@ -31,10 +33,23 @@ Settings = dict[str, Any]
 
 # Before sentence-transformers 5.4, each pooling mode was a switch of its own. These are in POOLING_MODES' order.
 _SWITCHES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
-# The settings of a Transformer module that Kobento follows, and those that it may ignore.
-_READ = {"transformer_task", "max_seq_length", "do_lower_case", "modality_config", "processing_kwargs"}
-_WITHOUT_EFFECT = {"module_output_name", "unpad_inputs"}
-_POOLED = ("sentence_embedding", "scores")  # the names under which modules pass the pooled vector on
+# The settings of a Transformer module that Kobento follows, or that change no text's result.
+_KNOWN = {
+    "transformer_task",
+    "max_seq_length",
+    "do_lower_case",
+    "modality_config",
+    "module_output_name",
+    "unpad_inputs",
+}
+# The same for its groups of settings, which go to transformers. Those that end in _args are the older names.
+_KNOWN_IN_GROUPS = {
+    ("model_args", "model_kwargs"): {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation"},
+    ("config_args", "config_kwargs"): {"trust_remote_code"},
+    ("tokenizer_args", "processor_kwargs"): {"trust_remote_code", "model_max_length", "padding_side", "use_fast"},
+    ("processing_kwargs",): {"common", "text", "chat_template", "image", "audio", "video"},
+}
+_SIZE_OPTIONS = {"max_length", "truncation", "padding"}  # of a call of the tokenizer
 # The modules that a model must start with, by what its transformer gives.
 _FIRST_MODULES = {
     "hidden": ("Transformer", "Pooling"),
@@ -47,23 +62,23 @@ _LAYER_NORM_EPSILON = np.float32(1e-5)
 def read_pipeline(folder: Path, purpose: Purpose, config: Settings) -> Pipeline:
     try:
         with unreadable_as_unsuitable():
-            pipeline = _with_labels(config) if purpose.kind != "embedding" else Pipeline()
+            pipeline = _with_labels(config, purpose) if purpose.kind != "embedding" else Pipeline()
             if (folder / MODULES).exists():
-                return _with_modules(_with_settings(pipeline, folder), folder, purpose)
+                return _with_modules(_with_settings(pipeline, folder, purpose.output), folder, purpose)
     except UnsuitableRunner as reason:
         raise ModelError(f"Kobento can't follow this sentence-transformers model, as {reason}.") from reason
     return replace(pipeline, pooling=("mean",)) if purpose.output == "hidden" else pipeline
 
 
-def _with_labels(config: Settings) -> Pipeline:
+def _with_labels(config: Settings, purpose: Purpose) -> Pipeline:
     """Returns the pipeline of a reranker or a classifier.
 
     Its probabilities are those of transformers' pipeline, and its score is that of a CrossEncoder.
     """
-    count = kinds.label_count(config)
+    count = kinds.label_count(config) if purpose.output == "labels" else 1
     names = config.get("id2label") or {}
     by_problem: dict[Any, Step] = {"regression": identity, "multi_label_classification": sigmoid}
-    stated = config.get("sentence_transformers", {}).get("activation_fn")
+    stated = (config.get("sentence_transformers") or {}).get("activation_fn")
     stated = stated or config.get("sbert_ce_default_activation_function")
     return Pipeline(
         score=_activation(stated) if stated and count == 1 else sigmoid,
@@ -72,36 +87,72 @@ def _with_labels(config: Settings) -> Pipeline:
     )
 
 
-def _with_settings(pipeline: Pipeline, folder: Path) -> Pipeline:
+def _with_settings(pipeline: Pipeline, folder: Path, output: Output) -> Pipeline:
     """Returns the pipeline with the settings of the sentence-transformers model and of its Transformer module."""
     model = read_json(folder / MODEL_SETTINGS)
-    transformer = kinds.transformer_settings(folder)
-    processing = transformer.get("processing_kwargs") or {}
-    stated = {key for key, value in (transformer | processing).items() if value}
-    if unknown := stated - _READ - _WITHOUT_EFFECT - {"chat_template"}:
-        raise UnsuitableRunner(f"its Transformer module has the setting {min(unknown):.60}")
     prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
     if not all(isinstance(text, str) for text in prompts.values()):
         raise UnsuitableRunner("one of its prompts is not text")
-    if model.get("default_prompt_name") not in (None, *prompts):
+    if model.get("default_prompt_name") not in (None, *USUAL_PROMPTS, *prompts):
         raise UnsuitableRunner("its default_prompt_name is none of its prompts")
+
+    transformer = kinds.transformer_settings(folder)
+    _check_transformer(transformer, output)
     message = transformer.get("modality_config", {}).get("message")
+    processing = transformer.get("processing_kwargs") or {}
+    chat_options = dict(processing.get("chat_template") or {})
+    keeps_chat_ending = chat_options.pop("restore_suffix", True)
+    sizes = {key: chat_options.pop(key) for key in _SIZE_OPTIONS & chat_options.keys()}
+    common = processing.get("common") or {}
+    text = processing.get("text") or {}
+    call_options = common | text | sizes if message else text | common  # in each, the last one wins
     return replace(
         pipeline,
         score=_activation(model["activation_fn"]) if model.get("activation_fn") else pipeline.score,
-        longest=_count(transformer, "max_seq_length"),
+        longest=_longest(transformer, call_options),
         lowercase=bool(transformer.get("do_lower_case")),
         prompts=prompts,
         default_prompt=model.get("default_prompt_name"),
-        chat=message and message.get("format", "flat"),
-        chat_options=processing.get("chat_template", {}),
+        chat=message and message.get("format", "auto"),
+        keeps_chat_ending=bool(keeps_chat_ending),
+        chat_options=chat_options,
+    )
+
+
+def _check_transformer(settings: Settings, output: Output) -> None:
+    """Raises UnsuitableRunner if a Transformer module has a setting that Kobento doesn't follow."""
+    unknown = {key for key, value in settings.items() if value} - _KNOWN
+    for groups, known in _KNOWN_IN_GROUPS.items():
+        for group in unknown.intersection(groups):
+            unknown.remove(group)
+            unknown |= {f"{group}.{key}" for key in settings[group].keys() - known}
+    if unknown:
+        raise UnsuitableRunner(f"its Transformer module has the setting {min(unknown):.60}")
+    if modalities := settings.get("modality_config"):
+        for_text = modalities.get("message") or modalities.get("text") or {}
+        taken = for_text.get("method"), for_text.get("method_output_name")
+        if taken != ("forward", "last_hidden_state" if output == "hidden" else "logits"):
+            raise UnsuitableRunner(f"for a text, its modality_config takes {taken[1]!s:.60} from {taken[0]!s:.60}")
+
+
+def _longest(transformer: Settings, call_options: Settings) -> int | None:
+    """Returns the most tokens that a Transformer module takes, if it says. `call_options` are for its tokenizer."""
+    if unknown := call_options.keys() - _SIZE_OPTIONS:
+        raise UnsuitableRunner(f"its processing_kwargs have the setting {min(unknown):.60}")
+    if call_options.get("truncation") in ("only_first", "only_second"):
+        raise UnsuitableRunner(f"its processing_kwargs have the truncation {call_options['truncation']}")
+    loading_options = transformer.get("tokenizer_args") or transformer.get("processor_kwargs") or {}
+    return (
+        _count(call_options, "max_length")
+        or _count(loading_options, "model_max_length")
+        or _count(transformer, "max_seq_length")
     )
 
 
 def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipeline:
     """Returns the pipeline with the pooling and the steps that modules.json lists."""
     modules = read_json(folder / MODULES, list)
-    names = [_class_name(module["type"]) for module in modules]
+    names = [kinds.class_name(module["type"]) for module in modules]
     first_modules = _FIRST_MODULES[purpose.output]
     for index, name in enumerate(names):
         is_allowed = name == first_modules[index] if index < len(first_modules) else name in _STEPS
@@ -110,6 +161,7 @@ def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipelin
     if len(names) < len(first_modules):
         raise UnsuitableRunner(f"it has no {first_modules[len(names)]} module")
     steps = []
+    vector_name = "sentence_embedding" if purpose.output == "hidden" else "scores"  # as the modules pass it on
     for name, module in zip(names[1:], modules[1:], strict=True):
         if Path(module["path"]).name != module["path"] or module["path"] in ("", ".."):
             raise UnsuitableRunner(f"its {name} module has no folder of its own beside {MODULES}")
@@ -119,18 +171,17 @@ def _with_modules(pipeline: Pipeline, folder: Path, purpose: Purpose) -> Pipelin
             raise UnsuitableRunner(f"{own.name}/config.json is missing")
         if name == "Pooling":
             pipeline = replace(pipeline, pooling=_modes(settings), pools_prompt=settings.get("include_prompt", True))
-        elif name != "LogitScore" and not _works_on_pooled_vector(settings):
-            raise UnsuitableRunner(f"its {name} module works on something other than the pooled vector")
-        else:
-            steps.append(_STEPS[name](settings, own))
+            continue
+        if name not in ("LogitScore", "Dropout"):
+            if settings.get("module_input_name", "sentence_embedding") != vector_name:
+                raise UnsuitableRunner(f"its {name} module works on something other than the pooled vector")
+            vector_name = settings.get("module_output_name") or vector_name
+        steps.append(_STEPS[name](settings, own))
+    if vector_name != ("sentence_embedding" if purpose.kind == "embedding" else "scores"):
+        raise UnsuitableRunner(f"its last module gives {vector_name!s:.60}")
     if size := _count(read_json(folder / MODEL_SETTINGS), "truncate_dim"):
         steps.append(lambda vector: vector[:size])
     return replace(pipeline, modules=tuple(names), steps=tuple(steps))
-
-
-def _works_on_pooled_vector(settings: Settings) -> bool:
-    stated = {settings.get("module_input_name"), settings.get("module_output_name")}
-    return stated <= {None, *_POOLED}
 
 
 def _count(settings: Settings, key: str) -> int | None:
@@ -139,14 +190,6 @@ def _count(settings: Settings, key: str) -> int | None:
     if value is not None and (type(value) is not int or value < 1):
         raise UnsuitableRunner(f"its {key} is {value!r:.60}")
     return value
-
-
-def _class_name(path: str) -> str:
-    """Returns the bare name of a sentence-transformers class, and the whole path of any other.
-
-    Releases have moved the classes about. Another package's may have the same name, and other maths.
-    """
-    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 
 def _modes(settings: Settings) -> tuple[str, ...]:
@@ -192,10 +235,8 @@ def _layer_norm(_: Settings, folder: Path) -> Step:
 
 
 def _logit_score(settings: Settings, _: Path) -> Step:
-    """Returns the step that scores a text by the logit of its "true" token, less that of any "false" one."""
-    yes = [int(settings["true_token_id"])]  # a list, so that the score is a vector of one value
     no = settings.get("false_token_id")
-    return lambda logits: logits[yes] - (0 if no is None else logits[no])
+    return logit_score(int(settings["true_token_id"]), None if no is None else int(no))
 
 
 # For each module, what makes its step from its settings and its folder.

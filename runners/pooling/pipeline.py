@@ -53,6 +53,11 @@ POOLING_MODES: dict[str, Callable[[Array, int], Array]] = {
 }
 
 
+def logit_score(yes: int, no: int | None) -> Step:
+    """Returns the step that scores a text by the logit of its "true" token, less that of any "false" one."""
+    return lambda logits: logits[[yes]] - (0 if no is None else logits[no])  # a vector of one value
+
+
 @dataclass(frozen=True)
 class Dense:
     weight: Array
@@ -82,7 +87,8 @@ class Pipeline:
     lowercase: bool = False
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str | None = None  # its name
-    chat: str | None = None  # if texts go through the chat template, their format: flat or structured
+    chat: str | None = None  # if texts go through the chat template, their format: flat, structured or auto
+    keeps_chat_ending: bool = True  # when a text is cut
     chat_options: dict[str, Any] = field(default_factory=dict)
 
     def vector(self, rows: Array, skipped: int = 0) -> Array:

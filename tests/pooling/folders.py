@@ -19,6 +19,7 @@ ENCODERS = {
     "electra": {"embedding_size": 20},
     "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "bos_token_id": 0, "eos_token_id": 2},
     "deberta-v2": {},
+    "roformer": {},
     "t5": {"d_kv": 6, "d_ff": 50},
 }
 _WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *string.ascii_letters, *(f"##{c}" for c in string.ascii_letters)]

@@ -1,6 +1,7 @@
 """Vectors and scores, against sentence-transformers and transformers' pipeline."""
 
 import json
+import string
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from sentence_transformers.sentence_transformer import modules
 from benchmarks.models import MINILM
 from kobento import LLM, BadRequestError, ModelError
 from kobento.engine.errors import ContextExceeded
-from kobento.engine.inputs.framing import Cuts, SpecialTokens
+from kobento.engine.inputs.framing import Cuts, Prompt, SpecialTokens
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import PoolingRequest
 from kobento.runners.pooling.pipeline import POOLING_MODES, Pipeline
@@ -176,10 +177,11 @@ def tokenizers(tmp_path_factory):
     return [transformers.AutoTokenizer.from_pretrained(folder) for _ in range(2)]
 
 
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=2), st.integers(5, 40))
-def test_a_cut_is_the_tokenizers_own(tokenizers, lengths, limit):
-    texts = tuple(letter * length for letter, length in zip("ab", lengths, strict=False))
-    (ours,) = SpecialTokens(tokenizers[0], Pipeline()).frame([texts], "", Cuts(limit))
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=2), st.integers(5, 40), st.sampled_from(["left", "right"]))
+def test_a_cut_is_the_tokenizers_own(tokenizers, lengths, limit, side):
+    texts = tuple(string.ascii_letters[start:][:length] for start, length in enumerate(lengths))
+    tokenizers[1].truncation_side = side
+    (ours,) = SpecialTokens(tokenizers[0], Pipeline()).frame([texts], Prompt(), Cuts(limit, from_left=side == "left"))
     theirs = tokenizers[1](*texts, truncation=True, max_length=limit)
     assert ours == (theirs["input_ids"], theirs["token_type_ids"], sum(lengths) + 1 + len(lengths))
 
@@ -246,6 +248,13 @@ def test_a_text_that_is_not_finite_fails_only_its_own_request(tmp_path):
     assert [bool(events[job][-1].error) for job in jobs] == [True, False, True, False]
 
 
+EARLIER_LAYER = {"method": "forward", "method_output_name": ["hidden_states", -2]}
+
+
+def with_settings(**settings):
+    return lambda folder: support.edit_json(folder / "sentence_bert_config.json", **settings)
+
+
 def with_module(name, path="2_Normalize"):
     def change(folder):
         listed = json.loads((folder / "modules.json").read_text())
@@ -266,6 +275,10 @@ def with_module(name, path="2_Normalize"):
         (lambda f: support.edit_json(f / "2_Dense/config.json", activation_function="torch.nn.Mish"), "torch.nn.Mish"),
         (lambda f: support.edit_json(f / "2_Dense/config.json", module_input_name="token_embeddings"), "other than"),
         (lambda f: support.edit_json(f / "sentence_bert_config.json", query_length=8), "setting query_length"),
+        (with_settings(tokenizer_args={"do_lower_case": False}), "setting tokenizer_args.do_lower_case"),
+        (with_settings(processing_kwargs={"text": {"add_special_tokens": False}}), "setting add_special_tokens"),
+        (with_settings(modality_config={"text": EARLIER_LAYER}), "hidden_states"),
+        (lambda f: support.edit_json(f / "2_Dense/config.json", module_output_name="scores"), "module gives scores"),
         (lambda f: (f / "modules.json").write_text("{}"), "modules.json must hold a JSON array"),
         (lambda f: (f / "modules.json").write_text("[]"), "no Transformer module"),
     ],

@@ -1,5 +1,6 @@
 """A text or a pair of texts becomes the ids that an embedding model or a scorer was trained on."""
 
+import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -22,6 +23,14 @@ class Cuts(NamedTuple):
 
     whole: int  # of the whole input, with the special ones
     second: int | None = None  # of the second text
+    from_left: bool = False  # the cut to `whole` takes tokens from the start
+
+
+class Prompt(NamedTuple):
+    """A prompt goes before a text."""
+
+    text: str = ""
+    task: str | None = None  # "query" or "document", for a chat template that treats them differently
 
 
 class Framed(NamedTuple):
@@ -65,22 +74,24 @@ class SpecialTokens:
         self.opening = runs[0].ids if runs and runs[0].text is None else []  # the ids that every input begins with
         self.closing = runs[-1].ids if len(runs) > 1 and runs[-1].text is None else []
 
-    def frame(self, inputs: Sequence[Texts], prompt: str, cuts: Cuts) -> Iterator[Framed]:
+    def frame(self, inputs: Sequence[Texts], prompt: Prompt, cuts: Cuts) -> Iterator[Framed]:
         """Yields the ids of each input, with the prompt before its first text."""
         for start in range(0, len(inputs), _BATCH_SIZE):
             stop_if_abandoned()
-            batch = [(prompt + first, *rest) for first, *rest in inputs[start : start + _BATCH_SIZE]]
+            batch = [(prompt.text + first, *rest) for first, *rest in inputs[start : start + _BATCH_SIZE]]
             distinct = list({text for texts in batch for text in texts})
             encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
             ids = {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
             for first, *rest in batch:
-                yield self._framed([ids[first], *(ids[text][: cuts.second] for text in rest)], cuts.whole)
+                yield self._framed([ids[first], *(ids[text][: cuts.second] for text in rest)], cuts)
 
-    def _framed(self, texts: list[list[int]], limit: int) -> Framed:
+    def _framed(self, texts: list[list[int]], cuts: Cuts) -> Framed:
+        limit = cuts.whole
         runs = self._runs[len(texts)]
         special = sum(len(run.ids) for run in runs if run.text is None)
         kept = _longest_first(list(map(len, texts)), max(0, limit - special))
-        parts = [run.ids if run.text is None else texts[run.text][: kept[run.text]] for run in runs]
+        cut = [_kept(text, count, cuts.from_left) for text, count in zip(texts, kept, strict=True)]
+        parts = [run.ids if run.text is None else cut[run.text] for run in runs]
         ids: list[int] = []
         types: list[int] = []
         for run, part in zip(runs, parts, strict=True):
@@ -88,6 +99,17 @@ class SpecialTokens:
             if self._has_types:
                 types += [run.type] * len(part)
         return Framed(ids[:limit], types[:limit], length=special + sum(map(len, texts)))
+
+
+def _kept(ids: list[int], count: int, from_left: bool) -> list[int]:
+    return ids[max(0, len(ids) - count) :] if from_left else ids[:count]
+
+
+def cut_within(ids: list[int], opening: int, closing: int, cuts: Cuts) -> list[int]:
+    """Cuts an input's ids, but keeps so many at its start and at its end."""
+    end = len(ids) - closing
+    text = _kept(ids[opening:end], max(0, cuts.whole - opening - closing), cuts.from_left)
+    return _kept(ids[:opening] + text + ids[end:], cuts.whole, from_left=True)
 
 
 def _runs(sample: Any) -> list[_Run]:
@@ -105,7 +127,7 @@ def _longest_first(lengths: list[int], room: int) -> list[int]:
     As when tokenizers cuts a pair, the shorter text keeps up to half of the room, and the longer one gets the rest.
     """
     if len(lengths) == 1:
-        return [room, 0]
+        return [room]
     first, second = lengths
     shorter = min(first, second, room // 2)
     return [room - shorter, shorter] if first > second else [shorter, room - shorter]
@@ -127,30 +149,37 @@ class ChatTurns:
     A cut keeps the template's ending, since that is where the input is pooled.
     """
 
-    def __init__(self, tokenizer: Any, pipeline: Pipeline, texts: int) -> None:
+    def __init__(self, tokenizer: Any, pipeline: Pipeline, texts: int, structured: bool) -> None:
+        """Raises InvalidRequest unless the template takes so many texts. `structured` ones are lists of parts."""
         self._tokenizer = tokenizer
         self._pipeline = pipeline
+        self._structured = structured
         self._lock = threading.Lock()
-        # Samples that differ in their texts show whether the template writes each, and what it writes after them.
-        samples = [("0",) * texts, ("1 2 3 4",) * texts, ("0", "1 2 3 4")[:texts]]
-        try:
-            first, second, mixed = (self._ids(sample, "") for sample in samples)
-        except InvalidRequest as error:
-            raise ModelError(str(error)) from error
-        if first == second or (texts == 2 and mixed in (first, second)):
-            raise ModelError("The model's chat template leaves out a text, so the model would never see it.")
-        self._ending = _common_ending(first, second)
+        self._endings: dict[tuple[int, Prompt], list[int]] = {}
         self.opening: list[int] = []  # it depends on the prompt
-        self.closing = first[len(first) - self._ending :]  # the ids that every input ends with
+        self.closing = self._ending(texts, Prompt())  # the ids that every input without a prompt ends with
 
-    def frame(self, inputs: Sequence[Texts], prompt: str, cuts: Cuts) -> Iterator[Framed]:
+    def frame(self, inputs: Sequence[Texts], prompt: Prompt, cuts: Cuts) -> Iterator[Framed]:
         """Yields the ids of each input, with the prompt as a system message."""
         for first, *rest in inputs:
             stop_if_abandoned()
+            ending = self._ending(1 + len(rest), prompt)
             ids = self._ids((first, *(self._start_of(text, cuts.second) for text in rest)), prompt)
-            ending = min(self._ending, cuts.whole)
-            cut = ids[: cuts.whole - ending] + ids[len(ids) - ending :]
-            yield Framed(cut if len(ids) > cuts.whole else ids, [], len(ids))
+            closing = min(len(ending), len(ids)) if self._pipeline.keeps_chat_ending else 0
+            yield Framed(cut_within(ids, 0, closing, cuts), [], len(ids))
+
+    def _ending(self, texts: int, prompt: Prompt) -> list[int]:
+        """Returns the ids that the template writes after so many texts. Raises InvalidRequest if it leaves one out."""
+        if (texts, prompt) not in self._endings:
+            samples = [("0",) * texts, ("1 2 3 4",) * texts, ("0", "1 2 3 4")[:texts]]
+            first, second, mixed = (self._ids(sample, prompt) for sample in samples)
+            if first == second or (texts == 2 and mixed in (first, second)):
+                given = "a pair" if texts == 2 else "a single text"
+                raise InvalidRequest(
+                    f"Given {given}, the model's chat template leaves out a text, which it never sees."
+                )
+            self._endings[texts, prompt] = first[len(first) - _common_ending(first, second) :]
+        return self._endings[texts, prompt]
 
     def _start_of(self, text: str, tokens: int | None) -> str:
         """Returns the text, cut to so many tokens if a number is given."""
@@ -159,16 +188,33 @@ class ChatTurns:
         offsets = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).offsets
         return text[: offsets[tokens][0]] if tokens < len(offsets) else text
 
-    def _ids(self, texts: Texts, prompt: str) -> list[int]:
-        turns = [("system", prompt)] if prompt else []
+    def _ids(self, texts: Texts, prompt: Prompt) -> list[int]:
+        turns = [("system", prompt.text)] if prompt.text else []
         roles = ("query", "document") if len(texts) > 1 else ("user",)
         turns += zip(roles, texts, strict=True)
         messages = []
         for role, text in turns:
-            content = text if self._pipeline.chat == "flat" else [{"type": "text", "text": text}]
+            content = [{"type": "text", "text": text}] if self._structured else text
             messages.append({"role": role, "content": content})
+        task = {"task": prompt.task} if prompt.task else {}
         try:
             with self._lock:
-                return self._tokenizer.apply_chat_template(messages, return_dict=False, **self._pipeline.chat_options)
+                return self._tokenizer.apply_chat_template(
+                    messages, return_dict=False, **task | self._pipeline.chat_options
+                )
         except Exception as error:  # a template is a program, and can raise anything
             raise InvalidRequest(f"The model's chat template refuses this input: {error!s:.200}") from error
+
+
+def chat_turns(tokenizer: Any, pipeline: Pipeline, texts: int) -> ChatTurns:
+    """Returns the chat template's framing for inputs of so many texts, or raises ModelError if it can't take them.
+
+    If the model doesn't state the format of a message, the first that the template takes is used.
+    """
+    if pipeline.chat not in ("flat", "structured"):
+        with contextlib.suppress(InvalidRequest):
+            return ChatTurns(tokenizer, pipeline, texts, structured=False)
+    try:
+        return ChatTurns(tokenizer, pipeline, texts, structured=pipeline.chat != "flat")
+    except InvalidRequest as error:
+        raise ModelError(str(error)) from error
