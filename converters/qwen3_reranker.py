@@ -28,8 +28,11 @@ def lacks_its_template(source: str, folder: Path) -> bool:
 def _is_named_so(source: str, folder: Path) -> bool:
     """Whether the name is that of the source or, as in a copy of the repo under another name, of the model card."""
     path = Path(source)
-    in_hub_cache = path.parent.name == "snapshots"  # as in models--OWNER--NAME/snapshots/COMMIT
-    if _NAME.search(path.parents[1].name if in_hub_cache and path.is_absolute() else path.name):
+    if not path.is_absolute():
+        path = Path(source.partition("@")[0])
+    elif path.parent.name == "snapshots":  # in Hugging Face's cache, as models--OWNER--NAME/snapshots/COMMIT
+        path = path.parents[1]
+    if _NAME.search(path.name):
         return True
     card = folder / "README.md"
     return card.is_file() and bool(_CARD_TITLE.search(card.read_bytes()))

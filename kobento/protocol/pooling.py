@@ -46,7 +46,7 @@ class PoolingBody(Body, ABC):
     def _request(self, kind: Kind, inputs: list[TextInput], **more: Any) -> PoolingRequest:
         limit = self.truncate_prompt_tokens or 0  # -1 asks for the model's own limit
         truncation: Json = {"truncate": True if limit else self.truncate, "max_tokens": limit if limit > 0 else None}
-        fields = truncation | {"truncation_side": self.truncation_side} | more
+        fields: Json = truncation | {"truncation_side": self.truncation_side} | more
         return PoolingRequest(
             kind, inputs, self.model, prompt_name=self.prompt_name, cache_salt=self.cache_salt, **fields
         )

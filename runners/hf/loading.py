@@ -1,5 +1,6 @@
 """Loads a folder into its transformers class."""
 
+import importlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,6 +24,17 @@ UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no
 _MLX_ADVICE = "The weights are in MLX's layout. Use the Hugging Face model that they were made from."
 # What an encoder was pretrained with. A model that is pooled may have them or not, and never runs them.
 _TRAINING_HEADS = re.compile(r"\b(pooler|cls|lm_head|vocab_\w+|(position|token_type)_ids)\b")
+# Of an encoder and a decoder, sentence-transformers keeps only the encoder. These are its classes, by model_type.
+_ENCODER_HALVES = {
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+    "longt5": "LongT5EncoderModel",
+    "t5gemma": "T5GemmaEncoderModel",
+    "m2m_100": "M2M100Encoder",
+    "marian": "MarianEncoder",
+    "pegasus": "PegasusEncoder",
+}
 _QUANTISERS = {method.lower(): method for method in ("AWQ", "GPTQ", "EXL2", "EXL3", "HQQ", "AQLM", "FP8")}
 
 
@@ -41,10 +53,14 @@ def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
     """Counts the parameters that a load would read, from the config alone."""
     config = read_config(folder, trust_remote_code)
     with loading("config.json"), torch.device("meta"):
-        shell = _auto_class(purpose_of(folder).output, config).from_config(
-            config.get_text_config() if config.model_type in TEXT_MODELS else config,
-            trust_remote_code=trust_remote_code,
-        )
+        model_class = _model_class(purpose_of(folder).output, config)
+        if issubclass(model_class, transformers.PreTrainedModel):
+            shell = model_class(config)
+        else:
+            shell = model_class.from_config(
+                config.get_text_config() if config.model_type in TEXT_MODELS else config,
+                trust_remote_code=trust_remote_code,
+            )
     return sum(weight.numel() for weight in shell.parameters())
 
 
@@ -118,7 +134,7 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     reads_values = options.get("device_map") != "meta"
     with loading("weights"), _without_mappings() if reads_values else nullcontext():
-        model, report = _auto_class(output, config).from_pretrained(
+        model, report = _model_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
     missing = sorted(report["missing_keys"])
@@ -146,9 +162,13 @@ def _without_mappings() -> Iterator[None]:
         modeling_utils.safe_open, modeling_utils.is_zipfile = usual
 
 
-def _auto_class(output: Output, config: Any) -> Any:
-    is_t5_encoder = output == "hidden" and config.model_type in ("t5", "mt5", "umt5")
-    return getattr(transformers, "AutoModelForTextEncoding" if is_t5_encoder else AUTO_CLASSES[output])
+def _model_class(output: Output, config: Any) -> Any:
+    """Returns the automatic class for this output, or the class of an encoder that was saved without its decoder."""
+    family = config.model_type
+    if output == "hidden" and family in _ENCODER_HALVES:
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        return getattr(module, _ENCODER_HALVES[family])
+    return getattr(transformers, AUTO_CLASSES[output])
 
 
 def use_threads(threads: int) -> None:

@@ -24,6 +24,7 @@ class WholeRunner(PlainRunner):
         outputs = []
         for chunk in chunks:
             inputs = {"input_ids": torch.tensor([chunk.tokens], device=self.device)}
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])  # or some models would hide padding's id
             if chunk.types:
                 inputs["token_type_ids"] = torch.tensor([chunk.types], device=self.device)
             with fastest_arithmetic(self._hf_model, len(chunk.tokens)):

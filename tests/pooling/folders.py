@@ -13,6 +13,24 @@ from tests import tiny
 WIDTH = 36
 LIMIT = 300  # tokens, which are more than a step has
 TEXTS = ["A bento is a lunch in a box.", "", "Héllo  WORLD 😀", "a [PAD] b [SEP] c <pad>", "x", "many words " * 40]
+_WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *string.ascii_letters, *(f"##{c}" for c in string.ascii_letters)]
+_T5 = {"d_kv": 6, "d_ff": 50}
+_BART = {"encoder_ffn_dim": 50, "decoder_ffn_dim": 50, "decoder_layers": 1, "decoder_attention_heads": 6}
+_GEMMA = {
+    "hidden_size": WIDTH,
+    "num_hidden_layers": 2,
+    "intermediate_size": 50,
+    "head_dim": 6,
+    "vocab_size": len(_WORDS),
+}
+HALVES = {  # the encoders of models that also have a decoder
+    "umt5": _T5,
+    "longt5": _T5,
+    "t5gemma": {"encoder": _GEMMA | {"num_attention_heads": 4}, "decoder": _GEMMA | {"num_attention_heads": 4}},
+    "m2m_100": _BART,
+    "marian": _BART | {"decoder_start_token_id": 0},
+    "pegasus": _BART,
+}
 ENCODERS = {
     "bert": {"type_vocab_size": 2},
     "xlm-roberta": {"type_vocab_size": 1},
@@ -20,9 +38,9 @@ ENCODERS = {
     "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "bos_token_id": 0, "eos_token_id": 2},
     "deberta-v2": {},
     "roformer": {},
-    "t5": {"d_kv": 6, "d_ff": 50},
+    "t5": _T5,
+    **HALVES,
 }
-_WORDS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *string.ascii_letters, *(f"##{c}" for c in string.ascii_letters)]
 
 
 def _wordpiece(has_types):

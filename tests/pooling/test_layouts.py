@@ -1,6 +1,9 @@
 """Models as they were published, by old releases and by none, against sentence-transformers."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +15,8 @@ from kobento import LLM, BadRequestError, ModelError
 from kobento.converters import layout, sources
 from kobento.runners.files.file_names import names_in
 from tests import support, tiny
-from tests.pooling.folders import LIMIT, TEXTS, WIDTH, embedder, transformer
+from tests.hub import mock_hub
+from tests.pooling.folders import HALVES, LIMIT, TEXTS, WIDTH, embedder, transformer
 from tests.pooling.test_models import PROMPTS, SOME, assert_close, scores
 
 FLAT_PAIR = (
@@ -71,7 +75,7 @@ def score_by_qwens_model_card(folder, instruction, query, document):
     return logits[0, -1, words.convert_tokens_to_ids(["yes", "no"])].softmax(0)[0].item()
 
 
-def test_qwen3_rerankers_first_form_gets_its_prompt(tmp_path, imported):
+def test_qwen3_rerankers_first_form_gets_its_prompt(tmp_path, imported, kobento):
     folder = language_model(tmp_path / "Qwen3-Reranker-0.6B", CHAT)
     support.edit_json(folder / "tokenizer_config.json", chat_template=CHAT)
     (folder / "chat_template.jinja").unlink()
@@ -82,6 +86,7 @@ def test_qwen3_rerankers_first_form_gets_its_prompt(tmp_path, imported):
         assert_close(
             scores(llm, "q", "d", prompt_name="code"), [score_by_qwens_model_card(folder, "Find code", "q", "d")]
         )
+    assert kobento("check", folder)[0] == 0
     stored, _ = imported(folder)
     assert sources.kind_of("bento:m") == "reranking"
     assert_close(CrossEncoder(str(stored)).predict([("q", text) for text in TEXTS[:2]]), expected)
@@ -101,6 +106,18 @@ def test_it_is_known_by_its_name(tmp_path, place, card, kind):
     folder = language_model(tmp_path / place, CHAT)
     (folder / "README.md").write_text(card)
     assert sources.kind_of(str(folder)) == kind
+
+
+@pytest.mark.parametrize(
+    ("repo", "template", "kind"),
+    [("any/Qwen3-Reranker-0.6B", CHAT, "reranking"), ("any/a", FLAT_PAIR, "reranking"), ("any/a", CHAT, "generation")],
+    ids=["by name", "by template", "neither"],
+)
+def test_a_reranker_is_known_on_the_hub_too(tmp_path, repo, template, kind):
+    script = f"from kobento.converters import sources; print(sources.kind_of({repo!r}))"
+    with mock_hub(language_model(tmp_path / "repo", template)) as url:
+        environment = os.environ | {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == f"{kind}\n"
 
 
 @pytest.mark.parametrize("template", [FLAT_PAIR, tiny.TEMPLATE], ids=["for pairs", "for any role"])
@@ -200,6 +217,11 @@ def test_a_template_gets_its_task_and_is_cut_as_it_asks(tmp_path, options, side)
         assert_close(llm.embed(DOCUMENTS), theirs.encode(DOCUMENTS))
         assert_close(llm.embed(DOCUMENTS, prompt_name="query"), theirs.encode_query(DOCUMENTS))
         assert_close(llm.embed(DOCUMENTS, prompt_name="document"), theirs.encode_document(DOCUMENTS))
+
+
+@pytest.mark.parametrize("family", HALVES)
+def test_an_encoder_that_was_saved_without_its_decoder_embeds(tmp_path, family):
+    assert_same_vectors(embedder(tmp_path, family))
 
 
 @pytest.mark.parametrize(
