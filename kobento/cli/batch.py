@@ -54,10 +54,7 @@ def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -
 def _identity(spec: ModelSpec, located: Located) -> str:
     """Returns a text that changes with all that changes the model's answers, and not with where its files are."""
     plan = located.plan
-    weights = plan.cache.recall("content hash")
-    if not weights:
-        weights = plan.checkpoint.files.content_hash(spec.trust_remote_code)
-        plan.cache.remember("content hash", value=weights)
+    weights = plan.cache.content_hash()
     adapter_files = located.adapter.files if located.adapter else []
     adapter = [files.content_hash(spec.trust_remote_code) for files in adapter_files]
     context = min(plan.context, spec.context or plan.context)

@@ -43,16 +43,17 @@ class ModelCache:
         """Returns the file or folder that the Bento's build has prepared for these very files, if any."""
         if not any((PREPARED / "models").glob(f"*/{name}")):  # then the model's files need not be read
             return None
-        file = PREPARED / "models" / self._content_hash() / name
+        file = PREPARED / "models" / self.content_hash() / name
         return file if file.exists() else None
 
     def place_in(self, prepared: Path, name: str) -> Path:
         """Returns where a build must write a file, for `carried` to find it."""
-        folder = prepared / "models" / self._content_hash()
+        folder = prepared / "models" / self.content_hash()
         folder.mkdir(parents=True, exist_ok=True)
         return folder / name
 
-    def _content_hash(self) -> str:
+    def content_hash(self) -> str:
+        """Returns a hash of the files that holds wherever they are. They are read for it only once."""
         if not self.recall("content hash"):
             self.remember("content hash", value=self.files.content_hash(with_code=self.trust_remote_code))
         return self.recall("content hash")

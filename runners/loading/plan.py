@@ -187,12 +187,17 @@ def _choose_precision(checkpoint: Checkpoint, asked: str, dtype: str) -> str:
     return asked if asked in QUANTISED else dtype
 
 
+def may_have_gpu(options: RunnerOptions) -> bool:
+    """Whether a GPU may be used and its driver is there."""
+    return options.use_gpu and any(map(os.path.exists, _GPU_DEVICES))
+
+
 def _default_device(options: RunnerOptions) -> str:
     """Returns "cuda" if a GPU may be used and torch finds one, and otherwise "cpu".
 
     torch is imported only if a GPU's driver is there.
     """
-    if not (options.use_gpu and any(map(os.path.exists, _GPU_DEVICES))):
+    if not may_have_gpu(options):
         return "cpu"
     import torch
 

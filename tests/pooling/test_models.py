@@ -1,6 +1,7 @@
 """Vectors and scores, against sentence-transformers and transformers' pipeline."""
 
 import json
+import string
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from sentence_transformers.sentence_transformer import modules
 
 from benchmarks.models import MINILM
 from kobento import LLM, BadRequestError, ModelError
-from kobento.engine.inputs.framing import Cuts, SpecialTokens
+from kobento.engine.errors import ContextExceeded
+from kobento.engine.inputs.framing import Cuts, Prompt, SpecialTokens
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import PoolingRequest
 from kobento.runners.pooling.pipeline import POOLING_MODES, Pipeline
@@ -175,10 +177,11 @@ def tokenizers(tmp_path_factory):
     return [transformers.AutoTokenizer.from_pretrained(folder) for _ in range(2)]
 
 
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=2), st.integers(5, 40))
-def test_a_cut_is_the_tokenizers_own(tokenizers, lengths, limit):
-    texts = tuple(letter * length for letter, length in zip("ab", lengths, strict=False))
-    (ours,) = SpecialTokens(tokenizers[0], Pipeline()).frame([texts], "", Cuts(limit))
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=2), st.integers(5, 40), st.sampled_from(["left", "right"]))
+def test_a_cut_is_the_tokenizers_own(tokenizers, lengths, limit, side):
+    texts = tuple(string.ascii_letters[start:][:length] for start, length in enumerate(lengths))
+    tokenizers[1].truncation_side = side
+    (ours,) = SpecialTokens(tokenizers[0], Pipeline()).frame([texts], Prompt(), Cuts(limit, from_left=side == "left"))
     theirs = tokenizers[1](*texts, truncation=True, max_length=limit)
     assert ours == (theirs["input_ids"], theirs["token_type_ids"], sum(lengths) + 1 + len(lengths))
 
@@ -197,6 +200,41 @@ def test_a_long_list_is_answered_in_order_and_its_bad_item_is_named(tmp_path):
                 call("a")
 
 
+def test_a_text_of_too_many_characters_is_named_among_token_ids(tmp_path):
+    processor = support.load(embedder(tmp_path)).processor
+    with pytest.raises(ContextExceeded, match=r"input\[2\] has 300,000 characters.*--truncate") as refusal:
+        processor.prepare(PoolingRequest("embedding", [[0, 5, 2], "a", "b" * 300_000]))
+    assert refusal.value.field == "input[2]"
+
+
+def test_the_settings_may_truncate_unless_the_request_forbids_it(tmp_path):
+    folder = embedder(tmp_path)
+    texts = ["a " * 400, "b " * 150_000]
+    with LLM(folder, truncate=True) as llm:
+        assert_close(llm.embed(texts), SentenceTransformer(str(folder)).encode(texts))
+        with pytest.raises(BadRequestError, match=r"402 tokens.*model's settings, or serve with --truncate"):
+            llm.embed(texts[0], truncate=False)
+
+
+def test_the_settings_add_and_replace_prompts(tmp_path):
+    folder = embedder(tmp_path, include_prompt=False, prompts=PROMPTS, default_prompt_name="query")
+    prompts = {"query": "query: ", "title": "title: "}
+    theirs = SentenceTransformer(str(folder), prompts=prompts)
+    with LLM(folder, prompts=prompts) as llm:
+        for name in (None, "query", "document", "title"):
+            assert_close(llm.embed(TEXTS[:3], prompt_name=name), theirs.encode(TEXTS[:3], prompt_name=name))
+        with pytest.raises(BadRequestError, match=r"prompt_name is for texts, and input\[0\] is token ids"):
+            llm.embed([[0, 5, 2]], prompt_name="title")
+    with LLM(folder, prompts={"default": "any: "}) as llm:
+        assert_close(llm.embed(TEXTS[:3]), theirs.encode(TEXTS[:3], prompt="any: "))
+
+
+def test_the_log_says_once_that_a_model_has_no_prompts(tmp_path, caplog):
+    with LLM(embedder(tmp_path)) as llm:
+        assert llm.embed("a", prompt_name="query") == llm.embed("a", prompt_name="document") == llm.embed("a")
+    assert caplog.text.count("give `prompts` in its settings") == 1
+
+
 def test_a_text_that_is_not_finite_fails_only_its_own_request(tmp_path):
     folder = transformer(tmp_path, "bert")
     broken = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
@@ -208,6 +246,13 @@ def test_a_text_that_is_not_finite_fails_only_its_own_request(tmp_path):
         model.core.add(job)
     events = support.drain(model)
     assert [bool(events[job][-1].error) for job in jobs] == [True, False, True, False]
+
+
+EARLIER_LAYER = {"method": "forward", "method_output_name": ["hidden_states", -2]}
+
+
+def with_settings(**settings):
+    return lambda folder: support.edit_json(folder / "sentence_bert_config.json", **settings)
 
 
 def with_module(name, path="2_Normalize"):
@@ -230,6 +275,10 @@ def with_module(name, path="2_Normalize"):
         (lambda f: support.edit_json(f / "2_Dense/config.json", activation_function="torch.nn.Mish"), "torch.nn.Mish"),
         (lambda f: support.edit_json(f / "2_Dense/config.json", module_input_name="token_embeddings"), "other than"),
         (lambda f: support.edit_json(f / "sentence_bert_config.json", query_length=8), "setting query_length"),
+        (with_settings(tokenizer_args={"do_lower_case": False}), "setting tokenizer_args.do_lower_case"),
+        (with_settings(processing_kwargs={"text": {"add_special_tokens": False}}), "setting add_special_tokens"),
+        (with_settings(modality_config={"text": EARLIER_LAYER}), "hidden_states"),
+        (lambda f: support.edit_json(f / "2_Dense/config.json", module_output_name="scores"), "module gives scores"),
         (lambda f: (f / "modules.json").write_text("{}"), "modules.json must hold a JSON array"),
         (lambda f: (f / "modules.json").write_text("[]"), "no Transformer module"),
     ],

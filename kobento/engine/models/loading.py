@@ -4,7 +4,8 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+SLOW_FETCH_SECONDS = 1.5  # a cached model's fetch waits less than this for the Hub
 TORCH_BYTES = 300 * MEGABYTE  # what torch and transformers take, in a process whose runner needs them
 
 
@@ -74,7 +76,8 @@ class FolderLoader:
         from kobento.runners.adapter import Adapter
         from kobento.runners.loading.plan import plan_load
 
-        found = self._fetch(spec, merge=merge, reloading=reloading)
+        with self._compiling_if_slow():
+            found = self._fetch(spec, merge=merge, reloading=reloading)
         weights = spec.weights or self._options.weights
         options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
         plan = plan_load(found if isinstance(found, Path) else found.base, options)
@@ -89,6 +92,24 @@ class FolderLoader:
             return self._merged(spec, reason, reloading)
         unshared_key = object()
         return Located(plan, adapter, sizes | {unshared_key: Size(adapter.weight_bytes())})
+
+    @contextmanager
+    def _compiling_if_slow(self) -> Iterator[None]:
+        """Starts to compile the kernels if the block takes long, as a download does. A quick one pays nothing."""
+
+        def start() -> None:
+            from kobento.runners.selection import first_load
+
+            first_load.begin_without_a_model(self._options)
+
+        timer = threading.Timer(SLOW_FETCH_SECONDS, start)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     def _merged(self, spec: ModelSpec, reason: UnsuitableRunner, reloading: bool) -> Located:
         """Locates a merged model in the place of an adapter that can't share its base, and logs why."""
