@@ -15,13 +15,13 @@ from kobento.runners.files.gguf_parts import model_of, parts_of
 from kobento.runners.files.versions import begin_reading
 
 
-def file_in(path: Path, quantisation: str = "") -> Path | None:
+def file_in(path: Path, quantisation: str = "", is_repo: bool = False) -> Path | None:
     """Returns the GGUF file that a path is, or that a folder has in place of other weights.
 
     For a split model, that is the first part.
     """
     if path.is_dir():
-        names = layout.gguf_files(file_names.names_in(path), quantisation)
+        names = layout.gguf_files(file_names.names_in(path), quantisation, is_repo)
         return path / names[0] if names else None
     return parts_of(path)[0] if is_one(path) else None
 

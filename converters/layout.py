@@ -13,8 +13,12 @@ from kobento.runners.files.file_names import config_files, matching, tokenizer_f
 from kobento.runners.files.gguf_parts import model_of
 
 USUAL_CHECKPOINT = "best_model.jld2"
-USUAL_QUANTISATION = "Q4_K_M"  # as in llama.cpp and Ollama
+USUAL_QUANTISATIONS = ("Q4_K_M", "Q8_0")  # in llama.cpp's order of preference
 TRAINER_STATE = "trainer_state.json"  # the last file that Trainer writes into a checkpoint's folder
+
+# Vision projectors, importance matrices and drafters are GGUF files too, but are not the model. As in llama.cpp, the
+# case counts inside a name, since NAME-MTP-Q8_0 is a whole model that has its drafter in it.
+_GGUF_HELPER = re.compile(r"(?i:mmproj|imatrix$|(^|/)(imatrix[^/]*$|mtp[-/]))|(mtp|dflash|eagle3|dspark)-[^/]*$")
 
 
 def checkpoint_files(names: Collection[str]) -> list[str]:
@@ -35,27 +39,34 @@ def gguf_models(names: Collection[str]) -> dict[str, list[str]]:
     return models
 
 
-def gguf_files(names: Collection[str], quantisation: str = "") -> list[str]:
-    """Returns the parts of the GGUF model whose name ends in this quantisation.
+def gguf_files(names: Collection[str], quantisation: str = "", is_repo: bool = True) -> list[str]:
+    """Returns the parts of the GGUF model that has this quantisation in its name, or else one of the usual ones.
 
-    Without a quantisation, it takes the only model, or else the one in USUAL_QUANTISATION.
+    Of several that fit, a repo gives the first, as in llama.cpp. A user's folder may hold unrelated models, so there
+    the user must choose.
     """
     models = gguf_models(list(filter(model_of, names)) if quantisation else names)
-    # Vision projectors, importance matrices and multi-token heads are GGUF files too, but are not the model.
-    helpers = [name for name in models if re.search(r"mmproj|imatrix$|(^|/)mtp-", name.lower())]
-    candidates = [name for name in models if name not in helpers] or list(models)
-    ending = rf"(^|[-./]|(?<!\d)_){re.escape(quantisation or USUAL_QUANTISATION)}$"
-    chosen = [name for name in candidates if re.search(ending, name, re.IGNORECASE)]
-    if not quantisation and len(candidates) <= 1:
-        chosen = candidates
-    if len(chosen) != 1 and (candidates or quantisation):
-        listed = ", ".join(name.rpartition("/")[2] for name in chosen or candidates)[:600] or "none"
-        verdict = "Several of its GGUF files are" if chosen else "None of its GGUF files is"
-        raise ModelError(
-            f"{verdict} {quantisation or USUAL_QUANTISATION}. It has {listed}. "
-            "Give one file, or for a repo the end of its name, as in REPO:Q8_0."
-        )
-    return models[chosen[0]] if chosen else []
+    candidates = [name for name in models if not _GGUF_HELPER.search(name)] or list(models)
+    if quantisation:
+        fitting = _in_quantisation(candidates, quantisation)
+    else:
+        usual = (_in_quantisation(candidates, usual) for usual in USUAL_QUANTISATIONS)
+        fitting = next(filter(None, usual), candidates)
+    listed = ", ".join(name.rpartition("/")[2] for name in fitting or candidates)[:600] or "none"
+    if quantisation and not fitting:
+        raise ModelError(f"None of its GGUF files is {quantisation}. It has {listed}.")
+    if len(fitting) > 1 and not is_repo:
+        raise ModelError(f"The folder has several GGUF models: {listed}. Give one file.")
+    return models[fitting[0]] if fitting else []
+
+
+def _in_quantisation(models: list[str], quantisation: str) -> list[str]:
+    """Returns the names that end in the quantisation, or else those that have it as a whole word."""
+    word = rf"(^|[-./]|(?<!q\d)_){re.escape(quantisation)}"
+    for pattern in (f"{word}$", f"{word}[-.]"):
+        if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
+            return found
+    return []
 
 
 def has_weights(names: Collection[str]) -> bool:

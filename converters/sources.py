@@ -54,8 +54,9 @@ def _fetch_model(source: str, with_code: bool, patient: bool) -> Path:
     path = _fetch(repo, lambda names: layout.needed_files(names, with_code, quantisation), patient)
     if path.is_file():
         begin_reading(path)
-    path = gguf.file_in(path, quantisation) or path
-    if not source.startswith(STORE_PREFIX) and not Path(source).is_absolute():
+    is_repo = not source.startswith(STORE_PREFIX) and not Path(source).is_absolute()
+    path = gguf.file_in(path, quantisation, is_repo) or path
+    if is_repo:
         _downloaded[source] = path
     return path
 

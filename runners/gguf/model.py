@@ -7,8 +7,10 @@ from gguf import LlamaFileType
 
 from kobento.errors import ModelError
 from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
+from kobento.runners.gguf import ollama
 from kobento.runners.gguf.file import read_file
-from kobento.runners.gguf.settings import ARCHITECTURES, Keys
+from kobento.runners.gguf.keys import Keys
+from kobento.runners.gguf.settings import ARCHITECTURES
 from kobento.runners.gguf.tensors import as_in_transformers, separated
 from kobento.runners.gguf.tokenizer import StoredTokenizer
 from kobento.runners.weights.source import WeightSource
@@ -51,14 +53,20 @@ class GGUFModel:
             raise ModelError(
                 f"{path} is an adapter. Give the peft folder that it was made from, with a GGUF file as --base."
             )
+        self._is_ollamas = ollama.is_ollamas(metadata, tensors)
+        if any(key.startswith("prism.hadamard.") for key in metadata):
+            raise self.refusal("its weights are stored rotated (prism.hadamard)")
         if architecture not in ARCHITECTURES:
             raise self.refusal(f"its architecture {architecture!r:.40} is none of {', '.join(ARCHITECTURES)}")
         model_type, read_settings = ARCHITECTURES[architecture]
         try:
             with unreadable_as_unsuitable():
+                if self._is_ollamas:
+                    metadata, tensors = ollama.as_in_llama_cpp(metadata, tensors)
                 self._tokenizer = StoredTokenizer(metadata)
                 keys = Keys(metadata, separated(tensors, architecture))
                 self.settings: dict[str, Any] = read_settings(keys) | {"model_type": model_type}  # as in config.json
+                keys.refuse_the_rest()
                 restored = dict(as_in_transformers(keys.tensors, self.settings, keys.layers))
                 self.quantisation = _FILE_TYPES.get(metadata.get("general.file_type", -1), "unknown")
                 self.generation = _sampling_defaults(metadata)  # as in generation_config.json
@@ -68,10 +76,12 @@ class GGUFModel:
         self.weights = WeightSource(restored, transposes=False)
 
     def tokenizer(self) -> Any:
-        from kobento.runners.hf.tokenizer import loading  # transformers is slow to import
+        from kobento.runners.hf.tokenizer import check_round_trip, loading  # transformers is slow to import
 
         with loading("tokenizer"):
-            return self._tokenizer.build()
+            tokenizer = self._tokenizer.build()
+        check_round_trip(tokenizer, advice=f"Convert {self.path} again, or use the model that it was made from.")
+        return tokenizer
 
     @property
     def is_narrow(self) -> bool:
@@ -89,6 +99,11 @@ class GGUFModel:
         return sorted({tensor.dtype for tensor in tensors if tensor.decoder and not tensor.decoder.coding})
 
     def refusal(self, reason: str) -> ModelError:
+        if self._is_ollamas:
+            return ModelError(
+                f"{self.path} is in Ollama's own layout, and can't be served, as {reason}. "
+                "Use a GGUF file that was made for llama.cpp, or the Hugging Face model."
+            )
         return ModelError(
             f"{self.path} can't be served, as {reason}. Use the Hugging Face model that it was made from."
         )

@@ -4,54 +4,17 @@ It does so as far as that affects the logits.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from kobento.runners.base import UnsuitableRunner
+from kobento.runners.gguf.keys import Keys, Settings
 from kobento.runners.models.families.parts import FULL, SLIDING
-from kobento.runners.weights.source import StoredTensor
-
-Settings = dict[str, Any]
-
-
-class Keys(dict[str, Any]):
-    """This holds the metadata under the architecture's prefix, and the tensors, as some settings show only in those."""
-
-    def __init__(self, metadata: dict[str, Any], tensors: dict[str, StoredTensor]) -> None:
-        prefix = f"{metadata['general.architecture']}."
-        super().__init__({key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)})
-        self.tensors = tensors
-        self.layers: int = self["block_count"] - self.get("nextn_predict_layers", 0)  # without those that only draft
-        if not 0 < self.layers <= len(tensors):
-            raise UnsuitableRunner(f"it has {len(tensors)} tensors for {self.layers} layers")
-
-    def __missing__(self, key: str) -> Any:
-        raise UnsuitableRunner(f"its metadata has no {key}")
-
-    def by_layer(self, key: str) -> list[Any]:
-        """Returns a key's value for each layer, whether the file has a list or one value for all."""
-        return self[key][: self.layers] if isinstance(self[key], list) else [self[key]] * self.layers
-
-    def has(self, ending: str) -> bool:
-        """Whether any tensor's name has this ending."""
-        return any(name.endswith(ending) for name in self.tensors)
-
-    def numbers(self, tensor: str) -> list[float]:
-        """Returns the values of a vector that is stored as a tensor."""
-        return [float(number) for number in self.tensors[f"{tensor}.weight"].read()]
-
-    def renamed(self, **keys: str) -> Settings:
-        """Returns the values of those of these keys that the file has, under the names of the arguments."""
-        return {name: self[key] for name, key in keys.items() if key in self}
-
-    @property
-    def head_size(self) -> int:
-        return int(self.get("attention.key_length") or self["embedding_length"] // self["attention.head_count"])
 
 
 def _sizes(keys: Keys) -> Settings:
     """Returns the sizes that every architecture has. Raises UnsuitableRunner for an embedding model."""
     if not keys.get("attention.causal", True) or keys.get("pooling_type"):
         raise UnsuitableRunner("it is an embedding model")
+    keys.require("embedding_length_out", keys["embedding_length"])
     return {
         "vocab_size": keys.tensors["token_embd.weight"].shape[0],
         "pad_token_id": None,  # a class's default may lie outside the vocabulary
@@ -70,6 +33,7 @@ def _rope(keys: Keys) -> Settings:
     context = keys["context_length"]
     original = {"original_max_position_embeddings": keys.get("rope.scaling.original_context_length", context)}
     if keys.has("rope_factors_long.weight"):
+        keys.require("rope.scaling.type", "longrope", "none")
         factors = {f"{length}_factor": keys.numbers(f"rope_factors_{length}") for length in ("short", "long")}
         scale = keys.renamed(attention_factor="rope.scaling.attn_factor")
         return rope | {"rope_type": "longrope"} | original | factors | scale
@@ -77,7 +41,10 @@ def _rope(keys: Keys) -> Settings:
         divisors = keys.numbers("rope_freqs")
         factors = {"short_factor": divisors, "long_factor": divisors}
         return rope | {"rope_type": "longrope", "factor": 1.0, "original_max_position_embeddings": context} | factors
-    kind = keys.get("rope.scaling.type", "linear" if "rope.scaling.factor" in keys else "none")
+    kind = keys.get("rope.scaling.type", "linear")
+    factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))  # the second is the key's older name
+    if kind == "none" or not factor:
+        return rope
     if kind == "yarn":
         rope |= original | keys.renamed(
             attention_factor="rope.scaling.yarn_attn_factor",
@@ -85,7 +52,7 @@ def _rope(keys: Keys) -> Settings:
             beta_slow="rope.scaling.yarn_beta_slow",
             truncate="rope.scaling.yarn_truncate",
         )
-    return rope if kind == "none" else rope | {"rope_type": kind, "factor": keys["rope.scaling.factor"]}
+    return rope | {"rope_type": kind, "factor": factor}
 
 
 def _llama_like(keys: Keys) -> Settings:
@@ -114,6 +81,13 @@ def _llama(keys: Keys) -> Settings:
     return _biased(keys) | {"mlp_bias": keys.has("ffn_down.bias")}
 
 
+def _smollm3(keys: Keys) -> Settings:
+    settings = _llama(keys)
+    if "attention.rope_pattern" in keys:  # in spite of the setting's name, both have 1 for a layer with RoPE
+        settings["no_rope_layers"] = [int(has_rope) for has_rope in keys.by_layer("attention.rope_pattern")]
+    return settings
+
+
 def _granite(keys: Keys) -> Settings:
     if not keys.get("rope.scaling.finetuned", True):  # llama.cpp uses this key to say that there is no RoPE
         raise UnsuitableRunner("it is a Granite without RoPE")
@@ -129,8 +103,10 @@ def _experts(keys: Keys, count_name: str = "num_experts") -> Settings:
     return {count_name: keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]}
 
 
-def _qwen_experts(keys: Keys) -> Settings:
-    settings = _experts(keys)
+def _qwen_experts(keys: Keys, normalises: bool) -> Settings:
+    """Returns the experts' settings. `normalises` says whether the chosen ones' weights add up to 1."""
+    keys.require("expert_weights_norm", normalises)
+    settings = _experts(keys) | {"norm_topk_prob": normalises}
     for name, tensor in keys.tensors.items():
         if name.endswith("ffn_down_exps.weight"):
             settings["moe_intermediate_size"] = tensor.shape[-1]
@@ -139,16 +115,16 @@ def _qwen_experts(keys: Keys) -> Settings:
     return settings
 
 
-def _windows(keys: Keys, period: int) -> Settings:
+def _windows(keys: Keys, period: int, usual_window: int) -> Settings:
     """Returns the window and the layers that have it. The last layer of each period sees the whole context."""
     pattern = keys.get("attention.sliding_window_pattern", period)
     slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(keys.layers)]
-    window = keys.get("attention.sliding_window")
+    window = keys.get("attention.sliding_window", usual_window)
     kinds = [SLIDING if window and layer_slides else FULL for layer_slides in slides]
     return {"layer_types": kinds, "sliding_window": window or keys["context_length"]}
 
 
-def _gemma(keys: Keys, period: int, layers_of_27b: int = 0) -> Settings:
+def _gemma(keys: Keys, period: int, layers_of_27b: int = 0, usual_window: int = 0) -> Settings:
     """Returns the settings that the Gemmas share from Gemma 2 on.
 
     The file has no scale for the scores. The 27B models have another than the rest, and are told by their number of
@@ -156,7 +132,7 @@ def _gemma(keys: Keys, period: int, layers_of_27b: int = 0) -> Settings:
     """
     width_per_head = keys["embedding_length"] // keys["attention.head_count"]
     scalar = width_per_head if keys.layers == layers_of_27b else keys.head_size
-    settings = _biased(keys) | _windows(keys, period)
+    settings = _biased(keys) | _windows(keys, period, usual_window)
     settings["final_logit_softcapping"] = keys.get("final_logit_softcapping") or None
     if layers_of_27b:
         settings["query_pre_attn_scalar"] = scalar
@@ -169,7 +145,12 @@ def _local_rope(keys: Keys) -> Settings:
 
 
 def _gemma2(keys: Keys) -> Settings:
-    return _gemma(keys, period=2, layers_of_27b=46) | {"attn_logit_softcapping": keys["attn_logit_softcapping"]}
+    """Returns the settings of a Gemma 2. The first files lack its window and its caps, which all sizes share."""
+    keys.require("rope.freq_base_swa", keys.get("rope.freq_base", 1e4))
+    return _gemma(keys, period=2, layers_of_27b=46, usual_window=4096) | {
+        "attn_logit_softcapping": keys.get("attn_logit_softcapping", 50.0) or None,
+        "final_logit_softcapping": keys.get("final_logit_softcapping", 30.0) or None,
+    }
 
 
 def _gemma3(keys: Keys) -> Settings:
@@ -180,6 +161,8 @@ def _gemma3(keys: Keys) -> Settings:
 def _gemma4(keys: Keys) -> Settings:
     if keys.get("expert_count"):
         raise UnsuitableRunner("it is a Gemma 4 with experts")
+    keys.require("rope.dimension_count", keys.head_size)
+    keys.require("rope.dimension_count_swa", keys["attention.key_length_swa"])
     settings = _gemma(keys, period=6)
     kinds = settings["layer_types"]
     kv_heads = dict(zip(kinds, keys.by_layer("attention.head_count_kv"), strict=True))
@@ -281,11 +264,11 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "qwen2": ("qwen2", _llama_like),
     "qwen2moe": (
         "qwen2_moe",
-        lambda keys: _llama_like(keys) | _qwen_experts(keys) | {"qkv_bias": keys.has("attn_q.bias")},
+        lambda keys: _llama_like(keys) | _qwen_experts(keys, normalises=False) | {"qkv_bias": keys.has("attn_q.bias")},
     ),
     "qwen3": ("qwen3", _biased),
     "qwen35": ("qwen3_5_text", _qwen3_5),
-    "qwen35moe": ("qwen3_5_moe_text", lambda keys: _qwen3_5(keys) | _qwen_experts(keys)),
-    "qwen3moe": ("qwen3_moe", lambda keys: _biased(keys) | _qwen_experts(keys) | {"norm_topk_prob": True}),
-    "smollm3": ("smollm3", _llama),
+    "qwen35moe": ("qwen3_5_moe_text", lambda keys: _qwen3_5(keys) | _qwen_experts(keys, normalises=True)),
+    "qwen3moe": ("qwen3_moe", lambda keys: _biased(keys) | _qwen_experts(keys, normalises=True)),
+    "smollm3": ("smollm3", _smollm3),
 }

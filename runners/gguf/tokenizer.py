@@ -3,6 +3,8 @@
 The file has its vocabulary, and a name for its rules.
 """
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from kobento.runners.base import UnsuitableRunner
+from kobento.runners.gguf import markers
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -67,8 +70,11 @@ _BYTE_LEVEL = {
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
 }
+# Files from before that key, and some of Ollama's, don't name their rules. A token at its id tells these vocabularies.
+_LANDMARKS = {"llama-bpe": (128009, "<|eot_id|>"), "qwen2": (151644, "<|im_start|>")}
 _ADDED = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # for a file that doesn't say
 
 
 class StoredTokenizer:
@@ -79,42 +85,81 @@ class StoredTokenizer:
 
     def __init__(self, metadata: dict[str, Any]) -> None:
         self._keys = {key.removeprefix("tokenizer.").removeprefix("ggml."): value for key, value in metadata.items()}
-        self._is_phi3 = metadata.get("general.architecture") == "phi3"
+        architecture = str(metadata.get("general.architecture"))
+        self._is_gemma = architecture.startswith("gemma")
+        # Phi-3 is also published with Llama's architecture.
+        self._is_phi3 = bool(re.search("phi[- ]?3", f"{architecture} {metadata.get('general.name')}", re.IGNORECASE))
         self._kind = self._keys.get("model", "none")
         if self._kind not in ("gpt2", "llama", "gemma4"):
             raise UnsuitableRunner(f"its tokenizer is of the kind {self._kind!r:.40}")
-        if self._kind == "gpt2" and (name := self._keys.get("pre", "default")) not in _BYTE_LEVEL:
-            raise UnsuitableRunner(f"its pre-tokenizer {name!r:.40} is unknown")
+        if self._kind == "gpt2":
+            self._rules = self._byte_level_rules()
+        if self._kind == "llama":
+            self._keys = _SENTENCEPIECE_IDS | self._keys
+        elif "merges" not in self._keys and any(len(token) > 1 for token in self._normal_tokens()):
+            raise UnsuitableRunner("its tokenizer has no merges")
+        ids = {name: self._keys.get(f"{key}_token_id", -1) for name, key in _NAMED_TOKENS.items()}
+        self._named_ids = {name: index for name, index in ids.items() if 0 <= index < len(self._keys["tokens"])}
+        self._types = markers.token_types(self._keys, list(self._named_ids.values()), self._is_gemma)
+        self.end_ids = markers.end_ids(self._keys, self._types)
 
-    @property
-    def end_ids(self) -> list[int]:
-        return [self._keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in self._keys]
+    def _normal_tokens(self) -> Iterator[str]:
+        """Yields the tokens that the file types as normal."""
+        for token, kind in zip(self._keys["tokens"], self._keys.get("token_type", ()), strict=False):
+            if kind == TokenType.NORMAL:
+                yield token
+
+    def _byte_level_rules(self) -> _Rules:
+        name = self._keys.get("pre") or "default"
+        if name == "default":
+            for known, (index, token) in _LANDMARKS.items():
+                if self._keys["tokens"][index : index + 1] == [token]:
+                    name = known
+        if name not in _BYTE_LEVEL:
+            raise UnsuitableRunner(f"its pre-tokenizer {name!r:.40} is unknown")
+        return _BYTE_LEVEL[name]
 
     def build(self) -> Any:
         """Returns it as a tokenizer of transformers."""
         from transformers import TokenizersBackend  # slow to import
 
-        tokens: list[str] = self._keys["tokens"]
-        types = self._keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
-        count = 1 + max(index for index, kind in enumerate(types) if kind != TokenType.UNUSED)  # the rest is padding
-        vocabulary = {token: index for index, token in enumerate(tokens[:count])}
-        ids = {name: self._keys.get(f"{key}_token_id", count) for name, key in _NAMED_TOKENS.items()}
-        named = {name: tokens[index] for name, index in ids.items() if index < count}
-        added = {token: kind for token, kind in zip(tokens, types, strict=True) if kind in _ADDED}
+        tokens = self._tokens()
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        added = {token: kind for token, kind in zip(tokens, self._types, strict=False) if kind in _ADDED}
+        ids = {name: index for name, index in self._named_ids.items() if index < len(tokens)}
+        # Naming a token makes it special. A file may name a plain one, such as a comma, for want of a better.
+        named = {name: tokens[index] for name, index in ids.items() if tokens[index] in added}
         if self._kind == "gpt2":
             backend = self._byte_level(vocabulary)
-            adds_bos = _BYTE_LEVEL[self._keys["pre"]].adds_bos
         else:
             backend = self._sentencepiece(vocabulary, added, named.get("unk_token"))
-            adds_bos = True
         backend.add_tokens([self._added_token(token, kind != TokenType.USER_DEFINED) for token, kind in added.items()])
-        first = ["bos_token"] if self._keys.get("add_bos_token", adds_bos) and "bos_token" in named else []
-        last = ["eos_token"] if self._keys.get("add_eos_token", False) and "eos_token" in named else []
+        first = ["bos_token"] if self._adds_bos() and "bos_token" in ids else []
+        last = ["eos_token"] if self._keys.get("add_eos_token", False) and "eos_token" in ids else []
         backend.post_processor = processors.TemplateProcessing(
             single=[*first, "$A", *last],
-            special_tokens=[{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in first + last],
+            special_tokens=[{"id": name, "ids": [ids[name]], "tokens": [tokens[ids[name]]]} for name in first + last],
         )
         return TokenizersBackend(tokenizer_object=backend, chat_template=self._templates(), **named)
+
+    def _tokens(self) -> list[str]:
+        """Returns the tokens without the padding after the last.
+
+        A run of spaces that SentencePiece takes whole is matched before the text's spaces are replaced, so it gets
+        real ones, as it has in llama.cpp's newer files.
+        """
+        count = 1 + max(index for index, kind in enumerate(self._types) if kind != TokenType.UNUSED)
+        tokens: list[str] = self._keys["tokens"][:count]
+        if self._kind == "llama":
+            for index, token in enumerate(tokens):
+                if token.startswith("▁▁") and not token.strip("▁") and self._types[index] == TokenType.USER_DEFINED:
+                    tokens[index] = " " * len(token)
+        return tokens
+
+    def _adds_bos(self) -> bool:
+        if self._kind == "gemma4":  # the first files say no, but the model writes nonsense without it
+            return True
+        return bool(self._keys.get("add_bos_token", self._kind == "llama" or self._rules.adds_bos))
 
     def _templates(self) -> str | dict[str, str] | None:
         """Returns the chat template, or all of them by name if the file has named ones."""
@@ -137,11 +182,21 @@ class StoredTokenizer:
             pairs.append((merge[:cut], merge[cut + 1 :]))
         return pairs
 
+    def _normalizers(self, composes: bool = False) -> list[Any]:
+        """Returns the steps that newer files list. `composes` is the default for NFC."""
+        steps: list[Any] = []
+        if self._keys.get("normalizer.nfc", composes):
+            steps.append(normalizers.NFC())
+        if self._keys.get("normalizer.strip_accents"):
+            steps += [normalizers.NFD(), normalizers.StripAccents()]
+        if self._keys.get("normalizer.lowercase"):
+            steps.append(normalizers.Lowercase())
+        return steps
+
     def _byte_level(self, vocabulary: dict[str, int]) -> Tokenizer:
-        rules = _BYTE_LEVEL[self._keys["pre"]]
+        rules = self._rules
         backend = Tokenizer(models.BPE(vocabulary, self._merges(), ignore_merges=rules.whole_words))
-        if rules.composes:
-            backend.normalizer = normalizers.NFC()
+        backend.normalizer = normalizers.Sequence(self._normalizers(composes=rules.composes))
         steps: list[Any] = []
         if rules.single_digits:
             steps.append(pre_tokenizers.Digits(individual_digits=True))
@@ -163,12 +218,30 @@ class StoredTokenizer:
         if not merges:
             scores = {token: self._keys["scores"][index] for token, index in vocabulary.items()}
             merges = generate_merges(vocabulary, scores, skip_tokens=added)
+        elif self._kind == "llama":  # these come from tokenizer.json, and may make tokens that are taken whole here
+            pieces = vocabulary.keys() - added.keys()
+            merges = [(left, right) for left, right in merges if {left, right, left + right} <= pieces]
         backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        from_text: list[Any] = [normalizers.Replace(" ", "▁")]
+        from_text = [*self._normalizers(), normalizers.Replace(" ", "▁")]
         to_text: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._keys.get("add_space_prefix", self._kind == "llama"):
-            from_text.insert(0, normalizers.Prepend("▁"))
+        scheme = self._space_scheme(added)
+        if scheme == "legacy":
+            from_text.append(normalizers.Prepend("▁"))
+        elif scheme != "never":
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        if scheme != "never":
             to_text.append(decoders.Strip(" ", 1, 0))  # one from the start, and none from the end
         backend.normalizer = normalizers.Sequence(from_text)
         backend.decoder = decoders.Sequence(to_text)
         return backend
+
+    def _space_scheme(self, added: dict[str, int]) -> str:
+        """Returns where a space is put before a text.
+
+        With "legacy", the start gets one, and so does the text after each added token. The other values are those of
+        `Metaspace`, which puts no space before another. llama.cpp has only "legacy" and "never".
+        """
+        if not self._keys.get("add_space_prefix", self._kind == "llama" and not self._is_gemma):
+            return "never"
+        is_mistral = added.get("[INST]") == TokenType.CONTROL  # its templates write the space after that tag themselves
+        return str(self._keys.get("metaspace.prepend_scheme", "first" if is_mistral else "legacy"))

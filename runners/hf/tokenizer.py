@@ -12,6 +12,8 @@ import transformers
 from kobento.errors import ModelError
 
 _LOADING = threading.RLock()
+_GENERIC_CLASS = "TokenizersBackend"  # it follows a file's own rules, where a family's class takes only the vocabulary
+_PLAIN_TEXT = "the cat sat on the hill"
 
 
 @contextmanager
@@ -54,27 +56,70 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False, class_name: st
     AutoTokenizer imports torch, which is avoided if `class_name` names the class that it chose before.
     """
     with loading("tokenizer"):
-        if _has_only_sentencepiece(folder):
-            class_name = "TokenizersBackend"
+        if class_name == _GENERIC_CLASS and not (folder / "tokenizer.json").exists():
+            class_name = None  # it was chosen for a base, and the generic class has no rules for a vocab.json
+        if _has_only_sentencepiece(folder) or (not class_name and _has_own_rules(folder)):
+            class_name = _GENERIC_CLASS
         tokenizer_class = getattr(transformers, class_name or "AutoTokenizer")
         options = {} if class_name else {"trust_remote_code": trust_remote_code}
         tokenizer = tokenizer_class.from_pretrained(folder, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(f"{type(tokenizer).__name__} can't stream text. Kobento needs a model with a tokenizer.json.")
+    check_round_trip(tokenizer, advice=f"Put the model's tokenizer.json into {folder}, or import it with --tokenizer.")
     return tokenizer
 
 
-def _has_only_sentencepiece(folder: Path) -> bool:
-    """Whether the folder's only vocabulary is a SentencePiece file, with no tokenizer code of its own.
+def check_round_trip(tokenizer: Any, advice: str) -> None:
+    """Raises ModelError unless the tokenizer can give a plain text back, apart from its case.
 
-    The generic class then follows that file's own rules. A family's class would take only its pieces.
+    transformers makes a tokenizer even of a folder with no vocabulary, and the model would then never see a prompt.
     """
-    vocabularies = [name for name in ("tokenizer.model", "tokenizer.json", "vocab.json") if (folder / name).exists()]
-    if vocabularies != ["tokenizer.model"]:
+    backend = tokenizer.backend_tokenizer
+
+    def returned(text: str) -> str:
+        return str(backend.decode(backend.encode(text, add_special_tokens=False).ids))
+
+    if returned(_PLAIN_TEXT).lower().split() == _PLAIN_TEXT.split():
+        return
+    # A vocabulary for another script, or for proteins, need only give back something of its own.
+    added = backend.get_added_tokens_decoder()
+    ordinary = {token: index for token, index in backend.get_vocab().items() if index not in added}
+    alphabet = set("".join(ordinary).replace("▁", " ").replace("Ġ", " "))
+    if not alphabet.issuperset(_PLAIN_TEXT):
+        texts = (backend.decode([index]) for index in ordinary.values())
+        if any(text.strip() and returned(text) == text for text in texts):
+            return
+    raise ModelError(
+        f"The model's tokenizer, which has {backend.get_vocab_size():,} tokens, "
+        f"turns {_PLAIN_TEXT!r} into {returned(_PLAIN_TEXT)!r:.80}. {advice}"
+    )
+
+
+def _has_own_rules(folder: Path) -> bool:
+    """Whether tokenizer.json has rules that a family's class would replace with its own.
+
+    Granite 4 and SmolLM2 name GPT-2's class, which cuts digits and punctuation otherwise than they were trained with.
+    Llama's class leaves out spaces that Llama 2's file puts before a text and after a special token.
+    """
+    settings = _settings(folder)
+    if not (folder / "tokenizer.json").exists() or not settings or settings.get("auto_map"):
         return False
-    settings = folder / "tokenizer_config.json"
-    has_own_code = settings.exists() and json.loads(settings.read_bytes()).get("auto_map")
-    return not has_own_code  # such code has rules of its own
+    file = json.loads((folder / "tokenizer.json").read_bytes())
+    cutting = [step["type"] for step in (file.get("pre_tokenizer") or {}).get("pretokenizers", ())]
+    normalising = [step["type"] for step in (file.get("normalizer") or {}).get("normalizers", ())]
+    return "ByteLevel" in cutting or ("Prepend" in normalising and settings.get("add_prefix_space") is None)
+
+
+def _has_only_sentencepiece(folder: Path) -> bool:
+    """Whether the folder's only vocabulary is a SentencePiece file, with no tokenizer code of its own."""
+    vocabularies = [name for name in ("tokenizer.model", "tokenizer.json", "vocab.json") if (folder / name).exists()]
+    return vocabularies == ["tokenizer.model"] and not _settings(folder).get("auto_map")
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    """Returns tokenizer_config.json, or nothing. Its `auto_map` names code of the model's, which has its own rules."""
+    file = folder / "tokenizer_config.json"
+    return json.loads(file.read_bytes()) if file.exists() else {}
 
 
 def public_class_name(tokenizer: Any) -> str | None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from kobento import LLM
-from kobento.converters import layout
+from kobento.converters import hub, layout
 from kobento.converters.conversion import ImportOptions
 from kobento.converters.sources import folder_to_serve
 from kobento.engine.models.model import load_model
@@ -24,6 +24,7 @@ from kobento.runners.loading.plan import plan_load
 from kobento.runners.loading.tokenizers import tokenizer_of
 from kobento.runners.selection import parity
 from tests import adapters, tiny
+from tests.gguf import published
 from tests.gguf.stored import FILES, PROBE
 from tests.hub import mock_hub
 from tests.support import ROOT
@@ -36,22 +37,10 @@ def answer(source):
         return llm.generate("Hello", max_tokens=8, temperature=0)[0].text
 
 
-def rewritten(target, source=LLAMA, without=(), **changes):
+def rewritten(target, without=(), **changes):
     """A key's dots are written as two underscores."""
-    reader = gguf.GGUFReader(source)
-    keys = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    keys |= {key.replace("__", "."): value for key, value in changes.items()}
-    writer = gguf.GGUFWriter(target, keys.pop("general.architecture"))
-    for key, value in keys.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        if tensor.name not in without:
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target
+    keys = {key.replace("__", "."): value for key, value in changes.items()}
+    return published.rewrite(target, "llama", keys, dict.fromkeys(without))
 
 
 def test_a_file_any_of_its_parts_its_folder_and_its_import_are_one_model(imported, tmp_path):
@@ -95,6 +84,13 @@ def test_only_the_chosen_quantisation_is_downloaded(tmp_path):
     assert "can't be downloaded" in downloaded("any/model:F16", url, HF_HUB_OFFLINE="1")[0]
 
 
+def test_a_repo_with_neither_usual_quantisation_gives_its_first_model(imported, monkeypatch, tmp_path):
+    for name, source in {"m-Q5_0": "blocks-of-32", "m-Q6_K": "k-quants"}.items():
+        shutil.copy(FILES / f"{source}.gguf", tmp_path / f"{name}.gguf")
+    monkeypatch.setattr(hub, "download", lambda *_, **__: tmp_path)  # the cache may have both from earlier loads
+    assert [file.name for file in imported("any/model")[0].glob("*.gguf")] == ["m-Q5_0.gguf"]
+
+
 @pytest.mark.parametrize(
     ("names", "quantisation", "chosen"),
     [
@@ -104,6 +100,16 @@ def test_only_the_chosen_quantisation_is_downloaded(tmp_path):
         ("m-Q4_K_XL.gguf m-UD-Q4_K_XL.gguf", "UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         ("m-Q8_0.gguf mmproj-F16.gguf imatrix.gguf", "", "m-Q8_0.gguf"),
         ("m-Q4_0.gguf Q8_0/m-Q8_0-00001-of-00001.gguf", "Q8_0", "Q8_0/m-Q8_0-00001-of-00001.gguf"),
+        ("m-E2B_q4_0-it.gguf m-E2B-it-mmproj.gguf", "Q4_0", "m-E2B_q4_0-it.gguf"),
+        ("m-v2_q4_0-it.gguf m-v2_q8_0-it.gguf", "", "m-v2_q8_0-it.gguf"),
+        ("m-Q4_0-imat.gguf m-Q4_0.gguf m-Q4_0_4_8.gguf", "Q4_0", "m-Q4_0.gguf"),
+        ("m-Q4_K_XL.gguf m-UD-Q4_K_XL.gguf", "Q4_K_XL", "m-Q4_K_XL.gguf"),
+        ("m-BF16.gguf m-Q2_K.gguf m-Q8_0.gguf", "", "m-Q8_0.gguf"),
+        ("imatrix_m.gguf m-Q5_K_M.gguf m-Q6_K.gguf", "", "m-Q5_K_M.gguf"),
+        ("MTP/m-MTP-Q8_0.gguf MTP/m-Q8_0.gguf m-Q8_0.gguf", "Q8_0", "m-Q8_0.gguf"),
+        ("MTP/m-Q8_0-MTP.gguf m-UD-Q4_K_XL.gguf", "", "m-UD-Q4_K_XL.gguf"),
+        ("dflash-m-Q8_0.gguf eagle3-m-Q8_0.gguf m-mtp-Q8_0.gguf n-Q8_0.gguf", "", "n-Q8_0.gguf"),
+        ("m-MTP-Q8_0.gguf m-Q2_K.gguf", "", "m-MTP-Q8_0.gguf"),
         ("model.safetensors m-Q4_K_M.gguf", "", "model.safetensors"),
         ("model.safetensors m-Q4_K_M.gguf", "Q4_K_M", "m-Q4_K_M.gguf"),
     ],
@@ -121,6 +127,13 @@ def test_which_file_of_a_repo_is_meant(names, quantisation, chosen):
         ({"tokenizer__ggml__pre": "viking"}, "its pre-tokenizer 'viking' is unknown"),
         ({"tokenizer__ggml__model": "t5"}, "its tokenizer is of the kind 't5'"),
         ({"llama__expert_count": 8}, "it is a Mixtral"),
+        ({"llama__attention__scale": 0.5}, "Kobento lacks its setting llama.attention.scale = 0.5"),
+        ({"llama__attention__sliding_window": 8}, "its setting llama.attention.sliding_window = 8"),
+        ({"llama__rope__scaling__attn_factor": 2.0}, "its setting llama.rope.scaling.attn_factor = 2.0"),
+        ({"llama__next_years_idea": True}, "its setting llama.next_years_idea = True"),
+        ({"prism__hadamard__version": 1}, "its weights are stored rotated"),
+        ({"general__architecture": "gptoss"}, "is in Ollama's own layout, and can't be served, as its architecture"),
+        ({"tokenizer__ggml__pre": "default", "tokenizer__ggml__eos_token_ids": [1]}, "is in Ollama's own layout"),
         ({"llama__block_count": 1 << 30}, "tensors for 1073741824 layers"),
         ({"llama__embedding_length": 48}, "has the shape (261, 36)"),
         ({"without": ["blk.1.ffn_up.weight"]}, "it has no tensor model.layers.1.mlp.up_proj.weight"),
@@ -142,7 +155,7 @@ def test_files_that_are_not_whole(refused, tmp_path):
     first = min(FILES.glob("split-*"))
     assert "split-00002-of-00003.gguf is missing" in refused(shutil.copy(first, tmp_path))
     assert "is one of 3 parts" in refused(shutil.copy(first, tmp_path / "m.gguf"))
-    assert "None of its GGUF files is Q4_K_M. It has m, split." in refused(tmp_path)
+    assert "The folder has several GGUF models: m, split." in refused(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["joined", "gemma4", "k-quants", "phi4-mini"])
