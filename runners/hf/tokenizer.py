@@ -98,7 +98,7 @@ def check_round_trip(tokenizer: Any, advice: str) -> None:
 def _has_own_rules(folder: Path) -> bool:
     """Whether tokenizer.json has rules that a family's class would replace with its own.
 
-    Granite 4 and SmolLM2 name GPT-2's class, which cuts digits and punctuation otherwise than they were trained with.
+    SmolLM2 names GPT-2's class, which cuts text around digits otherwise than the model was trained with.
     Llama's class leaves out spaces that Llama 2's file puts before a text and after a special token.
     """
     settings = _settings(folder)

@@ -230,10 +230,12 @@ def test_a_vocabulary_of_another_script_need_not_spell_english(tmp_path):
 
 
 def test_a_qwen_folder_without_tokenizer_json_is_not_served(tmp_path):
-    tiny.save(tmp_path, "qwen2")
-    (tmp_path / "tokenizer.json").unlink()
-    with pytest.raises(ModelError, match="tokenizer"):
-        LLM(str(tmp_path))
+    """transformers' class for Qwen3.5 doesn't read vocab.json, and keeps only the added tokens."""
+    tiny.model("qwen3_5").save_pretrained(tmp_path)
+    tiny.tokenizer().backend_tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen3_5Tokenizer"}')
+    with pytest.raises(ModelError, match="turns 'the cat sat on the hill' into ''"), LLM(str(tmp_path)) as llm:
+        llm.generate("Hello", max_tokens=1)
 
 
 def test_the_converters_own_file_has_the_template_and_the_special_tokens():
