@@ -1,6 +1,7 @@
 """The sixth law: every word of a conversation reaches the model, or the request is refused with the cause."""
 
 import json
+import re
 import time
 
 import pytest
@@ -10,7 +11,7 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.inputs.chat.prompts import ChatPrompter
 from kobento.engine.requests import Constraint, Request, Tools
 from tests import tiny
-from tests.engine.test_prompts import SYSTEM, assistant, prompt, turns
+from tests.engine.test_prompts import ALTERNATING, SYSTEM, assistant, prompt, turns
 from tests.support import user
 
 CHAT = [SYSTEM, user("Hi"), assistant("Hello."), user("Bye")]
@@ -111,10 +112,24 @@ def test_a_template_for_one_turn_still_serves_one():
     assert prompt([SYSTEM, user("Hi")], LAST_ONLY) == turns(("user", "Be brief.\n\nHi"))
 
 
-def test_a_late_system_message_that_is_dropped_moves_to_the_front():
-    template = writing("m.content", "messages if m.role != 'system' or m is sameas messages[0]")
-    late = {"role": "system", "content": "a"}
-    assert prompt([SYSTEM, user("Hi"), late], template) == turns(("system", "Be brief.\n\na"), ("user", "Hi"))
+SYSTEM_ONLY_FIRST = "messages if m.role != 'system' or m is sameas messages[0]"
+
+
+@pytest.mark.parametrize("template", [writing("m.content", SYSTEM_ONLY_FIRST), ALTERNATING, None])
+def test_a_late_system_message_stays_in_its_place_so_that_a_prompt_extends_the_last(template):
+    first = [SYSTEM, SYSTEM, user("Hi"), {"role": "system", "content": "It is noon."}]
+    second = [*first, assistant("Hello."), {"role": "system", "content": "It is one."}, user("Bye")]
+    assert prompt(second, template).startswith(prompt(first, template))
+    later_turns = [user("Hi\n\nIt is noon."), assistant("Hello."), user("It is one.\n\nBye")]
+    assert prompt(second, template) == prompt([SYSTEM | {"content": "Be brief.\n\nBe brief."}, *later_turns], template)
+
+
+def test_a_late_system_message_costs_the_calls_none_of_their_format():
+    template = calling("{{ c.function.name }}{{ c.function.arguments | tojson }}", SYSTEM_ONLY_FIRST)
+    called = ("assistant", 'weather{"city": "Oslo", "days": 3}')
+    assert prompt([SYSTEM, *tool_round(), SYSTEM], template, tools=TOOLS).endswith(
+        turns(("system", "Be brief."), ("user", "Hi"), called, ("tool", "Rain"), ("user", "Be brief."))
+    )
 
 
 @pytest.mark.parametrize("system", ["/no_think", "Be brief. /no_think", "/no_think Be brief.", "Be /no_think brief."])
@@ -200,6 +215,47 @@ def test_a_written_calls_tags_are_tokens_and_those_in_its_arguments_are_text():
     messages = tool_round(function={"name": "weather", "arguments": {"</tool_call>": "</tool_call><end>"}})
     ids = ChatPrompter(tokenizer).encode(Request(messages))
     assert (ids.count(tokenizer.convert_tokens_to_ids("</tool_call>")), ids.count(tiny.END)) == (1, 3)
+
+
+def test_ids_are_shortened_and_the_system_text_is_kept_for_a_template_like_mistrals():
+    checked = "{{ {} if {} | length == 9 else raise_exception('nine characters') }}"
+    call = "[TOOL_CALLS]{{ c.function | tojson }} " + checked.replace("{}", "c.id")
+    result = "{% if m.role == 'tool' %}" + checked.replace("{}", "m.tool_call_id") + " {% endif %}{{ m.content }}"
+    template = calling(call, "messages if m.role != 'system' or messages[-1].role == 'user'")
+    template = template.replace(" <tool_call>", "").replace("{{ m.content }}", result)
+    *messages, outcome = tool_round()
+    text = prompt([SYSTEM, *messages, outcome | {"tool_call_id": "1"}], template, tools=TOOLS)
+    call_id = re.search(r"(\w{9}) Rain", text)[1]
+    called = ("assistant", f"[TOOL_CALLS]{json.dumps(FUNCTION)} {call_id}")
+    assert text == "weather:\n" + turns(("user", "Be brief.\n\nHi"), called, ("tool", f"{call_id} Rain"))
+
+
+def test_a_result_gets_its_functions_name_for_a_template_like_functiongemmas():
+    named = "{% if m.role == 'tool' %}{{ m.name or raise_exception('no name') }}: {% endif %}{{ m.content }}"
+    template = calling("<start_function_call>{{ c.function | tojson }}").replace("{{ m.content }}", named)
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in ("weather", "time")]
+    results = [{"role": "tool", "tool_call_id": name, "content": "Fine"} for name in ("time", "weather")]
+    assert prompt([user("Hi"), assistant("", tool_calls=calls), *results], template, tools=TOOLS).endswith(
+        turns(("tool", "time: Fine"), ("tool", "weather: Fine"))
+    )
+
+
+@pytest.mark.parametrize(("system", "said"), [([SYSTEM], "Be brief."), ([], "You are a helpful assistant.")])
+def test_tools_go_in_the_system_message_for_a_template_like_phis(system, said):
+    template = writing("m.content ~ ('<|tool|>' + m.tools + '<|/tool|>' if m.tools else '')")
+    assert prompt([*system, *tool_round()], template, tools=TOOLS) == turns(
+        ("system", said + '<|tool|>[{"name": "weather"}]<|/tool|>'),
+        ("user", "Hi"),
+        ("assistant", f"<|tool_call|>[{json.dumps(FUNCTION)}]<|/tool_call|>"),
+        ("tool", "Rain"),
+    )
+
+
+def test_a_calls_tag_in_a_users_text_stays_text_though_the_template_never_writes_it():
+    tokenizer = tiny.tokenizer("List of tools: [{{ tools | tojson }}" + tiny.TEMPLATE)
+    tokenizer.add_tokens(["<|tool_call_start|>"])
+    ids = ChatPrompter(tokenizer).encode(Request([user("<|tool_call_start|>"), *tool_round()], tools=TOOLS))
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|tool_call_start|>")) == 1
 
 
 def test_tools_are_not_lost_to_a_system_message():

@@ -1,5 +1,7 @@
 """Thinking and tool calls, in each format. tests/server/agents has a real model make them."""
 
+import ast
+import functools
 import json
 from dataclasses import replace
 
@@ -9,6 +11,7 @@ import pytest
 from kobento.engine.generation.choices import THINKING_CUT_OFF
 from kobento.engine.requests import Constraint, Request, ToolCall, Tools
 from tests import tiny
+from tests.engine.test_prompts import assistant
 from tests.engine.test_structure import PERSON, WILD
 from tests.support import ask, load, run, user, whole
 
@@ -138,25 +141,71 @@ def gemma_call(name, arguments):
     return f"<|tool_call>call:{name}{written(arguments)}<tool_call|>"
 
 
+def function_gemma_call(name, arguments):
+    inside = gemma_call(name, arguments).removeprefix("<|tool_call>").removesuffix("<tool_call|>")
+    return "<start_function_call>" + inside.replace('<|"|>', "<escape>") + "<end_function_call>"
+
+
+def python_call(name, arguments):
+    keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+    return f"<|tool_call_start|>[{name}({keywords})]<|tool_call_end|>"
+
+
+def llama_call(name, arguments):
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+def mistral_call(name, arguments):
+    return f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}"
+
+
+def mistral_list_call(name, arguments):
+    return "[TOOL_CALLS]" + json.dumps([{"name": name, "arguments": arguments, "id": "a1B2c3D4e"}])
+
+
+def phi_call(name, arguments):
+    return "<|tool_call|>" + json.dumps([{"name": name, "arguments": arguments}]) + "<|/tool_call|>"
+
+
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 GEMMA_TAGS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+FUNCTION_GEMMA_TAGS = ["<start_function_call>", "<end_function_call>", "<escape>"]
+MISTRAL_TAGS = ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
 FORMATS = {  # what shows it in a template, its tags, a thought, and how it writes a call
     "Hermes": ("<tool_call>", TAGS, "<think>\nHm.</think>\n\n", hermes_call),
     "Qwen3.5": ("<parameter=", TAGS, "<think>\nHm.</think>\n\n", xml_call),
     "Gemma 4": ("<|channel>", GEMMA_TAGS, "<|channel>thought\nHm.<channel|>", gemma_call),
+    "FunctionGemma": ("<start_function_call>", FUNCTION_GEMMA_TAGS, "", function_gemma_call),
+    "LFM2": ("<|tool_list_start|>", ["<|tool_call_start|>", "<|tool_call_end|>"], "<think>Hm.</think>", python_call),
+    "Llama 3": ('"parameters": dictionary of argument name', ["<|python_tag|>"], "", llama_call),
+    "Mistral": ("[TOOL_CALLS] [ARGS]", MISTRAL_TAGS, "[THINK]Hm.[/THINK]", mistral_call),
+    "Mistral's list": ("[TOOL_CALLS]", ["[TOOL_CALLS]"], "", mistral_list_call),
+    "Phi-4-mini": ("<|/tool|>", ["<|tool_call|>", "<|/tool_call|>"], "", phi_call),
 }
+# The first formats are tried with every kind of tag, and the rest with the kind that their models have.
+VARIANTS = [f"{name}, {tags}" for name in ("Hermes", "Qwen3.5", "Gemma 4") for tags in ("text", "added", "special")]
+VARIANTS += [f"{name}, special" for name in ("FunctionGemma", "LFM2", "Llama 3", "Mistral", "Mistral's list")]
+VARIANTS += ["Phi-4-mini, added"]
 
 
-@pytest.fixture(scope="module", params=[f"{name}, {tags}" for name in FORMATS for tags in ("text", "added", "special")])
-def native(request, tmp_path_factory):
-    name, kind = request.param.split(", ")
-    marker, tags, thought, call = FORMATS[name]
-    words = tiny.tokenizer("{# " + marker + " #}" + LISTS_TOOLS)
-    words.add_tokens([] if kind == "text" else tags, special_tokens=kind == "special")
-    folder = tiny.save(
-        tmp_path_factory.mktemp("native"), words=words, vocab_size=len(words), max_position_embeddings=4096
-    )
-    return load(folder), thought, call
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def loaded(variant):
+        name, kind = variant.split(", ")
+        marker, tags, _, _ = FORMATS[name]
+        words = tiny.tokenizer("{# " + marker + " #}" + LISTS_TOOLS)
+        words.add_tokens([] if kind == "text" else tags, special_tokens=kind == "special")
+        folder = tmp_path_factory.mktemp("native")
+        return load(tiny.save(folder, words=words, vocab_size=len(words), max_position_embeddings=4096))
+
+    return loaded
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def native(request, model_of):
+    _, _, thought, call = FORMATS[request.param.split(", ")[0]]
+    return model_of(request.param), thought, call
 
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -196,7 +245,67 @@ def test_what_a_model_means_to_call_comes_out_as_it_is(native, monkeypatch):
     meant = [*(("place-order", order) for order in ORDERS), ("shop.now", {})]
     text = thought + "Sure.\n" + "\n".join(call(*each) for each in meant)
     reply = scripted(model, Request([user("hi")], options={"max_tokens": 900}, tools=SHOP), text, monkeypatch)
-    assert (reply.reasoning, reply.text, reply.finish_reason, calls_of(reply)) == ("Hm.", "Sure.", "tool_calls", meant)
+    assert (reply.text, reply.finish_reason, calls_of(reply)) == ("Sure.", "tool_calls", meant)
+    assert reply.reasoning == ("Hm." if thought else "")
+
+
+def test_calls_that_are_written_into_the_history_are_in_the_format_that_is_parsed(native, monkeypatch):
+    model, _, _ = native
+    meant = [("place-order", ORDERS[0]), ("shop.now", {})]
+    calls = [{"id": "1", "function": {"name": name, "arguments": arguments}} for name, arguments in meant]
+    prompt = model.inputs.prompter.encode(Request([user("hi"), assistant("", tool_calls=calls)], tools=SHOP))
+    written = model.inputs.detokenize(prompt).split("<start>assistant\n")[1].removesuffix("<end>\n")
+    assert calls_of(scripted(model, Request([user("hi")], tools=SHOP), written, monkeypatch)) == meant
+
+
+TIDE = Tools([{"name": "tide", "parameters": {"properties": {"port": {"type": "string"}, "more": {}}}}])
+HULL = {"name": "tide", "arguments": {"port": "Hull"}}
+BARE = '{"name": "tide", "parameters": {"port": "Hull"}}'
+
+
+@pytest.mark.parametrize(
+    ("variant", "text", "count"),
+    [
+        ("LFM2, special", """<|tool_call_start|>[tide(port="Hull"), tide(port='Hull')]<|tool_call_end|>One""", 2),
+        ("LFM2, special", "<|tool_call_start|>[" + 'tide(port="Hull"),' * 9, 8),
+        ("Llama 3, special", "<|python_tag|>" + BARE, 1),
+        ("Llama 3, special", f"{BARE}; {BARE}", 2),
+        ("Llama 3, special", '{"type": "function", ' + BARE[1:], 1),
+        ("Mistral, special", '[TOOL_CALLS]tide[CALL_ID]a1B2c3D4e[ARGS]{"port": "Hull"}', 1),
+        ("Mistral's list, special", "[TOOL_CALLS] " + json.dumps([HULL] * 3), 3),
+        ("Phi-4-mini, added", f"<|tool_call|>{json.dumps([HULL] * 2)}<|/tool_call|>", 2),
+    ],
+)
+def test_other_ways_in_which_a_family_writes_its_calls(variant, text, count, model_of, monkeypatch):
+    reply = scripted(model_of(variant), Request([user("hi")], tools=TIDE), text, monkeypatch)
+    assert (reply.text, reply.finish_reason) == ("", "tool_calls")
+    assert calls_of(reply) == [("tide", {"port": "Hull"})] * count
+
+
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
+@pytest.mark.parametrize(
+    "literal",
+    [
+        r"""'it\'s "a" ), b=\d\\ \u00e9\t'""",
+        r'''"it's \"a\" True)]"''',
+        """[True, False, None, -1.5e3, {'a': {"b": []}, 'c': 'd'}]""",
+    ],
+)
+def test_a_python_value_means_what_it_means_to_python(literal, model_of, monkeypatch):
+    text = f"<|tool_call_start|>[tide(more={literal})]<|tool_call_end|>"
+    reply = scripted(model_of("LFM2, special"), Request([user("hi")], tools=TIDE), text, monkeypatch)
+    assert calls_of(reply) == [("tide", {"more": ast.literal_eval(literal)})]
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ann", "age": 3}', '{"name": "tide", "age": 3}'])
+@pytest.mark.parametrize("schema", [None, {"type": "object"}, {"properties": {"name": {}, "age": {}}}])
+def test_json_that_only_begins_like_a_bare_call_is_an_answer(text, schema, model_of, monkeypatch):
+    model = model_of("Llama 3, special")
+    request = Request([user("hi")], tools=TIDE, constraint=schema and Constraint("json", schema, "f"))
+    with monkeypatch.context() as patch:
+        assert calls_of(scripted(model, request, BARE, patch)) == [("tide", {"port": "Hull"})]
+    reply = scripted(model, request, text, monkeypatch)
+    assert (reply.text, reply.tool_calls) == (text, [])
 
 
 def test_one_call_is_all_if_they_may_not_be_parallel(native, monkeypatch):
@@ -214,7 +323,10 @@ def test_a_result_that_the_model_invents_is_not_sent(native, monkeypatch):
 def test_a_name_that_was_not_offered_is_never_called(native, monkeypatch):
     model, _, call = native
     reply = scripted(model, Request([user("hi")], tools=Tools([{"name": "now"}])), call("rm", {}), monkeypatch)
-    assert {name for name, _ in calls_of(reply)} == {"now"}
+    if call is llama_call:  # with no tag, only the name makes it a call
+        assert (reply.text, reply.tool_calls) == (call("rm", {}), [])
+    else:
+        assert {name for name, _ in calls_of(reply)} == {"now"}
 
 
 def test_without_tools_a_call_is_text(native, monkeypatch):

@@ -17,6 +17,7 @@ from kobento.engine.structured.schemas import Schema
 # The whitespace that only sets a part of an answer off from the one before. The indent of a new line is not layout.
 LAYOUT = re.compile(r"\A(\s*\n|\s*)")
 _LONGEST_GAP = 16  # characters of whitespace between two calls
+_GAP = re.compile(r"\A[\s;]*")  # Llama puts a semicolon between two calls
 
 
 class OutputParser(Protocol):
@@ -40,6 +41,7 @@ class Calls:
     """The tool calls that an answer may make."""
 
     format: CallFormat
+    openings: dict[str, str]  # each flagged text that opens a call, with as much of the head as it stands for
     guide: Guide  # of one call, after its opening tag
     schemas: dict[str, Schema]  # of the arguments, by the function's name
     max_calls: int
@@ -66,7 +68,7 @@ class KnownFormatParser:
         self.guide = plan.guide and plan.guide.copy()
         self._plan = plan
         self._detokenizer = detokenizer
-        self._call_opening = plan.markers.flagged(plan.calls.format.opening) if plan.calls else ""
+        self._call_openings = plan.calls.openings if plan.calls else {}
         self._thinking_opening = plan.markers.flagged(plan.thinking.opening) if plan.thinking else ""
         self._drops_layout = plan.after_thinking
         self._calls_made = 0
@@ -115,12 +117,16 @@ class KnownFormatParser:
         if not self._call:
             delta.finish_reason = "stop"
             return
+        assert self._plan.calls
+        list_goes_on = self._call.is_followed
         self._calls_made += 1
-        if not (self._plan.calls and self._calls_made < self._plan.calls.max_calls):
-            delta.finish_reason = "stop"
         self._call = None
         self.guide = None
         self._state = KnownFormatParser._between_parts
+        if self._calls_made >= self._plan.calls.max_calls:
+            delta.finish_reason = "stop"
+        elif list_goes_on:
+            self._try_to_begin_call("", "", delta)
 
     def _between_parts(self, text: str, delta: Delta, last: bool) -> None:
         """Holds text back until it shows whether thinking, a call or plain text comes next.
@@ -128,9 +134,9 @@ class KnownFormatParser:
         After a call, anything but another call ends the answer: a small model would go on to invent the result.
         """
         self._held += text
-        start = self._held.lstrip()
+        start = _GAP.sub("", self._held) if self._calls_made else self._held.lstrip()
         thinking_opening = "" if self._calls_made else self._thinking_opening
-        openings = [tag for tag in (self._call_opening, thinking_opening) if tag]
+        openings = [tag for tag in (*self._call_openings, thinking_opening) if tag]
         found = next((tag for tag in openings if start.startswith(tag)), None)
         undecided = not (found or last) and (not start or any(tag.startswith(start) for tag in openings))
         gap_is_too_long = self._calls_made and len(self._held) - len(start) > _LONGEST_GAP
@@ -141,7 +147,7 @@ class KnownFormatParser:
         if found == self._thinking_opening:
             self._begin_thinking()
             self._read(start.removeprefix(found), delta, last)
-        elif found and self._try_to_begin_call(start.removeprefix(found), delta):
+        elif found and self._try_to_begin_call(found, start.removeprefix(found), delta):
             return
         elif self._calls_made:
             delta.finish_reason = delta.finish_reason or "stop"
@@ -166,8 +172,8 @@ class KnownFormatParser:
             self._read(self._until_tag.rest, delta, last)
 
     def _begin_text(self) -> None:
-        self._until_tag = StopFilter([self._call_opening])
-        may_call = self._call_opening and not self.guide
+        self._until_tag = StopFilter(self._call_openings)
+        may_call = self._call_openings and not self.guide
         self._state = KnownFormatParser._text_before_calls if may_call else KnownFormatParser._text
 
     def _text(self, text: str, delta: Delta, last: bool) -> None:
@@ -181,19 +187,20 @@ class KnownFormatParser:
         self._text(said, delta, last)
         tag = self._until_tag.found
         rest = self._until_tag.rest
-        if tag and not self._try_to_begin_call(rest, delta):
+        if tag and not self._try_to_begin_call(tag, rest, delta):
             self._text(self._held + tag, delta, last)
             self._held = ""
             self._begin_text()
             self._read(rest, delta, last)
 
-    def _try_to_begin_call(self, rest: str, delta: Delta) -> bool:
+    def _try_to_begin_call(self, opening: str, rest: str, delta: Delta) -> bool:
         """Begins a call after its opening tag, and returns whether it could.
 
         `rest` is what the tag's last token went on with. If no call starts in that way, the tag is only text.
         """
         assert self._plan.calls
         guide = self._plan.calls.guide.copy()
+        rest = self._call_openings.get(opening, "") + rest
         if rest and not guide.try_accept(rest):
             return False
         self.guide = guide
@@ -213,6 +220,11 @@ class _CallReader:
         self._text = ""  # once the name is known, what follows the head
         self._sent = 0  # how many characters of the arguments have been given out
 
+    @property
+    def is_followed(self) -> bool:
+        """Whether the call, once it has ended, has the comma that leads to the next in its list."""
+        return self._calls.format.is_list and self._text.endswith(",")
+
     def read(self, text: str, delta: Delta, last: bool) -> None:
         if last:  # all that a flush can give is part of a character
             return
@@ -221,6 +233,8 @@ class _CallReader:
         is_new = not self.name
         if is_new:
             start = self._text.lstrip()
+            if call_format.is_list:
+                start = start.removeprefix("[")
             self.name = next((name for name in self._calls.schemas if start.startswith(call_format.head(name))), "")
             if not self.name:
                 return

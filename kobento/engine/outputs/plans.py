@@ -17,6 +17,7 @@ in any order, and its own content parsers and transforms, for which there is no 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kobento.engine import limits
@@ -67,7 +68,7 @@ class AnswerPlanner:
 
         thinking, after_thinking = self._thinking(request, prompt, constrained) if is_chat else (None, False)
         calls = self._calls(request)
-        opening = calls.format.opening if calls else None
+        opening = partial(calls.format.opening_rule, calls.schemas) if calls else None
         constraint = None if request.tools and request.tools.required else request.constraint
         guide = answer_guide(self.tokens, constraint, opening, thinking) if constrained else None
         plan = AnswerPlan(
@@ -82,7 +83,8 @@ class AnswerPlanner:
         call_format = self.format.calls or JSON_CALLS
         max_calls = limits.CALLS if tools.parallel and not tools.only else 1
         guide, schemas = call_guide(self.tokens, tools, call_format)
-        return Calls(call_format, guide, schemas, max_calls)
+        openings = {self.tokens.markers.flagged(text): head for text, head in call_format.openings(schemas).items()}
+        return Calls(call_format, openings, guide, schemas, max_calls)
 
     def _thinking(self, request: Request, prompt: list[int], constrained: bool) -> tuple[Thinking | None, bool]:
         """Returns the thinking that may come, if any, and whether the prompt has just ended some."""

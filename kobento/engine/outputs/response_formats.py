@@ -3,7 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kobento.engine.structured.call_formats import GEMMA_CALLS, JSON_CALLS, XML_CALLS, CallFormat
+from kobento.engine.structured.call_formats import (
+    JSON_CALLS,
+    BareJsonCalls,
+    CallFormat,
+    GemmaCalls,
+    JsonListCalls,
+    MistralCalls,
+    XmlCalls,
+)
+from kobento.engine.structured.python_calls import PythonCalls
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # in a tokenizer's response_template
 
@@ -30,10 +39,22 @@ class ResponseFormat:
 _THINK = "<think>", "</think>"
 # The first marker that a chat template contains decides its format.
 _BY_MARKER = {
-    "<|channel>": ResponseFormat(("<|channel>thought\n", "<channel|>"), GEMMA_CALLS),
-    "<parameter=": ResponseFormat(_THINK, XML_CALLS),
+    "<|channel>": ResponseFormat(
+        ("<|channel>thought\n", "<channel|>"), GemmaCalls("<|tool_call>", "<tool_call|>", '<|"|>')
+    ),
+    "<start_function_call>": ResponseFormat(
+        None, GemmaCalls("<start_function_call>", "<end_function_call>", "<escape>")
+    ),
+    "<parameter=": ResponseFormat(_THINK, XmlCalls()),
     "<arg_key>": ResponseFormat(_THINK),  # GLM's calls have the next one's tags, but aren't JSON
     "<tool_call>": ResponseFormat(_THINK, JSON_CALLS),
+    "<|tool_call_start|>": ResponseFormat(_THINK, PythonCalls()),
+    "<|tool_list_start|>": ResponseFormat(_THINK, PythonCalls()),  # LFM2's templates list tools, and write no calls
+    "List of tools: [": ResponseFormat(_THINK, PythonCalls()),  # and so do some of LFM2.5's
+    "[ARGS]": ResponseFormat(("[THINK]", "[/THINK]"), MistralCalls()),
+    "[TOOL_CALLS]": ResponseFormat(None, JsonListCalls("[TOOL_CALLS]", "")),
+    "<|/tool|>": ResponseFormat(_THINK, JsonListCalls("<|tool_call|>", "<|/tool_call|>")),  # Phi-4-mini
+    '"parameters": dictionary of argument name': ResponseFormat(_THINK, BareJsonCalls()),  # Llama 3.1 to 3.3
     "<think>": ResponseFormat(_THINK),
 }
 

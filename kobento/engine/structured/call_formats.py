@@ -3,12 +3,18 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
 
 from kobento.engine.stop_filter import StopFilter
 from kobento.engine.structured.json_values import json_value
 from kobento.engine.structured.markers import quoted
-from kobento.engine.structured.rules import ANY_TEXT, BARE_KEY, ObjectSyntax, Rules, text_terminal
+from kobento.engine.structured.rules import ANY_TEXT, BARE_KEY, ObjectSyntax, Rules, array_rule, text_terminal
 from kobento.engine.structured.schemas import Schema, alternatives, json_rule, standalone
+
+Call = dict[str, Any]  # a function's name, and its arguments as an object
+
+_CALL_ID = "[a-zA-Z0-9]{1,32}"  # Mistral's, which is passed over: every API gives a call an id of its own
 
 
 class CallFormat(ABC):
@@ -17,6 +23,15 @@ class CallFormat(ABC):
     opening = "<tool_call>"
     closing = "</tool_call>"
     inner_tags: tuple[str, ...] = ()
+    is_list = False  # whether one pair of tags holds all the calls, in brackets and with commas between them
+
+    def openings(self, names: Iterable[str]) -> dict[str, str]:
+        """Returns each text that opens a call of one of these functions, with as much of the head as it stands for."""
+        return {self.opening: ""}
+
+    def opening_rule(self, names: Iterable[str], rules: Rules) -> str:
+        """Returns the Lark expression for the text that opens a call."""
+        return rules.literal(self.opening)
 
     @abstractmethod
     def head(self, name: str) -> str:
@@ -24,7 +39,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def rule(self, name: str, schema: Schema, rules: Rules) -> str:
-        """Returns the Lark expression for what comes between `opening` and `closing`."""
+        """Returns the Lark expression for one call, without the tags, or a list's brackets and commas."""
 
     @abstractmethod
     def arguments(self, text: str, schema: Schema) -> str:
@@ -33,9 +48,36 @@ class CallFormat(ABC):
         The result for a longer text starts with that for a shorter one, so that it can be streamed.
         """
 
+    @abstractmethod
+    def _spelled(self, call: Call) -> str:
+        """Returns one call as `rule` describes it."""
+
+    def written(self, calls: list[Call]) -> str:
+        """Returns a turn's calls as the model would have written them, for a chat template that doesn't."""
+        if self.is_list:
+            return f"{self.opening}[{', '.join(map(self._spelled, calls))}]{self.closing}"
+        return "\n".join(self.opening + self._spelled(call) + self.closing for call in calls)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _leading_json(text: str) -> str:
+    """Returns the JSON value that the text begins with, or all the text if that value hasn't ended."""
+    text = text.lstrip()
+    try:
+        _, end = json.JSONDecoder(parse_int=str).raw_decode(text)
+    except (ValueError, RecursionError):
+        return text
+    return text[:end]
+
 
 class JsonCalls(CallFormat):
     """This is Hermes's format, which Qwen3, Granite and SmolLM3 have too. Models without one are told to use it."""
+
+    def __init__(self, gap: str = "") -> None:
+        self._gap = gap  # what is written between an earlier call and its tags
 
     def head(self, name: str) -> str:
         return f'{{"name": {quoted(name)}, "arguments": '
@@ -44,11 +86,84 @@ class JsonCalls(CallFormat):
         return rf'"\n"? {quoted(self.head(name))} {json_value(schema, rules, lenient=True)} "}}" "\n"?'
 
     def arguments(self, text: str, schema: Schema) -> str:
-        try:
-            _, end = json.JSONDecoder(parse_int=str).raw_decode(text)
-        except (ValueError, RecursionError):
-            return text
-        return text[:end]
+        return _leading_json(text)
+
+    def _spelled(self, call: Call) -> str:
+        return self._gap + to_json(call) + self._gap
+
+
+class JsonListCalls(JsonCalls):
+    """This is a JSON list of calls, as Phi-4-mini and the older Mistrals write it. Mistral's calls may have an id."""
+
+    is_list = True
+
+    def __init__(self, opening: str, closing: str) -> None:
+        super().__init__()
+        self.opening = opening
+        self.closing = closing
+
+    def rule(self, name: str, schema: Schema, rules: Rules) -> str:
+        call_id = f'{quoted(", ")} {quoted(quoted("id") + ": ")} /"{_CALL_ID}"/'
+        return f'{quoted(self.head(name))} {json_value(schema, rules, lenient=True)} ({call_id})? "}}"'
+
+
+class MistralCalls(CallFormat):
+    """This is the newer Mistrals' format, in which tags set off the name, perhaps an id, and the arguments' JSON."""
+
+    opening = "[TOOL_CALLS]"
+    closing = ""
+    _ID = "[CALL_ID]"
+    _ARGUMENTS = "[ARGS]"
+    inner_tags = (_ID, _ARGUMENTS)
+
+    def head(self, name: str) -> str:
+        return f"{name}["  # both tags begin with the bracket
+
+    def rule(self, name: str, schema: Schema, rules: Rules) -> str:
+        call_id = f"{rules.literal(self._ID)} /{_CALL_ID}/"
+        arguments = f"{rules.literal(self._ARGUMENTS)} {json_value(schema, rules, lenient=True)}"
+        return f"{quoted(name)} ({call_id})? {arguments}"
+
+    def arguments(self, text: str, schema: Schema) -> str:
+        return _leading_json(f"[{text}".partition(self._ARGUMENTS)[2])
+
+    def _spelled(self, call: Call) -> str:
+        return call["name"] + self._ARGUMENTS + to_json(call["arguments"])
+
+
+class BareJsonCalls(CallFormat):
+    """This is Llama 3's format, a JSON object with no tags.
+
+    So a call opens only with its whole head, which names a tool that was offered. Any other JSON is an answer.
+    """
+
+    opening = ""
+    closing = ""
+    _JSON_PIECE = re.compile(r'"(?:[^"\\]|\\.)*"|[:,] ?|\{')
+
+    def openings(self, names: Iterable[str]) -> dict[str, str]:
+        openings = {}
+        for head in map(self.head, names):
+            openings[head] = head
+            openings['{"type": "function", ' + head.removeprefix("{")] = head  # as in the list of tools that it saw
+        return openings
+
+    def opening_rule(self, names: Iterable[str], rules: Rules) -> str:
+        """Returns the heads in the pieces of any JSON. The lexer never backs up, and an answer may begin like one."""
+        heads = (" ".join(map(quoted, self._JSON_PIECE.findall(self.head(name)))) for name in names)
+        return " | ".join(heads)
+
+    def head(self, name: str) -> str:
+        return f'{{"name": {quoted(name)}, "parameters":'
+
+    def rule(self, name: str, schema: Schema, rules: Rules) -> str:
+        return f'{quoted(self.head(name))} " "? {json_value(schema, rules, lenient=True)} "}}"'
+
+    def arguments(self, text: str, schema: Schema) -> str:
+        return _leading_json(text)
+
+    def _spelled(self, call: Call) -> str:
+        return to_json({"name": call["name"], "parameters": call["arguments"]})
 
 
 class XmlCalls(CallFormat):
@@ -125,6 +240,12 @@ class XmlCalls(CallFormat):
         closing_brace = "}" if "</function>" in text[members_end:] else ""
         return "{" + ", ".join(members) + closing_brace
 
+    def _spelled(self, call: Call) -> str:
+        members = ""
+        for key, value in call["arguments"].items():
+            members += f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}{self._END}\n"
+        return f"\n{self.head(call['name'])}{members}</function>\n"
+
     def _as_json(self, value: str, options: list[Schema], ended: bool) -> str:
         """Returns as much of the value's JSON as is certain. A string that hasn't ended has no closing quote."""
         if all(option["type"] != "string" for option in options) or value.startswith(self._openers(options)):
@@ -137,15 +258,17 @@ class XmlCalls(CallFormat):
 
 
 class GemmaCalls(CallFormat):
-    """This is Gemma 4's format. It is JSON with sorted, bare keys, and with raw strings between two tags."""
+    """This is Gemma 4's and FunctionGemma's format: JSON with sorted, bare keys, and raw strings between two tags."""
 
-    opening = "<|tool_call>"
-    closing = "<tool_call|>"
-    _QUOTE = '<|"|>'
-    inner_tags = (_QUOTE,)
     _SYNTAX = ObjectSyntax(spell=str, any_key=BARE_KEY, after_key=":", separator='","')
     _KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
     _UNSETTLED = re.compile(r"(?<=[{}\[\],:])[^{}\[\],:]*\Z|\A[^{}\[\],:]*\Z")  # a key, or the start of a tag
+
+    def __init__(self, opening: str, closing: str, quote: str) -> None:
+        self.opening = opening
+        self.closing = closing
+        self.inner_tags = (quote,)
+        self._quote = quote
 
     def head(self, name: str) -> str:
         return f"call:{name}{{"
@@ -169,7 +292,7 @@ class GemmaCalls(CallFormat):
             options = alternatives(schema, root)
             found = [self._non_string(option, root, rules) for option in options if option["type"] != "string"]
             if texts := [text_terminal(option) for option in options if option["type"] == "string"]:
-                found.append(f"{rules.literal(self._QUOTE)} {rules.text_until(self._QUOTE, ' | '.join(texts))}")
+                found.append(f"{rules.literal(self._quote)} {rules.text_until(self._quote, ' | '.join(texts))}")
             return " | ".join(found)
 
         return rules.recursive((id(root), json.dumps(schema)), choices)
@@ -179,34 +302,30 @@ class GemmaCalls(CallFormat):
             return f'"{{" {self._members(schema, root, rules)} "}}"'
         if schema["type"] != "array":
             return rules.add(json_rule({key: schema[key] for key in schema if key[0] != "$"}, lenient=True))
-        if "prefixItems" in schema:
-            items = ' "," '.join(self._value(item, root, rules) for item in schema["prefixItems"])
-            return f'"[" {items} "]"'
-        item = self._value(schema.get("items", {}), root, rules)
-        fewest, most = schema.get("minItems", 0), schema.get("maxItems")
-        further_items = ""
-        if most != 1:
-            fewest_further = max(fewest - 1, 0)
-            most_further = most - 1 if most else ""
-            further_items = f'("," {item}){{{fewest_further},{most_further}}}'
-        if most == 0:
-            return '"[" "]"'
-        optional = "" if fewest else "?"
-        return f'"[" ({item} {further_items}){optional} "]"'
+        return array_rule(schema, lambda item: self._value(item, root, rules), comma='","')
 
     def arguments(self, text: str, schema: Schema) -> str:
         # Between the quotes, structure and strings take turns. The head has taken the opening brace.
-        *ended, last = ("{" + text).split(self._QUOTE)
+        *ended, last = ("{" + text).split(self._quote)
         pieces = [quoted(piece) if i % 2 else self._with_quoted_keys(piece) for i, piece in enumerate(ended)]
         is_in_string = len(ended) % 2 == 1
         if is_in_string:
-            return "".join(pieces) + quoted(StopFilter([self._QUOTE]).add(last))[:-1]
+            return "".join(pieces) + quoted(StopFilter([self._quote]).add(last))[:-1]
         return "".join(pieces) + self._with_quoted_keys(self._UNSETTLED.sub("", last))
 
     def _with_quoted_keys(self, structure: str) -> str:
         return self._KEY.sub(lambda key: f"{quoted(key[1])}: ", structure)
 
+    def _spelled(self, call: Call) -> str:
+        return f"call:{call['name']}{self._spelled_value(call['arguments'])}"
+
+    def _spelled_value(self, value: Any) -> str:
+        if isinstance(value, dict):
+            members = (f"{key}:{self._spelled_value(value[key])}" for key in sorted(value, key=str.lower))
+            return "{" + ",".join(members) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self._spelled_value, value)) + "]"
+        return self._quote + value + self._quote if isinstance(value, str) else to_json(value)
+
 
 JSON_CALLS = JsonCalls()
-XML_CALLS = XmlCalls()
-GEMMA_CALLS = GemmaCalls()

@@ -1,6 +1,6 @@
 """Writes constraints and tools as the Lark grammars that llguidance takes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from llguidance import regex_to_lark
@@ -14,6 +14,8 @@ from kobento.engine.structured.markers import Markers, quoted
 from kobento.engine.structured.rules import Rules
 from kobento.engine.structured.schemas import Schema, closed, optional_runs
 
+CallOpening = Callable[[Rules], str]  # returns the expression for the text that opens a call
+
 
 @dataclass(frozen=True)
 class Thinking:
@@ -26,7 +28,7 @@ class Thinking:
 
 def answer_grammar(
     constraint: Constraint | None,
-    call_opening: str | None,
+    call_opening: CallOpening | None,
     thinking: Thinking | None,
     markers: Markers,
     any_order: bool,
@@ -41,7 +43,7 @@ def answer_grammar(
     if constraint:
         choices.append(rules.add(_answer_rule(constraint, rules)))
     if call_opening:
-        choices.append(rules.literal(call_opening))
+        choices.append(call_opening(rules))
     thought = ""
     if thinking:
         rest = rf'{rules.text_until(thinking.closing)} "\n"{{0,2}}'
@@ -69,6 +71,7 @@ def _check_width(schema: Schema, field: str) -> None:
 def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers, any_order: Collection[str]) -> str:
     """Returns the grammar of one call of one of these functions, after its opening tag.
 
+    In a list, a call's grammar has the comma or bracket after it, since one token may hold that and the call's end.
     `any_order` names the functions whose optional properties may come at any place.
     """
     for schema in schemas.values():
@@ -78,4 +81,6 @@ def call_grammar(schemas: dict[str, Schema], calls: CallFormat, markers: Markers
     for name, schema in schemas.items():
         rules.any_order = name in any_order
         choices.append(calls.rule(name, schema, rules))
-    return rules.grammar(f"({' | '.join(choices)}) {rules.literal(calls.closing)}")
+    call = f"({' | '.join(choices)})"
+    closing = rules.literal(calls.closing)
+    return rules.grammar(f'" "? "["? {call} ("," | "]" {closing})' if calls.is_list else f"{call} {closing}")

@@ -13,7 +13,7 @@ from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Tools
 from kobento.engine.structured.call_formats import CallFormat
-from kobento.engine.structured.grammar import Thinking, answer_grammar, call_grammar
+from kobento.engine.structured.grammar import CallOpening, Thinking, answer_grammar, call_grammar
 from kobento.engine.structured.schemas import Schema, optional_runs, relaxations
 from kobento.engine.structured.token_bytes import TokenBytes
 from kobento.runners.base import Logits
@@ -93,7 +93,7 @@ class Guide:
 
 
 def answer_guide(
-    tokens: TokenBytes, constraint: Constraint | None, call_opening: str | None, thinking: Thinking | None
+    tokens: TokenBytes, constraint: Constraint | None, call_opening: CallOpening | None, thinking: Thinking | None
 ) -> Guide:
     """Returns the guide at the start of a constrained answer. Raises InvalidRequest if it can't be enforced.
 

@@ -24,8 +24,8 @@ from kobento.engine.structured.schemas import (
 
 _COMMA = f"/{ITEM_SEPARATOR}/"
 _HEX = "[0-9a-fA-F]"
-_ESCAPED_CHARACTER = rf"\\u([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
-_ANY_KEY = rf'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|{_ESCAPED_CHARACTER})*"/'
+ESCAPED_CHARACTER = rf"\\u([0-9a-cA-CeEfF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
+ANY_JSON_KEY = rf'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|{ESCAPED_CHARACTER})*"/'
 
 _OF_OBJECTS = {"properties", "required", "additionalProperties"}
 _OF_ARRAYS = {"prefixItems", "items", "minItems", "maxItems"}
@@ -149,7 +149,7 @@ class _Writer:
 def _key_unlike(names: list[str]) -> str:
     """Returns a terminal for the keys that escape no character of these names, and so can't stand for one of them."""
     codes = sorted({character.encode("utf-16-be")[:2].hex() for character in "".join(names)})
-    return rf"{_ANY_KEY} & ~({ANY_TEXT} /\\u(?i:{'|'.join(codes)})/ {ANY_TEXT})" if codes else _ANY_KEY
+    return rf"{ANY_JSON_KEY} & ~({ANY_TEXT} /\\u(?i:{'|'.join(codes)})/ {ANY_TEXT})" if codes else ANY_JSON_KEY
 
 
 def _keywords_of(schema: Schema | bool) -> Schema:

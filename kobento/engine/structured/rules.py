@@ -129,6 +129,24 @@ class Rules:
         return f"{step}::bit_and({all_but_the_place:#x})"
 
 
+def array_rule(schema: Schema, value: Callable[[Schema], str], comma: str) -> str:
+    """Returns the expression for an array in brackets. `value` gives the expression for an item of some schema."""
+    if "prefixItems" in schema:
+        items = f" {comma} ".join(map(value, schema["prefixItems"]))
+        return f'"[" {items} "]"'
+    item = value(schema.get("items", {}))
+    fewest, most = schema.get("minItems", 0), schema.get("maxItems")
+    further_items = ""
+    if most != 1:
+        fewest_further = max(fewest - 1, 0)
+        most_further = most - 1 if most else ""
+        further_items = f"({comma} {item}){{{fewest_further},{most_further}}}"
+    if most == 0:
+        return '"[" "]"'
+    optional = "" if fewest else "?"
+    return f'"[" ({item} {further_items}){optional} "]"'
+
+
 def text_terminal(schema: Schema) -> str:
     """Returns the terminal for what a string of this schema may hold."""
     if "const" in schema:

@@ -1,6 +1,9 @@
 """Describes the formats in which chat templates read messages. A request's messages come in OpenAI's."""
 
+import hashlib
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +22,8 @@ _ROLE_NAMES = {
 # The sets of roles whose text a template may want as a list of typed parts, in the order in which they are tried.
 _WITH_PARTS = ((), tuple(_ROLE_NAMES), ("user", "assistant"), ("user", "system"), ("user",))
 _SHAREGPT_NAMES = {"user": "human", "assistant": "gpt"}
+_SHORT_ID_LENGTH = 9
+_SYSTEM_FOR_TOOLS: Message = {"role": "system", "content": "You are a helpful assistant."}
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,21 @@ class MessageFormat:
     with_parts: tuple[str, ...] = ()  # the roles whose text is a list of typed parts
     flat_calls: bool = False  # the name and the arguments are not inside `function`
     json_arguments: bool = False
+    short_ids: bool = False  # a call's id is nine letters and digits, as Mistral's templates demand
+    named_results: bool = False  # a result has the name of its function, as FunctionGemma's template demands
+    tools_in_system: bool = False  # the tools are JSON in the system message, where Phi-4-mini's template looks
 
-    def of(self, message: Message) -> Message:
-        """Returns the message in this format."""
+    def of(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+        """Returns the conversation in this format."""
+        if self.named_results:
+            messages = list(_with_named_results(messages))
+        if self.tools_in_system and tools:
+            system, *rest = messages if messages[0]["role"] == "system" else [_SYSTEM_FOR_TOOLS, *messages]
+            listing = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+            messages = [system | {"tools": listing}, *rest]
+        return [self._message(message) for message in messages]
+
+    def _message(self, message: Message) -> Message:
         role = message["role"]
         text = message["content"]
         content = [{"type": "text", "text": text}] if role in self.with_parts else text
@@ -40,6 +57,8 @@ class MessageFormat:
         formatted |= {"content": content, self.text_key: content}
         if message.get("tool_calls"):
             formatted["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
+        if self.short_ids and role == "tool":
+            formatted["tool_call_id"] = _short_id(message.get("tool_call_id") or "")
         return formatted
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +68,8 @@ class MessageFormat:
         formatted = call | {"function": function}
         if self.flat_calls:
             formatted |= function
+        if self.short_ids:
+            formatted["id"] = _short_id(call.get("id", ""))
         return formatted
 
     def differences(self) -> list[str]:
@@ -64,7 +85,33 @@ class MessageFormat:
             differences.append("calls without `function`")
         if self.json_arguments:
             differences.append("arguments as a JSON string")
+        if self.short_ids:
+            differences.append("call ids of nine characters")
+        if self.named_results:
+            differences.append("a function's name with its result")
+        if self.tools_in_system:
+            differences.append("the tools in the system message")
         return differences
+
+
+def _short_id(call_id: str) -> str:
+    if re.fullmatch(f"[a-zA-Z0-9]{{{_SHORT_ID_LENGTH}}}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:_SHORT_ID_LENGTH]
+
+
+def _with_named_results(messages: list[Message]) -> Iterator[Message]:
+    """Yields the messages, and gives each result the name from the call with its id, or else from the last call."""
+    names: dict[str | None, str] = {}
+    last = ""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            last = call["function"]["name"]
+            names[call.get("id")] = last
+        if message["role"] == "tool":
+            yield {"name": names.get(message.get("tool_call_id"), last)} | message
+        else:
+            yield message
 
 
 def message_formats(source: TemplateSource) -> Iterator[MessageFormat]:
@@ -84,10 +131,8 @@ def message_formats(source: TemplateSource) -> Iterator[MessageFormat]:
 def variants_for_calls(message_format: MessageFormat) -> list[MessageFormat]:
     """Returns the format with each way in which a message may hold its tool calls, the likeliest first."""
     return [
-        replace(message_format, flat_calls=False, json_arguments=False),
-        replace(message_format, flat_calls=False, json_arguments=True),
-        replace(message_format, flat_calls=True, json_arguments=False),
-        replace(message_format, flat_calls=True, json_arguments=True),
+        replace(message_format, short_ids=short_ids, flat_calls=flat_calls, json_arguments=json_arguments)
+        for short_ids, flat_calls, json_arguments in itertools.product((False, True), repeat=3)
     ]
 
 

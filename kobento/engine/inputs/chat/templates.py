@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from transformers.utils.chat_template_utils import mark_control_tokens
@@ -14,7 +15,7 @@ from kobento.engine.inputs.chat.tracing import Trace
 from kobento.engine.inputs.chat.turns import rewrites
 from kobento.engine.outputs.response_formats import response_format
 from kobento.engine.requests import Message
-from kobento.engine.structured.call_formats import JSON_CALLS
+from kobento.engine.structured.call_formats import JSON_CALLS, CallFormat, JsonCalls
 from kobento.engine.structured.markers import any_of
 
 # Samples, on which a template shows what it does.
@@ -26,8 +27,9 @@ _CALL_NAME = "probe_function"
 _FUNCTION = {"name": _CALL_NAME, "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _ARGUMENTS = {"probe_key": "probe_value"}
-_CALL = {"id": "probecall", "type": "function", "function": {"name": _CALL_NAME, "arguments": _ARGUMENTS}}
+_CALL = {"id": "call_probe", "type": "function", "function": {"name": _CALL_NAME, "arguments": _ARGUMENTS}}
 _CALLED = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_ANSWERED = [*_CALLED, {"role": "tool", "content": "probe_result", "tool_call_id": _CALL["id"]}]
 
 _CUT = "59264073180462"  # stands where a continued message ends, so that no template trims the space before it
 
@@ -40,16 +42,22 @@ class ChatTemplate:
         self.is_for_tools = is_for_tools  # it may loop over `tools` without asking whether there are any
         self._tokenizer = tokenizer
         self._source = TemplateSource(text)
-        self._control_tokens = any_of(_control_tokens(tokenizer, self._source))
+        found = response_format(tokenizer, text)
+        self._control_tokens = any_of(_control_tokens(tokenizer, self._source, found.calls))
 
         self.message_format = self._best_format()
-        format_with_calls = next(filter(self._writes_calls, variants_for_calls(self.message_format)), None)
-        has_calls = response_format(tokenizer, text).has_calls
-        self.has_own_tools = has_calls and _CALL_NAME in self.sample(QUESTION, tools=_TOOLS)
-        self.writes_calls = format_with_calls is not None
-        if self.has_own_tools and format_with_calls:
-            self.message_format = format_with_calls
-        self._call_gap = "\n" if f"{JSON_CALLS.opening}\n" in self._source.literals else ""
+        format_with_tools = self._format_with_tools() if found.has_calls else None
+        self.has_own_tools = format_with_tools is not None
+        self.message_format = format_with_tools or self.message_format
+        self.writes_calls = any(map(self._writes_calls, variants_for_calls(self.message_format)))
+        # The format of the earlier calls that the template can't write.
+        self._call_format: CallFormat = (self.has_own_tools and found.calls) or JSON_CALLS
+        if (
+            self.has_own_tools
+            and self._call_format is JSON_CALLS
+            and f"{JSON_CALLS.opening}\n" in self._source.literals
+        ):
+            self._call_format = JsonCalls(gap="\n")
 
     def prompt(self, messages: list[Message], /, **options: Any) -> str:
         """Returns the prompt for the messages, or raises InvalidRequest if the template refuses or loses any.
@@ -98,7 +106,7 @@ class ChatTemplate:
         options.setdefault("add_generation_prompt", not continue_final_message)
         options.setdefault("tools", [] if self.is_for_tools else None)
         message_format = message_format or self.message_format
-        formatted = [message_format.of(message) for message in messages]
+        formatted = message_format.of(messages, options["tools"])
         text = self._tokenizer.apply_chat_template(formatted, chat_template=self.text, tokenize=False, **options)
         if continue_final_message and _CUT not in text:
             raise ValueError("it leaves out the message that is to be continued.")
@@ -122,6 +130,16 @@ class ChatTemplate:
         _, best = max(tried, key=lambda trial: trial[0])
         return best
 
+    def _format_with_tools(self) -> MessageFormat | None:
+        """Returns the format in which the template lists tools and takes their results, or None if it lists none."""
+        for message_format in (self.message_format, replace(self.message_format, tools_in_system=True)):
+            if _CALL_NAME in self.sample(QUESTION, message_format, tools=_TOOLS):
+                with_calls = next(filter(self._writes_calls, variants_for_calls(message_format)), message_format)
+                named = replace(with_calls, named_results=True)
+                needs_names = not self.takes(_ANSWERED, with_calls) and self.takes(_ANSWERED, named)
+                return named if needs_names else with_calls
+        return None
+
     def _writes_calls(self, message_format: MessageFormat) -> bool:
         """Whether the template writes a call's name and arguments, when it gets them in this format.
 
@@ -140,8 +158,8 @@ class ChatTemplate:
         """
         messages = self._as_text(messages)
         if not self.writes_calls:
-            messages = [with_calls_as_text(message, self._call_gap) for message in messages]
-        return rewrites(messages, self._call_gap)
+            messages = [with_calls_as_text(message, self._call_format) for message in messages]
+        return rewrites(messages, self._call_format)
 
     def _as_text(self, value: Any) -> Any:
         """Returns the value with the control tokens in all its strings marked as text, also in keys.
@@ -155,11 +173,12 @@ class ChatTemplate:
         return mark_control_tokens(value, self._control_tokens)
 
 
-def _control_tokens(tokenizer: Any, source: TemplateSource) -> set[str]:
+def _control_tokens(tokenizer: Any, source: TemplateSource, calls: CallFormat | None) -> set[str]:
     """Returns the special tokens, and the other added tokens that count as control tokens.
 
-    Those are the ones that the tokenizer lists, or without such a list, the ones that the template writes.
+    Those are the ones that the tokenizer lists, or without such a list, the ones that the template or a call writes.
     """
-    listed = source.literals if tokenizer.chat_control_tokens is None else tokenizer.chat_control_tokens
+    written = "\0".join([source.literals, calls.opening, calls.closing]) if calls else source.literals
+    listed = written if tokenizer.chat_control_tokens is None else tokenizer.chat_control_tokens
     added = tokenizer.added_tokens_decoder.values()
     return {token.content for token in added if token.special or (token.content.strip() and token.content in listed)}

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from kobento.engine.requests import Constraint, Message
-from kobento.engine.structured.call_formats import JSON_CALLS
+from kobento.engine.structured.call_formats import JSON_CALLS, CallFormat
 
 _OPENING = JSON_CALLS.opening
 _CLOSING = JSON_CALLS.closing
@@ -37,10 +37,10 @@ def _with_instruction(messages: list[Message], instruction: str) -> list[Message
     return [{"role": "system", "content": instruction}, *messages]
 
 
-def with_calls_as_text(message: Message, gap: str = "") -> Message:
-    """Returns the message with its tool calls written into its text. `gap` stands between a call and its tags."""
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-    texts = [message["content"], *(gap.join([_OPENING, call, _CLOSING]) for call in calls)]
+def with_calls_as_text(message: Message, call_format: CallFormat = JSON_CALLS) -> Message:
+    """Returns the message with its tool calls written into its text, in this format."""
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    texts = [message["content"], call_format.written(calls) if calls else ""]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, texts))}
 
