@@ -46,14 +46,16 @@ benchmark: install
 soak: install
 	$(BIN)/python -m tests.manual.soak $(ARGS)
 
-# Real agent frameworks, and real evaluation and load tools, in a venv of their own.
+# The real Codex CLI, real agent frameworks, and real evaluation and load tools, in a venv of their own. It needs npm.
 tools-test: install .venv-tools/installed
+	$(BIN)/python -m tests.manual.real_codex .venv-tools/node_modules/.bin/codex
 	$(BIN)/python -m tests.manual.real_tools .venv-tools/bin
 
 .venv-tools/installed: Makefile
 	$(PYTHON) -m venv .venv-tools
 	.venv-tools/bin/pip install torch==2.13.0 transformers==5.27.1 accelerate 'lm_eval[api]' guidellm \
 		openai-agents 'pydantic-ai-slim[openai]' langchain langchain-openai
+	npm install --prefix .venv-tools --no-audit --no-fund @openai/codex@0.177.4
 	touch $@
 
 # With the host's own Python if there is no .venv: it installs nothing, and needs no network.

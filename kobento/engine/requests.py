@@ -16,6 +16,8 @@ Message = dict[str, Any]  # as chat templates take it: a role, content that is a
 Options = dict[str, Any]  # some fields of SamplingParams
 FinishReason = Literal["stop", "length", "tool_calls"]
 
+UNTIL_CONTEXT_ENDS = -1  # as `max_tokens`
+
 _ITEM_SIZE = 64  # what a message or a text costs to prepare beside its own characters
 
 _RANGES = {
@@ -90,6 +92,18 @@ class Tools:
 
 
 @dataclass(frozen=True)
+class Infill:
+    """The answer fills the gap between a prompt and this suffix."""
+
+    suffix: str
+    other_files: list[tuple[str, str]] = field(default_factory=list)  # the name and the text of each
+
+    @property
+    def characters(self) -> int:
+        return len(self.suffix) + sum(len(name) + len(text) for name, text in self.other_files)
+
+
+@dataclass(frozen=True)
 class Request:
     """A request asks a model to answer a conversation, or to continue some prompts."""
 
@@ -101,6 +115,7 @@ class Request:
     route: str | None = None  # a model may claim the requests of a route that name no model
     route_defaults: Options = field(default_factory=dict)
     prompts: list[str | list[int]] | None = None  # text or ids to continue as they are, in place of messages
+    infill: Infill | None = None  # it goes with `prompts`
     echo: bool = False  # each answer starts with its prompt
     logprobs: int | None = None  # how many alternatives to give beside each token's log-probability
     constraint: Constraint | None = None
@@ -109,6 +124,7 @@ class Request:
     continue_final_message: bool = False
     answer_so_far: list[int] = field(default_factory=list)  # ids of a cut-off answer, which is repeated and goes on
     text_only: bool = False  # its reader never sees `reasoning`
+    warms_cache: bool = False  # a conversation's `max_tokens` may then be 0
     cache_salt: str | None = None  # it shares prefixes only with requests that have the same one
 
     @property
@@ -118,6 +134,8 @@ class Request:
         for message in self.messages:
             size += _ITEM_SIZE + len(message["content"]) + len(str(message.get("tool_calls")))
         size += sum(map(len, self.prompts or ())) + len(self.answer_so_far)
+        if self.infill:
+            size += self.infill.characters + _ITEM_SIZE * len(self.infill.other_files)
         return size + len(str([self.constraint, self.tools, self.template_options]))
 
 
@@ -193,6 +211,7 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended the answer
     in_call: bool = False  # the last call has not ended
+    filled_context: bool = False  # the end of the context has ended the answer, before `max_tokens` did
     vector: "Array | None" = None
     labels: tuple[str, ...] = ()  # of a classifier's vector
 
@@ -210,6 +229,7 @@ class Delta:
         self.finish_reason = later.finish_reason
         self.stop_string = later.stop_string
         self.in_call = later.in_call
+        self.filled_context = later.filled_context
         self.vector = later.vector
         self.labels = later.labels
 

@@ -60,6 +60,10 @@ class Reply(ABC):
     def events(self, delta: Delta) -> Iterable[Json]:
         """Returns the events for one delta, of which there may be none."""
 
+    def keep_alive(self) -> Json | None:
+        """Returns the event that tells a waiting client that the stream lives, or None if a comment is to tell it."""
+        return None
+
     def ending(self) -> Iterable[Json]:
         """Returns the events that end a stream that has not failed."""
         return ()

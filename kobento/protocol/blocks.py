@@ -27,7 +27,8 @@ class Block:
 class BlockReply(Reply):
     """This reply cuts an answer into blocks. The whole reply is its own stream, added up."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_empty: bool = False) -> None:
+        self._may_be_empty = may_be_empty
         self._blocks: list[Block] = []
 
     @abstractmethod
@@ -35,8 +36,8 @@ class BlockReply(Reply):
         """Returns the events that open a block."""
 
     @abstractmethod
-    def _grown(self, block: Block, text: str) -> Json:
-        """Returns the event that adds `text` to a block."""
+    def _grown(self, block: Block, text: str) -> Iterable[Json]:
+        """Returns the events that add `text` to a block."""
 
     @abstractmethod
     def _closed(self, block: Block) -> Iterable[Json]:
@@ -64,13 +65,14 @@ class BlockReply(Reply):
                 yield from self._begin(kind, name)
             if text:
                 self._blocks[-1].text += text
-                yield self._grown(self._blocks[-1], text)
+                yield from self._grown(self._blocks[-1], text)
         if delta.finish_reason:
-            if not self._blocks:  # clients read the first block without a check
+            if not (self._blocks or self._may_be_empty):  # clients read the first block without a check
                 yield from self._begin("text", "")
-            last = self._blocks[-1]
-            last.cut_off = delta.in_call if last.kind == "call" else delta.finish_reason == "length"
-            yield from self._closed(last)
+            if self._blocks:
+                last = self._blocks[-1]
+                last.cut_off = delta.in_call if last.kind == "call" else delta.finish_reason == "length"
+                yield from self._closed(last)
             yield from self._finished(delta)
 
     def _begin(self, kind: BlockKind, name: str) -> Iterator[Json]:

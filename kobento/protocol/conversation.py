@@ -11,6 +11,7 @@ from pydantic_core import PydanticCustomError, from_json
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Message
 from kobento.protocol.fields import Body, ListOf
+from kobento.protocol.tools import CUSTOM_ARGUMENT
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -93,6 +94,14 @@ class CalledFunction(Body):
 class EarlierCall(Body):
     id: str = ""
     function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_a_functions(cls, data: Any) -> Any:
+        match data:
+            case {"type": "custom", "custom": {"name": name, "input": text}}:
+                return data | {"function": {"name": name, "arguments": {CUSTOM_ARGUMENT: text}}}
+        return data
 
 
 class ChatMessage(Body):
@@ -206,13 +215,32 @@ def _part_text(part: Any) -> str | None:
             return text
         case {"text": str(text)} if len(part) == 1:
             return text
-        case {"type": "resource", "resource": {"text": str(text)}} | {"source": {"type": "text", "data": str(text)}}:
+        case {"type": "resource", "resource": {"text": str(text)}}:
+            return text
+        case dict() if (text := document_text(part)) is not None:
             return text
         case {"type": "resource", "resource": {"blob": _}}:
             return "[A file was left out.]"
         case {"type": kind} if kind in _MEDIA_PARTS and part.keys() & {kind, *_MEDIA_KEYS}:
             return f"[A part of type {kind} was left out.]"
     return None
+
+
+def document_text(block: dict[str, Any]) -> str | None:
+    """Returns one of Anthropic's text documents or search results as text, under its title and whatever else it has.
+
+    It returns None for any other block.
+    """
+    match block:
+        case {"source": {"type": "text", "data": str(content)}}:
+            pass
+        case {"source": {"type": "content", "content": content}} | {"type": "search_result", "content": content}:
+            content = _result_text(content)
+        case _:
+            return None
+    stated = [key for key in ("title", "source", "context") if block.get(key) and isinstance(block[key], str)]
+    heading = "".join(f"{key.capitalize()}: {block[key]}\n" for key in stated)
+    return f"{heading}\n{content}" if heading else content
 
 
 def _as_json(value: Any) -> str:

@@ -16,7 +16,8 @@ from kobento.replies import Parsed
 
 class _LibraryBody(ChatCompletionBody, MethodOptions):
     def constraints(self) -> list[Constraint]:
-        return ChatCompletionBody.constraints(self) + MethodOptions.constraints(self)
+        both = ChatCompletionBody.constraints(self) + MethodOptions.constraints(self)
+        return list({constraint.field: constraint for constraint in both}.values())  # each has `json_schema`
 
 
 OPTION_NAMES = sorted(_LibraryBody.model_fields.keys() - {"messages", "stream", "stream_options"})

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from contextvars import ContextVar
 from urllib.parse import quote
 
 from pydantic import ValidationError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kobento.engine.errors import RequestError
 from kobento.engine.serving.generation import Generation
 
 logger = logging.getLogger(__name__)
@@ -14,6 +16,8 @@ logger = logging.getLogger(__name__)
 GENERATIONS = "kobento.generations"  # the key of the ASGI scope under which a request's generations are listed
 _UNLOGGED = ("/livez", "/healthz", "/readyz", "/metrics", "/assets/", "/static")
 _MAX_PATH_CHARACTERS = 200
+# What the log will say of the current request's refusal. It is a list, so that a handler's own task can add to it.
+_refusals: ContextVar[list[str]] = ContextVar("refusals")
 
 
 def set_up_logging() -> None:
@@ -26,6 +30,12 @@ def set_up_logging() -> None:
 def _is_not_about_a_bad_body(record: logging.LogRecord) -> bool:
     """Whether to keep a record. BentoML logs a traceback for an invalid body, with the client's text in it."""
     return not (record.exc_info and isinstance(record.exc_info[1], ValidationError))
+
+
+def note_refusal(error: RequestError) -> None:
+    """Puts an error's code and field in the request's line. Its message stays out, since it may quote the client."""
+    param = f" param={quote(error.field, errors='replace')}" if error.field else ""
+    _refusals.get([]).append(f" code={error.code}{param}")
 
 
 class AccessLog:
@@ -42,6 +52,8 @@ class AccessLog:
         start = time.perf_counter()
         status = "-"
         generations: list[Generation] = scope.setdefault(GENERATIONS, [])
+        refusals: list[str] = []
+        _refusals.set(refusals)
 
         async def note_status(message: Message) -> None:
             nonlocal status
@@ -52,13 +64,14 @@ class AccessLog:
             await self._app(scope, receive, note_status)
         finally:
             if not path.startswith(_UNLOGGED):
-                log_request(f"{scope['method']} {quote(path[:_MAX_PATH_CHARACTERS])} {status}", start, generations)
+                what = f"{scope['method']} {quote(path[:_MAX_PATH_CHARACTERS])} {status}"
+                log_request(what, start, generations, refusal="".join(refusals))
 
 
-def log_request(what: str, start: float, generations: list[Generation]) -> None:
+def log_request(what: str, start: float, generations: list[Generation], refusal: str = "") -> None:
     """Logs a request that began at `start`, by `time.perf_counter`, with the token counts of its generations."""
     milliseconds = (time.perf_counter() - start) * 1e3
-    logger.info("%s %.0f ms%s", what, milliseconds, "".join(map(_summary, generations)))
+    logger.info("%s %.0f ms%s%s", what, milliseconds, "".join(map(_summary, generations)), refusal)
 
 
 def _summary(generation: Generation) -> str:

@@ -8,18 +8,21 @@ from dataclasses import asdict
 from kobento.engine.generation.choices import Choice
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
+from kobento.server.routes import sse
 from kobento.service import Kobento
 
 __all__ = ["Kobento"]
 
 _submit, _accept, _cancel = AsyncEngine.submit, Choice.accept, Generation.cancel
 _cancelled = threading.Event()
+_KEEP_ALIVE_SECONDS = sse.KEEP_ALIVE_SECONDS
 
 
 async def submit(self, request):
     """A request whose last message is FAIL breaks at its tenth token. SLOW takes long, and DIE kills the engine.
 
     MUTE gets no token until a request is cancelled, and BLOCK holds up the event loop for a second.
+    LATE pauses before its first two tokens, for much longer than its stream may be silent.
     """
     last = request.messages[-1]["content"] if getattr(request, "messages", None) else None
     doomed = last == "FAIL"
@@ -27,6 +30,9 @@ async def submit(self, request):
         request.options.update(seed=-13, ignore_eos=True, logit_bias={70: 100})
     if last == "SLOW":
         request.options.update(seed=-14)
+    sse.KEEP_ALIVE_SECONDS = 0.02 if last == "LATE" else _KEEP_ALIVE_SECONDS
+    if last == "LATE":
+        request.options.update(seed=-16, logit_bias={70: 100})
     if last == "DIE":
         self.find(request.model).model.core.scheduler.schedule = None
     if last == "MUTE":
@@ -55,6 +61,8 @@ def accept(self, token, ranking):
         time.sleep(0.05)
     if self.job.sampling.seed == -15:
         _cancelled.wait(60)
+    if self.job.sampling.seed == -16 and len(self.generated) < 2:
+        time.sleep(0.3)
     return _accept(self, token, ranking)
 
 

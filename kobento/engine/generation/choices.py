@@ -118,6 +118,7 @@ class Choice:
         unseen = self._unseen_text(token, delta) if was_in_text else ""
         if not delta.finish_reason and len(self.generated) == self.max_tokens:
             delta.finish_reason = "length"
+            delta.filled_context = self.max_tokens < job.sampling.max_tokens
         if delta.finish_reason:
             self._parser.finish(delta)
         delta.text = self._stops.add(

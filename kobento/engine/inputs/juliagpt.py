@@ -3,6 +3,7 @@
 It has no chat format and no end token, its options are clamped and not refused, and its context slides.
 """
 
+import re
 from typing import Any
 
 from kobento.engine.errors import InvalidRequest
@@ -45,6 +46,9 @@ class JuliaGPTPrompter:
             return [EMPTY_PROMPT]
         return ids
 
+    def encode_plain(self, text: str, control_tokens: re.Pattern[str]) -> list[int]:
+        return self.encode_text(text, add_special_tokens=False)
+
 
 class JuliaGPTProcessor(InputProcessor):
     always_continues = True
@@ -72,8 +76,8 @@ class JuliaGPTProcessor(InputProcessor):
         if options["temperature"] != 0:
             lowest, highest = TEMPERATURES
             options["temperature"] = min(max(options["temperature"], lowest), highest)
-        if request.prompts is not None and request.options.get("max_tokens") == 0:
-            options["max_tokens"] = 0  # a prompt that is only scored
+        if (request.prompts is not None or request.warms_cache) and request.options.get("max_tokens") == 0:
+            options["max_tokens"] = 0  # a prompt that is only scored or cached
         return options
 
     def _answer_length(self, request: Request, prompt: list[int], max_tokens: int) -> int:

@@ -9,8 +9,9 @@ from kobento.engine.generation.choices import Choice, GenerationJob
 from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
 from kobento.engine.inputs.chat.prompts import ChatPrompter, Prompter
 from kobento.engine.inputs.generation_config import generation_defaults, listed_end_ids, read_json_files
+from kobento.engine.inputs.infill import infill_format
 from kobento.engine.outputs.plans import AnswerPlanner
-from kobento.engine.requests import AnyRequest, Options, Request, SamplingParams, Usage
+from kobento.engine.requests import UNTIL_CONTEXT_ENDS, AnyRequest, Infill, Options, Request, SamplingParams, Usage
 from kobento.engine.structured.guide import answer_guide
 
 Ranges = dict[str, tuple[float, float]]  # the lowest and highest values of some sampling options
@@ -30,6 +31,7 @@ class InputProcessor(BaseProcessor):
         self.prompter, self.end_ids = self._prompter_and_end_ids(setup)
         response_format = self.prompter.response_format
         self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids, response_format.tags)
+        self._infill_format = infill_format(self.tokenizer, self.vocab_size, self.prompter.encode_plain)
         any_word = self.prompter.encode_text("a", add_special_tokens=False)
         self._planner = AnswerPlanner(
             self.tokenizer,
@@ -73,6 +75,8 @@ class InputProcessor(BaseProcessor):
         end_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             end_ids |= self.end_ids
+            if request.infill and self._infill_format:
+                end_ids |= self._infill_format.end_ids
         job = GenerationJob(
             usage=Usage(prompt_tokens),
             sampling=sampling,
@@ -105,10 +109,12 @@ class InputProcessor(BaseProcessor):
     def sampling(self, request: Request) -> SamplingParams:
         """Returns the request's checked sampling options, with the defaults filled in."""
         options = self._options(request)
+        if options.get("max_tokens") == UNTIL_CONTEXT_ENDS:
+            options["max_tokens"] = min(self.context, limits.MAX_TOKENS)
         if request.prompts is None:
             options["stop"] = (*options.get("stop", ()), *self.prompter.stop)
-            if options.get("max_tokens", 1) < 1:
-                raise InvalidRequest("max_tokens must be at least 1.", "max_tokens")
+            if options.get("max_tokens", 1) < 1 and not request.warms_cache:
+                raise InvalidRequest("max_tokens must be at least 1, or -1 for no limit.", "max_tokens")
         sampling = SamplingParams(**options)
         if request.constraint and request.constraint.kind == "json":  # what comes before a stop string is never whole
             sampling = replace(sampling, stop=())
@@ -133,6 +139,8 @@ class InputProcessor(BaseProcessor):
         """Returns the checked ids of each prompt. A conversation makes one prompt."""
         if request.prompts is None:
             prompts = [self.prompter.encode(request)]
+        elif request.infill:
+            prompts = self._infill_prompts(request, request.prompts, request.infill)
         else:
             prompts = [
                 self.prompter.encode_text(given) if isinstance(given, str) else given for given in request.prompts
@@ -142,6 +150,23 @@ class InputProcessor(BaseProcessor):
         for prompt in (*prompts, request.answer_so_far):
             self._check_ids(_prompt_field(request), prompt)
         return prompts
+
+    def _infill_prompts(self, request: Request, prefixes: list[str | list[int]], infill: Infill) -> list[list[int]]:
+        """Returns a prompt for each prefix, which asks for the text between that and the suffix."""
+        infilling = self._infill_format
+        if not infilling:
+            raise InvalidRequest(
+                f"The model {self._name!r} has no fill-in-the-middle tokens, so it can't write towards a text that "
+                "follows. Use a model that has them, such as Granite 4 or Qwen, or a plain completion.",
+                "suffix",
+            )
+        limits.check("input_extra", len(infill.other_files), limits.PROMPTS)
+        self.check_characters("prompt", infill.characters)
+        before, after = infilling.frame(infill)
+        before = self.prompter.encode_text("") + before  # which is the BOS, if the model uses one
+        if len(before) + len(after) > self.context:  # found now, since every prompt gets a copy of them
+            raise self._too_long(request, before + after)
+        return [before + (infilling.encode(given) if isinstance(given, str) else given) + after for given in prefixes]
 
     def _answer_length(self, request: Request, prompt: list[int], max_tokens: int) -> int:
         """Returns the most tokens that an answer to this prompt may have."""

@@ -84,13 +84,19 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
-    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
-        """Yields all that has come since the last read, so a slow reader catches up. A failure is raised at the end."""
+    async def deltas(self, patience: float | None = None) -> AsyncGenerator[list[Delta], None]:
+        """Yields all that has come since the last read, so a slow reader catches up. A failure is raised at the end.
+
+        If nothing comes for `patience` seconds, it yields an empty list.
+        """
         with self:
             while self._unread or not self.ended.done():
+                timer = self.loop.call_later(patience, self._news.set) if patience else None
                 await self._news.wait()
                 self._news.clear()
-                if self._unread:
+                if timer:
+                    timer.cancel()
+                if self._unread or not self.ended.done():
                     deltas = self._unread
                     self._unread = []
                     yield deltas

@@ -7,20 +7,22 @@ from pydantic import Field, model_validator
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Message, Request, Tools
+from kobento.engine.requests import Constraint, Message, Request, Tools, Usage
+from kobento.protocol.anthropic.reply import MessageReply
 from kobento.protocol.api import APIBody
 from kobento.protocol.conversation import (
     CalledFunction,
     ChatMessage,
     ContentPart,
     EarlierCall,
+    document_text,
     joined,
     refuse_lost_words,
     user_turn,
 )
 from kobento.protocol.fields import Body, Json, ListOf, example
 from kobento.protocol.openai import chat
-from kobento.protocol.tools import function_of, offered_tools
+from kobento.protocol.tools import function_of, hosted_tool_error, offered_tools
 
 PATH = "/v1/messages"
 # Claude Code's first system block. It differs on each request, so it would defeat the prefix cache.
@@ -35,6 +37,8 @@ class ContentBlock(ContentPart):
     content: Any = ""
     is_error: bool = False
     source: Any = None
+    title: str = ""
+    context: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,11 +48,14 @@ class ContentBlock(ContentPart):
         return data
 
     def part(self) -> ContentPart:
-        """Returns the block as a content part. A plain-text document becomes its text."""
-        match self.type, self.source:
-            case "document", {"type": "text", "data": str(text)}:
-                return ContentPart(text=text)
-        return self
+        """Returns the block as a content part. A search result, or a document that is all text, becomes its text."""
+        if self.type not in ("document", "search_result"):
+            return self
+        inside = self.source.get("content") if isinstance(self.source, dict) else self.content
+        if isinstance(inside, list) and any(isinstance(part, dict) and "text" not in part for part in inside):
+            return self
+        text = document_text(dict(self))
+        return self if text is None else ContentPart(text=text)
 
     def call(self) -> EarlierCall:
         return EarlierCall(id=self.id, function=CalledFunction(name=self.name, arguments=self.input))
@@ -90,6 +97,11 @@ class AnthropicTool(Body):
     name: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether Anthropic would run the tool, or would tell the model what it takes."""
+        return self.type not in ("custom", "function") and self.input_schema is None
 
 
 class AnthropicToolChoice(Body):
@@ -146,8 +158,12 @@ class MessagesBody(APIBody):
             tools=tools,
             template_options=chat.effort_options(self.output_config.effort) | thinking,
             continue_final_message=continues,
+            warms_cache=self.max_tokens == 0,
             cache_salt=self.cache_salt,
         )
+
+    def reply(self, model: str, usage: Usage) -> MessageReply:
+        return MessageReply(model, usage, may_be_empty=self.max_tokens == 0)
 
     def _conversation(self) -> list[Message]:
         turns = [Turn(role="system", content=self.system or []), *self.messages]
@@ -162,13 +178,18 @@ class MessagesBody(APIBody):
         choice = self.tool_choice
         if choice.type == "tool" and not choice.name:
             raise InvalidRequest("tool_choice.name is missing.", "tool_choice")
-        functions = []
-        for tool in self.tools:
-            kind = "function" if tool.type == "custom" else tool.type
-            functions.append(function_of(kind, tool.name, tool.description, tool.input_schema))
         mode = "required" if choice.type == "any" else choice.type
         only = choice.name if choice.type == "tool" else None
-        return offered_tools(functions, mode, only, parallel=not choice.disable_parallel_tool_use)
+        functions = []
+        hosted = []
+        for tool in self.tools:
+            if not tool.is_hosted:
+                functions.append(function_of(tool.name, tool.description, tool.input_schema))
+            elif only and tool.name == only:
+                raise hosted_tool_error(tool.type)
+            else:
+                hosted.append(tool.type)
+        return offered_tools(functions, mode, only, parallel=not choice.disable_parallel_tool_use, hosted=hosted)
 
     def own_names(self) -> dict[str, str]:
         return {"stop": "stop_sequences"}

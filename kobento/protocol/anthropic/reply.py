@@ -21,8 +21,8 @@ _DELTAS = {
 
 
 class MessageReply(BlockReply):
-    def __init__(self, model: str, usage: Usage) -> None:
-        super().__init__()
+    def __init__(self, model: str, usage: Usage, may_be_empty: bool = False) -> None:
+        super().__init__(may_be_empty)
         self._usage = usage
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": model}
 
@@ -30,12 +30,15 @@ class MessageReply(BlockReply):
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": self._head | unfinished | _usage(Usage(self._usage.prompt_tokens))}
 
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
+
     def _opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def _grown(self, block: Block, text: str) -> Json:
+    def _grown(self, block: Block, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
     def _closed(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
@@ -66,6 +69,8 @@ def _content(block: Block) -> Json:
 
 def _stop(last: Delta) -> Json:
     reason = _STOP_REASONS[last.finish_reason or "stop"]
+    if reason == "max_tokens" and last.filled_context:
+        reason = "model_context_window_exceeded"
     if reason == "end_turn" and last.stop_string:
         return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_string}
     return {"stop_reason": reason, "stop_sequence": None}

@@ -22,14 +22,17 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    content: Json | None = Field(default=None, alias="schema")  # this is where llama-server's clients put it
 
     def wanted_schema(self) -> Json | None:
         """Returns the JSON schema that the answer must fit, or None for free text."""
-        if self.type == "json_schema":
-            if self.json_schema is None:
-                raise InvalidRequest("response_format.json_schema is missing.", "response_format")
+        if self.type == "text":
+            return None
+        if self.json_schema is not None:
             return self.json_schema.content
-        return {"type": "object"} if self.type == "json_object" else None
+        if self.type == "json_schema" and self.content is None:
+            raise InvalidRequest("response_format.json_schema is missing.", "response_format")
+        return self.content or {"type": "object"}
 
 
 class StructuredOutputs(Body):
@@ -43,14 +46,19 @@ class StructuredOutputs(Body):
 class ConstraintFields(Body):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    json_schema: Json | None = None
     guided_json: Json | None = None
     guided_regex: str | None = None
     guided_choice: ListOf[str] | None = None
 
     def constraints(self) -> list[Constraint]:
         """Returns a constraint for each field that can give one. Those that were not given have the value None."""
+        from_format = self.response_format.wanted_schema()
+        if self.json_schema is not None and from_format == {"type": "object"}:  # the schema only says more
+            from_format = None
         return [
-            Constraint("json", self.response_format.wanted_schema(), "response_format"),
+            Constraint("json", from_format, "response_format"),
+            Constraint("json", self.json_schema, "json_schema"),
             Constraint("json", self.structured_outputs.json_schema, "structured_outputs.json"),
             Constraint("regex", self.structured_outputs.regex, "structured_outputs.regex"),
             Constraint("choice", self.structured_outputs.choice, "structured_outputs.choice"),
@@ -76,6 +84,7 @@ class OpenAIBody(ConstraintFields, APIBody):
     }
 
     max_completion_tokens: int | None = Field(default=None, description="Takes the place of max_tokens.")
+    n_predict: int | None = Field(default=None, description="llama-server's name for max_tokens.")
     n: int | None = None
     min_tokens: int | None = None
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
@@ -92,13 +101,16 @@ class OpenAIBody(ConstraintFields, APIBody):
         return self.reply(model, usage).whole(answers)
 
     def own_names(self) -> dict[str, str]:
-        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        for name in ("max_completion_tokens", "n_predict"):
+            if getattr(self, name) is not None:
+                return {"max_tokens": name}
+        return {}
 
     def shared_fields(self) -> Json:
         """Returns the arguments of a Request that both routes fill in alike, after refusing what is not supported."""
         self.refuse_unsupported()
         options = self.options()
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
+        if limit := self.own_names().get("max_tokens"):
+            options["max_tokens"] = getattr(self, limit)
         constraint = one_constraint(*self.constraints())
         return {"model": self.model, "options": options, "constraint": constraint, "cache_salt": self.cache_salt}

@@ -8,16 +8,33 @@ from typing import Any, Literal
 from pydantic import Field
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Delta, Logprob, Request, Tools, Usage
+from kobento.engine.requests import Delta, Logprob, Request, ToolCall, Tools, Usage
 from kobento.protocol.api import Reply, new_id
 from kobento.protocol.conversation import Messages, user_turn
 from kobento.protocol.fields import Body, Json, ListOf, example
 from kobento.protocol.openai.body import OpenAIBody
 from kobento.protocol.openai.reply import ChoicesReply, token_text
-from kobento.protocol.tools import Function, FunctionName, offered_tools, refuse_other_tools
+from kobento.protocol.tools import (
+    CustomInput,
+    Function,
+    FunctionName,
+    Grammar,
+    custom_function,
+    hosted_tool_error,
+    offered_tools,
+)
 
 PATH = "/v1/chat/completions"
 DEFAULTS = {"max_tokens": 512, "temperature": 0.7, "top_p": 0.95}
+
+
+class CustomFormat(Body):
+    grammar: Grammar = Grammar()
+
+
+class CustomTool(FunctionName):
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
 
 
 class Tool(Body):
@@ -25,13 +42,25 @@ class Tool(Body):
 
     type: str = "function"
     function: Function | None = None
+    custom: CustomTool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is a tool that the API's own host would run. One that is only mistyped still has a definition."""
+        return self.type not in ("function", "custom") and not (self.function or self.custom)
 
     def checked(self) -> Function:
-        """Returns the tool's function, and raises InvalidRequest if it is another kind of tool or has none."""
-        refuse_other_tools(self.type)
-        if not self.function:
-            raise InvalidRequest("A tool needs a `function` object, with its name inside.", "tools")
-        return self.function
+        """Returns the function that the tool is or stands for, and raises InvalidRequest if there is none."""
+        if self.type == "function" and self.function:
+            return self.function
+        if self.type == "custom" and self.custom:
+            return custom_function(self.custom.name, self.custom.description, self.custom.format.grammar)
+        if self.is_hosted:
+            raise hosted_tool_error(self.type)
+        raise InvalidRequest(
+            "A tool of type `function` needs a `function` object, with its name inside, and likewise for `custom`.",
+            "tools",
+        )
 
 
 class AllowedTools(Body):
@@ -77,12 +106,14 @@ class ChatFields(Body):
             if isinstance(self.function_call, str):
                 return offered_tools(self.functions, self.function_call, parallel=False)
             return offered_tools(self.functions, only=self.function_call.name)
-        offered = partial(offered_tools, [tool.checked() for tool in self.tools], parallel=self.parallel_tool_calls)
+        functions = [tool.checked() for tool in self.tools if not tool.is_hosted]
+        hosted = [tool.type for tool in self.tools if tool.is_hosted]
+        offered = partial(offered_tools, functions, parallel=self.parallel_tool_calls, hosted=hosted)
         choice = self.tool_choice
         if isinstance(choice, str):
             return offered("required" if choice == "any" else choice)
         if allowed := choice.allowed_tools:
-            return offered(allowed.mode, allowed={tool.checked().name for tool in allowed.tools})
+            return offered(allowed.mode, allowed={tool.checked().name for tool in allowed.tools if not tool.is_hosted})
         return offered(only=choice.checked().name)
 
 
@@ -118,6 +149,8 @@ class _ChatReply(ChoicesReply):
         self._with_logprobs = body.logprobs
         self._older_calls = bool(body.functions)  # the client has used `functions`, so it expects `function_call`
         self._calls: Counter[int] = Counter()  # how many calls each choice has begun
+        self._custom_names = {tool.checked().name for tool in body.tools if tool.type == "custom"}
+        self._custom_inputs: dict[int, CustomInput] = {}  # of each choice whose last call is a custom tool's
 
     def _whole_choice(self, answer: Delta) -> Json:
         message = {"role": "assistant", "content": None if answer.tool_calls else ""} | self._parts(
@@ -147,18 +180,27 @@ class _ChatReply(ChoicesReply):
         if delta.reasoning:
             parts["reasoning"] = parts["reasoning_content"] = delta.reasoning
         for call in delta.tool_calls:
-            if call.name:  # only the first piece of a call has its name
-                self._calls[delta.choice] += 1
-                function = {"name": call.name, "arguments": call.arguments}
-            else:
-                function = {"arguments": call.arguments}
+            kind, piece = self._call_piece(delta.choice, call)
             if self._older_calls:
-                parts["function_call"] = function
+                parts["function_call"] = piece
             else:
                 index: Json = {"index": self._calls[delta.choice] - 1} if numbered else {}
-                head = {"id": new_id("call"), "type": "function"} if call.name else {}
-                parts.setdefault("tool_calls", []).append(index | head | {"function": function})
+                head = {"id": new_id("call"), "type": kind} if call.name else {}
+                parts.setdefault("tool_calls", []).append(index | head | {kind: piece})
         return parts
+
+    def _call_piece(self, choice: int, call: ToolCall) -> tuple[str, Json]:
+        """Returns the type of a call, and the fields for this piece of it. Only the first piece has the name."""
+        name = {}
+        if call.name:
+            name = {"name": call.name}
+            self._calls[choice] += 1
+            self._custom_inputs.pop(choice, None)
+            if call.name in self._custom_names:
+                self._custom_inputs[choice] = CustomInput()
+        if custom := self._custom_inputs.get(choice):
+            return "custom", name | {"input": custom.add(call.arguments)}
+        return "function", name | {"arguments": call.arguments}
 
 
 def _logprobs(logprobs: list[Logprob]) -> Json:

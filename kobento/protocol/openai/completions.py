@@ -3,9 +3,10 @@
 from collections import Counter
 from typing import cast
 
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 
-from kobento.engine.requests import Delta, Logprob, Request, Usage
+from kobento.engine.errors import InvalidRequest
+from kobento.engine.requests import Delta, Infill, Logprob, Request, Usage
 from kobento.protocol.api import Reply
 from kobento.protocol.fields import Json, ListOf, example
 from kobento.protocol.openai.body import OpenAIBody
@@ -19,15 +20,24 @@ class CompletionBody(OpenAIBody):
     model_config = example(prompt="A bento is", max_tokens=16)
 
     prompt: str | ListOf[StrictInt] | ListOf[str] | ListOf[ListOf[StrictInt]]
+    suffix: str = Field("", description="The text after the gap that the answer is to fill.")
     echo: bool = False
     logprobs: int | None = None
 
     def request(self) -> Request:
         is_single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         prompts = cast(list[str | list[int]], [self.prompt] if is_single else self.prompt)
+        if self.suffix and self.echo:
+            raise InvalidRequest("Give echo or suffix, not both.", "suffix")
         shared = self.shared_fields()
         return Request(
-            prompts=prompts, route=PATH, route_defaults=DEFAULTS, echo=self.echo, logprobs=self.logprobs, **shared
+            prompts=prompts,
+            infill=Infill(self.suffix) if self.suffix else None,
+            route=PATH,
+            route_defaults=DEFAULTS,
+            echo=self.echo,
+            logprobs=self.logprobs,
+            **shared,
         )
 
     def reply(self, model: str, usage: Usage) -> Reply:

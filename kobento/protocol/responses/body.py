@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Constraint, Request, Tools
+from kobento.engine.requests import Constraint, Request
 from kobento.protocol.api import APIBody
 from kobento.protocol.conversation import refuse_lost_words
 from kobento.protocol.fields import Body, Json, ListOf, example
@@ -15,25 +15,10 @@ from kobento.protocol.json_body import MAX_BODY_BYTES, check_nesting
 from kobento.protocol.openai import chat
 from kobento.protocol.responses.items import ITEMS, Item, messages_of
 from kobento.protocol.responses.store import ResponseStore
-from kobento.protocol.tools import function_of, offered_tools
+from kobento.protocol.responses.tools import ResponsesTool, ResponsesToolChoice, Toolbox
 
 PATH = "/v1/responses"
 DEFAULTS = chat.DEFAULTS | {"max_tokens": 4096}  # agents seldom set a limit, and a model may think first
-
-
-class ResponsesTool(Body):
-    type: str = "function"
-    name: str | None = None
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class ResponsesToolChoice(Body):
-    type: str
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: ListOf[ResponsesTool] | None = None
 
 
 class TextFormat(Body):
@@ -120,7 +105,7 @@ class ResponsesBody(APIBody):
             route=chat.PATH,
             route_defaults=DEFAULTS,
             constraint=self._constraint(),
-            tools=self._tools(),
+            tools=self.toolbox(conversation).offered(self.tool_choice, self.parallel_tool_calls),
             template_options=chat.effort_options(self.reasoning.effort) | self.chat_template_kwargs,
             cache_salt=self.cache_salt,
         )
@@ -133,20 +118,14 @@ class ResponsesBody(APIBody):
         if text_format.type == "text":
             return None
         if text_format.type == "json_object":
-            return Constraint("json", {"type": "object"}, "text.format")
+            return Constraint("json", text_format.content or {"type": "object"}, "text.format")
         if text_format.content is None:
             raise InvalidRequest("text.format.schema is missing.", "text.format")
         return Constraint("json", text_format.content, "text.format")
 
-    def _tools(self) -> Tools | None:
-        functions = [function_of(tool.type, tool.name, tool.description, tool.parameters) for tool in self.tools]
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return offered_tools(functions, choice, parallel=self.parallel_tool_calls)
-        if choice.type != "allowed_tools":
-            return offered_tools(functions, only=function_of(choice.type, choice.name).name)
-        allowed = {function_of(tool.type, tool.name).name for tool in choice.tools or ()}
-        return offered_tools(functions, choice.mode or "auto", allowed=allowed, parallel=self.parallel_tool_calls)
+    def toolbox(self, conversation: list[Item]) -> Toolbox:
+        """Returns the request's tools, with those that its items have added."""
+        return Toolbox([*self.tools, *(tool for item in conversation for tool in item.tools)])
 
 
 def stored(items: list[Item]) -> bytes:

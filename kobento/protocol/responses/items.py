@@ -15,6 +15,10 @@ from kobento.protocol.conversation import (
     refuse_lost_words,
 )
 from kobento.protocol.fields import Body, Id, ListOf
+from kobento.protocol.responses.tools import ResponsesTool, qualified
+from kobento.protocol.tools import CUSTOM_ARGUMENT
+
+_RESULTS = ("function_call_output", "custom_tool_call_output")
 
 
 class Item(Body):
@@ -27,13 +31,16 @@ class Item(Body):
     summary: ListOf[ContentPart] = Field(default=[])
     call_id: Id = ""
     name: Id = ""
+    namespace: Id = ""
     arguments: Any = ""
+    input: Any = ""  # of a custom tool's call
     output: Any = ""
+    tools: ListOf[ResponsesTool] = Field(default=[])
 
     @model_validator(mode="before")
     @classmethod
     def _with_its_words(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("type") == "function_call_output":
+        if isinstance(data, dict) and data.get("type") in _RESULTS:
             refuse_lost_words(data, ["call_id"], "output")
         elif isinstance(data, dict) and data.get("role"):
             refuse_lost_words(data, ["role", "phase"])
@@ -54,10 +61,11 @@ class Item(Body):
                 parts = self.content or self.summary
                 thinking = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
                 return ChatMessage(role="assistant", reasoning=thinking)
-            case "function_call":
-                function = CalledFunction(name=self.name, arguments=self.arguments)
+            case "function_call" | "custom_tool_call":
+                arguments = self.arguments if self.type == "function_call" else {CUSTOM_ARGUMENT: self.input}
+                function = CalledFunction(name=qualified(self.namespace, self.name), arguments=arguments)
                 return ChatMessage(role="assistant", tool_calls=[EarlierCall(id=self.call_id, function=function)])
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 return ChatMessage(role="tool", content=self.output, tool_call_id=self.call_id)
         raise InvalidRequest(f"An input item of type {self.type!r:.40} is not supported.", "input")
 
@@ -66,4 +74,4 @@ ITEMS = TypeAdapter(list[Item])
 
 
 def messages_of(items: list[Item]) -> list[Message]:
-    return joined([item.message() for item in items])
+    return joined([item.message() for item in items if item.type != "additional_tools"])

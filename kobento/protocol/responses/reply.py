@@ -14,6 +14,7 @@ from kobento.protocol.fields import Json
 from kobento.protocol.responses.body import ResponsesBody, stored
 from kobento.protocol.responses.items import ITEMS, Item
 from kobento.protocol.responses.store import ResponseStore
+from kobento.protocol.tools import CustomInput
 
 # The fields of a request that its response repeats.
 _ECHOED = {
@@ -38,6 +39,8 @@ class ResponseReply(BlockReply):
         self._conversation = conversation
         self._store = store
         self._usage = usage
+        self._targets = body.toolbox(conversation).targets
+        self._custom_inputs: dict[int, CustomInput] = {}  # by the index of a custom tool's call
         self._numbers = itertools.count()
         self._head: Json = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= body.model_dump(include=_ECHOED) | {"error": None, "incomplete_details": None}
@@ -47,23 +50,40 @@ class ResponseReply(BlockReply):
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._head | {"status": "in_progress", "output": [], "usage": None})
 
+    def keep_alive(self) -> Json:
+        """Returns the response so far. Codex's timeout counts only events, so a comment would not do."""
+        output = list(map(self._item, self._blocks))
+        if output:
+            output[-1]["status"] = "in_progress"
+        return self._event(
+            "in_progress", response=self._head | {"status": "in_progress", "output": output, "usage": None}
+        )
+
     def _opened(self, block: Block) -> Iterator[Json]:
+        if block.kind == "call" and self._targets[block.name].is_custom:
+            self._custom_inputs[block.index] = CustomInput()
         empty: Json = {} if block.kind == "call" else {"content": []}
-        item = _item(block) | empty | {"status": "in_progress"}
+        item = self._item(block) | empty | {"status": "in_progress"}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._event("content_part.added", **_place(block), part=_part(block))
 
-    def _grown(self, block: Block, text: str) -> Json:
-        return self._text_event(block, "delta", delta=text)
+    def _grown(self, block: Block, text: str) -> Iterator[Json]:
+        if custom := self._custom_inputs.get(block.index):
+            text = custom.add(text)
+        if text:
+            yield self._text_event(block, "delta", delta=text)
 
     def _closed(self, block: Block) -> Iterator[Json]:
-        if block.kind == "call":
-            yield self._text_event(block, "done", name=block.name, arguments=block.text)
+        item = self._item(block)
+        if block.index in self._custom_inputs:
+            yield self._text_event(block, "done", input=item["input"])
+        elif block.kind == "call":
+            yield self._text_event(block, "done", name=item["name"], arguments=block.text)
         else:
             yield self._text_event(block, "done", text=block.text)
             yield self._event("content_part.done", **_place(block), part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=_item(block))
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _finished(self, last: Delta) -> Iterator[Json]:
         response = self._result(last)
@@ -93,23 +113,29 @@ class ResponseReply(BlockReply):
             "output_tokens_details": {"reasoning_tokens": self._usage.reasoning_tokens},
             "total_tokens": self._usage.total_tokens,
         }
-        return self._head | {"status": status, "output": list(map(_item, self._blocks)), "usage": usage, **details}
+        return self._head | {"status": status, "output": list(map(self._item, self._blocks)), "usage": usage, **details}
 
     def _text_event(self, block: Block, stage: str, **fields: str) -> Json:
         logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
-        return self._event(f"{_EVENT_NAMES[block.kind]}.{stage}", **_place(block), **fields, **logprobs)
+        name = "custom_tool_call_input" if block.index in self._custom_inputs else _EVENT_NAMES[block.kind]
+        return self._event(f"{name}.{stage}", **_place(block), **fields, **logprobs)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-
-def _item(block: Block) -> Json:
-    head = {"id": _id(block), "status": "incomplete" if block.cut_off else "completed"}
-    if block.kind == "thinking":
-        return head | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-    if block.kind == "text":
-        return head | {"type": "message", "role": "assistant", "content": [_part(block)]}
-    return head | {"type": "function_call", "call_id": f"call{block.key}", "name": block.name, "arguments": block.text}
+    def _item(self, block: Block) -> Json:
+        head = {"id": _id(block), "status": "incomplete" if block.cut_off else "completed"}
+        if block.kind == "thinking":
+            return head | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind == "text":
+            return head | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        target = self._targets[block.name]
+        head |= {"call_id": f"call{block.key}", "name": target.name}
+        if target.namespace:
+            head["namespace"] = target.namespace
+        if custom := self._custom_inputs.get(block.index):
+            return head | {"type": "custom_tool_call", "input": custom.text}
+        return head | {"type": "function_call", "arguments": block.text}
 
 
 def _part(block: Block) -> Json:

@@ -1,4 +1,4 @@
-"""These are the routes that generate, in OpenAI's APIs and in Anthropic's."""
+"""These are the routes that generate, in OpenAI's APIs, Anthropic's and llama-server's."""
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
@@ -8,10 +8,10 @@ from fastapi import Request as HTTPRequest
 from starlette.responses import JSONResponse, Response
 
 from kobento.engine.errors import RequestError
-from kobento.engine.requests import Request, Usage
+from kobento.engine.requests import Delta, Request, Usage
 from kobento.engine.serving.generation import Generation
+from kobento.protocol import infill
 from kobento.protocol.anthropic import body as anthropic
-from kobento.protocol.anthropic.reply import MessageReply
 from kobento.protocol.api import APIBody, Reply
 from kobento.protocol.fields import Json
 from kobento.protocol.openai import chat
@@ -21,7 +21,7 @@ from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
 from kobento.server.middleware.exchange import submit
 from kobento.server.parsed_body import ParsedBodyRoute
-from kobento.server.routes.sse import event, event_stream
+from kobento.server.routes.sse import COMMENT, event, event_stream, kept_alive
 
 router = APIRouter(route_class=ParsedBodyRoute)
 _store = ResponseStore()
@@ -45,7 +45,12 @@ async def create_response(body: responses.ResponsesBody, http: HTTPRequest) -> R
 
 @router.post(anthropic.PATH)
 async def create_message(body: anthropic.MessagesBody, http: HTTPRequest) -> Response:
-    return await _answer(http, body, body.request, MessageReply)
+    return await _answer(http, body, body.request, body.reply)
+
+
+@router.post(infill.PATH)
+async def fill_in(body: infill.InfillBody, http: HTTPRequest) -> Response:
+    return await _answer(http, body, body.request, infill.InfillReply)
 
 
 async def _answer(
@@ -66,12 +71,18 @@ async def _answer(
 
 
 async def _events(generation: Generation, reply: Reply) -> AsyncIterator[str]:
+    def lines_of(deltas: list[Delta]) -> str:
+        return _lines(content for delta in deltas for content in reply.events(delta))
+
+    def keep_alive() -> str:
+        content = reply.keep_alive()
+        return _lines([content]) if content else COMMENT
+
     if lines := _lines(reply.opening(generation.choices)):
         yield lines
     try:
-        async for deltas in generation.deltas():
-            if lines := _lines(content for delta in deltas for content in reply.events(delta)):
-                yield lines
+        async for lines in kept_alive(generation, lines_of, keep_alive):
+            yield lines
     except RequestError as error:
         yield _lines(reply.failure(error))
     else:

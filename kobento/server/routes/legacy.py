@@ -10,14 +10,14 @@ from pydantic import Field
 from starlette.responses import Response
 
 from kobento.engine.errors import RequestError
-from kobento.engine.requests import Options, Request
+from kobento.engine.requests import Delta, Options, Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 from kobento.protocol.conversation import user_turn
 from kobento.protocol.fields import Body, example
 from kobento.server.middleware.exchange import submit
 from kobento.server.parsed_body import ParsedBodyRoute
-from kobento.server.routes.sse import event, event_stream
+from kobento.server.routes.sse import event, event_stream, kept_alive
 from kobento.server.unknown_routes import refuse_ollama
 from kobento.version import __version__
 
@@ -114,11 +114,16 @@ async def generate_stream(body: PlaygroundBody, http: HTTPRequest) -> Response:
 
 async def _token_events(generation: Generation, start: float) -> AsyncIterator[str]:
     count = 0
+
+    def lines_of(deltas: list[Delta]) -> str:
+        nonlocal count
+        numbered = enumerate(deltas, start=count + 1)
+        count += len(deltas)
+        return "".join(event({"token": delta.text, "token_index": index}) for index, delta in numbered)
+
     try:
-        async for deltas in generation.deltas():
-            numbered = enumerate(deltas, start=count + 1)
-            yield "".join(event({"token": delta.text, "token_index": index}) for index, delta in numbered)
-            count += len(deltas)
+        async for lines in kept_alive(generation, lines_of):
+            yield lines
     except RequestError as error:
         yield event({"error": str(error)})
     else:

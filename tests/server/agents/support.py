@@ -21,7 +21,8 @@ class Capital(BaseModel):
 
 
 def events_of(reply):
-    named = [lines.split("\n") for lines in reply.text.strip().split("\n\n")]
+    """The events of a stream, but for the pings that a busy machine may add."""
+    named = [lines.split("\n") for lines in reply.text.strip().split("\n\n") if not lines.startswith("event: ping")]
     events = [json.loads(data.removeprefix("data: ")) for _, data in named]
     assert [name for name, _ in named] == [f"event: {event['type']}" for event in events]
     return events

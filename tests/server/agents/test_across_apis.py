@@ -27,6 +27,9 @@ from tests.support import user
 
 pytestmark = pytest.mark.slow
 
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+WITH_A_PICTURE = {"type": "content", "content": [{"type": "text", "text": "A"}, {"type": "image", "source": {}}]}
+
 
 def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
     call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
@@ -59,7 +62,7 @@ def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
 @pytest.mark.parametrize(
     ("path", "fields", "named"),
     [
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "web_search"),
         (RESPONSES, {"tool_choice": {"type": "file_search"}}, "file_search"),
         (RESPONSES, {"background": True}, "background"),
         (RESPONSES, {"conversation": "conv_1"}, "conversation"),
@@ -69,7 +72,9 @@ def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
         (RESPONSES, {"input": [{"type": "computer_call"}]}, "computer_call"),
         (RESPONSES, {"input": [user([{"type": "input_image", "image_url": "a"}])]}, "input_image"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        (MESSAGES, {"tools": [SEARCH], "tool_choice": {"type": "any"}}, "web_search_20250305"),
+        (MESSAGES, {"tools": [SEARCH, *CLAUDE_TOOLS], "tool_choice": SEARCH | {"type": "tool"}}, "web_search_20250305"),
+        (MESSAGES, {"messages": [user([{"type": "document", "source": WITH_A_PICTURE}])]}, "document"),
         (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers"),
         (MESSAGES, {"stop_sequences": ["a"] * 300}, "stop_sequences"),
         (MESSAGES, {"messages": [user([{"type": "image", "source": {}}])]}, "image"),
@@ -81,7 +86,8 @@ def test_every_api_has_the_same_prompt_and_can_count_it(agents, gpt, claude):
         (CHAT, {"messages": [user("Hi"), {"role": "tool", "tool_call_id": "1", "output": "Sunny"}]}, "`content`"),
         (MESSAGES, {"messages": [user("Hi"), {"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "tool_calls"),
         (CHAT, {"cache_salt": ""}, "cache_salt"),
-        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
+        (CHAT, {"tools": [{"type": "Function", "function": WEATHER}]}, "`function`"),
+        (CHAT, {"suffix": "a"}, "suffix"),
         (CHAT, {"tools": chat_tools(WEATHER, WEATHER | {"description": "Another."})}, "same name"),
     ],
 )

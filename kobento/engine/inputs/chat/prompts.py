@@ -1,12 +1,14 @@
 """Turns messages into prompt ids, through the model's own chat template."""
 
 import inspect
+import re
 import threading
 from dataclasses import replace
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateSyntaxError
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.errors import InvalidRequest
@@ -32,6 +34,9 @@ class Prompter(Protocol):
         """Returns the prompt ids for the request's messages."""
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def encode_plain(self, text: str, control_tokens: re.Pattern[str]) -> list[int]:
+        """Returns the ids of the text alone. The control tokens that the pattern finds in it stay text."""
 
 
 class ChatPrompter:
@@ -99,6 +104,9 @@ class ChatPrompter:
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._with_one_bos(self._ids(text)) if add_special_tokens else self._ids(text)
+
+    def encode_plain(self, text: str, control_tokens: re.Pattern[str]) -> list[int]:
+        return self._ids(mark_control_tokens(text, control_tokens), sanitize_control_tokens=True)
 
     def _template_for(self, request: Request) -> ChatTemplate:
         return self.templates[-1] if request.tools else self.templates[0]
