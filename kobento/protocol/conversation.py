@@ -217,8 +217,8 @@ def _part_text(part: Any) -> str | None:
             return text
         case {"type": "resource", "resource": {"text": str(text)}}:
             return text
-        case dict() if (text := document_text(part)) is not None:
-            return text
+        case dict() if (document := document_text(part)) is not None:
+            return document
         case {"type": "resource", "resource": {"blob": _}}:
             return "[A file was left out.]"
         case {"type": kind} if kind in _MEDIA_PARTS and part.keys() & {kind, *_MEDIA_KEYS}:

@@ -30,7 +30,7 @@ def test_all_of_a_document_reaches_the_model_from_a_user_or_a_tool(block, second
 
 
 def tools_of(**fields):
-    body = ResponsesBody(input="Hi", **fields)
+    body = ResponsesBody(**{"input": "Hi"} | fields)
     return body.request(body.conversation(ResponseStore())).tools
 
 
@@ -49,6 +49,12 @@ def test_namespaces_keep_their_tools_apart_and_the_model_is_told_all_about_them(
     assert (json.dumps(functions).count("Edits files."), json.dumps(functions).count("start: X")) == (2, 2)
     with pytest.raises(InvalidRequest, match="same name"):
         tools_of(tools=[namespace("a"), {"name": "a.patch"}])
+
+
+def test_an_item_adds_tools_and_replaces_those_of_the_same_name():
+    newer = [{"name": "read", "description": "Newer."}, {"name": "write"}]
+    given = [user("Hi"), {"type": "additional_tools", "role": "developer", "tools": newer}]
+    assert tools_of(input=given, tools=[{"name": "read"}]).functions == newer
 
 
 def test_a_choice_may_name_a_namespace_or_a_tool_in_one():

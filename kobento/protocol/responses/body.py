@@ -125,7 +125,7 @@ class ResponsesBody(APIBody):
 
     def toolbox(self, conversation: list[Item]) -> Toolbox:
         """Returns the request's tools, with those that its items have added."""
-        return Toolbox([*self.tools, *(tool for item in conversation for tool in item.tools)])
+        return Toolbox([self.tools, *(item.tools for item in conversation if item.tools)])
 
 
 def stored(items: list[Item]) -> bytes:

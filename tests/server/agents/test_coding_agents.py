@@ -33,7 +33,7 @@ FUNCTION = {"type": "function", **WEATHER}
 NAMESPACE = {"type": "namespace", "name": "sky", "description": "Forecasts.", "tools": [FUNCTION]}
 SHELL = {"name": "shell", "description": "Runs a shell command."}
 COMMAND = {"syntax": "regex", "definition": 'echo "é🦩"\\nls -[al]'}
-BEFORE, AFTER = "def add(first, second):\n    total = ", "\n    return total\n"
+BEFORE, AFTER = "def", "(n):\n    return 1 if n < 2 else n * factorial(n - 1)\n"
 
 
 def data_of(reply):
@@ -146,9 +146,9 @@ def test_a_suffix_and_infill_fill_the_gap_as_granites_own_format_does(agents, gp
     by_hand = f"<|fim_prefix|>{BEFORE}<|fim_suffix|>{AFTER}<|fim_middle|>"
     wanted = gpt.completions.create(model="granite", prompt=by_hand, max_tokens=24)
     text = wanted.choices[0].text
-    assert text.strip() == "first + second"
+    assert text == " factorial"  # which only the suffix tells
     assert gpt.completions.create(model="granite", prompt=BEFORE, suffix=AFTER, max_tokens=24).choices[0].text == text
-    fields = {"input_prefix": BEFORE[:-8], "prompt": BEFORE[-8:], "input_suffix": AFTER, "n_predict": 24}
+    fields = {"input_prefix": BEFORE[:1], "prompt": BEFORE[1:], "input_suffix": AFTER, "n_predict": 24}
     whole = agents.post("/infill", **fields).json()
     assert (whole["content"], whole["stop_type"], whole["tokens_evaluated"]) == (
         text,
