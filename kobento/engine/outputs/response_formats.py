@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kobento.engine.structured.call_formats import (
+    FUNCTION_GEMMA_CALLS,
+    GEMMA_CALLS,
     JSON_CALLS,
+    XML_CALLS,
     BareJsonCalls,
     CallFormat,
-    GemmaCalls,
     JsonListCalls,
     MistralCalls,
-    XmlCalls,
 )
 from kobento.engine.structured.python_calls import PythonCalls
 
@@ -39,13 +40,9 @@ class ResponseFormat:
 _THINK = "<think>", "</think>"
 # The first marker that a chat template contains decides its format.
 _BY_MARKER = {
-    "<|channel>": ResponseFormat(
-        ("<|channel>thought\n", "<channel|>"), GemmaCalls("<|tool_call>", "<tool_call|>", '<|"|>')
-    ),
-    "<start_function_call>": ResponseFormat(
-        None, GemmaCalls("<start_function_call>", "<end_function_call>", "<escape>")
-    ),
-    "<parameter=": ResponseFormat(_THINK, XmlCalls()),
+    "<|channel>": ResponseFormat(("<|channel>thought\n", "<channel|>"), GEMMA_CALLS),
+    "<start_function_call>": ResponseFormat(None, FUNCTION_GEMMA_CALLS),
+    "<parameter=": ResponseFormat(_THINK, XML_CALLS),
     "<arg_key>": ResponseFormat(_THINK),  # GLM's calls have the next one's tags, but aren't JSON
     "<tool_call>": ResponseFormat(_THINK, JSON_CALLS),
     "<|tool_call_start|>": ResponseFormat(_THINK, PythonCalls()),

@@ -329,3 +329,6 @@ class GemmaCalls(CallFormat):
 
 
 JSON_CALLS = JsonCalls()
+XML_CALLS = XmlCalls()
+GEMMA_CALLS = GemmaCalls("<|tool_call>", "<tool_call|>", '<|"|>')
+FUNCTION_GEMMA_CALLS = GemmaCalls("<start_function_call>", "<end_function_call>", "<escape>")
