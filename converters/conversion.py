@@ -49,6 +49,7 @@ class Conversion:
     in_place: Path | None = None  # the folder or GGUF file, if the source can be served where it is
     notes: tuple[str, ...] = ()  # about how it was found
     adapter: AdapterFolders | None = None  # what can be served in its place, without merging
+    base: "Conversion | None" = None  # that of an adapter's base, by itself
 
 
 def digest_of(files: Iterable[Path], *settings: Any) -> str:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from kobento.errors import ModelError
 from kobento.runners.hf.loading import context_of, is_renamed, load_hf_model
-from kobento.runners.hf.tokenizer import load_tokenizer
+from kobento.runners.hf.tokenizer import load_tokenizer, quietly
 from kobento.runners.selection import parity
 from kobento.runners.weights.names import adapter_name, moved_to, text_body_in
 
@@ -56,7 +56,8 @@ def merge_adapter(
     error_size = parity.relative_error(parity.hf_logits(merged, tokens, widen=False), expected)
     if not error_size <= MERGE_TOLERANCE:
         raise ModelError(f"Merging this adapter changes its logits by {error_size:.1e}, so it can't be served merged.")
-    merged.save_pretrained(folder, save_original_format=not is_renamed(base_folder))
+    with quietly():
+        merged.save_pretrained(folder, save_original_format=not is_renamed(base_folder))
 
 
 def _saved_tensors(adapter: Path) -> Tensors:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kobento import load_progress
-from kobento.converters import bases, gguf, hub, huggingface, layout, store
+from kobento.converters import adapter_entries, bases, gguf, hub, huggingface, layout, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
 from kobento.converters.weights import check_finite
@@ -107,7 +107,7 @@ def _from_adapter(
         known = None if patient else _downloaded.get(named.source)
         path = known or _fetch_model(named.source, options.trust_remote_code, patient)
         if gguf.is_one(path):
-            return gguf.with_adapter(source, parts, path, tokenizer)
+            return replace(gguf.with_adapter(source, parts, path, tokenizer), base=gguf.from_file(named.source, path))
         base = huggingface.find_parts(path, options.trust_remote_code, options.last_saved)
         if base.is_adapter:
             raise ModelError(f"{named.source} is an adapter itself.")
@@ -120,7 +120,8 @@ def _from_adapter(
     if not tokenizer and base.tokenizer_folder != base.folder:
         tokenizer = base.tokenizer
     folders = AdapterFolders(parts.folder, base.folder, tuple(tokenizer.values()))
-    return replace(conversion, notes=conversion.notes + named.notes, adapter=folders)
+    base_alone = huggingface.from_model(named.source, base, base.tokenizer or tokenizer, options)
+    return replace(conversion, notes=conversion.notes + named.notes, adapter=folders, base=base_alone)
 
 
 def kind_of(source: str) -> kinds.Kind:
@@ -161,7 +162,11 @@ def folder_to_serve(
         imported = [entry for _, entry in store.entries() if entry and entry.metadata["source"] == source]
         if not imported:
             raise
-        return _announced(max(imported, key=lambda entry: entry.created), name)
+        newest = max(imported, key=lambda entry: entry.created)
+        stored = _announced(newest, name)
+        if not adapter_entries.base_named_in(newest.folder):
+            return stored
+        conversion = find(STORE_PREFIX + newest.tag, options, patient=False)
     for note in conversion.notes:
         logger.info("%s: %s", name, note)
     if conversion.adapter and not merge:

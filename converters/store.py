@@ -38,6 +38,10 @@ _MAX_NAME_LENGTH = 63
 _NAME = re.compile(r"[a-z0-9]([-._a-z0-9]{0,61}[a-z0-9])?")
 
 
+class NewerFormat(ModelError):
+    """An entry was stored by a later release, in a format that this one can't read."""
+
+
 @dataclass(frozen=True)
 class Entry:
     folder: Path
@@ -114,7 +118,7 @@ def _open(folder: Path) -> Entry:
         raise ModelError(f"{tag} is damaged in the model store. Import it again to mend it.") from error
     version = entry.metadata.get("format_version", FORMAT_VERSION)
     if version > FORMAT_VERSION:
-        raise ModelError(f"{tag} has the format {version}, from a newer Kobento. Upgrade.")
+        raise NewerFormat(f"{tag} has the format {version}, from a newer Kobento. Upgrade.")
     sizes = _file_sizes(folder)
     if damaged := [name for name, size in entry.metadata.get("files", {}).items() if sizes.get(name) != size]:
         raise ModelError(f"{tag} is damaged: {damaged[0]} is missing or incomplete. Import it again to mend it.")
@@ -122,7 +126,7 @@ def _open(folder: Path) -> Entry:
 
 
 def entries(name: str = "*", version: str = "*") -> Iterator[tuple[Path, Entry | None]]:
-    """Yields each folder with its entry or, if that is damaged, with None. Other programs' entries are left out."""
+    """Yields each folder with its entry or, if that won't open, with None. Other programs' entries are left out."""
     for folder in sorted(_root().glob(f"{name}/{version}/")):
         try:
             entry = _open(folder)
@@ -130,6 +134,18 @@ def entries(name: str = "*", version: str = "*") -> Iterator[tuple[Path, Entry |
                 yield folder, entry
         except ModelError:
             yield folder, None
+
+
+def has_newer_format(folder: Path) -> bool:
+    try:
+        _open(folder)
+    except ModelError as error:
+        return isinstance(error, NewerFormat)
+    return False
+
+
+def size_of(folder: Path) -> int:
+    return sum(_file_sizes(folder).values())
 
 
 def _find(name: str, digest: str) -> Entry | None:
@@ -244,8 +260,6 @@ def _stage(conversion: Conversion, digest: str, folder: Path) -> None:
     """Writes the converted model into `folder`, with the model.yaml that BentoML expects."""
     folder.mkdir(parents=True)
     report = conversion.write(folder)
-    for file in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", file)  # safetensors writes files that only their owner can read
     metadata = {"format_version": FORMAT_VERSION, "hash": digest, "kind": conversion.kind, "source": conversion.source}
     description = {
         "name": folder.parent.name,
@@ -260,6 +274,8 @@ def _stage(conversion: Conversion, digest: str, folder: Path) -> None:
         "creation_time": datetime.now(UTC).isoformat(),
     }
     (folder / "model.yaml").write_text(yaml.safe_dump(description, sort_keys=False))
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "model.yaml", file)  # safetensors writes files that only their owner can read
 
 
 def _file_sizes(folder: Path) -> dict[str, int]:

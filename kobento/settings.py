@@ -3,10 +3,10 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, JsonConfigSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from kobento.bundle import BUNDLE
 from kobento.engine.models.loading import FolderLoader
@@ -19,9 +19,12 @@ from kobento.models_file import anchor, distinct, overridden, read_models, spec_
 from kobento.runners.base import CACHE_HOME, AdapterFolders, RunnerOptions
 from kobento.runners.pooling.kinds import Kind
 
+if TYPE_CHECKING:
+    from kobento.converters.conversion import ImportOptions
+
 logger = logging.getLogger(__name__)
 
-ANNOUNCE_URL = "_KOBENTO_URL"  # `kobento serve` sets it, and the worker prints it once the default model can answer
+BUILT_WITH = "built_with.json"  # in a Bento, the settings that `kobento build` was run with
 JULIAGPT_NAME = "juliagpt-philosophy"
 MEGABYTE = 1 << 20
 
@@ -59,6 +62,18 @@ class Settings(BaseSettings):
     cors_origins: str = ""
     allowed_hosts: str = ""
 
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Returns where settings come from. The first source that has a setting decides it."""
+        return init_settings, env_settings, JsonConfigSettingsSource(settings_cls, BUNDLE / BUILT_WITH)
+
     @field_validator("api_key")
     @classmethod
     def _stripped(cls, key: SecretStr | None) -> SecretStr | None:
@@ -88,16 +103,15 @@ class Settings(BaseSettings):
     def loader(self, models: int = 1) -> FolderLoader:
         return FolderLoader(self._fetch, self._kind_of, replace(self.runner_options(), models=models))
 
+    def import_options(self, spec: ModelSpec) -> "ImportOptions":
+        from kobento.converters.conversion import ImportOptions  # BentoML's supervisor never needs it
+
+        return ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code, last_saved=self.watch)
+
     def _fetch(self, spec: ModelSpec, *, merge: bool, reloading: bool) -> Path | AdapterFolders:
-        from kobento.converters.conversion import ImportOptions  # BentoML's supervisor never needs these
         from kobento.converters.sources import folder_to_serve
 
-        options = ImportOptions(
-            base=spec.base,
-            trust_remote_code=spec.trust_remote_code,
-            last_saved=self.watch,
-            provisional=self.watch or reloading,
-        )
+        options = replace(self.import_options(spec), provisional=self.watch or reloading)
         return folder_to_serve(spec.source, spec.name, options, merge=merge, verify=reloading)
 
     def _kind_of(self, spec: ModelSpec) -> Kind:
@@ -122,6 +136,22 @@ class Settings(BaseSettings):
         specs += [ModelSpec(name, anchor(path, Path.cwd()), base=base) for name, path in self.lora_modules.items()]
         return overridden(specs, self.overrides) if self.overrides or self.lora_modules else specs
 
+    def model_called(self, word: str, keys: dict[str, Any]) -> ModelSpec:
+        """Returns the model that has this name or alias, or else the model of this SOURCE, with the `keys` set.
+
+        A file or folder of that name comes before a model that has another source.
+        """
+        spec = spec_for(word)
+        try:
+            named = [listed for listed in self.models() if word in (listed.name, *listed.aliases)]
+        except SettingsError:
+            if "/" not in spec.source and ":" not in spec.source:
+                raise
+            named = []  # a path, a Hub id or a store entry needs no settings file
+        if named and (named[0].source == spec.source or not Path(spec.source).is_absolute()):
+            spec = named[0]
+        return overridden([spec], keys)[0]
+
     def _listed_models(self) -> list[ModelSpec]:
         if self.sources:
             return distinct([spec_for(source) for source in self.sources], "the sources")
@@ -132,14 +162,21 @@ class Settings(BaseSettings):
         return read_models(self.config or BUNDLE / "models.yaml")
 
 
+def variable_of(name: str) -> str:
+    """Returns the environment variable of a setting, given its field's name or the variable itself."""
+    field = Settings.model_fields.get(name)
+    if field and field.validation_alias:
+        return str(field.validation_alias)
+    return name if name.isupper() else f"KOBENTO_{name.upper()}"
+
+
 def read_settings(**given: Any) -> Settings:
     """Returns the settings, or raises SettingsError. What is given, and not None, comes before the environment."""
     try:
         return Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        variable = name if name.isupper() else f"KOBENTO_{name.upper()}"
+        variable = variable_of(str(problem["loc"][0]))
         raise SettingsError(f"{variable}: {problem['msg'].removeprefix('Value error, ')}.") from error
     except ValueError as error:  # from the variables that are parsed as JSON
         name = next((name for name in ("sources", "lora_modules") if f'"{name}"' in str(error)), "overrides")

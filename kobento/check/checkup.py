@@ -1,5 +1,6 @@
 """This module runs the checks that tell whether a model will behave here as it did in training."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,29 +30,30 @@ from kobento.runners.selection.reference import hf_model_of
 FLOAT16_MAX = 65504
 USUAL_PADDING = 1024  # embeddings are often rounded up to a handy size
 
-_SPEC = ModelSpec("model", "")
 
-
-def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]) -> Checkup:
+def examine(
+    path: Path, spec: ModelSpec, options: RunnerOptions, adapter: AdapterFolders | None, examples: list[Example]
+) -> Checkup:
     """Loads a model and returns its checkup. Raises ModelError if it can't load.
 
-    `path` is a whole model, with any adapter merged in, or a GGUF base.
+    `path` is a whole model, with any adapter merged in, or a GGUF base. The spec's `weights` come before the options'.
     """
-    whole = plan_load(path, options)
+    whole = plan_load(path, replace(options, weights=spec.weights or options.weights))
+    unquantised = replace(options, weights="auto") if options.weights in QUANTISED else options
     findings = [Finding("weights", "ok", "None is missing.")]
     if adapter:
-        base, model, sharing = _with_base(adapter, whole)
+        base, model, sharing = _with_base(adapter, whole, spec)
         models = {"base": base, "fine_tune": model}
         findings.append(sharing)
     else:
-        model = load_model(whole, _SPEC)
+        model = load_model(whole, spec)
         models = {"model": model}
     compared = base if adapter and whole.checkpoint.gguf else model  # the model whose weights `whole` has
     findings.append(_vocabulary(compared, whole.vocab_size))
     checkup = Checkup(_facts(model), findings)
     try:
         if whole.checkpoint.pipeline:
-            examine_vectors(model, checkup, examples)
+            examine_vectors(model, checkup, examples, unquantised)
             return checkup
         if isinstance(model.inputs.prompter, ChatPrompter):
             checkup.findings += template_findings(model, model.inputs.prompter)
@@ -67,8 +69,9 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
         for name, scored in models.items():
             inputs = model.inputs if scored.inputs.vocab_size >= model.inputs.vocab_size else scored.inputs
             checkup.losses[name] = loss_of(scored, examples, inputs)
-    if options.weights in QUANTISED:
-        cost = cost_of_quantising(compared, whole, examples)
+    if whole.options.weights in QUANTISED:
+        shared = adapter if compared.processor.adapter else None
+        cost = cost_of_quantising(compared, spec, whole, examples, unquantised, shared)
         if isinstance(cost, Finding):
             checkup.findings.append(cost)
         else:
@@ -76,17 +79,17 @@ def examine(path: Path, options: RunnerOptions, adapter: AdapterFolders | None, 
     return checkup
 
 
-def _with_base(folders: AdapterFolders, merged: LoadPlan) -> tuple[Model, Model, Finding]:
+def _with_base(folders: AdapterFolders, merged: LoadPlan, spec: ModelSpec) -> tuple[Model, Model, Finding]:
     """Returns the base, the fine-tune as a server would have it, and a finding on whether they share weights."""
-    base = load_model(plan_load(folders.base, merged.options), _SPEC)
+    base = load_model(plan_load(folders.base, merged.options), spec)
     try:
         adapter = Adapter(folders, base.plan)
-        model = load_model(base.plan, _SPEC, adapter, [base.base])
+        model = load_model(base.plan, spec, adapter, [base.base])
     except UnsuitableRunner as reason:
         if merged.checkpoint.gguf:
             raise ModelError(f"It can't share its base, as {reason}, and can't be merged into a GGUF file.") from reason
         message = f"It can't share its base, as {reason}. It is served merged into a copy of that."
-        return base, load_model(merged, _SPEC), Finding("adapter", "warning", message)
+        return base, load_model(merged, spec), Finding("adapter", "warning", message)
     message = f"It shares its base's weights, and adds at most {adapter.weight_bytes() / 2**20:.1f} MB."
     return base, model, Finding("adapter", "ok", message)
 

@@ -24,11 +24,13 @@ class Loss:
 
 @dataclass(frozen=True)
 class Quantising:
-    """This compares the quantised model with the same in float32, and with what `auto` would serve."""
+    """This compares the quantised model with the same in float32, and with what would be served without quantising."""
 
     tokens: int
     kl_divergence: float  # the mean for a token, in nats
     top_token_agreement: float
+    precision: str
+    unquantised_precision: str
     weights_mb: float
     unquantised_weights_mb: float
     tokens_per_second: float | None

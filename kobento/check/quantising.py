@@ -1,7 +1,6 @@
 """This module measures what quantising costs a model, and what it saves."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +16,8 @@ from kobento.engine.models.model import Model, load_model
 from kobento.engine.requests import Request
 from kobento.engine.specs import ModelSpec
 from kobento.machine import usable_megabytes
-from kobento.runners.base import Logits
+from kobento.runners.adapter import Adapter
+from kobento.runners.base import AdapterFolders, Logits, RunnerOptions
 from kobento.runners.loading.plan import QUANTISED, LoadPlan, plan_load
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_model_of
@@ -28,10 +28,19 @@ _SPEED_RUNS = 3
 BUILT_IN_TEXT = Path(__file__).with_name("mixed_text.txt")
 
 
-def cost_of_quantising(model: Model, whole: LoadPlan, examples: list[Example]) -> Quantising | Finding:
+def cost_of_quantising(
+    model: Model,
+    spec: ModelSpec,
+    whole: LoadPlan,
+    examples: list[Example],
+    without: RunnerOptions,
+    adapter: AdapterFolders | None,
+) -> Quantising | Finding:
     """Returns what quantising costs and saves, or a warning if the model is not quantised after all.
 
     `whole` is the model with any adapter merged in. In float32 it is the reference, and is read a slab at a time.
+    Size and speed are compared with what a server with the options `without` would run, which for an `adapter` that
+    shares its base is that base, and not the merged copy.
     """
     if model.selected.precision not in QUANTISED:
         why = " ".join(whole.notes) or "Only the fused runner on a CPU quantises."
@@ -46,16 +55,21 @@ def cost_of_quantising(model: Model, whole: LoadPlan, examples: list[Example]) -
         )
         divergences += kl_divergences(expected, actual)
         agreements += list(expected.argmax(-1) == actual.argmax(-1))
-    unquantised = plan_load(whole.path, replace(whole.options, weights="auto"))
-    both_fit = (unquantised.weight_bytes() + whole.weight_bytes()) / 2**20 < usable_megabytes() / 2
+    unquantised = plan_load(model.plan.path, without)
+    unquantised_speed = None
+    if (unquantised.weight_bytes() + model.plan.weight_bytes()) / 2**20 < usable_megabytes() / 2:
+        on_top = Adapter(adapter, unquantised) if adapter else None
+        unquantised_speed = _speed(load_model(unquantised, spec, on_top))
     return Quantising(
         tokens=len(divergences),
         kl_divergence=round(float(np.mean(divergences)), 5),
         top_token_agreement=round(float(np.mean(agreements)), 4),
+        precision=model.selected.precision,
+        unquantised_precision=unquantised.precision,
         weights_mb=round(model.plan.weight_bytes() / 2**20, 1),
         unquantised_weights_mb=round(unquantised.weight_bytes() / 2**20, 1),
         tokens_per_second=_speed(model),
-        unquantised_tokens_per_second=_speed(load_model(unquantised, ModelSpec("model", ""))) if both_fit else None,
+        unquantised_tokens_per_second=unquantised_speed,
     )
 
 

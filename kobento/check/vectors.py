@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from kobento.engine.models.model import Model, load_model
 from kobento.engine.offline import Answer, OfflineEngine
 from kobento.engine.requests import PoolingRequest, TextInput
 from kobento.engine.specs import ModelSpec
-from kobento.runners.base import Chunk
+from kobento.runners.base import Chunk, RunnerOptions
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.whole import WholeRunner
 from kobento.runners.loading.plan import QUANTISED, plan_load
@@ -28,7 +27,7 @@ MOST_TEXTS = 64
 _QUERY = "What is this text about?"
 
 
-def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> None:
+def examine_vectors(model: Model, checkup: Checkup, examples: list[Example], unquantised: RunnerOptions) -> None:
     """Adds a pooled model's facts and findings to the checkup, from the examples' texts or else the built-in ones."""
     pipeline = model.plan.checkpoint.pipeline
     assert pipeline
@@ -51,7 +50,7 @@ def examine_vectors(model: Model, checkup: Checkup, examples: list[Example]) -> 
     checkup.findings.append(Finding("outputs", "ok" if error <= tolerance else "problem", message.strip()))
     checkup.findings += [Finding("pooling", "warning", note) for note in model.plan.notes]
     if model.plan.options.weights in QUANTISED:
-        checkup.findings.append(_without_quantising(model, request))
+        checkup.findings.append(_without_quantising(model, request, unquantised))
 
 
 def _texts(examples: list[Example]) -> Iterator[str]:
@@ -98,12 +97,12 @@ def _agreement(model: Model, vectors: Array, expected: Array) -> str:
     return f"{same:.1%} get the same label." if vectors.shape[1] > 1 else ""
 
 
-def _without_quantising(model: Model, request: PoolingRequest) -> Finding:
+def _without_quantising(model: Model, request: PoolingRequest, options: RunnerOptions) -> Finding:
     """Returns a finding with the model's size and speed when it is not quantised."""
     if model.selected.precision not in QUANTISED:
         message = f"It is served in {model.facts()['dtype']}. Only the fused runner on a CPU quantises."
         return Finding("quantising", "warning", message)
-    plan = plan_load(model.plan.path, replace(model.plan.options, weights="auto"))
+    plan = plan_load(model.plan.path, options)
     _, speed = _timed(load_model(plan, ModelSpec("model", "")), request)
     megabytes = plan.weight_bytes() / 2**20
     message = f"Without it, the weights take {megabytes:.1f} MB, and it computes {speed} texts a second."

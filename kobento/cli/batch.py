@@ -12,7 +12,6 @@ from kobento.engine.models.loading import Located
 from kobento.engine.models.model import Model
 from kobento.engine.offline import OfflineEngine
 from kobento.engine.specs import ModelSpec
-from kobento.models_file import overridden, spec_for
 from kobento.runners.files.versions import read_one_version
 from kobento.settings import read_settings
 
@@ -20,7 +19,7 @@ from kobento.settings import read_settings
 def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -> None:
     settings = read_settings()
     loader = settings.loader()
-    (spec,) = overridden([spec_for(source)], keys)
+    spec = settings.model_called(source, keys)
     requests = requests.expanduser()
     output = output.expanduser()
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -24,8 +25,10 @@ def run_model(
     source: str, keys: dict[str, Any], prompt: str | None, system: str | None, options: dict[str, Any]
 ) -> None:
     from kobento.llm import LLM
+    from kobento.settings import read_settings
 
-    with LLM(source, **keys) as llm:
+    spec = read_settings().model_called(source, keys)
+    with LLM(**asdict(spec)) as llm:
         stream: Stream = partial(llm.stream, **options)
         if prompt is None:
             _converse(llm.name, stream, system)

@@ -13,24 +13,25 @@ from rich.text import Text
 
 from kobento.check.findings import Checkup, Finding, Quantising
 from kobento.check.training_data import Example, read_examples
-from kobento.cli.models import from_here
 from kobento.converters import gguf, sources, store
-from kobento.converters.conversion import Conversion, ImportOptions, Report
+from kobento.converters.conversion import Conversion, Report
 from kobento.converters.huggingface import verify
+from kobento.engine.specs import ModelSpec
 from kobento.errors import ModelError
-from kobento.models_file import anchor
 from kobento.runners.files.versions import read_one_version
-from kobento.settings import read_settings
+from kobento.settings import Settings, read_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 _SHOWN_CHARACTERS = 300  # of a prompt
 
 
-def check_model(source: str, options: ImportOptions, data: Path | None, weights: str | None, as_json: bool) -> bool:
+def check_model(source: str, keys: dict[str, Any], data: Path | None, as_json: bool) -> bool:
     """Examines the model, prints the results, and returns whether it found no problem."""
     examples = read_examples(data) if data else []
+    settings = read_settings()
+    spec = settings.model_called(source, keys)
     try:
-        checkup = _examined(source, from_here(options), weights, examples)
+        checkup = _examined(spec, settings, examples)
     except ModelError as error:
         checkup = Checkup(findings=[Finding("load", "problem", str(error))])
     if as_json:
@@ -41,15 +42,15 @@ def check_model(source: str, options: ImportOptions, data: Path | None, weights:
     return checkup.ok
 
 
-def _examined(source: str, options: ImportOptions, weights: str | None, examples: list[Example]) -> Checkup:
+def _examined(spec: ModelSpec, settings: Settings, examples: list[Example]) -> Checkup:
     """Returns the model's checkup. The store stays as it is: a source is converted into a temporary folder."""
     from kobento.check.checkup import examine  # slow to import
 
-    runner_options = replace(read_settings().runner_options(), trust_remote_code=options.trust_remote_code, cache=None)
-    runner_options = replace(runner_options, weights=weights or runner_options.weights)
+    options = settings.import_options(spec)
+    runner_options = replace(settings.runner_options(), trust_remote_code=spec.trust_remote_code, cache=None)
 
     def convert_and_examine(scratch: str) -> tuple[Conversion, Report, Checkup]:
-        conversion = sources.find(anchor(source, Path.cwd()), options)
+        conversion = sources.find(spec.source, options)
         path = conversion.in_place or Path(tempfile.mkdtemp(dir=scratch))
         if conversion.adapter and conversion.adapter.base.is_file():
             path = conversion.adapter.base
@@ -59,12 +60,12 @@ def _examined(source: str, options: ImportOptions, weights: str | None, examples
             report = verify(path, options)
         else:
             report = conversion.write(path)
-        return conversion, report, examine(path, runner_options, conversion.adapter, examples)
+        return conversion, report, examine(path, spec, runner_options, conversion.adapter, examples)
 
     with tempfile.TemporaryDirectory() as scratch:
         conversion, report, checkup = read_one_version(lambda: convert_and_examine(scratch))
-    if source.startswith(sources.STORE_PREFIX):
-        report = store.get(source.removeprefix(sources.STORE_PREFIX)).report
+    if conversion.in_place and spec.source.startswith(sources.STORE_PREFIX):
+        report = store.get(spec.source.removeprefix(sources.STORE_PREFIX)).report
     notes = list(conversion.notes)
     if not conversion.adapter:  # an adapter's report is on its merged copy, which is only a reference
         notes += report.notes
@@ -101,6 +102,7 @@ def _costs(cost: Quantising | None) -> Table:
     """Returns the table of what quantising costs, which has no rows if that was not measured."""
     table = Table("Quantising", "With", "Without", box=None, pad_edge=False)
     if cost:
+        table.add_row("Precision", cost.precision, cost.unquantised_precision)
         table.add_row("Weights, MB", str(cost.weights_mb), str(cost.unquantised_weights_mb))
         table.add_row(
             "Tokens a second", str(cost.tokens_per_second or ""), str(cost.unquantised_tokens_per_second or "")

@@ -1,19 +1,23 @@
 """These are the commands and their flags. Each command imports what it needs, so that --help answers at once."""
 
+import functools
+import inspect
 import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from kobento.cli.model_flags import Base, ChatTemplate, Dtype, MaxModelLen, Quantisation, Trust, model_keys
-from kobento.engine.specs import Weights
+from kobento.cli.model_flags import Base, Trust, model_keys
+from kobento.cli.server_flags import ServerFlags
 from kobento.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _SOURCE = "A Hub id (with :QUANT or @revision if you like), a folder, a .gguf or .jld2 file, or bento:NAME[:VERSION]."
 Source = Annotated[str, typer.Argument(help=_SOURCE, metavar="SOURCE")]
+NameOrSource = Annotated[str, typer.Argument(help=f"{_SOURCE} Or a name in models.yaml.", metavar="SOURCE")]
 Sources = Annotated[
     list[str] | None,
     typer.Argument(help=f"{_SOURCE} Without any, models.yaml.", metavar="[SOURCE]...", show_default=False),
@@ -46,6 +50,33 @@ MaxTokens = Annotated[int | None, typer.Option(help="In one answer.")]
 LOCAL_URL = "http://127.0.0.1:3000"
 
 
+Command = Callable[..., None]
+
+
+def _with_flags(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    """Gives a command groups of flags that it shares with others.
+
+    A group's parameters are its flags. The command's parameter of the group's name gets what the group returns.
+    """
+    flags_of = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_groups(**given: Any) -> None:
+            for name, group in groups.items():
+                given[name] = group(**{flag: given.pop(flag) for flag in flags_of[name]})
+            command(**given)
+
+        parameters = []
+        for name, own in inspect.signature(command).parameters.items():
+            parameters += flags_of[name].values() if name in groups else [own]
+        by_keyword = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+        with_groups.__signature__ = inspect.Signature(by_keyword)  # type: ignore[attr-defined]  # typer reads it
+        return with_groups
+
+    return decorate
+
+
 def _show_log() -> None:
     """Prints Kobento's log, which tells what a model is waiting for, such as the kernels' first compilation."""
     logger = logging.getLogger("kobento")
@@ -67,47 +98,18 @@ def _kobento(
 
 
 @app.command()
-def serve(
-    sources: Sources = None,
-    host: Annotated[str, typer.Option(help="Use 0.0.0.0 to accept other machines.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, envvar="BENTOML_PORT")] = 3000,
-    api_key: Annotated[str | None, typer.Option(help="Clients must send it. The default is KOBENTO_API_KEY.")] = None,
-    config: Annotated[Path | None, typer.Option(help="A settings file, in place of SOURCE.")] = None,
-    served_model_name: Annotated[
-        list[str] | None, typer.Option(help="What requests call the first model. Repeat it to add aliases.")
-    ] = None,
-    lora_modules: Annotated[
-        list[str] | None, typer.Option(help="Adapters of the first SOURCE, with names.", metavar="NAME=PATH...")
-    ] = None,
-    enable_lora: Annotated[bool, typer.Option("--enable-lora", hidden=True)] = False,  # vLLM's; it has no effect
-    watch: Annotated[bool, typer.Option("--watch", help="Reload a model when a new checkpoint is saved.")] = False,
-    max_model_len: MaxModelLen = None,
-    dtype: Dtype = None,
-    quantization: Quantisation = None,
-    chat_template: ChatTemplate = None,
-    trust_remote_code: Trust = False,
-    base: Base = None,
-) -> None:
+@_with_flags(flags=ServerFlags, keys=model_keys)
+def serve(sources: Sources = None, *, flags: ServerFlags, keys: dict[str, Any]) -> None:
     """Start the server."""
-    from kobento.cli.serve import launch, split_adapters
+    from kobento.cli.serve import launch, settings_from
 
-    keys = model_keys(
-        max_model_len=max_model_len,
-        dtype=dtype,
-        quantisation=quantization,
-        chat_template=chat_template,
-        trust_remote_code=trust_remote_code,
-        base=base,
-    )
-    if served_model_name:
-        keys |= {"name": served_model_name[0], "aliases": served_model_name[1:]}
-    sources, adapters = split_adapters(sources or [], lora_modules or [])
-    launch(sources, config, keys, host, port, api_key=api_key, lora_modules=adapters or None, watch=watch or None)
+    launch(settings_from(sources or [], flags, keys), flags.host, flags.port)
 
 
 @app.command()
+@_with_flags(keys=model_keys)
 def run(
-    source: Source,
+    source: NameOrSource,
     prompt: Annotated[
         list[str] | None, typer.Argument(help="Answer this and stop. Piped text follows it.", metavar="[PROMPT]")
     ] = None,
@@ -115,69 +117,39 @@ def run(
     temperature: Temperature = None,
     max_tokens: MaxTokens = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
-    max_model_len: MaxModelLen = None,
-    dtype: Dtype = None,
-    quantization: Quantisation = None,
-    chat_template: ChatTemplate = None,
-    trust_remote_code: Trust = False,
-    base: Base = None,
+    *,
+    keys: dict[str, Any],
 ) -> None:
     """Chat with a model in the terminal, with no server."""
     from kobento.cli.chat import run_model
 
     _show_log()
-    keys = model_keys(
-        max_model_len=max_model_len,
-        dtype=dtype,
-        quantisation=quantization,
-        chat_template=chat_template,
-        trust_remote_code=trust_remote_code,
-        base=base,
-    )
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     run_model(source, keys, " ".join(prompt) if prompt else None, system, options)
 
 
 @app.command()
+@_with_flags(keys=model_keys)
 def batch(
-    source: Source,
+    source: NameOrSource,
     requests: Annotated[Path, typer.Option("--input", "-i", help="OpenAI's batch JSONL, with a request on each line.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The answers. Those that it has already are kept.")],
-    max_model_len: MaxModelLen = None,
-    dtype: Dtype = None,
-    quantization: Quantisation = None,
-    chat_template: ChatTemplate = None,
-    trust_remote_code: Trust = False,
-    base: Base = None,
+    keys: dict[str, Any],
 ) -> None:
     """Answer a file of requests, with no server."""
     from kobento.cli.batch import run_batch
 
     _show_log()
-    keys = model_keys(
-        max_model_len=max_model_len,
-        dtype=dtype,
-        quantisation=quantization,
-        chat_template=chat_template,
-        trust_remote_code=trust_remote_code,
-        base=base,
-    )
     run_batch(source, keys, requests, output)
 
 
 @app.command()
-def pull(
-    source: Source,
-    dtype: Dtype = None,
-    quantization: Quantisation = None,
-    trust_remote_code: Trust = False,
-    base: Base = None,
-) -> None:
+@_with_flags(keys=model_keys)
+def pull(source: NameOrSource, keys: dict[str, Any]) -> None:
     """Download a model and prepare it, so that it starts quickly and without a network."""
     from kobento.cli.models import pull_model
 
     _show_log()
-    keys = model_keys(dtype=dtype, quantisation=quantization, trust_remote_code=trust_remote_code, base=base)
     pull_model(source, keys)
 
 
@@ -195,8 +167,11 @@ def import_(
     base: Base = None,
     tokenizer: Tokenizer = None,
     trust_remote_code: Trust = False,
+    weights: Annotated[str | None, typer.Option("--weights", "--quantization", "-q", "--dtype", hidden=True)] = None,
 ) -> None:
     """Convert a model and keep it in the Bento model store."""
+    if weights:
+        raise typer.BadParameter("An entry keeps its source's precision. Give the flag to `serve`, `run` or `build`.")
     from kobento.cli.models import import_model
     from kobento.converters.conversion import ImportOptions
 
@@ -215,25 +190,24 @@ def import_(
 
 
 @app.command()
+@_with_flags(keys=model_keys)
 def check(
-    source: Source,
+    source: NameOrSource,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     data: Annotated[
         Path | None,
         typer.Option(help="A JSONL of training examples, to print the loss on.", exists=True, dir_okay=False),
     ] = None,
-    weights: Annotated[
-        Weights | None, typer.Option(help="The precision to check. With int8 or int4, also tell what quantising costs.")
-    ] = None,
-    base: Base = None,
-    trust_remote_code: Trust = False,
+    *,
+    keys: dict[str, Any],
 ) -> None:
-    """Tell whether a model will behave as it did in training. If it needs import options, import it first."""
-    from kobento.cli.check import check_model
-    from kobento.converters.conversion import ImportOptions
+    """Tell whether a model will behave as it did in training. If it needs import options, import it first.
 
-    options = ImportOptions(base=base, trust_remote_code=trust_remote_code)
-    if not check_model(source, options, data=data, weights=weights, as_json=as_json):
+    With int8 or int4, also tell what quantising costs.
+    """
+    from kobento.cli.check import check_model
+
+    if not check_model(source, keys, data=data, as_json=as_json):
         raise typer.Exit(1)
 
 
@@ -265,17 +239,23 @@ def ps(url: Url = LOCAL_URL) -> None:
 
 
 @app.command()
+@_with_flags(flags=ServerFlags, keys=model_keys)
 def build(
     sources: Sources = None,
     name: Annotated[str, typer.Option(help="The Bento's name.")] = "kobento",
     torch: Annotated[str, typer.Option(help="Where its image takes torch from: a .whl file or an index's URL.")] = "",
     flavour: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="By default cpu if --torch is given.")] = None,
     base_image: Annotated[str, typer.Option(help="In place of BentoML's. It must be Debian-based, with Python.")] = "",
+    *,
+    flags: ServerFlags,
+    keys: dict[str, Any],
 ) -> None:
-    """Import the models, and build a Bento that carries exactly those versions."""
+    """Build a Bento that serves what `serve` would with the same flags and settings."""
     from kobento.cli.build import build_bento
+    from kobento.cli.serve import settings_from
 
-    build_bento(sources or [], name=name, torch=torch, flavour=flavour, base_image=base_image)
+    settings = settings_from(sources or [], flags, keys)
+    build_bento(settings, flags, name=name, torch=torch, flavour=flavour, base_image=base_image)
 
 
 @app.command()

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from kobento.engine.specs import Weights
+
 _PANEL = "The model"
 _MULTIPLIERS = {"": 1, "k": 1000, "K": 1024}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16"}
@@ -24,11 +26,17 @@ MaxModelLen = Annotated[
 ]
 Dtype = Annotated[
     Literal["auto", "float32", "float", "bfloat16", "float16", "half"] | None,
-    typer.Option(help="The weights' precision. The default is KOBENTO_WEIGHTS.", rich_help_panel=_PANEL),
+    typer.Option(help="vLLM's flag for a float precision. --weights comes before it.", rich_help_panel=_PANEL),
 ]
-Quantisation = Annotated[
-    Literal["int8", "int4"] | None,
-    typer.Option("--quantization", "-q", help="Quantise at load. It comes before --dtype.", rich_help_panel=_PANEL),
+Precision = Annotated[
+    Weights | None,
+    typer.Option(
+        "--weights",
+        "--quantization",
+        "-q",
+        help="Or --quantization. int8 and int4 quantise at load. The default is KOBENTO_WEIGHTS.",
+        rich_help_panel=_PANEL,
+    ),
 ]
 ChatTemplate = Annotated[
     str | None, typer.Option(help="Jinja, a file with it, or `human`, in place of the model's.", rich_help_panel=_PANEL)
@@ -43,17 +51,17 @@ Trust = Annotated[
 
 def model_keys(
     *,
-    max_model_len: int | None = None,
-    dtype: str | None = None,
-    quantisation: str | None = None,
-    chat_template: str | None = None,
-    trust_remote_code: bool = False,
-    base: str | None = None,
+    weights: Precision = None,
+    dtype: Dtype = None,
+    max_model_len: MaxModelLen = None,
+    chat_template: ChatTemplate = None,
+    trust_remote_code: Trust = False,
+    base: Base = None,
 ) -> dict[str, Any]:
-    """Returns the settings keys for those flags that were given."""
+    """Returns the settings keys for those flags that were given. Every command that loads a model has them all."""
     keys = {
         "context": max_model_len,
-        "weights": quantisation or _DTYPE_ALIASES.get(dtype or "", dtype),
+        "weights": weights or _DTYPE_ALIASES.get(dtype or "", dtype),
         "chat_template": chat_template,
         "trust_remote_code": trust_remote_code or None,
         "base": base,

@@ -10,17 +10,17 @@ from huggingface_hub import scan_cache_dir
 from huggingface_hub.errors import CacheNotFound
 
 from kobento.cli.chat import printable
-from kobento.converters import layout, sources, store
+from kobento.converters import adapter_entries, layout, sources, store
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.errors import ModelError
-from kobento.models_file import anchor, overridden, spec_for
+from kobento.models_file import anchor, spec_for
 from kobento.runners.files.versions import read_one_version
 from kobento.settings import read_settings
 
 Row = tuple[str, ...]
 
 
-def from_here(options: ImportOptions) -> ImportOptions:
+def _from_here(options: ImportOptions) -> ImportOptions:
     """Returns the options with their paths as the user meant them, from the current folder or the home folder."""
     return replace(
         options,
@@ -34,7 +34,7 @@ def import_model(source: str, name: str | None, options: ImportOptions) -> None:
     spec = spec_for(source)
 
     def save() -> tuple[Conversion, store.Entry, bool]:
-        conversion = sources.find(spec.source, from_here(options))
+        conversion = sources.find(spec.source, _from_here(options))
         entry, is_new = store.save(name or store.store_name(spec.name), conversion, conversion.digest())
         return conversion, entry, is_new
 
@@ -50,26 +50,26 @@ def import_model(source: str, name: str | None, options: ImportOptions) -> None:
 
 def pull_model(source: str, keys: dict[str, Any]) -> None:
     """Loads the model once, which downloads and converts it, compiles the kernels, and checks the runner."""
-    (spec,) = overridden([spec_for(source)], keys)
-    options = ImportOptions(base=spec.base, trust_remote_code=spec.trust_remote_code)
-    sources.find(spec.source, options)  # unlike the load, this waits for a slow Hub
-    can_talk = read_settings().loader().open(spec).kind == "generation"
+    settings = read_settings()
+    spec = settings.model_called(source, keys)
+    sources.find(spec.source, settings.import_options(spec))  # unlike the load, this waits for a slow Hub
+    can_talk = settings.loader().open(spec).kind == "generation"
     advice = "Try it with `kobento run`, or serve" if can_talk else "Serve"
     print(f"{spec.name} is ready. {advice} it with `kobento serve`.")
 
 
 def list_on_disk() -> None:
-    downloaded = [
-        (repo.repo_id, "downloaded", _size(repo.size_on_disk), _time(datetime.fromtimestamp(repo.last_modified)), "")
-        for repo in _downloaded_repos()
-    ]
+    downloaded: list[Row] = []
+    for repo in _downloaded_repos():
+        modified = _time(datetime.fromtimestamp(repo.last_modified))
+        downloaded.append((repo.repo_id, "downloaded", megabytes(repo.size_on_disk), modified, ""))
     header = ("SOURCE", "KIND", "SIZE", "MODIFIED", "MADE FROM")
     rows = _imported_rows() + downloaded
-    _print_table(header, rows, "No model is on disk. Try: kobento pull SOURCE")
+    print_table(header, rows, "No model is on disk. Try: kobento pull SOURCE")
     cache = read_settings().runner_options().cache
     size = cache.size() if cache else 0
     if cache and size:
-        print(f"\nPacked weights and compiled kernels take {_size(size)} more, in {cache.folder}.")
+        print(f"\nPacked weights and compiled kernels take {megabytes(size)} more, in {cache.folder}.")
 
 
 def list_loaded(url: str) -> None:
@@ -82,7 +82,7 @@ def list_loaded(url: str) -> None:
         precision = str(card.dtype).removeprefix("torch.")
         rows.append((card.id, str(card.runner), str(card.device), precision, str(card.max_model_len)))
     header = ("MODEL", "RUNNER", "DEVICE", "PRECISION", "CONTEXT")
-    _print_table(header, rows, f"The server at {url} has no model loaded.")
+    print_table(header, rows, f"The server at {url} has no model loaded.")
 
 
 def remove_entries(tags: list[str], every_version: bool) -> None:
@@ -90,6 +90,7 @@ def remove_entries(tags: list[str], every_version: bool) -> None:
     folders: list[Path] = []
     for tag in tags:
         folders += _removable(tag, every_version)
+    _refuse_needed_bases(folders)
     for folder in dict.fromkeys(folders):  # once each, since two tags may mean the same one
         store.remove(folder)
         print(f"Removed {store.tag_of(folder)}")
@@ -116,12 +117,22 @@ def _removable(given: str, every_version: bool) -> list[Path]:
     return folders
 
 
+def _refuse_needed_bases(leaving: list[Path]) -> None:
+    """Raises ModelError if an adapter would stay in the store without its base."""
+    leaving_sources = [sources.STORE_PREFIX + store.tag_of(folder) for folder in leaving]
+    for folder, entry in store.entries():
+        if entry and folder not in leaving and (base := adapter_entries.base_named_in(folder)) in leaving_sources:
+            raise ModelError(f"The adapter {entry.tag} needs {base}. Remove that adapter too.")
+
+
 def _imported_rows() -> list[Row]:
     rows: list[Row] = []
     for folder, entry in store.entries():
         source = sources.STORE_PREFIX + store.tag_of(folder)
-        size = _size(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
-        if entry is None:
+        size = megabytes(store.size_of(folder))
+        if entry is None and store.has_newer_format(folder):
+            rows.append((source, "newer format", size, "", "upgrade Kobento to open it"))
+        elif entry is None:
             rows.append((source, "damaged", size, "", "import it again to mend it"))
         else:
             rows.append((source, entry.metadata["kind"], size, _time(entry.created), entry.metadata["source"]))
@@ -142,7 +153,7 @@ def _downloaded_repos() -> list[Any]:
     return sorted(usable, key=lambda repo: repo.repo_id)
 
 
-def _size(count: int) -> str:
+def megabytes(count: int) -> str:
     return f"{count / 2**20:,.1f} MB"
 
 
@@ -150,7 +161,7 @@ def _time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
-def _print_table(header: Row, rows: Sequence[Row], if_empty: str) -> None:
+def print_table(header: Row, rows: Sequence[Row], if_empty: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
     print(printable("\n".join(lines)) if rows else if_empty)

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kobento.bundle import BUNDLE
+from kobento.cli.server_flags import ServerFlags
+from kobento.engine.specs import ModelSpec
 from kobento.errors import SettingsError
 from kobento.models_file import anchor, template_file
-from kobento.settings import ANNOUNCE_URL, Settings, read_settings
+from kobento.settings import Settings, read_settings
 
 SERVICE = "kobento.service:Kobento"
 DRAIN_SECONDS = 30  # how long running streams may go on after SIGTERM or Ctrl-C
@@ -55,42 +57,44 @@ def _adapter(word: str) -> tuple[str, str]:
     raise SettingsError(f"--lora-modules takes NAME=PATH, or JSON with a name and a path, and {word!r} is neither.")
 
 
-def launch(
-    sources: list[str], config: Path | None, keys: dict[str, Any], host: str, port: int, **flags: Any
-) -> NoReturn:
-    """Checks the settings and models, and replaces this process with the server.
-
-    `keys` are for every model, and `flags` are settings.
-    """
-    if sources and config:
+def settings_from(sources: list[str], flags: ServerFlags, keys: dict[str, Any]) -> Settings:
+    """Returns the settings of a command line of `serve` or `build`, which come before the environment's."""
+    sources, adapters = split_adapters(sources, flags.lora_modules or [])
+    if sources and flags.config:
         raise SettingsError("Give either SOURCE or --config. A settings file names its own sources.")
-    if flags["api_key"] == "":
+    if flags.api_key == "":
         raise SettingsError("--api-key is empty, which would leave the server open.")
-    _use_a_home_that_opens()
-    settings = read_settings(sources=sources or None, **flags)
-    if config:  # a flag comes before every variable that names models
-        settings = settings.model_copy(update={"config": config, "sources": [], "model_id": None, "hf_repo": None})
+    settings = read_settings(
+        sources=sources or None, api_key=flags.api_key, lora_modules=adapters or None, watch=flags.watch or None
+    )
+    if flags.config:  # a flag comes before every variable that names models
+        only_the_file = {"config": flags.config, "sources": [], "model_id": None, "hf_repo": None}
+        settings = settings.model_copy(update=only_the_file)
     settings.overrides |= keys
+    if flags.served_model_name:
+        settings.overrides |= {"name": flags.served_model_name[0], "aliases": flags.served_model_name[1:]}
+    return settings
+
+
+def is_required(spec: ModelSpec, specs: list[ModelSpec], settings: Settings) -> bool:
+    """Whether the command fails if this model does. The later models of a settings file may fail alone."""
+    return bool(settings.sources) or spec is specs[0] or spec.name in settings.lora_modules
+
+
+def launch(settings: Settings, host: str, port: int) -> NoReturn:
+    """Checks the models, and replaces this process with the server."""
+    _use_a_home_that_opens()
     specs = settings.models()
     address = free_address(host, port)
-    for spec in specs:  # a settings file's other models may fail alone, on first use
-        if sources or spec is specs[0] or spec.name in settings.lora_modules:
+    for spec in specs:
+        if is_required(spec, specs, settings):
             settings.loader().check(spec, settings.policy().memory_bytes)
 
-    environment = os.environ | _environment(settings) | {ANNOUNCE_URL: f"http://{_host_in_url(address)}:{port}"}
+    environment = os.environ | _environment(settings)
     command = [sys.executable, "-m", "bentoml", "serve", SERVICE, "--host", address, "--port", str(port)]
     command += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS)]
     os.chdir(BUNDLE)  # BentoML imports from its folder, and reads the bentofile there
     os.execve(sys.executable, command, environment)
-
-
-def _host_in_url(address: str) -> str:
-    """Returns the host by which this machine reaches a server that listens on the address."""
-    if address in ("0.0.0.0", "::"):
-        return "127.0.0.1"
-    if ":" in address:  # IPv6
-        return f"[{address}]"
-    return address
 
 
 def _use_a_home_that_opens() -> None:

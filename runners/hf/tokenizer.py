@@ -15,11 +15,10 @@ _LOADING = threading.RLock()
 
 
 @contextmanager
-def loading(part: str) -> Iterator[None]:
-    """Keeps transformers quiet while it loads this part of a model, and turns any error into a ModelError.
+def quietly() -> Iterator[None]:
+    """Keeps transformers from drawing bars, and from printing a table where Kobento gives one sentence.
 
-    transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence. It also
-    changes global state while it builds a model, so loads take turns.
+    transformers also changes global state while it builds a model, so callers take turns.
     """
     logging = transformers.logging
     with _LOADING:
@@ -28,11 +27,19 @@ def loading(part: str) -> Iterator[None]:
         logging.set_verbosity_error()
         try:
             yield
-        except Exception as error:
-            raise _explain(part, error) from error
         finally:
             logging.set_tqdm_hook(hook)
             logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def loading(part: str) -> Iterator[None]:
+    """Keeps transformers quiet while it loads this part of a model, and turns any error into a ModelError."""
+    with quietly():
+        try:
+            yield
+        except Exception as error:
+            raise _explain(part, error) from error
 
 
 def _explain(part: str, error: Exception) -> ModelError:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kobento.check.training_data import read_examples
+from kobento.cli.check import check_model
 from kobento.errors import KobentoError
 from tests import adapters, tiny
 from tests.support import user
@@ -68,6 +69,25 @@ def test_the_table_of_an_adapter_that_is_merged_and_has_added_tokens(kobento, ti
     assert (status, list(store_root.iterdir())) == (0, [])
     assert "can't share its base" in printed and "[bold]<rice>\\x1b" in printed
     assert [line.split()[-1] for line in printed.splitlines() if line.startswith(("base ", "fine-tune "))] == ["1", "1"]
+
+
+@pytest.mark.parametrize(("variable", "precision", "bytes_each"), [("", "bfloat16", 2), ("float32", "float32", 4)])
+def test_quantising_is_compared_with_what_would_be_served(
+    variable, precision, bytes_each, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("KOBENTO_WEIGHTS", variable)
+    base = tiny.save(tmp_path / "base", dtype=torch.bfloat16, hidden_size=192, intermediate_size=384)
+    adapters.save(tmp_path / "adapter", base)
+    capsys.readouterr()
+    check_model(str(tmp_path / "adapter"), {"weights": "int8"}, data(tmp_path, {"text": "abc"}), as_json=True)
+    printed = capsys.readouterr()
+    cost = json.loads(printed.out)["quantising"]
+    megabytes = (base / "model.safetensors").stat().st_size / 2 * bytes_each / 2**20
+    assert (cost["unquantised_precision"], cost["unquantised_weights_mb"]) == (
+        precision,
+        pytest.approx(megabytes, abs=0.1),
+    )
+    assert printed.err == ""  # where a progress bar would be
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -135,8 +136,9 @@ def test_an_entry_of_format_1_still_opens(store_root):
     assert_equals_flux(folder_to_serve("bento:dense-bias", "m"), "dense-bias")
 
 
-def test_an_entry_from_a_newer_release_is_refused(source, imported):
+def test_an_entry_from_a_newer_release_is_refused(source, imported, kobento):
     description = imported(source)[0] / "model.yaml"
     description.write_text(description.read_text().replace("format_version: 1", "format_version: 2"))
     with pytest.raises(ModelError, match="newer Kobento"):
         folder_to_serve("bento:m", "m")
+    assert re.search("bento:m:.* newer format .* upgrade Kobento", kobento("list")[1])

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds the CPU image with buildah, starts it with no network but its own loopback, and streams from both model kinds.
+# Builds the CPU image with buildah, starts it with no network but its own loopback, and streams from a quantised base,
+# two adapters on it, and a JuliaGPT.
 # Run it as root, with Debian's buildah and iproute2. BASE_IMAGE names a Debian image with Python;
 # without it, one is made with debootstrap, so that no image registry is needed.
 set -euo pipefail
@@ -25,11 +26,28 @@ if [ -z "${BASE_IMAGE:-}" ]; then
 fi
 
 "$bin/pip" download --quiet --no-deps --dest "$work" "$(grep '^torch==' constraints.txt)"
-"$bin/kobento" build HuggingFaceTB/SmolLM2-135M-Instruct demo/best_model.jld2 --torch "$work"/torch-*.whl \
-  --base-image "$BASE_IMAGE"
+model=HuggingFaceTB/SmolLM2-135M-Instruct
+"$bin/python" - "$model" "$work" <<'PYTHON'
+import sys
+
+from tests import adapters
+
+for seed, name in enumerate(("legal", "sales")):
+    adapters.save(f"{sys.argv[2]}/{name}", sys.argv[1], seed, target_modules=["q_proj", "v_proj"])
+PYTHON
+cat >"$work/models.yaml" <<YAML
+models:
+  - { name: base, source: $model, weights: int4 }
+  - { name: legal, source: ./legal, weights: int4 }
+  - { name: sales, source: ./sales, weights: int4 }
+  - { name: julia, source: "$PWD/demo/best_model.jld2" }
+YAML
+"$bin/kobento" build --config "$work/models.yaml" --torch "$work"/torch-*.whl --base-image "$BASE_IMAGE"
 "$bin/bentoml" containerize kobento:latest --backend buildah -t localhost/kobento:test
 echo "Image size: $(buildah images --format '{{.Size}}' localhost/kobento:test)"
 
 container=$(buildah from --pull-never localhost/kobento:test)
 test "$(buildah run "$container" -- id -u)" != 0
+weights=$(buildah run "$container" -- find /home/bentoml/bento/models -name '*.safetensors' -size +100M)
+test "$(wc -w <<<"$weights")" = 1 # the base, which both adapters share
 unshare --net "$bin/python" tests/manual/container_client.py "$container"

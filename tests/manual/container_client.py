@@ -9,19 +9,30 @@ import psutil
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 entrypoint = ["/home/bentoml/bento/env/docker/entrypoint.sh", "serve", "--host", "127.0.0.1", "--port", "3000"]
+PRECISIONS = {"base": "torch.int4", "legal": "torch.int4", "sales": "torch.int4", "julia": "torch.float32"}
+GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
+logprobs_by_start = []
 
-for start in ("first start, which compiles", "second start"):
+for start in ("first start", "second start"):
     began, container = time.monotonic(), psutil.Popen(["buildah", "run", sys.argv[1], "--", *entrypoint])
     try:
         with bentoml.SyncHTTPClient("http://127.0.0.1:3000", server_ready_timeout=300) as client:
             print(f"Ready after {time.monotonic() - began:.0f} s ({start})")
-            for card in client.list_models():
-                pieces = list(client.generate("The nature of", model=card["id"], max_tokens=24, ignore_eos=True))
-                print(f"{card['id']}: {''.join(pieces)!r}")
-                assert "".join(pieces).strip()
-            assert [card["runner"] for card in client.list_models()] == ["fused", "fused"]
+            logprobs = {}
+            for name in PRECISIONS:
+                text = "".join(client.generate("The nature of", model=name, **GREEDY))
+                print(f"{name}: {text!r}")
+                assert text.strip()
+                logprobs[name] = client.complete("The nature of", model=name, logprobs=True, **GREEDY)["logprobs"]
+            assert logprobs["base"] != logprobs["legal"] != logprobs["sales"] != logprobs["base"]
+            logprobs_by_start.append(logprobs)
+            cards = client.list_models()
+            assert {card["id"]: card["dtype"] for card in cards} == PRECISIONS
+            assert {card["runner"] for card in cards} == {"fused"}
     finally:
         processes = [*container.children(recursive=True), container]  # ending buildah would leave the worker running
         for process in processes:
             process.kill()
         psutil.wait_procs(processes, timeout=10)
+
+assert logprobs_by_start[0] == logprobs_by_start[1]

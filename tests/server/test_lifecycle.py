@@ -7,10 +7,8 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import httpx
-import psutil
 import pytest
 
 from kobento.server.process import startup
@@ -153,10 +151,8 @@ def test_a_killed_worker_is_replaced_and_a_killed_supervisor_takes_its_worker_al
 @pytest.mark.parametrize(
     ("address", "key", "warns"), [("0.0.0.0", "", True), ("0.0.0.0", "k", False), ("::1", "", False)]
 )
-def test_listening_beyond_loopback_with_no_key_logs_a_warning(address, key, warns, monkeypatch, caplog):
-    listener = SimpleNamespace(laddr=SimpleNamespace(ip=address), status=psutil.CONN_LISTEN)
-    monkeypatch.setattr(psutil.Process, "net_connections", lambda *_: [listener])
-    startup._warn_if_exposed(has_key=bool(key))
+def test_listening_beyond_loopback_with_no_key_logs_a_warning(address, key, warns, caplog):
+    startup._warn_if_exposed([(address, 3000)], has_key=bool(key))
     assert ("KOBENTO_API_KEY" in caplog.text) == warns
 
 

@@ -15,7 +15,7 @@ from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.errors import SettingsError
 from kobento.server.process import supervisor
 from kobento.server.routes.models import card_of
-from kobento.settings import ANNOUNCE_URL, Settings, read_settings
+from kobento.settings import Settings, read_settings
 
 logger = logging.getLogger(__name__)
 
@@ -57,29 +57,41 @@ def build_engine(settings: Settings) -> AsyncEngine:
 
 
 async def start_or_stop(engine: AsyncEngine, has_key: bool) -> None:
-    """Starts the engine and prints any welcome, or stops the whole server if the engine's model can't be loaded."""
-    _warn_if_exposed(has_key)
+    """Starts the engine and prints the welcome, or stops the whole server if the engine's model can't be loaded."""
+    addresses = _listening_addresses()
+    _warn_if_exposed(addresses, has_key)
     gc.disable()  # the imports make a million objects that stay for good: scanning them would slow every start and step
     try:
         await engine.start()
     except ModelUnavailable:  # the engine has logged why
         supervisor.report_failure()
     else:
-        if url := os.environ.get(ANNOUNCE_URL):
-            print(_welcome(engine, url, has_key), flush=True)
+        if addresses:
+            print(_welcome(engine, _url_of(*addresses[0]), has_key), flush=True)
     finally:
         gc.freeze()
         gc.enable()
 
 
-def _warn_if_exposed(has_key: bool) -> None:
-    """Warns if the server listens beyond loopback with no key.
-
-    BentoML hands a worker its socket and not its address, so the address is read from the process's connections.
-    """
+def _listening_addresses() -> list[tuple[str, int]]:
+    """Returns the hosts and ports that this worker listens on. BentoML hands it a socket, and not its address."""
     connections = psutil.Process().net_connections("tcp")
-    listening = [connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN]
-    if not has_key and any(not ipaddress.ip_address(address).is_loopback for address in listening):
+    return [connection.laddr for connection in connections if connection.status == psutil.CONN_LISTEN]
+
+
+def _url_of(host: str, port: int) -> str:
+    """Returns the URL by which this machine reaches the server."""
+    scheme = "https" if "--ssl-certfile" in sys.argv else "http"  # BentoML passes its flag on to the worker
+    if host in ("0.0.0.0", "::"):
+        host = "127.0.0.1"
+    elif ":" in host:  # IPv6
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"
+
+
+def _warn_if_exposed(addresses: list[tuple[str, int]], has_key: bool) -> None:
+    """Warns if the server listens beyond loopback with no key."""
+    if not has_key and any(not ipaddress.ip_address(host).is_loopback for host, _ in addresses):
         logger.warning(
             "Listening beyond loopback with no key: anyone who can reach this port can use it. Set KOBENTO_API_KEY."
         )
