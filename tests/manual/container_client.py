@@ -5,10 +5,12 @@ import sys
 import time
 
 import bentoml
+import httpx
 import psutil
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 entrypoint = ["/home/bentoml/bento/env/docker/entrypoint.sh", "serve", "--host", "127.0.0.1", "--port", "3000"]
+URL = "http://127.0.0.1:3000"
 PRECISIONS = {"base": "torch.int4", "legal": "torch.int4", "sales": "torch.int4", "julia": "torch.float32"}
 GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
 logprobs_by_start = []
@@ -16,14 +18,16 @@ logprobs_by_start = []
 for start in ("first start", "second start"):
     began, container = time.monotonic(), psutil.Popen(["buildah", "run", sys.argv[1], "--", *entrypoint])
     try:
-        with bentoml.SyncHTTPClient("http://127.0.0.1:3000", server_ready_timeout=300) as client:
+        with bentoml.SyncHTTPClient(URL, server_ready_timeout=300, timeout=300) as client:
             print(f"Ready after {time.monotonic() - began:.0f} s ({start})")
             logprobs = {}
             for name in PRECISIONS:
                 text = "".join(client.generate("The nature of", model=name, **GREEDY))
                 print(f"{name}: {text!r}")
                 assert text.strip()
-                logprobs[name] = client.complete("The nature of", model=name, logprobs=True, **GREEDY)["logprobs"]
+                body = GREEDY | {"model": name, "prompt": "The nature of", "logprobs": 0}
+                reply = httpx.post(f"{URL}/v1/completions", json=body, timeout=300).json()
+                logprobs[name] = reply["choices"][0]["logprobs"]["token_logprobs"]
             assert logprobs["base"] != logprobs["legal"] != logprobs["sales"] != logprobs["base"]
             logprobs_by_start.append(logprobs)
             cards = client.list_models()

@@ -32,10 +32,13 @@ def behaviour(server):
                 seen[name] = client.embed(input=["A lunch in a box."], model=name)["data"]
                 continue
             options = {"model": name, "temperature": 0, "ignore_eos": True}
-            reply = client.complete("the box", logprobs=True, top_logprobs=3, **options)
-            assert reply["logprobs"]
+            reply = client.complete("the box", **options)
             assert "".join(client.chat([user("the box")], **options)) == reply["text"]
-            seen[name] = reply
+            # BentoML's methods give no logprobs.
+            chat = server.post("/v1/chat/completions", messages=[user("the box")], logprobs=True, **options).json()
+            logprobs = [token["logprob"] for token in chat["choices"][0]["logprobs"]["content"]]
+            assert logprobs
+            seen[name] = reply | {"logprobs": logprobs}
         seen["cards"] = {card["id"]: card | {"created": None} for card in client.list_models()}
     return seen
 
