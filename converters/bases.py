@@ -1,5 +1,6 @@
 """This module finds the base model that an adapter belongs on."""
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,9 @@ from kobento.errors import ModelError
 from kobento.runners.files import file_names
 from kobento.runners.files.json_files import read_json
 from kobento.runners.pooling.kinds import purpose_of
+
+# `kobento serve` runs the server in another folder, and this variable names the one that the user was in.
+STARTED_IN = "_KOBENTO_STARTED_IN"
 
 # Unsloth swaps a base for its own quantised copy, and keeps the full-precision one under the name without the ending.
 _UNSLOTH_COPY = re.compile(r"(?P<full>unsloth/.+?)((-unsloth)?-bnb-[48]bit|-fp8-(dynamic|block))", re.IGNORECASE)
@@ -24,8 +28,9 @@ def base_of(adapter: Path) -> NamedBase:
     config = read_json(adapter / file_names.ADAPTER_CONFIG, required=True)
     if not (base := config.get("base_model_name_or_path")):
         raise ModelError(f"{adapter} doesn't name its base model. Name it with --base.")
-    if Path(base).exists() or base.startswith((".", "/")):
-        return NamedBase(str(Path(base).absolute()))
+    path = Path(os.environ.get(STARTED_IN) or Path.cwd(), base)
+    if path.exists() or base.startswith((".", "/")):
+        return NamedBase(str(path))
     if copy := _UNSLOTH_COPY.fullmatch(base):
         note = (
             f"The adapter was trained on {base}, which is quantised. It is put on the full-precision {copy['full']}, "

@@ -67,7 +67,7 @@ def _with_flags(**groups: Callable[..., object]) -> Callable[[Command], Command]
                 given[name] = group(**{flag: given.pop(flag) for flag in flags_of[name]})
             command(**given)
 
-        parameters = []
+        parameters: list[inspect.Parameter] = []
         for name, own in inspect.signature(command).parameters.items():
             parameters += flags_of[name].values() if name in groups else [own]
         by_keyword = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]

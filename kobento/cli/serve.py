@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from kobento.bundle import BUNDLE
 from kobento.cli.server_flags import ServerFlags
+from kobento.converters.bases import STARTED_IN
 from kobento.engine.specs import ModelSpec
 from kobento.errors import SettingsError
 from kobento.models_file import anchor, template_file
@@ -132,6 +133,7 @@ def _environment(settings: Settings) -> dict[str, str]:
     paths = folders | {"KOBENTO_CONFIG": settings.config}
     absolute_paths = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}
     return absolute_paths | {
+        STARTED_IN: str(here),
         "MODEL_ID": anchor(settings.model_id, here) if settings.model_id else "",
         "HF_REPO": anchor(settings.hf_repo, here) if settings.hf_repo else "",
         "KOBENTO_SOURCES": json.dumps([anchor(source, here) for source in settings.sources]),

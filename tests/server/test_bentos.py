@@ -13,7 +13,7 @@ from tests.gguf.stored import FILES
 from tests.pooling.folders import embedder
 from tests.server.process import BENTOML_SERVE, Server, settings_file, until
 from tests.server.test_shipping import BENTOML, call
-from tests.support import CHECKPOINTS, user
+from tests.support import CHECKPOINTS, edit_json, user
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,7 @@ def test_every_kind_of_source_in_a_settings_file(tmp_path):
     base = tiny.save(work / "base", dtype=torch.bfloat16)
     adapters.save(work / "a", base)
     adapters.save(work / "b", base, seed=1, added=["<rice>"])
+    edit_json(work / "b/adapter_config.json", base_model_name_or_path="./base")  # as if it was trained in work/
     adapters.save(work / "merged", base, modules_to_save=["input_layernorm"])
     adapters.save(work / "on-gguf", tiny.save(work / "original"))
     shutil.copy(FILES / "llama.gguf", work)
