@@ -17,12 +17,10 @@ _PLAIN_TEXT = "the cat sat on the hill"
 
 
 @contextmanager
-def loading(part: str, architecture: str = "") -> Iterator[None]:
-    """Keeps transformers quiet while it loads this part of a model, and turns any error into a ModelError.
+def quietly() -> Iterator[None]:
+    """Keeps transformers from drawing bars, and from printing a table where Kobento gives one sentence.
 
-    transformers would draw a bar for mapping a file, and print a table where Kobento gives one sentence. It also
-    changes global state while it builds a model, so loads take turns. A refusal of the model's class names its
-    `architecture`.
+    transformers also changes global state while it builds a model, so callers take turns.
     """
     logging = transformers.logging
     with loading_lock:
@@ -31,11 +29,22 @@ def loading(part: str, architecture: str = "") -> Iterator[None]:
         logging.set_verbosity_error()
         try:
             yield
-        except Exception as error:
-            raise _explain(part, architecture, error) from error
         finally:
             logging.set_tqdm_hook(hook)
             logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def loading(part: str, architecture: str = "") -> Iterator[None]:
+    """Keeps transformers quiet while it loads this part of a model, and turns any error into a ModelError.
+
+    A refusal of the model's class names its `architecture`.
+    """
+    with quietly():
+        try:
+            yield
+        except Exception as error:
+            raise _explain(part, architecture, error) from error
 
 
 def _explain(part: str, architecture: str, error: Exception) -> ModelError:
