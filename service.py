@@ -9,6 +9,7 @@ from typing import Any
 
 import bentoml
 
+import kobento.server.process.quick_imports  # noqa: F401  (it must come first)
 from kobento.image import BuildArguments
 from kobento.protocol.methods import ChatInput, CompleteInput, GenerateInput
 from kobento.protocol.pooling import ClassifyBody, EmbedInput, RerankBody

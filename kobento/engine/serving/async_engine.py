@@ -92,7 +92,7 @@ class AsyncEngine:
                 raise
             return suitable[0]
         is_named = name not in _NO_NAME or name in (found.spec.name, *found.spec.aliases)
-        if is_named or route in found.spec.routes:
+        if is_named or route in found.spec.routes or len(self.models) == 1:
             return found
         for served in self.models:
             await self.identify([served])

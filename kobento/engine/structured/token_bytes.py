@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import cached_property
 
 from llguidance import LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
@@ -12,10 +13,7 @@ _BRACKETED = re.compile(r"[<\[][^<>\[\]]+[>\]]")
 
 
 class TokenBytes:
-    """A model's vocabulary as llguidance sees it, with the added tokens that are tags.
-
-    It is made when a model loads, because that holds the GIL for a moment, which would stall streams later.
-    """
+    """A model's vocabulary as llguidance sees it, with the added tokens that are tags."""
 
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int], tags: Collection[str] = ()
@@ -24,15 +22,22 @@ class TokenBytes:
         self.vocab_size = vocab_size
         self._bytes: dict[int, bytes] = {}
         self.has_every_byte = bool(end_ids) and _decodes_bytes(tokenizer)
-        if self.has_every_byte:
-            size = max(vocab_size, tokenizer.get_vocab_size())
-            self.table = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=sorted(end_ids))
-        else:
-            self.table = LLTokenizer(TokenizerWrapper(_WholeCharacters(tokenizer, vocab_size, sorted(end_ids))))
+        self._end_ids = sorted(end_ids)
         added = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
         self._added = frozenset(added)
         tag_ids = {text: index for text, index in added.items() if index < vocab_size and _is_tag(text, tags)}
         self.markers = Markers(tag_ids)
+
+    @cached_property
+    def table(self) -> LLTokenizer:
+        """llguidance's tables, which are made for the first request with a grammar or log-probabilities.
+
+        That holds the GIL for a tenth of a start's time, which many servers need never spend.
+        """
+        if not self.has_every_byte:
+            return LLTokenizer(TokenizerWrapper(_WholeCharacters(self._tokenizer, self.vocab_size, self._end_ids)))
+        size = max(self.vocab_size, self._tokenizer.get_vocab_size())
+        return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=self._end_ids)
 
     def bytes_of(self, token: int) -> bytes:
         """Returns the token's bytes. A special token has those of its name."""
