@@ -45,6 +45,7 @@ SECTIONS = {
         serving.growth,
         fairness.fairness,
         starting.start,
+        starting.small_boxes,
         batches.batch,
         fallback.fallback,
         in_process.openvino,

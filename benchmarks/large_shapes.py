@@ -7,42 +7,31 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
+import psutil
+
+from benchmarks.memory import anonymous_megabytes, peak_of
+from benchmarks.models import SMOLLM2, THREADS, hub_folder, save_random, seconds_for
 from benchmarks.report import Figures, print_figures
-from kobento.engine.structured.token_bytes import TokenBytes
+from kobento.engine.models.model import load_model
+from kobento.engine.specs import ModelSpec
 from kobento.machine import return_freed_memory
-from kobento.runners.hf.tokenizer import load_tokenizer
-
-
-def _megabytes(field: str) -> float:
-    """Returns a figure of this process's memory, by its name in /proc/self/status."""
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
-    return int(line.split()[1]) / 1024
-
-
-def _tokenizer_megabytes(folder: Path) -> float:
-    """Returns the memory that the tokenizer and llguidance's table of it take. Neither is Kobento's to choose."""
-    before = _megabytes("VmRSS")
-    tokenizer = load_tokenizer(folder)
-    _kept = TokenBytes(tokenizer.backend_tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))
-    return_freed_memory()
-    return _megabytes("VmRSS") - before
+from kobento.runners.base import RunnerOptions
+from kobento.runners.files.cache import Cache
+from kobento.runners.loading.plan import plan_load
 
 
 def _measure(folder: Path, weights: str, tokens: int) -> Figures:
-    with tempfile.TemporaryDirectory() as scratch:  # what the runtime takes is known once a model has run
-        seconds_for(load(save_random("tiny", Path(scratch)), weights), [[5]], 2)
-    runtime = _megabytes("VmRSS")
-    model = load(folder, weights)
+    this = psutil.Process()
+    with tempfile.TemporaryDirectory() as empty, peak_of(this) as peak:
+        options = RunnerOptions(weights, THREADS, kv_bytes=4 << 30, cache=Cache(Path(empty), 16 << 30), speculate=False)
+        model = load_model(plan_load(folder, options), ModelSpec("benchmark", str(folder)))
     return_freed_memory()  # as a server does
     rng = random.Random(0)
     assert model.selected.runner.name == "fused", model.selected.reason
     memory = {
         "weights, MB": model.plan.weight_bytes() / 2**20,
-        "runtime, MB": runtime,
-        "peak above it, MB": _megabytes("VmHWM") - runtime,
-        "resident above it, MB": _megabytes("VmRSS") - runtime,
-        "the tokenizer, MB": _tokenizer_megabytes(folder),
+        "anonymous peak, MB": peak.megabytes,
+        "then kept, MB": anonymous_megabytes(this),
     }
 
     def prompts(count: int, length: int) -> list[Any]:

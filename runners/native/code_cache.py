@@ -50,10 +50,11 @@ def _warn_once(cause: str) -> None:
 
 
 def file_in(folder: Path, name: str, module: str) -> Path:
-    """Returns the place of an object file, whose name is a hash of all that it was made from."""
+    """Returns the place of an object file, whose name ends with a hash of all that it was made from."""
     sources = sorted(_read_source(each)[0] for each in _with_imports(module) | _with_imports(_COMPILER))
     key = hashlib.sha256(repr((name, TRIPLE, _library_versions(), sources)).encode()).hexdigest()
-    return folder / "kernels" / INSTRUCTION_SET / f"{key[:32]}.o"
+    function = name.removeprefix(f"{module}.").partition("(")[0]
+    return folder / "kernels" / INSTRUCTION_SET / f"{function}-{key[:32]}.o"
 
 
 @functools.cache

@@ -13,13 +13,25 @@ entrypoint = ["/home/bentoml/bento/env/docker/entrypoint.sh", "serve", "--host",
 URL = "http://127.0.0.1:3000"
 PRECISIONS = {"base": "torch.int4", "legal": "torch.int4", "sales": "torch.int4", "julia": "torch.float32"}
 GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
+PROBER = httpx.Client(timeout=300)
 logprobs_by_start = []
+
+
+def is_ready():
+    try:
+        return PROBER.get(f"{URL}/readyz").is_success
+    except httpx.TransportError:
+        return False
+
 
 for start in ("first start", "second start"):
     began, container = time.monotonic(), psutil.Popen(["buildah", "run", sys.argv[1], "--", *entrypoint])
     try:
-        with bentoml.SyncHTTPClient(URL, server_ready_timeout=300, timeout=300) as client:
-            print(f"Ready after {time.monotonic() - began:.0f} s ({start})")
+        while not is_ready():
+            assert container.poll() is None
+            time.sleep(0.05)
+        with bentoml.SyncHTTPClient(URL, timeout=300) as client:
+            print(f"Ready after {time.monotonic() - began:.1f} s ({start})")
             logprobs = {}
             for name in PRECISIONS:
                 text = "".join(client.generate("The nature of", model=name, **GREEDY))
@@ -40,3 +52,5 @@ for start in ("first start", "second start"):
         psutil.wait_procs(processes, timeout=10)
 
 assert logprobs_by_start[0] == logprobs_by_start[1]
+cached = subprocess.check_output(["buildah", "run", sys.argv[1], "--", "ls", "/home/bentoml/.cache/kobento"], text=True)
+assert cached.split() == ["notes", "packing.lock", "weights"], "it compiled a kernel"
