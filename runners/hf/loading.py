@@ -41,8 +41,19 @@ _QUANTISERS = {method.lower(): method for method in ("AWQ", "GPTQ", "EXL2", "EXL
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    with loading("config.json", _architecture(folder)):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    """Returns the model's config. Raises ModelError if the model would generate as only a half of itself.
+
+    For Whisper, BART and their like, transformers has a causal class that is the decoder without its encoder.
+    """
+    architecture = _architecture(folder)
+    with loading("config.json", architecture):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if getattr(config, "is_encoder_decoder", False) and purpose_of(folder).output == "logits":
+        raise ModelError(
+            f"Its architecture, {architecture}, is no causal language model: it has an encoder and a decoder. "
+            "Kobento generates only with models that are a decoder alone."
+        )
+    return config
 
 
 def _architecture(folder: Path) -> str:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors.torch import save_file
+from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from benchmarks.models import SMOLLM2
 from benchmarks.servers import free_port
@@ -111,6 +112,13 @@ def test_so_is_a_broken_folder(serve, tmp_path, monkeypatch):
     assert "T5Model, is no causal language model" in serve(tmp_path / "b")
     monkeypatch.setenv("KOBENTO_MEMORY_MB", "100")
     assert "257 MB of a memory budget of 100 MB" in serve(SMOLLM2)
+
+
+def test_so_is_a_model_whose_decoder_would_load_without_its_encoder(serve, tmp_path):
+    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    WhisperForConditionalGeneration(WhisperConfig(**sizes)).save_pretrained(tmp_path / "whisper")
+    tiny.tokenizer().save_pretrained(tmp_path / "whisper")
+    assert "it has an encoder and a decoder" in serve(tmp_path / "whisper")
 
 
 def test_a_settings_files_other_models_need_not_be_there(serve, tmp_path):

@@ -92,6 +92,8 @@ def quantised(**settings):
 
 UNSERVABLE = [
     ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "T5ForConditionalGeneration, is no causal"),
+    ({"model_type": "whisper", "architectures": ["WhisperModel"]}, "WhisperModel, .* an encoder and a decoder"),
+    ({"model_type": "bart"}, "bart, .* an encoder and a decoder"),
     ({"model_type": "vit"}, "vit, is no causal"),
     ({"model_type": "bert", "architectures": ["BertForTokenClassification"]}, "It is a BertForTokenClassification"),
     ({"model_type": "novel", "architectures": ["NovelForCausalLM"]}, "NovelForCausalLM, is unknown"),
@@ -148,8 +150,18 @@ def test_so_is_an_adapters_base_but_a_config_beside_the_adapter_does_not_count(r
         ({"model_type": "t5", "architectures": ["T5ForSequenceClassification"]}, {}, False),
         ({"model_type": "t5", "architectures": ["T5EncoderModel"]}, {"modules.json": "[]"}, False),
         (quantised(quant_method="fp8", weight_block_size=[2, 128]), {}, False),
+        ({"model_type": "bart", "architectures": ["BartForCausalLM"], "is_encoder_decoder": False}, {}, False),
     ],
-    ids=["another decoder", "code not needed", "trusted code", "encoder", "classifier", "T5 that embeds", "FP8"],
+    ids=[
+        "another decoder",
+        "code not needed",
+        "trusted code",
+        "encoder",
+        "classifier",
+        "T5 embeds",
+        "FP8",
+        "BART half",
+    ],
 )
 def test_what_might_be_served_is_downloaded(changes, files, trusted, repo, url, may_finish):
     (tiny.save(repo) / "config.json").write_text(json.dumps(changes))
