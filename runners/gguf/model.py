@@ -73,6 +73,7 @@ class GGUFModel:
         except UnsuitableRunner as reason:
             raise self.refusal(str(reason)) from reason
         self.generation["eos_token_id"] = self._tokenizer.end_ids
+        self.generation["suppress_tokens"] = self._tokenizer.suppressed_ids
         self.weights = WeightSource(restored, transposes=False)
 
     def tokenizer(self) -> Any:

@@ -102,6 +102,7 @@ class StoredTokenizer:
         self._named_ids = {name: index for name, index in ids.items() if 0 <= index < len(self._keys["tokens"])}
         self._types = markers.token_types(self._keys, list(self._named_ids.values()), self._is_gemma)
         self.end_ids = markers.end_ids(self._keys, self._types)
+        self.suppressed_ids = [int(index) for index in self._keys.get("suppress_tokens", ())]
 
     def _normal_tokens(self) -> Iterator[str]:
         """Yields the tokens that the file types as normal."""

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.models import GRANITE, SMOLLM2, hub_folder
 from kobento.engine.errors import ContextExceeded, GenerationFailed, InvalidRequest
 from kobento.engine.jobs import Ended
-from kobento.engine.requests import Request
+from kobento.engine.requests import Constraint, Request
 from kobento.runners.base import BLOCK_SIZE
 from kobento.runners.hf import widening
 from kobento.runners.hf.loading import load_hf_model
@@ -148,6 +148,19 @@ def test_min_tokens_stop_token_ids_and_ignore_eos(tiny_model):
     assert len(generated(tiny_model, ask("hi", logit_bias={tiny.EOS: 100}, min_tokens=3))) == 4
     assert generated(tiny_model, ask("hi", logit_bias={77: 100}, stop_token_ids=(77,))) == [77]
     assert generated(tiny_model, ask("hi", logit_bias={tiny.EOS: 100}, ignore_eos=True, max_tokens=3)) == [tiny.EOS] * 3
+
+
+def test_suppressed_tokens_are_left_out_as_by_transformers_unless_a_grammar_needs_them(tiny_model, tmp_path):
+    prompt = [9, 40, 77]
+    greedy = Request(prompts=[prompt], options={"temperature": 0, "max_tokens": 6, "ignore_eos": True})
+    suppressed = [*generated(tiny_model, greedy), *tiny_model.inputs.tokenize("N", add_special_tokens=False)]
+    edit_json(tiny.save(tmp_path) / "generation_config.json", suppress_tokens=[*suppressed, 10**6])
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False, eos_token_id=None)
+    model = load(tmp_path)
+    assert generated(model, greedy) == expected[0, len(prompt) :].tolist()
+    assert set(generated(model, greedy)).isdisjoint(suppressed)
+    assert answer(model, replace(ask("hi"), constraint=Constraint("regex", "N", "regex"))) == "N"
 
 
 def test_padding_ids_are_never_sampled(tmp_path):

@@ -66,6 +66,12 @@ def test_llama_server_still_gives_the_recorded_answers(tmp_path):
         assert_has_the_logprobs(tmp_path / f"{name}.gguf", answers[name])
 
 
+def test_a_token_that_the_file_suppresses_is_never_written(tmp_path):
+    model = support.load(rewrite(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.suppress_tokens": [tiny.EOS]}))
+    assert tiny.EOS in model.inputs.end_ids
+    assert not stops_at(model, tiny.EOS)
+
+
 def test_every_id_of_eos_token_ids_stops(tmp_path):
     file = rewrite(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.eos_token_ids": [tiny.EOS, tiny.START]})
     model = support.load(file, "float32")

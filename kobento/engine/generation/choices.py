@@ -37,6 +37,7 @@ class GenerationJob(Job["Choice"]):
     adapter: AttachedAdapter | None = None
     text_only: bool = False
     cache_salt: str | None = None
+    suppressed_ids: tuple[int, ...] = ()  # the model's generation config bars them
     unseen_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in stop strings, and their texts
     text_guide: "Guide | None" = None  # the constraint on the text alone, if there are stop strings too
 

@@ -37,6 +37,12 @@ def listed_end_ids(files: JsonFiles, tokenizer: Any) -> set[Any]:
     return ids - {None}
 
 
+def suppressed_ids(files: JsonFiles, vocab_size: int) -> tuple[int, ...]:
+    """Returns the tokens that the model is never to write, such as those with which Gemma 4 ends a picture."""
+    listed = files["generation_config.json"].get("suppress_tokens") or ()
+    return tuple(token for token in listed if isinstance(token, int) and 0 <= token < vocab_size)
+
+
 def generation_defaults(files: JsonFiles) -> Options:
     """Returns the sampling options that generation_config.json sets."""
     config = files["generation_config.json"]

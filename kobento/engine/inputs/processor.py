@@ -8,7 +8,7 @@ from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
 from kobento.engine.generation.choices import Choice, GenerationJob
 from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
 from kobento.engine.inputs.chat.prompts import ChatPrompter, Prompter
-from kobento.engine.inputs.generation_config import generation_defaults, listed_end_ids, read_json_files
+from kobento.engine.inputs.generation_config import generation_defaults, listed_end_ids, read_json_files, suppressed_ids
 from kobento.engine.inputs.infill import infill_format
 from kobento.engine.outputs.plans import AnswerPlanner
 from kobento.engine.requests import UNTIL_CONTEXT_ENDS, AnyRequest, Infill, Options, Request, SamplingParams, Usage
@@ -27,6 +27,7 @@ class InputProcessor(BaseProcessor):
         files = read_json_files(setup.plan.checkpoint, setup.adapter_folder)
         self._defaults = setup.spec.defaults
         self._generation_defaults = generation_defaults(files)
+        self._suppressed_ids = suppressed_ids(files, self.vocab_size)
         self.listed_end_ids = listed_end_ids(files, self.tokenizer)
         self.prompter, self.end_ids = self._prompter_and_end_ids(setup)
         response_format = self.prompter.response_format
@@ -87,6 +88,7 @@ class InputProcessor(BaseProcessor):
             adapter=self.adapter,
             text_only=request.text_only,
             cache_salt=request.cache_salt,
+            suppressed_ids=self._suppressed_ids,
         )
         job.unseen_stops = self._vocabulary.special_tokens_in(sampling.stop)
         if request.constraint and sampling.stop:

@@ -26,9 +26,12 @@ def uniform_for(choice: Choice) -> float:
 
 
 def barred_ids(choice: Choice) -> list[int]:
-    """Returns the end tokens while the answer is shorter than `min_tokens`, and otherwise none.
+    """Returns the tokens that the model suppresses, and the end tokens while the answer is shorter than `min_tokens`.
 
-    Where a grammar can't end, they are tokens like any other, and it may need them. So they are not barred there.
+    A grammar may need a suppressed token, and where it can't end, an end token too. So they are not barred there.
     """
+    barred = [] if choice.guide else list(choice.job.suppressed_ids)
     too_soon = len(choice.generated) < choice.job.sampling.min_tokens
-    return list(choice.job.end_ids) if too_soon and (not choice.guide or choice.guide.may_end) else []
+    if too_soon and (not choice.guide or choice.guide.may_end):
+        barred += choice.job.end_ids
+    return barred
