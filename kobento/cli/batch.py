@@ -57,4 +57,7 @@ def _identity(spec: ModelSpec, located: Located) -> str:
     adapter_files = located.adapter.files if located.adapter else []
     adapter = [files.content_hash(spec.trust_remote_code) for files in adapter_files]
     context = min(plan.context, spec.context or plan.context)
-    return json.dumps([weights, adapter, plan.precision, context, spec.chat_template])
+    identity: list[object] = [weights, adapter, plan.precision, context, spec.chat_template]
+    if spec.system_prompt or spec.defaults or spec.prompts:
+        identity += [spec.system_prompt, spec.defaults, spec.prompts]
+    return json.dumps(identity, sort_keys=True)

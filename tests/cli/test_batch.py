@@ -14,7 +14,7 @@ from benchmarks.models import SMOLLM2
 from kobento.engine.inputs.processor import InputProcessor
 from kobento.protocol.json_body import MAX_BODY_BYTES
 from tests import adapters, tiny
-from tests.server.process import until
+from tests.server.process import settings_file, until
 from tests.support import DEMO, ROOT, user
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -163,6 +163,16 @@ def test_another_models_rows_are_not_resumed(change, batch, tmp_path):
     elif change == "its base's template":
         (base / "chat_template.jinja").write_text(f"Now {tiny.TEMPLATE}")
     assert "is not this model's answer" in batch([line("a"), line("b")], adapter, *flags.get(change, []))
+    assert rows_of(tmp_path / "out.jsonl") == before
+
+
+@pytest.mark.parametrize("change", [{"system_prompt": "Be brief."}, {"defaults": {"temperature": 0}}])
+def test_nor_are_those_from_other_settings_of_a_named_model(change, batch, tiny_folder, tmp_path, monkeypatch):
+    model = {"name": "named", "source": str(tiny_folder)}
+    monkeypatch.chdir(settings_file(tmp_path, [model]).parent)
+    before = batch([line("a")], "named")
+    settings_file(tmp_path, [model | change])
+    assert "is not this model's answer" in batch([line("a"), line("b")], "named")
     assert rows_of(tmp_path / "out.jsonl") == before
 
 
