@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kobento.runners.files.file_names import CHAT_TEMPLATE, MODULES
 from kobento.runners.files.json_files import read_config_json
-from kobento.runners.pooling.kinds import has_pair_template
+from kobento.runners.pooling.kinds import has_pair_template, purpose_of
 
 TEMPLATE_FILES = {CHAT_TEMPLATE: Path(__file__).with_suffix(".jinja")}
 NOTE = "It is a Qwen3-Reranker without its prompt, so it gets that as its chat template."
@@ -21,6 +21,8 @@ _CARD_TITLE = re.compile(rb"^# Qwen3-Reranker", re.MULTILINE)
 def lacks_its_template(source: str, folder: Path) -> bool:
     """Whether the model of this source, whose settings are in `folder`, is a Qwen3-Reranker in that first form."""
     if (folder / MODULES).exists() or not _is_named_so(source, folder):
+        return False
+    if purpose_of(folder).output != "logits":  # a copy with a score head expects its users to write the prompt
         return False
     return read_config_json(folder, required=False).get("model_type") == "qwen3" and not has_pair_template(folder)
 

@@ -92,6 +92,12 @@ def test_qwen3_rerankers_first_form_gets_its_prompt(tmp_path, imported, kobento)
     assert_close(CrossEncoder(str(stored)).predict([("q", text) for text in TEXTS[:2]]), expected)
 
 
+def test_a_copy_of_it_with_a_score_head_gets_no_prompt(tmp_path):
+    folder = transformer(tmp_path / "Qwen3-Reranker-0.6B-seq-cls", "qwen3", labels=1)
+    with LLM(folder) as llm:
+        assert_close(scores(llm, "q", "d"), CrossEncoder(str(folder)).predict([("q", "d")]))
+
+
 @pytest.mark.parametrize(
     ("place", "card", "kind"),
     [
