@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from kobento.runners.base import RunnerOptions
 from kobento.runners.cpu import ahead
 from kobento.runners.cpu.runner import write_quantised_weights
-from kobento.runners.loading.plan import LoadPlan, may_have_gpu
+from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.loading.tokenizers import is_tokenizer_class_known
 from kobento.runners.native.entry_points import EntryPoint, compile_now, start_compiling
 from kobento.runners.selection.findings import findings_of, write_findings
@@ -16,12 +15,6 @@ def likely_kernels(plan: LoadPlan) -> list[EntryPoint]:
     if plan.device != "cpu" or not plan.description:
         return []
     return ahead.for_formats_of(plan) + ahead.for_most_models()
-
-
-def begin_without_a_model(options: RunnerOptions) -> None:
-    """Starts to compile what most models need, unless a GPU may serve them."""
-    if not may_have_gpu(options):
-        start_compiling(ahead.for_most_models())
 
 
 def begin(plan: LoadPlan) -> None:

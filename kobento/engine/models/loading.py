@@ -98,9 +98,13 @@ class FolderLoader:
         """Starts to compile the kernels if the block takes long, as a download does. A quick one pays nothing."""
 
         def start() -> None:
-            from kobento.runners.selection import first_load
+            # These import no transformers. The block may do so, and it can't be imported by two threads at once.
+            from kobento.runners.cpu import ahead
+            from kobento.runners.loading.plan import may_have_gpu
+            from kobento.runners.native.entry_points import start_compiling
 
-            first_load.begin_without_a_model(self._options)
+            if not may_have_gpu(self._options):
+                start_compiling(ahead.for_most_models())
 
         timer = threading.Timer(SLOW_FETCH_SECONDS, start)
         timer.daemon = True
