@@ -5,7 +5,6 @@ multiprocessing doesn't suit: it would run a user's script again in every child,
 """
 
 import contextlib
-import functools
 import gc
 import os
 import pickle
@@ -31,23 +30,31 @@ def most_at_once() -> int:
     return max(1, min(usable_cores(), fitting))
 
 
-@functools.cache
-def _places() -> threading.Semaphore:
-    return threading.Semaphore(most_at_once())
+class _Places:
+    """Counts the children that may still start. It is made on import, before any two threads can race to make it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.free = threading.Semaphore(most_at_once())
 
 
-os.register_at_fork(after_in_child=_places.cache_clear)  # the threads that held places are gone
+_places = _Places()
+os.register_at_fork(after_in_child=_places.reset)  # the threads that held places are gone
 
 
 class Child:
     """A Python process that calls functions for this one. It starts at the first call, and ends if this one does."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str] | None = None) -> None:
+        """It has this process's environment, with these `variables` set."""
+        self._variables = variables or {}
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Returns or raises what the function does. It is named as `module:name`, so it need not be imported here."""
-        self._process = self._process or _start()
+        self._process = self._process or _start(self._variables)
         assert self._process.stdin and self._process.stdout
         try:
             self._process.stdin.write(pickle.dumps((function, pickle.dumps(arguments))))
@@ -69,24 +76,24 @@ class Child:
 
 
 @contextlib.contextmanager
-def child_process() -> Iterator[Child]:
+def child_process(variables: dict[str, str] | None = None) -> Iterator[Child]:
     """Waits until there is room for another child, and yields one that ends with the block."""
-    child = Child()
-    with _places():
+    child = Child(variables)
+    with _places.free:
         try:
             yield child
         finally:
             child.end()
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start(variables: dict[str, str]) -> subprocess.Popen[bytes]:
     """Starts a child that imports what this process would. It has a session of its own, so Ctrl-C doesn't reach it."""
     folders = sys.path if str(PACKAGE.parent) in sys.path else [str(PACKAGE.parent), *sys.path]
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))},
+        env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))},
         start_new_session=True,
     )
 

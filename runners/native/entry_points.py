@@ -17,7 +17,7 @@ from typing import Any, get_type_hints
 from llvmlite import binding, ir
 
 from kobento import load_progress
-from kobento.runners.native import code_cache
+from kobento.runners.native import code_cache, target
 from kobento.runners.native.language import primitive
 from kobento.runners.processes import child_process, most_at_once
 
@@ -89,22 +89,24 @@ class _Compilations:
         with self._lock:
             files = [self._file_of(entry_point) for entry_point in entry_points]
             while self._threads < min(threads, len(self._waiting)):
-                self._threads += 1
                 threading.Thread(target=self._compile_waiting, name="kobento-compiler", daemon=True).start()
+                self._threads += 1
             return files
 
     def _file_of(self, entry_point: EntryPoint) -> Future[bytes]:
         if entry_point not in self._files:
-            self._files[entry_point] = Future()
+            file: Future[bytes] = Future()
             if code := code_cache.read(entry_point.name, entry_point.function.__module__):
-                self._files[entry_point].set_result(code)
+                file.set_result(code)
             else:
                 _announce_compiling()
                 self._waiting.append(entry_point)
+            self._files[entry_point] = file  # last, so that a Ctrl-C above leaves no future that nobody will finish
         return self._files[entry_point]
 
     def _compile_waiting(self) -> None:
-        with child_process() as child:
+        # Left to choose, a child might take other instructions: Linux can refuse AMX to one process and not another.
+        with child_process({target.OVERRIDE: target.INSTRUCTION_SET}) as child:
             while entry_point := self._next():
                 try:
                     code = child.call("kobento.runners.native.compiler:object_file", entry_point)

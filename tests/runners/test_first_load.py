@@ -28,7 +28,8 @@ from kobento.runners.cpu.packing import repack
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.loading import model_cache
 from kobento.runners.loading.plan import plan_load
-from kobento.runners.native import target
+from kobento.runners.native import code_cache, entry_points, target
+from kobento.runners.native.logits import FORBID
 from kobento.runners.processes import child_process
 from kobento.runners.selection import findings, first_load
 from kobento.runners.selection.select import select_runner
@@ -93,6 +94,20 @@ for name in ("rowwise", "matmul"):
     assert list(files_after("native/simd.py", "355 / 512", "354 / 512") == second) == [False, False]
 
 
+def test_a_kernel_is_compiled_after_a_ctrl_c_and_for_this_processs_instruction_set(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    compilations = entry_points._Compilations()
+    monkeypatch.setattr(code_cache, "read", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        compilations.start([FORBID], threads=1)
+    monkeypatch.setattr(code_cache, "read", lambda *_: None)
+    monkeypatch.setenv(target.OVERRIDE, "one that a child would fail on")
+    (file,) = compilations.start([FORBID], threads=1)
+    assert entry_points.SYMBOL.encode() in file.result(timeout=120)
+
+
 def test_a_child_ends_in_the_middle_of_a_call_if_its_parent_is_killed():
     script = "from kobento.runners.processes import Child\nchild = Child()\n"
     script += "print(child.call('os:getpid'), flush=True)\nchild.call('time:sleep', 600)"
@@ -100,6 +115,27 @@ def test_a_child_ends_in_the_middle_of_a_call_if_its_parent_is_killed():
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
     until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_box_of_one_gigabyte_has_one_child_at_a_time_even_if_two_threads_ask_first():
+    script = """
+import threading, time
+from kobento import machine
+machine.usable_megabytes = lambda: time.sleep(0.1) or 1024
+from kobento.runners.processes import child_process
+events = []
+def use_a_child():
+    with child_process():
+        events.append("in")
+        time.sleep(0.1)
+        events.append("out")
+threads = [threading.Thread(target=use_a_child) for _ in range(2)]
+for step in ("start", "join"):
+    for thread in threads:
+        getattr(thread, step)()
+print(*events)
+"""
+    assert python(script).split() == ["in", "out", "in", "out"]
 
 
 def test_a_child_that_is_killed_gives_an_error_and_the_next_call_has_another():
@@ -128,7 +164,7 @@ def test_the_reference_leaves_the_weights_on_disk(dtype, tiny_folder):
 
 def test_a_slow_fetch_starts_the_compiling_and_a_quick_one_does_not(tiny_folder, monkeypatch):
     started, asked = threading.Event(), []
-    monkeypatch.setattr(first_load, "start_compiling", lambda kernels: asked.append(kernels) or started.set())
+    monkeypatch.setattr(entry_points, "start_compiling", lambda kernels: asked.append(kernels) or started.set())
 
     def locate(fetch):
         loading.FolderLoader(fetch, lambda _: "generation", OPTIONS, MemoryBudget()).locate(ModelSpec("m", "m"))
@@ -138,6 +174,22 @@ def test_a_slow_fetch_starts_the_compiling_and_a_quick_one_does_not(tiny_folder,
     monkeypatch.setattr(loading, "SLOW_FETCH_SECONDS", 0)
     locate(lambda *_, **__: started.wait(60) and tiny_folder)
     assert asked == [ahead.for_most_models()]
+
+
+def test_the_thread_that_starts_it_imports_no_transformers():
+    """A thread that waits for another to import transformers gets a module without its classes."""
+    script = """
+import sys, threading
+from kobento.engine.models import loading
+from kobento.runners.native import entry_points
+from kobento.settings import Settings
+started = threading.Event()
+entry_points.start_compiling = lambda _: started.set()
+loading.SLOW_FETCH_SECONDS = 0
+with Settings(gpus=0).loader()._compiling_if_slow():
+    print(started.wait(60), "transformers" in sys.modules)
+"""
+    assert python(script).split() == ["True", "False"]
 
 
 @pytest.fixture
