@@ -33,7 +33,7 @@ FENCES = {
     ),
     "numba": (  # its guide to extensions documents cgutils
         r"\bnumba\.(core\.|np\.|cpython\.|_)|from numba\.core import (?!cgutils\n)|\b_nrt\b|dispatcher\._",
-        "runners/native/jit.py",
+        "runners/native/compiler.py",
     ),
     "gguf": (r"\bGGUFReader\b|\bgguf[\w.]*\._[a-z]|from gguf\S* import .*\b_[a-zA-Z]", "runners/gguf/header_reader.py"),
     "transformers": (
