@@ -1,9 +1,7 @@
-import contextlib
 import gc
 import os
 import signal
 import tempfile
-import threading
 from pathlib import Path
 
 # Before BentoML is imported, so that no test touches the user's own store.
@@ -36,10 +34,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from benchmarks.models import SMOLLM2, hub_folder  # noqa: E402
-from kobento.runners import processes  # noqa: E402
-from kobento.runners.selection import findings  # noqa: E402
 from tests import support, tiny  # noqa: E402
 from tests.server.process import Server, settings_file  # noqa: E402
+from tests.shared_child import one_child_for_all_references  # noqa: E402, F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -51,24 +48,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_collection_finish():
     """Hides all that the tests import from the garbage collector, which would take a second whenever a model closes."""
     gc.freeze()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_child_for_all_references():
-    """Has one process compute the references of the hundreds of models that the tests load, and import torch once."""
-    child, lock, owner = processes.Child(), threading.Lock(), os.getpid()
-
-    @contextlib.contextmanager
-    def shared():
-        with lock:
-            yield child
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            findings, "child_process", lambda: shared() if os.getpid() == owner else processes.child_process()
-        )
-        yield
-    child.end()
 
 
 @pytest.fixture(scope="session")

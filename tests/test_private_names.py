@@ -1,5 +1,6 @@
 """A library's private names may change in any release. So each library's are kept in one file, and are tested."""
 
+import inspect
 import re
 import signal
 
@@ -41,7 +42,7 @@ FENCES = {
         r"|\b(hf_model|config|tokenizer)\._[a-z]|\bmodeling_utils\.",
         "runners/hf/loading.py",
     ),
-    "torch": (r"\btorch[\w.]*\._[a-zA-Z]|\._checkpoint_offset", "runners/weights/source.py"),
+    "torch": (r"\btorch[\w.]*\._[a-zA-Z]|\._checkpoint_offset", "runners/torch_private_names.py"),
 }
 
 
@@ -103,3 +104,10 @@ def test_transformers_still_opens_weights_through_the_names_that_we_replace():
 def test_torch_still_tells_where_a_storage_is_in_its_file(tmp_path):
     torch.save({"first": torch.zeros(5), "second": torch.arange(6.0)[2:]}, tmp_path / "weights.bin")
     assert read_pickle(tmp_path / "weights.bin")["second"].read().tolist() == [2, 3, 4, 5]
+
+
+def test_torch_still_ends_a_memory_pool_with_the_calls_that_we_make():
+    """A build without CUDA has neither call, so this reads how torch uses them."""
+    source = inspect.getsource(torch.cuda.use_mem_pool)
+    assert "_cuda_endAllocateToPool(device_index, pool.id)" in source
+    assert "_cuda_releasePool(device_index, pool.id)" in source

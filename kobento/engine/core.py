@@ -71,9 +71,9 @@ class EngineCore(ABC, Generic[P]):
                     self._run([(sequence, chunk)])
                 except Exception as error:
                     if self.runner.device == "cuda":
-                        import torch
+                        from kobento.runners.hf import capture_lock  # it needs torch
 
-                        torch.cuda.synchronize()  # raises if the context is broken, and that is the engine's failure
+                        capture_lock.synchronize()  # raises if the context is broken, and that is the engine's failure
                     self._fail(part.job, error)
 
     def _schedule(self) -> Schedule:

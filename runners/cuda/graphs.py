@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from kobento.runners.base import BLOCK_SIZE, StepLimits
+from kobento.runners.cuda.capture import CaptureFailed, Capturer, Work
 from kobento.runners.hf.device_batch import DeviceBatch, StepShape, columns_of, upload, words_for
 from kobento.runners.weights.floats import Array
 
@@ -48,8 +49,9 @@ class Graphs:
         entries: int,
         spare_block: int,
         device: str,
+        capturer: Capturer | None,
     ) -> None:
-        """Captures every shape.
+        """Captures every shape. Raises CaptureFailed if one can't be captured, or if the graphs don't fit on the card.
 
         `widths` has the width of each kind of row from the host, and `entries` is the most that the block tables have.
         """
@@ -57,12 +59,14 @@ class Graphs:
         self._from_host = {name: torch.zeros(shapes[-1].rows, width, device=device) for name, width in widths.items()}
         self._spare_slot = spare_block * BLOCK_SIZE
         width = compute(self._all_padding(shapes[0])).shape[1]
-        self._outputs = torch.empty(max(shape.outputs for shape in shapes), width, device=device)
-        self._replays: dict[StepShape, Callable[[], None]] = {}
-        pool = torch.cuda.graph_pool_handle() if device == "cuda" else None
-        for shape in reversed(shapes):
-            step = partial(_compute_into, compute, self._all_padding(shape), self._outputs[: shape.outputs])
-            self._replays[shape] = _captured(step, pool) if pool else step
+        self._replays: dict[StepShape, Work] = {}
+        try:
+            self._outputs = torch.empty(max(shape.outputs for shape in shapes), width, device=device)
+            for shape in reversed(shapes):  # the largest first, so that the others fit in the memory that it leaves
+                step = partial(_compute_into, compute, self._all_padding(shape), self._outputs[: shape.outputs])
+                self._replays[shape] = capturer.capture(step) if capturer else step
+        except torch.OutOfMemoryError as error:
+            raise CaptureFailed(repr(error)) from error
 
     def _all_padding(self, shape: StepShape) -> DeviceBatch:
         """Returns a batch over the shared buffers, whose rows are all padding until `run` fills them in."""
@@ -89,19 +93,3 @@ class Graphs:
 
 def _compute_into(compute: Compute, batch: DeviceBatch, outputs: torch.Tensor) -> None:
     outputs.copy_(compute(batch))
-
-
-def _captured(step: Callable[[], None], pool: tuple[int, int]) -> Callable[[], None]:
-    """Captures the step as a CUDA graph, and returns the function that replays it.
-
-    A first run compiles the kernels. Another model may be serving meanwhile, from another thread.
-    """
-    stream = torch.cuda.Stream()
-    graph = torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-        step()
-    return graph.replay

@@ -1,5 +1,6 @@
 """The packed runner with Triton's attention, and optionally with graphs and the fused decoder."""
 
+import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +12,10 @@ import torch
 from torch.nn import functional
 
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, by_adapter
+from kobento.runners.base import Chunk, RunnerOptions, StepLimits, by_adapter
 from kobento.runners.cuda.adapters import DeviceAdapter
 from kobento.runners.cuda.attention import triton_attention
+from kobento.runners.cuda.capture import CaptureFailed, Capturer, capturer_on
 from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
 from kobento.runners.cuda.graphs import Graphs, shapes_for
 from kobento.runners.hf.device_batch import StepShape, flattened
@@ -21,6 +23,10 @@ from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, lim
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import ModelConfig
 from kobento.runners.weights.floats import Array
+
+logger = logging.getLogger(__name__)
+
+StepKind = tuple[str, ...]  # the names of the rows that a step takes from the host
 
 
 class CudaRunner(PackedRunner):
@@ -37,18 +43,34 @@ class CudaRunner(PackedRunner):
         graphs: bool,
     ) -> None:
         super().__init__(model, context, options, device, limits)
-        self.name = "packed+triton"
-        if graphs:
-            self.name += "+graphs"
-        if isinstance(model, FusedDecoder):
-            self.name += "+fused"
         self._kernel = triton_attention
         self._shapes = shapes_for(self.limits) if graphs else []
-        self._graphs: dict[tuple[str, ...], Graphs] = {}  # by the names of the rows that a step takes from the host
+        self._capturer: Capturer | None = None
+        self._graphs: dict[StepKind, Graphs] = {}
+        self._failed_captures: set[StepKind] = set()
+        self._update_name()
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether it is meant to use graphs, and no capture has failed since it last woke."""
+        return bool(self._shapes) and not self._failed_captures
+
+    def _update_name(self) -> None:
+        self.name = "packed+triton"
+        if self.has_graphs:
+            self.name += "+graphs"
+        if isinstance(self._model, FusedDecoder):
+            self.name += "+fused"
 
     def park(self) -> None:
-        self._graphs = {}  # they hold the weights' addresses
+        self._drop_graphs()  # they hold the weights' addresses
+        self._failed_captures.clear()  # there may be more room when it wakes
+        self._update_name()
         super().park()
+
+    def _drop_graphs(self) -> None:
+        self._graphs = {}
+        self._capturer = None
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
         self._fill(chunks)
@@ -61,27 +83,40 @@ class CudaRunner(PackedRunner):
     def _run(self, from_host: dict[str, Array], tokens: torch.Tensor | None) -> torch.Tensor:
         """Runs the step that is in the buffer: as the smallest graph that holds it, or else launch by launch."""
         actual = StepShape.of(self._buffer.batch, self.limits.query_group)
-        for shape in self._shapes:
-            if shape.holds(actual):
-                inputs = flattened(self._buffer.batch, self._adapters, shape, self.block_count)
-                return self._graphs_for(from_host).run(shape, inputs, from_host, tokens)[: actual.outputs]
+        shape = next((shape for shape in self._shapes if shape.holds(actual)), None)
+        if shape and (graphs := self._graphs_for(from_host)):
+            inputs = flattened(self._buffer.batch, self._adapters, shape, self.block_count)
+            return graphs.run(shape, inputs, from_host, tokens)[: actual.outputs]
         batch = self._on_device(from_host)
         if tokens is not None:
             batch = batch._replace(tokens=tokens.clamp(min=0))  # a failed draw is negative
         return self._compute(batch).float()
 
-    def _graphs_for(self, from_host: dict[str, Array]) -> Graphs:
-        """Returns the graphs for steps that take these rows from the host.
+    def _graphs_for(self, from_host: dict[str, Array]) -> Graphs | None:
+        """Returns the graphs for steps that take these rows from the host, or None if they can't be captured.
 
-        The first step captures them all, and so does the first with an adapter.
+        The first step captures them all, and so does the first with an adapter. Both kinds share their memory, so a
+        failure drops both, and the other kind's next step captures its own again.
         """
-        names = tuple(from_host)
-        if names not in self._graphs:
-            compute = partial(CudaRunner._compute, weakref.proxy(self))  # a cycle would keep the card's memory
-            widths = {name: rows.shape[1] for name, rows in from_host.items()}
-            entries = len(self._buffer.batch.tables)
-            self._graphs[names] = Graphs(compute, self._shapes, widths, entries, self.block_count, self.device)
-        return self._graphs[names]
+        kind = tuple(from_host)
+        if kind not in self._graphs and kind not in self._failed_captures:
+            try:
+                self._graphs[kind] = self._capture(from_host)
+            except CaptureFailed as error:
+                logger.warning("Steps will run without CUDA graphs, which is slower. A capture failed: %s", str(error))
+                self._failed_captures.add(kind)
+                self._update_name()
+            finally:
+                if kind not in self._graphs:
+                    self._drop_graphs()
+        return self._graphs.get(kind)
+
+    def _capture(self, from_host: dict[str, Array]) -> Graphs:
+        self._capturer = self._capturer or capturer_on(self.device)
+        compute = partial(CudaRunner._compute, weakref.proxy(self))  # a cycle would keep the card's memory
+        widths = {name: rows.shape[1] for name, rows in from_host.items()}
+        entries = len(self._buffer.batch.tables)
+        return Graphs(compute, self._shapes, widths, entries, self.block_count, self.device, self._capturer)
 
 
 class FusedCudaRunner(CudaRunner):
@@ -132,18 +167,32 @@ class FusedCudaRunner(CudaRunner):
 
 
 def packed_runner(hf_model: Any, context: int, options: RunnerOptions, device: str, *, graphs: bool) -> CudaRunner:
-    return CudaRunner(PackedModel(hf_model), context, options, device, graphs=graphs)
+    return sized_runner(CudaRunner, PackedModel(hf_model), context, options, device, limits_on(device), graphs=graphs)
 
 
-def fused_runner(
-    config: ModelConfig, plan: LoadPlan, context: int, options: RunnerOptions, device: str
-) -> FusedCudaRunner:
-    """Returns the fused decoder's runner, with graphs.
-
-    A first step on the smallest pool puts the weights on the card, before its free memory is measured.
-    """
+def fused_runner(config: ModelConfig, plan: LoadPlan, context: int, options: RunnerOptions, device: str) -> CudaRunner:
     decoder = FusedDecoder(config, plan, plan.dtype)
     limits = plan.step_limits(limits_on(device), context)
-    first = FusedCudaRunner(decoder, BLOCK_SIZE, replace(options, gpu_kv_fraction=0), device, limits, graphs=False)
-    first.forward([Chunk(sequence_id=0, tokens=[0], start=0, blocks=[0], outputs=1)])
-    return FusedCudaRunner(decoder, context, options, device, limits, graphs=True)
+    return sized_runner(FusedCudaRunner, decoder, context, options, device, limits, graphs=True)
+
+
+def sized_runner(
+    runner_class: type[CudaRunner],
+    model: TorchModel,
+    context: int,
+    options: RunnerOptions,
+    device: str,
+    limits: StepLimits,
+    *,
+    graphs: bool,
+) -> CudaRunner:
+    """Returns a runner whose KV pool is a share of the memory that the weights and the graphs leave.
+
+    Graphs hold the pool's addresses, so they can't be captured before it. A trial runner with the smallest pool
+    therefore takes a step first, and its graphs are on the card while the free memory is measured. If it couldn't
+    capture them, the runner has none.
+    """
+    smallest_pool = replace(options, gpu_kv_fraction=0, kv_bytes=0)
+    trial = runner_class(model, context, smallest_pool, device, limits, graphs=graphs)
+    trial.forward([Chunk(sequence_id=0, tokens=[0], start=0, blocks=[0], outputs=1)])
+    return runner_class(model, context, options, device, limits, graphs=trial.has_graphs)

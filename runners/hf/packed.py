@@ -11,6 +11,7 @@ import torch
 
 from kobento.runners.base import BLOCK_SIZE, Chunk, RunnerOptions, StepLimits, pool_blocks
 from kobento.runners.batch import BatchBuffer
+from kobento.runners.hf import capture_lock
 from kobento.runners.hf.attention import PACKED, Kernel, Pages, Step, torch_attention
 from kobento.runners.hf.device_batch import DeviceBatch, StepShape, columns_of, flattened, upload
 from kobento.runners.hf.loading import use_attention
@@ -121,7 +122,7 @@ class PackedRunner:
         self._stacks = []
         self._awake = False
         self._model.to("cpu")
-        torch.cuda.empty_cache()
+        capture_lock.empty_cache()
 
     def forward(self, chunks: Sequence[Chunk]) -> Any:
         self._fill(chunks)
@@ -162,7 +163,7 @@ def _kv_budget(options: RunnerOptions, device: str) -> int:
     """
     if device == "cpu":
         return options.kv_bytes
-    torch.cuda.empty_cache()
+    capture_lock.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return int(min(free, total / options.models) * options.gpu_kv_fraction)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kobento.runners.base import Chunk, Logits, StepLimits, blocks_for, is_past_rope_boundary
+from kobento.runners.hf import capture_lock
 from kobento.runners.hf.loading import rope_boundary
 from kobento.runners.hf.widening import fastest_arithmetic
 
@@ -88,4 +89,4 @@ class PlainRunner:
 
     def park(self) -> None:
         self._hf_model.to("cpu")
-        torch.cuda.empty_cache()
+        capture_lock.empty_cache()

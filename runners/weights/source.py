@@ -14,6 +14,7 @@ import numpy as np
 
 from kobento.runners.files.file_names import HEAD_BIAS_FILE
 from kobento.runners.files.versions import Stamp
+from kobento.runners.torch_private_names import offset_in_file
 from kobento.runners.weights.file_array import FileArray
 from kobento.runners.weights.floats import DTYPES, Array
 from kobento.runners.weights.groups import Coding, Groups
@@ -178,9 +179,7 @@ def read_pickle(file: Path) -> dict[str, StoredTensor]:
     def opened(tensor: torch.Tensor, dtype: str) -> StoredRows:
         if not tensor.is_meta:
             return tensor.detach().reshape(-1).view(torch.uint8).numpy().view(FLOATS[dtype]).reshape(tensor.shape)
-        # torch's notes on serialization give this attribute as the way to find a storage in its file.
-        storage: Any = tensor.untyped_storage()
-        offset: int = storage._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
+        offset = offset_in_file(tensor.untyped_storage()) + tensor.storage_offset() * tensor.itemsize
         if tensor.is_contiguous():
             return FileArray(file, stamp, offset, FLOATS[dtype], tuple(tensor.shape))
         # Its values are not in order, so all from its first to its last are read, and picked by its strides.
