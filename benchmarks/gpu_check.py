@@ -15,35 +15,47 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-NEEDED = {  # each package, with what its version must start with
-    "torch": "",
-    "triton": "",
-    "numba": "",
-    "pytest": "",
-    "transformers": "5.27",
-    "llguidance": "1.9",
-    "filelock": "",
-    "xxhash": "",
-}
+OF_THE_HOST = ("torch", "triton", "numba", "pytest")  # too large to bring, or on any machine that is set up for CUDA
+# With what they require, these are all else that the check imports.
 WHEELS = (
-    "transformers==5.27.1 tokenizers==0.23.3 huggingface_hub==2.8.0 safetensors==0.8.0 llguidance==1.9.1"
-    " xxhash httpx2 httpcore2 truststore click anyio kernels tomlkit peft accelerate"
+    "transformers",
+    "tokenizers",
+    "huggingface_hub",
+    "safetensors",
+    "llguidance",
+    "gguf",
+    "psutil",
+    "xxhash",
+    "peft",
+    "accelerate",
 )
+# What those wheels require, and a machine with an older transformers may lack or have too old.
+THEIR_REQUIREMENTS = ("anyio", "click", "hf-xet", "httpcore2", "httpx2", "idna", "kernels", "tomlkit", "truststore")
+VERSION_PREFIXES = {"transformers": "5.27.", "llguidance": "1.9."}
+CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 GPU_SHAPES = ("SmolLM2-360M", "Gemma 3 270M", "Llama 1B", "JuliaGPT")
 PROMPT = 32
 LONG_PROMPT = 4000
 
 
-def _missing() -> list[str]:
-    """Returns the needed packages that aren't installed, or that have another version."""
-    installed = {
-        distribution.name.lower().replace("-", "_"): distribution.version for distribution in metadata.distributions()
-    }
-    return [
-        f"{name} {wanted}".strip()
-        for name, wanted in NEEDED.items()
-        if name not in installed or not installed[name].startswith(wanted)
-    ]
+def missing_packages() -> list[str]:
+    """Returns the needed packages that aren't installed, or of which Python would import another version."""
+    missing = []
+    for name in (*OF_THE_HOST, *WHEELS):
+        prefix = VERSION_PREFIXES.get(name, "")
+        try:
+            is_usable = metadata.version(name).startswith(prefix)
+        except metadata.PackageNotFoundError:
+            is_usable = False
+        if not is_usable:
+            missing.append(f"{name} {prefix}x" if prefix else name)
+    return missing
+
+
+def wheels_to_bring() -> list[str]:
+    """Returns WHEELS at the versions that `make install` takes, and then their requirements."""
+    pins = {line.partition("==")[0]: line for line in CONSTRAINTS.read_text().splitlines()}
+    return [*(pins[name] for name in WHEELS), *THEIR_REQUIREMENTS]
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -102,12 +114,17 @@ def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> 
 def _batching_seconds(hf_model: Any, new_prompts: Callable[[], list[list[int]]], config: Any) -> float:
     """Returns the time that transformers' continuous batching takes for the prompts.
 
-    transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own.
+    transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own. On a CPU
+    it would take most of the machine's memory, so there it gets a few blocks.
     """
+    from transformers import ContinuousBatchingConfig
+
+    on_cpu = hf_model.device.type == "cpu"
+    sizes = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256) if on_cpu else None
 
     def generate() -> None:
         prompts = new_prompts()  # so that a second run finds no prefix cached
-        results = hf_model.generate_batch(prompts, generation_config=config, persistent_manager=True)
+        results = hf_model.generate_batch(prompts, generation_config=config, continuous_batching_config=sizes, persistent_manager=True)
         assert [len(result.generated_tokens) for result in results.values()] == [config.max_new_tokens] * len(prompts)
 
     seconds = _seconds(generate)
@@ -116,17 +133,17 @@ def _batching_seconds(hf_model: Any, new_prompts: Callable[[], list[list[int]]],
 
 
 def main() -> None:
-    if missing := _missing():
-        sys.exit(f"This needs {', '.join(missing)}. Bring these wheels, with any that they require:\n  {WHEELS}")
+    if missing := missing_packages():
+        wheels = " ".join(wheels_to_bring())
+        sys.exit(f"This needs {', '.join(missing)}. Bring these wheels, with any more that they require:\n  {wheels}")
     import torch
 
     from benchmarks.report import print_table
 
     on_gpu = torch.cuda.is_available()
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0" if on_gpu else "1"}
-    tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "--noconftest", "-q", "tests/gpu"], env=environment, check=False
-    )
+    pytest = [sys.executable, "-m", "pytest", "--noconftest", "-p", "tests.shared_child"]
+    tests = subprocess.run([*pytest, "-q", "tests/gpu"], env=environment, check=False)
     if on_gpu:
         streams = (64, 256)
         rows = [_measure(shape, "cuda", tokens=128, streams=streams) for shape in GPU_SHAPES]

@@ -124,7 +124,8 @@ def save_random(shape: str, folder: Path) -> Path:
     model.save_pretrained(folder)
     surrogates = range(0xD800, 0xE000)
     codes = [code for code in range(ord("a"), sys.maxunicode + 1) if code not in surrogates]
-    characters = [chr(code) for code in codes[: config.vocab_size]]
+    characters = [chr(code) for code in codes[: config.vocab_size - 1]]
+    characters.append(" ")  # a load refuses a tokenizer that loses the spaces of a sentence
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

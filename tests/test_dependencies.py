@@ -10,6 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from benchmarks import gpu_check
 from tests.support import ROOT
 
 NOT_INSTALLED = {"kobento", "compression", "triton"}  # our own, Python 3.14's, and a part of torch's CUDA build
@@ -18,6 +19,10 @@ NOT_INSTALLED = {"kobento", "compression", "triton"}  # our own, Python 3.14's, 
 def installed_for_serving():
     """The names of the packages that Kobento depends on, directly or not."""
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return with_their_requirements(dependencies)
+
+
+def with_their_requirements(dependencies):
     waiting, seen = [(Requirement(line), "") for line in dependencies], set()
     while waiting:
         requirement, parents_extra = waiting.pop()
@@ -52,3 +57,36 @@ def test_make_installs_the_test_tools_only_for_the_targets_that_use_them(target,
     command = ["make", "--dry-run", "--always-make", target]
     commands = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert (commands.count("pip install"), "[dev]" in commands) == (1, takes_tools)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_imports_only_what_it_asks_for():
+    pytest.importorskip("triton", reason="Triton is for Linux only")
+    asked_for = with_their_requirements([*gpu_check.OF_THE_HOST, *gpu_check.WHEELS])
+    assert asked_for >= set(gpu_check.THEIR_REQUIREMENTS)
+    absent = [
+        module
+        for module, packages in metadata.packages_distributions().items()
+        if not (asked_for | {"kobento"}) & set(map(canonicalize_name, packages))
+    ]
+    absent = set(absent) - sys.stdlib_module_names - {"benchmarks", "tests"}
+    assert {"bentoml", "h5py", "hypothesis"} <= absent
+    modules = [f"tests.gpu.{file.stem}" for file in (ROOT / "tests" / "gpu").glob("test_*.py")]
+    modules += ["benchmarks.models", "tests.adapters", "tests.shared_child", "kobento.runners.native.jit"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_the_gpu_check_goes_by_the_version_that_comes_first_on_the_path(tmp_path, monkeypatch):
+    """Wheels that are brought to a machine lie in a folder before its own packages."""
+
+    def bring(version):
+        folder = tmp_path / version / f"transformers-{version}.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: transformers\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(folder.parent)
+        return [name for name in gpu_check.missing_packages() if name.startswith("transformers")]
+
+    assert bring("5.17.0") == ["transformers 5.27.x"]
+    assert bring("5.27.1") == []
+    assert "transformers==5.27.1" in gpu_check.wheels_to_bring()
