@@ -114,8 +114,8 @@ def _measure(shape: str, device: str, tokens: int, streams: tuple[int, int]) -> 
 def _batching_seconds(hf_model: Any, new_prompts: Callable[[], list[list[int]]], config: Any) -> float:
     """Returns the time that transformers' continuous batching takes for the prompts.
 
-    transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own. On a CPU
-    it would take most of the machine's memory, so there it gets a few blocks.
+    transformers sizes its manager for the first batch, and gives it most of the card. So each load has its own.
+    On a CPU it would take most of the machine's memory, so there it gets a few blocks.
     """
     from transformers import ContinuousBatchingConfig
 
@@ -124,7 +124,9 @@ def _batching_seconds(hf_model: Any, new_prompts: Callable[[], list[list[int]]],
 
     def generate() -> None:
         prompts = new_prompts()  # so that a second run finds no prefix cached
-        results = hf_model.generate_batch(prompts, generation_config=config, continuous_batching_config=sizes, persistent_manager=True)
+        results = hf_model.generate_batch(
+            prompts, generation_config=config, continuous_batching_config=sizes, persistent_manager=True
+        )
         assert [len(result.generated_tokens) for result in results.values()] == [config.max_new_tokens] * len(prompts)
 
     seconds = _seconds(generate)

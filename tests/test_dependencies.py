@@ -72,7 +72,7 @@ def test_the_gpu_check_imports_only_what_it_asks_for():
     absent = set(absent) - sys.stdlib_module_names - {"benchmarks", "tests"}
     assert {"bentoml", "h5py", "hypothesis"} <= absent
     modules = [f"tests.gpu.{file.stem}" for file in (ROOT / "tests" / "gpu").glob("test_*.py")]
-    modules += ["benchmarks.models", "tests.adapters", "tests.shared_child", "kobento.runners.native.jit"]
+    modules += ["benchmarks.models", "tests.adapters", "tests.shared_child", "kobento.runners.native.compiler"]
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 

@@ -179,7 +179,7 @@ def read_pickle(file: Path) -> dict[str, StoredTensor]:
     def opened(tensor: torch.Tensor, dtype: str) -> StoredRows:
         if not tensor.is_meta:
             return tensor.detach().reshape(-1).view(torch.uint8).numpy().view(FLOATS[dtype]).reshape(tensor.shape)
-        offset = offset_in_file(tensor.untyped_storage()) + tensor.storage_offset() * tensor.itemsize
+        offset = offset_in_file(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.itemsize
         if tensor.is_contiguous():
             return FileArray(file, stamp, offset, FLOATS[dtype], tuple(tensor.shape))
         # Its values are not in order, so all from its first to its last are read, and picked by its strides.
