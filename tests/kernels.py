@@ -2,8 +2,6 @@
 
 import re
 
-import numpy as np
-
 from kobento.runners.native.language import kernel
 
 
@@ -17,7 +15,7 @@ def doubled_plus_one(number: int) -> int:
 
 
 def allocate(count: int) -> int:
-    return len(np.empty(count))
+    return len([count])
 
 
 def calls_left_by_numba():

@@ -50,11 +50,15 @@ def _warn_once(cause: str) -> None:
 
 
 def file_in(folder: Path, name: str, module: str) -> Path:
-    """Returns the place of an object file, whose name ends with a hash of all that it was made from."""
-    sources = sorted(_read_source(each)[0] for each in _with_imports(module) | _with_imports(_COMPILER))
-    key = hashlib.sha256(repr((name, TRIPLE, _library_versions(), sources)).encode()).hexdigest()
+    """Returns the place of an object file, whose name starts with its function's."""
     function = name.removeprefix(f"{module}.").partition("(")[0]
-    return folder / "kernels" / INSTRUCTION_SET / f"{function}-{key[:32]}.o"
+    return folder / "kernels" / INSTRUCTION_SET / f"{function}-{key_of(name, module)}.o"
+
+
+def key_of(name: str, module: str) -> str:
+    """Returns a hash of all that an entry point's machine code is made from."""
+    sources = sorted(_read_source(each)[0] for each in _with_imports(module) | _with_imports(_COMPILER))
+    return hashlib.sha256(repr((name, TRIPLE, _library_versions(), sources)).encode()).hexdigest()[:32]
 
 
 @functools.cache

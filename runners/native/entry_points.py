@@ -17,9 +17,10 @@ from typing import Any, get_type_hints
 from llvmlite import binding, ir
 
 from kobento import load_progress
+from kobento.errors import ModelError
 from kobento.runners.native import code_cache, target
 from kobento.runners.native.language import primitive
-from kobento.runners.processes import child_process, most_at_once
+from kobento.runners.processes import Child, child_process, most_at_once
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +73,14 @@ def caller(result: type[int] | None, *parameters: Any) -> Callable[..., Any]:
     return primitive(result, int, *parameters)(call_address)
 
 
+def _compiled_by(child: Child, entry_point: EntryPoint) -> bytes:
+    """Returns the object file. The child reads the source anew, which an upgrade may have changed meanwhile."""
+    identity = entry_point.name, entry_point.function.__module__
+    if child.call("kobento.runners.native.code_cache:key_of", *identity) != code_cache.key_of(*identity):
+        raise ModelError("Kobento has been changed or upgraded since this process started. Start it again.")
+    return child.call("kobento.runners.native.compiler:object_file", entry_point)
+
+
 class _Compilations:
     """The object files that this process has asked for. Threads take the missing ones to children, one at a time."""
 
@@ -109,7 +118,7 @@ class _Compilations:
         with child_process({target.OVERRIDE: target.INSTRUCTION_SET}) as child:
             while entry_point := self._next():
                 try:
-                    code = child.call("kobento.runners.native.compiler:object_file", entry_point)
+                    code = _compiled_by(child, entry_point)
                 except Exception as error:
                     with self._lock:  # whoever asks next tries again
                         self._files.pop(entry_point).set_exception(error)

@@ -4,10 +4,12 @@ They depend on the model's files and on no CPU. So they are found once, and a Be
 """
 
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from kobento import load_progress
+from kobento.runners.base import UnsuitableRunner
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.loading.tokenizers import remember_tokenizer_class
 from kobento.runners.processes import child_process
@@ -18,7 +20,17 @@ from kobento.runners.selection.parity import Reference
 class Findings:
     tokenizer_class: str | None  # the one that AutoTokenizer chooses, if transformers has it
     references: list[Reference]
+    settings: frozenset[str]  # the keys of config.json that mean something to the family's class
     objection: str = ""  # why there are no references, as a clause
+
+    def refuse_if_uncheckable(self, plan: LoadPlan) -> None:
+        """Raises UnsuitableRunner without references, or for a setting that the family's reader never asked for."""
+        if self.objection:
+            raise UnsuitableRunner(self.objection)
+        assert plan.description
+        for key in sorted(plan.checkpoint.settings.keys() & self.settings):
+            if not any(re.fullmatch(pattern, key) for pattern in plan.description.settings_read):
+                raise UnsuitableRunner(f"the fused decoder doesn't know its setting {key}")
 
 
 def findings_of(plan: LoadPlan) -> Findings:

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from kobento.errors import ModelError
-from kobento.runners.base import Logits, RunnerOptions, UnsuitableRunner
+from kobento.runners.base import Logits, RunnerOptions
 from kobento.runners.hf.loading import load_hf_model, rope_boundary, use_attention, use_threads
 from kobento.runners.hf.tokenizer import load_tokenizer, public_class_name
 from kobento.runners.hf.whole import rows_of
@@ -43,12 +43,12 @@ def examine(path: Path, dtype: str, trust_remote_code: bool, threads: int) -> Fi
     try:
         assert plan.description
         hf_model = _with_weights_on_disk(plan)
-        refuse_unread_settings(hf_model.config, plan.checkpoint.settings, plan.description.settings_read)
-        return Findings(tokenizer_class, list(references(hf_model, plan.context, plan.description.config)))
+        expected = list(references(hf_model, plan.context, plan.description.config))
+        return Findings(tokenizer_class, expected, _settings_of_the_family(hf_model.config))
     except (ModelError, MemoryError):
         raise
     except Exception as error:
-        return Findings(tokenizer_class, [], str(error) if isinstance(error, UnsuitableRunner) else repr(error))
+        return Findings(tokenizer_class, references=[], settings=frozenset(), objection=repr(error))
 
 
 def _tokenizer_class(plan: LoadPlan) -> str | None:
@@ -127,17 +127,11 @@ def _cut_short(config: Any, context: int) -> Iterator[ContextLimits | None]:
         set_to(limits.window, limits.boundary)
 
 
-def refuse_unread_settings(hf_config: Any, settings: dict[str, Any], read: frozenset[str]) -> None:
-    """Raises UnsuitableRunner for a setting that transformers knows and the family's reader never asked for.
-
-    A key that the family's class in transformers doesn't have, such as a training tool's, is ignored by both.
-    """
-    own = {field.name for field in dataclasses.fields(hf_config)}
+def _settings_of_the_family(hf_config: Any) -> frozenset[str]:
+    """Returns the keys that can change the logits of this class. Any other, such as a training tool's, is ignored."""
+    own = {field.name for field in dataclasses.fields(hf_config)} | hf_config.attribute_map.keys()
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    of_the_family = (own | hf_config.attribute_map.keys()) - common
-    for key in sorted(settings.keys() & of_the_family):
-        if not any(re.fullmatch(pattern, key) for pattern in (_FOR_TRAINING_OR_GENERATING, *read)):
-            raise UnsuitableRunner(f"the fused decoder doesn't know its setting {key}")
+    return frozenset(key for key in own - common if not re.fullmatch(_FOR_TRAINING_OR_GENERATING, key))
 
 
 @torch.inference_mode()

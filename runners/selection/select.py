@@ -134,8 +134,7 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
 
     if described:
         findings = findings_of(plan)
-        if findings.objection:
-            raise UnsuitableRunner(findings.objection)
+        findings.refuse_if_uncheckable(plan)
         load_progress.begin("reading its weights")
         runner = parity.checked(build, findings.references, precision, described.config)
     else:

@@ -71,7 +71,7 @@ def test_a_bad_line_gets_an_error_row_and_costs_no_other(batch):
         (line("get").replace("POST", "GET").encode(), "get", "method"),
         (b'{"custom_id": "empty", "url": "/v1/completions"}', "empty", "body"),
         (line("type", max_tokens="many").encode(), "type", "max_tokens"),
-        (line("range", max_completion_tokens=-1).encode(), "range", "max_completion_tokens"),
+        (line("range", max_completion_tokens=-2).encode(), "range", "max_completion_tokens"),
         (line("long", messages=[user("a" * 700)]).encode(), "long", "context length"),
         (line("stream", stream=True).encode(), "stream", "stream is not supported"),
     ]

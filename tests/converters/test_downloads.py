@@ -132,7 +132,7 @@ def test_so_is_an_adapters_base_but_a_config_beside_the_adapter_does_not_count(r
     may_finish.set()
     with pytest.raises(ModelError, match=r"base can't be used.*vit, is no causal"):
         find(str(adapter), ImportOptions())
-    assert names_in(sent) == {"config.json"}
+    assert names_in(sent) == {"config.json", "tokenizer_config.json", "chat_template.jinja"}
 
     (repo / "model.safetensors").unlink()
     for file in adapter.iterdir():
@@ -183,7 +183,8 @@ def test_an_update_that_is_refused_leaves_the_cached_copy_in_use(repo, url, may_
 def test_shards_come_at_once_and_their_progress_adds_up(repo, url, may_finish, sent, tmp_path):
     shards, progress, context = save_shards(repo), load_progress.LoadProgress(), contextvars.copy_context()
     context.run(load_progress.current.set, progress)
-    size = sum(file.stat().st_size for file in repo.iterdir() if file.name != "config.json")
+    fetched_first = ("config.json", "tokenizer_config.json", "chat_template.jinja")
+    size = sum(file.stat().st_size for file in repo.iterdir() if file.name not in fetched_first)
     with ThreadPoolExecutor() as pool:
         found = pool.submit(context.run, find, "a/b", ImportOptions())
         try:

@@ -91,7 +91,7 @@ def test_a_request_finds_its_model(tiny_folder):
 
 async def test_an_unknown_name_reaches_a_model_only_if_no_other_is_of_its_kind():
     kinds = {"a": "embedding", "b": "generation", "c": "embedding", "d": "reranking"}
-    loader = FolderLoader(None, lambda spec: kinds[spec.name], OPTIONS)
+    loader = FolderLoader(None, lambda spec: kinds[spec.name], OPTIONS, UNLIMITED)
     engine = AsyncEngine([ModelSpec(name, name) for name in kinds], loader, Policy())
     asked = [("generation", "other"), ("reranking", "other"), ("classification", "other"), ("reranking", "a")]
     assert [(await engine.choose(*pair)).spec.name for pair in asked] == ["b", "d", "d", "a"]
@@ -148,7 +148,7 @@ async def test_an_idle_model_is_unloaded_freed_and_loaded_again(family, tmp_path
     monkeypatch.setattr(select, "_load_hf_model", watched)
     engine = engine_of(tiny.save(tmp_path, family), idle_seconds=0.05)
     await finish(engine)
-    assert parts
+    assert bool(parts) == (family != "llama")  # the fused runner is checked in another process
     model = engine.models[0].model
     parts += map(weakref.ref, [model.core.runner, model.inputs.tokenizer])
     if family == "llama":
@@ -231,7 +231,8 @@ async def test_the_weights_and_the_kv_caches_of_all_loaded_models_stay_within_on
         runner = served.model.core.runner
         return served.model.plan.weight_bytes() + runner.block_count * BLOCK_SIZE * runner.kv_bytes_per_token
 
-    total = 12 * plan_load(tiny_folder, OPTIONS).weight_bytes()
+    plan = plan_load(tiny_folder, OPTIONS)
+    total = 8 * (plan.weight_bytes() + select.kv_demand(plan, plan.context).one_context)
     specs = [ModelSpec(name, str(shutil.copytree(tiny_folder, tmp_path / name))) for name in "abcdefghij"]
     loader = FolderLoader(lambda spec, **_: Path(spec.source), lambda _: "generation", OPTIONS, MemoryBudget(total))
     engine = AsyncEngine(specs, loader, Policy())

@@ -11,6 +11,7 @@ from kobento.runners.cpu.ops.hadamard import padded, rotated_weights
 from kobento.runners.cpu.packing.fitting import fitted
 from kobento.runners.cpu.tiles.quantising import quantised_weights
 from kobento.runners.hf.loading import options_for_experts
+from kobento.runners.native.narrow import HAS_INT8_DOT
 from kobento.runners.native.simd import LANES
 
 
@@ -19,7 +20,7 @@ def dequantised(matrix, storage):
     rows, width = matrix.shape
     rotated = rotated_weights(np.pad(matrix, ((0, -rows % LANES), (0, padded(width) - width))))
     if storage == "int8":
-        codes, scales = quantised_weights(rotated)
+        codes, scales = quantised_weights(rotated, HAS_INT8_DOT)
         values = (codes.astype(np.float32) - 128) * scales[:, None]
     else:
         codes, steps = fitted(rotated, storage)

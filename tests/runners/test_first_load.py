@@ -29,11 +29,12 @@ from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.loading import model_cache
 from kobento.runners.loading.plan import plan_load
 from kobento.runners.native import code_cache, entry_points, target
+from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.logits import FORBID
 from kobento.runners.processes import child_process
 from kobento.runners.selection import findings, first_load
 from kobento.runners.selection.select import select_runner
-from tests import tiny
+from tests import kernels, tiny
 from tests.runners.test_families import tokens, whole
 from tests.server.process import until
 
@@ -108,6 +109,12 @@ def test_a_kernel_is_compiled_after_a_ctrl_c_and_for_this_processs_instruction_s
     assert entry_points.SYMBOL.encode() in file.result(timeout=120)
 
 
+def test_a_kernel_is_not_compiled_from_another_version_than_the_one_that_runs(monkeypatch):
+    monkeypatch.setattr(code_cache, "_library_versions", lambda: ("before an upgrade",))
+    with pytest.raises(ModelError, match="upgraded since this process started"):
+        int(EntryPoint(kernels.doubled))
+
+
 def test_a_child_ends_in_the_middle_of_a_call_if_its_parent_is_killed():
     script = "from kobento.runners.processes import Child\nchild = Child()\n"
     script += "print(child.call('os:getpid'), flush=True)\nchild.call('time:sleep', 600)"
@@ -122,6 +129,7 @@ def test_a_box_of_one_gigabyte_has_one_child_at_a_time_even_if_two_threads_ask_f
 import threading, time
 from kobento import machine
 machine.usable_megabytes = lambda: time.sleep(0.1) or 1024
+from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.processes import child_process
 events = []
 def use_a_child():

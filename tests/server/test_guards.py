@@ -222,7 +222,11 @@ def test_each_route_with_a_body_has_an_example_that_works(five):
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
         schema = specification["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)
-        assert five.post(path, **schema["example"]).status_code == 200
+        reply = five.post(path, **schema["example"])
+        if path == "/infill":  # the body is sound, but none of these models has the tokens
+            assert "fill" in reply.json()["error"]["message"].lower()
+        else:
+            assert reply.status_code == 200
 
 
 def test_metrics_count_each_model_and_do_not_grow_with_unknown_names(server):

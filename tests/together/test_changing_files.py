@@ -15,7 +15,7 @@ from kobento.converters import huggingface, store
 from kobento.errors import ModelError
 from kobento.runners.cpu.packing import repack
 from kobento.runners.files import versions
-from kobento.runners.selection import select
+from kobento.runners.selection import findings, select
 from kobento.runners.weights.source import read_pickle
 from tests import adapters, tiny
 from tests.gguf.stored import FILES
@@ -96,7 +96,7 @@ def slowly(new, file):
 @pytest.mark.parametrize("save", [shutil.copyfile, os.replace, slowly], ids=["in place", "by rename", "slowly"])
 @pytest.mark.parametrize(
     ("family", "stage"),
-    [("llama", (repack, "_pack")), ("llama", (select, "_load_hf_model")), ("olmo", (select, "_load_hf_model"))],
+    [("llama", (repack, "_pack")), ("llama", (findings, "_ask_transformers")), ("olmo", (select, "_load_hf_model"))],
     ids=["packing", "checking", "packed runner"],
 )
 def test_a_load_that_meets_a_save_is_made_again(family, stage, save, tmp_path, monkeypatch):

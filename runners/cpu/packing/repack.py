@@ -54,15 +54,10 @@ def _coding_of(storage: Storage) -> Coding:
     return Coding(bits=0, group=0) if isinstance(storage, str) else storage
 
 
-def _is_quantised_here(storage: Storage) -> bool:
-    """Whether weights in this storage are quantised by Kobento. A GGUF file's own codes are never rotated."""
-    return is_rotated(storage)
-
-
 def entry_points_for(storage: Storage) -> list[EntryPoint]:
     """Returns what must be compiled for matrices to be packed and multiplied in this storage."""
     tile, _ = tile_of(format_of(storage), _coding_of(storage))
-    is_fitted = isinstance(storage, Coding) and _is_quantised_here(storage)
+    is_fitted = isinstance(storage, Coding) and storage.rotated  # a GGUF file's own codes never are
     return [FIND_STEPS, tile] if is_fitted else [tile]
 
 
@@ -169,7 +164,7 @@ def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix, carr
 def write_quantised(layouts: Iterable[Layout], source: WeightSource, dtype: str, target: QuantisedRows) -> None:
     """Writes the codes and factors that packing would find. It takes the same slabs, so they are the same bits."""
     for layout in dict.fromkeys(layouts):
-        if not _is_quantised_here(layout.storage):
+        if not is_rotated(layout.storage):  # as all of int8 and int4 is
             continue
         forms = [False, True] if layout.storage == "int8" else [False]
         for slab, for_dots in product(_slabs(layout, source, dtype), forms):
@@ -204,22 +199,24 @@ class _Slab:
         return values
 
     def quantised(self, for_dots: bool) -> Sequence[Array]:
-        """Returns the codes and the factors that bring the slab's rotated values closest."""
-        values = rotated_weights(widened(self.values(self.dtype)))
+        """Returns the codes and the factors that bring the slab's values closest."""
+        values = widened(self.values(self.dtype))
+        if is_rotated(self.layout.storage):
+            values = rotated_weights(values)
         if isinstance(self.layout.storage, Coding):
             return fitted(values, self.layout.storage)
         return quantised_weights(values, for_dots)
 
     def codes_and_factors(self, carried: QuantisedRows | None) -> Sequence[Array]:
         """Returns those of a quantised file, or those that a Bento carries, or else new ones."""
-        storage = self.layout.storage
-        if _is_quantised_here(storage) and not carried:
+        is_stored_quantised = self.source.tensors[self.layout.weights[0].name].decoder is not None
+        if not (carried or is_stored_quantised):
             return self.quantised(HAS_INT8_DOT)
         wholes: list[Array] = []
         for weight, place, rows in self.pieces():
             parts: Sequence[Array]
-            if carried and _is_quantised_here(storage):
-                parts = carried.read(weight, storage, HAS_INT8_DOT, rows)
+            if carried:
+                parts = carried.read(weight, self.layout.storage, HAS_INT8_DOT, rows)
             else:
                 decoder = self.source.tensors[weight.name].decoder
                 assert decoder
