@@ -20,6 +20,7 @@ def mock_hub(folder, may_finish=None, refused=None, sent=None):
     """Every repo has the folder's files as they are at the time. Gives its URL.
 
     The weights stop halfway until `may_finish` is set. `refused` maps a file's name to a status and an error code.
+    A file that is refused by the time that it may finish breaks off there.
     Each file's name is put into the queue `sent` once its first half is.
     """
 
@@ -50,6 +51,8 @@ def mock_hub(folder, may_finish=None, refused=None, sent=None):
                 sent.put(self.path.rpartition("/")[2])
             if may_finish and self.path.endswith(".safetensors"):
                 may_finish.wait(120)
+            if self.path.rpartition("/")[2] in (refused or {}):
+                return
             with contextlib.suppress(ConnectionError):  # the client may have been stopped
                 self.wfile.write(body[len(body) // 2 :])
 

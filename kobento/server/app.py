@@ -44,7 +44,9 @@ async def root(request: Request) -> Response:
 @app.get("/openapi.json", include_in_schema=False)
 async def specification() -> Response:
     """Returns BentoML's OpenAPI document, which covers the API methods too, without its badges from other hosts."""
-    content = bentoml.get_current_service().bento_service.openapi_spec.asdict()
+    from kobento.server.openapi.document import corrected  # its classes would add to every start
+
+    content = corrected(bentoml.get_current_service().bento_service.openapi_spec.asdict())
     return JSONResponse(content | {"info": {"title": app.title, "version": app.version}})
 
 

@@ -97,7 +97,8 @@ def test_prompt_logprobs_match_a_forward_pass_also_when_cached(family, tmp_path)
 def test_an_answer_that_is_resumed_at_any_token_equals_an_uncut_one(thinks, tmp_path):
     opening = "{% if add_generation_prompt %}<think>\n{% endif %}" * thinks
     model = load(tiny.save(tmp_path, words=tiny.tokenizer(tiny.TEMPLATE + opening)))
-    request = replace(ask("Hi", temperature=0, max_tokens=24, ignore_eos=True, repetition_penalty=1.3), logprobs=0)
+    penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": -1}
+    request = replace(ask("Hi", temperature=0.9, seed=1, max_tokens=24, ignore_eos=True, **penalties), logprobs=0)
     uncut = whole(run(model, request)[0])
     ids = [drawn.id for drawn in uncut.logprobs]
     assert uncut.reasoning if thinks else uncut.text

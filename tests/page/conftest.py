@@ -1,4 +1,4 @@
-"""The web page, in headless Chromium. Each test runs at a desktop's width and at a phone's."""
+"""The web page, in headless Chromium. A test runs at a desktop's width, unless it asks for a phone's too."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests import adapters, tiny
-from tests.page.visitor import Visitor
+from tests.page.visitor import LONG_NAME, Visitor
 from tests.server.process import WITH_FAULTS, Server, settings_file
 from tests.support import DEMO
 
@@ -17,6 +17,16 @@ SCREENS = {
     "desktop": {"viewport": {"width": 1400, "height": 800}},
     "phone": {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True},
 }
+# Gradio shows an error over a component or in a toast, and logs neither.
+REPORT_GRADIOS_ERRORS = """
+const reported = new WeakSet();
+new MutationObserver(() => {
+  for (const error of document.querySelectorAll(".wrap .error, .toast-body.error, .error-container")) {
+    if (!reported.has(error)) console.error(`On the screen: ${error.textContent}`);
+    reported.add(error);
+  }
+}).observe(document, { childList: true, subtree: true });
+"""
 
 
 @pytest.fixture(scope="package")
@@ -29,24 +39,39 @@ def browser(tmp_path_factory):
         yield playwright.chromium.launch(executable_path=chromium, args=options, env=environment)
 
 
-@pytest.fixture(params=SCREENS)
+@pytest.fixture
 def visit(browser, request):
-    pages, urls, errors = [], [], []
+    """Opens the page in a new browser profile, or in another tab `beside` a visitor's.
 
-    def open_page(url):
-        pages.append(page := browser.new_page(ignore_https_errors=True, **SCREENS[request.param]))
-        page.set_default_timeout(30_000)
-        page.on("request", lambda sent: urls.append(sent.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(url)
-        return Visitor(page)
+    The test fails on any error in the console or on the screen that its visitor has not been told to expect.
+    """
+    contexts, visitors, urls = [], [], []
+
+    def open_page(url, beside=None, stored=None):
+        if beside:
+            context = beside.page.context
+        else:
+            items = [{"name": name, "value": value} for name, value in (stored or {}).items()]
+            context = browser.new_context(
+                ignore_https_errors=True,
+                permissions=["clipboard-read", "clipboard-write"],
+                storage_state={"origins": [{"origin": url, "localStorage": items}]} if stored else None,
+                **SCREENS[getattr(request, "param", "desktop")],
+            )
+            context.set_default_timeout(30_000)
+            context.add_init_script(REPORT_GRADIOS_ERRORS)
+            context.on("request", lambda sent: urls.append(sent.url))
+            contexts.append(context)
+        visitors.append(visitor := Visitor(context.new_page()))
+        visitor.page.goto(url)
+        return visitor
 
     yield open_page
-    for page in pages:
-        page.context.close()
-    assert [
-        url for url in urls if not url.startswith(("http://127.0.0.1", "https://127.0.0.1", "data:", "blob:"))
-    ] == []
+    errors = [error for visitor in visitors for error in visitor.unexpected_errors()]
+    for context in contexts:
+        context.close()
+    own = ("http://127.0.0.1", "https://127.0.0.1", "data:", "blob:")
+    assert [url for url in urls if not url.startswith(own)] == []
     assert errors == []
 
 
@@ -62,6 +87,7 @@ def studio(tmp_path_factory):
     defaults = {"max_tokens": 12, "temperature": 0.9, "top_k": 250, "ignore_eos": True}
     models = [{"name": name, "source": str(source), "defaults": defaults} for name, source in sources.items()]
     models.append({"name": "julia", "source": str(DEMO)})
+    models.append({"name": LONG_NAME, "source": str(DEMO)})
     with Server(folder, WITH_FAULTS, KOBENTO_CONFIG=settings_file(folder, models)) as running:
         for name in (
             "tuned",

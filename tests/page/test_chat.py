@@ -1,5 +1,6 @@
 """A chat on the page."""
 
+import json
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kobento.protocol.json_body import MAX_BODY_BYTES
+from tests.page.visitor import LONG_NAME, LOST_CONNECTION, on_both_screens
 from tests.server.process import until
 from tests.support import user
 
@@ -54,15 +56,13 @@ def test_a_reload_and_a_lost_network_keep_the_chat_and_the_settings(studio, visi
     visitor = visit(studio.url)
     page = visitor.page
     visitor.choose("tuned")
-    page.get_by_label("System prompt").fill("Be brief.")
+    visitor.write(page.get_by_label("System prompt"), "Be brief.")
     visitor.send("One", Temperature=0.25)
     first = visitor.wait_for_answers(1)
     visitor.send("SLOW", Max_tokens=550)
     expect(visitor.answers.nth(1)).not_to_be_empty()
-    kept_draft = "localStorage['kobento-chat-draft']"
-    emptied = page.evaluate(kept_draft)
-    visitor.box.fill("Half a thought")
-    until(lambda: page.evaluate(kept_draft) != emptied)
+    visitor.write(visitor.box, "Half a thought")
+    visitor.expect_errors(LOST_CONNECTION)
     page.reload()
     assert visitor.wait_for_answers(2)[:1] == first
     expect(visitor.marks).to_have_text([CUT_OFF, "Interrupted"])
@@ -88,7 +88,7 @@ def test_clear_and_leaving_each_end_only_that_visitors_work(studio, visit):
     visitors = clears, leaves = visit(studio.url), visit(studio.url)
     cancelled = studio.metric("kobento_requests_total", outcome="cancelled")
     for visitor in visitors:
-        visitor.slider("Max tokens").fill("600")
+        visitor.set(Max_tokens=600)
     for visitor in visitors:
         visitor.send("SLOW")
     for visitor in visitors:
@@ -125,14 +125,14 @@ def test_an_answer_that_was_cut_off_or_stopped_is_marked_and_goes_on_exactly(stu
     visitor.send("SLOW", Temperature=0, Max_tokens=7)
     visitor.wait_for_answers(1)
     expect(visitor.marks).to_have_text(CUT_OFF)
-    visitor.slider("Max tokens").fill("600")
+    visitor.set(Max_tokens=600)
     visitor.button("Continue").click()
     speed = visitor.tab.locator(".speed")
     expect(speed).to_have_text(re.compile(r"^\d\d tokens"))
     visitor.button("Stop").click()
     expect(visitor.marks).to_have_text("Stopped")
     tokens = int(speed.inner_text().split()[0]) + 5
-    visitor.slider("Max tokens").fill("5")
+    visitor.set(Max_tokens=5)
     visitor.button("Continue").click()
     expect(visitor.marks).to_have_text(CUT_OFF)
     assert visitor.wait_for_answers(1) == [greedy(studio, "SLOW", tokens).replace("\0", "").replace("\r", "\n")]
@@ -149,20 +149,30 @@ def test_retry_and_edit(studio, visit):
 
     visitor.page.get_by_label("Edit the message").first.click()
     editor = visitor.page.get_by_label("Edited message").first
-    editor.fill("long " * 700)
+    visitor.write(editor, "long " * 700)
     visitor.button("Send again").click()
     expect(visitor.error).to_contain_text("maximum context length")
+    visitor.tick("Colour tokens by probability")
+    expect(visitor.tab.locator(".token").first).to_be_visible()
+    expect(editor).to_be_visible()
     expect(editor).to_have_value("long " * 700)
-    editor.fill("Three")
+    visitor.write(editor, "Three")
     visitor.button("Send again").click()
     expect(visitor.questions).to_have_text(["Three"])
     visitor.wait_for_answers(1)
     expect(editor).to_be_hidden()
     assert "One" not in visitor.details("Prompt")[0]
 
+    for place in ("turn", "answer"):
+        visitor.button("Retry").evaluate(f"button => Object.assign(button.dataset, {{turn: 0, {place}: 7}})")
+        visitor.button("Retry").click()
+        expect(visitor.error).to_have_text("That answer is no longer in the chat. Reload the page.")
 
+
+@on_both_screens
 def test_an_error_is_beside_the_box_and_loses_nothing(studio, visit):
     visitor = visit(studio.url)
+    visitor.expect_errors("status of 413|On the screen: +Error")  # Gradio's toast for the body that is too large
     visitor.send(" \n ")
     visitor.send("FAIL")
     expect(visitor.error).to_have_text("Generation failed. The server's log says why.")
@@ -176,10 +186,12 @@ def test_an_error_is_beside_the_box_and_loses_nothing(studio, visit):
         expect(visitor.error).to_contain_text(cause)
         expect(visitor.error).to_be_in_viewport(ratio=1)
         expect(visitor.error).to_have_css("color", "rgb(153, 27, 27)")
+        expect(visitor.tab.locator(".send")).to_be_enabled()
         assert visitor.box.input_value() == text
         expect(visitor.questions).to_have_count(1)
 
 
+@on_both_screens
 def test_the_layout_is_steady_and_a_speed_is_true_or_absent(studio, visit):
     visitor = visit(studio.url)
     expect(visitor.slider("Max tokens")).to_be_enabled()
@@ -209,13 +221,108 @@ def test_a_finger_can_hit_every_target(studio, visit):
     assert len(targets) > 15
     assert small == []
 
+    visitor.choose(LONG_NAME)
+    name, arrow = visitor.model.bounding_box(), visitor.page.locator(".icon-wrap").first.bounding_box()
+    padding = visitor.model.evaluate("box => parseFloat(getComputedStyle(box).paddingRight)")
+    assert name["x"] + name["width"] - padding <= arrow["x"]
 
-def test_the_playground_has_one_turn_and_keeps_its_prompt(studio, visit):
+
+@on_both_screens
+def test_the_playground_has_one_turn_and_keeps_it_and_its_prompt(studio, visit):
     visitor = visit(studio.url)
     visitor.choose("julia")
-    visitor.page.get_by_role("tab", name="Playground").click()
-    for text in ("the good", "the nature of"):
+    visitor.open_tab("Playground")
+    expect(visitor.button("Generate")).to_be_in_viewport(ratio=1)
+    for text in ("the good", "the nature of things " * 8 + "is"):
         visitor.send(text)
         expect(visitor.questions).to_have_text([text])
-        assert len(visitor.wait_for_answers(1)[0]) == 128
+        expect(visitor.answers).to_have_count(1)
+        [answer] = visitor.wait_for_answers(1)
+        assert len(answer) == 128
         expect(visitor.box).to_have_value(text)
+    assert visitor.details("Prompt") == [text[-128:]]  # a JuliaGPT sees no more
+    visitor.page.reload()
+    visitor.open_tab("Playground")
+    assert visitor.wait_for_answers(1) == [answer]
+    expect(visitor.box).to_have_value(text)
+
+
+def test_what_is_typed_straight_after_send_stays(studio, visit):
+    visitor = visit(studio.url)
+    keyboard = visitor.page.keyboard
+    visitor.write(visitor.box, "One")
+    keyboard.type("\nand then two")
+    visitor.wait_for_answers(1)
+    expect(visitor.box).to_have_value("and then two")
+    visitor.button("Send").click()
+    keyboard.type("and three")
+    visitor.wait_for_answers(2)
+    expect(visitor.questions).to_have_text(["One", "and then two"])
+    expect(visitor.box).to_have_value("and three")
+
+    visitor.send("MUTE")
+    expect(visitor.notice).to_have_text("Waiting for the model")
+    keyboard.type("too soon\n")
+    visitor.button("Stop").click()
+    visitor.wait_for_answers(3)
+    expect(visitor.box).to_have_value("too soon")
+
+
+def test_an_answer_goes_on_as_it_began_and_its_copied_code_gives_it(studio, visit):
+    visitor = visit(studio.url)
+    system_prompt = visitor.page.get_by_label("System prompt")
+    visitor.write(system_prompt, "Be brief.")
+    visitor.send("a\u00a0b\u200b 'c' \U0001f371", Temperature=1.5)
+    visitor.wait_for_answers(1)
+    prompt = visitor.details("Prompt")
+    visitor.write(system_prompt, "Ramble.")
+    visitor.set(Temperature=0)
+    visitor.choose("julia")
+    visitor.button("Continue").click()
+    expect(visitor.tab.locator(".speed")).to_contain_text("24 tokens")
+    visitor.wait_for_answers(1)
+    assert visitor.details("Prompt") == prompt == [visitor.copy("Prompt")]
+    [curl] = visitor.details("curl")
+    assert visitor.copy("curl") == curl
+    assert "\u00a0" not in curl  # so selecting it gives the same
+    reply = json.loads(subprocess.check_output(["sh", "-c", curl]))
+    assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("base", visitor.copy("the answer"))
+
+
+def test_a_full_chat_says_so_and_what_to_do(studio, visit):
+    visitor = visit(studio.url)
+    visitor.send("w" * 615)
+    visitor.wait_for_answers(1)
+    expect(visitor.marks).to_have_text("Cut off, because the chat is full")
+    expect(visitor.button("Continue")).to_have_count(0)
+    visitor.send("Only five more short words")
+    expect(visitor.error).to_contain_text("This chat is full: base can read 640 tokens. Press Clear")
+    expect(visitor.box).to_have_value("Only five more short words")
+    visitor.button("Clear").click()
+    expect(visitor.questions).to_have_count(0)
+    visitor.button("Send").click()
+    expect(visitor.questions).to_have_text(["Only five more short words"])
+    visitor.wait_for_answers(1)
+
+
+def test_markdown_is_rendered_on_request_with_no_html_and_nothing_loaded(studio, visit):
+    visitor = visit(studio.url)
+    text = (
+        "# Title\n\n- **bold**\u00a0`code`\n\n| a |\n|---|\n| 1 |\n\n<img src=x onerror=f()> <script>f()</script>\n"
+        "![picture](/picture.png) [script](javascript:f()) ${f()}"
+    )
+    visitor.send(f"SAY {text}", Max_tokens=200)
+    assert visitor.wait_for_answers(1) == [text]
+    visitor.tick("Render Markdown")
+    for tag, words in {"h1": "Title", "li strong": "bold", "code": "code", "td": "1", "a": "picture"}.items():
+        expect(visitor.answers.locator(tag)).to_have_text([words])
+    expect(visitor.answers.locator("a")).to_have_attribute("rel", "noreferrer")
+    expect(visitor.answers).to_contain_text("<img src=x onerror=f()> <script>f()</script>")
+    expect(visitor.answers.locator("img, script")).to_have_count(0)
+    assert visitor.copy("the answer") == text
+    visitor.page.evaluate("delete Navigator.prototype.clipboard")  # as on a page that came by plain HTTP
+    visitor.details("Prompt")
+    visitor.button("Copy Prompt").click()
+    visitor.page.reload()
+    expect(visitor.answers.locator("h1")).to_be_visible()
+    assert visitor.page.evaluate("navigator.clipboard.readText()").startswith(f"<start>user\nSAY {text}")

@@ -17,6 +17,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import kobento
 from benchmarks.models import MINILM, SMOLLM2
 from tests.pooling.test_models import assert_close
+from tests.server.documented import assert_documented
 from tests.server.process import Server, settings_file, until
 from tests.server.test_guards import POOLING_PATHS, assert_no_server_error
 from tests.support import DEMO, ROOT, user
@@ -77,8 +78,11 @@ def test_with_no_model_named_the_first_of_the_kind_answers_and_each_example_work
     for path in (*POOLING_PATHS, "/complete"):
         schema = specification["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
         schema = specification["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)
-        answered.append(served.post(path, **schema["example"]).json()["model"])
-        assert httpx.post(served.url + path, json=schema["example"]).status_code == 401
+        reply, refusal = served.post(path, **schema["example"]), httpx.post(served.url + path, json=schema["example"])
+        answered.append(reply.json()["model"])
+        assert refusal.status_code == 401
+        assert_documented(specification, reply)
+        assert_documented(specification, refusal)
     assert answered == ["embedder", "reranker", "reranker", "embedder", "reranker", "sentiment", "writer"]
 
 

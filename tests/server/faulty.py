@@ -15,6 +15,7 @@ __all__ = ["Kobento"]
 
 _submit, _accept, _cancel = AsyncEngine.submit, Choice.accept, Generation.cancel
 _cancelled = threading.Event()
+_scripts = {}  # the tokens to give, by seed
 _KEEP_ALIVE_SECONDS = sse.KEEP_ALIVE_SECONDS
 
 
@@ -23,6 +24,7 @@ async def submit(self, request):
 
     MUTE gets no token until a request is cancelled, and BLOCK holds up the event loop for a second.
     LATE pauses before its first two tokens, for much longer than its stream may be silent.
+    SAY gives the text after it as the answer, and ends the turn.
     """
     last = request.messages[-1]["content"] if getattr(request, "messages", None) else None
     doomed = last == "FAIL"
@@ -33,6 +35,10 @@ async def submit(self, request):
     sse.KEEP_ALIVE_SECONDS = 0.02 if last == "LATE" else _KEEP_ALIVE_SECONDS
     if last == "LATE":
         request.options.update(seed=-16, logit_bias={70: 100})
+    if isinstance(last, str) and last.startswith("SAY "):
+        seed = -100 - len(_scripts)
+        _scripts[seed] = self.find(request.model).model.inputs.tokenize(f"{last[4:]}<end>", False)
+        request.options.update(seed=seed, ignore_eos=False)
     if last == "DIE":
         self.find(request.model).model.core.scheduler.schedule = None
     if last == "MUTE":
@@ -63,6 +69,8 @@ def accept(self, token, ranking):
         _cancelled.wait(60)
     if self.job.sampling.seed == -16 and len(self.generated) < 2:
         time.sleep(0.3)
+    if script := _scripts.get(self.job.sampling.seed):
+        token = script[len(self.answer)]
     return _accept(self, token, ranking)
 
 

@@ -14,6 +14,7 @@ from schemathesis import GenerationMode
 
 from kobento.protocol.json_body import MAX_BODY_BYTES
 from tests.server.conftest import KEY
+from tests.server.documented import assert_documented
 from tests.server.process import until
 from tests.support import ROOT, user
 
@@ -57,6 +58,10 @@ def test_the_pages_cookie_opens_nothing_else(guarded):
     with httpx.Client(base_url=guarded.url, timeout=120) as client:
         assert client.post("/sign-in", headers={"authorization": f"Bearer {KEY}"}).status_code == 204
         assert (client.get("/config").status_code, client.post(CHAT, json=HI).status_code) == (200, 401)
+        assert (client.get("/openapi.json").status_code, client.get("/v1/models").status_code) == (200, 401)
+        [name] = client.cookies
+        assert httpx.get(f"{guarded.url}/config", headers={"cookie": f"{name}={KEY}"}).status_code == 401
+        assert (client.post("/sign-out").status_code, client.get("/config").status_code) == (204, 401)
 
 
 def test_cors_origins_are_a_setting_and_a_preflight_needs_no_key(guarded):
@@ -222,7 +227,13 @@ def test_each_route_with_a_body_has_an_example_that_works(five):
     for path, operation in posts.items():
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
         schema = specification["components"]["schemas"].get(schema.get("$ref", "").rpartition("/")[2], schema)
-        assert five.post(path, **schema["example"]).status_code == 200
+        reply = five.post(path, **schema["example"])
+        assert reply.status_code == 200
+        assert_documented(specification, reply)
+        assert_documented(specification, five.post(path, temperature="hot", model=[]))
+    for path, methods in specification["paths"].items():
+        if "get" in methods:
+            assert_documented(specification, five.http.get(path.replace("{name}", "unknown")), path)
 
 
 def test_metrics_count_each_model_and_do_not_grow_with_unknown_names(server):

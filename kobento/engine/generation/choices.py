@@ -66,6 +66,7 @@ class Choice:
             first_turn=first_turn,
         )
         self.generated: list[int] = []
+        self._resumed: list[int] = []  # what an earlier request generated of the same answer
         self.lookup = PromptLookup()
         self._penalties = Penalties(job.sampling)
         self._parser = parser
@@ -80,9 +81,14 @@ class Choice:
         """The grammar that the next token must fit, if there is one."""
         return self._parser.guide
 
+    @property
+    def answer(self) -> list[int]:
+        """All the answer's tokens so far. Draws and penalties count these, so a resumed answer equals an uncut one."""
+        return self._resumed + self.generated if self._resumed else self.generated
+
     def changes(self) -> Changes | None:
         """Returns what penalties and biases do to the logits of its next token."""
-        return self._penalties.changes(self.sequence.tokens, self.generated)
+        return self._penalties.changes(self.sequence.tokens, self.answer)
 
     def echo(self, text: str) -> None:
         """Starts the answer with the prompt, and with its log-probabilities if those are wanted."""
@@ -94,6 +100,7 @@ class Choice:
 
     def resume(self, tokens: list[int]) -> None:
         """Starts the answer with the text of these tokens, which end the prompt."""
+        self._resumed = tokens
         self._echo = Delta(self.index)
         for token in tokens:
             self._parser.add(token, self._echo)

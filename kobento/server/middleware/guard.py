@@ -19,7 +19,7 @@ from kobento.server.parsed_body import PARSED_BODY
 from kobento.server.ui.gateway import is_for_page
 
 OPEN_PATHS = ("/livez", "/healthz", "/readyz", "/health", "/api/health")
-_COOKIE = "kobento_page"
+_DOCS_PATHS = ("/docs", "/openapi.json", "/static_content/swagger-ui-bundle.js", "/static_content/swagger-ui.css")
 _SIGN_IN_PAGE = Path(__file__).parents[1] / "ui" / "sign_in.html"
 
 
@@ -31,7 +31,9 @@ class Guard:
         self._uploads = Uploads(body_seconds)
         self._key = (api_key or "").encode()
         self._open_paths = (*OPEN_PATHS, "/metrics") if open_metrics else OPEN_PATHS
-        # The cookie opens only the page, and the key can't be worked out from it.
+        # The cookie opens only the page and /docs, and the key can't be worked out from it. Servers on one host share
+        # their cookies, so each key has its own name for it. Replicas have the same key, and so the same cookie.
+        self._cookie_name = f"kobento_page_{hmac.new(self._key, b'name', 'sha256').hexdigest()[:8]}"
         self._cookie_value = hmac.new(self._key, b"page", "sha256").hexdigest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,11 +75,14 @@ class Guard:
         given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
         if any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in given):
             return self._signed_in(request) if path == "/sign-in" else None
-        if is_for_page(request.scope):
-            if hmac.compare_digest(request.cookies.get(_COOKIE, "").encode(), self._cookie_value.encode()):
+        cookie = request.cookies.get(self._cookie_name, "")
+        if hmac.compare_digest(cookie.encode(), self._cookie_value.encode()):
+            if path == "/sign-out" and request.method == "POST":
+                return self._signed_out()
+            if is_for_page(request.scope) or path in _DOCS_PATHS:
                 return None
-            if path == "/":
-                return HTMLResponse(_SIGN_IN_PAGE.read_bytes(), headers={"cache-control": "no-store"})
+        elif path in ("/", "/docs") and request.method == "GET" and "text/html" in request.headers.get("accept", ""):
+            return HTMLResponse(_SIGN_IN_PAGE.read_bytes(), headers={"cache-control": "no-store"})
         raise Unauthorized("A valid API key is needed, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
 
     def _signed_in(self, request: Request) -> Response:
@@ -85,8 +90,13 @@ class Guard:
         response = Response(status_code=204)
         origin = request.headers.get("origin", str(request.url))  # only the browser knows if a proxy speaks HTTPS to it
         response.set_cookie(
-            _COOKIE, self._cookie_value, httponly=True, samesite="strict", secure=origin.startswith("https:")
+            self._cookie_name, self._cookie_value, httponly=True, samesite="strict", secure=origin.startswith("https:")
         )
+        return response
+
+    def _signed_out(self) -> Response:
+        response = Response(status_code=204)
+        response.delete_cookie(self._cookie_name, httponly=True, samesite="strict")
         return response
 
 

@@ -51,9 +51,13 @@ class PageGateway:
         await page(scope, receive, _self_contained(send) if scope["path"] == "/" else send)
 
     async def _start(self) -> ASGIApp:
-        layout = await asyncio.to_thread(importlib.import_module, "kobento.server.ui.layout")
-        page = layout.build_page(self._engine(), self._needs_key)
-        await self._running.enter_async_context(page.router.lifespan_context(page))
+        try:
+            layout = await asyncio.to_thread(importlib.import_module, "kobento.server.ui.layout")
+            page = layout.build_page(self._engine(), self._needs_key)
+            await self._running.enter_async_context(page.router.lifespan_context(page))
+        except BaseException:
+            self._page = None  # the next visit tries again
+            raise
         return page
 
 

@@ -16,41 +16,142 @@ window.fetch = async (...request) => {
   return reply;
 };
 
-// Two controls can change at once, and Gradio then gives both the preferences as they were before.
-let latest = {};
-
-function keep(kept, changes) {
-  return (latest = { ...kept, ...latest, ...changes });
+async function signOut() {
+  await fetch("sign-out", { method: "POST", headers: { "content-type": "application/json" } });
+  location.reload();
 }
 
-function keepSliders(kept, model, change) {
-  const { moved } = keep(kept, {});
-  return keep(kept, { moved: { ...moved, [model]: change(moved?.[model]) } });
+const UNCHANGED = { model: "", compared_with: "", system_prompt: "", probabilities: false, markdown: false, moved: {} };
+
+// Stores some changes to the preferences, and returns them all.
+function keep(changes) {
+  const preferences = { ...UNCHANGED, ...storage.get("preferences") };
+  const changed = { ...preferences, ...changes };
+  if (JSON.stringify(changed) !== JSON.stringify(preferences)) storage.set("preferences", changed);
+  return changed;
 }
 
-// The server may have lost a model since the last visit.
-function restore(kept, names) {
-  const { model, compared_with, system_prompt = "", probabilities = false } = keep(kept, {});
-  const known = (name, otherwise) => (names.includes(name) ? name : otherwise);
-  return [known(model, names[0]), known(compared_with, ""), system_prompt, probabilities];
+// Replaces the moved sliders of the chosen model with what `change` makes of them.
+function keepSliders(change) {
+  const { model, moved } = keep({});
+  return keep({ moved: { ...moved, [model]: change(moved[model]) } });
 }
 
-// Sends a transcript's buttons to the server. When the transcript changes, what was unfolded stays so, and its end stays in view.
-function follow(transcript, trigger, watch) {
-  const unfolded = new Set();
-  let atEnd = true;
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that came by plain HTTP from another machine has only the older way.
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill, { once: true });
+  document.execCommand("copy");
+}
 
-  transcript.addEventListener("click", ({ target }) => {
+const chats = {}; // by name
+
+// This is the browser's half of chat.py's Chat. Every press goes through `#press`, and one is answered at a time.
+class Chat {
+  #name;
+  #remembers;
+  #trigger;
+  #isBusy = false;
+  #unsent = ""; // a message that has left the box, and that the server has not accepted yet
+  #turnsAtSend = 0;
+  #unfolded = new Set();
+  #isAtEnd = true;
+
+  constructor(name, remembers, transcript, trigger, watch) {
+    this.#name = name;
+    this.#remembers = remembers;
+    this.#trigger = trigger;
+    transcript.addEventListener("click", ({ target }) => this.#onClick(target));
+    transcript.onscroll = () => (this.#isAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40);
+    transcript.closest(".chat").addEventListener("input", ({ target }) => target === this.#box && this.#keepDraft());
+    watch("value", () => this.#onChange(transcript));
+  }
+
+  // The box is emptied here and now. If the server did it, that would erase what was typed meanwhile.
+  send() {
+    const text = this.#box.value;
+    if (this.#isBusy || !text.trim()) return;
+    if (this.#remembers) {
+      this.#unsent = text;
+      this.#turnsAtSend = storage.get(this.#name)?.length ?? 0;
+      this.#write("");
+      this.#box.focus();
+    }
+    this.#press({ action: "send", text });
+  }
+
+  keepTurns(turns) {
+    storage.set(this.#name, turns);
+    if (this.#unsent && turns.length > this.#turnsAtSend) {
+      this.#unsent = "";
+      this.#keepDraft();
+    }
+  }
+
+  // Ends a press, and puts a message that was refused back in its box. Returns the updates of Send and Stop.
+  finish(turns) {
+    this.keepTurns(turns);
+    if (this.#unsent) {
+      const draft = this.#draft;
+      this.#unsent = "";
+      this.#write(draft);
+    }
+    this.#isBusy = false;
+    return [true, false].map((interactive) => ({ __type__: "update", interactive }));
+  }
+
+  // Returns the empty turns, transcript and notice. The Playground's box has a copy of its turn, so that goes too.
+  clear() {
+    storage.erase(this.#name);
+    if (!this.#remembers) {
+      this.#write("");
+      storage.erase(`${this.#name}-draft`);
+    }
+    return [[], [], ""];
+  }
+
+  get #box() {
+    return document.querySelector(`#${this.#name}-box textarea`);
+  }
+
+  get #draft() {
+    return [this.#unsent, this.#box.value].filter(Boolean).join("\n");
+  }
+
+  #keepDraft() {
+    storage.set(`${this.#name}-draft`, this.#draft);
+  }
+
+  #write(text) {
+    this.#box.value = text;
+    this.#box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
+  #press(press) {
+    this.#isBusy = true;
+    this.#isAtEnd = true;
+    this.#trigger("click", press);
+  }
+
+  async #onClick(target) {
     const fold = target.closest("details");
-    if (target.matches("summary") && fold.id) unfolded[fold.open ? "delete" : "add"](fold.id);
-    if (!target.dataset.action) return;
-    atEnd = true;
-    trigger("click", { ...target.dataset, edited: fold?.querySelector("textarea").value ?? "" });
-  });
-  transcript.onscroll = () => (atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40);
-  watch("value", () => {
-    for (const fold of transcript.querySelectorAll("details")) fold.open = unfolded.has(fold.id);
-    for (const box of transcript.querySelectorAll("textarea")) box.value = box.defaultValue;
-    requestAnimationFrame(() => atEnd && transcript.scrollTo(0, transcript.scrollHeight));
-  });
+    if (target.matches("summary")) this.#unfolded[fold.open ? "delete" : "add"](fold.id);
+    if (target.dataset.action && !this.#isBusy) this.#press({ ...target.dataset, text: fold?.querySelector("textarea").value ?? "" });
+    if (target.dataset.copy) {
+      await copy(JSON.parse(target.dataset.copy));
+      target.classList.add("copied");
+      setTimeout(() => target.classList.remove("copied"), 1500);
+    }
+  }
+
+  // When the transcript changes, what was unfolded stays so, an open edit keeps its text, and the end stays in view.
+  #onChange(transcript) {
+    for (const fold of transcript.querySelectorAll("details")) fold.open = this.#unfolded.has(fold.id);
+    for (const box of transcript.querySelectorAll("details:not([open]) textarea")) box.value = box.defaultValue;
+    requestAnimationFrame(() => this.#isAtEnd && transcript.scrollTo(0, transcript.scrollHeight));
+  }
 }

@@ -6,15 +6,20 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, aclosing
+from dataclasses import replace
+from functools import partial
 
-from kobento.engine.errors import RequestError
+from kobento.engine import limits
+from kobento.engine.errors import ContextExceeded, RequestError
 from kobento.engine.requests import Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
 from kobento.protocol.conversation import user_turn
 from kobento.server.access_log import log_request
 from kobento.server.ui.preferences import Preferences
-from kobento.server.ui.transcript import Answer, Turn
+from kobento.server.ui.transcript import Answer, Settings, Turn
+
+AsCode = Callable[[Request], dict[str, str]]  # gives a request as pieces of code, by title
 
 _FEWEST_TIMED_TOKENS = 9  # a step that checks guesses draws up to eight at once
 
@@ -37,45 +42,75 @@ class Reply:
     def is_waiting(self) -> bool:
         return not any(generation.has_token for generation in self._generations)
 
-    async def write(
-        self, engine: AsyncEngine, chosen: Preferences, as_code: Callable[[Request], dict[str, str]]
-    ) -> None:
+    async def write(self, engine: AsyncEngine, chosen: Preferences, as_code: AsCode) -> None:
         """Generates the answers, and raises RequestError if one is refused or fails. Cancelling it stops the work."""
         start = time.perf_counter()
-        options = await chosen.options(engine) | {"seed": secrets.randbits(31)}
+        seed = secrets.randbits(31)
+        # These come first, since reading the sliders may load a model that has no room beside a running one.
+        settings = [await chosen.settings(engine, answer.model, seed) for answer in self.answers]
         with ExitStack() as running:
             running.callback(log_request, "page", start, self._generations)
-            for answer in self.answers:
-                engine.find(answer.model, exactly=True)  # no other model can go on from its tokens
-                *system, question = user_turn(self.turn.question, chosen.system_prompt.strip())
-                history = [message for turn in self.earlier for message in turn.messages(answer.model)]
-                so_far = [token for token, _, _ in answer.tokens]
-                request = Request(
-                    messages=[*system, *history, question],
-                    model=answer.model,
-                    options=options,
-                    logprobs=0,
-                    answer_so_far=so_far,
-                )
-                generation = running.enter_context(await engine.submit(request))
+            for answer, current in zip(self.answers, settings, strict=True):
+                if not answer.tokens:
+                    answer.settings = answer.settings or current
+                request = self._request(answer, current)
+                generation = running.enter_context(await self._submit(engine, request))
                 self._generations.append(generation)
-                details = {"Prompt": await _prompt(engine, request)}
-                if not so_far:
-                    details |= as_code(request)
-                answer.details |= details
+                answer.details = await _details(engine, request, as_code if answer.settings else None)
             self.accepted = True
             errors = await asyncio.gather(*map(_follow, self._generations, self.answers))
         for error in errors:
             if error:
                 raise error
 
+    def _request(self, answer: Answer, current: Settings) -> Request:
+        """Returns the request for an answer. One that goes on does so as it began, but for Max tokens."""
+        settings = answer.settings or current
+        *system, question = user_turn(self.turn.question, settings.system_prompt)
+        history = [message for turn in self.earlier for message in turn.messages(answer.model)]
+        return Request(
+            messages=[*system, *history, question],
+            model=answer.model,
+            options=settings.options | {"max_tokens": current.options["max_tokens"]},
+            logprobs=0,
+            answer_so_far=[token for token, _, _ in answer.tokens],
+        )
 
-async def _prompt(engine: AsyncEngine, request: Request) -> str:
-    """Returns the prompt as the model sees it. The request has just been submitted, so it holds its model in memory."""
+    async def _submit(self, engine: AsyncEngine, request: Request) -> Generation:
+        """Starts the request. If it is the chat that is too long, and not its last message, the error says so."""
+        # Loading comes first, so that it is no part of the time to the first token.
+        async with engine.admitted(engine.find(request.model, exactly=True)) as model:
+            inputs = model.inputs
+        try:
+            return await engine.submit(request)
+        except ContextExceeded:
+            if not (self.earlier or request.answer_so_far):
+                raise
+            alone = replace(request, messages=user_turn(self.turn.question))
+            tokens = await engine.preparer.run(alone.size, partial(inputs.tokenize_chat, alone))
+            if len(tokens) >= inputs.context:
+                raise
+            raise ContextExceeded(
+                f"This chat is full: {request.model} can read {inputs.context:,} tokens. "
+                "Press Clear to start a new one, or edit an earlier message to go on from there."
+            ) from None
+
+
+async def _details(engine: AsyncEngine, request: Request, as_code: AsCode | None) -> dict[str, str]:
+    """Returns the prompt as the model saw it and, if one request can give the whole answer, that request as code."""
     model = engine.find(request.model).model
-    assert model
+    assert model  # the request has just been submitted, so it holds its model in memory
     inputs = model.inputs
-    return await engine.preparer.run(request.size, lambda: inputs.detokenize(inputs.tokenize_chat(request)))
+
+    def prompt() -> str:
+        return inputs.detokenize(inputs.tokenize_chat(request)[-inputs.context :])  # a JuliaGPT takes a longer one
+
+    details = {"Prompt": await engine.preparer.run(request.size, prompt)}
+    length = len(request.answer_so_far) + request.options["max_tokens"]
+    _, longest = inputs.clamped_ranges.get("max_tokens", (1, limits.MAX_TOKENS))
+    if as_code and length <= longest:
+        details |= as_code(replace(request, options=request.options | {"max_tokens": length}))
+    return details
 
 
 async def _follow(generation: Generation, answer: Answer) -> RequestError | None:
@@ -96,7 +131,9 @@ async def _follow(generation: Generation, answer: Answer) -> RequestError | None
                         probability = float(f"{math.exp(drawn.logprob or 0):.3g}")
                         answer.tokens.append((drawn.id, drawn.token.decode("latin-1"), probability))
                 answer.speed = _speed(generation, len(answer.tokens))
-                if reason := deltas[-1].finish_reason:
+                if deltas[-1].filled_context:
+                    answer.end = "full"
+                elif reason := deltas[-1].finish_reason:
                     answer.end = "length" if reason == "length" else "whole"
     except asyncio.CancelledError:
         if answer.end == "interrupted":

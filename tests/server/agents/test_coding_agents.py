@@ -24,6 +24,7 @@ from tests.server.agents.support import (
     respond,
     result,
 )
+from tests.server.documented import assert_documented
 from tests.server.process import until
 from tests.support import user
 
@@ -149,7 +150,9 @@ def test_a_suffix_and_infill_fill_the_gap_as_granites_own_format_does(agents, gp
     assert text == " factorial"  # which only the suffix tells
     assert gpt.completions.create(model="granite", prompt=BEFORE, suffix=AFTER, max_tokens=24).choices[0].text == text
     fields = {"input_prefix": BEFORE[:1], "prompt": BEFORE[1:], "input_suffix": AFTER, "n_predict": 24}
-    whole = agents.post("/infill", **fields).json()
+    reply = agents.post("/infill", **fields)
+    assert_documented(agents.http.get("/openapi.json").json(), reply)
+    whole = reply.json()
     assert (whole["content"], whole["stop_type"], whole["tokens_evaluated"]) == (
         text,
         "eos",

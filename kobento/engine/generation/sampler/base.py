@@ -22,7 +22,7 @@ class Sampler(Protocol):
 
 def uniform_for(choice: Choice) -> float:
     """Returns the random number with which the choice's next token is drawn."""
-    return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.generated))
+    return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.answer))
 
 
 def barred_ids(choice: Choice) -> list[int]:

@@ -1,0 +1,1 @@
+"""This package makes the OpenAPI document that /docs shows."""
