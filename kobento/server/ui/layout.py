@@ -33,7 +33,7 @@ def build_page(engine: AsyncEngine, needs_key: bool) -> FastAPI:
                 playground = Chat(engine, needs_key, "playground", remembers=False)
         if needs_key:
             with header:
-                gr.Button("Sign out", size="md", scale=0, min_width=90).click(fn=None, js="() => signOut()")
+                gr.Button("Sign out", size="md").click(fn=None, js="() => signOut()")
         opened = page.load(fn=None, inputs=_stored_by_first_release(), js="(...values) => adopt(values)")
         restored = controls.wire(opened)
         chat.wire(restored, controls)

@@ -60,13 +60,14 @@ class Chat {
   #turnsAtSend = 0;
   #unfolded = new Set();
   #isAtEnd = true;
+  #scrollTop = 0;
 
   constructor(name, remembers, transcript, trigger, watch) {
     this.#name = name;
     this.#remembers = remembers;
     this.#trigger = trigger;
     transcript.addEventListener("click", ({ target }) => this.#onClick(target));
-    transcript.onscroll = () => (this.#isAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40);
+    transcript.onscroll = () => this.#onScroll(transcript);
     transcript.closest(".chat").addEventListener("input", ({ target }) => target === this.#box && this.#keepDraft());
     watch("value", () => this.#onChange(transcript));
   }
@@ -146,6 +147,13 @@ class Chat {
       target.classList.add("copied");
       setTimeout(() => target.classList.remove("copied"), 1500);
     }
+  }
+
+  // Only scrolling up leaves the end. The transcript may have grown since it was scrolled down.
+  #onScroll({ scrollTop, scrollHeight, clientHeight }) {
+    if (scrollHeight - scrollTop - clientHeight < 40) this.#isAtEnd = true;
+    else if (scrollTop < this.#scrollTop) this.#isAtEnd = false;
+    this.#scrollTop = scrollTop;
   }
 
   // When the transcript changes, what was unfolded stays so, an open edit keeps its text, and the end stays in view.
