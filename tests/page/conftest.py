@@ -72,7 +72,7 @@ def visit(browser, request):
         context.close()
     own = ("http://127.0.0.1", "https://127.0.0.1", "data:", "blob:")
     assert [url for url in urls if not url.startswith(own)] == []
-    assert errors == []
+    assert not errors, "\n".join(errors)
 
 
 @pytest.fixture(scope="package")

@@ -140,7 +140,7 @@ def contrast_with_white(element):
 @on_both_screens
 def test_every_coloured_token_can_be_seen_and_pressed_and_the_colours_stay(studio, visit):
     visitor = visit(studio.url)
-    visitor.send("SAY if x:\n\n\ty \u200b\r\u0301", Max_tokens=99)
+    visitor.send("SAY if x:\n\n\ty \u200b\x07\u0301", Max_tokens=99)
     visitor.wait_for_answers(1)
     visitor.send("SLOW", Max_tokens=500)
     expect(visitor.answers.nth(1)).not_to_be_empty()
@@ -151,7 +151,7 @@ def test_every_coloured_token_can_be_seen_and_pressed_and_the_colours_stay(studi
     visitor.wait_for_answers(2)
 
     tokens = visitor.answers.first.locator(".token")
-    assert tokens.all_text_contents() == [*"if x:", "↵\n", "↵\n", *"\ty ", "\\u200b", "\\r", "◌\u0301", "<end>"]
+    assert tokens.all_text_contents() == [*"if x:", "↵\n", "↵\n", *"\ty ", "\\u200b", "\\x07", "◌\u0301", "<end>"]
     assert min(token.evaluate("e => e.getClientRects()[0].width") for token in tokens.all()) > 3
     line_break = tokens.nth(5)
     line_break.click()

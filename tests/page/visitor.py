@@ -6,7 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 LONG_NAME = "a-fine-tune-with-a-very-long-name-checkpoint-12000"
-LOST_CONNECTION = r"net::ERR_|status of 50\d|Connection to the server was lost|Failed to fetch|network error|proxy"
+LOST_CONNECTION = (
+    r"net::ERR_|status of 50\d|Connection (to the server was lost|errored out)|Failed to fetch|AbortError|proxy"
+)
 
 on_both_screens = pytest.mark.parametrize("visit", ["desktop", "phone"], indirect=True)
 

@@ -79,7 +79,9 @@ class Controls:
             # An emptied box counts as 0, as it does for Gradio, which then shows the lowest value of its range.
             number = "Math.round(value)" if SLIDERS[name].step == 1 else "Number(value)"
             keep([slider.input], f"(value) => keepSliders((moved) => ({{...moved, {name}: {number}}}))", slider)
-            slider.release(fn=None, inputs=slider, outputs=slider, js=f"(value) => {number}")
+            if SLIDERS[name].step == 1:
+                clamped = slider.release(fn=None, js="() => {}")  # Gradio clamps the box just after this event
+                clamped.then(fn=None, inputs=slider, outputs=slider, js=f"(value) => {number}")
         # A text box's `input` misses what is pasted with the mouse.
         keep([self._system_prompt.change], "(system_prompt) => keep({system_prompt})", self._system_prompt)
         self.view_changed = keep(
