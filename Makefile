@@ -1,10 +1,14 @@
+ifeq ($(OS),Windows_NT)
+$(error Kobento runs on Linux and macOS. On Windows, use WSL: run `wsl --install`, and install it there)
+endif
+
 PYTHON ?= python3
 BIN := .venv/bin
 # Where torch comes from, as for an image: a .whl file, or an index's URL. Only torch's own page of an index is read.
 TORCH ?=
 TORCH_SOURCE := $(if $(findstring ://,$(TORCH)),--find-links '$(TORCH:%/=%)/torch/',$(if $(TORCH),'$(TORCH)'))
 
-.PHONY: install install-dev serve test test-slow test-all lint container-test ranges-test benchmark soak tools-test gpu-check
+.PHONY: install install-dev serve test test-slow test-all lint container-test ranges-test benchmark soak tools-test gpu-check arm-test
 
 INSTALL := $(BIN)/pip install --constraint constraints.txt $(TORCH_SOURCE) --editable
 
@@ -69,6 +73,14 @@ tools-test: install-dev .venv-tools/installed
 		openai-agents 'pydantic-ai-slim[openai]' langchain langchain-openai
 	npm install --prefix .venv-tools --no-audit --no-fund @openai/codex@0.177.4
 	touch $@
+
+# The kernels on three emulated Arm CPUs, and the wheels for Arm. It needs Debian's or Ubuntu's apt, but not root.
+arm-test: install-dev .venv-arm/python
+	$(BIN)/pytest tests/arm/emulated.py $(ARGS)
+	bash tests/arm/wheels.sh $(BIN)/python
+
+.venv-arm/python: tests/arm/make_python.sh constraints.txt
+	bash $< .venv-arm $(BIN)/python
 
 # With the host's own Python if there is no .venv: it installs nothing, and needs no network.
 gpu-check:

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.models import SMOLLM2, hub_folder, load, save_random, seconds_for
 from benchmarks.report import Figures, print_figures
 from kobento.engine.structured.token_bytes import TokenBytes
-from kobento.machine import return_freed_memory
+from kobento.operating_system import return_freed_memory
 from kobento.runners.hf.tokenizer import load_tokenizer
 
 

@@ -4,8 +4,15 @@ import os
 import sys
 from pathlib import Path
 
-from kobento.cli.commands import app
 from kobento.errors import KobentoError
+from kobento.operating_system import refuse_windows
+
+try:
+    refuse_windows()  # before the commands are imported
+except KobentoError as refusal:
+    sys.exit(f"Error: {refusal}")
+
+from kobento.cli.commands import app
 
 __all__ = ["app", "main"]
 

@@ -18,8 +18,11 @@ from kobento.runners.gguf.blocks import CODINGS
 from kobento.runners.models.storage import INT4_CODINGS
 from kobento.runners.native import code_cache, target
 from kobento.runners.native.entry_points import EntryPoint
+from kobento.runners.native.instruction_sets import INSTRUCTION_SETS
 from kobento.runners.processes import most_at_once
 from kobento.runners.weights.groups import Coding, Storage
+
+_RARE = {"sse4"}  # a server that is so old compiles its kernels when it starts
 
 
 def all_entry_points() -> list[EntryPoint]:
@@ -36,9 +39,8 @@ def all_entry_points() -> list[EntryPoint]:
 
 def _common_instruction_sets() -> list[str]:
     """Returns the instruction sets of the servers that have this machine's architecture."""
-    if not target.TRIPLE.startswith("x86"):
-        return [target.INSTRUCTION_SET]
-    return [name for name, candidate in target.INSTRUCTION_SETS.items() if "avx2" in candidate.features]
+    names = [name for name, candidate in INSTRUCTION_SETS.items() if candidate.architecture == target.HOST_ARCHITECTURE]
+    return [name for name in names if name not in _RARE] or [target.INSTRUCTION_SET]
 
 
 def _compile_here(folder: Path) -> None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kobento.operating_system import keep_to_fast_cores
 from kobento.runners.cpu.program import AssembledProgram, Program, count_tasks, read_program, run_task
 from kobento.runners.native.amx import configure_registers
 from kobento.runners.native.entry_points import EntryPoint, python_function
@@ -168,6 +169,7 @@ class ThreadPool:
 
 
 def _help(board: Struct, thread: int) -> None:
+    keep_to_fast_cores(TaskBoard(*board.fields).threads)
     python_function(TAKE_PART, release_gil=True)(board.address, thread)
 
 

@@ -18,6 +18,8 @@ import xxhash
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
+from kobento.operating_system import prefer_huge_pages, reserve
+
 logger = logging.getLogger(__name__)
 
 Bytes = NDArray[np.uint8]
@@ -140,7 +142,7 @@ def _write(file: Path, key: object, size: int, fill: Callable[[Bytes], None]) ->
     draft = file.with_name("draft")  # one name, so that the next writer replaces what a killed one left
     try:
         with draft.open("w+b") as stream:
-            os.posix_fallocate(stream.fileno(), 0, size + _DIGEST_BYTES)  # a full disk fails here, not as a SIGBUS
+            reserve(stream, size + _DIGEST_BYTES)
             content = _map(stream.fileno(), size, mmap.ACCESS_WRITE)
         fill(content[:size])
         content[size:] = np.frombuffer(_digest(key, content[:size]), np.uint8)
@@ -151,8 +153,7 @@ def _write(file: Path, key: object, size: int, fill: Callable[[Bytes], None]) ->
 
 def _map(descriptor: int, size: int, access: int) -> Bytes:
     mapping = mmap.mmap(descriptor, size + _DIGEST_BYTES, access=access)
-    with contextlib.suppress(OSError, AttributeError):  # where the system has them, huge pages speed decoding up
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(mapping)  # they speed decoding up
     return np.frombuffer(mapping, np.uint8)
 
 

@@ -4,7 +4,6 @@ Planning reads no weights. It imports transformers only for a model that no read
 """
 
 import math
-import os
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from kobento.errors import ModelError
 from kobento.machine import usable_megabytes
+from kobento.operating_system import has_gpu_driver
 from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner
 from kobento.runners.loading.checkpoint import Checkpoint, read_checkpoint
 from kobento.runners.loading.description import Description, describe
@@ -22,7 +22,6 @@ from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.source import Weight
 
 QUANTISED = ("int8", "int4")
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA's driver, the same under WSL, and AMD's
 _REFERENCE_MEMORY_SHARE = 1 / 3  # the most that transformers' copy of the weights may take, to check a runner
 
 
@@ -41,6 +40,7 @@ class LoadPlan:
     vocab_size: int
     width: int  # of a hidden state
     layers: int
+    reader_failed: bool = False  # the objection is an unforeseen error, which may be the reader's fault
 
     @property
     def path(self) -> Path:
@@ -120,12 +120,14 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
     dtype = choose_dtype(checkpoint, options.weights, device)
     description = None
     objection = ""
+    reader_failed = False
     try:
         description = describe(checkpoint, dtype, options.trust_remote_code)
     except UnsuitableRunner as reason:
         if checkpoint.gguf:  # transformers can't take it in the fused runner's place
             raise checkpoint.gguf.refusal(str(reason)) from reason
         objection = str(reason)
+        reader_failed = reason.__cause__ is not None
 
     if description:
         context = description.config.context
@@ -151,6 +153,7 @@ def plan_load(path: Path, options: RunnerOptions) -> LoadPlan:
         vocab_size=vocab_size,
         width=width,
         layers=layers,
+        reader_failed=reader_failed,
     )
 
 
@@ -189,7 +192,7 @@ def _choose_precision(checkpoint: Checkpoint, asked: str, dtype: str) -> str:
 
 def may_have_gpu(options: RunnerOptions) -> bool:
     """Whether a GPU may be used and its driver is there."""
-    return options.use_gpu and any(map(os.path.exists, _GPU_DEVICES))
+    return options.use_gpu and has_gpu_driver()
 
 
 def _default_device(options: RunnerOptions) -> str:

@@ -23,12 +23,12 @@ from kobento.runners.native import language
 from kobento.runners.native.entry_points import SYMBOL, EntryPoint, signature_of
 from kobento.runners.native.memory import I64, Floats, Ints, field_types, is_struct
 from kobento.runners.native.simd import FLOATS, VECTOR, VECTOR_POINTER
-from kobento.runners.native.target import FEATURES, INSTRUCTION_SET, INSTRUCTION_SETS, TRIPLE
+from kobento.runners.native.target import FEATURES, LEVEL, TRIPLE
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-binding.initialize_native_target()
-binding.initialize_native_asmprinter()
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
 binding.initialize_native_asmparser()
 # A tile's step is a loop of constant length. By default LLVM leaves the longest rolled up, and a third slower.
 binding.set_option("", "-unroll-threshold=2000")
@@ -91,9 +91,16 @@ def object_file(entry_point: EntryPoint) -> bytes:
     return _target_machine().emit_object(optimised(entry_point))
 
 
+def assembly(entry_point: EntryPoint) -> str:
+    """Returns the same code as text, whose comments mark loops and spills."""
+    _target_machine().set_asm_verbosity(True)
+    return _target_machine().emit_assembly(optimised(entry_point))
+
+
 def optimised(entry_point: EntryPoint) -> binding.ModuleRef:
     """Returns the entry point's IR, ready to be turned into machine code. It exports nothing but SYMBOL."""
     module = _lowered(entry_point.kernel())
+    module.triple = TRIPLE
     module.data_layout = str(_target_machine().target_data)
     for value in [*module.functions, *module.global_variables]:
         if not value.is_declaration and value.name != SYMBOL:
@@ -107,7 +114,7 @@ def optimised(entry_point: EntryPoint) -> binding.ModuleRef:
 @functools.cache
 def _target_machine() -> binding.TargetMachine:
     return binding.Target.from_triple(TRIPLE).create_target_machine(
-        cpu=INSTRUCTION_SETS[INSTRUCTION_SET].level,
+        cpu=LEVEL,
         features=",".join(f"+{feature}" for feature in sorted(FEATURES)),
         opt=3,
         reloc="pic",

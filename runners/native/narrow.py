@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from kobento.runners.native import neon
+from kobento.runners.native.instruction_sets import ARM
 from kobento.runners.native.language import call, kernel, primitive
 from kobento.runners.native.memory import I8, I32, Floats
 from kobento.runners.native.simd import FLOATS, LANES, VECTOR, WORDS, Vector, broadcast, multiply_add
-from kobento.runners.native.target import FEATURES
+from kobento.runners.native.target import ARCHITECTURE, DOTS, FEATURES
 
-HAS_BFLOAT16_DOT = "avx512bf16" in FEATURES
-HAS_INT8_DOT = "avx512vnni" in FEATURES
+HAS_BFLOAT16_DOT = bool(DOTS.bfloat16)
+HAS_INT8_DOT = bool(DOTS.int8)
+SIGNED_WEIGHTS = DOTS.signed_weights  # whether `int8_dot` takes signed weights, and not unsigned ones
 
 _I16 = ir.IntType(16)
 _SHORTS = ir.VectorType(_I16, 2 * LANES)
@@ -21,21 +24,38 @@ _SHORTS = ir.VectorType(_I16, 2 * LANES)
 def _dot_instruction(name: str) -> Callable[..., ir.Value]:
     """Returns a primitive that adds the products of inputs and weights to a total, with the instruction `name`.
 
-    It is written as assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its start.
-    They would not fit in the registers. Also, LLVM's intrinsics for these change their types from release to release.
+    x86's is written as assembly, whose "side effect" keeps LLVM from merging loads, or moving a whole step's to its
+    start. They would not fit in the registers. Also, LLVM's intrinsics for these change their types between releases.
     """
 
     def dot(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
+        if ARCHITECTURE == ARM:
+            return neon.INSTRUCTIONS[name].emit(builder, inputs, weights, total)
         signature = ir.FunctionType(FLOATS, [FLOATS] * 3)
         return builder.asm(signature, f"{name} $3, $2, $0", "=v,0,v,v", [total, weights, inputs], side_effect=True)
 
     return primitive(VECTOR, VECTOR, VECTOR, VECTOR)(dot)
 
 
-# Each adds a lane's products to its total: one float32, two bfloat16, or four of signed inputs and unsigned weights.
-float32_dot = _dot_instruction("vfmadd231ps") if "fma" in FEATURES else multiply_add
-bfloat16_dot = _dot_instruction("vdpbf16ps")
-int8_dot = _dot_instruction("vpdpbusd")
+# Each adds a lane's products to its total: one float32, two bfloat16, or four bytes.
+float32_dot = _dot_instruction(DOTS.float32) if DOTS.float32 else multiply_add
+bfloat16_dot = _dot_instruction(DOTS.bfloat16)
+int8_dot = _dot_instruction(DOTS.int8)
+
+
+def input_splatter(name: str) -> Callable[[Floats, int], Vector]:
+    """Returns a primitive that gives the dot instruction `name` one word of its inputs, in every lane.
+
+    The word's index should be a constant. On Arm, the rest of its vector is read as well.
+    """
+
+    @primitive(VECTOR, Floats, int)
+    def splat_input(builder: ir.IRBuilder, inputs: ir.Value, index: ir.Value) -> ir.Value:
+        if ARCHITECTURE == ARM:
+            return neon.splat_word(builder, inputs, index, neon.INSTRUCTIONS[name].factors)
+        return broadcast(builder, builder.load(builder.gep(inputs, [index])))
+
+    return splat_input
 
 
 def _pair_products(x86: dict[int, str], narrow: ir.IntType, widen_first: Any) -> Callable[..., ir.Value]:
@@ -98,8 +118,8 @@ def _portable_int16_dot(inputs: Vector, weights: Vector, total: Vector) -> Vecto
     return add_words(total, short_pair_products(inputs, weights))
 
 
-if HAS_INT8_DOT:
-    int16_dot = _dot_instruction("vpdpwssd")
+if DOTS.int16:
+    int16_dot = _dot_instruction(DOTS.int16)
 elif LANES > 4:
     int16_dot = _int16_dot_in_two
 else:
@@ -110,6 +130,12 @@ else:
 def splat_bits(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
     """Returns a Vector that has these 32 bits in every lane."""
     return broadcast(builder, builder.bitcast(word, ir.FloatType()))
+
+
+@primitive(VECTOR, VECTOR)
+def flip_top_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Turns each unsigned byte into the signed one that is 128 lower."""
+    return builder.bitcast(builder.xor(builder.bitcast(value, WORDS), WORDS([0x8080_8080] * LANES)), FLOATS)
 
 
 @primitive(VECTOR, Floats, int, int)
@@ -168,7 +194,11 @@ def _element(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: ir
 def store_bfloat16(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Stores a Vector, rounded to bfloat16. Only a CPU with HAS_BFLOAT16_DOT can run it."""
     shorts = ir.VectorType(_I16, LANES)
-    rounded = builder.asm(ir.FunctionType(shorts, [FLOATS]), "vcvtneps2bf16 $1, $0", "=v,v", [value], side_effect=False)
+    if ARCHITECTURE == ARM:
+        rounded = neon.rounded_to_bfloat16(builder, value)
+    else:
+        signature = ir.FunctionType(shorts, [FLOATS])
+        rounded = builder.asm(signature, "vcvtneps2bf16 $1, $0", "=v,v", [value], side_effect=False)
     builder.store(rounded, builder.bitcast(_element(builder, pointer, index, _I16), shorts.as_pointer()), align=1)
 
 

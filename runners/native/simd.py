@@ -13,15 +13,10 @@ from llvmlite import ir
 
 from kobento.runners.native.language import call, kernel, primitive, stack_room
 from kobento.runners.native.memory import I32, Floats
-from kobento.runners.native.target import FEATURES
+from kobento.runners.native.target import VECTORS
 
-# A tile keeps TILE_ROWS x 2 vectors of sums in registers, beside two of weights and one of inputs.
-if "avx512f" in FEATURES:
-    LANES, TILE_ROWS = 16, 8
-elif "avx2" in FEATURES:
-    LANES, TILE_ROWS = 8, 6
-else:
-    LANES, TILE_ROWS = 4, 4
+LANES = VECTORS.lanes
+TILE_ROWS = VECTORS.tile_rows
 TALL_ROWS = 32  # of a tile that keeps weights in the registers, and its sums in memory
 
 Vector = Any  # exists only in compiled code

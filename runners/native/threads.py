@@ -1,11 +1,18 @@
-"""These primitives give kernels atomic operations, and ways to wait that need no GIL."""
+"""These primitives give kernels atomic operations, and ways to wait that need no GIL.
+
+Arm, unlike x86, may show a thread's plain writes to other cores in any order. So every write here releases, and every
+read acquires: a thread that reads a word also sees all that its writer had written before.
+"""
 
 import numpy as np
 from llvmlite import ir
 
+from kobento.runners.native.instruction_sets import ARM, X86
 from kobento.runners.native.language import call, on_stack, primitive, stack_room
 from kobento.runners.native.memory import I8, I32, I64, Ints
-from kobento.runners.native.target import TRIPLE
+from kobento.runners.native.target import ARCHITECTURE
+
+_FULL_SYSTEM = 15  # the one option that Arm's `isb` has
 
 
 @primitive(int, Ints)
@@ -32,9 +39,11 @@ def compare_and_swap(builder: ir.IRBuilder, word: ir.Value, expected: ir.Value, 
 
 @primitive(None)
 def spin(builder: ir.IRBuilder) -> None:
-    """Tells an x86 CPU that the thread is in a waiting loop. Elsewhere it does nothing."""
-    if TRIPLE.startswith("x86"):
+    """Pauses for some nanoseconds in a waiting loop. Arm's own hint, `yield`, does nothing on most of its cores."""
+    if ARCHITECTURE == X86:
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif ARCHITECTURE == ARM:
+        call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(_FULL_SYSTEM))
 
 
 @primitive(None)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kobento import load_progress
+from kobento.errors import ModelError
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.loading.tokenizers import remember_tokenizer_class
 from kobento.runners.processes import child_process
+from kobento.runners.selection.faults import failed_load
 from kobento.runners.selection.parity import Reference
 
 
@@ -35,14 +37,14 @@ def findings_of(plan: LoadPlan) -> Findings:
 def _ask_transformers(plan: LoadPlan) -> Findings:
     load_progress.begin("checking it against transformers")
     options = plan.options
+    arguments = plan.path.absolute(), plan.dtype, options.trust_remote_code, options.threads
     with child_process() as child:
-        return child.call(
-            "kobento.runners.selection.reference:examine",
-            plan.path.absolute(),
-            plan.dtype,
-            options.trust_remote_code,
-            options.threads,
-        )
+        try:
+            return child.call("kobento.runners.selection.reference:examine", *arguments)
+        except (ModelError, MemoryError):
+            raise
+        except Exception as error:
+            raise failed_load(plan, "compute transformers' logits for its check", error) from error
 
 
 def write_findings(plan: LoadPlan, prepared: Path) -> None:

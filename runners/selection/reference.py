@@ -45,10 +45,8 @@ def examine(path: Path, dtype: str, trust_remote_code: bool, threads: int) -> Fi
         hf_model = _with_weights_on_disk(plan)
         refuse_unread_settings(hf_model.config, plan.checkpoint.settings, plan.description.settings_read)
         return Findings(tokenizer_class, list(references(hf_model, plan.context, plan.description.config)))
-    except (ModelError, MemoryError):
-        raise
-    except Exception as error:
-        return Findings(tokenizer_class, [], str(error) if isinstance(error, UnsuitableRunner) else repr(error))
+    except UnsuitableRunner as reason:
+        return Findings(tokenizer_class, [], str(reason))
 
 
 def _tokenizer_class(plan: LoadPlan) -> str | None:

@@ -18,6 +18,7 @@ from kobento.runners.loading.description import Description
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
 from kobento.runners.selection import parity
+from kobento.runners.selection.faults import failed_load
 from kobento.runners.selection.findings import findings_of
 from kobento.runners.weights.floats import DTYPES
 
@@ -39,6 +40,7 @@ class _Candidate:
     name: str
     described: bool  # whether it compiles the ModelConfig, rather than running transformers' class
     build: Callable[..., Runner]  # takes that config, or the transformers model
+    may_fail: bool = True  # it rests on a GPU's driver or a model's own class, so after any error the next is tried
 
 
 def select_runner(plan: LoadPlan, context: int) -> SelectedRunner:
@@ -64,9 +66,12 @@ def select_runner(plan: LoadPlan, context: int) -> SelectedRunner:
                 raise FilesChanged(plan.path) from error
             if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
                 raise ModelError(f"There is not enough memory for it on the {plan.device}: {error}") from error
-            reasons.append(f"not {candidate.name}, as {error if isinstance(error, UnsuitableRunner) else repr(error)}")
-            if plan.description or not isinstance(error, UnsuitableRunner):
-                logger.warning("Trying a simpler runner: %s.", reasons[-1])
+            is_unsuitable = isinstance(error, UnsuitableRunner)
+            if not is_unsuitable and not candidate.may_fail:
+                raise failed_load(plan, f"start its {candidate.name} runner", error) from error
+            reasons.append(f"not {candidate.name}, as {error if is_unsuitable else repr(error)}")
+            if plan.description or plan.reader_failed or not is_unsuitable:
+                logger.warning("Trying a simpler runner: %s.", reasons[-1], exc_info=not is_unsuitable)
         else:
             reasons.append("it matches transformers' forward pass")
             return selected(runner, plan.description if candidate.described else None)
@@ -85,7 +90,9 @@ def _candidates(plan: LoadPlan, context: int) -> Iterator[_Candidate]:
     """Yields the runners that might suit the model, fastest first."""
     common: dict[str, Any] = {"context": context, "options": plan.options, "device": plan.device}
     if plan.device == "cpu":
-        yield _Candidate("fused", described=True, build=partial(FusedRunner, plan=plan, context=context))
+        yield _Candidate(
+            "fused", described=True, build=partial(FusedRunner, plan=plan, context=context), may_fail=False
+        )
     elif importlib.util.find_spec("triton"):
         from kobento.runners.cuda.runner import fused_runner, packed_runner
 

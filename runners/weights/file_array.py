@@ -11,8 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from kobento.errors import ModelError
 from kobento.runners.files.versions import FilesChanged, Stamp
 from kobento.runners.weights.floats import Array
+
+
+class CutShort(ModelError, ValueError):
+    """A file is shorter than its header says."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class FileArray:
     def _read(self, offsets: list[int], size: int) -> Array:
         """Returns the values in `size` bytes from each of the offsets."""
         if not all(0 <= offset <= self.stamp.size - size for offset in offsets):
-            raise ValueError(f"{self.file.name} ends before one of its tensors does")
+            raise CutShort(f"{self.file.name} ends before one of its tensors does.")
         pieces = np.empty((len(offsets), size), np.uint8)
         with self.file.open("rb") as stream:
             for offset, piece in zip(offsets, pieces, strict=True):

@@ -19,6 +19,7 @@ from kobento.runners.base import (
 from kobento.runners.cpu import buffers, builder, kv_pool, precompile
 from kobento.runners.cpu.ops.experts import ExpertMatmul
 from kobento.runners.native import target
+from kobento.runners.native.instruction_sets import AMD, INSTRUCTION_SETS, X86
 from kobento.runners.native.memory import Rows
 from tests import tiny
 from tests.runners.test_families import PRECISIONS, fused, state
@@ -39,13 +40,13 @@ def python(*arguments, **environment):
 
 
 # The others differ from one of these only in their prefetches, or in having one kind of dot instruction and not two.
-@pytest.mark.parametrize("name", ["portable", "avx2", "avx512", "avx512-bf16", "amx"])
+@pytest.mark.parametrize("name", ["portable", "avx2", "avx-vnni", "avx512", "avx512-bf16", "amx"])
 @pytest.mark.slow
 def test_each_x86_instruction_set_runs_or_at_least_compiles(name, tmp_path):
-    features = target.INSTRUCTION_SETS[name].features
-    if not target.TRIPLE.startswith("x86"):
+    features = INSTRUCTION_SETS[name].features
+    if target.HOST_ARCHITECTURE != X86:
         pytest.skip("this is no x86 machine")
-    if features == target.FEATURES - {target.AMD}:
+    if features == target.FEATURES - {AMD}:
         pytest.skip("the other tests run on this instruction set")
     cpu = {target.OVERRIDE: name}
     if features <= target.HOST_FEATURES:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 from kobento import load_progress
 from kobento.engine.models.memory import MEGABYTE, MemoryBudget, Size, Sizes
 from kobento.engine.specs import ModelSpec
-from kobento.machine import return_freed_memory
+from kobento.operating_system import return_freed_memory
 from kobento.runners.base import AdapterFolders, KVDemand, RunnerOptions, UnsuitableRunner
 from kobento.runners.pooling.kinds import Kind
 

@@ -7,9 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from kobento.operating_system import FOLDER_IN_MEMORY
+
 _FOLDER_VARIABLE = "_KOBENTO_FOLDER"
 _MIN_FREE_BYTES = 4 << 20  # a worker's metrics take some tens of kilobytes
-_IN_MEMORY = "/dev/shm"
 
 
 def make_private_folder() -> Path:
@@ -17,7 +18,7 @@ def make_private_folder() -> Path:
 
     Metrics are sparse files that a worker maps, so on a full disk the worker would die of SIGBUS.
     """
-    places = [_IN_MEMORY, os.environ.get("TMPDIR") or "/tmp"]
+    places = [FOLDER_IN_MEMORY, os.environ.get("TMPDIR") or "/tmp"]
     for place in places:
         if os.access(place, os.W_OK) and shutil.disk_usage(place).free >= _MIN_FREE_BYTES:
             folder = tempfile.mkdtemp(prefix="kobento-", dir=place)

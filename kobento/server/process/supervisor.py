@@ -1,13 +1,12 @@
 """This module ties a worker's life to that of BentoML's supervisor, which would restart a failing worker for ever."""
 
 import atexit
-import ctypes
 import os
 import signal
-import sys
+
+from kobento.operating_system import end_with_parent
 
 _PID_VARIABLE = "_KOBENTO_SUPERVISOR_PID"
-_PR_SET_PDEATHSIG = 1  # prctl's option for the signal that a process gets when its parent dies
 
 
 def listen_for_failure() -> None:
@@ -28,6 +27,6 @@ def report_failure() -> None:
 
 
 def follow() -> None:
-    """Makes this worker stop when its supervisor dies, on Linux. It would otherwise go on serving."""
-    if sys.platform == "linux" and _PID_VARIABLE in os.environ:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    """Makes this worker stop when its supervisor dies. It would otherwise go on serving."""
+    if _PID_VARIABLE in os.environ:
+        end_with_parent()

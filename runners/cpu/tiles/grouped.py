@@ -34,11 +34,14 @@ from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, row_of
 from kobento.runners.native.narrow import (
     HAS_INT8_DOT,
+    SIGNED_WEIGHTS,
     add_shorts,
     add_words,
     byte_fields,
     byte_of_words,
     byte_pair_products,
+    flip_top_bits,
+    input_splatter,
     int8_dot,
     int32_to_float,
     load_int8,
@@ -62,6 +65,7 @@ from kobento.runners.native.simd import (
     tile_memory,
     tile_registers,
 )
+from kobento.runners.native.target import DOTS, VECTORS
 from kobento.runners.weights.groups import Coding
 
 UNIT = 32  # values
@@ -69,7 +73,8 @@ UNIT_LINES = UNIT // 4
 UNIT_INPUTS = UNIT_LINES + 4  # words
 _LEVELS = 127
 _FEWEST_FOR_AMX = 12  # rows
-_STRIPS = 2 if LANES == 16 else 1  # how many strips' codes fit in the registers together
+_STRIPS = 2 if VECTORS.registers == 32 else 1  # how many strips' codes fit in the registers together
+_splat_bytes = input_splatter(DOTS.int8)
 
 
 @kernel
@@ -115,13 +120,17 @@ def _tile(coding: Coding, on_amx: bool) -> Any:
     lines_that_fit = min(lines, 2**15 // largest_pair)
     run = 1 << max(0, lines_that_fit.bit_length() - 1)  # lines in one such sum: a power of two
 
+    # A dot instruction that takes signed weights gets 8-bit codes 128 lower. Shorter ones are the same either way.
+    flipped = bits == 8 and SIGNED_WEIGHTS
+
     @macro
     def dot(codes: Any, at: int, inputs: Floats) -> Vector:
         """Returns the products of one group's codes with one row's inputs, summed for each column."""
         total = splat(0)
         if HAS_INT8_DOT:
             for line in range(lines):
-                total = int8_dot(splat(inputs[line]), codes[at + line], total)
+                weights = flip_top_bits(codes[at + line]) if flipped else codes[at + line]
+                total = int8_dot(_splat_bytes(inputs, line), weights, total)
         else:
             for first in range(lines // run):
                 shorts = splat(0)
@@ -142,7 +151,7 @@ def _tile(coding: Coding, on_amx: bool) -> Any:
             unit = right if strip else left
             step, minimum = _step_and_minimum(unit, coding, number)
             factors[2 * strip] = step * splat(1 << lowest)
-            factors[2 * strip + 1] = splat(0) - minimum
+            factors[2 * strip + 1] = (step * splat(128) if flipped else splat(0)) - minimum
             for line in range(lines):
                 codes[strip * lines + line] = _codes(unit, number * lines + line, lowest, lowest + pass_bits)
         if on_amx:

@@ -1,4 +1,5 @@
 """Rotated inputs and weights as bytes. Inputs are signed, and weights are stored unsigned, WEIGHT_ZERO too high.
+Arm's dot instructions take signed weights, so there the tile takes WEIGHT_ZERO off as it loads them.
 
 Without a dot instruction, the quickest way to multiply bytes gives int16 sums of neighbouring products, and the tile
 adds up STEP_LINES of those before it widens them. So a GROUP of 16 values makes two sums of 8 products: one of the
@@ -27,6 +28,7 @@ from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Rows, row_of
 from kobento.runners.native.narrow import (
     HAS_INT8_DOT,
+    SIGNED_WEIGHTS,
     add_shorts,
     byte_pair_products,
     int32_to_float,
@@ -90,7 +92,7 @@ def quantise(op: Quantise, batch: Batch, row: int) -> None:
         total += rounded - splat(ROUNDER)
         store_low_bytes(values, i if HAS_INT8_DOT else i + i // GROUP * INT8, rounded)
     values[op.width] = scale
-    values[op.width + 1] = -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
+    values[op.width + 1] = -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT and not SIGNED_WEIGHTS else 0
     if not HAS_INT8_DOT:
         _write_offsets(values, op.width // GROUP)
 

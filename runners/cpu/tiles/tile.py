@@ -9,13 +9,14 @@ Each output is a single chain of multiply-adds down the lines, whatever the tile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kobento.runners.native import narrow
+from kobento.runners.native import narrow, neon
 from kobento.runners.native.entry_points import EntryPoint, caller
+from kobento.runners.native.instruction_sets import AMD, ARM
 from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
 from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
 from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_registers
-from kobento.runners.native.target import AMD, FEATURES
+from kobento.runners.native.target import ARCHITECTURE, DOTS, FEATURES
 
 PANEL = 2 * LANES
 STREAMING_ROWS = 2  # up to here, a tile only waits for memory
@@ -112,11 +113,13 @@ class Arithmetic(NamedTuple):
     step: Callable[..., None]  # adds the products of STEP_LINES lines to the sums of `height` rows
 
 
-def _word_by_word(passes: int, load_weights: Any, accumulate: Any) -> Arithmetic:
+def _word_by_word(passes: int, load_weights: Any, accumulate: Any, instruction: str) -> Arithmetic:
     """Returns an arithmetic that adds each line's products straight to the sums.
 
     Where no instruction takes a whole word, the word is widened in two passes.
     """
+    if ARCHITECTURE == ARM:
+        return Arithmetic(STEP_LINES * passes, _step_by_lanes(passes, load_weights, accumulate, instruction))
 
     @macro
     def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
@@ -130,6 +133,34 @@ def _word_by_word(passes: int, load_weights: Any, accumulate: Any) -> Arithmetic
                 sums[2 * row + 1] = accumulate(value, right, sums[2 * row + 1])
 
     return Arithmetic(STEP_LINES * passes, step)
+
+
+def _step_by_lanes(passes: int, load_weights: Any, accumulate: Any, instruction: str) -> Any:
+    """Returns the same step for Arm, whose instructions can multiply by any one lane of a register.
+
+    So a few lines of weights wait in the registers, and one load gives a row's words for all of them.
+    """
+    splat_input = narrow.input_splatter(instruction)
+    held = neon.INSTRUCTIONS[instruction].held_lines
+
+    @macro
+    def step(height: int, sums: Any, inputs: Rows, lefts: Floats, rights: Floats) -> None:
+        weights = tile_registers()
+        for first in range(0, STEP_LINES * passes, held):
+            for index in range(held):
+                at = (first + index) // passes * LANES
+                half = index % passes
+                weights[2 * index] = load_weights(lefts, at, half)
+                weights[2 * index + 1] = load_weights(rights, at, half)
+            for row in range(height):
+                left, right = sums[2 * row], sums[2 * row + 1]
+                for index in range(held):
+                    value = splat_input(inputs.data[row * inputs.stride :], first + index)
+                    left = accumulate(value, weights[2 * index], left)
+                    right = accumulate(value, weights[2 * index + 1], right)
+                sums[2 * row], sums[2 * row + 1] = neon.finished(left), neon.finished(right)
+
+    return step
 
 
 @macro
@@ -148,21 +179,28 @@ def _step_in_shorts(height: int, sums: Any, inputs: Rows, lefts: Floats, rights:
 
 
 @kernel
+def _load_bytes(words: Floats, index: int, _: int) -> Vector:
+    """Loads a line of unsigned weights, as the dot instruction takes them."""
+    line = load(words, index)
+    return narrow.flip_top_bits(line) if narrow.SIGNED_WEIGHTS else line
+
+
+@kernel
 def _load_whole(words: Floats, index: int, _: int) -> Vector:
     return load(words, index)
 
 
 _ARITHMETIC = {
-    FLOAT32: _word_by_word(1, _load_whole, narrow.float32_dot),
-    BFLOAT16: _word_by_word(2, narrow.load_bfloat16, narrow.float32_dot),
-    FLOAT16: _word_by_word(2, narrow.load_float16, narrow.float32_dot),
-    INT16: _word_by_word(1, _load_whole, narrow.int16_dot),
+    FLOAT32: _word_by_word(1, _load_whole, narrow.float32_dot, DOTS.float32),
+    BFLOAT16: _word_by_word(2, narrow.load_bfloat16, narrow.float32_dot, DOTS.float32),
+    FLOAT16: _word_by_word(2, narrow.load_float16, narrow.float32_dot, DOTS.float32),
+    INT16: _word_by_word(1, _load_whole, narrow.int16_dot, DOTS.int16),
     INT8: Arithmetic(STEP_LINES + 1, _step_in_shorts),
 }
 if narrow.HAS_BFLOAT16_DOT:
-    _ARITHMETIC[BFLOAT16] = _word_by_word(1, _load_whole, narrow.bfloat16_dot)
+    _ARITHMETIC[BFLOAT16] = _word_by_word(1, _load_whole, narrow.bfloat16_dot, DOTS.bfloat16)
 if narrow.HAS_INT8_DOT:
-    _ARITHMETIC[INT8] = _word_by_word(1, _load_whole, narrow.int8_dot)
+    _ARITHMETIC[INT8] = _word_by_word(1, _load_bytes, narrow.int8_dot, DOTS.int8)
 
 
 def tile_for(format: int) -> EntryPoint:
