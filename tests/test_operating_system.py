@@ -31,7 +31,7 @@ def test_only_one_file_knows_what_is_particular_to_linux():
 @pytest.mark.slow
 def test_without_linuxs_calls_a_model_is_fused_and_cached_and_a_worker_ends_with_its_supervisor(tiny_folder, tmp_path):
     path = os.pathsep.join([str(ROOT / "tests/without_linux"), str(ROOT)])
-    with Server(tmp_path, PYTHONPATH=path, KOBENTO_MODEL=tiny_folder) as server:
+    with Server(tmp_path, PYTHONPATH=path, MODEL_ID=tiny_folder) as server:
         assert server.http.get("/v1/models").json()["data"][0]["runner"] == "fused"
         answer = server.post("/v1/completions", prompt="a", max_tokens=3, ignore_eos=True).json()
         assert answer["usage"]["completion_tokens"] == 3

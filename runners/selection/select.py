@@ -90,9 +90,8 @@ def _candidates(plan: LoadPlan, context: int) -> Iterator[_Candidate]:
     """Yields the runners that might suit the model, fastest first."""
     common: dict[str, Any] = {"context": context, "options": plan.options, "device": plan.device}
     if plan.device == "cpu":
-        yield _Candidate(
-            "fused", described=True, build=partial(FusedRunner, plan=plan, context=context), may_fail=False
-        )
+        build = partial(FusedRunner, plan=plan, context=context)
+        yield _Candidate("fused", described=True, build=build, may_fail=False)
     elif importlib.util.find_spec("triton"):
         from kobento.runners.cuda.runner import fused_runner, packed_runner
 

@@ -80,8 +80,9 @@ def test_the_thread_pools_atomics_acquire_and_release(assembly, instruction_set,
 
 def test_the_kernels_compile_for_macos():
     script = """
-from llvmlite import binding
-binding.get_process_triple = lambda: "arm64-apple-darwin23.0.0"
+from unittest.mock import patch
+with patch("llvmlite.binding.get_process_triple", lambda: "arm64-apple-darwin23.0.0"):
+    import kobento.runners.native.target
 from kobento.runners.cpu.thread_pool import TAKE_PART
 from kobento.runners.cpu.tiles.tile import INT8, tile_for
 from kobento.runners.native.compiler import object_file
