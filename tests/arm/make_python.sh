@@ -27,7 +27,7 @@ unpack arm64 /dev/null python3 libstdc++6
 "$pip_python" -m pip install --quiet --upgrade --no-compile --target site --only-binary=:all: --constraint "$constraints" \
   --python-version "$(readlink arm64/usr/bin/python3 | sed s/python//)" \
   --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
-  filelock gguf llvmlite numba numpy psutil xxhash
+  filelock gguf llvmlite numba numpy psutil tokenizers xxhash
 
 cat >python <<END
 #!/bin/sh
