@@ -14,7 +14,7 @@ from benchmarks.models import SMOLLM2, THREADS, hub_folder, save_random, seconds
 from benchmarks.report import Figures, print_figures
 from kobento.engine.models.model import load_model
 from kobento.engine.specs import ModelSpec
-from kobento.machine import return_freed_memory
+from kobento.operating_system import return_freed_memory
 from kobento.runners.base import RunnerOptions
 from kobento.runners.files.cache import Cache
 from kobento.runners.loading.plan import plan_load

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from kobento.errors import ModelError
-from kobento.runners.base import Logits, RunnerOptions
+from kobento.runners.base import Logits, RunnerOptions, UnsuitableRunner
 from kobento.runners.hf.loading import load_hf_model, rope_boundary, use_attention, use_threads
 from kobento.runners.hf.tokenizer import load_tokenizer, public_class_name
 from kobento.runners.hf.whole import rows_of
@@ -45,10 +45,8 @@ def examine(path: Path, dtype: str, trust_remote_code: bool, threads: int) -> Fi
         hf_model = _with_weights_on_disk(plan)
         expected = list(references(hf_model, plan.context, plan.description.config))
         return Findings(tokenizer_class, expected, _settings_of_the_family(hf_model.config))
-    except (ModelError, MemoryError):
-        raise
-    except Exception as error:
-        return Findings(tokenizer_class, references=[], settings=frozenset(), objection=repr(error))
+    except UnsuitableRunner as reason:
+        return Findings(tokenizer_class, references=[], settings=frozenset(), objection=str(reason))
 
 
 def _tokenizer_class(plan: LoadPlan) -> str | None:
