@@ -147,8 +147,8 @@ def save_random_for_chat(shape: str, folder: Path) -> Path:
     return folder
 
 
-def load(folder: Path, weights: str = "auto", speculate: bool = False) -> Model:
-    options = RunnerOptions(weights, THREADS, kv_bytes=4 << 30, cache=Cache(CACHE_HOME, 16 << 30), speculate=speculate)
+def load(folder: Path, weights: str = "auto", speculate: bool = False, threads: int = THREADS) -> Model:
+    options = RunnerOptions(weights, threads, kv_bytes=4 << 30, cache=Cache(CACHE_HOME, 16 << 30), speculate=speculate)
     return load_model(plan_load(folder, options), ModelSpec(folder.name, str(folder)))
 
 

@@ -10,7 +10,7 @@ from benchmarks.ceilings import bytes_per_second, products_per_second
 from benchmarks.models import SMOLLM2, THREADS, hub_folder, load
 from benchmarks.report import Figures, in_turns, print_figures
 from kobento.runners.base import Chunk
-from kobento.runners.cpu.ops.attention import Attend
+from kobento.runners.cpu.ops.attention import Attend, AttendInStretches
 from kobento.runners.cpu.ops.matmul import Matmul
 from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.runner import FusedRunner
@@ -29,8 +29,8 @@ STEPS = {
 PARTS = {
     "whole": lambda _: True,
     "matrix products": lambda operation: isinstance(operation, Matmul),
-    "attention": lambda operation: isinstance(operation, Attend),
-    "the rest": lambda operation: not isinstance(operation, Matmul | Attend),
+    "attention": lambda operation: isinstance(operation, Attend | AttendInStretches),
+    "the rest": lambda operation: not isinstance(operation, Matmul | Attend | AttendInStretches),
 }
 
 
@@ -48,7 +48,7 @@ class _Profile:
         self._programs = {}
         for name, is_in_part in PARTS.items():
             operations = [(op, over) for op, over in runner.operations if is_in_part(op)]
-            self._programs[name] = AssembledProgram(operations, self._buffer.batch)
+            self._programs[name] = AssembledProgram(operations, self._buffer.batch, THREADS)
         for first in range(0, len(_BLOCKS), 16):  # pages that were never written would all be one page of zeros
             self._buffer.fill(
                 [Chunk(sequence_id=0, tokens=list(range(256)), start=0, blocks=_BLOCKS[first:], outputs=1)]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from kobento.runners.files.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
+TOKENS_FOR_A_THREAD = 64  # in a step on a CPU: enough for each thread to keep rows of its own in a matrix product
+MOST_CPU_TOKENS = 1024  # in a step, whose buffers grow with it
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -56,7 +58,7 @@ class RunnerOptions:
 
 @dataclass(frozen=True)
 class StepLimits:
-    """What one step of a runner may hold. The defaults suit a CPU."""
+    """What one step of a runner may hold. The defaults suit a CPU with few cores."""
 
     tokens: int = 256  # this bounds how long a prefill pauses the running streams
     sequences: int = 64
@@ -66,6 +68,17 @@ class StepLimits:
     # Every token sees all the others, so each sequence is taken whole. A chunk's outputs are those of its first tokens.
     bidirectional: bool = False
     overrun: int = 0  # how far the last of those whole sequences may take a step past `tokens`
+    large_from: int | None = None  # the size of the smallest request that counts as large, if that isn't `tokens`
+
+    @classmethod
+    def for_threads(cls, threads: int) -> "StepLimits":
+        """Returns the limits on a CPU. Past four threads a step grows with them, and so takes no longer than there."""
+        return cls(tokens=min(max(cls.tokens, TOKENS_FOR_A_THREAD * threads), MOST_CPU_TOKENS), large_from=cls.tokens)
+
+    @property
+    def large_request(self) -> int:
+        """The size from which a request must give way to smaller ones."""
+        return self.large_from or self.tokens
 
     @property
     def rows(self) -> int:

@@ -5,6 +5,7 @@
     operations.py     says how an operation declares its kernel and its tasks
     program.py        lays the operations out in memory
     thread_pool.py    runs the tasks
+    drawing.py        has the same threads draw a step's tokens
     ahead.py          says which kernels can be compiled before a model's operations are known
     precompile.py     compiles all of them for an image
     kv_pool.py        allocates the KV cache and the recurrent states

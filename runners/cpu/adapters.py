@@ -43,7 +43,7 @@ class OwnHead:
         self.ids = adapter.head_rows.ids
         values = adapter.head_rows.values
         dtype = "bfloat16" if precision == "bfloat16" else "float32"
-        buffer = BatchBuffer(StepLimits(), vocab_size=1, context=1, block_count=1)
+        buffer = BatchBuffer(StepLimits.for_threads(threads), vocab_size=1, context=1, block_count=1)
         self._batch = buffer.batch
         assert head.output
         output = Linear(Weight("head", values.shape), scale=head.output.scale)
@@ -53,7 +53,7 @@ class OwnHead:
         inputs = builder.buffer("inputs", values.shape[1])
         self._inputs = inputs.as_array()
         self._logits = logits_of(inputs, output, head.soft_cap, builder).as_array()
-        self._program = AssembledProgram(builder.operations(), self._batch)
+        self._program = AssembledProgram(builder.operations(), self._batch, threads)
 
     def logits(self, inputs: Floats, threads: ThreadPool) -> Logits:
         """Returns [row, saved token] logits for the inputs of the model's head."""

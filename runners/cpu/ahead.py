@@ -3,8 +3,9 @@
 A kernel that these lists leave out is compiled when the runner asks for it.
 """
 
+from kobento.runners.cpu.drawing import DrawTokens
 from kobento.runners.cpu.operations import entry_points_of
-from kobento.runners.cpu.ops.attention import Attend
+from kobento.runners.cpu.ops.attention import Attend, AttendInStretches
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.hadamard import Hadamard
 from kobento.runners.cpu.ops.kv_pages import StoreKV
@@ -21,7 +22,7 @@ from kobento.runners.native.draw import DRAW
 from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.logits import FORBID, RANK
 
-_IN_MOST_MODELS = (Attend, Matmul, StoreKV, Embed, Normalise, Angles, Rope, Select)
+_IN_MOST_MODELS = (Attend, Matmul, StoreKV, Embed, Normalise, Angles, Rope, Select, AttendInStretches, DrawTokens)
 _ENCODING_INPUTS: dict[int, list[type]] = {
     BFLOAT16: [Encode],
     INT8: [Hadamard, Quantise],

@@ -11,7 +11,7 @@ from kobento.runners.cpu.buffers import Buffer, Buffers
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.operations import entry_points_of
 from kobento.runners.cpu.ops.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
-from kobento.runners.cpu.ops.attention import Attend, scratch_words
+from kobento.runners.cpu.ops.attention import PHASES, RECORD_WORDS, STRETCH, Attend, AttendInStretches, scratch_words
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.experts import GROUP_FIELDS, Combine, ExpertMatmul, Route
 from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
@@ -203,6 +203,8 @@ class Builder:
         group = attention.heads // attention.kv_heads
         target = self.buffer("attended", attention.heads * attention.head_size)
         scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self._threads)
+        window = min(attention.window or self._context, self._context)
+        split_among = self._threads if window > STRETCH and not attention.bidirectional else 1
         self._emit(
             Attend(
                 queries=queries.rows,
@@ -211,11 +213,17 @@ class Builder:
                 gqa_group_size=group,
                 scale=attention.scale,
                 cap=attention.soft_cap or 0,
-                window=min(attention.window or self._context, self._context),
+                window=window,
                 bidirectional=attention.bidirectional,
                 scratch=scratch.rows,
+                split_among=split_among,
             )
         )
+        if split_among > 1:
+            whole, _ = self._operations[-1]
+            records = self.buffer("records", RECORD_WORDS, rows=1)
+            for phase in PHASES:
+                self._emit(AttendInStretches(whole, phase, records.rows))
         return target
 
     def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:

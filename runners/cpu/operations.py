@@ -12,7 +12,8 @@ from kobento.runners.native.entry_points import EntryPoint, caller, signature_of
 from kobento.runners.native.language import Function
 from kobento.runners.native.memory import Ints
 
-ROWS_IN_A_TASK = 8  # of the operations that go row by row
+MOST_ROWS_IN_A_TASK = 8  # of the operations that go row by row
+ROWS_FOR_ALL_THREADS = 16  # a step of so many rows has a task of those operations for every thread
 
 
 class TaskKernels(NamedTuple):
@@ -55,18 +56,23 @@ class RowByRow(NamedTuple):
     operations: Ints  # [length, 2]: the addresses of each one's kernel and of its arguments
     length: int
     batch: int  # its address
+    rows_in_a_task: int
+
+
+def rows_in_a_task(threads: int) -> int:
+    return max(1, min(MOST_ROWS_IN_A_TASK, ROWS_FOR_ALL_THREADS // threads))
 
 
 _run_row = caller(None, int, int, int)
 
 
 def count_row_tasks(op: RowByRow, batch: Batch, rows: int) -> int:
-    return -(-rows // ROWS_IN_A_TASK)
+    return -(-rows // op.rows_in_a_task)
 
 
 @in_tasks(count_row_tasks)
 def row_by_row(op: RowByRow, batch: Batch, rows: int, task: int, thread: int) -> None:
-    for row in range(task * ROWS_IN_A_TASK, min((task + 1) * ROWS_IN_A_TASK, rows)):
+    for row in range(task * op.rows_in_a_task, min((task + 1) * op.rows_in_a_task, rows)):
         for i in range(op.length):
             _run_row(op.operations[2 * i], op.operations[2 * i + 1], op.batch, row)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kobento.runners.batch import Batch
-from kobento.runners.cpu.operations import BY_ROW, IN_TASKS, RowByRow, entry_points_of
+from kobento.runners.cpu.operations import BY_ROW, IN_TASKS, RowByRow, entry_points_of, rows_in_a_task
 from kobento.runners.native.entry_points import EntryPoint, caller, compile_now
 from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Ints, Struct, reader
@@ -52,7 +52,8 @@ def run_task(program: Program, index: int, task: int, thread: int) -> None:
 class AssembledProgram:
     """A Program at an address. It keeps the program, and all the memory that it points to, alive."""
 
-    def __init__(self, operations: list[tuple[Any, int]], batch: Batch) -> None:
+    def __init__(self, operations: list[tuple[Any, int]], batch: Batch, threads: int = 1) -> None:
+        """Lays the operations out. Any number of threads can run them, but their tasks are cut to suit `threads`."""
         compile_now(entry_point for kind in {type(op) for op, _ in operations} for entry_point in entry_points_of(kind))
         self._structs: list[Struct] = []
         self._batch = self._placed(batch)
@@ -60,7 +61,7 @@ class AssembledProgram:
         for (goes_by_row, over), entries in groupby(operations, lambda entry: (type(entry[0]) in BY_ROW, entry[1])):
             neighbours = [op for op, _ in entries]
             if goes_by_row:
-                neighbours = [self._row_by_row(neighbours)]
+                neighbours = [self._row_by_row(neighbours, threads)]
             instructions += [self._instruction(op, over) for op in neighbours]
         self.address = self._placed(
             Program(self._batch, batch.counts, np.array(instructions, np.int64), len(instructions))
@@ -71,9 +72,9 @@ class AssembledProgram:
         self._structs.append(Struct(fields))
         return self._structs[-1].address
 
-    def _row_by_row(self, operations: list[Any]) -> RowByRow:
+    def _row_by_row(self, operations: list[Any], threads: int) -> RowByRow:
         table = [(int(BY_ROW[type(op)]), self._placed(op)) for op in operations]
-        return RowByRow(np.array(table, np.int64), len(table), self._batch)
+        return RowByRow(np.array(table, np.int64), len(table), self._batch, rows_in_a_task(threads))
 
     def _instruction(self, op: Any, over: int) -> int:
         count, run = IN_TASKS[type(op)]

@@ -66,7 +66,7 @@ class FusedRunner:
         options = plan.options
         precision = plan.precision
         self._encoder = config.encoder
-        self.limits = plan.step_limits(StepLimits(), context)
+        self.limits = plan.step_limits(StepLimits.for_threads(options.threads), context)
         pool = kv_pool_for(config, plan, context, options.kv_bytes)
         self.block_count = pool.block_count
         self.state_blocks = pool.state_blocks
@@ -92,16 +92,17 @@ class FusedRunner:
         carried = plan.cache.carried(_quantised_name(plan))
         self._all_operations = builder.operations(keep, QuantisedRows(carried) if carried else None)
         self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, FOR_ADAPTERS)]
-        self._program = AssembledProgram(self.operations, self.buffer.batch)
+        self._program = AssembledProgram(self.operations, self.buffer.batch, options.threads)
         self._adapted_program: AssembledProgram | None = None
-        self._thread_pool = ThreadPool(options.threads)
+        self.thread_pool = ThreadPool(options.threads)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
         """Packs an adapter. The first one also brings the program for steps with adapters.
 
         A row without an adapter gets the same bits from that program as from the plain one.
         """
-        self._adapted_program = self._adapted_program or AssembledProgram(self._all_operations, self.buffer.batch)
+        if not self._adapted_program:
+            self._adapted_program = AssembledProgram(self._all_operations, self.buffer.batch, self._threads)
         return PackedAdapter(adapter, self._builder.products, self._head, self._precision, self._threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
@@ -117,7 +118,7 @@ class FusedRunner:
         for table, target in self._builder.lookups:
             stored_rows = self._tables[table][tokens]
             target[: len(tokens)] = rounded(self._weights.decoded(table, stored_rows), self._dtype)
-        self._thread_pool.run(program)
+        self.thread_pool.run(program)
         return self._logits[: self.buffer.batch.counts[OUTPUTS]]
 
     def _forward_with_adapters(self, chunks: Sequence[Chunk]) -> Logits:
@@ -147,7 +148,7 @@ class FusedRunner:
         if added_tokens > 0:
             logits = np.pad(logits, [(0, 0), (0, added_tokens)])
         for head, outputs in own_heads:
-            logits[outputs, head.ids] = head.logits(builder.products[-1].inputs[outputs], self._thread_pool)
+            logits[outputs, head.ids] = head.logits(builder.products[-1].inputs[outputs], self.thread_pool)
         return logits
 
     def copy_block(self, source: int, target: int) -> None:

@@ -6,7 +6,7 @@ share takes from the others', and the one that finishes the last task opens the 
 takes a core, the threads that still have one do its work.
 
 Between steps the helpers block on a pipe, in compiled code, so that they use no CPU when idle and never
-queue for the GIL.
+queue for the GIL. To wake one takes a system call, so the first few that wake share the waking of the rest.
 """
 
 import os
@@ -18,7 +18,7 @@ import numpy as np
 
 from kobento.runners.cpu.program import AssembledProgram, Program, count_tasks, read_program, run_task
 from kobento.runners.native.amx import configure_registers
-from kobento.runners.native.entry_points import EntryPoint, python_function
+from kobento.runners.native.entry_points import EntryPoint, compile_now, python_function
 from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Ints, Struct
 from kobento.runners.native.threads import (
@@ -35,6 +35,7 @@ from kobento.runners.native.threads import (
 _NO_PROGRAM = 0
 _DISMISSED = -1
 _TASK_BITS = 32
+RINGS_FOR_A_THREAD = 4  # the most helpers that one thread wakes
 _APART = 16  # words, so that two counters never share a cache line, or a pair of them
 _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that a task's thread has lost its core
 
@@ -44,6 +45,7 @@ class TaskBoard(NamedTuple):
 
     shares: Ints  # [thread * _APART]: instruction << _TASK_BITS | unclaimed tasks
     unfinished: Ints  # tasks of that instruction
+    unwoken: Ints  # how many helpers nobody has yet rung for in this step, or less than 0
     program: Ints  # its address while a step is running, else _NO_PROGRAM or _DISMISSED
     threads: int
     bell_out: int  # the end of the pipe on which the helpers wait
@@ -92,6 +94,15 @@ def _work(board: TaskBoard, owner: int, thread: int) -> bool:
     return done > 0
 
 
+@kernel
+def _wake_others(board: TaskBoard) -> None:
+    """Rings for some of the helpers that are still asleep, unless the step is over."""
+    for _ in range(RINGS_FOR_A_THREAD):
+        if atomic_load(board.program) == _NO_PROGRAM or atomic_subtract(board.unwoken, 1) < 0:
+            return
+        ring(board.bell_in)
+
+
 def _take_part(board: TaskBoard, thread: int) -> None:
     """Runs tasks as one of the pool's threads.
 
@@ -101,8 +112,8 @@ def _take_part(board: TaskBoard, thread: int) -> None:
     configure_registers()
     if thread == 0:
         _open(board, read_program(board.program[0]), 0, thread)
-        for _ in range(1, board.threads):
-            ring(board.bell_in)
+        atomic_store(board.unwoken, board.threads - 1)
+        _wake_others(board)
     while True:
         program = atomic_load(board.program)
         if program == _DISMISSED:
@@ -111,6 +122,7 @@ def _take_part(board: TaskBoard, thread: int) -> None:
             if thread == 0:
                 return
             await_ring(board.bell_out)
+            _wake_others(board)
             misses = 0
         elif _work(board, (thread + misses) % board.threads, thread):
             misses = 0
@@ -130,20 +142,21 @@ class ThreadPool:
     """The threads of one runner, so that no model waits for another's step. Its helpers end when it is dropped."""
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._take_part = python_function(TAKE_PART, release_gil=True)
+        self.threads = threads
+        compile_now([TAKE_PART])  # here, and not on a helper or the compute thread
         self._start()
 
     def _start(self) -> None:
-        threads = self._threads
-        counters = np.zeros((2 + threads, _APART), np.int64)
+        threads = self.threads
+        counters = np.zeros((3 + threads, _APART), np.int64)
         self._process = os.getpid()
         self._program = counters[0]
         bell_out, bell_in = os.pipe()
         self._board = Struct(
             TaskBoard(
-                shares=counters[2:],
+                shares=counters[3:],
                 unfinished=counters[1],
+                unwoken=counters[2],
                 program=self._program,
                 threads=threads,
                 bell_out=bell_out,
@@ -159,12 +172,15 @@ class ThreadPool:
         finaliser = weakref.finalize(self, _dismiss, self._board, helpers)
         finaliser.atexit = False  # at exit, a step may still be running
 
-    def run(self, program: AssembledProgram) -> None:
-        """Runs one step of the program, with the caller as thread 0."""
+    def run(self, program: AssembledProgram, release_gil: bool = True) -> None:
+        """Runs one step of the program, with the caller as thread 0.
+
+        A very short step should keep the GIL, since the wait to get it back could be far longer.
+        """
         if self._process != os.getpid():  # a fork has left the helpers behind, and their pipe is the parent's
             self._start()
         self._program[0] = program.address
-        self._take_part(self._board.address, 0)
+        python_function(TAKE_PART, release_gil=release_gil)(self._board.address, 0)
 
 
 def _help(board: Struct, thread: int) -> None:

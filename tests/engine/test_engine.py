@@ -308,7 +308,7 @@ async def test_a_model_answers_in_the_middle_of_anothers_step(tiny_folder, tmp_p
     permits, stuck = gate(engine), await engine.submit(request("a"))
     await finish(engine, "b")
     first, second = (served.model.core for served in engine.models)
-    assert first.runner._thread_pool is not second.runner._thread_pool
+    assert first.runner.thread_pool is not second.runner.thread_pool
     permits.release(10)
     assert (await stuck.answers())[0].finish_reason == "length"
 

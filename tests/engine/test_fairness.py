@@ -101,6 +101,20 @@ def test_a_short_chat_is_quick_beside_heavy_work_which_pays_little(load, progres
     assert (ends, short.usage.completion_tokens, arrival > 0) == ([Ended()] * (1 + len(heavy)), 8, True)
 
 
+def test_on_many_cores_a_prompt_takes_fewer_steps_and_still_gives_way_to_a_chat():
+    def tokens_in_first_step(*jobs):
+        runner = CountingRunner(10_000)
+        runner.limits = StepLimits.for_threads(16)
+        core = GeneratingCore(runner, HostSampler(VOCAB), speculate=False)
+        for job in jobs:
+            core.add(job)
+        core.step()
+        return runner.tokens
+
+    assert tokens_in_first_step(request([text(900)], 4)) == 900
+    assert tokens_in_first_step(request([text(900)], 4), chat()) < 100
+
+
 def test_a_cached_history_does_not_make_a_chat_heavy():
     core, history = core_with(), text(1400)
     work_until_done(core, chat(history))

@@ -16,6 +16,7 @@ from kobento.engine.errors import ContextExceeded, GenerationFailed, InvalidRequ
 from kobento.engine.jobs import Ended
 from kobento.engine.requests import Request
 from kobento.runners.base import BLOCK_SIZE
+from kobento.runners.cpu.drawing import SharedDrawer
 from kobento.runners.hf import widening
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.models.families import FAMILIES
@@ -67,6 +68,28 @@ def test_a_seed_gives_the_same_text_alone_in_a_crowd_and_from_the_cache(smollm2)
     others = [ask(f"Count to {number}. " * number, **STORY) for number in range(1, 8)]
     assert text_of(run(smollm2, *others[:4], request, *others[4:])[4]) == alone
     assert answer(smollm2, ask(request.messages[0]["content"], seed=8, **STORY)) != alone
+
+
+def test_a_crowd_that_is_drawn_for_on_all_threads_gets_the_texts_that_each_gets_alone(smollm2, monkeypatch):
+    settings = [
+        {"temperature": 0},
+        {"top_k": 40, "top_p": 0.9},
+        {"top_p": 0.8},
+        {"min_p": 0.1, "temperature": 1.7},
+        {"repetition_penalty": 1.5, "frequency_penalty": 1.0},
+        {"logit_bias": {500: 15}},
+        {"ignore_eos": False, "min_tokens": 4, "logit_bias": {2: 100}},  # its end token
+        {},
+    ]
+    options = [STORY | {"max_tokens": 6, "seed": seed} | own for seed, own in enumerate(settings)]
+    requests = [Request(prompts=["The"], options=own) for own in options]
+    requests.append(replace(requests[4], logprobs=2))
+    tokens, shared = SharedDrawer.tokens, []
+    monkeypatch.setattr(SharedDrawer, "tokens", lambda self, draws: shared.append(len(draws)) or tokens(self, draws))
+    alone = [whole(run(smollm2, request)[0]) for request in requests]
+    assert not shared
+    assert [whole(events) for events in run(smollm2, *requests)] == alone
+    assert max(shared) == len(settings)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral", "phi3", "starcoder2"])

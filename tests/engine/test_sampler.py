@@ -15,6 +15,9 @@ from kobento.engine.errors import GenerationFailed
 from kobento.engine.generation.penalties import Penalties
 from kobento.engine.generation.sampler.logits import Ranking, RowSampler, uniform
 from kobento.engine.requests import SamplingParams
+from kobento.runners.cpu.drawing import Draw, SharedDrawer
+from kobento.runners.cpu.thread_pool import ThreadPool
+from kobento.runners.native.draw import NOT_FINITE
 
 
 def row(size, seed=0):
@@ -56,6 +59,17 @@ def test_logits_that_are_not_finite_are_an_error(bad, temperature):
         RowSampler(38).sample(logits, SamplingParams(temperature=temperature), 0.5)
     with pytest.raises(GenerationFailed):
         Ranking(logits, 1)
+
+
+@pytest.mark.every_cpu
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads_draw_the_tokens_that_one_does_and_a_nan_fails_only_its_row(threads):
+    sampling = SamplingParams(temperature=0.7, top_k=0, top_p=0.9, min_p=0.01)
+    rows = [row(20_000 - seed, seed) for seed in range(64)]
+    wanted = [RowSampler(20_000).sample(logits, sampling, 0.6) for logits in rows]
+    rows[5][9], wanted[5] = np.nan, NOT_FINITE
+    draws = [Draw(logits, len(logits), 0.7, top_k=0, top_p=0.9, min_p=0.01, chance=0.6) for logits in rows]
+    assert SharedDrawer(ThreadPool(threads), 20_000).tokens(draws) == wanted
 
 
 def test_penalties():

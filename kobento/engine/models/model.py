@@ -19,6 +19,7 @@ from kobento.engine.pooling import PoolingCore
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, DeviceRunner, Runner, UnsuitableRunner
+from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.storage import AS_STORED
 from kobento.runners.pooling.kinds import Kind
@@ -156,7 +157,8 @@ def _load_base(plan: LoadPlan, context: int, vocab_size: int) -> BaseModel:
 
         core = OverlappingCore(cast(DeviceRunner, runner))
     else:
-        core = GeneratingCore(runner, HostSampler(vocab_size), plan.options.speculate)
+        pool = runner.thread_pool if isinstance(runner, FusedRunner) else None
+        core = GeneratingCore(runner, HostSampler(vocab_size, pool), plan.options.speculate)
     return BaseModel(plan, context, selected, core, Engine(core))
 
 

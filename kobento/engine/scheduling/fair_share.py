@@ -10,7 +10,7 @@ from itertools import groupby
 from kobento.engine.scheduling.sequences import BlockTable, Group, Sequence
 from kobento.runners.base import StepLimits
 
-# The first tier is for requests below this part of a step, so that short chats go before all else.
+# The first tier is for requests below this part of a large one, so that short chats go before all else.
 FIRST_TIER_PART = 4
 # Each tier is for requests so many times larger than the last one's. Requests of about one size then keep their order.
 TIER_GROWTH = 4
@@ -44,7 +44,7 @@ def share_step(groups: Iterable[Group], limits: StepLimits, admit: Admit) -> dic
     smallest = None  # the size of the smallest request that runs in the tiers so far
     for number, tier in enumerate(tiers):
         later = [group for other in tiers[number + 1 :] for group in other]
-        is_large = tier[0].size >= limits.tokens
+        is_large = tier[0].size >= limits.large_request
         if is_large and smallest is not None:
             allowance = max(
                 limits.tokens // LEAST_PART,
@@ -63,9 +63,9 @@ def share_step(groups: Iterable[Group], limits: StepLimits, admit: Admit) -> dic
 
 
 def tier_of(group: Group, limits: StepLimits) -> int:
-    """Returns 0 for the smallest requests. With steps of 256 tokens, the tiers end at 64, 256, 1,024 and so on."""
+    """Returns 0 for the smallest requests. On a CPU, the tiers end at 64, 256, 1,024 and so on."""
     tier = 0
-    end = limits.tokens
+    end = limits.large_request
     while group.size * FIRST_TIER_PART >= end:
         tier += 1
         end *= TIER_GROWTH

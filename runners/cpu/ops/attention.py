@@ -3,6 +3,9 @@
 The keys are taken a stretch at a time with an online softmax, so the scores stay in the CPU's cache however long the
 context is. Stretches, vectors and words are cut by absolute position, and a hidden key weighs exactly 0. So a query
 gets the same bits whichever neighbours it is grouped with.
+
+A task is one group of tokens against one KV head. Where that would leave threads idle, as with one long stream,
+`AttendInStretches` takes the step instead. It does the same arithmetic in the same order, so it gives the same bits.
 """
 
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE, StepLimits
-from kobento.runners.batch import QUERY_GROUPS, Batch
+from kobento.runners.batch import QUERY_GROUPS, TOKENS, Batch
 from kobento.runners.cpu.operations import in_tasks
 from kobento.runners.cpu.ops.kv_pages import LEVELS, TINY, LayerCache, key_column, pages_at, scale_by_length, scales_at
 from kobento.runners.cpu.tiles.tile import INT16, NO_LOOKAHEAD, PANEL, Panel, lines_for, multiply, one_page, word_at
@@ -37,6 +40,10 @@ from kobento.runners.native.simd import (
 SPAN = max(PANEL, BLOCK_SIZE)  # a pass over the keys starts at a multiple of this
 STRETCH = 512  # positions
 FETCH_AHEAD = 4 * BLOCK_SIZE  # positions
+RECORD_WORDS = 1 << 24  # for the records of a split step; only a very long context ever touches more than a few MB
+SPLIT_COST = 1.25  # how much more work a split step's attention is
+
+SCORING, WEIGHING, COMBINING = PHASES = range(3)  # of a split step
 
 # What a row carries from one stretch to the next lies at these offsets, after its sums of values.
 _TOTALS = 0  # a vector whose lanes add up to the sum of its weights
@@ -44,6 +51,7 @@ _SCORE_SCALE = LANES  # the factor of its scores
 _HIGHEST = LANES + 1  # its highest score so far
 _KEPT = LANES + 2  # what this stretch multiplies the earlier sums by
 _WEIGHT_SCALE = LANES + 3  # what this stretch multiplies its own sums by
+_OWN_HIGHEST = LANES + 4  # in a split step, its highest score in this stretch alone
 _CARRIED = 2 * CACHE_WORDS  # words for all of that
 
 
@@ -59,19 +67,43 @@ class Attend(NamedTuple):
     window: int  # a token sees this many positions, its own included
     bidirectional: bool  # a token sees its whole sequence
     scratch: Rows  # a row of `scratch_words` for each thread
+    split_among: int  # the number of threads if AttendInStretches follows, and otherwise 1
 
 
-def scratch_words(gqa_group_size: int, padded_size: int) -> int:
-    """Returns the size of the scratch that `attend` needs for one thread."""
+class _Scratch(NamedTuple):
+    """The working memory of one task. Its matrices have a row for each query head of each token."""
+
+    scales: Floats  # of the stretch's keys, and then of its values
+    queries: Rows
+    added: Rows  # the stretch's sums of values
+    sums: Rows  # the running sums, with what they carry
+    scores: Rows
+
+
+@kernel
+def _scratch_at(words: Floats, rows: int, padded_size: int) -> _Scratch:
+    queries = Rows(words[2 * STRETCH :], padded_size)
+    added = Rows(row_of(queries, rows), padded_size)
+    sums = Rows(row_of(added, rows), padded_size + _CARRIED)
+    scores = Rows(row_of(sums, rows), STRETCH + CACHE_WORDS)
+    return _Scratch(words, queries, added, sums, scores)
+
+
+@kernel
+def _words_for(rows: int, padded_size: int) -> int:
+    """Returns the size of a _Scratch."""
     scale_words = 2 * STRETCH
-    rows = StepLimits.query_group * gqa_group_size
-    # A row has its query, the stretch's sum of values, its running sums with what they carry, and its scores.
     row_words = padded_size + padded_size + (padded_size + _CARRIED) + (STRETCH + CACHE_WORDS)
     return scale_words + rows * row_words
 
 
+def scratch_words(gqa_group_size: int, padded_size: int) -> int:
+    """Returns the size of the scratch that `attend` needs for one thread."""
+    return _words_for(StepLimits.query_group * gqa_group_size, padded_size)
+
+
 def count_attend_tasks(op: Attend, batch: Batch, rows: int) -> int:
-    return batch.counts[QUERY_GROUPS] * op.cache.heads
+    return 0 if _is_split(op, batch) else batch.counts[QUERY_GROUPS] * op.cache.heads
 
 
 @in_tasks(count_attend_tasks)
@@ -90,11 +122,7 @@ def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
     begin = max(0, position + 1 - op.window) // SPAN * SPAN
     end = batch.lengths[first] if op.bidirectional else position + tokens
 
-    scales = row_of(op.scratch, thread)  # of the stretch's keys, and then of its values
-    queries = Rows(scales[2 * STRETCH :], padded)
-    added = Rows(row_of(queries, rows), padded)
-    sums = Rows(row_of(added, rows), padded + _CARRIED)
-    scores = Rows(row_of(sums, rows), STRETCH + CACHE_WORDS)
+    scales, queries, added, sums, scores = _scratch_at(row_of(op.scratch, thread), rows, padded)
     for row in range(rows):
         query = row_of(op.queries, first + row // heads)[(head * heads + row % heads) * size :]
         _start_row(op, query, row_of(queries, row), row_of(sums, row))
@@ -259,3 +287,193 @@ def _accumulate(cache: LayerCache, added: Floats, sums: Floats) -> None:
     for i in range(0, cache.padded_size, LANES):
         values = int32_to_float(load(added, i)) if cache.format == INT16 else load(added, i)
         store(sums, i, multiply_add(values, scale, load(sums, i) * kept))
+
+
+class AttendInStretches(NamedTuple):
+    """One phase of the steps that an Attend leaves alone. The three PHASES follow it in order.
+
+    SCORING has a task for each stretch of each of Attend's tasks. It finds the scores, and the highest of them.
+    WEIGHING has the same tasks. Each now knows the highest score before its stretch, as `attend` would there.
+    COMBINING has a task for each query head of each token, which adds its stretches up in order.
+    """
+
+    whole: Attend
+    phase: int
+    records: Rows  # one row, of [group, KV head, stretch]: a _Scratch, and then [row, STRETCH] scaled scores
+
+
+class _Group(NamedTuple):
+    """A group of tokens that look only backwards, with the keys that any of them sees."""
+
+    first: int  # its first row in the batch
+    tokens: int
+    position: int  # of its first token
+    begin: int
+    end: int
+    stretches: int
+    rows: int  # in a _Scratch
+    record_words: int  # for one stretch of one KV head
+
+
+@kernel
+def _group_at(op: Attend, batch: Batch, number: int) -> _Group:
+    first = batch.query_groups[number]
+    tokens = batch.query_groups[number + 1] - first
+    position = batch.positions[first]
+    begin = max(0, position + 1 - op.window) // SPAN * SPAN
+    end = position + tokens
+    stretches = (end - 1) // STRETCH + 1 - begin // STRETCH
+    rows = tokens * op.gqa_group_size
+    record_words = _words_for(rows, op.cache.padded_size) + rows * STRETCH
+    return _Group(first, tokens, position, begin, end, stretches, rows, record_words)
+
+
+@kernel
+def _bounds(group: _Group, stretch: int) -> tuple[int, int]:
+    """Returns the positions at which one of the group's stretches begins and stops."""
+    start = (group.begin // STRETCH + stretch) * STRETCH
+    return max(group.begin, start), min(group.end, start + STRETCH)
+
+
+@kernel
+def _is_split(op: Attend, batch: Batch) -> bool:
+    """Whether this step's attention would end sooner in stretches. Time is counted in keys that a thread reads."""
+    threads = op.split_among
+    groups = batch.counts[QUERY_GROUPS]
+    tasks = groups * op.cache.heads
+    if threads == 1 or tasks >= 4 * threads:
+        return False
+    keys = longest = words = 0
+    for number in range(groups):
+        group = _group_at(op, batch, number)
+        keys += (group.end - group.begin) * op.cache.heads
+        longest = max(longest, group.end - group.begin)
+        words += group.record_words * group.stretches * op.cache.heads
+    rounds = -(-tasks // threads)
+    time_whole = max(longest, rounds * keys / tasks)
+    time_split = SPLIT_COST * max(STRETCH, keys / threads + STRETCH / 2)  # some thread ends part of a stretch late
+    return time_split < time_whole and words <= RECORD_WORDS
+
+
+def count_stretch_tasks(op: AttendInStretches, batch: Batch, rows: int) -> int:
+    whole = op.whole
+    if not _is_split(whole, batch):
+        return 0
+    if op.phase == COMBINING:
+        return batch.counts[TOKENS] * whole.gqa_group_size * whole.cache.heads
+    stretches = 0
+    for number in range(batch.counts[QUERY_GROUPS]):
+        stretches += _group_at(whole, batch, number).stretches
+    return stretches * whole.cache.heads
+
+
+@in_tasks(count_stretch_tasks)
+def attend_in_stretches(op: AttendInStretches, batch: Batch, _: int, task: int, thread: int) -> None:
+    """Finds the task's group and KV head, and computes one of their stretches or combines one of their rows."""
+    whole = op.whole
+    kv_heads = whole.cache.heads
+    words = op.records.data
+    for number in range(batch.counts[QUERY_GROUPS]):
+        group = _group_at(whole, batch, number)
+        head_words = group.stretches * group.record_words
+        head, part = divmod(task, group.rows if op.phase == COMBINING else group.stretches)
+        if head < kv_heads:
+            records = Rows(words[head * head_words :], group.record_words)
+            table = batch.tables[batch.table_starts[group.first] :]
+            if op.phase == SCORING:
+                _score_stretch(whole, group, table, head, records, part)
+            elif op.phase == WEIGHING:
+                _weigh_stretch(whole, group, table, head, records, part)
+            else:
+                _combine_row(whole, group, head, records, part)
+            return
+        task -= kv_heads * (group.rows if op.phase == COMBINING else group.stretches)
+        words = words[kv_heads * head_words :]
+
+
+@kernel
+def _record(op: Attend, group: _Group, records: Rows, stretch: int) -> tuple[_Scratch, Rows]:
+    """Returns a stretch's scratch, and its scaled scores."""
+    scratch = _scratch_at(row_of(records, stretch), group.rows, op.cache.padded_size)
+    return scratch, Rows(row_of(scratch.scores, group.rows), STRETCH)
+
+
+@kernel
+def _visible(op: Attend, group: _Group, stretch: int, row: int) -> tuple[int, int]:
+    """Returns the range of a stretch's scores that a row sees, which may be empty."""
+    begin, stop = _bounds(group, stretch)
+    seen = group.position + row // op.gqa_group_size + 1 - begin
+    return max(seen - op.window, 0), min(seen, stop - begin)
+
+
+@kernel
+def _head_in(op: Attend, matrix: Rows, group: _Group, head: int, row: int) -> Floats:
+    """Returns a row's place in the queries or in the target."""
+    token, query_head = divmod(row, op.gqa_group_size)
+    return row_of(matrix, group.first + token)[(head * op.gqa_group_size + query_head) * op.cache.head_size :]
+
+
+@kernel
+def _score_stretch(op: Attend, group: _Group, table: Ints, head: int, records: Rows, stretch: int) -> None:
+    """Leaves the scores as `_weigh` takes them. A scaled copy gives each row's highest, and later its total weight."""
+    own, scaled = _record(op, group, records, stretch)
+    begin, stop = _bounds(group, stretch)
+    for row in range(group.rows):
+        _start_row(op, _head_in(op, op.queries, group, head, row), row_of(own.queries, row), row_of(own.sums, row))
+    _score(op.cache, table, head, begin, stop, stop, group.rows, own.queries, own.scores, own.scales)
+    for row in range(group.rows):
+        first, seen = _visible(op, group, stretch, row)
+        carried = row_of(own.sums, row)[op.cache.padded_size :]
+        carried[_OWN_HIGHEST] = -np.inf
+        if first < seen:
+            copy = row_of(scaled, row)
+            for i in range(first // LANES * LANES, seen, LANES):
+                store(copy, i, load(row_of(own.scores, row), i))
+            scale = carried[_SCORE_SCALE]
+            carried[_OWN_HIGHEST] = _scale_scores(op, copy, own.scales, scale, first, seen, carried[_HIGHEST])
+
+
+@kernel
+def _weigh_stretch(op: Attend, group: _Group, table: Ints, head: int, records: Rows, stretch: int) -> None:
+    """Leaves the stretch's sums of values, with the factors that `_accumulate` needs."""
+    padded = op.cache.padded_size
+    own, _ = _record(op, group, records, stretch)
+    begin, stop = _bounds(group, stretch)
+    for row in range(group.rows):
+        carried = row_of(own.sums, row)[padded:]
+        highest = carried[_HIGHEST]
+        for earlier in range(stretch):
+            other, _ = _record(op, group, records, earlier)
+            highest = max(highest, row_of(other.sums, row)[padded + _OWN_HIGHEST])
+        carried[_HIGHEST] = highest
+        first, seen = _visible(op, group, stretch, row)
+        _weigh(op, row_of(own.scores, row), own.scales, stop - begin, first, seen, carried)
+    _weighted_sum(op.cache, table, head, begin, stop, group.rows, own.scores, own.added)
+
+
+@kernel
+def _combine_row(op: Attend, group: _Group, head: int, records: Rows, row: int) -> None:
+    """Adds a row's stretches up in the first one's sums, and writes the result to the target.
+
+    `attend` adds every weight to the total of all before it, and no sum of the stretches' own totals rounds alike.
+    So the weights are computed again here.
+    """
+    padded = op.cache.padded_size
+    sums = row_of(_record(op, group, records, 0)[0].sums, row)
+    totals = splat(0)
+    for stretch in range(group.stretches):
+        own, scaled = _record(op, group, records, stretch)
+        carried = row_of(own.sums, row)[padded:]
+        first, seen = _visible(op, group, stretch, row)
+        if first < seen:
+            totals *= splat(carried[_KEPT])
+            for i in range(first // LANES * LANES, seen, LANES):
+                exponents = load(row_of(scaled, row), i) - splat(carried[_HIGHEST])
+                totals += rough_exp(exponents) if op.cache.format == INT16 else exp(exponents)
+        sums[padded + _KEPT] = carried[_KEPT]
+        sums[padded + _WEIGHT_SCALE] = carried[_WEIGHT_SCALE]
+        _accumulate(op.cache, row_of(own.added, row), sums)
+    target = _head_in(op, op.target, group, head, row)
+    share = np.float32(1) / lane_sum(totals)
+    for i in range(op.cache.head_size):
+        target[i] = sums[i] * share

@@ -55,10 +55,20 @@ class RowSampler:
         """Returns the token that `chance`, a number in [0, 1), picks. Raises NotFinite if the row can't give one."""
         if len(logits) > len(self._ids):  # an adapter has added tokens
             self._make_room(len(logits))
-        top_k = max(0, min(sampling.top_k, len(logits)))
+        top_k = top_k_within(logits, sampling)
         token = draw(
             logits, self._weights, self._ids, sampling.temperature, top_k, sampling.top_p, sampling.min_p, chance
         )
-        if token == NOT_FINITE:
-            raise NotFinite
-        return token
+        return checked(token)
+
+
+def top_k_within(logits: Logits, sampling: SamplingParams) -> int:
+    """Returns top-k as the kernel takes it: at most the row's length, and 0 for none."""
+    return max(0, min(sampling.top_k, len(logits)))
+
+
+def checked(token: int) -> int:
+    """Returns what the kernel has drawn. Raises NotFinite if that is no token."""
+    if token == NOT_FINITE:
+        raise NotFinite
+    return token
