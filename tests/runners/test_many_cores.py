@@ -84,6 +84,15 @@ def test_attention_is_split_only_when_threads_would_be_idle():
     assert tasks(streams=16, start=2500) == (16 * kv_heads, 0)
 
 
+def test_a_step_whose_stretches_would_not_fit_in_their_buffer_stays_whole():
+    runner = fused("llama", "float32", threads=8, **LONG)
+    runner.buffer.fill([Chunk(sequence_id=0, tokens=[1], start=0, blocks=[0], outputs=1)])
+    endless = next(op for op, _ in runner.operations if isinstance(op, Attend))._replace(window=10**9)
+    for position, tasks in ((100_000, 0), (10_000_000, tiny.config("llama").num_key_value_heads)):
+        runner.buffer.batch.positions[0] = position
+        assert count_attend_tasks(endless, runner.buffer.batch, 1) == tasks
+
+
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_a_nan_in_any_stretch_reaches_the_logits_of_a_split_step(precision):
     def spoil(model):
