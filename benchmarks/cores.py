@@ -1,7 +1,7 @@
 """Predicts the engine's speed on more cores than the machine has, with no limit from memory.
 
 The model is loaded for each number of threads, so its steps and tasks are those of such a machine. One core runs them,
-and task_times.py says how long the threads would have taken. All that happens outside the pool counts as it was timed.
+and task_times.py says how long the threads would have taken. All that happens outside the pool counts as serial.
 """
 
 import random
@@ -9,12 +9,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
-from benchmarks.loads import SAMPLING, long_prompt
+import numpy as np
+
+from benchmarks.loads import SAMPLING
 from benchmarks.models import SMOLLM2_360M, hub_folder, load
-from benchmarks.report import Figures, in_turns, print_figures, print_table
+from benchmarks.report import print_table
 from benchmarks.task_times import Delays, predicted_nanoseconds, task_times
 from kobento.engine.jobs import Ended
 from kobento.engine.models.model import Model
@@ -23,30 +25,52 @@ from kobento.runners.base import BLOCK_SIZE, Chunk, blocks_for
 from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.thread_pool import ThreadPool
 
-PREDICTED_CORES = (2, 4, 8, 16)
+CORES = (1, 2, 4, 8, 16)
+ROUNDS = 3
 DEPTH = 4000  # tokens
-TIMED_STEPS = 5
+TIMED_STEPS = 4  # in each round
+_ORDINARY_TOKENS = range(100, 1000)
 
-Timer = Callable[[Callable[[], None]], float]  # returns the milliseconds of some steps of the engine
+
+class _Timing(NamedTuple):
+    """What some steps of the engine took on one core."""
+
+    outside: float  # milliseconds outside the pool, which are the engine's Python
+    programs: list[list[list[int]]]  # [run of the pool, instruction, task]: nanoseconds
 
 
-def _measured(steps: Callable[[], None]) -> float:
+Timer = Callable[[Callable[[], None]], Any]  # times some steps of the engine
+
+
+def _milliseconds(work: Callable[[], None]) -> float:
     began = time.perf_counter()
-    steps()
+    work()
     return 1e3 * (time.perf_counter() - began)
 
 
-def _predicted(threads: int, delays: Delays, steps: Callable[[], None]) -> float:
+def _by_task(steps: Callable[[], None]) -> _Timing:
     programs = []
     in_pool = 0.0
 
     def run_alone(_pool: ThreadPool, program: AssembledProgram, **_: Any) -> None:
         nonlocal in_pool
-        in_pool += _measured(lambda: programs.append(task_times(program)))
+        in_pool += _milliseconds(lambda: programs.append(task_times(program)))
 
     with mock.patch.object(ThreadPool, "run", run_alone):
-        whole = _measured(steps)
-    return whole - in_pool + sum(predicted_nanoseconds(times, threads, delays) for times in programs) / 1e6
+        whole = _milliseconds(steps)
+    return _Timing(whole - in_pool, programs)
+
+
+def _in_pool(timings: list[_Timing], threads: int, delays: Delays) -> float:
+    """Returns the pool's predicted milliseconds.
+
+    A task counts with its best time. Otherwise a pause of this one core would hold up all the predicted ones.
+    """
+    nanoseconds = 0.0
+    for repeats in zip(*(timing.programs for timing in timings), strict=True):
+        best = [np.min(instruction, axis=0).tolist() for instruction in zip(*repeats, strict=True)]
+        nanoseconds += predicted_nanoseconds(best, threads, delays)
+    return nanoseconds / 1e6
 
 
 def _start(model: Model, prompts: list[Any], tokens: int) -> list[Any]:
@@ -65,32 +89,33 @@ def _step_until(model: Model, jobs: list[Any], tokens: int) -> None:
             raise SystemExit(f"A request failed: {errors[0]}")
 
 
-def _prefill(model: Model, timer: Timer, rng: random.Random) -> float:
-    jobs = _start(model, [long_prompt(rng, words=1000)], tokens=1)
-    return timer(partial(_step_until, model, jobs, 1))
+def _prefill(model: Model, timer: Timer) -> list[Any]:
+    jobs = _start(model, _prompts(count=1, length=1000), tokens=1)
+    return [timer(partial(_step_until, model, jobs, 1))]
 
 
-def _decoding(model: Model, timer: Timer, prompts: list[Any]) -> float:
-    """Returns the time of a step. The prompts are not computed, since a token costs the same whatever the keys are."""
-    jobs = _start(model, prompts, tokens=100)
+def _decoding(streams: int, depth: int, model: Model, timer: Timer) -> list[Any]:
+    """Times some steps. The prompts are not computed, since a token costs the same whatever the keys are."""
+    jobs = _start(model, _prompts(streams, depth), tokens=100)
     with mock.patch.object(ThreadPool, "run"), mock.patch.object(model.core, "sampler") as sampler:
-        sampler.token.return_value = 100
+        sampler.token.return_value = _ORDINARY_TOKENS[0]
         _step_until(model, jobs, 1)
     _step_until(model, jobs, 2)
-    times = sorted(timer(partial(_step_until, model, jobs, 3 + step)) for step in range(TIMED_STEPS))
+    timings = [timer(partial(_step_until, model, jobs, 3 + step)) for step in range(TIMED_STEPS)]
     for job in jobs:
         model.core.end(job, Ended())
-    return times[TIMED_STEPS // 2]
+    return timings
 
 
-def _loads(model: Model, timer: Timer, number: int) -> Figures:
-    rng = random.Random(number)
-    model.core.forget_prefixes()
-    return {
-        "prefill": _prefill(model, timer, rng),
-        "crowd": _decoding(model, timer, [rng.choices(range(100, 1000), k=70) for _ in range(16)]),
-        "one long stream": _decoding(model, timer, [rng.choices(range(100, 1000), k=DEPTH)]),
-    }
+def _prompts(count: int, length: int) -> list[list[int]]:
+    return [random.Random(seed).choices(_ORDINARY_TOKENS, k=length) for seed in range(count)]
+
+
+LOADS: dict[str, Callable[[Model, Timer], list[Any]]] = {
+    "a prompt of 1,000 tokens": _prefill,
+    "a step of 16 streams": partial(_decoding, 16, 70),
+    f"a step of one stream at {DEPTH:,}": partial(_decoding, 1, DEPTH),
+}
 
 
 def _loaded(weights: str, threads: int) -> Model:
@@ -103,23 +128,38 @@ def _loaded(weights: str, threads: int) -> Model:
     return model
 
 
-def predict(weights: str, rounds: int = 3) -> None:
-    delays = Delays.measure()
-    models = {threads: _loaded(weights, threads) for threads in (1, *PREDICTED_CORES)}
-    timers: dict[str, tuple[int, Timer]] = {"1 core, measured": (1, _measured), "2 cores, measured": (2, _measured)}
-    for threads in PREDICTED_CORES:
-        timers[f"{threads} cores, predicted"] = (threads, partial(_predicted, threads, delays))
-    contenders = {name: partial(_loads, models[threads], timer) for name, (threads, timer) in timers.items()}
-    results = in_turns(contenders, rounds)
-    title = f"SmolLM2-360M in {weights}: ms for a prompt of 1,000 tokens, a step of 16 streams, and one after {DEPTH:,}"
-    print_figures(title, results)
+def _print_load(title: str, run: Callable[[Model, Timer], list[Any]], models: dict[int, Model], delays: Delays) -> None:
+    measured: dict[int, list[float]] = {1: [], 2: []}
+    by_task: dict[int, list[_Timing]] = {threads: [] for threads in models}
+    for _ in range(ROUNDS):  # in turns, so that a noisy minute hits them all
+        for threads, model in models.items():
+            model.core.forget_prefixes()
+            by_task[threads] += run(model, _by_task)
+            if threads in measured:
+                model.core.forget_prefixes()
+                measured[threads] += run(model, _milliseconds)
 
-    alone = results.pop("1 core, measured")
-    rows = []
-    for name, figures in results.items():
-        threads, _ = timers[name]
-        rows.append([name, *(f"{alone[key] / (threads * figures[key]):.0%}" for key in alone)])
-    print_table("Efficiency: the speed, as a share of one core's times the cores", ["", *alone], rows)
+    pool = {threads: _in_pool(timings, threads, delays) for threads, timings in by_task.items()}
+    whole = {threads: pool[threads] + min(each.outside for each in timings) for threads, timings in by_task.items()}
+    real = {threads: min(times) for threads, times in measured.items()}
+
+    def cells(times: dict[int, float], threads: int) -> list[object]:
+        if threads not in times:
+            return ["", ""]
+        return [times[threads], f"{times[1] / (threads * times[threads]):.0%}"]
+
+    header = ["Cores"]
+    for name in ("Predicted for the threads", "Predicted with the engine's Python", "Measured"):
+        header += [f"{name}, ms", "Efficiency"]
+    rows = [[threads, *cells(pool, threads), *cells(whole, threads), *cells(real, threads)] for threads in models]
+    print_table(title, header, rows)
+
+
+def predict(weights: str) -> None:
+    delays = Delays.measure()
+    models = {threads: _loaded(weights, threads) for threads in CORES}
+    for name, run in LOADS.items():
+        _print_load(f"SmolLM2-360M in {weights}: {name}", run, models, delays)
     print(f"\nWaking a helper takes {delays.waking / 1e3:.0f} µs, and a hand-over {delays.handing_over / 1e3:.2f} µs.")
 
 

@@ -114,8 +114,8 @@ def predicted_nanoseconds(instructions: list[list[int]], threads: int, delays: D
         awake_at.append(awake_at[waker] + delays.waking)
     now = 0.0
     for tasks in instructions:
-        if len(tasks) == 1:
-            now += tasks[0]
+        if len(tasks) == 1 or threads == 1:
+            now += sum(tasks)
         else:
             now = _end_of(tasks, [max(now, awake) for awake in awake_at]) + delays.handing_over * threads / 2
     return now

@@ -129,7 +129,7 @@ def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
 
     while begin < end:
         stop = min(end, (begin // STRETCH + 1) * STRETCH)
-        _score(cache, table, head, begin, stop, end, rows, queries, scores, scales)
+        _score(cache, table, head, begin, stop, end, rows, queries, scores, scales, True)
         for token in range(tokens):
             seen = (end if op.bidirectional else position + token + 1) - begin
             for row in range(token * heads, (token + 1) * heads):
@@ -165,6 +165,12 @@ def _start_row(op: Attend, query: Floats, encoded: Floats, sums: Floats) -> None
 
 
 @kernel
+def _fetch(words: Floats, start: int, stop: int) -> None:
+    for i in range(start, stop, CACHE_WORDS):
+        prefetch_to_l2(words, i)
+
+
+@kernel
 def _score(
     cache: LayerCache,
     table: Ints,
@@ -176,10 +182,12 @@ def _score(
     queries: Rows,
     out: Rows,
     scales: Floats,
+    values_follow: bool,
 ) -> None:
     """Writes the queries' unscaled products with the keys from `begin` to `stop` to `out`.
 
     In INT16 it also copies the scales of those positions' keys and values to `scales`.
+    If `values_follow` in the same task, they are fetched along with the keys.
     """
     lines = lines_for(cache.head_size, cache.per_word)
     fetched = begin
@@ -187,8 +195,8 @@ def _score(
         while fetched < min(end, key + FETCH_AHEAD):  # the CPU can't guess where the next page is
             pages = pages_at(cache, table, head, fetched)
             fetched = fetched + BLOCK_SIZE
-            for i in range(0, cache.head_words, CACHE_WORDS):
-                prefetch_to_l2(pages, i)
+            _fetch(pages, 0, 2 * cache.page_words if values_follow else cache.page_words)
+            _fetch(pages, 2 * cache.page_words, cache.head_words)  # any scales
         second = key + LANES if key + LANES < stop else key  # past the end there may be no block
         panel = one_page(key_column(cache, table, head, key), key_column(cache, table, head, second), lines)
         for row in range(0, rows, TILE_ROWS):
@@ -420,7 +428,7 @@ def _score_stretch(op: Attend, group: _Group, table: Ints, head: int, records: R
     begin, stop = _bounds(group, stretch)
     for row in range(group.rows):
         _start_row(op, _head_in(op, op.queries, group, head, row), row_of(own.queries, row), row_of(own.sums, row))
-    _score(op.cache, table, head, begin, stop, stop, group.rows, own.queries, own.scores, own.scales)
+    _score(op.cache, table, head, begin, stop, stop, group.rows, own.queries, own.scores, own.scales, False)
     for row in range(group.rows):
         first, seen = _visible(op, group, stretch, row)
         carried = row_of(own.sums, row)[op.cache.padded_size :]
@@ -440,6 +448,8 @@ def _weigh_stretch(op: Attend, group: _Group, table: Ints, head: int, records: R
     own, _ = _record(op, group, records, stretch)
     begin, stop = _bounds(group, stretch)
     for row in range(group.rows):
+        for position in range(begin + row * BLOCK_SIZE, stop, group.rows * BLOCK_SIZE):  # its share of the values
+            _fetch(pages_at(op.cache, table, head, position), op.cache.page_words, 2 * op.cache.page_words)
         carried = row_of(own.sums, row)[padded:]
         highest = carried[_HIGHEST]
         for earlier in range(stretch):
