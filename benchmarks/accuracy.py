@@ -59,12 +59,14 @@ def accuracy(peers: Path) -> None:
 
 
 def accuracy_at_4_bits(peers: Path) -> None:
-    """Compares int4 with Q4_K_M on a larger model.
+    """Compares int4 with Q4_0 on the small model, and with Q4_K_M on a larger one.
 
-    Kobento runs the peer's file too. The small model shows that this gives the peer's own figure.
+    Kobento runs the peer's files too. `accuracy` shows that this gives the peer's own figure.
     """
-    contenders = {
+    small = {"int4": (hub_folder(SMOLLM2), "int4"), "from the Q4_0 file": (peers / "q4_0.gguf", "auto")}
+    print_table("SmolLM2-135M against float32", HEADER, _ours(SMOLLM2, small))
+    large = {
         "int4": (hub_folder(SMOLLM2_1_7B), "int4"),
         "from the Q4_K_M file": (peers / "1.7b-q4_k_m.gguf", "auto"),
     }
-    print_table("SmolLM2-1.7B against float32", HEADER, _ours(SMOLLM2_1_7B, contenders))
+    print_table("SmolLM2-1.7B against float32", HEADER, _ours(SMOLLM2_1_7B, large))

@@ -106,6 +106,21 @@ def four_bits(peers: Path) -> None:
     race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, prefix="1.7b-", rounds=1, pairs=INT4)
 
 
+def prompts_at_4_bits(peers: Path) -> None:
+    """Runs the part of `four_bits` in which the lead is thinnest. The lower ratio is the one that counts."""
+    pairs = {"q4_0": ["int4"], "q4_k_m": ["int4"]}
+    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, prefix="1.7b-", rounds=1, pairs=pairs)
+
+
+def gemma_file(peers: Path) -> None:
+    """Races a published file of Gemma 3 270M, if the peers' folder has one."""
+    file = peers / "gemma-270m-q4_k_m.gguf"
+    if not file.exists():
+        print(f"\nTo race Gemma 3 270M, save a Q4_K_M file of it as {file}.")
+        return
+    race(peers, "Gemma 3 270M", str(file), prefix="gemma-270m-", rounds=3, pairs={"q4_k_m": [SAME_FILE]})
+
+
 def long_prompts(peers: Path) -> None:
     """Measures the time to the first token after 8,000, beside the last release. Most of it is attention's."""
     folder = str(hub_folder(SMOLLM2))

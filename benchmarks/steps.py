@@ -84,6 +84,15 @@ class _Profile:
         return 1e3 * statistics.median(times)
 
 
+def _shares(step: Figures) -> Figures:
+    """Returns the speed of a step's products and of its attention, as a percentage of the most that is possible."""
+    least_for_products = max(step["least to read the weights"], step["least to multiply them"])
+    return {
+        "matrix products": 100 * least_for_products / step["matrix products"],
+        "attention": 100 * step["least to attend"] / step["attention"],
+    }
+
+
 def steps(_: Path) -> None:
     profiles = {weights: _Profile(weights) for weights in ("bfloat16", "int8", "int4")}
     contenders = {
@@ -91,4 +100,6 @@ def steps(_: Path) -> None:
         for step, chunks in STEPS.items()
         for weights, profile in profiles.items()
     }
-    print_figures("A step of SmolLM2-135M, in ms", in_turns(contenders, rounds=5))
+    figures = in_turns(contenders, rounds=5)
+    print_figures("A step of SmolLM2-135M, in ms", figures)
+    print_figures("The same, as % of the ceiling", {name: _shares(step) for name, step in figures.items()})

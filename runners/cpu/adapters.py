@@ -76,7 +76,7 @@ def _packed_update(adapter: Adapter, product: Product) -> Struct | None:
     downs = {name: update.down for name, _, update in updates}  # the parts of one stored matrix share theirs
     storage: Storage = layout.storage
     if isinstance(storage, Coding):
-        storage = Coding(bits=8, group=UNIT, rotated=storage.rotated)
+        storage = "int8" if storage.rotated else Coding(bits=8, group=UNIT)
     stacked = Layout(tuple(Weight(name, down.shape) for name, down in downs.items()), storage)
     down = pack_all([stacked], WeightSource.of_arrays(downs), "float32", keep_nothing)[stacked]
     *rank_starts, rank = stacked.starts

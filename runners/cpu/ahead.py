@@ -25,7 +25,7 @@ _IN_MOST_MODELS = (Attend, Matmul, StoreKV, Embed, Normalise, Angles, Rope, Sele
 _ENCODING_INPUTS: dict[int, list[type]] = {
     BFLOAT16: [Encode],
     INT8: [Hadamard, Quantise],
-    GROUPED: [Hadamard, QuantiseGroups],
+    GROUPED: [QuantiseGroups],
 }
 
 

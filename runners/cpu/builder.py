@@ -420,12 +420,11 @@ class Builder:
         is_narrowed = format == BFLOAT16 and HAS_BFLOAT16_DOT
         if x.encoded or not (needs_padding or is_quantised or is_narrowed):
             return x
-        encoding = (format, is_rotated(storage))
-        if encoding in x.encodings:
-            return x.encodings[encoding]
+        if format in x.encodings:
+            return x.encodings[format]
 
         target = self.buffer("encoded", x.width, encoded=True)
-        x.encodings[encoding] = target
+        x.encodings[format] = target
         if not is_quantised:
             self._emit(Encode(x.rows, target.rows, x.width, format))
             return target
@@ -434,10 +433,8 @@ class Builder:
         if needs_padding:
             source = self.buffer("padded", x.width)
             self._emit(Encode(x.rows, source.rows, x.width, FLOAT32))
-        if is_rotated(storage):
+        if format == INT8:
             self._emit(hadamard_of(source.rows, target.rows, x.width))
-            source = target
-        if format == INT8:  # which is always rotated, so its values are in the target already
             self._emit(Quantise(target.rows, width))
         else:
             self._emit(QuantiseGroups(source.rows, target.rows, width))

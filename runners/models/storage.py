@@ -10,7 +10,7 @@ from kobento.runners.weights.source import Weight, WeightSource
 AS_STORED = "gguf"  # the precision of a GGUF file whose tensors each keep their own type
 _FLOATS = {"F16": "float16", "BF16": "bfloat16"}
 # The codings of the int4 precision, by their bits. Some weights get more than 4.
-INT4_CODINGS = {bits: Coding(bits, 16 if bits == 6 else 32, factor_bytes=1, rotated=True) for bits in (4, 5, 6)}
+INT4_CODINGS = {bits: Coding(bits, 32, factor_bytes=1, rotated=True) for bits in (4, 5, 6)}
 
 
 def storage_of(config: ModelConfig, source: WeightSource, dtype: str, precision: str) -> dict[Weight, Storage]:

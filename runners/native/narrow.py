@@ -81,6 +81,7 @@ def _wrapping(emit: Any, kind: ir.VectorType) -> Callable[..., ir.Value]:
 
 add_shorts = _wrapping(ir.IRBuilder.add, _SHORTS)
 subtract_shorts = _wrapping(ir.IRBuilder.sub, _SHORTS)
+multiply_shorts = _wrapping(ir.IRBuilder.mul, _SHORTS)
 add_words = _wrapping(ir.IRBuilder.add, WORDS)
 
 
@@ -194,6 +195,14 @@ store_low_shorts = _low_bits_storer(_I16)
 def set_low_short(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Stores the low 16 bits of a single float."""
     builder.store(builder.trunc(builder.bitcast(value, I32), _I16), _element(builder, pointer, index, _I16))
+
+
+@primitive(VECTOR, Floats, int)
+def load_bytes_twice(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    """Loads LANES unsigned bytes, each into both shorts of its word."""
+    source = builder.bitcast(_element(builder, pointer, index, I8), ir.VectorType(I8, LANES).as_pointer())
+    words = builder.zext(builder.load(source, align=1), WORDS)
+    return builder.bitcast(builder.or_(words, builder.shl(words, WORDS([16] * LANES))), FLOATS)
 
 
 def _integer_loader(kind: ir.IntType) -> Callable[..., ir.Value]:

@@ -78,6 +78,15 @@ def tile_memory(builder: ir.IRBuilder) -> ir.Value:
     return _tile_on_stack(builder, ir.FloatType(), TALL_ROWS)
 
 
+def stack_vectors(count: int) -> Callable[[], Floats]:
+    """Returns a primitive that gives room on the stack for so many vectors."""
+
+    def room(builder: ir.IRBuilder) -> ir.Value:
+        return builder.bitcast(stack_room(builder, ir.ArrayType(FLOATS, count)), ir.FloatType().as_pointer())
+
+    return primitive(Floats)(room)
+
+
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """Returns a * b + c, fused where the CPU can."""

@@ -11,7 +11,8 @@ from kobento.runners.weights.floats import DTYPES
 class Coding(NamedTuple):
     """A coding says how codes stand for values: a value is code * step - minimum.
 
-    Unless the coding is affine, the minimum is 2^(bits - 1) steps.
+    Unless the coding is affine, the minimum is 2^(bits - 1) steps. A rotated coding is int4's: its groups have
+    one byte for both their step and their minimum, as the CPU back end's gridded.py explains.
     """
 
     bits: int

@@ -11,7 +11,16 @@ from kobento.runners.cpu.ops.hadamard import padded, rotated_weights
 from kobento.runners.cpu.packing.fitting import fitted
 from kobento.runners.cpu.tiles.quantising import quantised_weights
 from kobento.runners.hf.loading import options_for_experts
+from kobento.runners.native.narrow import HAS_INT8_DOT
 from kobento.runners.native.simd import LANES
+
+
+def levels_of(units, bits):
+    """Returns the signed bytes that int4's [row, unit, 33] codes and grids stand for, as [row, value]."""
+    steps, shifts = np.divmod(units[..., 32:].astype(np.int64), 2**bits)
+    middle = 2 ** (bits - 1)
+    levels = (units[..., :32].astype(np.int64) - middle) * (steps + 1) + (shifts - middle) * {4: 3, 5: 2, 6: 1}[bits]
+    return levels.reshape(len(units), -1)
 
 
 def dequantised(matrix, storage):
@@ -19,11 +28,11 @@ def dequantised(matrix, storage):
     rows, width = matrix.shape
     rotated = rotated_weights(np.pad(matrix, ((0, -rows % LANES), (0, padded(width) - width))))
     if storage == "int8":
-        codes, scales = quantised_weights(rotated)
+        codes, scales = quantised_weights(rotated, HAS_INT8_DOT)
         values = (codes.astype(np.float32) - 128) * scales[:, None]
     else:
-        codes, steps = fitted(rotated, storage)
-        values = (codes.astype(np.float32) - 2 ** (storage.bits - 1)) * steps
+        units, scales = fitted(rotated, storage.bits)
+        values = levels_of(units, storage.bits).astype(np.float32) * scales[:, None]
     return rotated_weights(values.reshape(rotated.shape))[:rows, :width]  # the rotation is its own inverse
 
 

@@ -17,10 +17,10 @@ from kobento.runners.files.cache import Cache
 from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.packed import PackedModel, PackedRunner
 from kobento.runners.loading.plan import choose_dtype, plan_load
+from kobento.runners.models.storage import INT4_CODINGS
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_logits
 from kobento.runners.selection.select import select_runner
-from kobento.runners.weights.groups import Coding
 from tests import tiny
 from tests.runners.dequantising import dequantised, dequantised_model
 from tests.support import TOLERANCES
@@ -154,10 +154,10 @@ def test_a_quantised_runner_equals_transformers_on_the_same_weights(family, prec
 
 
 @pytest.mark.every_cpu
-@pytest.mark.parametrize(("bits", "group", "bound"), [(4, 32, 0.085), (5, 32, 0.043), (6, 16, 0.018), (8, 0, 0.009)])
-def test_quantising_moves_a_matrix_no_further_than_its_bits_explain(bits, group, bound):
+@pytest.mark.parametrize(("bits", "bound"), [(4, 0.078), (5, 0.041), (6, 0.023), (8, 0.009)])
+def test_quantising_moves_a_matrix_no_further_than_its_bits_explain(bits, bound):
     matrix = np.random.default_rng(0).standard_t(5, (64, 576)).astype(np.float32)  # with heavy tails, like real weights
-    storage = "int8" if bits == 8 else Coding(bits, group, factor_bytes=1, rotated=True)
+    storage = "int8" if bits == 8 else INT4_CODINGS[bits]
     assert np.linalg.norm(dequantised(matrix, storage) - matrix) < bound * np.linalg.norm(matrix)
 
 

@@ -124,7 +124,7 @@ def expert_matmul(op: ExpertMatmul, batch: Batch, rows: int, task: int, thread: 
     matrix = shifted(first, group[0] * op.stride)
     source, target = corner(source, group[1], 0), corner(target, group[1], 0)
     product = Matmul(source, target, matrix, bias, scale, adds, activation, gated, target_format, parts, threads, slot)
-    multiply_part(product, group[2], 0, -(-group[2] // matrix.tile_rows), part, parts)
+    multiply_part(product, 0, group[2], part, parts)
 
 
 class Combine(NamedTuple):

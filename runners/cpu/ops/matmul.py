@@ -7,6 +7,7 @@ from kobento.runners.cpu.operations import by_row, in_tasks
 from kobento.runners.cpu.ops.activations import activated
 from kobento.runners.cpu.ops.encoding import put_inputs
 from kobento.runners.cpu.ops.lora import Slot, has_adapter, updated
+from kobento.runners.cpu.tiles.gridded import MOST_ROWS
 from kobento.runners.cpu.tiles.matrix import Matrix, multiply_strips, read_column, scaled
 from kobento.runners.cpu.tiles.tile import (
     PANEL,
@@ -17,12 +18,14 @@ from kobento.runners.cpu.tiles.tile import (
 )
 from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, corner, prefetch_to_l2, row_of
-from kobento.runners.native.simd import LANES, Vector, load, splat, store, tile_memory
+from kobento.runners.native.simd import LANES, TALL_ROWS, Vector, load, splat, stack_vectors, store
 
 ROWS_PER_SPLIT = 32  # a band has `parts` tasks for each so many of its rows
 BAND_ROWS = 48  # the fewest in a band: with fewer, a thread would wait for the weights
 
 NO_ACTIVATION = -1
+
+_sums_memory = stack_vectors(2 * MOST_ROWS)
 
 
 class Matmul(NamedTuple):
@@ -61,30 +64,31 @@ def count_parts(op: Matmul, batch: Batch, rows: int) -> int:
 def matmul(op: Matmul, batch: Batch, rows: int, task: int, thread: int) -> None:
     """Runs one task, which is one part of one band."""
     bands = _bands(op, rows)
-    all_tiles = -(-rows // op.matrix.tile_rows)
     parts = count_parts(op, batch, rows) // bands
     band, part = divmod(task, parts)
-    first_tile = all_tiles * band // bands
-    multiply_part(op, rows, first_tile, all_tiles * (band + 1) // bands - first_tile, part, parts)
+    grain = min(op.matrix.tile_rows, TALL_ROWS)  # a band starts at a multiple of this
+    grains = -(-rows // grain)
+    multiply_part(op, grains * band // bands * grain, min(grains * (band + 1) // bands * grain, rows), part, parts)
 
 
 @kernel
-def multiply_part(op: Matmul, rows: int, first_tile: int, tiles: int, part: int, parts: int) -> None:
-    """Computes one of the `parts` of a band that is `tiles` tall.
+def multiply_part(op: Matmul, start: int, stop: int, part: int, parts: int) -> None:
+    """Computes one of the `parts` of the band of rows from `start` to `stop`.
 
     The band's tiles are numbered down each panel in turn, and a part is a run of them.
     """
+    tiles = -(-(stop - start) // op.matrix.tile_rows)
     panels = op.matrix.panels
     size = op.matrix.strip_words
-    sums = Rows(tile_memory(), PANEL)
+    sums = Rows(_sums_memory(), PANEL)
     for number in range(panels * tiles * part // parts, panels * tiles * (part + 1) // parts):
         index, tile = divmod(number, tiles)
         # The tiles pass over a panel that is already cached, and each fetches a share of the next.
         ahead = Lookahead(size + size * tile // tiles, (STEP_WORDS + tiles - 1) // tiles)
-        if rows <= STREAMING_ROWS:
+        if stop <= STREAMING_ROWS:
             ahead = Lookahead(STREAM_AHEAD, STEP_WORDS)
-        first = (first_tile + tile) * op.matrix.tile_rows
-        height = min(op.matrix.tile_rows, rows - first)
+        first = start + tile * op.matrix.tile_rows
+        height = min(op.matrix.tile_rows, stop - first)
         for column in (index * LANES, (panels + index) * LANES):  # what `_finish` would wait for
             prefetch_to_l2(op.bias, column)
             prefetch_to_l2(op.matrix.scales, column)

@@ -1,85 +1,102 @@
-"""Finds the codes and steps that bring a group of weights closest to its values. It needs no sample of inputs."""
+"""Finds the grids and codes that bring int4's weights closest to their values. It needs no sample of inputs.
+
+tiles/gridded.py says what a grid is.
+"""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kobento.runners.cpu.tiles.gridded import shift_size
+from kobento.runners.cpu.tiles.grouped import UNIT
+from kobento.runners.cpu.tiles.quantising import row_scales
 from kobento.runners.native.entry_points import EntryPoint, python_function
 from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats
-from kobento.runners.native.simd import (
-    LANES,
-    ROUNDER,
-    Vector,
-    load,
-    magnitude,
-    maximum,
-    multiply_add,
-    splat,
-    store,
-    where_less,
-)
-from kobento.runners.weights.groups import Coding, Groups
+from kobento.runners.native.simd import LANES, ROUNDER, Vector, load, maximum, multiply_add, splat, store, where_less
 
-# A group's largest value is tried at these multiples of the lowest level. Above 1 it is clipped, for a finer step.
-_STRETCHES = tuple(np.linspace(0.84, 1.2, 19).tolist())
-_SMALLEST_FACTOR = 1e-25  # keeps a row of zeros from having a unit of 0
+# The grids that are tried lie around the one that spans this share of a unit's range. More gain under 2% of the error.
+_SPAN = 0.97
+_STEP_CHANGES = (-0.5, 0.5)
+_SHIFT_CHANGES = (-1.5, -0.5, 0.5, 1.5)
 
 
-def fitted(values: Floats, coding: Coding) -> Groups:
-    """Returns the codes and steps for `values`, which has a multiple of LANES rows.
+class Fitted(NamedTuple):
+    """These are some rows of a matrix on their grids."""
 
-    The steps are whole numbers of their row's unit already.
+    units: NDArray[np.uint8]  # [row, unit, UNIT + 1]: the codes, and then the byte that names their grid
+    scales: Floats  # [row]
+
+
+def fitted(values: Floats, bits: int) -> Fitted:
+    """Returns the codes, grids and scales for `values`, which has a multiple of LANES rows.
+
+    A value moves outwards by at most half the largest step. The scales leave room for that, on every CPU.
     """
     rows = len(values)
-    columns = np.ascontiguousarray(values.reshape(-1, LANES, values.shape[1]).transpose(0, 2, 1))
-    steps = np.empty((rows // LANES, values.shape[1] // coding.group, LANES), np.float32)
-    zero = 1 << (coding.bits - 1)  # the code that stands for 0
-    find_steps = python_function(FIND_STEPS, release_gil=True)
-    find_steps(columns.ctypes.data, steps.ctypes.data, steps.size // LANES, coding.group, zero)
-    integers, units = in_units(steps.transpose(0, 2, 1).reshape(rows, -1, 1), coding)
-    steps = integers * units[:, None, None]
-    with np.errstate(invalid="ignore"):  # a NaN lives on in its row's unit
-        per_step = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
-        codes = values.reshape(rows, -1, coding.group) * per_step
-        codes += np.float32(zero + 0.5)  # the cast rounds down
-        return Groups(codes.clip(0, 2 * zero - 1, out=codes).astype(np.uint8), steps)
+    scales = row_scales(values, for_dots=False, step=256 >> bits)
+    with np.errstate(invalid="ignore"):  # a NaN lives on in its row's scale
+        strips = (values / scales[:, None]).reshape(-1, LANES, values.shape[1])
+        columns = np.ascontiguousarray(strips.transpose(0, 2, 1))
+        units = np.empty((rows // LANES, values.shape[1] // UNIT, UNIT + 1, LANES), np.float32)
+        fit = python_function(FIT_UNITS, release_gil=True)
+        fit(columns.ctypes.data, units.ctypes.data, columns.size // (UNIT * LANES), bits)
+        return Fitted(np.moveaxis(units.astype(np.uint8), -1, 1).reshape(rows, -1, UNIT + 1), scales)
 
 
-def in_units(factors: Floats, coding: Coding) -> tuple[Floats, Floats]:
-    """Returns the factors as whole numbers that fit the coding, and the unit of each row's numbers."""
-    largest_integer = 2 ** (8 * coding.factor_bytes - 1) - 1
-    units = np.maximum(np.abs(factors).max(axis=(1, 2)), _SMALLEST_FACTOR) / np.float32(largest_integer)
-    with np.errstate(invalid="ignore"):
-        return np.rint(factors / units[:, None, None]), units
-
-
-def _find_steps(values: Floats, steps: Floats, count: int, group: int, zero: int) -> None:
-    """Writes the best [count, LANES] steps for [count, group, LANES] values."""
+def _fit_units(values: Floats, units: Floats, count: int, bits: int) -> None:
+    """Writes [count, UNIT + 1, LANES] codes and grids for [count, UNIT, LANES] values."""
+    middle = 1 << (bits - 1)
     for index in range(count):
-        store(steps, index * LANES, _best_step(values[index * group * LANES :], group, zero))
+        source, target = values[index * UNIT * LANES :], units[index * (UNIT + 1) * LANES :]
+        step, shift = _best_grid(source, bits)
+        offset, per_step = shift * splat(shift_size(bits)), splat(1) / step
+        for i in range(0, UNIT * LANES, LANES):
+            store(target, i, _nearest((load(source, i) - offset) * per_step, -middle, middle - 1) + splat(middle))
+        store(target, UNIT * LANES, multiply_add(step - splat(1), splat(1 << bits), shift + splat(middle)))
 
 
-FIND_STEPS = EntryPoint(_find_steps)
+FIT_UNITS = EntryPoint(_fit_units)
 
 
 @kernel
-def _best_step(values: Floats, group: int, zero: int) -> Vector:
-    """Returns the step with the least squared error for each lane's group, of those that _STRETCHES gives.
+def _minimum(a: Vector, b: Vector) -> Vector:
+    return where_less(a, b, a, b)
 
-    There is one level more below zero than above it, so a step's sign turns that side to the largest value.
-    """
-    extreme = splat(1e-30)
-    poison = best = best_gain = splat(0)
-    for i in range(0, group * LANES, LANES):
-        extreme = where_less(magnitude(extreme), magnitude(load(values, i)), load(values, i), extreme)
-        poison = multiply_add(load(values, i), splat(0), poison)  # NaN for a NaN or Inf
-    for stretch in _STRETCHES:
-        per_step = splat(-zero * stretch) / extreme
-        cross = squares = splat(0)
-        for i in range(0, group * LANES, LANES):
-            level = maximum(multiply_add(load(values, i), per_step, splat(ROUNDER)) - splat(ROUNDER), splat(-zero))
-            level = where_less(level, splat(zero - 1), level, splat(zero - 1))
-            cross, squares = multiply_add(level, load(values, i), cross), multiply_add(level, level, squares)
-        step = cross / maximum(squares, splat(1))  # by least squares, which takes step * cross off the squared error
-        best = where_less(best_gain, step * cross, step, best)
-        best_gain = maximum(step * cross, best_gain)
-    return best + poison
+
+@kernel
+def _nearest(values: Vector, lowest: int, highest: int) -> Vector:
+    """Returns the nearest whole numbers from `lowest` to `highest`."""
+    return _minimum(maximum(values + splat(ROUNDER) - splat(ROUNDER), splat(lowest)), splat(highest))
+
+
+@kernel
+def _best_grid(values: Floats, bits: int) -> tuple[Vector, Vector]:
+    """Returns the step and the signed shift with the least squared error for each lane's unit, of those tried."""
+    middle = 1 << (bits - 1)
+    low = high = load(values, 0)
+    for i in range(LANES, UNIT * LANES, LANES):
+        low, high = _minimum(load(values, i), low), maximum(load(values, i), high)
+    # A grid can't be shifted further than this. To reach values that all lie beyond, it needs a larger step.
+    furthest = splat((middle - 1) * shift_size(bits))
+    low, high = _minimum(low, furthest + furthest - high), maximum(high, splat(0) - furthest - furthest - low)
+    best_step, best_shift, least_error = splat(1), splat(0), splat(math.inf)
+    for step_change in _STEP_CHANGES:
+        step = _nearest((high - low) * splat(_SPAN / (2 * middle - 1)) + splat(step_change), 1, 256 >> bits)
+        per_step = splat(1) / step
+        centred = (high + low + step) * splat(0.5 / shift_size(bits))  # a grid has one level more below its middle
+        for shift_change in _SHIFT_CHANGES:
+            shift = _nearest(centred + splat(shift_change), -middle, middle - 1)
+            start = shift * splat(-shift_size(bits)) * per_step
+            squares = splat(0)
+            for i in range(0, UNIT * LANES, LANES):
+                in_steps = multiply_add(load(values, i), per_step, start)
+                miss = in_steps - _nearest(in_steps, -middle, middle - 1)
+                squares = multiply_add(miss, miss, squares)
+            error = squares * step * step
+            best_step = where_less(error, least_error, step, best_step)
+            best_shift = where_less(error, least_error, shift, best_shift)
+            least_error = _minimum(error, least_error)
+    return best_step, best_shift

@@ -8,7 +8,8 @@ import numpy as np
 
 from kobento.runners.cpu.ops.hadamard import HADAMARD_BLOCK, rotated_weights
 from kobento.runners.cpu.packing.carried import QuantisedRows
-from kobento.runners.cpu.packing.fitting import FIND_STEPS, fitted, in_units
+from kobento.runners.cpu.packing.fitting import FIT_UNITS, fitted
+from kobento.runners.cpu.tiles.gridded import GRIDS_IN_A_LINE, gridded_words
 from kobento.runners.cpu.tiles.grouped import UNIT, UNIT_LINES, unit_words
 from kobento.runners.cpu.tiles.matrix import Matrix, tile_of
 from kobento.runners.cpu.tiles.quantising import quantised_weights
@@ -24,6 +25,7 @@ from kobento.runners.weights.groups import Coding, Groups, Storage, is_rotated
 from kobento.runners.weights.source import StoredRows, Weight, WeightSource
 
 SLAB_VALUES = 1 << 18  # about so many values are packed at a time
+_SMALLEST_FACTOR = 1e-25  # keeps a row of zeros from having a unit of 0
 
 _FORMATS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16, "int8": INT8}
 
@@ -47,7 +49,9 @@ def whole_panels(width: int) -> int:
 
 def format_of(storage: Storage) -> int:
     """Returns the format of the tile that reads this storage."""
-    return _FORMATS[storage] if isinstance(storage, str) else GROUPED
+    if isinstance(storage, str):
+        return _FORMATS[storage]
+    return INT8 if storage.rotated else GROUPED
 
 
 def _coding_of(storage: Storage) -> Coding:
@@ -63,7 +67,7 @@ def entry_points_for(storage: Storage) -> list[EntryPoint]:
     """Returns what must be compiled for matrices to be packed and multiplied in this storage."""
     tile, _ = tile_of(format_of(storage), _coding_of(storage))
     is_fitted = isinstance(storage, Coding) and _is_quantised_here(storage)
-    return [FIND_STEPS, tile] if is_fitted else [tile]
+    return [FIT_UNITS, tile] if is_fitted else [tile]
 
 
 def _values_per_word(storage: Storage) -> int:
@@ -106,6 +110,8 @@ class Layout:
     def strip_words(self) -> int:
         if isinstance(self.storage, str):
             return self.inputs // _values_per_word(self.storage) * LANES
+        if self.storage.rotated:
+            return gridded_words(self.storage.bits, self.inputs // UNIT)
         return self.inputs // UNIT * unit_words(self.storage)
 
     @property
@@ -207,7 +213,7 @@ class _Slab:
         """Returns the codes and the factors that bring the slab's rotated values closest."""
         values = rotated_weights(widened(self.values(self.dtype)))
         if isinstance(self.layout.storage, Coding):
-            return fitted(values, self.layout.storage)
+            return fitted(values, self.layout.storage.bits)
         return quantised_weights(values, for_dots)
 
     def codes_and_factors(self, carried: QuantisedRows | None) -> Sequence[Array]:
@@ -241,6 +247,9 @@ def _slabs(layout: Layout, source: WeightSource, dtype: str) -> Iterator[_Slab]:
 def _packed(slab: _Slab, carried: QuantisedRows | None) -> tuple[Array, Floats | None]:
     """Returns a slab's words as [strip, word], and its columns' scales if the storage has any."""
     storage = slab.layout.storage
+    if isinstance(storage, Coding) and storage.rotated:
+        units, row_scales = slab.codes_and_factors(carried)
+        return _packed_grids(units, storage.bits), row_scales
     if isinstance(storage, Coding):
         return _packed_groups(Groups(*slab.codes_and_factors(carried)), storage)
     values: Array
@@ -276,22 +285,40 @@ def _normal_halves(values: Floats) -> tuple[Array, Floats]:
         return halves, np.where(largest == 0, 0, scales + 0 * largest)
 
 
-def _packed_groups(groups: Groups, coding: Coding) -> tuple[Array, Floats]:
-    """Returns the groups as the [strip, word] that tiles/grouped.py describes, and the unit of each row's factors."""
-    rows = len(groups.codes)
-    lines = _by_strip(groups.codes.reshape(rows, -1).view(np.uint32).reshape(rows, -1, UNIT_LINES))
-    # `lines` is [strip, unit, UNIT_LINES, LANES], and `planes` is [strip, unit, bits, LANES].
-    planes = np.zeros((*lines.shape[:2], coding.bits, LANES), np.uint32)
+def _planes(codes: Array, bits: int) -> Array:
+    """Returns [row, ...] codes as the [strip, unit, bits, LANES] planes that tiles/grouped.py describes."""
+    words = np.ascontiguousarray(codes).reshape(len(codes), -1).view(np.uint32)
+    lines = _by_strip(words.reshape(len(codes), -1, UNIT_LINES))  # [strip, unit, UNIT_LINES, LANES]
+    planes = np.zeros((*lines.shape[:2], bits, LANES), np.uint32)
     done = 0  # bits of each code that are in a plane already
     for width in (4, 4, 2, 1):
-        if done + width <= coding.bits:
+        if done + width <= bits:
             mask = (2**width - 1) * 0x0101_0101  # the lowest `width` bits of each byte
             fields = (lines >> done) & mask
             fields_per_byte = 8 // width
             for field in range(fields_per_byte):
                 planes[:, :, done : done + width] |= fields[:, :, field::fields_per_byte] << (field * width)
             done += width
-    integers, units = in_units(groups.factors, coding)
-    factors = _by_strip(np.nan_to_num(integers).astype(f"i{coding.factor_bytes}").reshape(rows, lines.shape[1], -1))
-    parts = [part.reshape(*lines.shape[:2], -1).view(np.uint32) for part in (planes, factors)]
-    return np.concatenate(parts, axis=2).reshape(len(lines), -1), units
+    return planes
+
+
+def _packed_grids(units: Array, bits: int) -> Array:
+    """Returns the units that `fitted` gives as the [strip, word] that tiles/gridded.py describes."""
+    count = units.shape[1]
+    whole_lines = np.pad(units, ((0, 0), (0, -count % GRIDS_IN_A_LINE), (0, 0)))
+    planes = _planes(whole_lines[..., :UNIT], bits)
+    grids = _by_strip(whole_lines[..., UNIT]).reshape(len(planes), -1, GRIDS_IN_A_LINE * LANES).view(np.uint32)
+    words = np.concatenate([grids, planes.reshape(*grids.shape[:2], -1)], axis=2)
+    return words.reshape(len(planes), -1)[:, : gridded_words(bits, count)]
+
+
+def _packed_groups(groups: Groups, coding: Coding) -> tuple[Array, Floats]:
+    """Returns the groups as the [strip, word] that tiles/grouped.py describes, and the unit of each row's factors."""
+    planes = _planes(groups.codes, coding.bits)
+    largest_integer = 2 ** (8 * coding.factor_bytes - 1) - 1
+    units = np.maximum(np.abs(groups.factors).max(axis=(1, 2)), _SMALLEST_FACTOR) / np.float32(largest_integer)
+    with np.errstate(invalid="ignore"):  # a NaN lives on in its row's unit
+        integers = np.nan_to_num(np.rint(groups.factors / units[:, None, None])).astype(f"i{coding.factor_bytes}")
+    factors = _by_strip(integers.reshape(len(units), planes.shape[1], -1))
+    parts = [part.reshape(*planes.shape[:2], -1).view(np.uint32) for part in (planes, factors)]
+    return np.concatenate(parts, axis=2).reshape(len(planes), -1), units

@@ -1,4 +1,4 @@
-"""The tile for weights that are coded in groups: int4's, and a GGUF file's own.
+"""The tile for a GGUF file's own types, whose weights are coded in groups.
 
 A strip is a run of units, and a unit has the next UNIT values of each of its columns:
 
@@ -79,7 +79,7 @@ def unit_words(coding: Coding) -> int:
 
 
 @macro
-def _codes(unit: Floats, line: int, lowest: int, stop: int) -> Vector:
+def codes_of_line(unit: Floats, line: int, lowest: int, stop: int) -> Vector:
     """Returns bits `lowest` to `stop` of a line's codes. A plane's first line is the number of its lowest bit."""
     codes = splat(0)
     done = lowest
@@ -144,7 +144,7 @@ def _tile(coding: Coding, on_amx: bool) -> Any:
             factors[2 * strip] = step * splat(1 << lowest)
             factors[2 * strip + 1] = splat(0) - minimum
             for line in range(lines):
-                codes[strip * lines + line] = _codes(unit, number * lines + line, lowest, lowest + pass_bits)
+                codes[strip * lines + line] = codes_of_line(unit, number * lines + line, lowest, lowest + pass_bits)
         if on_amx:
             for index in range(2 * lines):
                 store(block, (index // lines * BLOCK + index % lines) * LANES, codes[index])
@@ -215,7 +215,7 @@ def grouped_line(coding: Coding, strip: Floats, line: int, byte: int) -> Vector:
     """Returns value 4 * line + byte of each column, in the column's unit."""
     unit = strip[line // UNIT_LINES * unit_words(coding) :]
     step, minimum = _step_and_minimum(unit, coding, line % UNIT_LINES * 4 // coding.group)
-    codes = byte_of_words(_codes(unit, line % UNIT_LINES, 0, coding.bits), byte)
+    codes = byte_of_words(codes_of_line(unit, line % UNIT_LINES, 0, coding.bits), byte)
     return codes * step - minimum
 
 

@@ -1,8 +1,8 @@
 """A packed weight matrix, and the ways to read one whatever its format.
 
-A matrix is cut into strips (see tile.py and grouped.py) that are stored one after another. The first half are the
-panels' left strips, and the second half their right ones. So a thread reads its share of the weights as two streams,
-which is faster than one.
+A matrix is cut into strips (see tile.py, gridded.py and grouped.py) that are stored one after another. The first half
+are the panels' left strips, and the second half their right ones. So a thread reads its share of the weights as two
+streams, which is faster than one.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.cpu.tiles.amx_tile import amx_tile
+from kobento.runners.cpu.tiles.gridded import MOST_ROWS, gridded_line, gridded_tile
 from kobento.runners.cpu.tiles.grouped import grouped_line, grouped_tile
 from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, dequantised
 from kobento.runners.cpu.tiles.tile import (
@@ -38,10 +39,10 @@ class Matrix(NamedTuple):
     words: Floats
     scales: Floats  # [column], for INT8, FLOAT16 and GROUPED, which are the formats above BFLOAT16
     panels: int
-    lines: int  # of a strip; for GROUPED, once it is unpacked
+    lines: int  # of a strip; once it is unpacked, if it has a coding
     strip_words: int
     format: int
-    coding: Coding  # for GROUPED
+    coding: Coding  # for GROUPED, and for INT8 that is held in fewer bits
     tile: EntryPoint
     tile_rows: int  # the most that the tile takes at once
 
@@ -56,7 +57,9 @@ def shifted(matrix: Matrix, words: int) -> Matrix:
 def tile_of(format: int, coding: Coding) -> tuple[EntryPoint, int]:
     """Returns the tile for a matrix of this format, and the most rows that it takes at once."""
     if format == GROUPED:
-        return EntryPoint(grouped_tile, coding._replace(rotated=False)), TALL_ROWS  # a rotation is not the tile's work
+        return EntryPoint(grouped_tile, coding), TALL_ROWS
+    if coding.bits:
+        return EntryPoint(gridded_tile, coding.bits), MOST_ROWS
     if HAS_AMX and format in (BFLOAT16, INT8):
         return EntryPoint(amx_tile, format), TALL_ROWS
     return tile_for(format), TILE_ROWS
@@ -94,13 +97,17 @@ def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -
         return
     count = 2 if format == FLOAT16 else min(format, INT8)  # values in a word
     for line in range(matrix.lines):
+        words = splat(0)
+        if format == INT8:
+            bits = matrix.coding.bits
+            words = gridded_line(bits, strip, line) if bits else load(strip, line * LANES)
         for i in range(count):
             if format == BFLOAT16:
                 values = load_bfloat16(strip, line * LANES, i)
             elif format == FLOAT16:
                 values = load_float16(strip, line * LANES, i)
             elif format == INT8:
-                values = byte_of_words(load(strip, line * LANES), i) - splat(WEIGHT_ZERO)
+                values = byte_of_words(words, i) - splat(WEIGHT_ZERO)
             else:
                 values = grouped_line(matrix.coding, strip, line, i)
             value = lane_at(values, column % LANES)

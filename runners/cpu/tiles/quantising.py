@@ -11,6 +11,7 @@ first two bytes in each word, and one of the last two. Three things keep that ex
 A scale is raised until these hold. Rotated values are nearly Gaussian, so that costs less than half a bit.
 
 An encoded row of n values starts with its bytes, and there each group is followed by a word with its two offsets.
+There, too, the words from n / 2 on have the two sums of the inputs in each pair of groups, which int4 needs.
 Word n is its scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
 """
 
@@ -63,12 +64,22 @@ _swap_4 = partners_at(4)
 _swap_8 = partners_at(8)
 
 
+def row_scales(rotated: Floats, for_dots: bool, step: int = 1) -> Floats:
+    """Returns a scale for each row of weights, for a CPU with or without a dot instruction.
+
+    The limits at the top of this file still hold once the weights are rounded to levels that are `step` apart.
+    """
+    further = (step - 1) / 2  # than rounding to a whole number moves a value
+    scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / (LEVELS - further)
+    if for_dots:
+        return scales
+    squares = (np.square(rotated).reshape(-1, GROUP) @ _HALVES).reshape(len(rotated), -1)
+    return np.maximum(scales, np.sqrt(squares.max(axis=1)) / (LONGEST - math.sqrt(8) * further))
+
+
 def quantised_weights(rotated: Floats, for_dots: bool) -> tuple[NDArray[np.uint8], Floats]:
     """Returns the weights as bytes, and a scale for each row, for a CPU with or without a dot instruction."""
-    scales = np.maximum(np.abs(rotated).max(axis=1), 1e-30) / LEVELS
-    if not for_dots:
-        squares = (np.square(rotated).reshape(-1, GROUP) @ _HALVES).reshape(len(rotated), -1)
-        scales = np.maximum(scales, np.sqrt(squares.max(axis=1)) / LONGEST)
+    scales = row_scales(rotated, for_dots)
     with np.errstate(invalid="ignore"):  # a NaN lives on in its row's scale
         return (np.rint(rotated / scales[:, None]) + WEIGHT_ZERO).astype(np.uint8), scales
 
@@ -93,6 +104,7 @@ def quantise(op: Quantise, batch: Batch, row: int) -> None:
     values[op.width + 1] = -WEIGHT_ZERO * lane_sum(total) if HAS_INT8_DOT else 0
     if not HAS_INT8_DOT:
         _write_offsets(values, op.width // GROUP)
+        _write_unit_sums(values, op.width)
 
 
 @kernel
@@ -126,6 +138,23 @@ def _write_offsets(words: Floats, groups: int) -> None:
         sums = byte_pair_products(splat_bits(WEIGHT_ZERO * 0x01010101), load(words, start))
         sums = add_shorts(sums, _swap_1(sums))
         words[start + STEP_LINES] = lane_at(subtract_shorts(splat(0), add_shorts(sums, _swap_2(sums))), 0)
+
+
+@kernel
+def unit_sums_of(encoded_row: Floats, width: int) -> Floats:
+    return encoded_row[width // 2 :]
+
+
+@kernel
+def _write_unit_sums(words: Floats, width: int) -> None:
+    """Writes a word for each pair of groups, with the sum of the inputs that go into each of its two shorts."""
+    ones = splat_bits(0x0101_0101)
+    for unit in range(width // (2 * GROUP)):
+        first = words[unit * 2 * (STEP_LINES + 1) :]
+        sums = byte_pair_products(ones, load(first, 0))
+        sums = add_shorts(sums, byte_pair_products(ones, load(first, STEP_LINES + 1)))
+        sums = add_shorts(sums, _swap_1(sums))
+        unit_sums_of(words, width)[unit] = lane_at(add_shorts(sums, _swap_2(sums)), 0)
 
 
 @kernel

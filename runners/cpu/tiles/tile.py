@@ -165,6 +165,10 @@ if narrow.HAS_INT8_DOT:
     _ARITHMETIC[INT8] = _word_by_word(1, _load_whole, narrow.int8_dot)
 
 
+def arithmetic_of(format: int) -> Arithmetic:
+    return _ARITHMETIC[format]
+
+
 def tile_for(format: int) -> EntryPoint:
     """Returns the tile that takes up to TILE_ROWS rows of this format."""
     return EntryPoint(vector_tile, format)
@@ -197,21 +201,21 @@ def vector_tile(format: int, most_rows: int = TILE_ROWS) -> Any:
         for index in range(2 * height):
             store(target.data, index // 2 * target.stride + index % 2 * LANES, sums[index])
 
-    return _by_height(tile, most_rows)
+    return by_height(tile, most_rows)
 
 
-def _by_height(tile: Any, height: int) -> Any:
+def by_height(tile: Any, height: int) -> Any:
     """Returns a kernel that runs a copy of `tile` for the number of rows, or for `height` if there are more.
 
     The height must be a constant for the sums to stay in registers, so each height has a copy of its own.
     """
-    shorter = _by_height(tile, height - 1) if height > 1 else None
+    shorter = by_height(tile, height - 1) if height > 1 else None
 
     @macro
-    def by_height(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
+    def chosen(rows: int, source: Rows, panel: Panel, target: Rows, ahead: Lookahead) -> None:
         if shorter is not None and rows < height:
             shorter(rows, source, panel, target, ahead)
         else:
             tile(height, source, panel, target, ahead)
 
-    return by_height
+    return chosen

@@ -1,0 +1,277 @@
+"""The tile for int4. Its weights are INT8's, held in fewer bits.
+
+Each UNIT of a column's bytes lies on a grid of 2^bits evenly spaced levels, and a code is the number of a level. One
+byte names the grid: its high bits are the step less one, and its low `bits` say how far the grid is shifted from zero.
+
+    byte = WEIGHT_ZERO + (code - 2^(bits - 1)) * step + (shift - 2^(bits - 1)) * shift_size(bits)
+
+A strip has a line with the grids of four units, then those units' codes in the planes that grouped.py describes, and
+so on. The inputs and the sums are INT8's. The sums are exact integers, so a tile may take any way to them:
+
+- With a dot instruction, it unpacks the bytes. The first rows use each line at once, and the rest share a block.
+- Without one, it multiplies the codes as they are, and then applies the grid to their sum.
+"""
+
+from typing import Any, NamedTuple
+
+from kobento.runners.cpu.tiles.amx_tile import int8_amx_tile
+from kobento.runners.cpu.tiles.grouped import UNIT_LINES, codes_of_line
+from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, unit_sums_of
+from kobento.runners.cpu.tiles.tile import (
+    INT8,
+    NO_LOOKAHEAD,
+    PANEL,
+    STEP_LINES,
+    STEP_WORDS,
+    STREAM_AHEAD,
+    Lookahead,
+    Panel,
+    arithmetic_of,
+    by_height,
+    fetch,
+    one_page,
+    prefetch_stream,
+)
+from kobento.runners.native.amx import HAS_AMX
+from kobento.runners.native.language import kernel, macro
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l2, row_of
+from kobento.runners.native.narrow import (
+    HAS_INT8_DOT,
+    add_shorts,
+    add_words,
+    byte_fields,
+    byte_pair_products,
+    load_bytes_twice,
+    multiply_shorts,
+    short_pair_products,
+    splat_bits,
+    subtract_shorts,
+)
+from kobento.runners.native.simd import (
+    LANES,
+    TALL_ROWS,
+    TILE_ROWS,
+    Vector,
+    load,
+    splat,
+    stack_vectors,
+    store,
+    tile_memory,
+    tile_registers,
+)
+
+GRIDS_IN_A_LINE = 4
+MOST_ROWS = 128 if HAS_INT8_DOT else TALL_ROWS  # that share one unpacking
+_BLOCK_UNITS = 32  # unpacked at a time; fewer would fit L1, but short passes cost more
+_BLOCK_WORDS = _BLOCK_UNITS * UNIT_LINES * LANES  # of each strip
+_UNIT_STEPS = UNIT_LINES // STEP_LINES
+
+_INPUT_WORDS, _step = arithmetic_of(INT8)
+_block_memory = stack_vectors(2 * _BLOCK_UNITS * UNIT_LINES)
+_step_memory = stack_vectors(2 * STEP_LINES)
+
+
+@kernel
+def shift_size(bits: int) -> int:
+    """Returns how far apart a grid's shifts are. These sizes leave the least error in Gaussian values."""
+    return max(1, 7 - bits)
+
+
+@kernel
+def gridded_words(bits: int, units: int) -> int:
+    """Returns how many words the first `units` of a strip take, with the lines that have their grids."""
+    return (units * bits + (units + GRIDS_IN_A_LINE - 1) // GRIDS_IN_A_LINE) * LANES
+
+
+class _Unit(NamedTuple):
+    """A unit of one strip. The vectors have each column's number in both shorts of its word."""
+
+    planes: Floats
+    step: Vector
+    lowest: Vector  # the level of code 0, without WEIGHT_ZERO
+
+
+@macro
+def _shorts(value: int) -> Vector:
+    return splat_bits((value & 0xFFFF) * 0x0001_0001)
+
+
+@macro
+def _unit_of(strip: Floats, bits: int, index: int) -> _Unit:
+    middle = 1 << (bits - 1)
+    grids = strip[gridded_words(bits, index // GRIDS_IN_A_LINE * GRIDS_IN_A_LINE) :]
+    grid = load_bytes_twice(grids, index % GRIDS_IN_A_LINE * LANES)
+    step = add_shorts(byte_fields(grid, bits, 8 - bits, 0), _shorts(1))
+    shift = multiply_shorts(subtract_shorts(byte_fields(grid, 0, bits, 0), _shorts(middle)), _shorts(shift_size(bits)))
+    lowest = subtract_shorts(shift, multiply_shorts(step, _shorts(middle)))
+    return _Unit(grids[(1 + index % GRIDS_IN_A_LINE * bits) * LANES :], step, lowest)
+
+
+@macro
+def _line_of(unit: _Unit, bits: int, line: int) -> Vector:
+    """Returns a line of bytes. Each short computes two. It may wrap round on the way, but every level in use fits."""
+    lowest_twice = multiply_shorts(add_shorts(unit.lowest, _shorts(WEIGHT_ZERO)), _shorts(0x0101))
+    return add_shorts(multiply_shorts(codes_of_line(unit.planes, line, 0, bits), unit.step), lowest_twice)
+
+
+@kernel
+def gridded_line(bits: int, strip: Floats, line: int) -> Vector:
+    """Returns a line of a strip as INT8 would hold it."""
+    return _line_of(_unit_of(strip, bits, line // UNIT_LINES), bits, line % UNIT_LINES)
+
+
+def gridded_tile(bits: int) -> Any:
+    """Returns the kernel of the tile for codes of so many bits. It takes MOST_ROWS, and its sums are PANEL wide."""
+    return _unpacking_tile(bits) if HAS_INT8_DOT else _tile_in_shorts(bits)
+
+
+class _Upcoming(NamedTuple):
+    """The packed strips that are prefetched beside a block's products, `words` of each at every step."""
+
+    left: Floats
+    right: Floats
+    words: int
+
+
+@macro
+def _fetch_for(height: int, step: int, upcoming: _Upcoming) -> None:
+    fetch(height, upcoming.left[step * upcoming.words :], upcoming.right[step * upcoming.words :], upcoming.words)
+
+
+@macro
+def _load_sums(height: int, sums: Any, target: Rows) -> None:
+    for index in range(2 * height):
+        sums[index] = load(target.data, index * LANES)
+
+
+@macro
+def _store_sums(height: int, sums: Any, target: Rows) -> None:
+    for index in range(2 * height):
+        store(target.data, index * LANES, sums[index])
+
+
+@macro
+def _vector_pass(rows: int, source: Rows, block: Panel, target: Rows, upcoming: _Upcoming) -> None:
+    """Adds the products of TILE_ROWS rows with an unpacked block to the target."""
+    sums = tile_registers()
+    _load_sums(TILE_ROWS, sums, target)
+    for step in range(block.lines // STEP_LINES):
+        _fetch_for(TILE_ROWS, step, upcoming)
+        inputs = corner(source, 0, step * _INPUT_WORDS)
+        _step(TILE_ROWS, sums, inputs, block.left[step * STEP_WORDS :], block.right[step * STEP_WORDS :])
+    _store_sums(TILE_ROWS, sums, target)
+
+
+@macro
+def _amx_pass(rows: int, source: Rows, block: Panel, target: Rows, upcoming: _Upcoming) -> None:
+    """Adds the products of up to TALL_ROWS rows with an unpacked block to the target."""
+    for word in range(0, block.lines // STEP_LINES * upcoming.words, CACHE_WORDS):
+        prefetch_to_l2(upcoming.left, word)
+        prefetch_to_l2(upcoming.right, word)
+    sums = tile_memory()
+    int8_amx_tile(min(rows, TALL_ROWS), source, block, Rows(sums, PANEL), NO_LOOKAHEAD)
+    for word in range(0, min(rows, TALL_ROWS) * PANEL, LANES):
+        store(target.data, word, add_words(load(target.data, word), load(sums, word)))
+
+
+_later_pass, _LATER_ROWS = (_amx_pass, TALL_ROWS) if HAS_AMX else (_vector_pass, TILE_ROWS)
+
+
+def _first_pass(bits: int) -> Any:
+    """Returns a kernel that unpacks lines, and adds their products with up to TILE_ROWS rows to the target.
+
+    It takes two panels. It reads the first, and leaves as many unpacked lines in the second as that has room for: all,
+    or none.
+    """
+
+    @macro
+    def first_pass(height: int, source: Rows, panels: tuple[Panel, Panel], target: Rows, upcoming: _Upcoming) -> None:
+        packed, block = panels
+        sums = tile_registers()
+        lefts = _step_memory()
+        rights = lefts[STEP_WORDS:]
+        _load_sums(height, sums, target)
+        for index in range(packed.lines // UNIT_LINES):
+            left, right = _unit_of(packed.left, bits, index), _unit_of(packed.right, bits, index)
+            for part in range(_UNIT_STEPS):
+                step = index * _UNIT_STEPS + part
+                _fetch_for(height, step, upcoming)
+                for line in range(STEP_LINES):
+                    store(lefts, line * LANES, _line_of(left, bits, part * STEP_LINES + line))
+                    store(rights, line * LANES, _line_of(right, bits, part * STEP_LINES + line))
+                _step(height, sums, corner(source, 0, step * _INPUT_WORDS), lefts, rights)
+                if block.lines:
+                    for word in range(0, STEP_WORDS, LANES):
+                        store(block.left, step * STEP_WORDS + word, load(lefts, word))
+                        store(block.right, step * STEP_WORDS + word, load(rights, word))
+        _store_sums(height, sums, target)
+
+    return by_height(first_pass, TILE_ROWS)
+
+
+def _unpacking_tile(bits: int) -> Any:
+    """Returns the kernel of the tile for a CPU with a dot instruction."""
+    first_pass = _first_pass(bits)
+
+    def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
+        for word in range(0, rows * PANEL, LANES):
+            store(sums.data, word, splat(0))
+        unpacked = _block_memory()
+        all_units = panel.lines // UNIT_LINES
+        first_rows = 1 if HAS_AMX and rows > TILE_ROWS else (rows - 1) % TILE_ROWS + 1
+        # `ahead` counts in INT8's words. The packed ones are fewer, and each pass over a block fetches its share.
+        passes = 1 + (rows - first_rows + _LATER_ROWS - 1) // _LATER_ROWS
+        words = (ahead.words * (GRIDS_IN_A_LINE * bits + 1) - 1) // (GRIDS_IN_A_LINE * UNIT_LINES * passes) + 1
+        for first in range(0, all_units, _BLOCK_UNITS):
+            lines = min(_BLOCK_UNITS, all_units - first) * UNIT_LINES
+            start = gridded_words(bits, first)
+            inputs = corner(source, 0, first * _UNIT_STEPS * _INPUT_WORDS)
+            packed = one_page(panel.left[start:], panel.right[start:], lines)
+            block = one_page(unpacked, unpacked[_BLOCK_WORDS:], lines if passes > 1 else 0)
+            fetched = ahead.offset + start * ahead.words // STEP_WORDS
+            upcoming = _Upcoming(panel.left[fetched:], panel.right[fetched:], words)
+            first_pass(first_rows, inputs, (packed, block), sums, upcoming)
+            for row in range(first_rows, rows, _LATER_ROWS):
+                fetched += lines // STEP_LINES * words
+                upcoming = _Upcoming(panel.left[fetched:], panel.right[fetched:], words)
+                _later_pass(rows - row, corner(inputs, row, 0), block, corner(sums, row, 0), upcoming)
+
+    return tile
+
+
+def _tile_in_shorts(bits: int) -> Any:
+    """Returns the kernel of the tile for a CPU without a dot instruction. It takes the rows past a unit's codes.
+
+    A step adds to each short the products of 8 codes with 8 inputs, whose length is at most 181 (see quantising.py).
+    That is below 2^(9 + bits), so a short holds a whole unit's products, or a step's if the codes have 6 bits.
+    """
+    run = UNIT_LINES if bits <= 5 else STEP_LINES
+
+    @macro
+    def add_unit(strip: Floats, index: int, rows: int, source: Rows, unit_sums: Floats, target: Floats) -> None:
+        unit = _unit_of(strip, bits, index)
+        for word in range(0, (bits + 1) * LANES, CACHE_WORDS):
+            prefetch_stream(unit.planes, STREAM_AHEAD + word)
+        codes = tile_registers()
+        for line in range(UNIT_LINES):
+            codes[line] = codes_of_line(unit.planes, line, 0, bits)
+        for row in range(rows):
+            inputs = row_of(source, row)[index * _UNIT_STEPS * _INPUT_WORDS :]
+            total = short_pair_products(splat(unit_sums[row * source.stride + index]), unit.lowest)
+            for first in range(UNIT_LINES // run):
+                shorts = splat(0)
+                for line in range(first * run, (first + 1) * run):
+                    value = splat(inputs[line // STEP_LINES * _INPUT_WORDS + line % STEP_LINES])
+                    shorts = add_shorts(shorts, byte_pair_products(codes[line], value))
+                total = add_words(total, short_pair_products(shorts, unit.step))
+            store(target, row * PANEL, add_words(load(target, row * PANEL), total))
+
+    def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
+        for word in range(0, rows * PANEL, LANES):
+            store(sums.data, word, splat(0))
+        unit_sums = unit_sums_of(source.data, panel.lines * INT8)
+        for index in range(panel.lines // UNIT_LINES):
+            add_unit(panel.left, index, rows, source, unit_sums, sums.data)
+            add_unit(panel.right, index, rows, source, unit_sums, sums.data[LANES:])
+
+    return tile
