@@ -65,6 +65,7 @@ from kobento.runners.native.simd import (
 from kobento.runners.weights.groups import Coding
 
 UNIT = 32  # values
+_ROWS_TOGETHER = 4 if HAS_INT8_DOT else 1  # each dot instruction waits for its row's last, so rows take turns
 UNIT_LINES = UNIT // 4
 UNIT_INPUTS = UNIT_LINES + 4  # words
 _LEVELS = 127
@@ -103,6 +104,16 @@ def _step_and_minimum(unit: Floats, coding: Coding, number: int) -> tuple[Vector
     return step, minimum
 
 
+class _Group(NamedTuple):
+    """One pass's bits of a group, unpacked into the registers."""
+
+    codes: Any  # [strip, line]
+    factors: Any  # [strip, 2]: the step, and the negated minimum
+    number: int  # in its unit
+    lowest: int  # of the bits
+    amx_dots: Floats  # [row, PANEL], if AMX has multiplied it
+
+
 def _tile(coding: Coding, on_amx: bool) -> Any:
     """Returns the kernel of a coding's tile, which multiplies with vectors or with AMX."""
     bits = coding.bits
@@ -116,19 +127,42 @@ def _tile(coding: Coding, on_amx: bool) -> Any:
     run = 1 << max(0, lines_that_fit.bit_length() - 1)  # lines in one such sum: a power of two
 
     @macro
-    def dot(codes: Any, at: int, inputs: Floats) -> Vector:
-        """Returns the products of one group's codes with one row's inputs, summed for each column."""
-        total = splat(0)
+    def add_dots(height: int, codes: Any, inputs: Rows, dots: Any) -> None:
+        """Adds the products of one group's codes with each row's inputs to the [row, strip] dots."""
         if HAS_INT8_DOT:
             for line in range(lines):
-                total = int8_dot(splat(inputs[line]), codes[at + line], total)
+                for row in range(height):
+                    value = splat(row_of(inputs, row)[line])
+                    for strip in range(_STRIPS):
+                        weights = codes[strip * lines + line]
+                        dots[row * _STRIPS + strip] = int8_dot(value, weights, dots[row * _STRIPS + strip])
         else:
-            for first in range(lines // run):
-                shorts = splat(0)
-                for line in range(first * run, (first + 1) * run):
-                    shorts = add_shorts(shorts, byte_pair_products(codes[at + line], splat(inputs[line])))
-                total = add_words(total, short_pair_products(shorts, splat_bits(0x0001_0001)))
-        return int32_to_float(total)
+            for index in range(height * _STRIPS):
+                values, at = row_of(inputs, index // _STRIPS), index % _STRIPS * lines
+                for first in range(lines // run):
+                    shorts = splat(0)
+                    for line in range(first * run, (first + 1) * run):
+                        shorts = add_shorts(shorts, byte_pair_products(codes[at + line], splat(values[line])))
+                    dots[index] = add_words(dots[index], short_pair_products(shorts, splat_bits(0x0001_0001)))
+
+    @macro
+    def add_rows(height: int, first: int, unpacked: _Group, inputs: Rows, sums: Rows) -> None:
+        """Adds the products of a group with `height` rows, from `first` on, to their sums."""
+        dots = tile_registers()
+        for index in range(height * _STRIPS):
+            dots[index] = load(unpacked.amx_dots, first * PANEL + index * LANES) if on_amx else splat(0)
+        if not on_amx:
+            add_dots(height, unpacked.codes, corner(inputs, first, unpacked.number * lines), dots)
+        for row in range(height):
+            values, totals = row_of(inputs, first + row), sums.data[(first + row) * PANEL :]
+            scale = splat(values[UNIT_LINES])
+            total = splat(values[UNIT_LINES + (1 if group == UNIT else 2 + unpacked.number)])
+            for strip in range(_STRIPS):
+                before = load(totals, strip * LANES)
+                if unpacked.lowest == 0:
+                    before = multiply_add(total, unpacked.factors[2 * strip + 1], before)
+                products = int32_to_float(dots[row * _STRIPS + strip])
+                store(totals, strip * LANES, multiply_add(products, unpacked.factors[2 * strip] * scale, before))
 
     @macro
     def add_group(
@@ -150,20 +184,11 @@ def _tile(coding: Coding, on_amx: bool) -> Any:
                 store(block, (index // lines * BLOCK + index % lines) * LANES, codes[index])
             panel = one_page(block, block[BLOCK * LANES :], BLOCK)
             int8_amx_tile(rows, corner(inputs, 0, number * lines), panel, Rows(dots, PANEL), NO_LOOKAHEAD)
-        values, totals = inputs.data, sums.data
-        for row in range(rows):
-            scale = splat(values[UNIT_LINES])
-            total = splat(values[UNIT_LINES + (1 if group == UNIT else 2 + number)])
-            for strip in range(_STRIPS):
-                before = load(totals, strip * LANES)
-                if lowest == 0:
-                    before = multiply_add(total, factors[2 * strip + 1], before)
-                if on_amx:
-                    products = int32_to_float(load(dots, row * PANEL + strip * LANES))
-                else:
-                    products = dot(codes, strip * lines, values[number * lines :])
-                store(totals, strip * LANES, multiply_add(products, factors[2 * strip] * scale, before))
-            values, totals = values[inputs.stride :], totals[2 * LANES :]
+        unpacked = _Group(codes, factors, number, lowest, dots)
+        for first in range(rows // _ROWS_TOGETHER):
+            add_rows(_ROWS_TOGETHER, first * _ROWS_TOGETHER, unpacked, inputs, sums)
+        for row in range(rows // _ROWS_TOGETHER * _ROWS_TOGETHER, rows):
+            add_rows(1, row, unpacked, inputs, sums)
 
     @kernel
     def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
