@@ -15,6 +15,14 @@ from kobento.runners.native.narrow import HAS_INT8_DOT
 from kobento.runners.native.simd import LANES
 
 
+def levels_of(units, bits):
+    """Returns the signed bytes that int4's [row, unit, 33] codes and grids stand for, as [row, value]."""
+    steps, shifts = np.divmod(units[..., 32:].astype(np.int64), 2**bits)
+    middle = 2 ** (bits - 1)
+    levels = (units[..., :32].astype(np.int64) - middle) * (steps + 1) + (shifts - middle) * {4: 3, 5: 2, 6: 1}[bits]
+    return levels.reshape(len(units), -1)
+
+
 def dequantised(matrix, storage):
     """Quantises a matrix as Kobento does, and turns the codes back into floats without Kobento's packing or kernels."""
     rows, width = matrix.shape
@@ -23,8 +31,8 @@ def dequantised(matrix, storage):
         codes, scales = quantised_weights(rotated, HAS_INT8_DOT)
         values = (codes.astype(np.float32) - 128) * scales[:, None]
     else:
-        codes, steps = fitted(rotated, storage)
-        values = (codes.astype(np.float32) - 2 ** (storage.bits - 1)) * steps
+        units, scales = fitted(rotated, storage.bits)
+        values = levels_of(units, storage.bits).astype(np.float32) * scales[:, None]
     return rotated_weights(values.reshape(rotated.shape))[:rows, :width]  # the rotation is its own inverse
 
 
