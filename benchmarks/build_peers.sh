@@ -53,4 +53,5 @@ build build ON llama-server llama-perplexity llama-quantize
 for file in q4_0 q4_k_m; do
   for prefix in ./ ./1.7b-; do build/bin/llama-quantize "${prefix}bf16.gguf" "$prefix$file.gguf" "$file"; done
 done
+build/bin/llama-quantize granite-bf16.gguf granite-q4_0.gguf q4_0 # llama-server's draft model
 build build-avx2 OFF ggml-cpu # the same server runs with this library to race the AVX2 kernels

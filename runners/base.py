@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from kobento.runners.files.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
+MOST_GUESSES = 7  # in one chunk; with the token before them, they are one tile of rows
+GUESSING_SEQUENCES = 2  # beyond this, a step is no longer just waiting for memory, and guesses would cost time
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -110,6 +112,7 @@ class Chunk:
     adapter: AttachedAdapter | None = None  # only for the runner that attached it
     state: Sequence[int] = ()  # the blocks of its recurrent state, which the step takes from `start` to its end
     types: Sequence[int] = ()  # for an encoder, which text of a pair each token is in; none means the first
+    guesses: int = 0  # so many of its last tokens may be wrong; if any are, the step leaves its state as it was
 
     @property
     def output_positions(self) -> range:
@@ -161,6 +164,13 @@ class Runner(Protocol):
 
     def park(self) -> None:
         """Gives up the device's memory, and what the blocks hold, until the next step."""
+
+
+class ExactRunner(Runner, Protocol):
+    """A runner that is `exact`, and so can check guesses."""
+
+    def advance_state(self, chunk: Chunk, count: int) -> None:
+        """Takes a recurrent state through the first `count` tokens of a chunk of the last step that had guesses."""
 
 
 class DeviceRunner(Runner, Protocol):

@@ -41,6 +41,8 @@ class Job(Generic[P]):
     # These are time.monotonic() on the compute thread, since an event loop that was busy gets many results at once.
     first_token: float | None = field(default=None, init=False)
     last_token: float = field(default=0, init=False)
+    guesses_made: int = field(default=0, init=False)  # that a step has checked
+    guesses_kept: int = field(default=0, init=False)
 
     def mark_time(self) -> None:
         """Notes that a token or a vector has just been made."""

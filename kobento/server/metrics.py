@@ -27,6 +27,8 @@ class Metrics(Collector):
             kind: Counter(f"kobento_{kind}_tokens", f"{kind.capitalize()} tokens", ["model"])
             for kind in ("prompt", "cached", "generated")
         }
+        self._guesses_made = Counter("kobento_guesses_made", "Guessed tokens that a step has checked", ["model"])
+        self._guesses_kept = Counter("kobento_guesses_kept", "Guessed tokens that were right", ["model"])
         self._time_to_first_token = Histogram(
             "kobento_time_to_first_token_seconds", "Queue included", ["model"], buckets=_BUCKET_SECONDS
         )
@@ -43,6 +45,9 @@ class Metrics(Collector):
         self._tokens["prompt"].labels(model).inc(usage.prompt_tokens)
         self._tokens["cached"].labels(model).inc(usage.cached_tokens)
         self._tokens["generated"].labels(model).inc(usage.completion_tokens)
+        made, kept = generation.guesses
+        self._guesses_made.labels(model).inc(made)
+        self._guesses_kept.labels(model).inc(kept)
         if generation.seconds_to_first_token is not None:
             self._time_to_first_token.labels(model).observe(generation.seconds_to_first_token)
         if generation.seconds_per_token is not None:

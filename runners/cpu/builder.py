@@ -31,6 +31,7 @@ from kobento.runners.cpu.packing.repack import (
     padded_inputs,
 )
 from kobento.runners.cpu.tiles.grouped import QuantiseGroups
+from kobento.runners.cpu.tiles.matrix import Matrix
 from kobento.runners.cpu.tiles.quantising import Quantise
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
@@ -93,6 +94,8 @@ class Builder:
         self._threads = threads
         self._operations: list[tuple[Any, int]] = []
         self.layouts: list[Layout] = []
+        self.matrices: dict[Layout, Matrix] = {}  # of the layouts that have been packed
+        self.vectors: dict[Weight, Floats] = {}  # the small weights that have been read
         self._over = TOKENS  # what the next operations' rows are
         self._heights = {TOKENS: self._rows, OUTPUTS: buffer.limits.outputs}
         self._buffers = Buffers()
@@ -104,8 +107,9 @@ class Builder:
 
         Until this is called, a Layout stands in for each matrix.
         """
-        packed: dict[Any, Any] = pack_all(self.layouts, self._source, self._dtype, keep, carried)
-        return [(_with_packed_matrix(op, packed), over) for op, over in self._operations]
+        unpacked = [layout for layout in self.layouts if layout not in self.matrices]
+        self.matrices |= pack_all(unpacked, self._source, self._dtype, keep, carried)
+        return [(_with_packed_matrix(op, self.matrices), over) for op, over in self._operations]
 
     def entry_points(self) -> list[EntryPoint]:
         """Returns what must be compiled for these operations, in a step without adapters."""
@@ -322,7 +326,8 @@ class Builder:
         """Returns a small weight as float32, rounded to the dtype. A missing one is `size` copies of `fill`."""
         if weight is None:
             return np.full(size, fill, np.float32)
-        return rounded(self._source[weight], self._dtype).copy()
+        self.vectors[weight] = rounded(self._source[weight], self._dtype).copy()
+        return self.vectors[weight]
 
     def _emit_norm(self, source: Rows, target: Rows, width: int, norm: Norm, accumulate: bool = False) -> None:
         weight = self._vector(norm.weight, norm.size, fill=1) + np.float32(norm.offset)

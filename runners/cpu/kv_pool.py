@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.base import BLOCK_SIZE, pool_blocks
+from kobento.runners.base import BLOCK_SIZE, GUESSING_SEQUENCES, pool_blocks
 from kobento.runners.cpu.ops.kv_pages import LayerCache
 from kobento.runners.cpu.ops.recurrence import CHANNELS, STRIP, State
 from kobento.runners.cpu.packing.repack import whole_panels
@@ -42,8 +42,11 @@ class KVPool:
         stride = block_words + SKEW
         self.kv_bytes_per_token = 4 * stride // BLOCK_SIZE  # a word has 4 bytes
         self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context, sequences, self.state_blocks)
-        words = aligned_floats(self.block_count * stride)
-        self.blocks = words.reshape(self.block_count, stride)
+        # Guesses are run on these states, which lie after the blocks that the scheduler gives out.
+        spare_blocks = self.block_count + np.arange(GUESSING_SEQUENCES * self.state_blocks)
+        self.spare_states = spare_blocks.reshape(GUESSING_SEQUENCES, self.state_blocks)
+        words = aligned_floats((self.block_count + len(spare_blocks)) * stride)
+        self.blocks = words.reshape(-1, stride)
 
         self.layers: dict[int, LayerCache] = {}
         for (layer, layout), offset in zip(layouts.items(), offsets, strict=True):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kobento.runners.cpu import ahead
+from kobento.runners.cpu.drafting.builder import BODY_CODING, HEAD_CODING
 from kobento.runners.cpu.operations import BY_ROW, IN_TASKS, entry_points_of
 from kobento.runners.cpu.packing.repack import entry_points_for
 from kobento.runners.cpu.tiles.grouped import UNIT
@@ -26,6 +27,7 @@ def all_entry_points() -> list[EntryPoint]:
     """Returns the entry points of every operation and every format."""
     of_adapters = Coding(bits=8, group=UNIT)
     storages: list[Storage] = ["float32", "bfloat16", "float16", "int8", *INT4_CODINGS.values(), *CODINGS, of_adapters]
+    storages += [BODY_CODING, HEAD_CODING]
     entry_points = [*ahead.for_most_models(), tile_for(INT16)]
     for kind in (*BY_ROW, *IN_TASKS):
         entry_points += entry_points_of(kind)

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import cast
-
-import numpy as np
 
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import Chunk, Logits, StepLimits, by_adapter
-from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
+from kobento.runners.base import Chunk, Logits, StepLimits
+from kobento.runners.batch import BatchBuffer
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
+from kobento.runners.cpu.drafting.copy import Load, copy_of
+from kobento.runners.cpu.drafting.guesser import Original
+from kobento.runners.cpu.drafting.states import SpareStates
+from kobento.runners.cpu.forward_pass import ForwardPass
 from kobento.runners.cpu.kv_pool import KVPool
-from kobento.runners.cpu.ops.lora import ADDED_TO, FOR_ADAPTERS, REPLACED, UNCHANGED
 from kobento.runners.cpu.packing.carried import QuantisedRows
 from kobento.runners.cpu.packing.repack import write_quantised
-from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.thread_pool import TAKE_PART, ThreadPool
 from kobento.runners.cpu.tiles.tile import FLOAT32, INT16
 from kobento.runners.files.cache import Bytes
@@ -24,7 +23,8 @@ from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.forward import forward
 from kobento.runners.native.entry_points import start_compiling
 from kobento.runners.native.target import INSTRUCTION_SET
-from kobento.runners.weights.floats import rounded
+from kobento.runners.weights.floats import Array, rounded
+from kobento.runners.weights.source import Weight
 
 
 def kv_format_of(plan: LoadPlan) -> int:
@@ -78,77 +78,45 @@ class FusedRunner:
             return plan.cache.mapped((precision, plan.dtype, INSTRUCTION_SET), size, fill)
 
         weights = plan.description.weights
-        self._weights = weights
         self.buffer = BatchBuffer(self.limits, config.vocab_size, context, self.block_count, self.state_blocks)
         builder = Builder(weights, plan.dtype, plan.storage, pool, self.buffer, context, options.threads)
-        self._logits = forward(config, builder).as_array()
+        logits = forward(config, builder).as_array()
         start_compiling([*builder.entry_points(), TAKE_PART])  # while the weights are packed
-        self._dtype = plan.dtype
-        self._builder = builder
-        self._tables = {lookup.table: plan.cache.own_copy(weights, lookup.table) for lookup in builder.lookups}
+        tables = {lookup.table: plan.cache.own_copy(weights, lookup.table) for lookup in builder.lookups}
+
+        def look_up(table: Weight, tokens: list[int]) -> Array:
+            return rounded(weights.decoded(table, tables[table][tokens]), plan.dtype)
+
         self._head = config.head
         self._precision = precision
         self._threads = options.threads
         carried = plan.cache.carried(_quantised_name(plan))
-        self._all_operations = builder.operations(keep, QuantisedRows(carried) if carried else None)
-        self.operations = [(op, over) for op, over in self._all_operations if not isinstance(op, FOR_ADAPTERS)]
-        self._program = AssembledProgram(self.operations, self.buffer.batch)
-        self._adapted_program: AssembledProgram | None = None
+        self._states = SpareStates(pool, self.buffer)
+        operations = self._states.recording(builder.operations(keep, QuantisedRows(carried) if carried else None))
+        self._pass = ForwardPass(builder, operations, logits, self.buffer.batch, look_up)
+        self.operations = self._pass.operations
         self._thread_pool = ThreadPool(options.threads)
+        self._load = Load()
+        original = Original(plan, config, context, self._pass, pool, self.buffer, self._states, self._thread_pool)
+        self.draft_copy = copy_of(original, self._load)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
-        """Packs an adapter. The first one also brings the program for steps with adapters.
-
-        A row without an adapter gets the same bits from that program as from the plain one.
-        """
-        self._adapted_program = self._adapted_program or AssembledProgram(self._all_operations, self.buffer.batch)
-        return PackedAdapter(adapter, self._builder.products, self._head, self._precision, self._threads)
+        """Packs an adapter. The first one also brings the program for steps with adapters."""
+        self._pass.adapted_program()  # here, and not on the compute thread
+        return PackedAdapter(adapter, self._pass.builder.products, self._head, self._precision, self._threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        if any(chunk.adapter for chunk in chunks):
-            return self._forward_with_adapters(chunks)
-        tokens = self.buffer.fill(chunks)
+        tokens = self.buffer.fill([chunk.within(self._pass.logits.shape[1]) for chunk in chunks])
         if self._encoder:
             self.buffer.fill_for_encoder(chunks, self._encoder)
-        return self._run(self._program, tokens)
+        if self.state_blocks:
+            self._states.branch([chunk for chunk in chunks if chunk.guesses])
+            self._states.redirect(chunks)
+        with self._load.step(len(chunks)):
+            return self._pass.run(chunks, tokens, self._thread_pool)
 
-    def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
-        """Copies the tokens' rows of any Lookups, runs a program on the filled batch, and returns its logits."""
-        for table, target in self._builder.lookups:
-            stored_rows = self._tables[table][tokens]
-            target[: len(tokens)] = rounded(self._weights.decoded(table, stored_rows), self._dtype)
-        self._thread_pool.run(program)
-        return self._logits[: self.buffer.batch.counts[OUTPUTS]]
-
-    def _forward_with_adapters(self, chunks: Sequence[Chunk]) -> Logits:
-        assert self._adapted_program
-        builder = self._builder
-        tokens = self.buffer.fill([chunk.within(self._logits.shape[1]) for chunk in chunks])
-        own_heads = []
-        try:
-            for attached, rows, outputs, given_tokens in by_adapter(chunks):
-                adapter = cast(PackedAdapter | None, attached)
-                if not adapter:
-                    continue
-                builder.adapters[TOKENS, rows] = adapter.address
-                builder.adapters[OUTPUTS, outputs] = adapter.address
-                if adapter.embedding:
-                    keeps_base_row, amendments = adapter.embedding.of(given_tokens)
-                    builder.amendments.as_array()[rows] = amendments
-                    builder.changes[rows] = np.where(keeps_base_row, ADDED_TO, REPLACED)
-                if adapter.head and outputs.start < outputs.stop:
-                    own_heads.append((adapter.head, outputs))
-            logits = self._run(self._adapted_program, tokens)
-        finally:  # no address may outlive its adapter
-            builder.adapters[:] = 0
-            builder.changes[:] = UNCHANGED
-        vocab_size = max((head.ids[-1] + 1 for head, _ in own_heads), default=0)
-        added_tokens = vocab_size - logits.shape[1]
-        if added_tokens > 0:
-            logits = np.pad(logits, [(0, 0), (0, added_tokens)])
-        for head, outputs in own_heads:
-            logits[outputs, head.ids] = head.logits(builder.products[-1].inputs[outputs], self._thread_pool)
-        return logits
+    def advance_state(self, chunk: Chunk, count: int) -> None:
+        self._states.advance(chunk, count, self._thread_pool)
 
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]

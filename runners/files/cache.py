@@ -84,6 +84,20 @@ class Cache:
             logger.warning("The packed weights can't be kept for the next start: %s", error)
             return None
 
+    def found(self, path: Path, name: object, key: object, size: int) -> Bytes | None:
+        """Returns what `mapped` has kept, if it is still there."""
+        return _read(self._file("weights", path, name), key, size)
+
+    def kept_if_room(self, path: Path, name: object, key: object, content: Bytes) -> Bytes | None:
+        """Keeps bytes as `mapped` does, unless something else would have to go for them."""
+        try:
+            self._file("weights", path, name).unlink(missing_ok=True)
+            if self.size() + len(content) + _DIGEST_BYTES > self.limit:
+                return None
+        except OSError:
+            return None
+        return self.mapped(path, name, key, len(content), lambda memory: np.copyto(memory, content))
+
     def forget(self, path: Path) -> None:
         """Removes the entries of a model. A process that has its weights mapped keeps its pages."""
         for file in self.folder.glob(f"*/{_hashed(path.resolve())}-*"):

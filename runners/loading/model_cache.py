@@ -64,6 +64,14 @@ class ModelCache:
             return None
         return self.folder.mapped(self.files.path, name, self.files.stamps, size, fill)
 
+    def found(self, name: object, size: int) -> Bytes | None:
+        """Returns bytes that the folder has kept for these files, or None."""
+        return self.folder.found(self.files.path, name, self.files.stamps, size) if self.folder else None
+
+    def kept_if_room(self, name: object, content: Bytes) -> Bytes | None:
+        """Returns the content as the folder now has it, or None if the folder has no room to spare."""
+        return self.folder.kept_if_room(self.files.path, name, self.files.stamps, content) if self.folder else None
+
     def own_copy(self, source: WeightSource, table: Weight) -> Array:
         """Returns a table's stored rows, mapped from a file that nobody else writes, or as a last resort in memory."""
         rows = source.stored(table)

@@ -10,7 +10,7 @@ from kobento.engine.requests import Request
 from kobento.engine.scheduling.prefix_cache import BEFORE_THE_END
 from kobento.runners.base import BLOCK_SIZE
 from tests import tiny
-from tests.engine.test_scheduler import core_with, finish, job_for, next_token
+from tests.engine.test_scheduler import CONTEXT, core_with, expected, finish, job_for, next_token
 from tests.support import ask, drain, load, run, user
 
 OPTIONS = {"temperature": 1, "seed": 3, "max_tokens": 20, "ignore_eos": True}
@@ -28,10 +28,11 @@ def folder(request, tmp_path_factory):
 
 
 class Watched:
-    """A model whose answers are each compared, bit for bit, with those of one that caches nothing."""
+    """A model whose answers are each compared, bit for bit, with those of one that caches and guesses nothing."""
 
     def __init__(self, folder, monkeypatch, **options):
         self.model, self.cold = load(folder, **options), load(folder)
+        monkeypatch.setattr(self.cold.core, "_speculate", False)
         forward = self.model.core.runner.forward
         monkeypatch.setattr(
             self.model.core.runner, "forward", lambda chunks: forward(self.steps.append(chunks) or chunks)
@@ -55,6 +56,7 @@ class Watched:
         pool = self.model.core.scheduler.pool
         assert pool.available == pool.count
         decoded = sum(job.usage.completion_tokens - job.sampling.n for job in jobs)
+        decoded += sum(job.guesses_made - job.guesses_kept for job in jobs)
         return jobs[0], sum(len(chunk.tokens) for step in self.steps for chunk in step) - decoded
 
 
@@ -121,11 +123,13 @@ def test_preemptions_and_evictions_change_nothing(spare, folder, monkeypatch):
         watched.send(*(ask(words(30, 0) + words(9 * i, i), max_tokens=90, n=1 + i % 2) for i in range(5)))
 
 
-def test_nothing_is_guessed_ahead():
+def test_a_state_takes_back_wrong_guesses():
     core = core_with(40, state_blocks=2)
-    core.add(job_for([1, 2, 3], 60))
-    finish(core)
-    assert core.runner.steps == [[3]] + [[1]] * 59
+    core.add(job := job_for([1, 2, 3], 60))
+    text = "".join(delta.text for _, delta in finish(core)[:-1])
+    assert text == "".join(map(str, expected([1, 2, 3], 60, CONTEXT)))
+    assert 0 < job.guesses_kept < job.guesses_made
+    assert len(core.runner.steps) == 60 - job.guesses_kept
 
 
 def test_a_spoiled_snapshot_fails_nobody_and_is_replaced():

@@ -51,7 +51,7 @@ class FakeRunner:
         self.steps.append([len(chunk.tokens) for chunk in chunks])
         if any(POISON in chunk.tokens for chunk in chunks) and self.state_blocks:
             raise RuntimeError("injected before any state has changed")
-        rows = []
+        rows, self.guessed = [], {}
         for chunk in chunks:
             stop = chunk.start + len(chunk.tokens)
             places = [(chunk.blocks[p // BLOCK_SIZE], p % BLOCK_SIZE) for p in range(stop)]
@@ -61,10 +61,18 @@ class FakeRunner:
             seen = [self.slots[place] for place in places]
             for index, block in enumerate(chunk.state):
                 assert not chunk.start or self.slots[block, 0] == (index, *seen[: chunk.start])
-                self.slots[block, 0] = (index, *seen)
+                if not chunk.guesses:
+                    self.slots[block, 0] = (index, *seen)
+            if chunk.guesses:
+                self.guessed[chunk.sequence_id] = chunk
             assert len(chunk.state) == self.state_blocks
             rows += [np.eye(VOCAB)[next_token(seen[: end + 1])] for end in range(stop - chunk.outputs, stop)]
         return np.array(rows, np.float32).reshape(-1, VOCAB)
+
+    def advance_state(self, chunk, count):
+        assert self.guessed.pop(chunk.sequence_id) is chunk
+        for block in chunk.state:
+            self.slots[block, 0] += tuple(chunk.tokens[:count])
 
     def copy_block(self, source, target):
         self.slots |= {(target, slot): token for (block, slot), token in self.slots.items() if block == source}

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from kobento.engine.generation.drafters import PromptLookup
 from kobento.engine.generation.penalties import Changes, Penalties
 from kobento.engine.jobs import Job
 from kobento.engine.requests import Delta, Logprob, SamplingParams
@@ -66,8 +65,8 @@ class Choice:
             first_turn=first_turn,
         )
         self.generated: list[int] = []
-        self.lookup = PromptLookup()
-        self._penalties = Penalties(job.sampling)
+        self.may_guess = True
+        self.penalties = Penalties(job.sampling)
         self._parser = parser
         self._stops = StopFilter(job.sampling.stop)
         self._sent_guide = job.text_guide and job.text_guide.copy()  # it follows the text that has been sent
@@ -82,7 +81,7 @@ class Choice:
 
     def changes(self) -> Changes | None:
         """Returns what penalties and biases do to the logits of its next token."""
-        return self._penalties.changes(self.sequence.tokens, self.generated)
+        return self.penalties.changes(self.sequence.tokens, self.generated)
 
     def echo(self, text: str) -> None:
         """Starts the answer with the prompt, and with its log-probabilities if those are wanted."""

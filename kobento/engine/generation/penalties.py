@@ -1,5 +1,6 @@
 """Keeps the penalties and biases of one answer, for the host's sampler and a GPU's alike."""
 
+import copy
 from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,6 +47,12 @@ class Penalties:
         self._shifts = array("f")
         for token, bias in self._sampling.logit_bias.items():
             self._shifts[self._place(token)] = bias
+
+    def copy(self) -> "Penalties":
+        """Returns penalties that can follow some guesses, while these stay as they are."""
+        twin = Penalties(self._sampling)
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
 
     def changes(self, visible: list[int], generated: list[int]) -> Changes | None:
         """Returns the changes to the next token's logits, or None if the request has no penalty or bias."""

@@ -185,6 +185,10 @@ class FolderLoader:
 
             model = load_model(plan, spec, located.adapter, list(self._loaded))
             self._loaded.add(model.base)
+        copy = model.base.draft_copy
+        sizes = located.with_kv_cache(plan.options.kv_bytes)
+        if copy and not make_room and self.budget.holds(sizes | {copy: Size(copy.size)}):
+            copy.make()
         return model
 
     def forget(self, path: Path) -> None:

@@ -44,6 +44,9 @@ class MemoryBudget:
                 f"{self.weights / MEGABYTE:,.0f} MB (KOBENTO_MEMORY_MB){why}."
             )
 
+    def holds(self, sizes: Sizes) -> bool:
+        return weight_bytes(sizes) <= self.weights and total_bytes(sizes) <= self.total
+
     def kv_share(self, demand: KVDemand, own: Sizes, others: Sizes) -> int:
         """Returns the bytes for the KV cache of a model that needs `own` beside the loaded `others`.
 

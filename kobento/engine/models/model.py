@@ -9,6 +9,7 @@ from kobento.engine.core import EngineCore
 from kobento.engine.engine import Engine
 from kobento.engine.errors import WrongKind
 from kobento.engine.generation.core import GeneratingCore
+from kobento.engine.generation.drafters.four_bit import FourBitDrafter
 from kobento.engine.generation.sampler.host import HostSampler
 from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
 from kobento.engine.inputs.juliagpt import JuliaGPTProcessor
@@ -19,6 +20,8 @@ from kobento.engine.pooling import PoolingCore
 from kobento.engine.specs import ModelSpec
 from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, DeviceRunner, Runner, UnsuitableRunner
+from kobento.runners.cpu.drafting.copy import DraftCopy
+from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.storage import AS_STORED
 from kobento.runners.pooling.kinds import Kind
@@ -41,6 +44,7 @@ class BaseModel:
     selected: SelectedRunner
     core: EngineCore[Any]
     engine: Engine
+    draft_copy: DraftCopy | None  # its 4-bit copy, if it can gain by one
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +153,7 @@ def _load_base(plan: LoadPlan, context: int, vocab_size: int) -> BaseModel:
     selected = select_runner(plan, context)
     runner = selected.runner
     core: EngineCore[Any]
+    copy = runner.draft_copy if isinstance(runner, FusedRunner) else None
     if plan.checkpoint.pipeline:
         core = PoolingCore(runner)
     elif runner.runs_ahead:
@@ -156,8 +161,9 @@ def _load_base(plan: LoadPlan, context: int, vocab_size: int) -> BaseModel:
 
         core = OverlappingCore(cast(DeviceRunner, runner))
     else:
-        core = GeneratingCore(runner, HostSampler(vocab_size), plan.options.speculate)
-    return BaseModel(plan, context, selected, core, Engine(core))
+        four_bit = FourBitDrafter(copy, vocab_size) if copy else None
+        core = GeneratingCore(runner, HostSampler(vocab_size), plan.options.speculate, four_bit)
+    return BaseModel(plan, context, selected, core, Engine(core), copy)
 
 
 def _attached(adapter: Adapter, runner: Runner) -> AttachedAdapter:

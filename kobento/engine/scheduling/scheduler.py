@@ -84,6 +84,16 @@ class Scheduler:
             sequence.table.blocks.append(self.pool.allocate())
         return True
 
+    def reserve_guesses(self, sequence: Sequence, most: int) -> int:
+        """Returns how many guesses a decoding sequence has room for, after giving it any block that can be spared.
+
+        A guess is never worth a preemption, so a block is left for each other sequence's next token.
+        """
+        table = sequence.table
+        if table.capacity < len(sequence.tokens) + most and self.pool.available >= len(self.running):
+            table.blocks.append(self.pool.allocate())
+        return min(most, table.capacity - len(sequence.tokens))
+
     def _take_snapshots(self) -> None:
         """Takes a snapshot of each sequence that has paused for one.
 
@@ -100,7 +110,7 @@ class Scheduler:
                     self._start(follower)
 
     def _grow_tables(self) -> None:
-        """Gives a block to each sequence whose last token needs one, and then to each whose draft does."""
+        """Gives a block to each sequence whose last token needs one."""
         for sequence in list(self.running):
             table = sequence.table
             if 0 < table.capacity < len(sequence.tokens):  # one that has just been preempted has no capacity
@@ -108,9 +118,6 @@ class Scheduler:
                     self.preempt(self._victim())
                 if sequence.table is table:
                     table.blocks.append(self.pool.allocate())
-        for sequence in self.running:  # a draft is never worth a preemption
-            if sequence.table.capacity < len(sequence.tokens) + len(sequence.draft) and self.pool.available:
-                sequence.table.blocks.append(self.pool.allocate())
 
     def _victim(self) -> Sequence:
         """Returns the newest sequence of the request that has the most."""
@@ -194,6 +201,7 @@ def _next_chunk(sequence: Sequence, count: int) -> Chunk:
     """Returns the sequence's next tokens, with as much of its draft as fits. That uses the draft up."""
     start = sequence.table.computed
     tokens = sequence.tokens[start : start + count]
-    tokens += sequence.draft[: count - len(tokens)]
+    guesses = sequence.draft[: count - len(tokens)]
     sequence.draft = []
-    return sequence.chunk(tokens, start, outputs=max(0, start + count - sequence.first_logit))
+    outputs = max(0, start + count - sequence.first_logit)
+    return sequence.chunk(tokens + guesses, start, outputs, guesses=len(guesses))

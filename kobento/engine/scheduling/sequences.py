@@ -68,7 +68,7 @@ class Sequence:
         """The number of its tokens that are not computed yet. It is 1 while it decodes."""
         return len(self.tokens) - self.table.computed
 
-    def chunk(self, tokens: list[int], start: int, outputs: int) -> Chunk:
+    def chunk(self, tokens: list[int], start: int, outputs: int, guesses: int = 0) -> Chunk:
         return Chunk(
             sequence_id=self.id,
             tokens=tokens,
@@ -79,6 +79,7 @@ class Sequence:
             adapter=self.adapter,
             state=self.table.state,
             types=self.types,
+            guesses=guesses,
         )
 
 

@@ -56,6 +56,11 @@ class Generation:
             self._timer = self._expire(seconds, error)
 
     @property
+    def guesses(self) -> tuple[int, int]:
+        """How many guesses have been made for it, and how many of those were kept."""
+        return self._job.guesses_made, self._job.guesses_kept
+
+    @property
     def seconds_to_first_token(self) -> float | None:
         return self._job.first_token and self._job.first_token - self._began
 

@@ -1,7 +1,8 @@
 """Decides which models are in memory. They load on first use, and leave when idle or when another needs the room.
 
 A busy model that must leave is drained: its running requests finish, and new ones wait until the other has its room.
-They then load it again, so two models that don't fit together take turns.
+They then load it again, so two models that don't fit together take turns. The 4-bit copies with which models guess have
+only the memory that is left over, so they are the first to go.
 
 All state here belongs to the event loop. Only fetching and loading run in threads.
 """
@@ -13,6 +14,7 @@ import logging
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -22,7 +24,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from kobento import load_progress
 from kobento.engine.errors import ModelUnavailable, ReloadFailed
 from kobento.engine.models.loading import FolderLoader, Located
-from kobento.engine.models.memory import Sizes, total_bytes, weight_bytes
+from kobento.engine.models.memory import Size, Sizes, total_bytes, weight_bytes
 from kobento.engine.serving.causes import cause_of, public_cause
 from kobento.engine.specs import ModelSpec
 from kobento.runners.base import KVDemand
@@ -30,6 +32,7 @@ from kobento.runners.pooling.kinds import Kind
 
 if TYPE_CHECKING:
     from kobento.engine.models.model import Model
+    from kobento.runners.cpu.drafting.copy import DraftCopy
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +74,7 @@ class Residency:
         self._idle_actions: list[tuple[float, Callable[[ServedModel], None]]] = []
         self._first_in_line = asyncio.Lock()  # among the loads that need busy models to leave
         self._changed = asyncio.Event()
+        self._copies: weakref.WeakSet[DraftCopy] = weakref.WeakSet()  # those that have room
 
     def when_idle(self, seconds: float | None, action: Callable[[ServedModel], None]) -> None:
         """Has the action called for a model that long after it was last loaded or released. None means never."""
@@ -181,6 +185,7 @@ class Residency:
             served.loading = None
             served.progress = None
             served.reserved = {}
+            self._fit_copies()
             self._announce_change()
             if len(sys.modules) > modules_before + _MANY_MODULES:
                 # The new modules stay for good, and each full collection would hold up every thread to scan them.
@@ -232,7 +237,25 @@ class Residency:
         for other in in_the_way:
             self._unload(other)
         served.reserved = sizes
+        self._fit_copies()
         return True
+
+    def _fit_copies(self) -> None:
+        """Starts the 4-bit copies that fit beside all else, and drops the rest. Recently used models go first."""
+        taken: Sizes = {}
+        for served in self._models:
+            taken |= served.sizes | served.reserved
+        fitting = []
+        for served in sorted(self._models, key=lambda served: served.last_used, reverse=True):
+            copy = served.model.base.draft_copy if served.model else None
+            if copy and self._budget.holds(taken | {copy: Size(copy.size)}):
+                taken[copy] = Size(copy.size)
+                fitting.append(copy)
+        for copy in set(self._copies).difference(fitting):
+            copy.drop()
+        for copy in fitting:
+            copy.make()
+        self._copies = weakref.WeakSet(fitting)
 
     def _in_the_way(self, served: ServedModel, sizes: Sizes) -> list[ServedModel]:
         """Returns the loaded models that don't fit beside these sizes. Busy and recently used ones stay first."""
@@ -266,6 +289,7 @@ class Residency:
             served.model = None  # no cycle holds it, so this frees it
             served.sizes = {}
             logger.info("Unloaded %s.", served.spec.name)
+            self._fit_copies()
             self._announce_change()
 
 

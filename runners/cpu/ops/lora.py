@@ -95,7 +95,7 @@ def _shrink_rows(op: Shrink, update: PackedUpdate, first: int, height: int) -> N
 
 
 @macro
-def updated(products: Vector, slot: Slot, format: int, row: int, column: int) -> Vector:
+def updated(products: Vector, slot: Slot, row: int, column: int) -> Vector:
     """Returns a strip of a row's products with the base's matrix, as the row's adapter changes it."""
     address = _update_address(slot, row)
     if not address:
@@ -109,7 +109,7 @@ def updated(products: Vector, slot: Slot, format: int, row: int, column: int) ->
     for index in range(lines):
         line = span[1] + index
         prefetch_to_l2(up, (lines + index) * LANES)  # the next strip's
-        if format == FLOAT32:
+        if update.down.format == FLOAT32:
             even = multiply_add(splat(shrunk[line]), load(up, index * LANES), even)
         else:
             even = multiply_add(splat(shrunk[2 * line]), load_bfloat16(up, index * LANES, 0), even)

@@ -105,7 +105,7 @@ def _adapt(op: Matmul, sums: Rows, first: int, height: int, column: int) -> None
         start = column + side * op.matrix.panels * LANES
         for row in range(height):
             values = scaled(op.matrix, load(row_of(sums, row), side * LANES), row_of(op.source, first + row), start)
-            store(row_of(sums, row), side * LANES, updated(values, op.slot, op.matrix.format, first + row, start))
+            store(row_of(sums, row), side * LANES, updated(values, op.slot, first + row, start))
 
 
 @kernel

@@ -217,3 +217,26 @@ def _correction(values: Floats, factors: Floats, results: Floats, at: int, by_ke
     correction = (load(values, at) - by_key * splat(factors[_KEY_READ])) * splat(factors[_STRENGTH])
     store(results, at, multiply_add(correction, splat(factors[_OVERLAP]), by_query * splat(factors[_QUERY_READ])))
     return correction
+
+
+class Record(NamedTuple):
+    """Keeps the rows of the chunks that have guesses. drafting/states.py says what for."""
+
+    source: Rows
+    target: Rows  # of the same stride, with `lane_rows` for each lane
+    spans: Ints  # [lane, 2]: the first row of its chunk, and how many it has; the lanes in use come first
+    lanes: int
+    lane_rows: int
+
+
+def count_record_tasks(op: Record, batch: Batch, rows: int) -> int:
+    return 1 if op.spans[1] else 0
+
+
+@in_tasks(count_record_tasks)
+def record(op: Record, batch: Batch, rows: int, task: int, thread: int) -> None:
+    for lane in range(op.lanes):
+        source = row_of(op.source, op.spans[2 * lane])
+        target = row_of(op.target, lane * op.lane_rows)
+        for i in range(0, op.spans[2 * lane + 1] * op.source.stride, LANES):
+            store(target, i, load(source, i))

@@ -20,9 +20,9 @@ class Sampler(Protocol):
         """Returns the row's token. Raises if this row, and it alone, has failed."""
 
 
-def uniform_for(choice: Choice) -> float:
-    """Returns the random number with which the choice's next token is drawn."""
-    return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.generated))
+def uniform_for(choice: Choice, ahead: int = 0) -> float:
+    """Returns the random number with which the choice's next token is drawn, or one that far `ahead` of it."""
+    return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.generated) + ahead)
 
 
 def barred_ids(choice: Choice) -> list[int]:
