@@ -150,7 +150,7 @@ def test_the_copy_applies_the_adapter(weights, tiny_folder, tmp_path, three_gues
 
 
 def test_the_head_takes_the_usual_tokens_and_those_of_the_text_until_too_many_are_new():
-    listed = shortlist.Shortlist(250_000)
+    listed = shortlist.Shortlist(250_000, head_share=0.6)
     assert listed.strips.mean() < 0.25
     tokens = [*range(100), 200_000]
     listed.follow(tokens)
@@ -163,7 +163,7 @@ def test_the_head_takes_the_usual_tokens_and_those_of_the_text_until_too_many_ar
 
 
 def test_a_short_head_changes_no_answer(tiny_folder, three_guesses, monkeypatch):
-    for name, value in {"FIRST_TOKENS": 48, "LAST_TOKENS": 16, "_MOST_MISSED": 64}.items():
+    for name, value in {"FIRST_TOKENS": 48, "LAST_TOKENS": 16, "_MISSES_FOR_A_SAVING": 1000}.items():
         monkeypatch.setattr(shortlist, name, value)
     model = with_copy(load(tiny_folder))
     assert share_kept(model, ask("Hello", temperature=0, **LONG)) > 0.15

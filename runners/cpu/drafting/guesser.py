@@ -50,7 +50,7 @@ class Guesser:
         self._original = original
         plan, config = original.plan, original.config
         model = original.forward_pass.builder
-        self.vocab_size = original.forward_pass.logits.shape[1]
+        self._vocab_size = original.forward_pass.logits.shape[1]
         codings = copy_codings(config, plan.storage, model.layouts)
         storage = plan.storage | {weight: coding for layout, coding in codings.items() for weight in layout.weights}
         source = HeldWeights(model.vectors, model.matrices, pause)
@@ -68,8 +68,13 @@ class Guesser:
         self._head = ListedMatmul(head, config.head.soft_cap or 0, strips, count=np.zeros(1, np.int64))
         operations.append((self._head, over))
         self._pass = ForwardPass(builder, operations, logits, original.buffer.batch, original.forward_pass.look_up)
+        words = [product.layout.words for product in builder.products]
+        self._head_share = words[-1] / sum(words)
         # An adapter's updates are numbered by the model's products. A GGUF file's mix of types can split those up.
         self._takes_adapters = len(builder.products) == len(model.products)
+
+    def new_shortlist(self) -> Shortlist:
+        return Shortlist(self._vocab_size, self._head_share)
 
     def begin(self, chunks: Sequence[Chunk], shortlists: Sequence[Shortlist]) -> None:
         """Starts to guess for these chunks' sequences. Their recurrent states stay as they are."""
@@ -81,7 +86,7 @@ class Guesser:
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """Returns a row of logits for each chunk of one token. A token that no shortlist has gets -inf."""
         original = self._original
-        tokens = original.buffer.fill([chunk.within(self.vocab_size) for chunk in chunks])
+        tokens = original.buffer.fill([chunk.within(self._vocab_size) for chunk in chunks])
         original.states.redirect(chunks)
         self._pass.logits[: len(chunks)] = -np.inf
         if not self._takes_adapters:

@@ -143,6 +143,6 @@ class FourBitDrafter:
     def _shortlist(self, draft: _Draft, guesser: Guesser) -> Shortlist:
         choice = draft.choice
         if choice not in self._shortlists:
-            self._shortlists[choice] = Shortlist(guesser.vocab_size)
+            self._shortlists[choice] = guesser.new_shortlist()
         self._shortlists[choice].follow(choice.sequence.tokens)
         return self._shortlists[choice]
