@@ -26,7 +26,10 @@ QUESTIONS = {
     "code": "Write a Python class for an LRU cache, with docstrings.",
     "JSON": "Give a JSON array of five European cities, each with its name, country, population and a description.",
 }
-DRAWS = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.7, "top_p": 0.9, "top_k": 40}}
+DRAWS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.7, "top_p": 0.9, "top_k": 40},
+}
 CASES = [(kind, draw) for kind in QUESTIONS for draw in DRAWS]
 TOKENS = 128
 PLAIN_TOKENS = 24  # without guesses, a model's speed doesn't depend on the text

@@ -65,7 +65,7 @@ class Guesser:
         operations: list[tuple[Any, int]] = builder.operations(keep, cast(QuantisedRows, source))
         head, over = operations.pop()
         strips = np.zeros(2 * head.matrix.panels, np.int64)
-        self._head = ListedMatmul(head, config.head.soft_cap or 0, strips, count=np.zeros(1, np.int64))
+        self._head = ListedMatmul(head, config.head.soft_cap or 0, strips, listed=np.zeros(1, np.int64))
         operations.append((self._head, over))
         self._pass = ForwardPass(builder, operations, logits, original.buffer.batch, original.forward_pass.look_up)
         words = [product.layout.words for product in builder.products]
@@ -81,7 +81,7 @@ class Guesser:
         self._original.states.branch(chunks)
         strips = np.flatnonzero(np.logical_or.reduce([shortlist.strips for shortlist in shortlists]))
         self._head.strips[: len(strips)] = strips
-        self._head.count[0] = len(strips)
+        self._head.listed[0] = len(strips)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """Returns a row of logits for each chunk of one token. A token that no shortlist has gets -inf."""

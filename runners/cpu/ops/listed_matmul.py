@@ -21,11 +21,11 @@ class ListedMatmul(NamedTuple):
     product: Matmul
     cap: float  # a soft cap on the outputs, or 0
     strips: Ints
-    count: Ints  # [1]: of the strips
+    listed: Ints  # [1]: how many of `strips` count
 
 
 def count_listed_tasks(op: ListedMatmul, batch: Batch, rows: int) -> int:
-    return -(-op.count[0] // (2 * _PAIRS_IN_A_TASK))
+    return -(-op.listed[0] // (2 * _PAIRS_IN_A_TASK))
 
 
 @in_tasks(count_listed_tasks)
@@ -33,10 +33,10 @@ def listed_matmul(op: ListedMatmul, batch: Batch, rows: int, task: int, thread: 
     """Pairs strips of the list's first half with those of its second, so that the weights are read as two streams."""
     product = op.product
     sums = Rows(tile_memory(), PANEL)
-    pairs = (op.count[0] + 1) // 2
+    pairs = (op.listed[0] + 1) // 2
     for pair in range(task * _PAIRS_IN_A_TASK, min((task + 1) * _PAIRS_IN_A_TASK, pairs)):
         left = op.strips[pair]
-        right = op.strips[min(pairs + pair, op.count[0] - 1)]
+        right = op.strips[min(pairs + pair, op.listed[0] - 1)]
         multiply_strips(product.matrix, left, right, rows, product.source, sums, Lookahead(STREAM_AHEAD, STEP_WORDS))
         for row in range(rows):
             for side in range(2):
