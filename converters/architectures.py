@@ -5,7 +5,7 @@ from pathlib import Path
 from kobento.runners.files.json_files import read_config_json
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.pooling.kinds import purpose_of
-from kobento.runners.weights.names import TEXT_MODELS
+from kobento.runners.weights.names import family_of
 
 
 def refuse_unservable(folder: Path, trust_remote_code: bool) -> None:
@@ -15,8 +15,7 @@ def refuse_unservable(folder: Path, trust_remote_code: bool) -> None:
     """
     config = read_config_json(folder)
     purpose_of(folder)  # refuses the heads for other tasks
-    model_type = config.get("model_type", "")
-    if TEXT_MODELS.get(model_type, model_type) in FAMILIES and not config.get("quantization_config"):
+    if family_of(config) in FAMILIES and not config.get("quantization_config"):
         return
     if trust_remote_code and config.get("auto_map"):  # only its own code can tell, and that comes with the weights
         return

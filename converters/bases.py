@@ -8,7 +8,6 @@ from typing import NamedTuple
 from kobento.errors import ModelError
 from kobento.runners.files import file_names
 from kobento.runners.files.json_files import read_json
-from kobento.runners.pooling.kinds import purpose_of
 
 # `kobento serve` runs the server in another folder, and this variable names the one that the user was in.
 STARTED_IN = "_KOBENTO_STARTED_IN"
@@ -39,13 +38,3 @@ def base_of(adapter: Path) -> NamedBase:
         return NamedBase(copy["full"], (note,))
     revision = config.get("revision")
     return NamedBase(f"{base}@{revision}" if revision and revision != _UNSLOTH_MARK else base)
-
-
-def refuse_other_kinds(folder: Path) -> None:
-    """Raises ModelError if the adapter or base in this folder is not for generating text."""
-    task = read_json(folder / file_names.ADAPTER_CONFIG).get("task_type")
-    if task in ("SEQ_CLS", "FEATURE_EXTRACTION") or purpose_of(folder).kind != "generation":
-        raise ModelError(
-            "Adapters are served only for generating text. "
-            "Merge one for embeddings or scores with peft's `merge_and_unload`, and save the whole model."
-        )

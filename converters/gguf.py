@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NoReturn
 
-from kobento.converters import layout
+from kobento.converters import hub, layout
 from kobento.converters.conversion import Conversion, Report, digest_of
 from kobento.converters.huggingface import Files, Parts, copy
 from kobento.converters.signatures import first_bytes
@@ -13,6 +13,7 @@ from kobento.runners.base import AdapterFolders, RunnerOptions
 from kobento.runners.files import file_names
 from kobento.runners.files.gguf_parts import model_of, parts_of
 from kobento.runners.files.versions import begin_reading
+from kobento.runners.pooling.kinds import Kind
 
 
 def file_in(path: Path, quantisation: str = "", is_repo: bool = False) -> Path | None:
@@ -29,6 +30,23 @@ def file_in(path: Path, quantisation: str = "", is_repo: bool = False) -> Path |
 def is_one(path: Path) -> bool:
     """Whether the path is a GGUF file, by its name or else by its first bytes, since Ollama's files have no ending."""
     return not path.is_dir() and (model_of(path.name) is not None or first_bytes(path).startswith(b"GGUF"))
+
+
+def kind_of(file: Path) -> Kind:
+    from kobento.runners.gguf.model import GGUFModel  # other models start sooner without the gguf package
+
+    return GGUFModel(file).purpose.kind
+
+
+def kind_in_repo(source: str) -> Kind:
+    """Returns the kind of the GGUF files in a Hub repo, without downloading one."""
+    from kobento.runners.gguf.pooling import ENCODERS
+
+    if cached := hub.cached_weights(source):
+        names = layout.gguf_files(file_names.names_in(cached))
+        if names:
+            return kind_of(cached / names[0])
+    return "embedding" if hub.gguf_summary(source).get("architecture") in ENCODERS else "generation"
 
 
 def from_file(source: str, file: Path) -> Conversion:

@@ -108,6 +108,22 @@ def download_small(source: str, patterns: Sequence[str], folder: Path) -> Path:
         raise _explain(source, error) from error
 
 
+def cached_weights(source: str) -> Path | None:
+    """Returns the cached copy of a repo, if that has any weights."""
+    repo, _, revision = source.partition("@")
+    cached = _from_cache(repo, revision)
+    return cached if cached and _has_weights(cached) else None
+
+
+def gguf_summary(source: str) -> dict[str, Any]:
+    """Returns what the Hub has read from the header of a repo's GGUF file, which is nothing if it has none."""
+    repo, _, revision = source.partition("@")
+    try:
+        return dict(model_info(repo, revision=revision or None).gguf or {})
+    except Exception as error:
+        raise _explain(source, error) from error
+
+
 def _files_in(repo: str, revision: str) -> downloads.Sizes:
     entries = list_repo_tree(repo, recursive=True, revision=revision or None)
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}

@@ -15,7 +15,7 @@ from kobento.errors import ModelError
 from kobento.runners.files import file_names
 from kobento.runners.files.json_files import read_config_json
 from kobento.runners.files.versions import begin_reading
-from kobento.runners.pooling.kinds import purpose_of, transformer_folder
+from kobento.runners.pooling.kinds import Output, purpose_of, transformer_folder
 
 Files = dict[str, Path]  # by their names in the finished folder
 
@@ -152,9 +152,14 @@ def from_model(source: str, parts: Parts, tokenizer: Files, options: ImportOptio
     )
 
 
-def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, options: ImportOptions) -> Conversion:
-    """Returns the conversion that merges an adapter onto its base."""
+def from_adapter(
+    source: str, parts: Parts, base: Parts, tokenizer: Files, options: ImportOptions, output: Output
+) -> Conversion:
+    """Returns the conversion that merges an adapter onto its base, for a model that gives this output."""
     tokenizer = _required(tokenizer or parts.tokenizer or base.tokenizer, source)
+    modules = _module_files(parts)
+    if not modules and purpose_of(base.folder).output == output:
+        modules = _module_files(base)
 
     def write(folder: Path) -> Report:
         from kobento.converters.lora import merge_adapter  # slow to import
@@ -168,14 +173,31 @@ def from_adapter(source: str, parts: Parts, base: Parts, tokenizer: Files, optio
             base_tokenizer=base.tokenizer_folder,
             folder=folder,
             trust_remote_code=options.trust_remote_code,
+            output=output,
         )
+        copy(modules, folder)
+        if purpose_of(folder).output != output:
+            raise ModelError(
+                "The adapter is for embeddings, but neither it nor its base says how a text's tokens are pooled. "
+                "Save it with sentence-transformers, or give --base a model that was saved with that."
+            )
         copy({name: file for name, file in parts.model.items() if name == "generation_config.json"}, folder)
         report = verify(folder, options)
         report.notes.append("Merged the adapter onto its base in float32, so that no small update is rounded away.")
         return report
 
     files = parts.model | tokenizer | {f"base/{name}": file for name, file in base.model.items()}
+    if output == "labels" and (parts.folder / "config.json").exists():  # it may name the labels
+        files["config.json"] = parts.folder / "config.json"
     return Conversion("merged adapter", source, digest=_digest(files), write=write, notes=parts.notes)
+
+
+def _module_files(parts: Parts) -> Files:
+    """Returns the files that sentence-transformers saves around a transformer, if there are any."""
+    if file_names.MODULES not in parts.model:
+        return {}
+    patterns = file_names.MODULES, file_names.MODEL_SETTINGS, file_names.TRANSFORMER_SETTINGS, "*/*"
+    return {name: parts.model[name] for name in file_names.matching(parts.model, *patterns)}
 
 
 def copy(files: Files, folder: Path) -> None:

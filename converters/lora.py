@@ -11,9 +11,11 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file
 
+from kobento.converters.adapter_purposes import head_settings
 from kobento.errors import ModelError
-from kobento.runners.hf.loading import context_of, is_renamed, load_hf_model
+from kobento.runners.hf.loading import AsTrained, context_of, is_renamed, load_hf_model
 from kobento.runners.hf.tokenizer import load_tokenizer, quietly
+from kobento.runners.pooling.kinds import Output
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_logits
 from kobento.runners.weights.names import adapter_name, moved_to, text_body_in
@@ -24,11 +26,16 @@ Tensors = dict[str, torch.Tensor]
 
 
 def merge_adapter(
-    adapter: Path, base_folder: Path, base_tokenizer: Path | None, folder: Path, trust_remote_code: bool
+    adapter: Path,
+    base_folder: Path,
+    base_tokenizer: Path | None,
+    folder: Path,
+    trust_remote_code: bool,
+    output: Output = "logits",
 ) -> None:
     """Merges the adapter onto its base, and saves the model in `folder`, which has the tokenizer already.
 
-    The result is checked against peft's own unmerged forward pass.
+    `output` is what the model was trained to give. The result is checked against peft's own unmerged forward pass.
     """
 
     def tokens_in(tokenizer: Path | None) -> int:
@@ -37,11 +44,14 @@ def merge_adapter(
     config = PeftConfig.from_pretrained(str(adapter))
     if config.is_prompt_learning:
         raise ModelError(f"{adapter} is a learned prompt, which can't be merged into weights. Train a LoRA instead.")
+    stored = _saved_tensors(adapter)
+    settings = head_settings(adapter, base_folder) if output == "labels" else {}
+    as_trained = AsTrained(output, settings, supplied={adapter_name(key) or key for key in stored})
     try:
-        base = load_hf_model(base_folder, torch.float32, trust_remote_code)
+        base = load_hf_model(base_folder, torch.float32, trust_remote_code, as_trained=as_trained)
     except ModelError as error:
         raise ModelError(f"The adapter's base can't be used. {error} Name another with --base.") from error
-    saved = _text_part(config, _saved_tensors(adapter), base)
+    saved = _text_part(config, stored, base)
     _fit_vocabulary(base, saved, tokens_in(folder), lambda: tokens_in(base_tokenizer))
     try:
         model = PeftModel(base, config)
@@ -148,8 +158,8 @@ def _fit_vocabulary(base: Any, saved: Tensors, tokenizer_size: int, base_tokeniz
     if not sizes and (tokenizer_size <= before or tokenizer_size <= base_tokenizer_size()):
         return
     size = max(sizes.values(), default=tokenizer_size)
-    tied = ends["input"].weight is ends["output"].weight
-    has_new_embeddings = "input" in sizes and (tied or "output" in sizes)
+    has_own_head = ends["output"] is not None and ends["input"].weight is not ends["output"].weight
+    has_new_embeddings = "input" in sizes and (not has_own_head or "output" in sizes)
     if size > before and not has_new_embeddings:
         raise ModelError(
             f"The adapter's vocabulary has {size} tokens and its base has {before}, but the new tokens' embeddings "
@@ -190,6 +200,8 @@ def _merge_untied(model: Any) -> Any:
     An update to the head must not reach an embedding that shares its weights, nor the other way round.
     """
     head = model.get_output_embeddings()
+    if head is None:  # it gives hidden states or scores
+        return model.merge_and_unload()
     head = head.get_base_layer() if hasattr(head, "get_base_layer") else head
     if isinstance(head, torch.nn.Linear):
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kobento import load_progress
 from kobento.converters import adapter_entries, bases, gguf, hub, huggingface, layout, qwen3_reranker, store
+from kobento.converters.adapter_purposes import stated_purpose
 from kobento.converters.architectures import refuse_unservable
 from kobento.converters.conversion import Conversion, ImportOptions
 from kobento.converters.vocabulary import FILE_NAMES as VOCABULARY_NAMES
@@ -19,6 +20,7 @@ from kobento.converters.weights import check_finite
 from kobento.errors import ModelError
 from kobento.runners.base import AdapterFolders
 from kobento.runners.files import file_names
+from kobento.runners.files.json_files import read_json
 from kobento.runners.files.versions import ModelFiles, begin_reading
 from kobento.runners.pooling import kinds
 
@@ -112,21 +114,25 @@ def _from_adapter(
     source: str, parts: huggingface.Parts, tokenizer: huggingface.Files, options: ImportOptions, *, patient: bool
 ) -> Conversion:
     """Fetches the adapter's base, and returns the conversion of the two."""
-    bases.refuse_other_kinds(parts.folder)
+    stated = stated_purpose(parts.folder)
     named = bases.NamedBase(options.base) if options.base else bases.base_of(parts.folder)
     try:
         known = None if patient else _downloaded.get(named.source)
         path = known or _fetch_model(named.source, options.trust_remote_code, patient)
         if gguf.is_one(path):
+            if stated or gguf.kind_of(path) != "generation":
+                raise ModelError("An adapter for embeddings or scores is merged, which a GGUF file can't be.")
             return replace(gguf.with_adapter(source, parts, path, tokenizer), base=gguf.from_file(named.source, path))
         base = huggingface.find_parts(path, options.trust_remote_code, options.last_saved)
         if base.is_adapter:
             raise ModelError(f"{named.source} is an adapter itself.")
-        bases.refuse_other_kinds(base.folder)
+        purpose = stated or kinds.purpose_of(base.folder)
     except ModelError as error:
         explained = " ".join((*named.notes, str(error)))
         raise ModelError(f"The adapter's base can't be used. {explained} --base names another.") from error
-    conversion = huggingface.from_adapter(source, parts, base, tokenizer, options)
+    conversion = huggingface.from_adapter(source, parts, base, tokenizer, options, purpose.output)
+    if purpose.kind != "generation":  # only a model that generates can share its base
+        return replace(conversion, notes=conversion.notes + named.notes)
     tokenizer = tokenizer or parts.tokenizer
     if not tokenizer and base.tokenizer_folder != base.folder:
         tokenizer = base.tokenizer
@@ -135,22 +141,41 @@ def _from_adapter(
     return replace(conversion, notes=conversion.notes + named.notes, adapter=folders, base=base_alone)
 
 
-def kind_of(source: str) -> kinds.Kind:
-    """Returns the model's kind, without fetching any weights. Only a folder can hold a model that doesn't generate."""
-    if _HUB_ID.fullmatch(source):
-        return "generation"
+def kind_of(source: str, base: str | None = None) -> kinds.Kind:
+    """Returns the model's kind, without fetching any weights but an adapter's. `base` replaces an adapter's own."""
+    if match := _HUB_ID.fullmatch(source):
+        return gguf.kind_in_repo(match["repo"] + (match["revision"] or ""))
+    is_local = source.startswith(STORE_PREFIX) or Path(source).is_absolute()
     with tempfile.TemporaryDirectory() as scratch:
-        if source.startswith(STORE_PREFIX) or Path(source).is_absolute():
+        if is_local:
             folder = _fetch(source, choose=list)  # nothing is downloaded, so nothing is chosen
         else:
-            folder = hub.download_small(source, file_names.PURPOSE_FILES, Path(scratch))
+            small_files = (*file_names.PURPOSE_FILES, file_names.ADAPTER_CONFIG)
+            folder = hub.download_small(source, small_files, Path(scratch))
+        if file := gguf.file_in(folder, is_repo=not is_local):
+            return gguf.kind_of(file)
         names = file_names.names_in(folder)
         if not file_names.weight_files(names):
             checkpoints = layout.trainer_checkpoints(names)
             if checkpoints:
                 folder = folder / checkpoints[-1]
+        if (folder / file_names.ADAPTER_CONFIG).exists():
+            return _kind_of_adapter(source, folder, base)
+        if not is_local and "config.json" not in names and file_names.MODULES not in names:
+            return gguf.kind_in_repo(source)
         kind = kinds.purpose_of(folder).kind
         return "reranking" if kind == "generation" and qwen3_reranker.lacks_its_template(source, folder) else kind
+
+
+def _kind_of_adapter(source: str, folder: Path, base: str | None) -> kinds.Kind:
+    """Returns the kind of the adapter whose settings are in `folder`. Only its weights tell how many labels it has."""
+    may_have_labels = read_json(folder / file_names.ADAPTER_CONFIG).get("task_type") != "CAUSAL_LM"
+    if may_have_labels and not file_names.weight_files(file_names.names_in(folder)):
+        folder = _fetch_model(source, with_code=False, patient=False)
+    if stated := stated_purpose(folder):
+        return stated.kind
+    base = base or bases.base_of(folder).source
+    return "generation" if base == source else kind_of(base)
 
 
 def _from_jld2(source: str, file: Path, options: ImportOptions) -> Conversion:

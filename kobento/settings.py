@@ -128,7 +128,7 @@ class Settings(BaseSettings):
     def _kind_of(self, spec: ModelSpec) -> Kind:
         from kobento.converters.sources import kind_of
 
-        return kind_of(spec.source)
+        return kind_of(spec.source, spec.base)
 
     def policy(self) -> Policy:
         return Policy(

@@ -63,9 +63,8 @@ class StepLimits:
     outputs: int = 128  # rows of logits
     deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
     query_group: int = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
-    # Every token sees all the others, so each sequence is taken whole. A chunk's outputs are those of its first tokens.
-    bidirectional: bool = False
-    overrun: int = 0  # how far the last of those whole sequences may take a step past `tokens`
+    bidirectional: bool = False  # tokens see the later ones too, and a chunk's outputs are those of its first tokens
+    overrun: int = 0  # such a sequence is taken whole up to this length, so the last may take a step past `tokens`
 
     @property
     def rows(self) -> int:
@@ -76,9 +75,13 @@ class StepLimits:
         """Returns the limits of a model that gives hidden states. Those are narrow, so every token may have one."""
         return replace(self, outputs=self.rows)
 
-    def for_encoder(self, context: int) -> "StepLimits":
-        """Returns the limits of an encoder, whose step may end with a whole sequence of up to `context` tokens."""
-        return replace(self, bidirectional=True, overrun=context).for_pooling()
+    def for_encoder(self, longest_whole: int) -> "StepLimits":
+        """Returns the limits of an encoder, whose step may end with a whole sequence of up to so many tokens."""
+        return replace(self, bidirectional=True, overrun=longest_whole).for_pooling()
+
+    def spreads(self, length: int) -> bool:
+        """Whether this is an encoder that spreads its pass over a sequence of this length across several steps."""
+        return self.bidirectional and length > self.overrun
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,9 @@ class Chunk:
     adapter: AttachedAdapter | None = None  # only for the runner that attached it
     state: Sequence[int] = ()  # the blocks of its recurrent state, which the step takes from `start` to its end
     types: Sequence[int] = ()  # for an encoder, which text of a pair each token is in; none means the first
+    # All the tokens of a sequence whose pass an encoder spreads. The chunk then stands for a share of the pass, as
+    # large as its share of the tokens, and the last chunk has all the outputs.
+    whole: Sequence[int] = ()
 
     @property
     def output_positions(self) -> range:

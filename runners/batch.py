@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits, blocks_for
-from kobento.runners.models.config import Encoder
+from kobento.runners.models.config import Embedding
 from kobento.runners.native.memory import Ints
 
 # Each indexes Batch.counts. The first three are what an operation's rows can be. A step itself counts ROUTED, which
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     table_starts: Ints  # where its sequence's blocks start in `tables`; those of its state go backwards from there
     lengths: Ints  # for an encoder: the length of its sequence
     types: Ints  # for an encoder: which text of a pair it is in
-    ordinals: Ints  # for an encoder: its row in the table of positions
+    ordinals: Ints  # for an encoder that doesn't count its padding: its row in the table of positions
     tables: Ints  # the blocks of every chunk, end to end
     query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
     output_rows: Ints  # [output]: the rows whose logits are wanted
@@ -81,7 +81,8 @@ class BatchBuffer:
         first_row = len(columns["tokens"])
         count = len(chunk.tokens)
         stop = chunk.start + count
-        if not 0 <= chunk.start < stop <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
+        seen = len(chunk.whole) or stop  # how many keys it may read
+        if not 0 <= chunk.start < stop <= seen <= min(self._context, len(chunk.blocks) * BLOCK_SIZE):
             raise ValueError(f"positions {chunk.start} to {stop} are outside the context or the chunk's blocks")
         if len(chunk.state) != self._state_blocks:
             raise ValueError("a part of the recurrent state is outside the chunk's blocks")
@@ -92,7 +93,7 @@ class BatchBuffer:
         columns["past_rope_boundary"] += [chunk.past_rope_boundary] * count
         columns["tables"] += reversed(chunk.state)
         columns["table_starts"] += [len(columns["tables"])] * count
-        columns["tables"] += chunk.blocks[: blocks_for(stop)]
+        columns["tables"] += chunk.blocks[: blocks_for(seen)]
         outputs = min(chunk.outputs, count)
         first_output = first_row if self.limits.bidirectional else first_row + count - outputs
         columns["output_rows"] += range(first_output, first_output + outputs)
@@ -111,20 +112,23 @@ class BatchBuffer:
         if min(tables) < 0 or max(tables) >= self._block_count:
             raise ValueError("a block is outside the pool")
 
-    def fill_for_encoder(self, chunks: Sequence[Chunk], encoder: Encoder) -> None:
+    def fill_for_encoder(self, chunks: Sequence[Chunk], embedding: Embedding) -> None:
         """Writes the columns that only an encoder has. The same chunks must have gone through `fill`."""
         batch = self.batch
         for index, chunk in enumerate(chunks):
-            if chunk.start or not set(chunk.types) <= set(range(encoder.types.shape[0])):
-                raise ValueError("an encoder's chunk is not a whole sequence, or has a token type that the model lacks")
+            if chunk.start and not chunk.whole:
+                raise ValueError("an encoder's chunk comes without the rest of its sequence")
+            whole = chunk.whole or chunk.tokens
+            own = slice(chunk.start, chunk.start + len(chunk.tokens))
             rows = slice(batch.chunks[index], batch.chunks[index + 1])
-            batch.lengths[rows] = len(chunk.tokens)
-            batch.types[rows] = chunk.types or 0
-            if encoder.padding is None:
-                batch.ordinals[rows] = batch.positions[rows]
-            else:  # padding tokens take row 0, and the others are numbered from 1
-                is_counted = batch.tokens[rows] != encoder.padding
-                batch.ordinals[rows] = is_counted.cumsum() * is_counted
+            batch.lengths[rows] = len(whole)
+            if embedding.types:
+                if not set(chunk.types[own]) <= set(range(embedding.types.shape[0])):
+                    raise ValueError("a token has a type that the model lacks")
+                batch.types[rows] = chunk.types[own] or 0
+            if embedding.padding is not None:  # padding tokens take row 0, and the others are numbered from 1
+                is_counted = np.array(whole[: own.stop]) != embedding.padding
+                batch.ordinals[rows] = (is_counted.cumsum() * is_counted)[own]
 
 
 def _even_share(count: int, most: int) -> int:

@@ -52,6 +52,10 @@ _QWEN3_5 |= {"linear_key_head_dim": 19, "linear_num_key_heads": 2}
 _QWEN3_5 |= {"linear_value_head_dim": 83, "linear_num_value_heads": 6}
 _QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 _SHARED_EXPERT = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 28}
+_LFM3 = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "conv", "full_attention"], "head_dim": 12}
+_LFM3 |= {"sliding_window": WINDOW}
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 16}
+_MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.2}
 BOUNDARY = 44
 _LONGROPE = {
     "original_max_position_embeddings": BOUNDARY,
@@ -68,6 +72,7 @@ DENSE = {
     "llama-biased": ("llama", _MODERN | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "llama3": ("llama", _MODERN | {"rope_parameters": _LLAMA3_ROPE | {"low_freq_factor": 1, "high_freq_factor": 4}}),
     "mistral": ("mistral", _MODERN | {"sliding_window": WINDOW, "head_dim": 70}),
+    "ministral3": ("ministral3", _MODERN | {"head_dim": 10, "rope_parameters": _MINISTRAL3_ROPE}),
     "qwen2": ("qwen2", _MODERN | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
     "qwen3": ("qwen3", _MODERN | _MIXED | {"use_sliding_window": True, "head_dim": 10}),
     "gpt2": ("gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}),
@@ -93,6 +98,7 @@ DENSE = {
 }
 HYBRID = {
     "lfm2": ("lfm2", _MODERN | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 7}),
+    "lfm3": ("lfm3", _MODERN | _LFM3),
     "qwen3_5": ("qwen3_5_text", _QWEN3_5),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
@@ -104,6 +110,7 @@ EXPERTS = {
         "granitemoe",
         _MODERN | _MULTIPLIERS | {"num_local_experts": 19, "num_experts_per_tok": 8, "intermediate_size": 52},
     ),
+    "mixtral": ("mixtral", _MODERN | _EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
     "qwen2_moe": ("qwen2_moe", _MODERN | _MIXED | _SHARED_EXPERT | {"use_sliding_window": True}),
     "qwen3_moe": (
         "qwen3_moe",
@@ -114,7 +121,7 @@ FUSED = DENSE | HYBRID | EXPERTS
 PACKED = {
     "olmo": ("olmo", _MODERN | {"hidden_size": 48}),
     "starcoder2": ("starcoder2", _MODERN | {"sliding_window": WINDOW}),
-    "mixtral": ("mixtral", _MODERN | _EXPERTS | {"num_local_experts": 4}),
+    "olmoe": ("olmoe", _MODERN | _EXPERTS | {"num_experts": 4}),
     "gpt_oss": ("gpt_oss", _MODERN | _MIXED | _EXPERTS | {"head_dim": 8, "num_local_experts": 4}),
 }
 PLAIN = {

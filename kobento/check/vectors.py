@@ -21,6 +21,7 @@ from kobento.runners.hf.loading import load_hf_model
 from kobento.runners.hf.whole import WholeRunner
 from kobento.runners.loading.plan import QUANTISED, plan_load
 from kobento.runners.selection import parity
+from kobento.runners.selection.streamed import hf_model_of
 from kobento.runners.weights.floats import Array
 
 MOST_TEXTS = 64
@@ -61,7 +62,10 @@ def _texts(examples: list[Example]) -> Iterator[str]:
 
 
 def _from_transformers(model: Model, request: PoolingRequest) -> Array:
-    hf_model = load_hf_model(model.plan.path, "float32", model.plan.options.trust_remote_code)
+    if model.plan.checkpoint.gguf:
+        hf_model = hf_model_of(model.plan, streamed=False, dtype="float32")
+    else:
+        hf_model = load_hf_model(model.plan.path, "float32", model.plan.options.trust_remote_code)
     runner = WholeRunner(hf_model, model.processor.context, "cpu")
     vectors = []
     assert isinstance(model.processor, TextProcessor)

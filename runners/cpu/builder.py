@@ -15,6 +15,7 @@ from kobento.runners.cpu.ops.attention import Attend, scratch_words
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.experts import GROUP_FIELDS, Combine, ExpertMatmul, Route
 from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
+from kobento.runners.cpu.ops.head_factors import LengthenQueries, WeighHeads
 from kobento.runners.cpu.ops.kv_pages import StoreKV
 from kobento.runners.cpu.ops.lora import FOR_ADAPTERS, Amend, Shrink, Slot
 from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
@@ -39,6 +40,7 @@ from kobento.runners.models.forward import Index
 from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
+from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.groups import Storage, is_rotated
 from kobento.runners.weights.lora import MAX_RANK
@@ -62,6 +64,13 @@ class Lookup(NamedTuple):
     target: Floats
 
 
+class Pause(NamedTuple):
+    """A pause is a place among an encoder's operations where each token needs something of all the others."""
+
+    operations: int  # how many come before it
+    kept: list[Floats]  # all that the later operations read of what the earlier ones wrote, but for keys and values
+
+
 class Builder:
     """A Backend that records a model's operations. models/forward.py says what each of its operations means."""
 
@@ -81,6 +90,8 @@ class Builder:
         """
         self.lookups: list[Lookup] = []
         self.products: list[Product] = []  # by their slots' numbers
+        self.pauses: list[Pause] = []  # one before each attention that looks both ways
+        self.summary: Pause | None = None  # here the runner puts one row in the place of each sequence's rows
         self.adapters = np.zeros((2, buffer.limits.rows), np.int64)  # [TOKENS or OUTPUTS, row]: each Slot's `adapters`
         self._source = source
         self._dtype = dtype
@@ -97,6 +108,7 @@ class Builder:
         self._heights = {TOKENS: self._rows, OUTPUTS: buffer.limits.outputs}
         self._buffers = Buffers()
         self._angles: dict[config.Rope, Buffer] = {}
+        self._biases: dict[config.RelativeBias, Rows] = {}
         self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)  # a product may have queries, keys and values
 
     def operations(self, keep: Keep = keep_nothing, carried: QuantisedRows | None = None) -> list[tuple[Any, int]]:
@@ -198,6 +210,16 @@ class Builder:
             self._emit(StoreKV(keys=parts[1], values=parts[2], cache=self._kv[layer]))
         return qkv
 
+    def lengthen_queries(self, queries: Buffer, attention: Attention, growth: config.QueryGrowth) -> Buffer:
+        self._emit(LengthenQueries(queries.changed(), attention.qkv[0].outputs, growth.rate, growth.period))
+        return queries
+
+    def await_keys(self, stream: Buffer, queries: Buffer, attention: Attention) -> None:
+        stream.changed()  # its encodings are not kept
+        angles = [buffer.as_array() for buffer in self._angles.values()]
+        kept = [stream.as_array(), queries.as_array()[:, : attention.qkv[0].outputs], *angles]
+        self.pauses.append(Pause(len(self._operations), kept))
+
     def attend(self, queries: Buffer, attention: Attention, kv_layer: int) -> Buffer:
         cache = self._kv[kv_layer]
         group = attention.heads // attention.kv_heads
@@ -213,10 +235,16 @@ class Builder:
                 cap=attention.soft_cap or 0,
                 window=min(attention.window or self._context, self._context),
                 bidirectional=attention.bidirectional,
+                bias=self._bias_of(attention.bias) if attention.bias else scratch.rows,
+                bias_origin=self._context + LANES if attention.bias else 0,
                 scratch=scratch.rows,
             )
         )
         return target
+
+    def weigh_heads(self, x: Buffer, shares: Buffer) -> Buffer:
+        self._emit(WeighHeads(x.changed(), shares.width, x.width // shares.width, shares.rows))
+        return x
 
     def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
         target = self.buffer("convolved", x.width)
@@ -310,6 +338,11 @@ class Builder:
         self._emit(Select(x.rows, target.rows, x.width, self._batch.output_rows))
         return target
 
+    def summarise(self, x: Buffer, summary: config.Summary) -> Buffer:
+        x.changed()
+        self.summary = Pause(len(self._operations), [x.as_array()])
+        return x
+
     def _pending(self, layout: Layout) -> Any:
         """Notes a layout for packing, and returns it to stand in for its matrix."""
         self.layouts.append(layout)
@@ -348,6 +381,15 @@ class Builder:
             frequencies = np.array(rope.frequencies + (rope.long_frequencies or rope.frequencies), np.float32)
             self._emit(Angles(frequencies, rope.pairs, rope.scale, self._angles[rope].rows))
         return self._angles[rope].rows
+
+    def _bias_of(self, bias: config.RelativeBias) -> Rows:
+        """Returns each head's bias for every distance within the context, and for a vector's length more each way."""
+        if bias not in self._biases:
+            distances = np.arange(-self._context - LANES, self._context + LANES)
+            buckets = np.array(bias.buckets)[distances.clip(-bias.reach, bias.reach) + bias.reach]
+            by_head = rounded(self._source[bias.table], self._dtype)[buckets].T
+            self._biases[bias] = Rows(by_head.flatten(), len(distances))
+        return self._biases[bias]
 
     def _storage_of(self, weight: Weight) -> Storage:
         return self._storage.get(weight, self._dtype)

@@ -28,15 +28,18 @@ class KVPool:
     def __init__(self, config: ModelConfig, format: int, context: int, sequences: int, budget_bytes: int) -> None:
         layouts = {layer: _layer_layout(attention, format) for layer, attention in config.kv_layers.items()}
         layer_words = [layout.heads * layout.head_words for layout in layouts.values()]
-        if config.encoder:  # it has no use for a layer's keys and values after that layer, so all have the same place
-            offsets = [0] * len(layer_words)
-            kv_words = max(layer_words)
+        kept_width = _kept_width(config) if config.is_encoder else 0
+        if (
+            config.is_encoder
+        ):  # it reads one layer's keys and values while it writes the next one's, and needs no others
+            offsets = [index % 2 * max(layer_words) for index in range(len(layer_words))]
+            kv_words = 2 * max(layer_words)
         else:
             *offsets, kv_words = accumulate(layer_words, initial=0)
 
         pieces = _state_pieces(config)
         largest_piece = max((part.words for part in pieces.values()), default=0)
-        block_words = max(kv_words, largest_piece)
+        block_words = max(kv_words + BLOCK_SIZE * kept_width, largest_piece)
         places, self.state_blocks = _placed(pieces, block_words)
 
         stride = block_words + SKEW
@@ -44,6 +47,9 @@ class KVPool:
         self.block_count = pool_blocks(budget_bytes, self.kv_bytes_per_token, context, sequences, self.state_blocks)
         words = aligned_floats(self.block_count * stride)
         self.blocks = words.reshape(self.block_count, stride)
+        # [block, position, column]: where an encoder's long text has its rows while its pass is paused
+        kept_words = self.blocks[:, kv_words : kv_words + BLOCK_SIZE * kept_width]
+        self.kept = kept_words.reshape(self.block_count, BLOCK_SIZE, kept_width)
 
         self.layers: dict[int, LayerCache] = {}
         for (layer, layout), offset in zip(layouts.items(), offsets, strict=True):
@@ -63,6 +69,14 @@ class KVPool:
             self.states[part] = State(
                 blocks=Rows(words, stride), places=np.array(places[part]), pieces=count, piece_words=piece_words
             )
+
+
+def _kept_width(config: ModelConfig) -> int:
+    """Returns the most values that a token has at a pause: its residual stream, its queries and RoPE's angles."""
+    attentions = config.attentions.values()
+    ropes = {attention.rope for attention in attentions if attention.rope}
+    widest = max(attention.output.outputs + attention.qkv[0].outputs for attention in attentions)
+    return widest + sum(2 * rope.pairs for rope in ropes)
 
 
 class _LayerLayout(NamedTuple):

@@ -11,6 +11,7 @@ from kobento.runners.base import Chunk, Logits, StepLimits, by_adapter
 from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
+from kobento.runners.cpu.encoder_passes import LONGEST_WHOLE, EncoderPasses
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.ops.lora import ADDED_TO, FOR_ADAPTERS, REPLACED, UNCHANGED
 from kobento.runners.cpu.packing.carried import QuantisedRows
@@ -65,8 +66,7 @@ class FusedRunner:
         assert plan.description
         options = plan.options
         precision = plan.precision
-        self._encoder = config.encoder
-        self.limits = plan.step_limits(StepLimits(), context)
+        self.limits = plan.step_limits(StepLimits(), context, LONGEST_WHOLE)
         pool = kv_pool_for(config, plan, context, options.kv_bytes)
         self.block_count = pool.block_count
         self.state_blocks = pool.state_blocks
@@ -95,6 +95,11 @@ class FusedRunner:
         self._program = AssembledProgram(self.operations, self.buffer.batch)
         self._adapted_program: AssembledProgram | None = None
         self._thread_pool = ThreadPool(options.threads)
+        self._encoder: EncoderPasses | None = None
+        if config.is_encoder:
+            self._encoder = EncoderPasses(
+                config, builder, self._all_operations, self._logits, self.buffer, pool.kept, self._thread_pool
+            )
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
         """Packs an adapter. The first one also brings the program for steps with adapters.
@@ -105,11 +110,11 @@ class FusedRunner:
         return PackedAdapter(adapter, self._builder.products, self._head, self._precision, self._threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
+        if self._encoder:
+            return self._encoder.forward(chunks)
         if any(chunk.adapter for chunk in chunks):
             return self._forward_with_adapters(chunks)
         tokens = self.buffer.fill(chunks)
-        if self._encoder:
-            self.buffer.fill_for_encoder(chunks, self._encoder)
         return self._run(self._program, tokens)
 
     def _run(self, program: AssembledProgram, tokens: list[int]) -> Logits:
@@ -154,7 +159,9 @@ class FusedRunner:
         self._blocks[target] = self._blocks[source]
 
     def release(self, sequence_id: int) -> None:
-        """Does nothing, since all of a sequence's state is in its blocks."""
+        """Forgets how far an encoder has come with a long text. All other state is in a sequence's blocks."""
+        if self._encoder:
+            self._encoder.release(sequence_id)
 
     def park(self) -> None:
         """Does nothing, since the model is in host memory already."""

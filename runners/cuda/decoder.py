@@ -15,7 +15,7 @@ from kobento.runners.cuda.rowwise import DeviceNorm, DeviceRope
 from kobento.runners.hf.attention import Pages, Scoring, Step
 from kobento.runners.hf.probe import AttentionCall
 from kobento.runners.loading.plan import LoadPlan
-from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, Rope
+from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, QueryGrowth, Rope
 from kobento.runners.models.forward import Index, forward
 from kobento.runners.weights.floats import Array, converted, rounded, widened
 from kobento.runners.weights.source import Weight
@@ -31,6 +31,10 @@ def _refuse_layer(*_: object, **__: object) -> NoReturn:
     raise UnsuitableRunner("the fused decoder has no experts or recurrent layers on a GPU")
 
 
+def _refuse_summary(*_: object) -> NoReturn:
+    raise UnsuitableRunner("on a GPU, the fused decoder scores an encoder's text only by its first token")
+
+
 class FusedDecoder:
     """The TorchModel that runs a ModelConfig on Kobento's own kernels.
 
@@ -41,6 +45,10 @@ class FusedDecoder:
         assert plan.description
         if not all(isinstance(layer.mixer, Attention) and isinstance(layer.mlp, MLP) for layer in config.layers):
             _refuse_layer()
+        if any(mixer.bias or (mixer.bidirectional and mixer.window) for mixer in config.attentions.values()):
+            raise UnsuitableRunner(
+                "on a GPU, the fused decoder has no relative bias and no window that looks both ways"
+            )
         self.config = config
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = config.vocab_size
@@ -48,7 +56,7 @@ class FusedDecoder:
         self.stores = {
             index: AttentionCall(index, mixer.kv_heads, mixer.head_size, mixer.head_size, mixer.window)
             for index, mixer in config.kv_layers.items()
-            if not (config.encoder and index)  # an encoder's layers all reuse the pages of the first
+            if not (config.is_encoder and index)  # an encoder's layers all reuse the pages of the first
         }
         self.slots: dict[tuple[Linear, ...], int] = {}  # the products, numbered for an adapter's table
         self._dtype_name = dtype
@@ -141,6 +149,7 @@ class _Backend:
     """The operations of models/forward.py for one step, each launched at once. The residual stream is float32."""
 
     convolve = apply_delta_rule = mix_experts = add_weighted = _refuse_layer
+    summarise = _refuse_summary
 
     def __init__(self, decoder: FusedDecoder, step: Step) -> None:
         self.last_inputs: torch.Tensor | None = None  # the latest product's inputs, in a step with adapters
@@ -233,6 +242,17 @@ class _Backend:
         head_norms = self._decoder.norm(*norms) if norms else None
         return _Rows(rowwise.rope_and_store_kv(values, attention.heads, pages, self._batch, rope, head_norms))
 
+    def lengthen_queries(self, queries: _Rows, attention: Attention, growth: QueryGrowth) -> _Rows:
+        factors = 1 + growth.rate * torch.log1p((self._batch.positions // growth.period).float())
+        return _Rows((queries.values * factors[:, None, None]).to(queries.values.dtype))
+
+    def await_keys(self, stream: _Rows, queries: _Rows, attention: Attention) -> None:
+        """Does nothing, since a step on a GPU has all of an encoder's text."""
+
+    def weigh_heads(self, x: _Rows, shares: _Rows) -> _Rows:
+        factors = self.settled(shares)[:, :, None]
+        return _Rows((self.settled(x).unflatten(1, (factors.shape[1], -1)) * factors).flatten(1))
+
     def attend(self, queries: _Rows, attention: Attention, kv_layer: int) -> _Rows:
         scoring = Scoring(
             attention.scale, attention.window, attention.soft_cap, sinks=None, causal=not attention.bidirectional
@@ -247,7 +267,7 @@ class _Backend:
         return _Rows(self.settled(x)[self._batch.output_rows])
 
     def _pages(self, layer: int) -> Pages:
-        return self._step.pages[0 if self._decoder.config.encoder else layer]
+        return self._step.pages[0 if self._decoder.config.is_encoder else layer]
 
     def _has_few_rows(self, x: _Rows) -> bool:
         """Whether the kernel of products.py can take `x`. That adds no pending sum, and applies no adapter."""

@@ -107,8 +107,8 @@ class FusedCudaRunner(CudaRunner):
         vocab_size, width = self._model.config.embedding.table.shape
         base_tokens = self._fill([chunk.within(vocab_size) for chunk in chunks])
         from_host = self._model.rows_from_host(base_tokens)
-        if encoder := self._model.config.encoder:
-            self._buffer.fill_for_encoder(chunks, encoder)
+        if self._model.config.is_encoder:
+            self._buffer.fill_for_encoder(chunks, self._model.config.embedding)
         if not any(chunk.adapter for chunk in chunks):
             return self._run(from_host, tokens)
 

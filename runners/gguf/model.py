@@ -10,9 +10,11 @@ from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.gguf import ollama
 from kobento.runners.gguf.file import read_file
 from kobento.runners.gguf.keys import Keys
+from kobento.runners.gguf.pooling import ENCODERS, take_pipeline
 from kobento.runners.gguf.settings import ARCHITECTURES
 from kobento.runners.gguf.tensors import as_in_transformers, separated
 from kobento.runners.gguf.tokenizer import StoredTokenizer
+from kobento.runners.pooling.kinds import Purpose
 from kobento.runners.weights.source import WeightSource
 
 # The keys under general.sampling, by their names in generation_config.json.
@@ -36,7 +38,7 @@ def _sampling_defaults(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 class GGUFModel:
-    """This holds a GGUF file's settings, weights and tokenizer, for which only the headers are read.
+    """This holds a GGUF file's settings, weights and tokenizer, and reads none of the transformer's weights.
 
     It raises ModelError for a file that is no model that Kobento knows.
     """
@@ -58,13 +60,17 @@ class GGUFModel:
             raise self.refusal("its weights are stored rotated (prism.hadamard)")
         if architecture not in ARCHITECTURES:
             raise self.refusal(f"its architecture {architecture!r:.40} is none of {', '.join(ARCHITECTURES)}")
-        model_type, read_settings = ARCHITECTURES[architecture]
         try:
             with unreadable_as_unsuitable():
                 if self._is_ollamas:
                     metadata, tensors = ollama.as_in_llama_cpp(metadata, tensors)
+                    architecture = metadata["general.architecture"]
+                model_type, read_settings = ARCHITECTURES[architecture]
                 self._tokenizer = StoredTokenizer(metadata)
                 keys = Keys(metadata, separated(tensors, architecture))
+                self.pipeline = take_pipeline(keys) if architecture in ENCODERS else None
+                if not self.pipeline and (not keys.get("attention.causal", True) or keys.get("pooling_type")):
+                    raise UnsuitableRunner(f"it is an embedding model, and none of {', '.join(ENCODERS)}")
                 self.settings: dict[str, Any] = read_settings(keys) | {"model_type": model_type}  # as in config.json
                 keys.refuse_the_rest()
                 restored = dict(as_in_transformers(keys.tensors, self.settings, keys.layers))
@@ -82,6 +88,10 @@ class GGUFModel:
             tokenizer = self._tokenizer.build()
         check_round_trip(tokenizer, advice=f"Convert {self.path} again, or use the model that it was made from.")
         return tokenizer
+
+    @property
+    def purpose(self) -> Purpose:
+        return Purpose("embedding", "hidden") if self.pipeline else Purpose()
 
     @property
     def is_narrow(self) -> bool:

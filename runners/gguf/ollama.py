@@ -25,6 +25,7 @@ _RENAMED_KEYS = {
     "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
 }
+_DENSE_MODULES = {"dense.0.weight": "dense_2.weight", "dense.1.weight": "dense_3.weight"}
 _LAYERS_OF_GEMMA3_1B = 26
 _LAYERS_OF_LARGER_GEMMA3 = (34, 48, 62)
 # Gemma has no system turn up to Gemma 3. Kobento then opens the user's turn with that text, as Google's template does.
@@ -49,6 +50,7 @@ def is_ollamas(metadata: Metadata, tensors: Tensors) -> bool:
         or any(f"tokenizer.ggml.{key}" in metadata for key in _OWN_TOKENIZER_KEYS)
         or any(name.startswith(_OTHER_TENSORS) for name in tensors)
         or (architecture == "lfm2" and "output_norm.weight" in tensors)
+        or (architecture == "gemma3" and "dense.0.weight" in tensors)
         or (architecture == "gemma3" and "attention.layer_norm_rms_epsilon" not in keys)
     )
 
@@ -61,6 +63,12 @@ def as_in_llama_cpp(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Ten
     others = {key: value for key, value in metadata.items() if not key.startswith(prefix)}
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_OTHER_TENSORS)}
 
+    if architecture == "gemma3" and "dense.0.weight" in tensors:  # it is an EmbeddingGemma
+        architecture = others["general.architecture"] = "gemma-embedding"
+        prefix = f"{architecture}."
+        keys = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6} | keys
+        keys.pop("attention.sliding_window_pattern", None)  # Ollama itself ignores it for this model
+        tensors = {_DENSE_MODULES.get(name, name): tensor for name, tensor in tensors.items()}
     if architecture == "gemma3":
         keys = _whole_gemma3(keys)
     if architecture in ("gemma", "gemma2", "gemma3"):

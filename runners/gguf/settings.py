@@ -3,6 +3,7 @@
 It does so as far as that affects the logits.
 """
 
+import math
 from collections.abc import Callable
 
 from kobento.runners.base import UnsuitableRunner
@@ -11,9 +12,7 @@ from kobento.runners.models.families.parts import FULL, SLIDING
 
 
 def _sizes(keys: Keys) -> Settings:
-    """Returns the sizes that every architecture has. Raises UnsuitableRunner for an embedding model."""
-    if not keys.get("attention.causal", True) or keys.get("pooling_type"):
-        raise UnsuitableRunner("it is an embedding model")
+    """Returns the sizes that every architecture has."""
     keys.require("embedding_length_out", keys["embedding_length"])
     return {
         "vocab_size": keys.tensors["token_embd.weight"].shape[0],
@@ -158,6 +157,11 @@ def _gemma3(keys: Keys) -> Settings:
     return settings | {"rope_parameters": {FULL: _rope(keys), SLIDING: _local_rope(keys)}}
 
 
+def _embedding_gemma(keys: Keys) -> Settings:
+    keys.get("attention.causal")  # llama.cpp looks both ways, whatever this says
+    return _gemma3(keys) | {"use_bidirectional_attention": True}
+
+
 def _gemma4(keys: Keys) -> Settings:
     if keys.get("expert_count"):
         raise UnsuitableRunner("it is a Gemma 4 with experts")
@@ -247,6 +251,24 @@ def _qwen3_5(keys: Keys) -> Settings:
     }
 
 
+def _bert(keys: Keys) -> Settings:
+    keys.require("attention.causal", False)
+    return _sizes(keys) | {
+        "intermediate_size": keys["feed_forward_length"],
+        "layer_norm_eps": keys["attention.layer_norm_epsilon"],
+        "type_vocab_size": math.prod(keys.tensors["token_types.weight"].shape[:-1]),
+    }
+
+
+def _plain_bert(keys: Keys) -> Settings:
+    activation = keys.get("hidden_activation", "gelu")
+    return _bert(keys) | {"hidden_act": activation}
+
+
+def _nomic_bert(keys: Keys) -> Settings:
+    return _bert(keys) | {"head_dim": keys.head_size, "rope_parameters": _rope(keys)}
+
+
 # By general.architecture: the model_type, and the function that gives the other settings.
 ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "gemma": ("gemma", _biased),
@@ -271,4 +293,8 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "qwen35moe": ("qwen3_5_moe_text", lambda keys: _qwen3_5(keys) | _qwen_experts(keys, normalises=True)),
     "qwen3moe": ("qwen3_moe", lambda keys: _biased(keys) | _qwen_experts(keys, normalises=True)),
     "smollm3": ("smollm3", _smollm3),
+    # These are embedding models.
+    "bert": ("bert", _plain_bert),
+    "gemma-embedding": ("gemma3_text", _embedding_gemma),
+    "nomic-bert": ("nomic_bert", _nomic_bert),
 }

@@ -54,8 +54,32 @@ _QWEN3_5 = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_BERT_EMBEDDINGS = {
+    "token_embd": "embeddings.word_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm",
+}
 # The names in which a model_type differs from those above.
 _OWN_NAMES = {
+    "bert": {
+        **_BERT_EMBEDDINGS,
+        "position_embd": "embeddings.position_embeddings",
+        "blk": "encoder.layer",
+        "attn_q": "attention.self.query",
+        "attn_k": "attention.self.key",
+        "attn_v": "attention.self.value",
+        "attn_output": "attention.output.dense",
+        "attn_output_norm": "attention.output.LayerNorm",
+        "ffn_up": "intermediate.dense",
+        "ffn_down": "output.dense",
+        "layer_output_norm": "output.LayerNorm",
+    },
+    "nomic_bert": {
+        **_BERT_EMBEDDINGS,
+        "blk": "layers",
+        "attn_output_norm": "post_attention_layernorm",
+        "layer_output_norm": "post_mlp_layernorm",
+    },
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "gemma4_text": _GEMMA,
@@ -183,6 +207,8 @@ def _restored(module: str, tensor: StoredTensor, settings: dict[str, Any]) -> St
     """Returns the tensor with the converter's changes to its order, shape and values undone."""
     model_type = settings["model_type"]
     rows = tensor.shape[0]
+    if module == "token_types" and len(tensor.shape) == 1:  # a table of one row has lost that axis
+        return _indexed(tensor, np.s_[None, :])
     if module in ("attn_q", "attn_k") and model_type in _WITH_NEIGHBOURING_PAIRS:
         return _indexed(tensor, _swapped(rows, first=settings["head_dim"] // 2, second=2, run=1))
     if module == "attn_qkv" and model_type == "gpt_neox":  # in the file, all the queries come first

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.gguf import markers
+from kobento.runners.gguf.wordpiece import wordpiece
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -90,13 +91,17 @@ class StoredTokenizer:
         # Phi-3 is also published with Llama's architecture.
         self._is_phi3 = bool(re.search("phi[- ]?3", f"{architecture} {metadata.get('general.name')}", re.IGNORECASE))
         self._kind = self._keys.get("model", "none")
-        if self._kind not in ("gpt2", "llama", "gemma4"):
+        if self._kind not in ("gpt2", "llama", "gemma4", "bert"):
             raise UnsuitableRunner(f"its tokenizer is of the kind {self._kind!r:.40}")
         if self._kind == "gpt2":
             self._rules = self._byte_level_rules()
         if self._kind == "llama":
             self._keys = _SENTENCEPIECE_IDS | self._keys
-        elif "merges" not in self._keys and any(len(token) > 1 for token in self._normal_tokens()):
+        elif (
+            self._kind != "bert"
+            and "merges" not in self._keys
+            and any(len(token) > 1 for token in self._normal_tokens())
+        ):
             raise UnsuitableRunner("its tokenizer has no merges")
         ids = {name: self._keys.get(f"{key}_token_id", -1) for name, key in _NAMED_TOKENS.items()}
         self._named_ids = {name: index for name, index in ids.items() if 0 <= index < len(self._keys["tokens"])}
@@ -124,6 +129,8 @@ class StoredTokenizer:
         from transformers import TokenizersBackend  # slow to import
 
         tokens = self._tokens()
+        if self._kind == "bert":
+            return TokenizersBackend(tokenizer_object=wordpiece(self._keys, tokens, self._types))
         vocabulary = {token: index for index, token in enumerate(tokens)}
         added = {token: kind for token, kind in zip(tokens, self._types, strict=False) if kind in _ADDED}
         ids = {name: index for name, index in self._named_ids.items() if index < len(tokens)}

@@ -1,11 +1,12 @@
 """Loads a folder into its transformers class."""
 
+import dataclasses
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,7 +19,14 @@ from kobento.runners.files.json_files import read_config_json
 from kobento.runners.hf.tokenizer import loading, loading_lock
 from kobento.runners.pooling.kinds import AUTO_CLASSES, Output, purpose_of
 from kobento.runners.weights.floats import widened
-from kobento.runners.weights.names import TEXT_MODELS, holds_lora, is_for_text, model_names, quantised_format
+from kobento.runners.weights.names import (
+    TEXT_MODELS,
+    TIED_BY_THE_WHOLE,
+    holds_lora,
+    is_for_text,
+    model_names,
+    quantised_format,
+)
 from kobento.runners.weights.source import FLOATS, HEAD_BIAS, StoredTensor, WeightSource
 
 UNSTATED_CONTEXT = 8192  # for recurrent and ALiBi models, whose configs give no limit
@@ -40,6 +48,14 @@ _ENCODER_HALVES = {
 _QUANTISERS = {method.lower(): method for method in ("AWQ", "GPTQ", "EXL2", "EXL3", "HQQ", "AQLM", "FP8")}
 
 
+class AsTrained(NamedTuple):
+    """This says how an adapter's training loaded its base, which may have been with another head."""
+
+    output: Output
+    settings: dict[str, Any]  # of the config, such as the labels
+    supplied: Collection[str]  # the parameters that the adapter has whole, so that the base may lack them
+
+
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
     with loading("config.json", _architecture(folder)):
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -50,6 +66,23 @@ def _architecture(folder: Path) -> str:
     config = read_config_json(folder, required=False)
     names = [*(config.get("architectures") or ()), config.get("model_type"), config.get("architecture")]
     return next((str(name)[:80] for name in names if name), "")
+
+
+def served_part(config: Any) -> Any:
+    """Returns the config of a multimodal model's text model, and any other config as it is.
+
+    No class generates with Qwen3-VL's text model alone. For text it computes what a Qwen3 does, so it becomes one.
+    """
+    if config.model_type not in TEXT_MODELS:
+        return config
+    text = config.get_text_config()
+    if config.model_type == "qwen3_vl":
+        settings = {field.name: getattr(text, field.name) for field in dataclasses.fields(text)}
+        rope = {key: value for key, value in text.rope_parameters.items() if not key.startswith("mrope_")}
+        text = AutoConfig.for_model("qwen3", **settings | {"rope_parameters": rope})
+    if config.model_type in TIED_BY_THE_WHOLE:
+        text.tie_word_embeddings = config.tie_word_embeddings
+    return text
 
 
 def context_of(config: Any) -> int:
@@ -66,10 +99,7 @@ def count_parameters(folder: Path, trust_remote_code: bool = False) -> int:
         if issubclass(model_class, transformers.PreTrainedModel):
             shell = model_class(config)
         else:
-            shell = model_class.from_config(
-                config.get_text_config() if config.model_type in TEXT_MODELS else config,
-                trust_remote_code=trust_remote_code,
-            )
+            shell = model_class.from_config(served_part(config), trust_remote_code=trust_remote_code)
     return sum(weight.numel() for weight in shell.parameters())
 
 
@@ -79,9 +109,7 @@ def refuse_unloadable_config(folder: Path) -> None:
     It reads no weights, and runs none of the model's own code.
     """
     count_parameters(folder)  # which builds the class
-    config = read_config(folder)
-    if config.model_type in TEXT_MODELS:
-        config = config.get_text_config()
+    config = served_part(read_config(folder))
     if not (settings := getattr(config, "quantization_config", None)):
         return
     with loading("config.json"):
@@ -97,11 +125,16 @@ def refuse_unloadable_config(folder: Path) -> None:
 
 
 def load_hf_model(
-    folder: Path, dtype: str | torch.dtype, trust_remote_code: bool = False, *, mapped: bool = False
+    folder: Path,
+    dtype: str | torch.dtype,
+    trust_remote_code: bool = False,
+    *,
+    mapped: bool = False,
+    as_trained: AsTrained | None = None,
 ) -> Any:
     """Returns the model on the CPU. Its weights are in memory of its own, unless they may be `mapped`."""
     with nullcontext() if mapped else _without_mappings():
-        return _from_pretrained(folder, trust_remote_code, dtype=dtype)[0]
+        return _from_pretrained(folder, trust_remote_code, as_trained, dtype=dtype)[0]
 
 
 def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any, list[str]]:
@@ -129,7 +162,9 @@ def is_renamed(folder: Path) -> bool:
     return any(name != key for name, key in model_names(WeightSource.of_folder(folder).tensors, model_type).items())
 
 
-def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> tuple[Any, list[str]]:
+def _from_pretrained(
+    folder: Path, trust_remote_code: bool, as_trained: AsTrained | None = None, **options: Any
+) -> tuple[Any, list[str]]:
     """Returns the model, and the names of the stored tensors that it doesn't use.
 
     Some quantised formats load, because transformers widens them or has their library. So the load is tried first, and
@@ -142,7 +177,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
     tensors = {name: stored[key] for name, key in names.items()}
     options["key_mapping"] = {f"^{re.escape(key)}$": name for name, key in names.items() if name != key} or None
     try:
-        model, unused = _load(folder, config, trust_remote_code, options)
+        model, unused = _load(folder, config, trust_remote_code, options, as_trained)
         _refuse_unscaled(tensors, unused)
     except ModelError as error:
         if cause := _unreadable_form(folder, config, tensors):
@@ -157,11 +192,13 @@ def _from_pretrained(folder: Path, trust_remote_code: bool, **options: Any) -> t
     return model, [name for name in unused if is_for_text(name)]
 
 
-def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any]) -> tuple[Any, list[str]]:
-    output = purpose_of(folder).output
+def _load(
+    folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any], as_trained: AsTrained | None
+) -> tuple[Any, list[str]]:
+    output, settings, supplied = as_trained or AsTrained(purpose_of(folder).output, {}, ())
+    config = served_part(config)
+    config.update(settings)
     text = config.get_text_config()
-    if config.model_type in TEXT_MODELS:
-        config = text
     if getattr(text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the cap out
     options |= options_for_experts(text)
@@ -171,13 +208,13 @@ def _load(folder: Path, config: Any, trust_remote_code: bool, options: dict[str,
         model, report = _model_class(output, config).from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
-    missing = sorted(report["missing_keys"])
+    missing = sorted(name for name in report["missing_keys"] if name not in supplied)
     unused = sorted(report["unexpected_keys"])
     if output != "logits":
         unused = [name for name in unused if not _TRAINING_HEADS.search(name)]
     if output not in ("logits", "labels"):
         missing = [name for name in missing if not _TRAINING_HEADS.search(name)]
-    _refuse_incomplete(missing, sorted(report["mismatched_keys"]))
+    _refuse_incomplete(missing, sorted(entry for entry in report["mismatched_keys"] if entry[0] not in supplied))
     return model.eval().requires_grad_(False), unused
 
 

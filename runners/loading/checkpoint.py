@@ -9,7 +9,7 @@ from kobento.runners.files.versions import ModelFiles, begin_reading
 from kobento.runners.pooling.kinds import Purpose, purpose_of
 from kobento.runners.pooling.modules import read_pipeline
 from kobento.runners.pooling.pipeline import Pipeline
-from kobento.runners.weights.names import TEXT_MODELS
+from kobento.runners.weights.names import TEXT_MODELS, TIED_BY_THE_WHOLE
 
 if TYPE_CHECKING:
     from kobento.runners.gguf.model import GGUFModel
@@ -36,9 +36,13 @@ class Checkpoint:
     @property
     def settings(self) -> dict[str, Any]:
         """The text model's part of the config, which is all of it unless the model is multimodal."""
-        if self.model_type in TEXT_MODELS:
-            return self.config.get("text_config") or {}
-        return self.config
+        if self.model_type not in TEXT_MODELS:
+            return self.config
+        settings: dict[str, Any] = self.config.get("text_config") or {}
+        if self.model_type in TIED_BY_THE_WHOLE:
+            tied = self.config.get("tie_word_embeddings", TIED_BY_THE_WHOLE[self.model_type])
+            return settings | {"tie_word_embeddings": tied}
+        return settings
 
     @property
     def juliagpt(self) -> dict[str, Any] | None:
@@ -58,7 +62,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         from kobento.runners.gguf.model import GGUFModel  # other models start sooner without the gguf package
 
         gguf = GGUFModel(path)
-        return Checkpoint(files, gguf.settings, Purpose(), pipeline=None, gguf=gguf)
+        return Checkpoint(files, gguf.settings, gguf.purpose, gguf.pipeline, gguf)
     config = read_config_json(path)
     purpose = purpose_of(path)
     pipeline = None if purpose.kind == "generation" else read_pipeline(path, purpose, config)

@@ -9,7 +9,7 @@ from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.pooling.kinds import AUTO_CLASSES
-from kobento.runners.weights.names import TEXT_MODELS, is_for_text, model_names
+from kobento.runners.weights.names import family_of, is_for_text, model_names
 from kobento.runners.weights.source import Weight, WeightSource
 
 
@@ -37,7 +37,7 @@ def describe(checkpoint: Checkpoint, dtype: str, trust_remote_code: bool) -> Des
     with unreadable_as_unsuitable():
         model_type = checkpoint.model_type
         output = checkpoint.purpose.output
-        family = FAMILIES.get(TEXT_MODELS.get(model_type, model_type))
+        family = FAMILIES.get(family_of(checkpoint.config))
         if family is None:
             raise UnsuitableRunner(f"the fused decoder lacks the family {model_type}")
         if trust_remote_code and AUTO_CLASSES[output] in checkpoint.config.get("auto_map", ()):

@@ -90,13 +90,16 @@ class LoadPlan:
         assert self.description
         return storage_of(self.description.config, self.description.weights, self.dtype, self.precision)
 
-    def step_limits(self, for_generating: StepLimits, context: int) -> StepLimits:
-        """Returns the limits of a fused runner, given those that its device has for a model that generates."""
+    def step_limits(self, for_generating: StepLimits, context: int, longest_whole: int | None = None) -> StepLimits:
+        """Returns the limits of a fused runner, given those that its device has for a model that generates.
+
+        A runner that can spread an encoder's pass over several steps does so for texts past `longest_whole` tokens.
+        """
         assert self.description
         if self.checkpoint.purpose.output == "logits":
             return for_generating
-        if self.description.config.encoder:
-            return for_generating.for_encoder(context)
+        if self.description.config.is_encoder:
+            return for_generating.for_encoder(min(context, longest_whole or context))
         return for_generating.for_pooling()
 
     def weight_bytes(self) -> int:

@@ -67,6 +67,26 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class RelativeBias:
+    """A relative bias adds a learned number to each score, by the head and by how far the key is after the query."""
+
+    table: Weight  # [bucket, head]
+    buckets: tuple[int, ...]  # for the distances from -reach to reach; any greater one has that of the nearest end
+
+    @property
+    def reach(self) -> int:
+        return len(self.buckets) // 2
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """This lengthens the queries of a long sequence, by 1 + rate * log(1 + position // period)."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True)
 class Attention:
     heads: int
     kv_heads: int
@@ -75,12 +95,14 @@ class Attention:
     output: Linear
     scale: float  # multiplies the scores
     rope: Rope | None
-    window: int | None = None  # a token sees this many positions, its own included
+    window: int | None = None  # a token sees only those that are less than this far from it
     soft_cap: float | None = None
     norms: tuple[Norm, ...] = ()  # one for each of the first few of `qkv`, applied before RoPE
     kv_layer: int | None = None  # the earlier layer whose keys and values it shares
-    gate: Linear | None = None  # the attended values are multiplied by its sigmoid
-    bidirectional: bool = False  # a token sees its whole sequence, and not only the tokens up to itself
+    gate: Linear | None = None  # the attended values are multiplied by its sigmoid, for each value or each head
+    bidirectional: bool = False  # a token also sees the tokens after it
+    bias: RelativeBias | None = None
+    growth: QueryGrowth | None = None
 
 
 @dataclass(frozen=True)
@@ -227,24 +249,33 @@ class PerLayerInputs:
 
 @dataclass(frozen=True)
 class Embedding:
+    """The first layer's input is norm(projection(table[token] * scale) + types[type] + positions[position])."""
+
     table: Weight  # [token, width]
     scale: float = 1
     projection: Linear | None = None  # to the layers' width
-    positions: Weight | None = None  # learned, and added last
+    positions: Weight | None = None
     per_layer: PerLayerInputs | None = None
+    types: Weight | None = None  # a row for each text of a pair
+    norm: Norm | None = None
+    padding: int | None = None  # this token has row 0 of `positions`, and the others are counted from 1
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """This holds what an encoder such as BERT, whose tokens all see each other, adds to its embedding.
+class Summary:
+    """A summary makes one row of all a text's rows: their mean, or the last one whose token is not `padding`."""
 
-    The first layer's input is norm(embedding + types[type] + positions[position]).
-    """
+    kind: Literal["mean", "last"]
+    padding: int | None = None
 
-    types: Weight
-    positions: Weight
-    norm: Norm
-    padding: int | None = None  # RoBERTa: this token has position 0, and the others count from 1
+
+@dataclass(frozen=True)
+class Pooler:
+    """A pooler is the hidden layer of a classifier. It computes norm(activation(dense(x)))."""
+
+    dense: Linear
+    activation: Activation | Literal["tanh"]
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -255,7 +286,8 @@ class Head:
     output: Linear | None
     projection: Linear | None = None  # back to the embedding's width
     soft_cap: float | None = None
-    pooler: Linear | None = None  # BERT: the output reads tanh(pooler(x))
+    summary: Summary | None = None  # without one, an encoder scores a text by its first token
+    pooler: Pooler | None = None
 
 
 @dataclass(frozen=True)
@@ -264,7 +296,6 @@ class ModelConfig:
     layers: tuple[Layer, ...]
     head: Head
     context: int  # the most positions that a sequence may have
-    encoder: Encoder | None = None
 
     def __post_init__(self) -> None:
         """Raises UnsuitableRunner if a size is out of range.
@@ -285,6 +316,15 @@ class ModelConfig:
             window_is_empty = mixer.window is not None and mixer.window < 1
             if window_is_empty or (mixer.rope and 2 * mixer.rope.pairs > mixer.head_size):
                 raise UnsuitableRunner("its window or its RoPE is out of range")
+            if mixer.growth and mixer.growth.period < 1:
+                raise UnsuitableRunner("the period of its queries' growth is out of range")
+        if self.is_encoder and (self.embedding.per_layer or not all(map(_suits_an_encoder, self.layers))):
+            raise UnsuitableRunner("it has parts that the fused runner has only for decoders")
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether its tokens see the later ones too, so that no token is done before all the others are there."""
+        return any(attention.bidirectional for attention in self.attentions.values())
 
     @property
     def vocab_size(self) -> int:
@@ -307,3 +347,9 @@ class ModelConfig:
             if attention.rope and attention.rope.boundary:
                 return attention.rope.boundary
         return None
+
+
+def _suits_an_encoder(layer: Layer) -> bool:
+    """Whether a pass can pause before the layer's attention, and keep only the residual stream and the queries."""
+    mixer = layer.mixer
+    return isinstance(mixer, Attention) and mixer.bidirectional and mixer.kv_layer is None and not mixer.gate

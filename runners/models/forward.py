@@ -20,7 +20,10 @@ from kobento.runners.models.config import (
     ModelConfig,
     Norm,
     Norms,
+    Pooler,
+    QueryGrowth,
     ShortConvolution,
+    Summary,
 )
 from kobento.runners.weights.source import Weight
 
@@ -64,7 +67,16 @@ class Backend(Protocol[X]):
     def rope_and_store_kv(self, qkv: X, attention: Attention, layer: int) -> X:
         """Applies the attention's norms and RoPE in place, stores any keys and values, and returns the queries."""
 
+    def lengthen_queries(self, queries: X, attention: Attention, growth: QueryGrowth) -> X:
+        """Multiplies each token's queries by the factor of its position, in place."""
+
+    def await_keys(self, stream: X, queries: X, attention: Attention) -> None:
+        """Marks the place where a token needs the keys of all the others. Nothing else from before is read after it."""
+
     def attend(self, queries: X, attention: Attention, kv_layer: int) -> X: ...
+
+    def weigh_heads(self, x: X, shares: X) -> X:
+        """Multiplies each head by its share, in place. `shares` has a column for each head."""
 
     def convolve(self, x: X, convolution: Convolution) -> X:
         """Applies the convolution, which reads and updates each sequence's state."""
@@ -80,6 +92,9 @@ class Backend(Protocol[X]):
 
     def keep_outputs(self, x: X) -> X:
         """Returns only the rows whose logits are wanted."""
+
+    def summarise(self, x: X, summary: Summary) -> X:
+        """Returns one row for each sequence."""
 
 
 def forward(config: ModelConfig, backend: Backend[X]) -> X:
@@ -112,11 +127,12 @@ class _Forward(Generic[X]):
         self._stream = self._scaled(ops.embed(embedding.table), embedding.scale)
         if embedding.projection:
             self._stream = ops.project(self._stream, [embedding.projection])
+        if embedding.types:
+            self._stream = ops.add_rows(self._stream, embedding.types, "types")
         if embedding.positions:
-            self._stream = ops.add_rows(self._stream, embedding.positions, "positions")
-        if encoder := self._config.encoder:
-            typed = ops.add_rows(self._stream, encoder.types, "types")
-            self._stream = ops.normalise(ops.add_rows(typed, encoder.positions, "ordinals"), encoder.norm)
+            column: Index = "positions" if embedding.padding is None else "ordinals"
+            self._stream = ops.add_rows(self._stream, embedding.positions, column)
+        self._stream = self._normalised(self._stream, embedding.norm)
         if per_layer := embedding.per_layer:
             rows = ops.scale(ops.look_up(per_layer.table), per_layer.table_scale)
             summed = ops.normalise(ops.project(self._stream, [per_layer.projection]), per_layer.norm, add_to=rows)
@@ -158,10 +174,19 @@ class _Forward(Generic[X]):
         return self._attention(x, mixer, index)
 
     def _attention(self, x: X, attention: Attention, index: int) -> X:
-        queries = self._ops.rope_and_store_kv(self._ops.project(x, attention.qkv), attention, index)
+        ops = self._ops
+        queries = ops.rope_and_store_kv(ops.project(x, attention.qkv), attention, index)
+        if attention.growth:
+            queries = ops.lengthen_queries(queries, attention, attention.growth)
+        if attention.bidirectional:
+            ops.await_keys(self._stream, queries, attention)
         kv_layer = index if attention.kv_layer is None else attention.kv_layer
-        attended = self._ops.attend(queries, attention, kv_layer)
-        return self._gated(attended, x, attention.gate, "sigmoid") if attention.gate else attended
+        attended = ops.attend(queries, attention, kv_layer)
+        if not attention.gate:
+            return attended
+        if attention.gate.outputs == attention.heads:
+            return ops.weigh_heads(attended, ops.activate(ops.project(x, [attention.gate]), "sigmoid"))
+        return self._gated(attended, x, attention.gate, "sigmoid")
 
     def _short_convolution(self, x: X, mixer: ShortConvolution) -> X:
         inputs = self._gated(self._ops.project(x, [mixer.input]), x, mixer.input_gate, "identity")
@@ -198,9 +223,17 @@ class _Forward(Generic[X]):
         x = self._normalised(self._stream, head.norm)
         if head.projection:
             x = self._ops.project(x, [head.projection])
+        if head.summary:
+            x = self._ops.summarise(x, head.summary)
         if head.pooler:
-            x = self._ops.soft_cap(self._ops.project(x, [head.pooler]), 1)  # a soft cap of 1 is tanh
+            x = self._pooled(x, head.pooler)
         return logits_of(x, head.output, head.soft_cap, self._ops) if head.output else x
+
+    def _pooled(self, x: X, pooler: Pooler) -> X:
+        x = self._ops.project(x, [pooler.dense])
+        # A soft cap of 1 is tanh.
+        x = self._ops.soft_cap(x, 1) if pooler.activation == "tanh" else self._ops.activate(x, pooler.activation)
+        return self._normalised(x, pooler.norm)
 
     def _normalised(self, x: X, norm: Norm | None) -> X:
         return self._ops.normalise(x, norm) if norm else x

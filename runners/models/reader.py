@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kobento.runners.base import UnsuitableRunner
-from kobento.runners.models.config import Activation, Convolution, Linear, ModelConfig, Norm
+from kobento.runners.models.config import Activation, Convolution, Linear, ModelConfig, Norm, Summary
 from kobento.runners.pooling.kinds import Output, label_count
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import HEAD_BIAS, Weight, WeightSource
@@ -41,6 +41,7 @@ class Reader:
         self._names = names
         self._dtype = dtype
         self._defaults: dict[str, Any] = {}
+        self._has_plain_head = False
         self.settings_read: set[str] = set()
         self.tensors_read: set[Weight] = set()
         self.unread_tensors = set(names)
@@ -75,6 +76,11 @@ class Reader:
         """Counts as read the tensors and settings that match these patterns. They must not affect the logits."""
         self.unread_tensors -= {name for name in self._names if any(re.search(pattern, name) for pattern in patterns)}
         self.settings_read.update(settings)
+
+    def require_encoder(self) -> None:
+        """Raises UnsuitableRunner if a model whose tokens see the later ones is asked for the next token's logits."""
+        if self.output == "logits":
+            raise UnsuitableRunner("the fused runner has a model that looks both ways only as an encoder")
 
     def activation(self, key: str) -> Activation:
         self.require(key, *_ACTIVATIONS)
@@ -131,9 +137,9 @@ class Reader:
         weight = self.tensor(f"{name}.weight", channels, 1, taps)
         return Convolution(weight, self.tensor(f"{name}.bias", channels) if bias else None)
 
-    def layer_norm(self, name: str, size: int, epsilon: float, affine: bool = True) -> Norm:
+    def layer_norm(self, name: str, size: int, epsilon: float, affine: bool = True, biased: bool = True) -> Norm:
         weight = self.tensor(f"{name}.weight", size) if affine else None
-        bias = self.tensor(f"{name}.bias", size) if affine else None
+        bias = self.tensor(f"{name}.bias", size) if affine and biased else None
         return Norm(size, epsilon, weight, bias, centred=True)
 
     def embedding_and_head(self, embedding: str, width: int, head: str = "lm_head") -> tuple[Weight, Weight]:
@@ -143,6 +149,7 @@ class Reader:
         """
         names = [f"{embedding}.weight", f"{head}.weight"]
         tied = self["tie_word_embeddings"]
+        self._has_plain_head = True
         if self.output != "logits":  # `with_own_head` will replace it
             self.ignore(f"^{head}\\.")
             table = self.tensor(names[0], self["vocab_size"], width)
@@ -163,7 +170,7 @@ class Reader:
         A decoder's family gives it a plain head for logits. This adds a JuliaGPT's bias, or puts on a head for labels
         or hidden states.
         """
-        if config.encoder:
+        if not self._has_plain_head:
             return config
         if self.output == "logits":
             if "juliagpt" not in self._settings or HEAD_BIAS not in self._names:
@@ -171,10 +178,12 @@ class Reader:
             assert config.head.output
             biased = replace(config.head.output, bias=self.tensor(HEAD_BIAS, config.vocab_size))
             return replace(config, head=replace(config.head, output=biased))
-        score = None
+        head = replace(config.head, output=None, soft_cap=None)
         if self.output == "labels":
-            score = self.classifier("score", config.embedding.table.shape[1], bias=False)
-        return replace(config, head=replace(config.head, output=score, soft_cap=None))
+            head = replace(head, output=self.classifier("score", config.embedding.table.shape[1], bias=False))
+            if config.is_encoder:  # it is still scored by its last token
+                head = replace(head, summary=Summary("last", padding=self["pad_token_id"]))
+        return replace(config, head=head)
 
     def _equal(self, first: Weight, second: Weight) -> bool:
         """Whether two weights are stored as the same bytes."""

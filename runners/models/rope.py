@@ -31,6 +31,11 @@ def rope_settings(reader: Reader, theta: float = 1e4) -> dict[str, Any]:
     return settings
 
 
+def text_rope_settings(reader: Reader, theta: float = 1e4) -> dict[str, Any]:
+    """Returns what a multimodal RoPE's settings mean for text, in which a token's three positions are the same."""
+    return {key: value for key, value in rope_settings(reader, theta).items() if not key.startswith("mrope_")}
+
+
 def read_rope(settings: dict[str, Any], head_size: int, context: int, partial: bool = False) -> Rope:
     """Returns the RoPE that these settings describe, or raises UnsuitableRunner if any is unknown.
 

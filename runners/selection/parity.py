@@ -49,8 +49,9 @@ class ContextLimits:
             mixer = layer.mixer
             if not isinstance(mixer, Attention):
                 return layer
-            if self.window and mixer.window == self.window:
-                mixer = replace(mixer, window=SHORT_LIMIT)
+            own_place = 1 if mixer.bidirectional else 0  # which transformers leaves out of such a window
+            if self.window and mixer.window == self.window + own_place:
+                mixer = replace(mixer, window=SHORT_LIMIT + own_place)
             if self.boundary and mixer.rope and mixer.rope.boundary == self.boundary:
                 mixer = replace(mixer, rope=replace(mixer.rope, boundary=SHORT_LIMIT))
             return replace(layer, mixer=mixer)

@@ -87,7 +87,7 @@ def references(hf_model: Any, context: int, described: ModelConfig | None) -> Ge
     def reference(limits: ContextLimits | None) -> Reference:
         tokens = probe_tokens(hf_model.config.get_text_config().vocab_size, context)
         use_attention(hf_model, "eager")
-        last = len(tokens) if described and described.encoder else DECODED_TOKENS + 1
+        last = len(tokens) if described and described.is_encoder else DECODED_TOKENS + 1
         logits = hf_logits(hf_model, tokens, last, widen=False)
         if described and hf_model.dtype != torch.float32:
             return Reference(limits, tokens, hf_logits(hf_model, tokens, last), rounded=logits)

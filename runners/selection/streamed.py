@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from kobento.runners.hf.loading import options_for_experts, read_config
+from kobento.runners.hf.loading import options_for_experts, read_config, served_part
 from kobento.runners.hf.tokenizer import loading
 from kobento.runners.hf.widening import SLAB_VALUES
 from kobento.runners.loading.plan import LoadPlan
@@ -92,13 +92,13 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
         return torch.stack([read_whole(*of_expert) for of_expert in parts])
 
     model = _shell(plan, torch_dtype, {"experts_implementation": "eager"} if streamed else {})
-    weights = {name.replace("router.layer.", "router."): weight for name, weight in plan.description.tensors.items()}
+    weights = {_name_in(model, name): weight for name, weight in plan.description.tensors.items()}
     names = {module: name for name, module in model.named_modules()}
     weights[f"{names[model.get_input_embeddings()]}.weight"] = described.embedding.table
-    assert described.head.output
-    weights[f"{names[model.get_output_embeddings()]}.weight"] = described.head.output.weight
-    if described.head.output.bias:
-        _set(model.get_output_embeddings(), "bias", read_whole(described.head.output.bias))
+    if output := described.head.output:
+        weights[f"{names[model.get_output_embeddings()]}.weight"] = output.weight
+        if output.bias:
+            _set(model.get_output_embeddings(), "bias", read_whole(output.bias))
     mixtures = (layer.mlp.experts for layer in described.layers if isinstance(layer.mlp, Experts))
     loaded: dict[Weight, torch.Tensor] = {}  # so that tied ones are held once
     for module, prefix in names.items():
@@ -119,6 +119,12 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
     return model.eval()
 
 
+def _name_in(model: Any, parameter: str) -> str:
+    """Returns the model's own name for a parameter, given the one that it is stored under."""
+    name = parameter.replace("router.layer.", "router.").replace("block_sparse_moe.gate.", "mlp.gate.")
+    return name.partition(".")[2] if model.base_model is model else name
+
+
 def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
     """Returns the transformers model without any weights.
 
@@ -128,11 +134,14 @@ def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
         with loading("settings"):
             config = AutoConfig.for_model(**copy.deepcopy(plan.checkpoint.settings))
     else:
-        config = read_config(plan.path).get_text_config()
+        config = served_part(read_config(plan.path)).get_text_config()
     options = options | options_for_experts(config)
+    model_class = AutoModel if plan.checkpoint.purpose.output == "hidden" else AutoModelForCausalLM
     with loading("settings"):
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager", **options)
+            model = model_class.from_config(config, dtype=dtype, attn_implementation="eager", **options)
+        if getattr(model, "pooler", None):  # BERT's, which plays no part in its hidden states
+            model.pooler = None
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))

@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
 # Multimodal checkpoints whose language model is served alone.
-TEXT_MODELS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
+TEXT_MODELS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl")}
+TEXT_MODELS["mistral3"] = "mistral"  # unless its text_config names another
+# For these, the whole model's config says whether the head is tied to the embedding. This is the default of each.
+TIED_BY_THE_WHOLE = {"mistral3": True, "qwen3_vl": False}
 
 # torch.compile, FSDP, activation checkpointing and Lightning wrap modules at any depth.
 _INNER_WRAPPERS = (
@@ -40,6 +44,14 @@ _QUANTISED = {
     "scaled 8-bit": "weight_scale|weight_scale_inv",
     "MLX": "scales",
 }
+
+
+def family_of(config: dict[str, Any]) -> str:
+    """Returns the model_type of the part of a model that is served, given its whole config.json."""
+    model_type: str = config.get("model_type", "")
+    if model_type == "mistral3":
+        return str((config.get("text_config") or {}).get("model_type", TEXT_MODELS[model_type]))
+    return TEXT_MODELS.get(model_type, model_type)
 
 
 def unwrapped(name: str) -> str:
@@ -88,7 +100,7 @@ def model_names(stored: Collection[str], model_type: str) -> dict[str, str]:
         names = {key: key for key in stored}
     else:
         names = {unwrapped(key).replace(".base_layer.", "."): key for key in stored}
-    if model_type in (*TEXT_MODELS, *TEXT_MODELS.values()):
+    if model_type.removesuffix("_text") in TEXT_MODELS:
         names = {text_name(name): key for name, key in names.items()}
     return names
 

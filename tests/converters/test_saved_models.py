@@ -52,7 +52,7 @@ WRAPPERS = {
         *(
             ("qwen2_moe", "fused", "fsdp"),
             ("lfm2", "fused", "trl"),
-            ("mixtral", "packed", "fsdp"),
+            ("olmoe", "packed", "fsdp"),
             ("mamba", "plain", "trl"),
         ),
     ],

@@ -189,6 +189,15 @@ def test_a_query_waits_for_at_most_one_text_of_others_in_its_own_step(bulk):
         assert work_until_done(core, to_embed(8)) <= STEP + 8 + 2 * 512
 
 
+def test_a_query_waits_for_only_a_share_of_the_pass_over_a_long_text():
+    core, long_texts = encoder_core(), to_embed(8192, 8192)
+    core.add(long_texts)
+    for _ in range(12):
+        core.step()
+        assert work_until_done(core, to_embed(8)) <= STEP
+    assert len(long_texts.unfinished) == 2
+
+
 def test_a_large_request_goes_on_under_a_flood_of_texts_that_fill_every_step():
     core, large = encoder_core(), to_embed(*[500] * 4)
     core.add(large)

@@ -259,7 +259,7 @@ def test_an_answer_crosses_longropes_boundary_as_whole_forward_passes_do(runner,
             prompt = [*prompt, best.indices.item()]
 
 
-@pytest.mark.parametrize("family", ["olmo", "mixtral", "lfm2"])
+@pytest.mark.parametrize("family", ["olmo", "olmoe", "lfm2"])
 def test_the_fallback_multiplies_no_prompt_in_emulated_bfloat16(family, tmp_path, monkeypatch):
     class Spy(TorchDispatchMode):
         def __torch_dispatch__(self, function, _, args=(), kwargs=None):

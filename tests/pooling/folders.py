@@ -35,7 +35,10 @@ ENCODERS = {
     "bert": {"type_vocab_size": 2},
     "xlm-roberta": {"type_vocab_size": 1},
     "electra": {"embedding_size": 20},
-    "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "bos_token_id": 0, "eos_token_id": 2},
+    "modernbert": {"cls_token_id": 0, "sep_token_id": 2, "bos_token_id": 0, "eos_token_id": 2, "local_attention": 20},
+    "nomic_bert": {},
+    "mpnet": {},
+    "distilbert": {"hidden_dim": 50},
     "deberta-v2": {},
     "roformer": {},
     "t5": _T5,
@@ -59,7 +62,7 @@ def transformer(folder, family, labels=0, template=None, **changes):
         sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 6, "intermediate_size": 50}
         sizes |= {"vocab_size": len(_WORDS), "pad_token_id": 1, "max_position_embeddings": LIMIT + 2}
         config = AutoConfig.for_model(family, **sizes | ENCODERS[family] | changes)
-        words = _wordpiece(has_types=family in ("bert", "electra"))
+        words = _wordpiece(has_types=family in ("bert", "electra", "nomic_bert"))
     else:
         config, words = tiny.config(family, **changes), tiny.tokenizer(template)
         words.model_max_length = LIMIT

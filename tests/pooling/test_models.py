@@ -53,9 +53,7 @@ def test_vectors_are_those_of_sentence_transformers(tmp_path, family, runner, po
         assert_close(llm.embed(texts, truncate=True), SentenceTransformer(str(folder)).encode(texts))
 
 
-@pytest.mark.parametrize(
-    "family", ["t5", "modernbert", "deberta-v2", "gemma3", "gpt2", "granite", "opt-350m", "lfm2", "qwen3_moe"]
-)
+@pytest.mark.parametrize("family", ["t5", "deberta-v2", "gemma3", "gpt2", "granite", "opt-350m", "lfm2", "qwen3_moe"])
 def test_so_are_those_of_other_families(tmp_path, family):
     folder = embedder(tmp_path, family)
     with LLM(folder) as llm:
@@ -63,11 +61,8 @@ def test_so_are_those_of_other_families(tmp_path, family):
         assert_close(llm.embed(SOME, truncate=True), SentenceTransformer(str(folder)).encode(SOME, batch_size=1))
 
 
-@pytest.mark.parametrize(
-    ("family", "config"), [("gemma3", {"use_bidirectional_attention": True}), ("qwen3", {"is_causal": False})]
-)
-def test_a_decoder_that_was_made_to_look_both_ways_goes_to_transformers(tmp_path, family, config):
-    folder = embedder(tmp_path, family, config=config)
+def test_a_decoder_that_was_made_to_look_both_ways_goes_to_transformers(tmp_path):
+    folder = embedder(tmp_path, "qwen3", config={"is_causal": False})
     with LLM(folder) as llm:
         assert runner_of(llm) == "plain"
         assert_close(llm.embed(SOME, truncate=True), SentenceTransformer(str(folder)).encode(SOME, batch_size=1))
@@ -290,21 +285,16 @@ def test_what_is_not_known_is_refused_by_name(tmp_path, refused, change, words):
         LLM(folder)
 
 
-def test_so_are_other_heads_and_adapters(tmp_path, refused):
-    from peft import LoraConfig, get_peft_model
-
+def test_so_are_other_heads(tmp_path, refused):
     folder = transformer(tmp_path / "base", "bert", labels=2)
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "adapter")
-    assert "merge_and_unload" in refused(tmp_path / "adapter")
     support.edit_json(folder / "config.json", architectures=["BertForTokenClassification"])
     assert "It is a BertForTokenClassification" in refused(folder)
 
 
-@pytest.mark.parametrize("name", [MINILM, "sentence-transformers/all-mpnet-base-v2"])
+@pytest.mark.parametrize("name", [MINILM, "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base"])
 @pytest.mark.slow
 def test_real_embedding_models(name):
     with LLM(name) as llm:
-        assert runner_of(llm) == ("fused" if name == MINILM else "plain")
+        assert runner_of(llm) == "fused"
         texts = [*TEXTS, "word " * 600]
         assert_close(llm.embed(texts, truncate=True), SentenceTransformer(name).encode(texts))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kobento.errors import ModelError
 from kobento.runners.hf.loading import load_hf_model
@@ -19,6 +19,7 @@ from kobento.runners.models import families
 from kobento.runners.models.families import llama, parts
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_logits
+from kobento.runners.selection.streamed import hf_model_of
 from kobento.runners.weights.floats import converted, widened
 from tests import tiny
 from tests.runners.test_families import OPTIONS, choose, tokens
@@ -120,6 +121,8 @@ BUILT = {
     "OPT without a last norm": ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
     "SmolLM3 with biases": ("smollm3", {"attention_bias": True, "mlp_bias": True}),
     **{family: (family, {}) for family in tiny.HYBRID | tiny.EXPERTS},
+    "a plain LFM3": ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
+    "LFM3's usual layers": ("lfm3", {"layer_types": None, "num_hidden_layers": 5, "conv_bias": True}),
     "LFM2 with biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.3}),
     "LFM2 without attention": ("lfm2", {"layer_types": ["conv"] * 2, "block_auto_adjust_ff_dim": False}),
     "LFM2 without convolutions": ("lfm2", {"layer_types": None, "tie_word_embeddings": False}),
@@ -172,6 +175,30 @@ def test_experts_that_are_saved_as_transformers_holds_them(family, tmp_path):
     assert_fused_and_right(tmp_path, [20])
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("whole", ["qwen3_vl", "mistral3"])
+def test_the_text_model_of_a_multimodal_checkpoint_gives_the_whole_ones_logits(whole, tied, tmp_path):
+    text = tiny.config("ministral3").to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if whole == "qwen3_vl":
+        text = {key: text[key] for key in text if key.endswith(("_size", "_heads", "_layers", "_embeddings"))}
+        text |= {"head_dim": 16, "rope_parameters": {"rope_theta": 700.0, "mrope_section": [3, 3, 2]}}
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 36}
+    config = AutoConfig.for_model(whole, text_config=text, vision_config=vision, tie_word_embeddings=tied)
+    hf_model = tiny.scramble(AutoModelForImageTextToText.from_config(config))
+    hf_model.save_pretrained(tmp_path)
+    choice = choose(tmp_path)
+    assert choice.runner.name == "fused", choice.reason
+    reference = hf_logits(hf_model, tokens(70), widen=False)
+    assert parity.relative_error(parity.runner_logits(choice.runner, tokens(70)), reference) < 2e-5
+
+
+@pytest.mark.parametrize("family", ["mixtral", "lfm3", "ministral3"])
+def test_a_reference_that_leaves_its_weights_on_disk_finds_them_all(family):
+    streamed = hf_logits(hf_model_of(tiny.plan(family), streamed=True), tokens(20))
+    assert parity.relative_error(streamed, hf_logits(tiny.model(family), tokens(20))) < 2e-5
+
+
 def test_phis_longrope_at_its_real_boundary(tmp_path):
     folder = tiny.save(tmp_path, "phi4-mini", max_position_embeddings=131072, original_max_position_embeddings=4096)
     choice, hf_model = choose(folder), load_hf_model(folder, torch.float32)
@@ -211,7 +238,7 @@ def test_a_missing_setting_means_what_it_means_to_transformers(family, tmp_path)
         ("llama", {"is_causal": False}, "lacks is_causal=False"),
         ("llama-biased", {"mlp_bias": False}, "no place for its tensor model.layers.0.mlp.down_proj.bias"),
         ("llama", {"num_hidden_layers": 1}, "no place for its tensor model.layers.1."),
-        ("gemma3", {"use_bidirectional_attention": True}, "lacks use_bidirectional_attention=True"),
+        ("gemma2", {"use_bidirectional_attention": True}, "lacks use_bidirectional_attention=True"),
     ],
 )
 def test_what_a_reader_cannot_express_goes_to_transformers_with_the_reason(family, changes, words, tmp_path):

@@ -111,13 +111,13 @@ class _Step:
                 give_all(group.running[-1])
 
     def give(self, sequence: Sequence, most: int) -> None:
-        """Lengthens the sequence's chunk by up to `most` tokens. An encoder's takes all that it has."""
+        """Lengthens the sequence's chunk by up to `most` tokens. An encoder takes all of a short sequence."""
         table = sequence.table
         start = table.computed + self._counts.get((sequence, table), 0)
         end = table.pauses[0] if table.pauses else len(sequence.tokens) + len(sequence.draft)
         first_output = max(start, sequence.first_logit)
         stop = min(end, first_output + self._outputs_left, table.capacity)
-        if not self._limits.bidirectional:
+        if not self._limits.bidirectional or self._limits.spreads(len(sequence.tokens)):
             stop = min(stop, start + most)
         self._counts[sequence, table] = stop - table.computed
         self.spent += (stop - start) * self._token_cost(sequence)
@@ -130,6 +130,8 @@ class _Step:
         Attention makes deep tokens dearer, and a newcomer must wait for a step to end. So they count for more.
         """
         position = sequence.table.computed
+        if self._limits.spreads(len(sequence.tokens)):  # every token sees as many keys as the last
+            position = len(sequence.tokens)
         if position < self._limits.deep:
             return 1
         return 2 if position < 2 * self._limits.deep else 4

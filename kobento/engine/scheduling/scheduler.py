@@ -67,12 +67,17 @@ class Scheduler:
             first_waiting = next((group for group in self.groups if not group.running), None)
             if first_waiting:
                 self._overtaken[first_waiting] = 0
-        return [(sequence, _next_chunk(sequence, count)) for sequence, count in token_counts.items()]
+        schedule = []
+        for sequence, count in token_counts.items():
+            next_chunk = _next_share if self._limits.spreads(len(sequence.tokens)) else _next_chunk
+            schedule.append((sequence, next_chunk(sequence, count)))
+        return schedule
 
     def mark_computed(self, sequence: Sequence, length: int) -> None:
         """Notes that the sequence's first `length` tokens are in its blocks, and that their logits have been used."""
         sequence.table.computed = length
-        sequence.first_logit = max(sequence.first_logit, length)
+        if not self._limits.bidirectional:  # an encoder gives no outputs before its last chunk
+            sequence.first_logit = max(sequence.first_logit, length)
         self.prefixes.publish(sequence)
 
     def reserve_next_token(self) -> bool:
@@ -188,6 +193,15 @@ class Scheduler:
 def _is_at_a_pause(sequence: Sequence) -> bool:
     table = sequence.table
     return bool(table.pauses) and table.pauses[0] == table.computed
+
+
+def _next_share(sequence: Sequence, count: int) -> Chunk:
+    """Returns the chunk that stands for `count` more tokens' share of an encoder's pass over a long sequence."""
+    start = sequence.table.computed
+    outputs = len(sequence.tokens) - sequence.first_logit if count == sequence.tokens_left else 0
+    chunk = sequence.chunk(sequence.tokens[start : start + count], start, outputs)
+    chunk.whole = sequence.tokens
+    return chunk
 
 
 def _next_chunk(sequence: Sequence, count: int) -> Chunk:

@@ -56,8 +56,10 @@ class Attend(NamedTuple):
     gqa_group_size: int  # query heads for each KV head
     scale: float
     cap: float  # the soft cap on scores, or 0
-    window: int  # a token sees this many positions, its own included
-    bidirectional: bool  # a token sees its whole sequence
+    window: int  # a token sees only those that are less than this far from it
+    bidirectional: bool  # a token also sees the tokens after it
+    bias: Rows  # [query head, bias_origin + key's position - query's position], which is added to the scores
+    bias_origin: int  # 0 if there is no bias
     scratch: Rows  # a row of `scratch_words` for each thread
 
 
@@ -88,7 +90,8 @@ def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
     table = batch.tables[batch.table_starts[first] :]
     position = batch.positions[first]
     begin = max(0, position + 1 - op.window) // SPAN * SPAN
-    end = batch.lengths[first] if op.bidirectional else position + tokens
+    ahead = op.window - 1 if op.bidirectional else 0  # how many later tokens one may see
+    end = min(batch.lengths[first], position + tokens + ahead) if op.bidirectional else position + tokens
 
     scales = row_of(op.scratch, thread)  # of the stretch's keys, and then of its values
     queries = Rows(scales[2 * STRETCH :], padded)
@@ -103,10 +106,13 @@ def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
         stop = min(end, (begin // STRETCH + 1) * STRETCH)
         _score(cache, table, head, begin, stop, end, rows, queries, scores, scales)
         for token in range(tokens):
-            seen = (end if op.bidirectional else position + token + 1) - begin
+            own = position + token - begin
             for row in range(token * heads, (token + 1) * heads):
                 carried = row_of(sums, row)[padded:]
-                _weigh(op, row_of(scores, row), scales, stop - begin, seen - op.window, seen, carried)
+                bias = row_of(op.bias, head * heads + row % heads)[op.bias_origin - own :]
+                _weigh(
+                    op, row_of(scores, row), scales, bias, stop - begin, own + 1 - op.window, own + 1 + ahead, carried
+                )
         _weighted_sum(cache, table, head, begin, stop, rows, scores, added)
         for row in range(rows):
             _accumulate(cache, row_of(added, row), row_of(sums, row))
@@ -174,7 +180,9 @@ def _score(
 
 
 @kernel
-def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, stop: int, carried: Floats) -> None:
+def _weigh(
+    op: Attend, scores: Floats, scales: Floats, bias: Floats, count: int, first: int, stop: int, carried: Floats
+) -> None:
     """Replaces the scores from `first` to `stop` by softmax weights, and the others by 0, encoded for the tile.
 
     In INT16 the weights take on their values' scales, and add up to LEVELS, so that no sum of products overflows.
@@ -186,7 +194,7 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
     if first >= stop:
         low = high = 0
     else:
-        highest = _scale_scores(op, scores, scales, carried[_SCORE_SCALE], first, stop, carried[_HIGHEST])
+        highest = _scale_scores(op, scores, scales, bias, carried[_SCORE_SCALE], first, stop, carried[_HIGHEST])
         kept = exp(splat(carried[_HIGHEST] - highest))
         carried[_HIGHEST] = highest
         carried[_KEPT] = lane_max(kept)
@@ -217,9 +225,9 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
 
 @kernel
 def _scale_scores(
-    op: Attend, scores: Floats, scales: Floats, scale: float, first: int, stop: int, before: float
+    op: Attend, scores: Floats, scales: Floats, bias: Floats, scale: float, first: int, stop: int, before: float
 ) -> float:
-    """Scales and caps the scores from `first` to `stop` in place, and returns the highest so far.
+    """Scales, caps and biases the scores from `first` to `stop` in place, and returns the highest so far.
 
     The scores outside that range, in the vectors at its ends, become -inf.
     """
@@ -229,6 +237,8 @@ def _scale_scores(
         values = (int32_to_float(values) * load(scales, i) if op.cache.format == INT16 else values) * splat(scale)
         if op.cap:
             values = soft_cap(values, op.cap)
+        if op.bias_origin:
+            values += load(bias, i)
         if i < first or i + LANES > stop:
             values = keep_lanes(values, first - i, stop - i, -np.inf)
         store(scores, i, values)

@@ -6,13 +6,14 @@ Throughout this package, `r` is the Reader, `i` is a layer's index, and `at` is 
 from collections.abc import Callable
 
 from kobento.runners.models.config import ModelConfig
-from kobento.runners.models.families import bert, gemma, gpt, hybrid, llama, moe
+from kobento.runners.models.families import bert, gemma, gpt, hybrid, llama, moe, rope_encoders
 from kobento.runners.models.reader import Reader
 
 # By config.json's model_type.
 FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
     "bert": bert.bert,
     "camembert": bert.roberta,
+    "distilbert": bert.distilbert,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
@@ -23,8 +24,14 @@ FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
     "granitemoe": moe.granite_moe,
     "granitemoehybrid": llama.granite4,
     "lfm2": hybrid.lfm2,
+    "lfm3": hybrid.lfm3,
     "llama": llama.llama,
+    "ministral3": llama.ministral3,
     "mistral": llama.mistral,
+    "mixtral": moe.mixtral,
+    "modernbert": rope_encoders.modernbert,
+    "mpnet": bert.mpnet,
+    "nomic_bert": rope_encoders.nomic_bert,
     "olmo2": llama.olmo2,
     "opt": gpt.opt,
     "phi3": llama.phi3,
@@ -34,6 +41,7 @@ FAMILIES: dict[str, Callable[[Reader], ModelConfig]] = {
     "qwen3_5_moe_text": hybrid.qwen3_5_moe,
     "qwen3_5_text": hybrid.qwen3_5,
     "qwen3_moe": moe.qwen3_moe,
+    "qwen3_vl_text": llama.qwen3_vl,
     "roberta": bert.roberta,
     "smollm3": llama.smollm3,
     "xlm-roberta": bert.roberta,

@@ -56,6 +56,7 @@ def gemma2(r: Reader) -> ModelConfig:
 
 
 def gemma3(r: Reader) -> ModelConfig:
+    """Reads a Gemma 3, or an EmbeddingGemma, which is one that looks both ways."""
     r.defaults(**_DEFAULTS | {"max_position_embeddings": 131072})
     r.defaults(vocab_size=262208, num_attention_heads=8)  # a multimodal checkpoint's config leaves them out
     r.ignore(settings=["attn_logit_softcapping"])  # transformers never applies it
@@ -68,17 +69,29 @@ def gemma3(r: Reader) -> ModelConfig:
     }
     ropes = {kind: read_rope(settings[kind], r["head_dim"], r["max_position_embeddings"]) for kind in settings}
     windows = {SLIDING: r["sliding_window"], FULL: None}
+    both_ways = r.get("use_bidirectional_attention") is True
+    if both_ways:
+        r.require_encoder()
+        r.defaults(pad_token_id=0)
+        windows[SLIDING] = r["sliding_window"] // 2 + 1  # the setting then counts both sides
 
     def layer(i: int) -> Layer:
         norms = parts.head_norms(r, i, offset=1)
         scale = r["query_pre_attn_scalar"] ** -0.5
         kind = kinds[i]
         attention = parts.attention(
-            r, i, ropes[kind], r["attention_bias"], scale=scale, window=windows[kind], norms=norms
+            r,
+            i,
+            ropes[kind],
+            r["attention_bias"],
+            scale=scale,
+            window=windows[kind],
+            norms=norms,
+            bidirectional=both_ways,
         )
         return _layer(r, i, attention, parts.mlp(r, i, activation="hidden_activation"), offset=1)
 
-    return _model(r, layer, offset=1, soft_cap=r["final_logit_softcapping"])
+    return _model(r, layer, offset=1, soft_cap=r["final_logit_softcapping"], both_ways=both_ways)
 
 
 def gemma4(r: Reader) -> ModelConfig:
@@ -188,7 +201,9 @@ def _layer(r: Reader, index: int, attention: Attention, mlp: MLP, offset: float)
     return Layer(attention, mlp, mixer_norms, mlp_norms)
 
 
-def _model(r: Reader, layer_at: Callable[[int], Layer], offset: float, soft_cap: float | None) -> ModelConfig:
-    r.require("use_bidirectional_attention", None, False, "vision")
+def _model(
+    r: Reader, layer_at: Callable[[int], Layer], offset: float, soft_cap: float | None, both_ways: bool = False
+) -> ModelConfig:
+    r.require("use_bidirectional_attention", None, both_ways, "vision")
     config = parts.model(r, layer_at, embedding_scale=r.rounded(r["hidden_size"] ** 0.5), offset=offset)
     return replace(config, head=replace(config.head, soft_cap=soft_cap))

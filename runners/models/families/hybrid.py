@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from kobento.runners.models.config import (
     MLP,
@@ -19,7 +20,7 @@ from kobento.runners.models.config import (
 from kobento.runners.models.families import parts
 from kobento.runners.models.families.moe import qwen_experts
 from kobento.runners.models.reader import Reader
-from kobento.runners.models.rope import read_rope, rope_settings
+from kobento.runners.models.rope import read_rope, text_rope_settings
 
 
 def lfm2(r: Reader) -> ModelConfig:
@@ -36,12 +37,7 @@ def lfm2(r: Reader) -> ModelConfig:
     def layer(i: int) -> Layer:
         at = f"model.layers.{i}"
         mixer = _lfm2_attention(r, f"{at}.self_attn", rope) if kinds[i] == parts.FULL else _lfm2_convolution(r, at)
-        mlp = MLP(
-            gate=r.linear(f"{at}.feed_forward.w1", inner, width),
-            up=r.linear(f"{at}.feed_forward.w3", inner, width),
-            output=r.linear(f"{at}.feed_forward.w2", width, inner),
-            activation="silu",
-        )
+        mlp = parts.numbered_mlp(r, f"{at}.feed_forward", inner, "silu")
         mixer_norm = _lfm2_norm(r, f"{at}.operator_norm", width)
         mlp_norm = _lfm2_norm(r, f"{at}.ffn_norm", width)
         return Layer(mixer, mlp, Norms(mixer_norm), Norms(mlp_norm))
@@ -83,6 +79,49 @@ def _lfm2_convolution(r: Reader, at: str) -> ShortConvolution:
     return ShortConvolution(input_gate, output_gate, inputs, convolution, output)
 
 
+_LFM3_ROPES: dict[str, dict[str, Any]] = {
+    parts.SLIDING: {"rope_theta": 1e4},
+    parts.FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1e6},
+}
+
+
+def lfm3(r: Reader) -> ModelConfig:
+    """Reads an LFM3. To LFM2's parts it adds windows, a gate for each head, and norms after the branches."""
+    r.defaults(max_position_embeddings=128000, num_key_value_heads=4, head_dim=128, norm_eps=1e-5, sliding_window=256)
+    r.defaults(tie_word_embeddings=True, conv_bias=False, conv_L_cache=7, attention_bias=False)
+    r.defaults(use_sandwich_norm=True, use_attention_gate=True)
+    # Nothing else reads these if no layer is of their kind.
+    r.ignore(settings=["conv_.*", "sliding_window", "rope_parameters", "attention_bias", "use_attention_gate"])
+    width = r["hidden_size"]
+    usual = (parts.SLIDING, "conv", parts.FULL, "conv")
+    kinds = r.get("layer_types") or ["conv", *(usual[i % 4] for i in range(1, r["num_hidden_layers"]))]
+
+    def norms(at: str, name: str) -> Norms:
+        after = _lfm2_norm(r, f"{at}.post_{name}_norm", width) if r["use_sandwich_norm"] else None
+        return Norms(_lfm2_norm(r, f"{at}.{name}_norm", width), after)
+
+    def layer(i: int) -> Layer:
+        at = f"model.layers.{i}"
+        mixer = _lfm2_convolution(r, at) if kinds[i] == "conv" else _lfm3_attention(r, i, kinds[i])
+        mlp = parts.numbered_mlp(r, f"{at}.feed_forward", r["intermediate_size"], "silu")
+        return Layer(mixer, mlp, norms(at, "operator"), norms(at, "ffn"))
+
+    return parts.model(r, layer, norm=_lfm2_norm(r, "model.embedding_norm", width))
+
+
+def _lfm3_attention(r: Reader, index: int, kind: str) -> Attention:
+    at = f"model.layers.{index}.self_attn"
+    heads, _, size = parts.head_shape(r)
+    settings = {"rope_theta": 1e6} | r.get("rope_parameters", _LFM3_ROPES)[kind]
+    rope = read_rope(settings, size, r["max_position_embeddings"])
+    window = {parts.SLIDING: r["sliding_window"], parts.FULL: None}[kind]
+    norms = tuple(_lfm2_norm(r, f"{at}.{name}_norm", size) for name in "qk")
+    gate = None
+    if r["use_attention_gate"]:
+        gate = replace(r.linear(f"{at}.g_proj", heads, r["hidden_size"]), sensitive=True)
+    return parts.attention(r, index, rope, r["attention_bias"], window=window, norms=norms, gate=gate)
+
+
 def qwen3_5(r: Reader) -> ModelConfig:
     r.defaults(num_key_value_heads=4)
     return _qwen3_5(r, lambda i: parts.mlp(r, i))
@@ -99,9 +138,7 @@ def _qwen3_5(r: Reader, mlp: Callable[[int], MLP | Experts]) -> ModelConfig:
     r.defaults(linear_num_key_heads=16, linear_key_head_dim=128, linear_num_value_heads=32, linear_value_head_dim=128)
     r.defaults(max_position_embeddings=32768)
     r.ignore(settings=["linear_.*", "attention_bias"])  # nothing else reads them if no layer is of their kind
-    # Multimodal RoPE has three positions for each token, and in text they are the same.
-    settings = {key: value for key, value in rope_settings(r).items() if not key.startswith("mrope_")}
-    rope = read_rope(settings, r["head_dim"], r["max_position_embeddings"], partial=True)
+    rope = read_rope(text_rope_settings(r), r["head_dim"], r["max_position_embeddings"], partial=True)
     interval = r.get("full_attention_interval", 4)
     kinds = parts.layer_types(r, lambda i: (i + 1) % interval != 0, other="linear_attention")
 

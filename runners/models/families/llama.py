@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from kobento.runners.models.config import MLP, Attention, Experts, Layer, ModelConfig, Rope
+from kobento.runners.models.config import MLP, Attention, Experts, Layer, ModelConfig, QueryGrowth, Rope
 from kobento.runners.models.families import parts
 from kobento.runners.models.reader import Reader
-from kobento.runners.models.rope import read_rope, rope_settings
+from kobento.runners.models.rope import read_rope, rope_settings, text_rope_settings
 
 Branch = TypeVar("Branch", Attention, MLP)
 
@@ -34,6 +34,35 @@ def mistral(r: Reader) -> ModelConfig:
     return parts.model(r, layer)
 
 
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
+
+
+def ministral3(r: Reader) -> ModelConfig:
+    """Reads a Ministral 3, which is a Mistral whose queries grow past its original context."""
+    r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 262144, "rms_norm_eps": 1e-5})
+    r.defaults(num_key_value_heads=8, head_dim=128, sliding_window=None, rope_parameters=_MINISTRAL3_ROPE)
+    settings = rope_settings(r)
+    settings.pop("max_position_embeddings", None)  # a copy, which nothing reads
+    period = settings.get("original_max_position_embeddings", r["max_position_embeddings"])
+    growth = QueryGrowth(float(settings.pop("llama_4_scaling_beta")), int(period))
+    _, _, size = parts.head_shape(r)
+    rope = read_rope(settings, size, r["max_position_embeddings"])
+
+    def layer(i: int) -> Layer:
+        attention = parts.attention(r, i, rope, bias=False, window=r["sliding_window"], growth=growth)
+        return parts.layer(r, i, attention, parts.mlp(r, i))
+
+    return parts.model(r, layer)
+
+
 def qwen2(r: Reader) -> ModelConfig:
     return _qwen(r, lambda i, rope: parts.attention(r, i, rope, bias=True, output_bias=False))
 
@@ -41,6 +70,18 @@ def qwen2(r: Reader) -> ModelConfig:
 def qwen3(r: Reader) -> ModelConfig:
     r.defaults(head_dim=128)
     return _qwen(r, lambda i, rope: parts.attention(r, i, rope, r["attention_bias"], norms=parts.head_norms(r, i)))
+
+
+def qwen3_vl(r: Reader) -> ModelConfig:
+    """Reads the text model of a Qwen3-VL. Without pictures, it is a Qwen3 that has no windows."""
+    r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 128000, "num_key_value_heads": 32, "head_dim": 128})
+    rope = read_rope(text_rope_settings(r, theta=5e5), r["head_dim"], r["max_position_embeddings"])
+
+    def layer(i: int) -> Layer:
+        attention = parts.attention(r, i, rope, r["attention_bias"], norms=parts.head_norms(r, i))
+        return parts.layer(r, i, attention, parts.mlp(r, i))
+
+    return parts.model(r, layer)
 
 
 def _qwen(r: Reader, attention_at: Callable[[int, Rope], Attention]) -> ModelConfig:

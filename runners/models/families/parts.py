@@ -10,6 +10,7 @@ from typing import Any
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.models.config import (
     MLP,
+    Activation,
     Attention,
     Embedding,
     Experts,
@@ -114,6 +115,17 @@ def mlp_at(r: Reader, at: str, inner: int, bias: bool = False, activation: str =
         up=r.linear(f"{at}.up_proj", inner, width, bias),
         output=r.linear(f"{at}.down_proj", width, inner, bias),
         activation=r.activation(activation),
+    )
+
+
+def numbered_mlp(r: Reader, at: str, inner: int, activation: Activation) -> MLP:
+    """Returns a gated MLP whose matrices have the names that the first Llama gave them."""
+    width = r["hidden_size"]
+    return MLP(
+        gate=r.linear(f"{at}.w1", inner, width),
+        up=r.linear(f"{at}.w3", inner, width),
+        output=r.linear(f"{at}.w2", width, inner),
+        activation=activation,
     )
 
 
