@@ -40,6 +40,7 @@ SECTIONS = {
         race.four_bits,
         race.long_prompts,
         embeddings.embeddings,
+        embeddings.encoders,
         adapters.adapters,
         serving.features,
         serving.growth,

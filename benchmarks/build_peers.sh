@@ -37,6 +37,8 @@ convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma-
 convert "$(models "hub_folder(MINILM)")" minilm- f32 q8_0
 cp -rLT "$(models "hub_folder(MINILM)")" minilm && mkdir -p minilm/onnx
 cp -L "$(models "hub_folder('Xenova/all-MiniLM-L6-v2', 'onnx/model.onnx')")/onnx/model.onnx" minilm/onnx
+convert "$(models "save_body(MODERNBERT, Path('modernbert'))")" modernbert- q8_0
+convert "$(models "save_random_nomic(Path('nomic'))")" nomic- q8_0
 for shape in $(models "*HYBRIDS"); do
   FLAGS=$([[ $shape != qwen3.5* ]] || echo --no-mtp) \
     convert "$(models "save_random_for_chat('$shape', Path('$shape'))")" "$shape-" q8_0

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from kobento.converters.hub import download
 from kobento.engine.models.model import Model, load_model
@@ -26,6 +26,16 @@ SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
+# nomic's published config has these for its own code, and llama.cpp's converter reads them.
+NOMICS_OWN_SETTINGS = {
+    "n_positions": 8192,
+    "activation_function": "swiglu",
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_scale_base": None,
+    **dict.fromkeys(["causal", "prenorm", "rotary_emb_interleaved"], False),
+    **dict.fromkeys(["qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"], False),
+}
 HYBRIDS = ("qwen3.5-0.8b", "lfm2-350m", "granite-1b-a400m")  # shapes with recurrent layers or experts
 THREADS = len(os.sched_getaffinity(0))
 
@@ -144,6 +154,21 @@ def save_random_for_chat(shape: str, folder: Path) -> Path:
     _, sizes = SHAPES[shape]
     known |= {f"Ġw{token}": token for token in range(len(known), sizes["vocab_size"])}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
+
+
+def save_body(repo: str, folder: Path) -> Path:
+    """Saves an encoder without the head that it was pretrained with, which llama.cpp refuses. Returns `folder`."""
+    AutoModel.from_pretrained(hub_folder(repo)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(hub_folder(repo)).save_pretrained(folder)
+    return folder
+
+
+def save_random_nomic(folder: Path) -> Path:
+    """Saves random weights in the shape of nomic-embed-text, which has MiniLM's vocabulary. Returns `folder`."""
+    torch.manual_seed(0)
+    AutoModel.from_config(AutoConfig.for_model("nomic_bert", **NOMICS_OWN_SETTINGS)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(hub_folder(MINILM), model_max_length=8192).save_pretrained(folder)
     return folder
 
 

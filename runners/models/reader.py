@@ -55,6 +55,11 @@ class Reader:
         overrides = {key: self._settings[older] for key, older in older_keys.items() if older in self._settings}
         self._settings = self._settings | overrides
 
+    def rename(self, stored: str, held: str) -> None:
+        """Replaces a part of the tensors' names by what transformers makes of it when it loads them."""
+        self._names = {name.replace(stored, held): key for name, key in self._names.items()}
+        self.unread_tensors = {name.replace(stored, held) for name in self.unread_tensors}
+
     def __getitem__(self, key: str) -> Any:
         self.settings_read.add(key)
         if key not in self._settings and key not in self._defaults:

@@ -121,7 +121,7 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
 
 def _name_in(model: Any, parameter: str) -> str:
     """Returns the model's own name for a parameter, given the one that it is stored under."""
-    name = parameter.replace("router.layer.", "router.").replace("block_sparse_moe.gate.", "mlp.gate.")
+    name = parameter.replace("router.layer.", "router.")
     return name.partition(".")[2] if model.base_model is model else name
 
 

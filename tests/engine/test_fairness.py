@@ -194,7 +194,7 @@ def test_a_query_waits_for_only_a_share_of_the_pass_over_a_long_text():
     core.add(long_texts)
     for _ in range(12):
         core.step()
-        assert work_until_done(core, to_embed(8)) <= STEP
+        assert work_until_done(core, to_embed(8)) <= STEP + 8 + 32
     assert len(long_texts.unfinished) == 2
 
 

@@ -7,6 +7,8 @@ from tests import tiny
 
 FILES = Path(__file__).with_name("files")
 PROBE = random.Random(0).choices(range(tiny.VOCAB), k=60)
+# write_embedders.py has stored the vectors of these.
+EMBEDDED_TEXTS = ["A bento is a lunch in a box.", "Héllo  WORLD 😀 東京", "a [PAD] b [SEP] c", "x", "many words " * 20]
 
 _CONVERTED = ["llama", "llama-biased", "llama3", "mistral", "qwen2", "qwen3", "gpt2", "gemma"]
 _CONVERTED += ["gemma2", "gemma3", "gemma4", "gemma4-k-eq-v", "granite", "granite4", "smollm3", "phi3", "phi4-mini"]

@@ -59,6 +59,11 @@ def test_it_leaves_hybrids_and_experts_to_transformers(family):
         build(family, fused=True)
 
 
+def test_the_fused_decoder_gates_whole_heads():
+    hf_model, runner = build("lfm3", fused=True, layer_types=["sliding_attention", "full_attention", "full_attention"])
+    assert error(runner, hf_model, tokens(tiny.WINDOW + 3), 2) < 1e-4
+
+
 def test_the_fused_decoder_takes_longropes_frequencies_for_each_row():
     hf_model, runner = build("phi4-mini", fused=True)
     for length in (tiny.BOUNDARY, tiny.BOUNDARY + 1):

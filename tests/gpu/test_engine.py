@@ -21,6 +21,7 @@ from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_logits
 from tests import tiny
+from tests.pooling import folders
 from tests.runners.test_families import tokens
 from tests.support import ask, drain, load, run, user
 
@@ -204,10 +205,21 @@ def test_an_adapter_generates_what_it_does_without_overlap(tmp_path, lora):
     assert_same(run(model, request)[0], without_overlap(model, request)[0])
 
 
-@pytest.mark.parametrize(("family", "labels"), [("bert", 0), ("bert", 3), ("xlm-roberta", 1), ("qwen3", 3)])
+@pytest.mark.parametrize("family", ["modernbert", "mpnet"])
+def test_an_encoder_whose_attention_the_kernel_lacks_is_left_to_transformers(tmp_path, family):
+    selected = load(folders.transformer(tmp_path, family), "float32").selected
+    assert selected.runner.name == "plain"
+    assert "no relative bias and no window that looks both ways" in selected.reason
+
+
+@pytest.mark.parametrize(
+    ("family", "labels"),
+    [("bert", 0), ("bert", 3), ("xlm-roberta", 1), ("qwen3", 3), ("nomic_bert", 0), ("distilbert", 3)],
+)
 def test_encoders_and_score_heads_give_the_vectors_of_the_cpu(tmp_path, monkeypatch, family, labels):
     sizes = {"hidden_size": 36, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 50}
     sizes |= {"vocab_size": tiny.VOCAB, "pad_token_id": tiny.PAD, "num_labels": labels or 2}
+    sizes |= {"hidden_dim": 50} if family == "distilbert" else {}
     config = tiny.config(family, **sizes) if family in tiny.DENSE else AutoConfig.for_model(family, **sizes)
     shape = AutoModelForSequenceClassification if labels else AutoModel
     tiny.scramble(shape.from_config(config)).save_pretrained(tmp_path)

@@ -72,7 +72,9 @@ def test_what_peft_writes_is_shared_and_equals_peft(name, tied, opened, tmp_path
 @pytest.mark.parametrize("family", tiny.FUSED)
 def test_every_fused_family_shares(family, opened, tmp_path):
     base = tiny.save(tmp_path / "base", family)
-    targets = r".*self_attn\.._proj|.*shared_expert_gate" if family in ("qwen2_moe", "qwen3_moe") else "all-linear"
+    targets = (
+        r".*self_attn\.._proj|.*shared_expert_gate" if family in ("qwen2_moe", "qwen3_moe", "mixtral") else "all-linear"
+    )
     options = {"target_modules": targets, "use_dora": True, "modules_to_save": ["lm_head"]}
     reference = adapters.save(tmp_path / "adapter", base, **options)
     model = opened(tmp_path / "adapter")

@@ -90,6 +90,7 @@ def lfm3(r: Reader) -> ModelConfig:
     r.defaults(max_position_embeddings=128000, num_key_value_heads=4, head_dim=128, norm_eps=1e-5, sliding_window=256)
     r.defaults(tie_word_embeddings=True, conv_bias=False, conv_L_cache=7, attention_bias=False)
     r.defaults(use_sandwich_norm=True, use_attention_gate=True)
+    r.rename(".self_attn.gate_proj.", ".self_attn.g_proj.")
     # Nothing else reads these if no layer is of their kind.
     r.ignore(settings=["conv_.*", "sliding_window", "rope_parameters", "attention_bias", "use_attention_gate"])
     width = r["hidden_size"]

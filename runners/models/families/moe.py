@@ -42,17 +42,17 @@ def mixtral(r: Reader) -> ModelConfig:
     r.defaults(**parts.DEFAULTS | {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5})
     r.defaults(num_key_value_heads=8, sliding_window=None, num_experts_per_tok=2)
     r.ignore(settings=["router_jitter_noise"])  # which is for training
+    r.rename(".block_sparse_moe.", ".mlp.")
     rope = parts.rope(r, theta=1e6)
     count = r.get("num_experts", r.get("num_local_experts", 8))
     inner = r["intermediate_size"]
 
     def experts(i: int) -> Experts:
-        at = f"model.layers.{i}.block_sparse_moe"
-        if r.has(f"{at}.gate.weight"):
+        at = f"model.layers.{i}.mlp"
+        if r.has(f"{at}.experts.0.w1.weight"):
             activation = r.activation("hidden_act")
             mlps = tuple(parts.numbered_mlp(r, f"{at}.experts.{number}", inner, activation) for number in range(count))
         else:
-            at = f"model.layers.{i}.mlp"
             mlps = _routed(r, at, count, inner)
         return Experts(_router(r, f"{at}.gate.weight", count), mlps, r["num_experts_per_tok"], renormalised=True)
 

@@ -21,6 +21,18 @@ from kobento.runners.models.families.parts import FULL, SLIDING
 from kobento.runners.models.reader import Reader
 from kobento.runners.models.rope import read_rope, rope_settings
 
+# These are the parts of the names in nomic's published files that transformers' class has otherwise.
+_NOMICS_OWN_NAMES = {
+    "encoder.layers.": "layers.",
+    "emb_ln.": "embeddings.LayerNorm.",
+    ".attn.out_proj.": ".self_attn.o_proj.",
+    ".fc11.": ".up_proj.",
+    ".fc12.": ".gate_proj.",
+    ".fc2.": ".down_proj.",
+    ".norm1.": ".post_attention_layernorm.",
+    ".norm2.": ".post_mlp_layernorm.",
+}
+
 
 def modernbert(r: Reader) -> ModelConfig:
     """Reads a ModernBERT. Its norms come before the branches, and most of its layers see only a window."""
@@ -104,41 +116,33 @@ def nomic_bert(r: Reader) -> ModelConfig:
     if not is_scaled:  # it is published with two limits, and the first is only the length that it was trained at
         context = max(context, r.get("n_positions", 0))
 
-    is_as_published = r.has("nomic_bert.emb_ln.weight")
-    norm = "emb_ln" if is_as_published else "embeddings.LayerNorm"
+    for stored, held in _NOMICS_OWN_NAMES.items():
+        r.rename(stored, held)
     embedding = Embedding(
         table=r.tensor("nomic_bert.embeddings.word_embeddings.weight", r["vocab_size"], width),
         types=r.tensor("nomic_bert.embeddings.token_type_embeddings.weight", r["type_vocab_size"], width),
-        norm=r.layer_norm(f"nomic_bert.{norm}", width, r["layer_norm_eps"]),
+        norm=r.layer_norm("nomic_bert.embeddings.LayerNorm", width, r["layer_norm_eps"]),
     )
-    layers = tuple(_nomic_layer(r, i, rope, is_as_published) for i in range(r["num_hidden_layers"]))
+    layers = tuple(_nomic_layer(r, i, rope) for i in range(r["num_hidden_layers"]))
     head = bert.head(r, width, "nomic_bert.pooler.dense", "tanh", "classifier")
     return ModelConfig(embedding, layers, head, context)
 
 
-def _nomic_layer(r: Reader, index: int, rope: Rope, is_as_published: bool) -> Layer:
-    """Returns a layer, whose tensors have the names of nomic's own code or else those of transformers' class."""
+def _nomic_layer(r: Reader, index: int, rope: Rope) -> Layer:
+    at = f"nomic_bert.layers.{index}"
     width = r["hidden_size"]
-    inner = r["intermediate_size"]
     heads = r["num_attention_heads"]
     size = r.get("head_dim", width // heads)
     all_heads = heads * size
-    if is_as_published:
-        at = f"nomic_bert.encoder.layers.{index}"
+    if r.has(f"{at}.attn.Wqkv.weight"):
         qkv = r.linear(f"{at}.attn.Wqkv", 3 * all_heads, width).split(all_heads, all_heads, all_heads)
-        output = r.linear(f"{at}.attn.out_proj", width, all_heads)
-        gate = r.linear(f"{at}.mlp.fc12", inner, width)
-        up = r.linear(f"{at}.mlp.fc11", inner, width)
-        mlp = MLP(gate, up, r.linear(f"{at}.mlp.fc2", width, inner), r.activation("hidden_act"))
-        norms = ["norm1", "norm2"]
     else:
-        at = f"nomic_bert.layers.{index}"
         qkv = [r.linear(f"{at}.self_attn.{name}_proj", all_heads, width) for name in "qkv"]
-        output = r.linear(f"{at}.self_attn.o_proj", width, all_heads)
-        mlp = parts.mlp_at(r, f"{at}.mlp", inner)
-        norms = ["post_attention_layernorm", "post_mlp_layernorm"]
+    output = r.linear(f"{at}.self_attn.o_proj", width, all_heads)
     attention = Attention(heads, heads, size, tuple(qkv), output, scale=size**-0.5, rope=rope, bidirectional=True)
-    mixer_norms, mlp_norms = (Norms(r.layer_norm(f"{at}.{name}", width, r["layer_norm_eps"])) for name in norms)
+    mlp = parts.mlp_at(r, f"{at}.mlp", r["intermediate_size"])
+    mixer_norms = Norms(r.layer_norm(f"{at}.post_attention_layernorm", width, r["layer_norm_eps"]))
+    mlp_norms = Norms(r.layer_norm(f"{at}.post_mlp_layernorm", width, r["layer_norm_eps"]))
     return Layer(attention, mlp, mixer_norms, mlp_norms, residual="post_norm")
 
 
