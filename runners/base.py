@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from kobento.runners.files.cache import Cache
 
 BLOCK_SIZE = 16  # tokens in one KV block
+LONGEST_WHOLE = 512  # tokens: on a CPU, an encoder's pass over a longer text is spread across several steps
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 

@@ -22,8 +22,6 @@ from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.models.config import ModelConfig, Summary
 from kobento.runners.native.memory import Floats
 
-LONGEST_WHOLE = 512  # tokens: a longer text's pass is spread over several steps
-
 
 class _Stage(NamedTuple):
     program: AssembledProgram
@@ -68,10 +66,10 @@ class EncoderPasses:
         self._rows = builder.summary.kept[0] if builder.summary else results  # what the body gives for each token
         self._body = program(0, end)
         self._head = program(end, len(operations))
-        self._stages = [
-            _Stage(program(before.operations, after.operations), reads=before.kept, writes=after.kept)
-            for before, after in pairwise([Pause(0, []), *builder.pauses, Pause(end, [])])
-        ]
+        self._stages: list[_Stage] = []
+        if kept.size:  # otherwise the context has no room for a long text
+            for before, after in pairwise([Pause(0, []), *builder.pauses, Pause(end, [])]):
+                self._stages.append(_Stage(program(before.operations, after.operations), before.kept, after.kept))
         self._progress: dict[int, _Progress] = {}  # by the sequence's id
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kobento.runners.base import BLOCK_SIZE, pool_blocks
+from kobento.runners.base import BLOCK_SIZE, LONGEST_WHOLE, pool_blocks
 from kobento.runners.cpu.ops.kv_pages import LayerCache
 from kobento.runners.cpu.ops.recurrence import CHANNELS, STRIP, State
 from kobento.runners.cpu.packing.repack import whole_panels
@@ -28,12 +28,14 @@ class KVPool:
     def __init__(self, config: ModelConfig, format: int, context: int, sequences: int, budget_bytes: int) -> None:
         layouts = {layer: _layer_layout(attention, format) for layer, attention in config.kv_layers.items()}
         layer_words = [layout.heads * layout.head_words for layout in layouts.values()]
-        kept_width = _kept_width(config) if config.is_encoder else 0
-        if (
-            config.is_encoder
-        ):  # it reads one layer's keys and values while it writes the next one's, and needs no others
-            offsets = [index % 2 * max(layer_words) for index in range(len(layer_words))]
-            kv_words = 2 * max(layer_words)
+        can_pause = config.is_encoder and context > LONGEST_WHOLE
+        kept_width = _kept_width(config) if can_pause else 0
+        if config.is_encoder:
+            # It has no use for a layer's keys and values after that layer, so the layers share their place. A pass
+            # that pauses needs two, since it writes the next layer's while other tokens are yet to read these.
+            turns = 2 if can_pause else 1
+            offsets = [index % turns * max(layer_words) for index in range(len(layer_words))]
+            kv_words = turns * max(layer_words)
         else:
             *offsets, kv_words = accumulate(layer_words, initial=0)
 

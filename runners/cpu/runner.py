@@ -7,11 +7,11 @@ from typing import cast
 import numpy as np
 
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import Chunk, Logits, StepLimits, by_adapter
+from kobento.runners.base import LONGEST_WHOLE, Chunk, Logits, StepLimits, by_adapter
 from kobento.runners.batch import OUTPUTS, TOKENS, BatchBuffer
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
-from kobento.runners.cpu.encoder_passes import LONGEST_WHOLE, EncoderPasses
+from kobento.runners.cpu.encoder_passes import EncoderPasses
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.ops.lora import ADDED_TO, FOR_ADAPTERS, REPLACED, UNCHANGED
 from kobento.runners.cpu.packing.carried import QuantisedRows

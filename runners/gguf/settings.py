@@ -266,7 +266,7 @@ def _plain_bert(keys: Keys) -> Settings:
 
 
 def _nomic_bert(keys: Keys) -> Settings:
-    return _bert(keys) | {"head_dim": keys.head_size, "rope_parameters": _rope(keys)}
+    return _bert(keys) | {"head_dim": keys.head_size, "rope_parameters": _rope(keys), "pad_token_id": 0}
 
 
 # By general.architecture: the model_type, and the function that gives the other settings.

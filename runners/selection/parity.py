@@ -72,19 +72,28 @@ class Reference:
     rounded: "Logits | None"  # the same in 16-bit arithmetic, if `logits` are float32's with 16-bit weights
 
 
-def checked(build: Build, expected: Iterable[Reference], precision: str, described: ModelConfig | None) -> Runner:
+def checked(
+    build: Build,
+    expected: Iterable[Reference],
+    precision: str,
+    described: ModelConfig | None,
+    in_float32: Build | None = None,
+) -> Runner:
     """Builds a runner for each reference and compares the two. Returns the one whose context limits are whole.
 
-    Raises UnsuitableRunner if a runner is too far from its reference.
+    Raises UnsuitableRunner if a runner is too far from its reference. A window that is cut short may leave a model so
+    unsteady that any rounding throws it. That comparison is about the window alone, so `in_float32` may pass it.
     """
-    measure = measure_for(precision, described)
 
-    def compare(reference: Reference) -> Runner:
+    def compare(reference: Reference, build: Build = build, precision: str = precision) -> Runner:
+        measure = measure_for(precision, described)
         runner = build(reference.limits)
         logits = runner_logits(runner, reference.tokens, len(reference.logits))
         error = measure(logits, reference.logits)
         tolerance = TOLERANCES[precision]
-        if reference.rounded is not None:  # allow for what rounding does to transformers itself
+        if (
+            reference.rounded is not None and precision != "float32"
+        ):  # allow for what rounding does to transformers itself
             tolerance *= max(1, 2 * measure(reference.rounded, reference.logits) / TOLERANCES["bfloat16"])
         if not error <= tolerance:  # written so that a NaN fails
             where = " past a window or a RoPE boundary" if reference.limits else ""
@@ -94,7 +103,12 @@ def checked(build: Build, expected: Iterable[Reference], precision: str, describ
     for reference in expected:
         if reference.limits is None:
             break
-        compare(reference)
+        try:
+            compare(reference)
+        except UnsuitableRunner:
+            if not in_float32:
+                raise
+            compare(reference, in_float32, "float32")
     return compare(reference)
 
 
@@ -107,9 +121,13 @@ def measure_for(precision: str, described: ModelConfig | None) -> Callable[[Logi
 def _is_abrupt(layer: Layer) -> bool:
     """Whether rounding in the layer can move one token a long way.
 
-    It may tip a close choice of experts, or a norm may magnify a faint recall from a delta rule's state.
+    It may tip a close choice of experts, or a norm may magnify a faint recall from a delta rule's state. An encoder
+    with no norm on its sums, such as ModernBERT, gives a few tokens huge values, and rounding may tip which those are.
     """
-    return isinstance(layer.mlp, Experts) or isinstance(layer.mixer, GatedDelta)
+    is_unnormed_encoder = (
+        isinstance(layer.mixer, Attention) and layer.mixer.bidirectional and layer.residual != "post_norm"
+    )
+    return isinstance(layer.mlp, Experts) or isinstance(layer.mixer, GatedDelta) or is_unnormed_encoder
 
 
 def probe_tokens(vocab_size: int, context: int) -> list[int]:

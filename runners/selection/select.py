@@ -5,7 +5,7 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from kobento.runners.cpu.runner import FusedRunner, kv_pool_for
 from kobento.runners.files.versions import FilesChanged
 from kobento.runners.loading.description import Description
 from kobento.runners.loading.plan import LoadPlan
+from kobento.runners.models.config import ModelConfig
 from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
 from kobento.runners.selection import parity
 from kobento.runners.selection.findings import findings_of
@@ -137,7 +138,9 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
         if findings.objection:
             raise UnsuitableRunner(findings.objection)
         load_progress.begin("reading its weights")
-        runner = parity.checked(build, findings.references, precision, described.config)
+        may_be_unsteady = described.config.is_encoder and plan.device == "cpu" and precision != "float32"
+        in_float32 = partial(_in_float32, plan, described.config) if may_be_unsteady else None
+        runner = parity.checked(build, findings.references, precision, described.config, in_float32)
     else:
         from kobento.runners.hf.probe import refuse_unpackable
         from kobento.runners.selection.reference import references
@@ -148,6 +151,12 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
             runner = parity.checked(build, expected, precision, None)
     plan.cache.remember(*verdict)
     return runner
+
+
+def _in_float32(plan: LoadPlan, config: ModelConfig, limits: parity.ContextLimits | None) -> Runner:
+    """Returns a runner for the check alone, which holds the same weights in float32 and leaves none in the cache."""
+    exact = replace(plan, precision="float32", options=replace(plan.options, cache=None))
+    return FusedRunner(limits.cut(config) if limits else config, exact, parity.PROBE_TOKENS)
 
 
 def kv_demand(plan: LoadPlan, context: int) -> KVDemand:

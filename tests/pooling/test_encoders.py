@@ -1,7 +1,9 @@
 """The encoders past BERT, against sentence-transformers and transformers, and their passes over long texts."""
 
+import itertools
 import random
 import string
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +16,8 @@ from kobento.engine.jobs import Ended
 from kobento.engine.requests import PoolingRequest
 from kobento.runners.base import RunnerOptions
 from kobento.runners.loading.plan import plan_load
+from kobento.runners.models import families
+from kobento.runners.selection import parity
 from tests import support
 from tests.pooling.folders import TEXTS, embedder, transformer
 from tests.pooling.test_models import assert_close, runner_of, scores
@@ -70,6 +74,29 @@ def test_scores_are_those_of_a_cross_encoder(tmp_path, head):
         assert runner_of(llm) == "fused"
         expected = CrossEncoder(str(folder)).predict([("what is it", text) for text in documents], batch_size=1)
         assert_close(scores(llm, "what is it", documents), expected)
+
+
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+def test_the_check_finds_a_wrong_window_that_lies_past_its_text(tmp_path, monkeypatch, weights):
+    def with_wider_windows(reader, usual=families.FAMILIES["modernbert"]):
+        config = usual(reader)
+        last = config.layers[-1]
+        return replace(config, layers=(*config.layers[:-1], replace(last, mixer=replace(last.mixer, window=66))))
+
+    monkeypatch.setitem(families.FAMILIES, "modernbert", with_wider_windows)
+    selected = support.load(transformer(tmp_path, "modernbert", local_attention=128), weights).selected
+    assert selected.runner.name == "plain"
+    assert "past a window" in selected.reason
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", "int8"])
+def test_a_cut_window_that_rounding_throws_is_checked_in_float32(tmp_path, monkeypatch, weights):
+    """The fault is put into the narrow runner's first comparison, which is that with the window cut short."""
+    calls = itertools.count()
+    usual = parity.runner_logits
+    monkeypatch.setattr(parity, "runner_logits", lambda *given: usual(*given) + (next(calls) == 0) * 10)
+    selected = support.load(transformer(tmp_path, "modernbert"), weights).selected
+    assert (selected.runner.name, selected.precision, next(calls)) == ("fused", weights, 3)
 
 
 def submit(model, *texts):
@@ -190,6 +217,17 @@ def test_modernberts_settings_as_they_are_published(tmp_path):
     with LLM(folder) as llm:
         assert runner_of(llm) == "fused"
         assert_close(llm.embed([words(70)]), SentenceTransformer(str(folder)).encode([words(70)]))
+
+
+@pytest.mark.slow
+def test_a_real_modernbert_stays_fused_and_close_in_int8():
+    name = "answerdotai/ModernBERT-base"
+    texts = [TEXTS[0], "The rice was cold, and so was the waiter. " * 70]
+    expected = SentenceTransformer(name).encode(texts, normalize_embeddings=True)
+    with LLM(name, weights="int8") as llm:
+        assert runner_of(llm) == "fused"
+        vectors = np.array(llm.embed(texts))
+    assert ((vectors * expected).sum(axis=1) / np.linalg.norm(vectors, axis=1)).min() > 0.99
 
 
 @pytest.mark.slow
