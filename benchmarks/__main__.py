@@ -45,6 +45,7 @@ SECTIONS = {
         race.gemma_file,
         race.long_prompts,
         embeddings.embeddings,
+        embeddings.encoders,
         adapters.adapters,
         serving.features,
         serving.growth,

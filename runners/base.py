@@ -20,6 +20,7 @@ TOKENS_FOR_A_THREAD = 64  # in a step on a CPU: enough for each thread to keep r
 MOST_CPU_TOKENS = 1024  # in a step, whose buffers grow with it
 MOST_GUESSES = 7  # in one chunk; with the token before them, they are one tile of rows
 GUESSING_SEQUENCES = 2  # beyond this, a step is no longer just waiting for memory, and guesses would cost time
+LONGEST_WHOLE = 512  # tokens: on a CPU, an encoder's pass over a longer text is spread across several steps
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -67,9 +68,8 @@ class StepLimits:
     outputs: int = 128  # rows of logits
     deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
     query_group: int = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
-    # Every token sees all the others, so each sequence is taken whole. A chunk's outputs are those of its first tokens.
-    bidirectional: bool = False
-    overrun: int = 0  # how far the last of those whole sequences may take a step past `tokens`
+    bidirectional: bool = False  # tokens see the later ones too, and a chunk's outputs are those of its first tokens
+    overrun: int = 0  # such a sequence is taken whole up to this length, so the last may take a step past `tokens`
     large_from: int | None = None  # the size of the smallest request that counts as large, if that isn't `tokens`
 
     @classmethod
@@ -91,9 +91,13 @@ class StepLimits:
         """Returns the limits of a model that gives hidden states. Those are narrow, so every token may have one."""
         return replace(self, outputs=self.rows)
 
-    def for_encoder(self, context: int) -> "StepLimits":
-        """Returns the limits of an encoder, whose step may end with a whole sequence of up to `context` tokens."""
-        return replace(self, bidirectional=True, overrun=context).for_pooling()
+    def for_encoder(self, longest_whole: int) -> "StepLimits":
+        """Returns the limits of an encoder, whose step may end with a whole sequence of up to so many tokens."""
+        return replace(self, bidirectional=True, overrun=longest_whole).for_pooling()
+
+    def spreads(self, length: int) -> bool:
+        """Whether this is an encoder that spreads its pass over a sequence of this length across several steps."""
+        return self.bidirectional and length > self.overrun
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,9 @@ class Chunk:
     state: Sequence[int] = ()  # the blocks of its recurrent state, which the step takes from `start` to its end
     types: Sequence[int] = ()  # for an encoder, which text of a pair each token is in; none means the first
     guesses: int = 0  # so many of its last tokens may be wrong; if any are, the step leaves its state as it was
+    # All the tokens of a sequence whose pass an encoder spreads. The chunk then stands for a share of the pass, as
+    # large as its share of the tokens, and the last chunk has all the outputs.
+    whole: Sequence[int] = ()
 
     @property
     def output_positions(self) -> range:

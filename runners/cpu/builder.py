@@ -15,6 +15,7 @@ from kobento.runners.cpu.ops.attention import PHASES, RECORD_WORDS, STRETCH, Att
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.experts import GROUP_FIELDS, Combine, ExpertMatmul, Route
 from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
+from kobento.runners.cpu.ops.head_factors import LengthenQueries, WeighHeads
 from kobento.runners.cpu.ops.kv_pages import StoreKV
 from kobento.runners.cpu.ops.lora import FOR_ADAPTERS, Amend, Shrink, Slot
 from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
@@ -40,6 +41,7 @@ from kobento.runners.models.forward import Index
 from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
+from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.groups import Storage, is_rotated
 from kobento.runners.weights.lora import MAX_RANK
@@ -63,6 +65,13 @@ class Lookup(NamedTuple):
     target: Floats
 
 
+class Pause(NamedTuple):
+    """A pause is a place among an encoder's operations where each token needs something of all the others."""
+
+    operations: int  # how many come before it
+    kept: list[Floats]  # all that the later operations read of what the earlier ones wrote, but for keys and values
+
+
 class Builder:
     """A Backend that records a model's operations. models/forward.py says what each of its operations means."""
 
@@ -82,6 +91,8 @@ class Builder:
         """
         self.lookups: list[Lookup] = []
         self.products: list[Product] = []  # by their slots' numbers
+        self.pauses: list[Pause] = []  # one before each attention that looks both ways
+        self.summary: Pause | None = None  # here the runner puts one row in the place of each sequence's rows
         self.adapters = np.zeros((2, buffer.limits.rows), np.int64)  # [TOKENS or OUTPUTS, row]: each Slot's `adapters`
         self._source = source
         self._dtype = dtype
@@ -91,7 +102,7 @@ class Builder:
         self._batch = buffer.batch
         self._rows = buffer.limits.rows
         self._context = context
-        self._threads = threads
+        self.threads = threads
         self._operations: list[tuple[Any, int]] = []
         self.layouts: list[Layout] = []
         self.matrices: dict[Layout, Matrix] = {}  # of the layouts that have been packed
@@ -100,6 +111,7 @@ class Builder:
         self._heights = {TOKENS: self._rows, OUTPUTS: buffer.limits.outputs}
         self._buffers = Buffers()
         self._angles: dict[config.Rope, Buffer] = {}
+        self._biases: dict[config.RelativeBias, Rows] = {}
         self._shrunk = self.buffer("shrunk", 3 * MAX_RANK)  # a product may have queries, keys and values
 
     def operations(self, keep: Keep = keep_nothing, carried: QuantisedRows | None = None) -> list[tuple[Any, int]]:
@@ -202,13 +214,24 @@ class Builder:
             self._emit(StoreKV(keys=parts[1], values=parts[2], cache=self._kv[layer]))
         return qkv
 
+    def lengthen_queries(self, queries: Buffer, attention: Attention, growth: config.QueryGrowth) -> Buffer:
+        self._emit(LengthenQueries(queries.changed(), attention.qkv[0].outputs, growth.rate, growth.period))
+        return queries
+
+    def await_keys(self, stream: Buffer, queries: Buffer, attention: Attention) -> None:
+        stream.changed()  # its encodings are not kept
+        angles = [buffer.as_array() for buffer in self._angles.values()]
+        kept = [stream.as_array(), queries.as_array()[:, : attention.qkv[0].outputs], *angles]
+        self.pauses.append(Pause(len(self._operations), kept))
+
     def attend(self, queries: Buffer, attention: Attention, kv_layer: int) -> Buffer:
         cache = self._kv[kv_layer]
         group = attention.heads // attention.kv_heads
         target = self.buffer("attended", attention.heads * attention.head_size)
-        scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self._threads)
+        scratch = self.buffer("scratch", scratch_words(group, cache.padded_size), rows=self.threads)
         window = min(attention.window or self._context, self._context)
-        split_among = self._threads if window > STRETCH and not attention.bidirectional else 1
+        can_be_split = window > STRETCH and not attention.bidirectional and not attention.bias
+        split_among = self.threads if can_be_split else 1
         self._emit(
             Attend(
                 queries=queries.rows,
@@ -219,6 +242,8 @@ class Builder:
                 cap=attention.soft_cap or 0,
                 window=window,
                 bidirectional=attention.bidirectional,
+                bias=self._bias_of(attention.bias) if attention.bias else scratch.rows,
+                bias_origin=self._context + LANES if attention.bias else 0,
                 scratch=scratch.rows,
                 split_among=split_among,
             )
@@ -229,6 +254,10 @@ class Builder:
             for phase in PHASES:
                 self._emit(AttendInStretches(whole, phase, records.rows))
         return target
+
+    def weigh_heads(self, x: Buffer, shares: Buffer) -> Buffer:
+        self._emit(WeighHeads(x.changed(), shares.width, x.width // shares.width, shares.rows))
+        return x
 
     def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
         target = self.buffer("convolved", x.width)
@@ -249,7 +278,7 @@ class Builder:
 
     def apply_delta_rule(self, qkv: Buffer, decays_and_strengths: Buffer, delta: GatedDelta) -> Buffer:
         target = self.buffer("recalled", delta.value_heads * delta.value_size)
-        scratch = self.buffer("factors", STRIP + FACTORS * self._rows, rows=self._threads)
+        scratch = self.buffer("factors", STRIP + FACTORS * self._rows, rows=self.threads)
         log_rates = self._vector(delta.log_rates, delta.value_heads)
         decay_bias = self._vector(delta.decay_bias, delta.value_heads)
         self._emit(
@@ -322,6 +351,11 @@ class Builder:
         self._emit(Select(x.rows, target.rows, x.width, self._batch.output_rows))
         return target
 
+    def summarise(self, x: Buffer, summary: config.Summary) -> Buffer:
+        x.changed()
+        self.summary = Pause(len(self._operations), [x.as_array()])
+        return x
+
     def _pending(self, layout: Layout) -> Any:
         """Notes a layout for packing, and returns it to stand in for its matrix."""
         self.layouts.append(layout)
@@ -361,6 +395,15 @@ class Builder:
             frequencies = np.array(rope.frequencies + (rope.long_frequencies or rope.frequencies), np.float32)
             self._emit(Angles(frequencies, rope.pairs, rope.scale, self._angles[rope].rows))
         return self._angles[rope].rows
+
+    def _bias_of(self, bias: config.RelativeBias) -> Rows:
+        """Returns each head's bias for every distance within the context, and for a vector's length more each way."""
+        if bias not in self._biases:
+            distances = np.arange(-self._context - LANES, self._context + LANES)
+            buckets = np.array(bias.buckets)[distances.clip(-bias.reach, bias.reach) + bias.reach]
+            by_head = rounded(self._source[bias.table], self._dtype)[buckets].T
+            self._biases[bias] = Rows(by_head.flatten(), len(distances))
+        return self._biases[bias]
 
     def _storage_of(self, weight: Weight) -> Storage:
         return self._storage.get(weight, self._dtype)
@@ -407,7 +450,7 @@ class Builder:
         bias = np.zeros(layout.columns, np.float32)
         for start, linear in zip(layout.starts, linears, strict=False):
             bias[start : start + linear.outputs] = self._vector(linear.bias, linear.outputs)
-        tasks_per_thread = -(-layout.words // (TASK_WORDS * self._threads))
+        tasks_per_thread = -(-layout.words // (TASK_WORDS * self.threads))
         panels = layout.columns // PANEL
         return Matmul(
             source=self._encoded(x, layout.storage).rows,
@@ -419,8 +462,8 @@ class Builder:
             activation=NO_ACTIVATION,
             gated=False,
             target_format=FLOAT32,
-            parts=min(panels, self._threads * tasks_per_thread),
-            threads=self._threads,
+            parts=min(panels, self.threads * tasks_per_thread),
+            threads=self.threads,
             slot=slot,
         )
 

@@ -30,12 +30,13 @@ class ForwardPass:
         self.operations = [(op, over) for op, over in operations if not isinstance(op, FOR_ADAPTERS)]
         self._all_operations = operations
         self._batch = batch
-        self._program = AssembledProgram(self.operations, batch)
+        self._program = AssembledProgram(self.operations, batch, builder.threads)
         self._adapted_program: AssembledProgram | None = None
 
     def adapted_program(self) -> AssembledProgram:
         """Returns the program for steps with adapters. A row without one gets the same bits as from the plain one."""
-        self._adapted_program = self._adapted_program or AssembledProgram(self._all_operations, self._batch)
+        if not self._adapted_program:
+            self._adapted_program = AssembledProgram(self._all_operations, self._batch, self.builder.threads)
         return self._adapted_program
 
     def run(self, chunks: Sequence[Chunk], tokens: list[int], threads: ThreadPool) -> Logits:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kobento.runners.adapter import Adapter
-from kobento.runners.base import Chunk, Logits, StepLimits
+from kobento.runners.base import LONGEST_WHOLE, Chunk, Logits, StepLimits
 from kobento.runners.batch import BatchBuffer
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.drafting.copy import Load, copy_of
 from kobento.runners.cpu.drafting.guesser import Original
 from kobento.runners.cpu.drafting.states import SpareStates
+from kobento.runners.cpu.encoder_passes import EncoderPasses
 from kobento.runners.cpu.forward_pass import ForwardPass
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.packing.carried import QuantisedRows
@@ -65,8 +66,7 @@ class FusedRunner:
         assert plan.description
         options = plan.options
         precision = plan.precision
-        self._encoder = config.encoder
-        self.limits = plan.step_limits(StepLimits.for_threads(options.threads), context)
+        self.limits = plan.step_limits(StepLimits.for_threads(options.threads), context, LONGEST_WHOLE)
         pool = kv_pool_for(config, plan, context, options.kv_bytes)
         self.block_count = pool.block_count
         self.state_blocks = pool.state_blocks
@@ -99,6 +99,9 @@ class FusedRunner:
         self._load = Load()
         original = Original(plan, config, context, self._pass, pool, self.buffer, self._states, self.thread_pool)
         self.draft_copy = copy_of(original, self._load)
+        self._encoder: EncoderPasses | None = None
+        if config.is_encoder:
+            self._encoder = EncoderPasses(config, builder, operations, logits, self.buffer, pool.kept, self.thread_pool)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
         """Packs an adapter. The first one also brings the program for steps with adapters."""
@@ -106,9 +109,9 @@ class FusedRunner:
         return PackedAdapter(adapter, self._pass.builder.products, self._head, self._precision, self._threads)
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
-        tokens = self.buffer.fill([chunk.within(self._pass.logits.shape[1]) for chunk in chunks])
         if self._encoder:
-            self.buffer.fill_for_encoder(chunks, self._encoder)
+            return self._encoder.forward(chunks)
+        tokens = self.buffer.fill([chunk.within(self._pass.logits.shape[1]) for chunk in chunks])
         if self.state_blocks:
             self._states.branch([chunk for chunk in chunks if chunk.guesses])
             self._states.redirect(chunks)
@@ -122,7 +125,9 @@ class FusedRunner:
         self._blocks[target] = self._blocks[source]
 
     def release(self, sequence_id: int) -> None:
-        """Does nothing, since all of a sequence's state is in its blocks."""
+        """Forgets how far an encoder has come with a long text. All other state is in a sequence's blocks."""
+        if self._encoder:
+            self._encoder.release(sequence_id)
 
     def park(self) -> None:
         """Does nothing, since the model is in host memory already."""

@@ -7,13 +7,13 @@ from kobento.runners.cpu.buffers import Buffer
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.packing.repack import Layout
 from kobento.runners.models.config import Linear, ModelConfig
-from kobento.runners.models.storage import linears_in
+from kobento.runners.models.storage import INT4_CODINGS, linears_in
 from kobento.runners.native.memory import Rows
 from kobento.runners.weights.groups import Coding, Storage
 from kobento.runners.weights.source import Weight
 
-BODY_CODING = Coding(bits=4, group=32, factor_bytes=1, rotated=True)
-HEAD_CODING = Coding(bits=5, group=32, factor_bytes=1, rotated=True)
+BODY_CODING = INT4_CODINGS[4]
+HEAD_CODING = INT4_CODINGS[5]
 
 
 def copy_codings(

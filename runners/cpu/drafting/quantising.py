@@ -61,4 +61,4 @@ class HeldWeights(WeightSource):
         operations = [Embed(matrix, plain.rows, columns, accumulate=False), rotate]
         self._batch.counts[TOKENS] = count
         self._this_thread.run(AssembledProgram([(op, TOKENS) for op in operations], self._batch))
-        return [part[:count] for part in fitted(np.ascontiguousarray(rotated.as_array()), storage)]
+        return [part[:count] for part in fitted(np.ascontiguousarray(rotated.as_array()), storage.bits)]

@@ -64,8 +64,10 @@ class Attend(NamedTuple):
     gqa_group_size: int  # query heads for each KV head
     scale: float
     cap: float  # the soft cap on scores, or 0
-    window: int  # a token sees this many positions, its own included
-    bidirectional: bool  # a token sees its whole sequence
+    window: int  # a token sees only those that are less than this far from it
+    bidirectional: bool  # a token also sees the tokens after it
+    bias: Rows  # [query head, bias_origin + key's position - query's position], which is added to the scores
+    bias_origin: int  # 0 if there is no bias
     scratch: Rows  # a row of `scratch_words` for each thread
     split_among: int  # the number of threads if AttendInStretches follows, and otherwise 1
 
@@ -120,7 +122,8 @@ def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
     table = batch.tables[batch.table_starts[first] :]
     position = batch.positions[first]
     begin = max(0, position + 1 - op.window) // SPAN * SPAN
-    end = batch.lengths[first] if op.bidirectional else position + tokens
+    ahead = op.window - 1 if op.bidirectional else 0  # how many later tokens one may see
+    end = min(batch.lengths[first], position + tokens + ahead) if op.bidirectional else position + tokens
 
     scales, queries, added, sums, scores = _scratch_at(row_of(op.scratch, thread), rows, padded)
     for row in range(rows):
@@ -131,10 +134,13 @@ def attend(op: Attend, batch: Batch, _: int, task: int, thread: int) -> None:
         stop = min(end, (begin // STRETCH + 1) * STRETCH)
         _score(cache, table, head, begin, stop, end, rows, queries, scores, scales, True)
         for token in range(tokens):
-            seen = (end if op.bidirectional else position + token + 1) - begin
+            own = position + token - begin
             for row in range(token * heads, (token + 1) * heads):
                 carried = row_of(sums, row)[padded:]
-                _weigh(op, row_of(scores, row), scales, stop - begin, seen - op.window, seen, carried)
+                bias = row_of(op.bias, head * heads + row % heads)[op.bias_origin - own :]
+                _weigh(
+                    op, row_of(scores, row), scales, bias, stop - begin, own + 1 - op.window, own + 1 + ahead, carried
+                )
         _weighted_sum(cache, table, head, begin, stop, rows, scores, added)
         for row in range(rows):
             _accumulate(cache, row_of(added, row), row_of(sums, row))
@@ -210,7 +216,9 @@ def _score(
 
 
 @kernel
-def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, stop: int, carried: Floats) -> None:
+def _weigh(
+    op: Attend, scores: Floats, scales: Floats, bias: Floats, count: int, first: int, stop: int, carried: Floats
+) -> None:
     """Replaces the scores from `first` to `stop` by softmax weights, and the others by 0, encoded for the tile.
 
     In INT16 the weights take on their values' scales, and add up to LEVELS, so that no sum of products overflows.
@@ -222,7 +230,7 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
     if first >= stop:
         low = high = 0
     else:
-        highest = _scale_scores(op, scores, scales, carried[_SCORE_SCALE], first, stop, carried[_HIGHEST])
+        highest = _scale_scores(op, scores, scales, bias, carried[_SCORE_SCALE], first, stop, carried[_HIGHEST])
         kept = exp(splat(carried[_HIGHEST] - highest))
         carried[_HIGHEST] = highest
         carried[_KEPT] = lane_max(kept)
@@ -253,9 +261,9 @@ def _weigh(op: Attend, scores: Floats, scales: Floats, count: int, first: int, s
 
 @kernel
 def _scale_scores(
-    op: Attend, scores: Floats, scales: Floats, scale: float, first: int, stop: int, before: float
+    op: Attend, scores: Floats, scales: Floats, bias: Floats, scale: float, first: int, stop: int, before: float
 ) -> float:
-    """Scales and caps the scores from `first` to `stop` in place, and returns the highest so far.
+    """Scales, caps and biases the scores from `first` to `stop` in place, and returns the highest so far.
 
     The scores outside that range, in the vectors at its ends, become -inf.
     """
@@ -265,6 +273,8 @@ def _scale_scores(
         values = (int32_to_float(values) * load(scales, i) if op.cache.format == INT16 else values) * splat(scale)
         if op.cap:
             values = soft_cap(values, op.cap)
+        if op.bias_origin:
+            values += load(bias, i)
         if i < first or i + LANES > stop:
             values = keep_lanes(values, first - i, stop - i, -np.inf)
         store(scores, i, values)
@@ -298,7 +308,7 @@ def _accumulate(cache: LayerCache, added: Floats, sums: Floats) -> None:
 
 
 class AttendInStretches(NamedTuple):
-    """One phase of the steps that an Attend leaves alone. The three PHASES follow it in order.
+    """One phase of the steps that an Attend leaves alone. The three PHASES follow it in order, and it has no bias.
 
     SCORING has a task for each stretch of each of Attend's tasks. It finds the scores, and the highest of them.
     WEIGHING has the same tasks. Each now knows the highest score before its stretch, as `attend` would there.
@@ -438,7 +448,8 @@ def _score_stretch(op: Attend, group: _Group, table: Ints, head: int, records: R
             for i in range(first // LANES * LANES, seen, LANES):
                 store(copy, i, load(row_of(own.scores, row), i))
             scale = carried[_SCORE_SCALE]
-            carried[_OWN_HIGHEST] = _scale_scores(op, copy, own.scales, scale, first, seen, carried[_HIGHEST])
+            highest = carried[_HIGHEST]
+            carried[_OWN_HIGHEST] = _scale_scores(op, copy, own.scales, op.bias.data, scale, first, seen, highest)
 
 
 @kernel
@@ -457,7 +468,7 @@ def _weigh_stretch(op: Attend, group: _Group, table: Ints, head: int, records: R
             highest = max(highest, row_of(other.sums, row)[padded + _OWN_HIGHEST])
         carried[_HIGHEST] = highest
         first, seen = _visible(op, group, stretch, row)
-        _weigh(op, row_of(own.scores, row), own.scales, stop - begin, first, seen, carried)
+        _weigh(op, row_of(own.scores, row), own.scales, op.bias.data, stop - begin, first, seen, carried)
     _weighted_sum(op.cache, table, head, begin, stop, group.rows, own.scores, own.added)
 
 
