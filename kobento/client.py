@@ -13,6 +13,7 @@ from bentoml.exceptions import BentoMLException
 from pydantic import BaseModel
 
 from kobento.errors import IncompleteAnswerError, UnreachableError, error_for, message_in
+from kobento.pictures import with_pictures_inline
 from kobento.replies import Classification, Completion, ModelCard, Parsed, RankedDocument
 
 Messages = Sequence[Mapping[str, Any]]
@@ -77,8 +78,12 @@ class _Base:
             raise IncompleteAnswerError(f"The answer broke off ({error}). The server's log says why.") from error
 
 
+def _listed(messages: Messages) -> list[Any]:
+    return with_pictures_inline(list(messages), strings_are_paths=False)
+
+
 def _prompt_fields(prompt: str | Messages) -> dict[str, Any]:
-    return {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
+    return {"prompt": prompt} if isinstance(prompt, str) else {"messages": _listed(prompt)}
 
 
 def _with_schema(shape: type[BaseModel], options: Options) -> Options:
@@ -117,7 +122,7 @@ class Client(_Base):
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Iterator[str]:
         """Streams the next turn of a conversation."""
         with self._public_errors():
-            yield from self._generated.chat(list(messages), **options)
+            yield from self._generated.chat(_listed(messages), **options)
 
     def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
         """Returns the whole answer to one user turn or a conversation."""
@@ -186,7 +191,7 @@ class AsyncClient(_Base):
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
         with self._public_errors():
             generated = await self._connected()
-            async for text in generated.chat(list(messages), **options):
+            async for text in generated.chat(_listed(messages), **options):
                 yield text
 
     async def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:

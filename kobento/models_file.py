@@ -16,6 +16,7 @@ from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import SamplingParams
 from kobento.engine.specs import HUMAN_FORMAT, ROUTES, ModelSpec
 from kobento.errors import SettingsError
+from kobento.runners.base import MOST_PICTURE_TOKENS
 from kobento.runners.files.gguf_parts import model_of
 
 MAX_FILE_BYTES = 1 << 20
@@ -32,6 +33,7 @@ _OTHER_NAMES = {
     "chat_template": ("template", "chat_template_file"),
     "defaults": ("parameters", "options", "sampling_params", "generation_config", "override_generation_config"),
     "max_tokens": ("max_new_tokens", "max_completion_tokens", "num_predict", "n_predict"),
+    "max_image_tokens": ("image_max_tokens", "max_soft_tokens"),
     "repetition_penalty": ("repeat_penalty",),
     "temperature": ("temp",),
     "stop": ("stop_sequences", "stop_strings"),
@@ -171,6 +173,8 @@ def _resolved(spec: ModelSpec, folder: Path) -> ModelSpec:
             raise ValueError(f"{spec.name}: {unknown(kind, unknown_words[0], known)}")
     if not spec.name.strip() or not spec.source.strip() or (spec.context is not None and spec.context < 2):
         raise ValueError(f"{spec.name!r} needs a name, a source and, if it has a context, one of at least 2.")
+    if not 1 <= spec.max_image_tokens <= MOST_PICTURE_TOKENS:
+        raise ValueError(f"the max_image_tokens of {spec.name} must be from 1 to {MOST_PICTURE_TOKENS:,}.")
     try:
         sampling = TypeAdapter(SamplingParams).validate_python(spec.defaults)
     except (ValidationError, InvalidRequest) as error:

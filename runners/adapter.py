@@ -35,6 +35,9 @@ class Update:
     shifts: Array | None = None
 
 
+Updates = dict[tuple[str, tuple[range, ...]], Update | None]  # for each projection, by `key_of` it
+
+
 @dataclass(frozen=True)
 class TokenRows:
     """The rows of an embedding or a head that take the place of the base's, or come after them."""
@@ -82,24 +85,29 @@ class Adapter:
         config = base.description.config
         assert config.head.output
         with unreadable_as_unsuitable():
-            self._files = PeftFiles(folders.folder)
+            self._files = PeftFiles(folders.folder, with_tower=base.description.tower is not None)
             table = config.embedding.table
             head = config.head.output
             self.vocab_size, embedding_rows, head_rows = self._read_table_and_head(table, head.weight)
             self.embedding = self._embedding(table, embedding_rows)
-            # A key is a parameter's name and the projection's rows of it. Routed experts take no update.
-            self._updates = {
-                _key(linear): self._update(linear)
+            # Routed experts take no update.
+            self.updates = {
+                key_of(linear): self._update(linear)
                 for linear in linears_in(config, routed=False)
-                if _key(linear) != _key(head)
+                if key_of(linear) != key_of(head)
             }
-            self._updates[_key(head)], self.head_rows = self._head(head.weight, head_rows)
+            self.updates[key_of(head)], self.head_rows = self._head(head.weight, head_rows)
+            self.tower_updates: Updates = {
+                key_of(linear): None if linear.weight.is_flattened else self._update(linear)
+                for linear in linears_in(base.description.tower)
+            }
         if self._files.unread:
             raise UnsuitableRunner(f"it changes {min(self._files.unread)}")
 
     def weight_bytes(self) -> int:
         """Returns the size of the adapter's weights in float32, which is the most that they take."""
-        parts: list[Update | TokenRows | LowRank | None] = [*self._updates.values(), self.head_rows]
+        parts: list[Update | TokenRows | LowRank | None] = [*self.updates.values(), self.head_rows]
+        parts += self.tower_updates.values()
         if self.embedding:
             parts += [self.embedding.rows, self.embedding.low_rank]
         total = 0
@@ -109,7 +117,7 @@ class Adapter:
         return total
 
     def update_of(self, linear: Linear) -> Update | None:
-        return self._updates[_key(linear)]
+        return self.updates[key_of(linear)]
 
     def _update(self, linear: Linear) -> Update | None:
         """Reads the update to one projection, or returns None if the adapter leaves that as it is."""
@@ -228,7 +236,8 @@ class AdaptableRunner(Protocol):
         """
 
 
-def _key(linear: Linear) -> tuple[str, tuple[range, ...]]:
+def key_of(linear: Linear) -> tuple[str, tuple[range, ...]]:
+    """Returns the name of a projection's parameter, and its rows of that."""
     return linear.weight.parameter, linear.weight.runs
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from numpy.typing import NDArray
 
     from kobento.runners.files.cache import Cache
+    from kobento.runners.vision.tiles import PlacedTile
 
 BLOCK_SIZE = 16  # tokens in one KV block
 TOKENS_FOR_A_THREAD = 64  # in a step on a CPU: enough for each thread to keep rows of its own in a matrix product
@@ -21,6 +22,7 @@ MOST_CPU_TOKENS = 1024  # in a step, whose buffers grow with it
 MOST_GUESSES = 7  # in one chunk; with the token before them, they are one tile of rows
 GUESSING_SEQUENCES = 2  # beyond this, a step is no longer just waiting for memory, and guesses would cost time
 LONGEST_WHOLE = 512  # tokens: on a CPU, an encoder's pass over a longer text is spread across several steps
+MOST_PICTURE_TOKENS = 4096  # that the settings may allow one picture
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -133,11 +135,17 @@ class Chunk:
     # All the tokens of a sequence whose pass an encoder spreads. The chunk then stands for a share of the pass, as
     # large as its share of the tokens, and the last chunk has all the outputs.
     whole: Sequence[int] = ()
+    tiles: "Sequence[PlacedTile]" = ()  # all those of its sequence; any that it reaches has its rows
+
+    @property
+    def stop(self) -> int:
+        """The position after its last token."""
+        return self.start + len(self.tokens)
 
     @property
     def output_positions(self) -> range:
         """The positions of the tokens whose logits are wanted."""
-        return range(self.start + len(self.tokens) - self.outputs, self.start + len(self.tokens))
+        return range(self.stop - self.outputs, self.stop)
 
     def within(self, vocab_size: int) -> "Chunk":
         """Returns the chunk with token 0 in place of each token that its adapter has added to the base's vocabulary.
@@ -166,6 +174,7 @@ class Runner(Protocol):
     rope_boundary: int | None
     exact: bool  # a token's logits are the same bits in any batch
     runs_ahead: bool  # it is a DeviceRunner
+    takes_tiles: bool  # if the model has a tower, a chunk may have tiles
 
     def forward(self, chunks: Sequence[Chunk]) -> Logits:
         """Runs one step, and returns its logits as [outputs, vocabulary].

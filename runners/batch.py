@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits, blocks_for
 from kobento.runners.models.config import Embedding
 from kobento.runners.native.memory import Ints
+from kobento.runners.vision.tiles import Floats, coordinates_of, rows_within
 
 # Each indexes Batch.counts. The first three are what an operation's rows can be. A step itself counts ROUTED, which
 # has a row for each token and each expert that it has chosen.
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
     lengths: Ints  # for an encoder: the length of its sequence
     types: Ints  # for an encoder: which text of a pair it is in
     ordinals: Ints  # for an encoder that doesn't count its padding: its row in the table of positions
+    coordinates: Ints  # [3, row]: for a RoPE with axes; in a sequence without pictures, each is its position
     tables: Ints  # the blocks of every chunk, end to end
     query_groups: Ints  # group g is rows query_groups[g] to query_groups[g + 1]
     output_rows: Ints  # [output]: the rows whose logits are wanted
@@ -54,7 +56,8 @@ class BatchBuffer:
             "output_rows": limits.outputs,
             "chunks": limits.sequences + 1,
         }
-        self.batch = Batch(**{name: np.zeros(size, np.int64) for name, size in sizes.items()})
+        columns = {name: np.zeros(size, np.int64) for name, size in sizes.items()}
+        self.batch = Batch(coordinates=np.zeros((3, limits.rows), np.int64), **columns)
 
     def fill(self, chunks: Sequence[Chunk]) -> list[int]:
         """Writes the chunks into the batch, and returns the token of each row."""
@@ -75,6 +78,11 @@ class BatchBuffer:
         columns["chunks"].append(rows)
         for name, values in columns.items():
             getattr(self.batch, name)[: len(values)] = values
+        self.batch.coordinates[:, :rows] = self.batch.positions[:rows]
+        for chunk, first_row in zip(chunks, columns["chunks"], strict=False):
+            if chunk.tiles:
+                own_rows = slice(first_row, first_row + len(chunk.tokens))
+                self.batch.coordinates[:, own_rows] = coordinates_of(chunk.tiles, chunk.start, chunk.stop)
         return columns["tokens"]
 
     def _append(self, chunk: Chunk, columns: dict[str, list[int]]) -> None:
@@ -129,6 +137,15 @@ class BatchBuffer:
             if embedding.padding is not None:  # padding tokens take row 0, and the others are numbered from 1
                 is_counted = np.array(whole[: own.stop]) != embedding.padding
                 batch.ordinals[rows] = (is_counted.cumsum() * is_counted)[own]
+
+
+def tile_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[slice, Floats]]:
+    """Yields each run of a step's rows that a tile has, with what replaces their embeddings."""
+    first_row = 0
+    for chunk in chunks:
+        for run, rows in rows_within(chunk.tiles, chunk.start, chunk.stop):
+            yield slice(first_row + run.start, first_row + run.stop), rows
+        first_row += len(chunk.tokens)
 
 
 def _even_share(count: int, most: int) -> int:

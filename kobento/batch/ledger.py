@@ -18,7 +18,7 @@ from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.errors import KobentoError
 from kobento.protocol.errors import BodyTooLarge, openai_error, status_of
 from kobento.protocol.fields import Json
-from kobento.protocol.json_body import MAX_BODY_BYTES, parse_json
+from kobento.protocol.json_body import check_size, parse_json
 from kobento.protocol.json_lines import lines_of
 
 _ROW_START = b'{"id": "batch_req_'  # how every row of the output begins
@@ -92,8 +92,7 @@ class Ledger:
         """Adds a line of the input. One that is no valid request gets its error row at once."""
         line = Line(number, id=f"batch_req_line_{number}", custom_id=None, request={})
         try:
-            if len(text) > MAX_BODY_BYTES:
-                raise BodyTooLarge(f"The line is longer than the limit of {MAX_BODY_BYTES:,} bytes.")
+            check_size("The line", len(text), text)
             request = parse_json(text)
             custom_id = request.get("custom_id") if isinstance(request, dict) else None
             if type(custom_id) not in (str, int):

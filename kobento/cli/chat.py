@@ -3,14 +3,17 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kobento.errors import BadRequestError, IncompleteAnswerError
+from kobento.pictures import data_url
 
-Messages = list[dict[str, str]]
+Json = dict[str, Any]
+Messages = list[Json]
 Stream = Callable[[Messages], Iterator[str]]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -22,20 +25,21 @@ def printable(text: str) -> str:
 
 
 def run_model(
-    source: str, keys: dict[str, Any], prompt: str | None, system: str | None, options: dict[str, Any]
+    source: str, keys: dict[str, Any], prompt: str | None, images: list[Path], system: str | None, options: dict[str, Any]
 ) -> None:
     from kobento.llm import LLM
     from kobento.settings import read_settings
 
+    pictures = [{"type": "image", "image": data_url(path)} for path in images]  # before the model takes its time to load
     spec = read_settings().model_called(source, keys)
     with LLM(**asdict(spec)) as llm:
         stream: Stream = partial(llm.stream, **options)
         if prompt is None:
-            _converse(llm.name, stream, system)
+            _converse(llm.name, stream, system, pictures)
         else:
             piped = "" if sys.stdin.isatty() else sys.stdin.read()
             content = "\n\n".join(part for part in (prompt, piped) if part)
-            _show(stream([*_opening(system), {"role": "user", "content": content}]))
+            _show(stream([*_opening(system), _question(content, pictures)]))
 
 
 def talk_to_server(url: str, system: str | None, options: dict[str, Any]) -> None:
@@ -51,8 +55,15 @@ def _opening(system: str | None) -> Messages:
     return [{"role": "system", "content": system}] if system else []
 
 
-def _converse(name: str, stream: Stream, system: str | None) -> None:
-    """Reads turns and shows their answers until the user leaves. A turn that fails is left out of the conversation."""
+def _question(text: str, pictures: Sequence[Json]) -> Json:
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}] if pictures else text}
+
+
+def _converse(name: str, stream: Stream, system: str | None, pictures: Sequence[Json] = ()) -> None:
+    """Reads turns and shows their answers until the user leaves. A turn that fails is left out of the conversation.
+
+    The pictures go with its first turn.
+    """
     print(
         f"Talking to {printable(name)}. Ctrl-C stops an answer, /clear starts anew, and /bye leaves.", file=sys.stderr
     )
@@ -66,7 +77,8 @@ def _converse(name: str, stream: Stream, system: str | None) -> None:
         if text.strip() == "/clear":
             messages = _opening(system)
         elif text.strip():
-            asked = [*messages, {"role": "user", "content": text}]
+            is_first = messages == _opening(system)
+            asked = [*messages, _question(text, pictures if is_first else ())]
             try:
                 answer = _show(stream(asked))
                 messages = [*asked, {"role": "assistant", "content": answer}]

@@ -113,6 +113,9 @@ def run(
     prompt: Annotated[
         list[str] | None, typer.Argument(help="Answer this and stop. Piped text follows it.", metavar="[PROMPT]")
     ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="A picture for the first message. It may be given several times.")
+    ] = None,
     system: System = None,
     temperature: Temperature = None,
     max_tokens: MaxTokens = None,
@@ -125,7 +128,7 @@ def run(
 
     _show_log()
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
-    run_model(source, keys, " ".join(prompt) if prompt else None, system, options)
+    run_model(source, keys, " ".join(prompt) if prompt else None, image or [], system, options)
 
 
 @app.command()

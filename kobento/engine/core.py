@@ -6,6 +6,7 @@ from typing import Generic
 
 from kobento.engine.errors import GenerationFailed, NotFinite, RequestError
 from kobento.engine.jobs import AnyJob, Ended, Event, Job, P
+from kobento.engine.looking import Looker
 from kobento.engine.scheduling.scheduler import Scheduler
 from kobento.engine.scheduling.sequences import Schedule, Sequence
 from kobento.runners.base import Chunk, Logits, Runner
@@ -20,6 +21,7 @@ class EngineCore(ABC, Generic[P]):
         """A job runs at most `parts_at_once` sequences at a time, which bounds its blocks."""
         self.runner = runner
         self.scheduler = Scheduler(runner)
+        self._looker = Looker()
         self._parts_at_once = parts_at_once
         self._parts: dict[Sequence, P] = {}  # those in the scheduler: each job's first unfinished ones
         self._events: list[tuple[AnyJob, Event]] = []
@@ -57,8 +59,15 @@ class EngineCore(ABC, Generic[P]):
         return events
 
     def step(self) -> None:
-        """Runs one step. If a step of several sequences fails, each runs alone, so that only the cause fails."""
-        schedule = self._schedule()
+        """Runs one step: the chunks, and then any share of the tower's work."""
+        self._compute(self._schedule())
+        looks = {sequence: share for sequence, share in self.scheduler.looks.items() if sequence in self._parts}
+        self.scheduler.looks = {}
+        if looks:
+            self._looker.look(looks, fail=lambda sequence, error: self._fail(self._parts[sequence].job, error))
+
+    def _compute(self, schedule: Schedule) -> None:
+        """Runs the chunks. If several sequences fail together, each runs alone, so that only the cause fails."""
         if self.runner.paged and len(schedule) > 1:
             try:
                 self._run(schedule)

@@ -1,5 +1,6 @@
 """These are the limits on one request. docs/reliability.md lists them."""
 
+from kobento import pictures
 from kobento.engine.errors import InvalidRequest
 
 MESSAGES = 4096
@@ -17,6 +18,11 @@ TOOLS = 512
 CALLS = 8  # in one answer
 SCHEMA_CHARACTERS = 256 * 1024
 OPTIONAL_PROPERTIES = 1024  # of one object, with no required one between them: they cost their number squared
+PICTURES = 64  # in one conversation
+PICTURE_BYTES = pictures.MOST_BYTES
+PICTURE_PIXELS = 36_000_000  # which holds a page that was scanned at 600 dots to the inch
+JPEG_PIXELS = 64_000_000  # a large one is decoded at half its size
+ALL_PIXELS = 256_000_000
 MAX_TOKENS = 256 * 1024
 # Tokens over all choices, each counted once more for every alternative in its logprobs. It bounds the
 # memory of an answer, also when the client stops reading.

@@ -13,11 +13,14 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from kobento.runners.weights.floats import Array
 
 Message = dict[str, Any]  # as chat templates take it: a role, content that is a string, and perhaps tool_calls
+# A message's content has this in the place of each of its `pictures`. No client can know it, so none can write it.
+PICTURE_MARK = f"picture{secrets.token_hex(12)}"
 Options = dict[str, Any]  # some fields of SamplingParams
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 UNTIL_CONTEXT_ENDS = -1  # as `max_tokens`
 
+WITH_PICTURES = 1 << 40  # as a size: even a small file may take long to decode, and the first one loads a tower
 _ITEM_SIZE = 64  # what a message or a text costs to prepare beside its own characters
 
 _RANGES = {
@@ -92,6 +95,15 @@ class Tools:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """This is a picture as its client gave it. Nothing about it has been checked."""
+
+    url: str = field(repr=False)  # only a data URL is taken
+    part_type: str  # as the client named it
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
 class Infill:
     """The answer fills the gap between a prompt and this suffix."""
 
@@ -128,8 +140,14 @@ class Request:
     cache_salt: str | None = None  # it shares prefixes only with requests that have the same one
 
     @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for picture in message.get("pictures", ())]
+
+    @property
     def size(self) -> int:
-        """What the request costs to prepare, roughly in characters."""
+        """What the request costs to prepare, roughly in characters. With a picture, it is WITH_PICTURES."""
+        if self.pictures:
+            return WITH_PICTURES
         size = 0
         for message in self.messages:
             size += _ITEM_SIZE + len(message["content"]) + len(str(message.get("tool_calls")))

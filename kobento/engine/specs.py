@@ -34,5 +34,6 @@ class ModelSpec:
     context: int | None = None
     trust_remote_code: bool = False
     base: str | None = None  # for an adapter, a source in place of the one that it names
+    max_image_tokens: int = 320  # for one picture; it holds five of SmolVLM-256M's tiles, and Gemma 4's usual 280
     truncate: bool = False  # for a model that is pooled, if a request doesn't say
     prompts: dict[str, str] = field(default_factory=dict)  # by their names, beside a pooled model's own

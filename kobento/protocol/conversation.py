@@ -9,13 +9,14 @@ from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from kobento.engine.errors import InvalidRequest
-from kobento.engine.requests import Message
+from kobento.engine.requests import PICTURE_MARK, Message, Picture
 from kobento.protocol.fields import Body, ListOf
 from kobento.protocol.tools import CUSTOM_ARGUMENT
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "file", "input_file", "document")
+_PICTURE_PARTS = ("image", "image_url", "input_image")
+_MEDIA_PARTS = (*_PICTURE_PARTS, "audio", "input_audio", "file", "input_file", "document")
 # Where a media part keeps its data. A tool's listing of files may have the type "file" too, but has none of these.
 _MEDIA_KEYS = ("data", "base64", "source", "image_url", "file_data", "file_id", "file_url")
 # Where other APIs and data sets keep what a message says.
@@ -57,6 +58,13 @@ class ContentPart(Body):
     refusal: str = ""
     thinking: str = ""
     reasoning: str = ""
+    image_url: Any = Field(None, description="A picture as a data URL, or an object with that as `url`, and a `detail`.")
+    detail: Any = Field(None, description="`low` gives a picture fewer tokens.")
+    # Anthropic's API, MCP and transformers each have a picture in another field.
+    source: Any = None
+    data: Any = None
+    image: Any = None
+    url: Any = None
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +78,18 @@ class ContentPart(Body):
         if not self.model_fields_set & {"text", "refusal"}:
             raise InvalidRequest(f"A content part of type {self.type!r} needs its words in `text`.", "messages")
         return self.text or self.refusal
+
+    def picture(self) -> Picture:
+        """Returns the picture of a part of that type. One that isn't in the part gets an empty URL."""
+        given = self.image_url or self.source or self.image or self.url or {"data": self.data}
+        detail = self.detail
+        if isinstance(given, dict):
+            detail = given.get("detail") or detail
+            data = given.get("data")
+            given = f"data:image/*;base64,{data}" if isinstance(data, str) else given.get("url")
+        if detail not in (None, "auto", "low", "high", "original"):
+            raise InvalidRequest("A picture's detail must be auto, low, high or original.", "messages")
+        return Picture(given if isinstance(given, str) else "", self.type, low_detail=detail == "low")
 
 
 class CalledFunction(Body):
@@ -125,7 +145,7 @@ class ChatMessage(Body):
         if content is None:
             return data
         if data.get("role") in ("tool", "function"):
-            return data | {"content": _result_text(content)}
+            return data | {"content": _result_content(content)}
         if isinstance(content, list):
             return data | {"content": _strings_as_parts(content)}
         return data
@@ -133,10 +153,16 @@ class ChatMessage(Body):
     def for_engine(self) -> Message:
         """Returns the message as chat templates take it, with its content as one string and its thinking apart."""
         parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
-        accepted = _TEXT_PARTS + _THINKING_PARTS if self.role == "assistant" else _TEXT_PARTS
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        accepted = _TEXT_PARTS + {"assistant": _THINKING_PARTS, "system": ()}.get(role, _PICTURE_PARTS)
         if other := next((part.type for part in parts if part.type not in accepted), None):
-            raise InvalidRequest(f"A content part of type {other!r:.40} is not supported: only text is.", "messages")
-        text = "\n".join(part.said() for part in parts if part.type in _TEXT_PARTS) or self.refusal
+            raise InvalidRequest(
+                f"A content part of type {other!r:.40} is not supported here. A message may have text, and a user's "
+                "or a tool's may have pictures.",
+                "messages",
+            )
+        texts = [PICTURE_MARK if part.type in _PICTURE_PARTS else part.said() for part in parts if part.type not in _THINKING_PARTS]
+        text = ("\n".join(texts) if role == "tool" else _joined_around_pictures(texts)) or self.refusal
         message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
         thoughts = [self.reasoning]
         thoughts += [part.thinking or part.reasoning or part.text for part in parts if part.type in _THINKING_PARTS]
@@ -147,7 +173,8 @@ class ChatMessage(Body):
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": call.function.for_engine()} for call in calls
             ]
-        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        if pictures := [part.picture() for part in parts if part.type in _PICTURE_PARTS]:
+            message["pictures"] = pictures
         return {"role": role, "content": text, **message}
 
 
@@ -185,6 +212,12 @@ def joined(messages: list[ChatMessage]) -> list[Message]:
     return turns
 
 
+def _joined_around_pictures(texts: list[str]) -> str:
+    """Joins neighbouring texts with a line break. What goes between a text and a picture is up to the chat template."""
+    runs = groupby(texts, lambda text: text == PICTURE_MARK)
+    return "".join(("" if are_pictures else "\n").join(run) for are_pictures, run in runs)
+
+
 def _strings_as_parts(content: list[Any]) -> list[Any]:
     """Makes one text part of each run of bare strings. No limit counts strings, and each part is slow to validate."""
     parts: list[Any] = []
@@ -194,6 +227,19 @@ def _strings_as_parts(content: list[Any]) -> list[Any]:
         else:
             parts.extend(run)
     return parts
+
+
+def _result_content(result: Any) -> str | list[Any]:
+    """Returns a tool's result as text or, if it has pictures, as parts."""
+    parts = result if isinstance(result, list) else [result]
+    if not any(map(_is_picture, parts)):
+        return _result_text(result)
+    return [part if _is_picture(part) else {"text": _result_text(part)} for part in parts]
+
+
+def _is_picture(part: Any) -> bool:
+    """Whether a piece of a tool's result is a picture, and no mere listing of one."""
+    return isinstance(part, dict) and part.get("type") in _PICTURE_PARTS and bool(part.keys() & {"image", *_MEDIA_KEYS})
 
 
 def _result_text(result: Any) -> str:
@@ -208,7 +254,7 @@ def _result_text(result: Any) -> str:
 def _part_text(part: Any) -> str | None:
     """Returns the text of a content part, or None if the value is not one.
 
-    A picture or a file is only mentioned: the model can't see it, and to refuse it would end the agent's loop.
+    A file is only mentioned: the model can't read it, and to refuse it would end the agent's loop.
     """
     match part:
         case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:

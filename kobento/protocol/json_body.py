@@ -1,5 +1,6 @@
 """This module parses a request's JSON, within limits that keep it cheap to read."""
 
+import re
 from itertools import chain
 from typing import Any
 
@@ -7,11 +8,14 @@ from pydantic_core import from_json
 
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
+from kobento.protocol.errors import BodyTooLarge
 
-MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES = 4 << 20  # without its pictures
+MAX_BYTES_WITH_PICTURES = 32 << 20
 MAX_NESTING = 64
 MAX_CONTAINERS = 50_000  # objects and arrays; each costs the event loop some microseconds
 _CONTAINERS = {dict, list}
+_BEFORE_A_PICTURE = re.compile(rb';base64,|"data"\s*:\s*"')
 _LIST_LIMITS = {
     "messages": limits.MESSAGES,
     "input": limits.MESSAGES,
@@ -19,6 +23,29 @@ _LIST_LIMITS = {
     "functions": limits.TOOLS,
     "documents": limits.TEXTS,
 }
+
+
+def size_without_pictures(json_text: bytes | bytearray) -> int:
+    """Returns the bytes of some JSON that are not in its pictures, or any number past the limit on those.
+
+    A picture is the rest of a string that looks like one, which is quick to parse whatever it really holds.
+    """
+    size = position = 0
+    for _ in range(MAX_CONTAINERS):
+        found = _BEFORE_A_PICTURE.search(json_text, position, position + MAX_BODY_BYTES - size)
+        if not found:
+            break
+        size += found.end() - position
+        position = max(found.end(), json_text.find(b'"', found.end()))
+    return size + len(json_text) - position
+
+
+def check_size(what: str, size: int, json_text: bytes | bytearray = b"") -> None:
+    """Raises BodyTooLarge if JSON of this size is past its limits. The one on its text needs all of `json_text`."""
+    if size > MAX_BYTES_WITH_PICTURES or (len(json_text) > MAX_BODY_BYTES and size_without_pictures(json_text) > MAX_BODY_BYTES):
+        raise BodyTooLarge(
+            f"{what} is larger than the limit of {MAX_BODY_BYTES:,} bytes, or {MAX_BYTES_WITH_PICTURES:,} with pictures."
+        )
 
 
 def parse_json(body: bytes | bytearray) -> Any:

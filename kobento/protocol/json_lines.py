@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kobento.errors import KobentoError
-from kobento.protocol.json_body import MAX_BODY_BYTES
+from kobento.protocol.json_body import MAX_BYTES_WITH_PICTURES
 
 
-def lines_of(file: Path, limit: int = MAX_BODY_BYTES + 1) -> Iterator[tuple[int, bytes]]:
+def lines_of(file: Path, limit: int = MAX_BYTES_WITH_PICTURES + 1) -> Iterator[tuple[int, bytes]]:
     """Yields the number and the UTF-8 bytes of each line that isn't blank. Only `limit` characters of each are kept."""
     with file.open("rb") as raw:
         stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")

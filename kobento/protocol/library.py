@@ -8,6 +8,7 @@ from pydantic_core import PydanticSerializationError
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Options, Request
+from kobento.pictures import with_pictures_inline
 from kobento.protocol.errors import invalid_body
 from kobento.protocol.methods import MethodOptions
 from kobento.protocol.openai.chat import ChatCompletionBody
@@ -37,7 +38,7 @@ def validated(shape: type[Parsed], fields: dict[str, Any]) -> Parsed:
 
 
 def chat_request(messages: Any, options: dict[str, Any], defaults: Options) -> Request:
-    body = validated(_LibraryBody, options | {"messages": messages})
+    body = validated(_LibraryBody, options | {"messages": with_pictures_inline(messages, strings_are_paths=True)})
     return replace(body.request(), route=None, route_defaults=defaults)
 
 

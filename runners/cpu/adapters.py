@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kobento.runners.adapter import Adapter, Update, new_version
+from kobento.runners.adapter import Adapter, Update, Updates, key_of, new_version
 from kobento.runners.base import Logits, StepLimits
 from kobento.runners.batch import TOKENS, BatchBuffer
 from kobento.runners.cpu.builder import Builder, Product
@@ -22,17 +22,24 @@ from kobento.runners.weights.groups import Coding, Storage
 from kobento.runners.weights.source import Weight, WeightSource
 
 
-class PackedAdapter:
-    """An adapter's updates to each of the model's products, in the form that the kernels read."""
+class PackedUpdates:
+    """An adapter's updates to each of some products, in the form that the kernels read."""
 
-    def __init__(self, adapter: Adapter, products: Sequence[Product], head: Head, precision: str, threads: int) -> None:
-        self.version = new_version()
-        self.vocab_size = adapter.vocab_size
-        self.embedding = adapter.embedding
-        self._updates = [_packed_update(adapter, product) for product in products]
+    def __init__(self, updates: Updates, products: Sequence[Product]) -> None:
+        self._updates = [_packed_update(updates, product) for product in products]
         # The kernels find a product's update in this table, by the number of its Slot.
         self._table = np.array([update.address if update else 0 for update in self._updates], np.int64)
         self.address: int = self._table.ctypes.data
+
+
+class PackedAdapter(PackedUpdates):
+    """All that an adapter changes in a language model."""
+
+    def __init__(self, adapter: Adapter, products: Sequence[Product], head: Head, precision: str, threads: int) -> None:
+        super().__init__(adapter.updates, products)
+        self.version = new_version()
+        self.vocab_size = adapter.vocab_size
+        self.embedding = adapter.embedding
         self.head = OwnHead(adapter, head, precision, threads) if len(adapter.head_rows.ids) else None
 
 
@@ -63,12 +70,12 @@ class OwnHead:
         return self._logits[: len(inputs)]
 
 
-def _packed_update(adapter: Adapter, product: Product) -> Struct | None:
+def _packed_update(all_updates: Updates, product: Product) -> Struct | None:
     """Returns the adapter's PackedUpdate for a product, or None if it changes none of the product's linears."""
     layout = product.layout
     updates: list[tuple[str, int, Update]] = []  # the stored matrix's name, the first column, and the update
     for linear, start in zip(product.linears, layout.starts, strict=False):
-        if update := adapter.update_of(linear):
+        if update := all_updates[key_of(linear)]:
             updates.append((linear.weight.parameter, start, update))
     if not updates:
         return None

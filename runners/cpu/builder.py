@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from kobento.runners.cpu.ops.kv_pages import StoreKV
 from kobento.runners.cpu.ops.lora import FOR_ADAPTERS, Amend, Shrink, Slot
 from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
 from kobento.runners.cpu.ops.recurrence import FACTORS, STRIP, Convolve, DeltaRule
-from kobento.runners.cpu.ops.rowwise import Angles, Normalise, Rope, Select
+from kobento.runners.cpu.ops.rowwise import Angles, Clamp, Normalise, Replace, Rope, Select
 from kobento.runners.cpu.packing.carried import QuantisedRows
 from kobento.runners.cpu.packing.repack import (
     Keep,
@@ -37,7 +37,7 @@ from kobento.runners.cpu.tiles.quantising import Quantise
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT32, GROUPED, INT8, PANEL
 from kobento.runners.models import config
 from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
-from kobento.runners.models.forward import Index
+from kobento.runners.models.forward import Given, Index
 from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.memory import Floats, Ints, Rows
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
@@ -90,6 +90,8 @@ class Builder:
         The weights are read as `dtype`, and stay in it unless `storage` lists them. A head alone needs no pool.
         """
         self.lookups: list[Lookup] = []
+        self.given_rows: dict[str, Floats] = {}  # which the runner fills before a step, by their names
+        self.in_tiles = np.zeros(buffer.limits.rows, np.int64)  # [row]: 1 if it takes its row of given_rows["tiles"]
         self.products: list[Product] = []  # by their slots' numbers
         self.pauses: list[Pause] = []  # one before each attention that looks both ways
         self.summary: Pause | None = None  # here the runner puts one row in the place of each sequence's rows
@@ -122,6 +124,10 @@ class Builder:
         unpacked = [layout for layout in self.layouts if layout not in self.matrices]
         self.matrices |= pack_all(unpacked, self._source, self._dtype, keep, carried)
         return [(_with_packed_matrix(op, self.matrices), over) for op, over in self._operations]
+
+    @property
+    def operation_count(self) -> int:
+        return len(self._operations)
 
     def entry_points(self) -> list[EntryPoint]:
         """Returns what must be compiled for these operations, in a step without adapters."""
@@ -156,6 +162,15 @@ class Builder:
         self.lookups.append(Lookup(table, target.as_array()))
         return target
 
+    def given(self, name: Given | Literal["tiles"], width: int) -> Buffer:
+        target = self.buffer(f"given {name}", width)
+        self.given_rows[name] = target.as_array()
+        return target
+
+    def put_tiles(self, x: Buffer) -> Buffer:
+        self._emit(Replace(self.given("tiles", x.width).rows, x.changed(), x.width, self.in_tiles))
+        return x
+
     def add_rows(self, x: Buffer, table: Weight, by: Index) -> Buffer:
         matrix = self._pending(Layout((table,), self._dtype))
         self._emit(Embed(matrix, x.changed(), entries=getattr(self._batch, by), accumulate=True))
@@ -183,6 +198,9 @@ class Builder:
 
     def project(self, x: Buffer, linears: Sequence[Linear], add_to: Buffer | None = None) -> Buffer:
         target = add_to or self.buffer("projected", sum(linear.outputs for linear in linears))
+        if linears[0].input_bounds:
+            assert not add_to
+            return self._project_within_bounds(x, linears, target)
         start = 0
         for _, alike in groupby(linears, lambda linear: self._storage_of(linear.weight)):
             run = list(alike)  # its padding runs into the next one's columns, which are written later
@@ -196,7 +214,7 @@ class Builder:
 
         Where it can, the product applies the activation itself: in a prefill, its stored results would overflow L2.
         """
-        if mlp.gate and self._storage_of(mlp.gate.weight) != self._storage_of(mlp.up.weight):
+        if mlp.gate and (mlp.up.input_bounds or self._storage_of(mlp.gate.weight) != self._storage_of(mlp.up.weight)):
             return self.activate(self.project(x, [mlp.gate]), mlp.activation, self.project(x, [mlp.up]))
         target, activation_fields = self._expanded(mlp)
         self._multiply(x, mlp.inputs, target.rows, **activation_fields)
@@ -356,6 +374,22 @@ class Builder:
         self.summary = Pause(len(self._operations), [x.as_array()])
         return x
 
+    def _project_within_bounds(self, x: Buffer, linears: Sequence[Linear], target: Buffer) -> Buffer:
+        """Records projections that clamp their inputs and outputs. Those with the same bounds share their inputs."""
+        inputs: dict[config.Bounds, Buffer] = {}
+        start = 0
+        for linear in linears:
+            assert linear.input_bounds and linear.output_bounds
+            if linear.input_bounds not in inputs:
+                inputs[linear.input_bounds] = self.buffer("clamped", x.width)
+                self._emit(Clamp(x.rows, inputs[linear.input_bounds].rows, x.width, *linear.input_bounds))
+            outputs = target.columns(start)
+            self._multiply(inputs[linear.input_bounds], [linear], outputs)
+            self._emit(Clamp(outputs, outputs, linear.outputs, *linear.output_bounds))
+            start += linear.outputs
+        target.changed()
+        return target
+
     def _pending(self, layout: Layout) -> Any:
         """Notes a layout for packing, and returns it to stand in for its matrix."""
         self.layouts.append(layout)
@@ -393,7 +427,9 @@ class Builder:
         if rope not in self._angles:
             self._angles[rope] = self.buffer("angles", 2 * rope.pairs)
             frequencies = np.array(rope.frequencies + (rope.long_frequencies or rope.frequencies), np.float32)
-            self._emit(Angles(frequencies, rope.pairs, rope.scale, self._angles[rope].rows))
+            coordinates = self._batch.coordinates if rope.axes else self._batch.positions
+            offsets = self._rows * np.array(rope.axes or [0] * rope.pairs, np.int64)
+            self._emit(Angles(frequencies, rope.pairs, coordinates, offsets, rope.scale, self._angles[rope].rows))
         return self._angles[rope].rows
 
     def _bias_of(self, bias: config.RelativeBias) -> Rows:

@@ -6,7 +6,7 @@ attention, and all its tokens go through one stage, a piece at a time, before an
 their rows lie in the text's own blocks. The operations are the same either way, and so are the bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.models.config import ModelConfig, Summary
 from kobento.runners.native.memory import Floats
+
+GiveInputs = Callable[[Chunk], None]  # writes the rows that a tower's first stage is given for a piece of its tile
 
 
 class _Stage(NamedTuple):
@@ -53,8 +55,9 @@ class EncoderPasses:
         """`results` is where the last operation writes, and `kept` is the pool's room for paused rows."""
 
         def program(start: int, stop: int) -> AssembledProgram:
-            plain = [(op, over) for op, over in operations[start:stop] if not isinstance(op, FOR_ADAPTERS)]
-            return AssembledProgram(plain, buffer.batch, builder.threads)
+            for_text = not config.embedding.patches  # a text's encoder has any adapter merged in, and a tower hasn't
+            used = [(op, over) for op, over in operations[start:stop] if not (for_text and isinstance(op, FOR_ADAPTERS))]
+            return AssembledProgram(used, buffer.batch, builder.threads)
 
         self._embedding = config.embedding
         self._summary = config.head.summary
@@ -72,10 +75,11 @@ class EncoderPasses:
                 self._stages.append(_Stage(program(before.operations, after.operations), before.kept, after.kept))
         self._progress: dict[int, _Progress] = {}  # by the sequence's id
 
-    def forward(self, chunks: Sequence[Chunk]) -> Logits:
+    def forward(self, chunks: Sequence[Chunk], give_inputs: GiveInputs | None = None) -> Logits:
         short = [replace(chunk, outputs=self._rows_needed(chunk)) for chunk in chunks if not chunk.whole]
         if short:
-            self._run(self._body, short)
+            self._fill(short)
+            self._thread_pool.run(self._body)
         rows = self._rows[: sum(chunk.outputs for chunk in short)]
         if len(short) == len(chunks) and not self._summary:
             return rows
@@ -84,7 +88,7 @@ class EncoderPasses:
         outputs = [self._results[:0]]
         for chunk in chunks:
             if chunk.whole:
-                self._advance(chunk)
+                self._advance(chunk, give_inputs)
             if chunk.whole and not chunk.outputs:
                 continue
             rows = np.concatenate(self._progress[chunk.sequence_id].outputs) if chunk.whole else next(of_short)
@@ -99,10 +103,9 @@ class EncoderPasses:
     def _rows_needed(self, chunk: Chunk) -> int:
         return len(chunk.tokens) if self._summary else chunk.outputs
 
-    def _run(self, program: AssembledProgram, chunks: Sequence[Chunk]) -> None:
+    def _fill(self, chunks: Sequence[Chunk]) -> None:
         self._buffer.fill(chunks)
         self._buffer.fill_for_encoder(chunks, self._embedding)
-        self._thread_pool.run(program)
 
     def _scores(self, row: Floats) -> Logits:
         """Takes a text's summary through the rest of the head."""
@@ -111,7 +114,7 @@ class EncoderPasses:
         self._thread_pool.run(self._head)
         return self._results[:1].copy()
 
-    def _advance(self, chunk: Chunk) -> None:
+    def _advance(self, chunk: Chunk, give_inputs: GiveInputs | None) -> None:
         """Takes a long text's pass to the end of the chunk's share. A step that is run again repeats none of it."""
         progress = self._progress.setdefault(chunk.sequence_id, _Progress())
         length = len(chunk.whole)
@@ -123,19 +126,22 @@ class EncoderPasses:
             is_last = number == len(self._stages) - 1
             tokens = list(chunk.whole[start : start + count])
             piece = replace(chunk, tokens=tokens, start=start, outputs=count if is_last else 0)
-            self._take_through(self._stages[number], piece)
+            self._take_through(self._stages[number], piece, give_inputs if number == 0 else None)
             if is_last:
                 progress.outputs.append(self._rows[:count].copy())
             progress.done += count
 
-    def _take_through(self, stage: _Stage, piece: Chunk) -> None:
+    def _take_through(self, stage: _Stage, piece: Chunk, give_inputs: GiveInputs | None) -> None:
         """Takes a piece of a text through a stage, out of its blocks and back into them."""
         count = len(piece.tokens)
         numbers, places = np.divmod(np.arange(piece.start, piece.start + count), BLOCK_SIZE)
         blocks = np.array(piece.blocks)[numbers]
         for rows, columns in _side_by_side(stage.reads):
             rows[:count] = self._kept[blocks, places, columns]
-        self._run(stage.program, [piece])
+        self._fill([piece])
+        if give_inputs:
+            give_inputs(piece)
+        self._thread_pool.run(stage.program)
         for rows, columns in _side_by_side(stage.writes):
             self._kept[blocks, places, columns] = rows[:count]
 

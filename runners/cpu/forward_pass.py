@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from kobento.runners.base import Chunk, Logits, by_adapter
-from kobento.runners.batch import OUTPUTS, TOKENS, Batch
+from kobento.runners.batch import OUTPUTS, TOKENS, Batch, tile_rows
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
 from kobento.runners.cpu.ops.lora import ADDED_TO, FOR_ADAPTERS, REPLACED, UNCHANGED
@@ -43,6 +43,11 @@ class ForwardPass:
         """Returns the logits of the chunks, with which the batch has been filled. `tokens` are those of its rows."""
         for table, target in self.builder.lookups:
             target[: len(tokens)] = self.look_up(table, tokens)
+        if "tiles" in self.builder.given_rows:
+            self.builder.in_tiles[:] = 0
+            for run, rows in tile_rows(chunks):
+                self.builder.in_tiles[run] = 1
+                self.builder.given_rows["tiles"][run] = rows
         if any(chunk.adapter for chunk in chunks):
             return self._run_with_adapters(chunks, threads)
         threads.run(self._program)

@@ -61,6 +61,7 @@ class FusedRunner:
     paged = True
     exact = True
     runs_ahead = False
+    takes_tiles = True
 
     def __init__(self, config: ModelConfig, plan: LoadPlan, context: int) -> None:
         assert plan.description

@@ -16,7 +16,7 @@ from kobento.runners.hf.attention import Pages, Scoring, Step
 from kobento.runners.hf.probe import AttentionCall
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import MLP, Activation, Attention, Linear, ModelConfig, Norm, QueryGrowth, Rope
-from kobento.runners.models.forward import Index, forward
+from kobento.runners.models.forward import Given, Index, forward
 from kobento.runners.weights.floats import Array, converted, rounded, widened
 from kobento.runners.weights.source import Weight
 
@@ -25,6 +25,7 @@ PER_LAYER = "per-layer embeddings"
 # Only a step with adapters has these. A token's embedding is multiplied by its row's last value, and the other values
 # are added to it.
 AMENDMENTS = "amendments"
+TILES = "tiles"  # only in a step with pictures; a row whose last value is 1 replaces its token's embedding
 
 
 def _refuse_layer(*_: object, **__: object) -> NoReturn:
@@ -49,6 +50,8 @@ class FusedDecoder:
             raise UnsuitableRunner(
                 "on a GPU, the fused decoder has no relative bias and no window that looks both ways"
             )
+        if config.embedding.takes_tiles and any(mixer.rope and mixer.rope.axes for mixer in config.attentions.values()):
+            raise UnsuitableRunner("on a GPU, the fused decoder has no RoPE with several axes")
         self.config = config
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.vocab_size = config.vocab_size
@@ -176,6 +179,13 @@ class _Backend:
 
     def look_up(self, table: Weight) -> _Rows:
         return _Rows(self._batch.from_host[PER_LAYER])
+
+    def given(self, name: Given, width: int) -> NoReturn:
+        raise UnsuitableRunner("a tower runs on the CPU")
+
+    def put_tiles(self, x: _Rows) -> _Rows:
+        tiles = self._batch.from_host.get(TILES)
+        return x if tiles is None else _Rows(torch.where(tiles[:, -1:] > 0, tiles[:, :-1], self.settled(x)))
 
     def add_rows(self, x: _Rows, table: Weight, by: Index) -> _Rows:
         return _Rows(self.settled(x), self._decoder.matrix(table)[getattr(self._batch, by)])

@@ -13,10 +13,11 @@ from torch.nn import functional
 
 from kobento.runners.adapter import Adapter
 from kobento.runners.base import Chunk, RunnerOptions, StepLimits, by_adapter
+from kobento.runners.batch import tile_rows
 from kobento.runners.cuda.adapters import DeviceAdapter
 from kobento.runners.cuda.attention import triton_attention
 from kobento.runners.cuda.capture import CaptureFailed, Capturer, capturer_on
-from kobento.runners.cuda.decoder import AMENDMENTS, FusedDecoder
+from kobento.runners.cuda.decoder import AMENDMENTS, TILES, FusedDecoder
 from kobento.runners.cuda.graphs import Graphs, shapes_for
 from kobento.runners.hf.device_batch import StepShape, flattened
 from kobento.runners.hf.packed import PackedModel, PackedRunner, TorchModel, limits_on
@@ -125,6 +126,7 @@ class FusedCudaRunner(CudaRunner):
     It has all that a ModelConfig allows: adapters, encoders and a table in the host's memory.
     """
 
+    takes_tiles = True
     _model: FusedDecoder
 
     def attach(self, adapter: Adapter) -> DeviceAdapter:
@@ -144,6 +146,10 @@ class FusedCudaRunner(CudaRunner):
         from_host = self._model.rows_from_host(base_tokens)
         if self._model.config.is_encoder:
             self._buffer.fill_for_encoder(chunks, self._model.config.embedding)
+        if runs := list(tile_rows(chunks)):
+            from_host[TILES] = np.zeros((len(base_tokens), width + 1), np.float32)
+            for run, tile in runs:
+                from_host[TILES][run] = np.pad(tile, [(0, 0), (0, 1)], constant_values=1)
         if not any(chunk.adapter for chunk in chunks):
             return self._run(from_host, tokens)
 

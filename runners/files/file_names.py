@@ -10,10 +10,12 @@ MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = "sentence_*_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+IMAGE_PROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"  # transformers 5 saves the image processor's settings inside it
 _SETTINGS = ("config.json", MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS)
 PURPOSE_FILES = (*_SETTINGS, CHAT_TEMPLATE, "tokenizer_config.json")  # which tell a model's kind
 
-_CONFIGS = (*_SETTINGS, "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE)
+_CONFIGS = (*_SETTINGS, "generation_config.json", ADAPTER_CONFIG, HEAD_BIAS_FILE, IMAGE_PROCESSOR, PROCESSOR)
 _MODULE_FOLDERS = "[0-9]*_*"  # as sentence-transformers names them
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _TOKENIZER_EXTRAS = (

@@ -16,9 +16,10 @@ _TYPES: dict[str, type] = {
     "torch_dtype": str,
     "architectures": list,
     "text_config": dict,
+    "vision_config": dict,
     "id2label": dict,
 }
-_COUNTS = re.compile(r"(n|num)_(\w+_)?(layer|head|expert|label)s?")
+_COUNTS = re.compile(r"(n|num)_(\w+_)?(layer|head|expert|label)s?|depth")
 _SIZES = re.compile(r"\w+_(size|dim)|n_embd")
 
 
@@ -37,6 +38,7 @@ def read_config_json(folder: Path, *, required: bool = True) -> dict[str, Any]:
     config: dict[str, Any] = read_json(folder / "config.json", required=required)
     _check(config)
     _check(config.get("text_config") or {})
+    _check(config.get("vision_config") or {})
     return config
 
 

@@ -73,6 +73,7 @@ class PackedRunner:
     paged = True
     exact = False
     runs_ahead = False
+    takes_tiles = False
     state_blocks = 0
 
     def __init__(

@@ -12,8 +12,10 @@ from kobento.runners.base import Chunk, Logits, StepLimits, blocks_for, is_past_
 from kobento.runners.hf import capture_lock
 from kobento.runners.hf.loading import rope_boundary
 from kobento.runners.hf.widening import fastest_arithmetic
+from kobento.runners.vision.tiles import PlacedTile, coordinates_of, rows_within
 
 FULL_CONTEXTS = 8  # the models' own caches hold about this many sequences of full length between them
+_TAKING_TILES = ("qwen3_5_text", "qwen3_5_moe_text")  # the models with a tower that a GPU runs here
 
 
 @dataclass
@@ -23,6 +25,7 @@ class _State:
     tokens: list[int] = field(default_factory=list)
     cached: int = 0  # how many of them the cache covers
     cache: Any = None
+    tiles: Sequence[PlacedTile] = ()
 
 
 class PlainRunner:
@@ -39,6 +42,7 @@ class PlainRunner:
         self.device = device
         self.block_count = FULL_CONTEXTS * blocks_for(context)
         self._hf_model = hf_model.to(device)
+        self.takes_tiles = hf_model.config.model_type in _TAKING_TILES
         self._boundary = rope_boundary(hf_model.config)
         self._states: dict[int, _State] = {}
         self._options: dict[str, Any] = {"use_cache": True}
@@ -54,6 +58,7 @@ class PlainRunner:
         rows = []
         for chunk in chunks:
             state = self._states.setdefault(chunk.sequence_id, _State())
+            state.tiles = chunk.tiles
             first_output = len(chunk.tokens) - chunk.outputs
             state.tokens += chunk.tokens[:first_output]
             for token in chunk.tokens[first_output:]:
@@ -73,13 +78,24 @@ class PlainRunner:
         if was_past != is_past:
             state.cache = None
         carried = {} if state.cache is None else {"cache": state.cache}
-        unseen = state.tokens[state.cached if carried else 0 :]
-        with fastest_arithmetic(self._hf_model, len(unseen)):
-            output = self._hf_model(torch.tensor([unseen], device=self.device), **carried, **self._options)
+        start = state.cached if carried else 0
+        with fastest_arithmetic(self._hf_model, len(state.tokens) - start):
+            output = self._hf_model(**self._inputs(state, start), **carried, **self._options)
         state.cache = output.get("cache")
         state.cached = len(state.tokens)
         logits: Logits = output.logits[0, -1].float().cpu().numpy()
         return logits
+
+    def _inputs(self, state: _State, start: int) -> dict[str, torch.Tensor]:
+        """Returns the model's inputs for the sequence's tokens from `start` on."""
+        tokens = torch.tensor([state.tokens[start:]], device=self.device)
+        if not state.tiles:
+            return {"input_ids": tokens}
+        embeddings = self._hf_model.get_input_embeddings()(tokens)
+        for run, rows in rows_within(state.tiles, start, len(state.tokens)):
+            embeddings[0, run] = torch.from_numpy(rows).to(embeddings)
+        coordinates = torch.from_numpy(coordinates_of(state.tiles, start, len(state.tokens)))
+        return {"inputs_embeds": embeddings, "position_ids": coordinates[:, None].to(self.device)}
 
     def copy_block(self, source: int, target: int) -> None:
         """Does nothing, since this runner's blocks only count tokens."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kobento.runners.files.json_files import read_config_json
+from kobento.runners.files.file_names import IMAGE_PROCESSOR, PROCESSOR
+from kobento.runners.files.json_files import read_config_json, read_json
 from kobento.runners.files.versions import ModelFiles, begin_reading
 from kobento.runners.pooling.kinds import Purpose, purpose_of
 from kobento.runners.pooling.modules import read_pipeline
@@ -24,6 +25,7 @@ class Checkpoint:
     purpose: Purpose
     pipeline: Pipeline | None  # for a model that doesn't generate
     gguf: "GGUFModel | None"
+    image_processor: dict[str, Any]  # its settings, if the model has any
 
     @property
     def path(self) -> Path:
@@ -62,8 +64,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         from kobento.runners.gguf.model import GGUFModel  # other models start sooner without the gguf package
 
         gguf = GGUFModel(path)
-        return Checkpoint(files, gguf.settings, gguf.purpose, gguf.pipeline, gguf)
+        return Checkpoint(files, gguf.settings, gguf.purpose, gguf.pipeline, gguf, image_processor={})
     config = read_config_json(path)
     purpose = purpose_of(path)
     pipeline = None if purpose.kind == "generation" else read_pipeline(path, purpose, config)
-    return Checkpoint(files, config, purpose, pipeline, gguf=None)
+    image_processor = read_image_processor(path) if config.get("vision_config") else {}
+    return Checkpoint(files, config, purpose, pipeline, gguf=None, image_processor=image_processor)
+
+
+def read_image_processor(folder: Path) -> dict[str, Any]:
+    """Returns the settings of the folder's image processor, or nothing if it has none."""
+    return read_json(folder / PROCESSOR).get("image_processor") or read_json(folder / IMAGE_PROCESSOR)

@@ -1,7 +1,7 @@
 """A checkpoint as its family's reader describes it. A fused runner needs such a description."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kobento.runners.base import UnsuitableRunner, unreadable_as_unsuitable
 from kobento.runners.loading.checkpoint import Checkpoint
@@ -9,7 +9,8 @@ from kobento.runners.models.config import ModelConfig
 from kobento.runners.models.families import FAMILIES
 from kobento.runners.models.reader import Reader
 from kobento.runners.pooling.kinds import AUTO_CLASSES
-from kobento.runners.weights.names import family_of, is_for_text, model_names
+from kobento.runners.vision.towers import TOWERS, TowerConfig
+from kobento.runners.weights.names import family_of, is_for_text, is_for_tower, model_names
 from kobento.runners.weights.source import Weight, WeightSource
 
 
@@ -21,6 +22,9 @@ class Description:
     weights: WeightSource
     tensors: dict[str, Weight]  # the whole tensors, by the names of their parameters
     settings_read: frozenset[str]  # the keys that the reader asked for, as regular expressions
+    tower: TowerConfig | None
+    tower_tensors: dict[str, Weight]
+    blindness: str  # why it has no tower, as a clause
 
     @property
     def parameters(self) -> int:
@@ -55,4 +59,34 @@ def describe(checkpoint: Checkpoint, dtype: str, trust_remote_code: bool) -> Des
         if reader.unread_tensors:
             raise UnsuitableRunner(f"the fused decoder has no place for its tensor {min(reader.unread_tensors)}")
         tensors = {weight.parameter: weight for weight in reader.tensors_read}
-        return Description(config, weights, tensors, frozenset(reader.settings_read))
+
+    tower = None
+    tower_tensors: dict[str, Weight] = {}
+    blindness = ""
+    try:
+        tower, tower_tensors = _describe_tower(checkpoint, weights, dtype, text_width=config.embedding.table.shape[1])
+        config = replace(config, embedding=replace(config.embedding, takes_tiles=True))
+    except UnsuitableRunner as reason:
+        blindness = str(reason)
+    return Description(config, weights, tensors, frozenset(reader.settings_read), tower, tower_tensors, blindness)
+
+
+def _describe_tower(
+    checkpoint: Checkpoint, weights: WeightSource, dtype: str, text_width: int
+) -> tuple[TowerConfig, dict[str, Weight]]:
+    """Returns the model's tower and its tensors. Raises UnsuitableRunner, with the reason, if the model can't see."""
+    settings = checkpoint.config.get("vision_config")
+    if checkpoint.gguf:
+        raise UnsuitableRunner("Kobento reads no tower from GGUF files")
+    if not settings or checkpoint.purpose.kind != "generation":
+        raise UnsuitableRunner("it is a model of text alone")
+    if checkpoint.model_type not in TOWERS:
+        raise UnsuitableRunner(f"Kobento lacks the tower of {checkpoint.model_type}")
+    with unreadable_as_unsuitable():
+        stored = model_names(weights.tensors, checkpoint.model_type)
+        names = {name: key for name, key in stored.items() if is_for_tower(name)}
+        reader = Reader(settings, weights, names, dtype, output="hidden")
+        tower = TOWERS[checkpoint.model_type](reader, checkpoint.config, text_width)
+    if reader.unread_tensors:
+        raise UnsuitableRunner(f"its tower has no place for the tensor {min(reader.unread_tensors)}")
+    return tower, {weight.parameter: weight for weight in reader.tensors_read}

@@ -16,7 +16,7 @@ from kobento.runners.base import RunnerOptions, StepLimits, UnsuitableRunner
 from kobento.runners.loading.checkpoint import Checkpoint, read_checkpoint
 from kobento.runners.loading.description import Description, describe
 from kobento.runners.loading.model_cache import ModelCache
-from kobento.runners.models.storage import AS_STORED, storage_of
+from kobento.runners.models.storage import AS_STORED, linears_in, storage_of
 from kobento.runners.weights.floats import DTYPES
 from kobento.runners.weights.groups import Storage, bits_per_value
 from kobento.runners.weights.source import Weight
@@ -89,6 +89,21 @@ class LoadPlan:
         """How the fused runner on a CPU holds each matrix."""
         assert self.description
         return storage_of(self.description.config, self.description.weights, self.dtype, self.precision)
+
+    @property
+    def tower_storage(self) -> dict[Weight, Storage]:
+        """How the tower holds each matrix that is quantised. Its inputs are many rows, so 4 bits would be no faster."""
+        assert self.description
+        if self.precision not in QUANTISED:
+            return {}
+        return {linear.weight: "int8" for linear in linears_in(self.description.tower) if not linear.sensitive}
+
+    def tower_bytes(self) -> int:
+        """Returns what the weights of any tower take, once a picture has had it loaded."""
+        if not self.description:
+            return 0
+        values = sum(math.prod(weight.shape) for weight in self.description.tower_tensors.values())
+        return values * (1 if self.precision in QUANTISED else DTYPES[self.dtype].itemsize)
 
     def step_limits(self, for_generating: StepLimits, context: int, longest_whole: int | None = None) -> StepLimits:
         """Returns the limits of a fused runner, given those that its device has for a model that generates.

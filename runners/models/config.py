@@ -1,12 +1,17 @@
 """A ModelConfig is a model's maths as frozen data. Weights appear by name, and a WeightSource has their values."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.weights.source import Weight
 
 Activation = Literal["silu", "gelu_tanh", "gelu_erf", "relu", "sigmoid", "identity"]
+
+
+class Bounds(NamedTuple):
+    lowest: float
+    highest: float
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,8 @@ class Linear:
     bias: Weight | None = None
     scale: float = 1
     sensitive: bool = False  # it is small, and a slight error in it has a large effect, so it is never quantised
+    input_bounds: Bounds | None = None  # to which x is clamped; only a tower's projections have any
+    output_bounds: Bounds | None = None
 
     @property
     def outputs(self) -> int:
@@ -60,6 +67,7 @@ class Rope:
     # LongRoPE: a sequence of more than `boundary` tokens takes other frequencies, at all its positions.
     boundary: int | None = None
     long_frequencies: tuple[float, ...] = ()
+    axes: tuple[int, ...] = ()  # for each pair, which of a token's three coordinates stands for its position
 
     @property
     def pairs(self) -> int:
@@ -259,6 +267,8 @@ class Embedding:
     types: Weight | None = None  # a row for each text of a pair
     norm: Norm | None = None
     padding: int | None = None  # this token has row 0 of `positions`, and the others are counted from 1
+    takes_tiles: bool = False  # a picture's rows may take the place of table[token] * scale
+    patches: Linear | None = None  # a tower's input is this of each patch, plus its position; `table` is the same weight
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from kobento.runners.weights.source import Weight
 
 X = TypeVar("X")  # a back end's matrix, with a row for each token
 Index = Literal["positions", "types", "ordinals"]  # a column of the Batch
+Given = Literal["patches", "positions"]
 
 
 class Backend(Protocol[X]):
@@ -43,6 +44,12 @@ class Backend(Protocol[X]):
 
     def look_up(self, table: Weight) -> X:
         """Returns each token's row as `embed` does, from a table that is too large to copy."""
+
+    def given(self, name: Given, width: int) -> X:
+        """Returns rows that the runner supplies for each step."""
+
+    def put_tiles(self, x: X) -> X:
+        """Replaces the row of each token that a tile has, in place."""
 
     def add_rows(self, x: X, table: Weight, by: Index) -> X:
         """Adds each token's row of a learned table, in place."""
@@ -107,6 +114,13 @@ def logits_of(x: X, output: Linear, soft_cap: float | None, backend: Backend[X])
     return backend.soft_cap(logits, soft_cap) if soft_cap else logits
 
 
+def pooled(x: X, pooler: Pooler, backend: Backend[X]) -> X:
+    x = backend.project(x, [pooler.dense])
+    # A soft cap of 1 is tanh.
+    x = backend.soft_cap(x, 1) if pooler.activation == "tanh" else backend.activate(x, pooler.activation)
+    return backend.normalise(x, pooler.norm) if pooler.norm else x
+
+
 class _Forward(Generic[X]):
     """This is one pass through a model. `_stream` is the residual stream, to which each branch adds."""
 
@@ -124,7 +138,13 @@ class _Forward(Generic[X]):
     def _embed(self) -> None:
         ops = self._ops
         embedding = self._config.embedding
+        if patches := embedding.patches:
+            pixels = ops.given("patches", patches.weight.shape[1])
+            self._stream = ops.project(pixels, [patches], add_to=ops.given("positions", patches.outputs))
+            return
         self._stream = self._scaled(ops.embed(embedding.table), embedding.scale)
+        if embedding.takes_tiles:
+            self._stream = ops.put_tiles(self._stream)
         if embedding.projection:
             self._stream = ops.project(self._stream, [embedding.projection])
         if embedding.types:
@@ -226,14 +246,8 @@ class _Forward(Generic[X]):
         if head.summary:
             x = self._ops.summarise(x, head.summary)
         if head.pooler:
-            x = self._pooled(x, head.pooler)
+            x = pooled(x, head.pooler, self._ops)
         return logits_of(x, head.output, head.soft_cap, self._ops) if head.output else x
-
-    def _pooled(self, x: X, pooler: Pooler) -> X:
-        x = self._ops.project(x, [pooler.dense])
-        # A soft cap of 1 is tanh.
-        x = self._ops.soft_cap(x, 1) if pooler.activation == "tanh" else self._ops.activate(x, pooler.activation)
-        return self._normalised(x, pooler.norm)
 
     def _normalised(self, x: X, norm: Norm | None) -> X:
         return self._ops.normalise(x, norm) if norm else x

@@ -101,7 +101,7 @@ class Reader:
         Raises UnsuitableRunner if it is missing, or has another shape or a type that can't be read.
         """
         found = self._find(name)
-        if min(shape) < 1:
+        if min(shape, default=1) < 1:
             raise UnsuitableRunner(f"its {name} would be empty")
         if found is None:
             raise UnsuitableRunner(f"it has no tensor {name}")
@@ -125,9 +125,9 @@ class Reader:
         name_in_body = name.partition(".")[2]
         return name_in_body if name_in_body in self._names else None
 
-    def scalar(self, name: str) -> float:
+    def scalar(self, name: str, shape: tuple[int, ...] = (1,)) -> float:
         """Returns the value of a tensor that has only one, rounded to the weights' precision."""
-        return rounded(self._weights[self.tensor(name, 1)], self._dtype).item()
+        return rounded(self._weights.tensors[self.tensor(name, *shape).name].read().reshape(1), self._dtype).item()
 
     def linear(
         self, name: str, outputs: int, inputs: int, bias: bool = False, scale: float = 1, transposed: bool = False

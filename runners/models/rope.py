@@ -36,6 +36,12 @@ def text_rope_settings(reader: Reader, theta: float = 1e4) -> dict[str, Any]:
     return {key: value for key, value in rope_settings(reader, theta).items() if not key.startswith("mrope_")}
 
 
+def multimodal_axes(reader: Reader, pairs: int) -> tuple[int, ...]:
+    """Returns the axis of each pair in Qwen3.5's RoPE, which deals them out in turn until each has its section."""
+    sections = rope_settings(reader).get("mrope_section", (11, 11, 10))
+    return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+
+
 def read_rope(settings: dict[str, Any], head_size: int, context: int, partial: bool = False) -> Rope:
     """Returns the RoPE that these settings describe, or raises UnsuitableRunner if any is unknown.
 

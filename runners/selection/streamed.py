@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
 from kobento.runners.hf.loading import options_for_experts, read_config, served_part
@@ -15,7 +15,8 @@ from kobento.runners.hf.tokenizer import loading
 from kobento.runners.hf.widening import SLAB_VALUES
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.config import Experts
-from kobento.runners.weights.floats import rounded
+from kobento.runners.weights.floats import rounded, widened
+from kobento.runners.weights.names import is_for_tower
 from kobento.runners.weights.source import StoredRows, Weight, WeightSource
 
 
@@ -119,6 +120,27 @@ def hf_model_of(plan: LoadPlan, *, streamed: bool, dtype: str | None = None) -> 
     return model.eval()
 
 
+def hf_tower_of(plan: LoadPlan) -> Any:
+    """Returns the multimodal model in float32, with only its tower's weights. Its matrices stay on disk."""
+    assert plan.description
+    source = plan.description.weights
+    with loading("settings"):
+        with torch.device("meta"):
+            model = AutoModelForImageTextToText.from_config(read_config(plan.path), dtype=torch.float32)
+        for name, _ in list(model.model.named_children()):
+            if not is_for_tower(f"{name}."):
+                delattr(model.model, name)
+        del model.lm_head
+        _make_buffers(model)
+    for prefix, module in model.named_modules():
+        for name, weight in _stored_in(module, prefix, plan.description.tower_tensors):
+            if name == "weight" and isinstance(module, torch.nn.Linear):
+                _set(module, name, _Matrix(source, weight, "float32"))
+            else:
+                _set(module, name, torch.tensor(widened(source.tensors[weight.name].read().ravel())).view(weight.shape))
+    return model.eval()
+
+
 def _name_in(model: Any, parameter: str) -> str:
     """Returns the model's own name for a parameter, given the one that it is stored under."""
     name = parameter.replace("router.layer.", "router.")
@@ -142,11 +164,16 @@ def _shell(plan: LoadPlan, dtype: torch.dtype, options: dict[str, Any]) -> Any:
             model = model_class.from_config(config, dtype=dtype, attn_implementation="eager", **options)
         if getattr(model, "pooler", None):  # BERT's, which plays no part in its hidden states
             model.pooler = None
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, torch.empty_like(buffer, device="cpu"))
-        model.initialize_weights()
+        _make_buffers(model)
     return model
+
+
+def _make_buffers(model: Any) -> None:
+    """Gives a model without weights the buffers that follow from its config."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty_like(buffer, device="cpu"))
+    model.initialize_weights()
 
 
 def _stored_in(module: torch.nn.Module, prefix: str, weights: dict[str, Weight]) -> Iterator[tuple[str, Weight]]:

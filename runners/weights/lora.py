@@ -15,7 +15,7 @@ import numpy as np
 
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.weights.floats import Array, widened
-from kobento.runners.weights.names import adapter_name
+from kobento.runners.weights.names import adapter_name, is_for_tower
 from kobento.runners.weights.source import FLOATS, WeightSource
 
 MAX_RANK = 512
@@ -59,7 +59,8 @@ class PeftFiles:
     Modules go by their names in a text-only model.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, with_tower: bool) -> None:
+        """Without `with_tower`, what the adapter has for a tower is left out."""
         self._settings: dict[str, Any] = json.loads((folder / "adapter_config.json").read_bytes())
         if (kind := self._settings.get("peft_type")) != "LORA":
             raise UnsuitableRunner(f"it is of the type {kind}, and no LoRA")
@@ -70,7 +71,7 @@ class PeftFiles:
         self._tensors = WeightSource.of_folder(folder).tensors
         self._keys: dict[str, str] = {}  # the stored keys, by their names in a text-only model
         for key in self._tensors:
-            if name := adapter_name(key):
+            if name := adapter_name(key, with_tower):
                 self._keys[_renamed(name)] = key
         self.unread = set(self._keys)
 
@@ -154,6 +155,8 @@ class PeftFiles:
         targets = self._settings.get("target_modules")
         narrowed = self._settings.get("exclude_modules") or self._settings.get("layers_to_transform") not in (None, [])
         if narrowed or not isinstance(targets, list) or self.has_own_copy(module):
+            return False
+        if is_for_tower(module):  # the class that was trained may have had none
             return False
         return any(f".{module}".endswith(f".{target}") for target in targets)
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-# Multimodal checkpoints whose language model is served alone.
+# The language models of multimodal checkpoints.
 TEXT_MODELS = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl")}
-TEXT_MODELS["mistral3"] = "mistral"  # unless its text_config names another
+_USUAL_TEXT_MODELS = {"mistral3": "mistral", "idefics3": "llama", "smolvlm": "llama"}  # a text_config may name another
+TEXT_MODELS |= _USUAL_TEXT_MODELS
 # For these, the whole model's config says whether the head is tied to the embedding. This is the default of each.
-TIED_BY_THE_WHOLE = {"mistral3": True, "qwen3_vl": False}
+TIED_BY_THE_WHOLE = {"mistral3": True, "qwen3_vl": False, "idefics3": False, "smolvlm": False}
 
 # torch.compile, FSDP, activation checkpointing and Lightning wrap modules at any depth.
 _INNER_WRAPPERS = (
@@ -19,12 +20,11 @@ _OUTER_WRAPPERS = r"^(module\.|pretrained_model\.|base_model\.model\.)+"
 # Some releases of transformers add this level again each time that they save a Qwen3.5.
 _REPEATED_LEVEL = r"language_model\.(?=language_model\.|visual\.)"
 _OTHER_HEADS = r"(v_head|mtp)\."  # TRL's for values, and Qwen3.5's for multi-token prediction
-_OTHER_MODALITIES = (
-    r"(model\.)?(vision_(tower|model|embedder)|visual|audio_tower|multi_modal_projector|embed_(vision|audio))\."
-)
+_TOWER = r"(model\.)?(vision_(tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision)\."
+_AUDIO = r"(model\.)?(audio_tower|embed_audio)\."
 # A multimodal class has its text model's body at model.language_model, or before transformers 4.52 at
-# language_model.model.
-_TEXT_BODY = r"^(model\.)?language_model\.(model\.)?"
+# language_model.model. Idefics3 has it at model.text_model.
+_TEXT_BODY = r"^(model\.)?language_model\.(model\.)?|^model\.text_model\."
 # What peft takes out of its model's keys when it saves them, and a training loop of one's own leaves in.
 _ADAPTER_LEFTOVERS = {
     r"\b(lora_\w+|trainable_tokens_delta)\.default\b": r"\1",
@@ -49,7 +49,7 @@ _QUANTISED = {
 def family_of(config: dict[str, Any]) -> str:
     """Returns the model_type of the part of a model that is served, given its whole config.json."""
     model_type: str = config.get("model_type", "")
-    if model_type == "mistral3":
+    if model_type in _USUAL_TEXT_MODELS:
         return str((config.get("text_config") or {}).get("model_type", TEXT_MODELS[model_type]))
     return TEXT_MODELS.get(model_type, model_type)
 
@@ -77,6 +77,8 @@ def text_body_in(names: Iterable[str]) -> str:
 
 def moved_to(body: str, name: str) -> str:
     """Undoes `text_name`, for a class whose `text_body_in` is `body`."""
+    if is_for_tower(name):
+        return name
     if name.startswith("lm_head") and body == "language_model.model.":
         return f"language_model.{name}"
     return re.sub(r"^model\.", body, name)
@@ -84,7 +86,11 @@ def moved_to(body: str, name: str) -> str:
 
 def is_for_text(name: str) -> bool:
     """Whether the tensor belongs neither to another modality nor to an extra head."""
-    return not re.match(f"{_OTHER_HEADS}|{_OTHER_MODALITIES}", name)
+    return not re.match(f"{_OTHER_HEADS}|{_TOWER}|{_AUDIO}", name)
+
+
+def is_for_tower(name: str) -> bool:
+    return bool(re.match(_TOWER, name))
 
 
 def holds_lora(stored: Iterable[str]) -> bool:
@@ -105,16 +111,17 @@ def model_names(stored: Collection[str], model_type: str) -> dict[str, str]:
     return names
 
 
-def adapter_name(key: str) -> str | None:
-    """Returns a key of peft's as a name in the text-only model, or None if it plays no part in generating text.
+def adapter_name(key: str, with_tower: bool = False) -> str | None:
+    """Returns a key of peft's as a name in the text-only model, or None if it plays no part in an answer.
 
-    That is so of another modality's tensors, a value head's, and the frozen original of a module that was trained
-    whole.
+    That is so of a value head's tensors, the frozen original of a module that was trained whole, and another modality's.
+    `with_tower` keeps those for pictures.
     """
     name = text_name(unwrapped(key))
     for pattern, replacement in _ADAPTER_LEFTOVERS.items():
         name = re.sub(pattern, replacement, name)
-    return name if is_for_text(name) and ".original_module." not in name else None
+    is_used = is_for_text(name) or (with_tower and is_for_tower(name))
+    return name if is_used and ".original_module." not in name else None
 
 
 def quantised_format(names: Iterable[str]) -> str | None:

@@ -1,6 +1,7 @@
 """A WeightSource has a checkpoint's tensors, as arrays that are read from disk when they are used."""
 
 import json
+import math
 import os
 import struct
 import zipfile
@@ -34,11 +35,15 @@ class Weight:
     transposed: bool = False  # the file has its transpose
     runs: tuple[range, ...] = ()  # of its rows, after transposing; all of them if there are none
     stacked_at: int | None = None  # its index in a tensor that holds all the experts' matrices
+    is_flattened: bool = False  # the file has more axes, all but the first of which are taken as one
     # What transformers calls it. An embedding and a head that are tied differ only in this.
     parameter: str = field(default="", compare=False)
 
     def rows(self, runs: Sequence[range]) -> "Weight":
         return replace(self, shape=(sum(map(len, runs)), *self.shape[1:]), runs=tuple(runs))
+
+    def flattened(self) -> "Weight":
+        return replace(self, shape=(self.shape[0], math.prod(self.shape[1:])), is_flattened=True)
 
     def unstacked(self) -> list["Weight"]:
         """Returns a weight for each expert's matrix in a stack of them."""
@@ -116,6 +121,8 @@ class WeightSource:
             rows = rows[weight.stacked_at]
         if weight.transposed:
             rows = np.asarray(rows).T
+        if weight.is_flattened:
+            rows = np.asarray(rows).reshape(weight.shape)
         pieces = [rows[run.start : run.stop] for run in weight.runs] or [rows]
         return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 

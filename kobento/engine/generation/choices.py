@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 from kobento.engine.generation.penalties import Changes, Penalties
 from kobento.engine.jobs import Job
 from kobento.engine.requests import Delta, Logprob, SamplingParams
-from kobento.engine.scheduling.sequences import Sequence
+from kobento.engine.scheduling.sequences import Pictures, Sequence
 from kobento.engine.stop_filter import StopFilter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter
 
@@ -36,6 +36,7 @@ class GenerationJob(Job["Choice"]):
     adapter: AttachedAdapter | None = None
     text_only: bool = False
     cache_salt: str | None = None
+    pictures: Pictures | None = None  # of its only prompt
     suppressed_ids: tuple[int, ...] = ()  # the model's generation config bars them
     unseen_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in stop strings, and their texts
     text_guide: "Guide | None" = None  # the constraint on the text alone, if there are stop strings too
@@ -57,12 +58,16 @@ class Choice:
         self.index = index
         self.max_tokens = max_tokens
         tokens = prompt[-job.context :]
+        if job.pictures:
+            for placed in job.pictures.tiles:
+                tokens[placed.start : placed.stop] = [job.pictures.filler] * placed.tile.tokens
         self.sequence = Sequence(
             tokens=tokens,
             group=job.group,
             first_logit=len(tokens) - 1,
             adapter=job.adapter,
             cache_salt=job.cache_salt,
+            pictures=job.pictures,
             first_turn=first_turn,
         )
         self.generated: list[int] = []

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest
@@ -10,8 +11,10 @@ from kobento.engine.inputs.vocabulary import Vocabulary
 from kobento.engine.jobs import AnyJob
 from kobento.engine.requests import AnyRequest
 from kobento.engine.specs import ModelSpec
+from kobento.runners.adapter import Updates
 from kobento.runners.base import AttachedAdapter
 from kobento.runners.loading.plan import LoadPlan
+from kobento.runners.selection.towers import LazyTower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,10 @@ class ProcessorSetup:
     bidirectional: bool = False  # as in the runner's StepLimits
     adapter: AttachedAdapter | None = None  # the one that its jobs are computed with
     adapter_folder: Path | None = None
+    blindness: str  # why it can't see pictures, as a clause; if it can, this is empty
+    tower: LazyTower
+    tower_updates: Updates  # of any adapter
+    image_processor: dict[str, Any]  # its settings
 
 
 class BaseProcessor(ABC):

@@ -30,7 +30,7 @@ class JuliaGPTPrompter:
         self._tokenizer = tokenizer
         self._lowercase = lowercase
 
-    def encode(self, request: Request) -> list[int]:
+    def encode(self, request: Request, placeholder: int | None = None) -> list[int]:
         text = request.messages[-1]["content"].strip() if request.messages else ""
         if not text:
             raise InvalidRequest("No content in messages", "messages")

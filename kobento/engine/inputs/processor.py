@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 from kobento.engine import limits
 from kobento.engine.errors import ContextExceeded, InvalidRequest, WrongKind
@@ -10,8 +11,10 @@ from kobento.engine.inputs.base import BaseProcessor, ProcessorSetup
 from kobento.engine.inputs.chat.prompts import ChatPrompter, Prompter
 from kobento.engine.inputs.generation_config import generation_defaults, listed_end_ids, read_json_files, suppressed_ids
 from kobento.engine.inputs.infill import infill_format
+from kobento.engine.inputs.pictures.sight import Sight
 from kobento.engine.outputs.plans import AnswerPlanner
-from kobento.engine.requests import UNTIL_CONTEXT_ENDS, AnyRequest, Infill, Options, Request, SamplingParams, Usage
+from kobento.engine.requests import PICTURE_MARK, UNTIL_CONTEXT_ENDS, AnyRequest, Infill, Message, Options, Request, SamplingParams, Usage
+from kobento.engine.scheduling.sequences import Pictures
 from kobento.engine.structured.guide import answer_guide
 
 Ranges = dict[str, tuple[float, float]]  # the lowest and highest values of some sampling options
@@ -33,6 +36,8 @@ class InputProcessor(BaseProcessor):
         response_format = self.prompter.response_format
         self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids, response_format.tags)
         self._infill_format = infill_format(self.tokenizer, self.vocab_size, self.prompter.encode_plain)
+        self._blindness = setup.blindness
+        self._sight = None if setup.blindness else Sight(setup, partial(self.prompter.encode_text, add_special_tokens=False))
         any_word = self.prompter.encode_text("a", add_special_tokens=False)
         self._planner = AnswerPlanner(
             self.tokenizer,
@@ -42,6 +47,10 @@ class InputProcessor(BaseProcessor):
             any_word,
             self.always_continues,
         )
+
+    @property
+    def can_see(self) -> bool:
+        return self._sight is not None
 
     @property
     def clamped_ranges(self) -> Ranges:
@@ -62,7 +71,7 @@ class InputProcessor(BaseProcessor):
             raise WrongKind(self._name, self._kind, request.kind)
         sampling = self.sampling(request)
         self._check_sizes(request, sampling)
-        asked = self._prompts(request)
+        asked, pictures = self._prompts(request)
         prompts = [prompt + request.answer_so_far for prompt in asked]
         lengths = [self._answer_length(request, prompt, sampling.max_tokens) for prompt in prompts]
         prompt_tokens = sum(map(len, prompts))
@@ -88,6 +97,7 @@ class InputProcessor(BaseProcessor):
             adapter=self.adapter,
             text_only=request.text_only,
             cache_salt=request.cache_salt,
+            pictures=pictures,
             suppressed_ids=self._suppressed_ids,
         )
         job.unseen_stops = self._vocabulary.special_tokens_in(sampling.stop)
@@ -137,10 +147,12 @@ class InputProcessor(BaseProcessor):
             elif len(prompt) > limits.prompt_characters(self.context):
                 raise self._too_long(request, prompt)
 
-    def _prompts(self, request: Request) -> list[list[int]]:
-        """Returns the checked ids of each prompt. A conversation makes one prompt."""
+    def _prompts(self, request: Request) -> tuple[list[list[int]], Pictures | None]:
+        """Returns the checked ids of each prompt, and any pictures. A conversation makes one prompt."""
+        pictures = None
         if request.prompts is None:
-            prompts = [self.prompter.encode(request)]
+            chat_prompt, pictures = self._chat_prompt(request)
+            prompts = [chat_prompt]
         elif request.infill:
             prompts = self._infill_prompts(request, request.prompts, request.infill)
         else:
@@ -151,7 +163,32 @@ class InputProcessor(BaseProcessor):
             raise InvalidRequest(f"{_prompt_field(request)} must make at least one token.", _prompt_field(request))
         for prompt in (*prompts, request.answer_so_far):
             self._check_ids(_prompt_field(request), prompt)
-        return prompts
+        return prompts, pictures
+
+    def _chat_prompt(self, request: Request) -> tuple[list[int], Pictures | None]:
+        if not request.pictures:
+            return self.prompter.encode(request), None
+        if not self._sight:
+            messages = [self._without_pictures(message) for message in request.messages]
+            return self.prompter.encode(replace(request, messages=messages)), None
+        prompt = self.prompter.encode(request, self._sight.placeholder)
+        return self._sight.show(prompt, request.pictures, request.cache_salt)
+
+    def _without_pictures(self, message: Message) -> Message:
+        """Returns a message for a model that can't see, or raises InvalidRequest if a user has shown it a picture.
+
+        A tool's picture is only mentioned, since to refuse it would end the agent's loop.
+        """
+        text = message["content"]
+        for picture in message.get("pictures", ()):
+            if message["role"] != "tool":
+                raise InvalidRequest(
+                    f"A content part of type {picture.part_type!r} is not supported: the model {self._name!r} can't "
+                    f"see pictures, as {self._blindness}.",
+                    "messages",
+                )
+            text = text.replace(PICTURE_MARK, f"[A part of type {picture.part_type} was left out.]", 1)
+        return message | {"content": text}
 
     def _infill_prompts(self, request: Request, prefixes: list[str | list[int]], infill: Infill) -> list[list[int]]:
         """Returns a prompt for each prefix, which asks for the text between that and the suffix."""
@@ -189,7 +226,8 @@ class InputProcessor(BaseProcessor):
     def tokenize_chat(self, request: Request) -> list[int]:
         """Returns the ids of a conversation's prompt, which may be longer than the context."""
         self._check_chat(request)
-        return self.prompter.encode(request)
+        prompt, _ = self._chat_prompt(request)
+        return prompt
 
     def _check_chat(self, request: Request) -> None:
         """Raises if the messages, the tools or the constraint are past their limits."""

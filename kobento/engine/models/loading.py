@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from kobento import load_progress
-from kobento.engine.models.memory import MEGABYTE, MemoryBudget, Size, Sizes
+from kobento.engine.models.memory import MEGABYTE, SEEN_PICTURE_BYTES, MemoryBudget, Size, Sizes
 from kobento.engine.specs import ModelSpec
 from kobento.operating_system import return_freed_memory
 from kobento.runners.base import AdapterFolders, KVDemand, RunnerOptions, UnsuitableRunner
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SLOW_FETCH_SECONDS = 1.5  # a cached model's fetch waits less than this for the Hub
-TORCH_BYTES = 300 * MEGABYTE  # what torch and transformers take, in a process whose runner needs them
+TORCH_BYTES = 300 * MEGABYTE  # what torch and transformers take, in a process whose runner or pictures need them
 
 
 class Fetch(Protocol):
@@ -82,7 +82,10 @@ class FolderLoader:
         options = replace(self._options, weights=weights, trust_remote_code=spec.trust_remote_code)
         plan = plan_load(found if isinstance(found, Path) else found.base, options)
         sizes: Sizes = {plan.identity: Size(plan.weight_bytes())}
-        if not plan.description or plan.device != "cpu":
+        can_see = plan.tower_bytes() > 0 and bool(plan.checkpoint.image_processor)
+        if can_see:  # the room is kept free, though nothing takes it before the first picture
+            sizes["tower", plan.identity] = Size(weights=0, working=plan.tower_bytes() + SEEN_PICTURE_BYTES)
+        if can_see or not plan.description or plan.device != "cpu":
             sizes["torch"] = Size(weights=0, working=TORCH_BYTES)
         if isinstance(found, Path):
             return Located(plan, None, sizes)

@@ -22,11 +22,13 @@ from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, DeviceRunner, Runner, UnsuitableRunner
 from kobento.runners.cpu.drafting.copy import DraftCopy
 from kobento.runners.cpu.runner import FusedRunner
+from kobento.runners.loading.checkpoint import read_image_processor
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.storage import AS_STORED
 from kobento.runners.pooling.kinds import Kind
 from kobento.runners.selection import first_load
 from kobento.runners.selection.select import SelectedRunner, select_runner
+from kobento.runners.selection.towers import LazyTower
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class BaseModel:
     core: EngineCore[Any]
     engine: Engine
     draft_copy: DraftCopy | None  # its 4-bit copy, if it can gain by one
+    tower: LazyTower
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +122,9 @@ def load_model(
         base = _load_base(plan, plan.context if adapter else context, vocab_size)
 
     runner = base.selected.runner
+    image_processor = plan.checkpoint.image_processor
+    if adapter and image_processor:  # a fine-tune may have been trained on pictures of another size
+        image_processor = read_image_processor(adapter.folders.folder) or image_processor
     setup = ProcessorSetup(
         plan=base.plan,
         spec=spec,
@@ -128,8 +134,23 @@ def load_model(
         bidirectional=runner.limits.bidirectional,
         adapter=_attached(adapter, runner) if adapter else None,
         adapter_folder=adapter.folders.folder if adapter else None,
+        blindness=_blindness(plan, runner),
+        tower=base.tower,
+        tower_updates=adapter.tower_updates if adapter else {},
+        image_processor=image_processor,
     )
     return Model(spec.name, base, _processor_for(setup))
+
+
+def _blindness(plan: LoadPlan, runner: Runner) -> str:
+    """Returns why the model can't see pictures, as a clause, or nothing if it can."""
+    if not plan.description:
+        return "Kobento has no tower for its family"
+    if plan.description.blindness:
+        return plan.description.blindness
+    if not plan.checkpoint.image_processor:
+        return "its folder has no preprocessor_config.json. Copy that from its base, or import the model again"
+    return "" if runner.takes_tiles else f"it is on the {runner.name} runner"
 
 
 def _wanted_context(plan: LoadPlan, spec: ModelSpec, vocabulary: Vocabulary) -> int:
@@ -164,7 +185,7 @@ def _load_base(plan: LoadPlan, context: int, vocab_size: int) -> BaseModel:
         pool = runner.thread_pool if isinstance(runner, FusedRunner) else None
         four_bit = FourBitDrafter(copy, vocab_size) if copy else None
         core = GeneratingCore(runner, HostSampler(vocab_size, pool), plan.options.speculate, four_bit)
-    return BaseModel(plan, context, selected, core, Engine(core), copy)
+    return BaseModel(plan, context, selected, core, Engine(core), copy, LazyTower(plan))
 
 
 def _attached(adapter: Adapter, runner: Runner) -> AttachedAdapter:

@@ -111,8 +111,16 @@ class _Step:
                 give_all(group.running[-1])
 
     def give(self, sequence: Sequence, most: int) -> None:
-        """Lengthens the sequence's chunk by up to `most` tokens. An encoder takes all of a short sequence."""
+        """Lengthens the sequence's chunk by up to `most` tokens. An encoder takes all of a short sequence.
+
+        A sequence with tiles to compute gets as much of the tower's time instead.
+        """
         table = sequence.table
+        if sequence.pictures and sequence.unseen_tiles:
+            self._counts[sequence, table] = self._counts.get((sequence, table), 0) + most
+            self.spent += most * self._token_cost(sequence)
+            sequence.group.scheduled_tokens += most
+            return
         start = table.computed + self._counts.get((sequence, table), 0)
         end = table.pauses[0] if table.pauses else len(sequence.tokens) + len(sequence.draft)
         first_output = max(start, sequence.first_logit)

@@ -1,7 +1,8 @@
 """Finds what earlier sequences have computed of a prompt, and keeps what this one computes for later ones.
 
 A block is known by its tokens and by the key of the block before it. The first block's is a salt, which stands for all
-else that must be equal: the adapter, LongRoPE's frequencies and the request's `cache_salt`.
+else that must be equal: the adapter, LongRoPE's frequencies and the request's `cache_salt`. A picture's tokens are known by
+a hash of its pixels and size.
 
 Keys and values can be reused up to any token, but a recurrent state only at the very length that it had. It is also as
 large as the keys and values of a thousand tokens or more. So a snapshot of it is kept only where a later prompt is
@@ -64,7 +65,7 @@ class PrefixCache:
 
         The tokens whose logits are needed are never part of a match.
         """
-        tokens = sequence.tokens
+        tokens = sequence.contents
         most = sequence.first_logit if sequence in self._records else 0
         adapter_version = sequence.adapter.version if sequence.adapter else 0
         keys = [repr((adapter_version, past_rope_boundary, sequence.cache_salt)).encode()]
@@ -99,7 +100,7 @@ class PrefixCache:
         if record := self._records.get(sequence):
             table = sequence.table
             for index in range(len(record.keys) - 1, table.computed // BLOCK_SIZE):
-                content = _content(sequence.tokens, record.keys, index, table.computed)
+                content = _content(sequence.contents, record.keys, index, table.computed)
                 self._pool.publish(table.blocks[index], content)
                 record.keys.append(content.key())
 
@@ -133,7 +134,7 @@ class PrefixCache:
         if sequence not in self._records or not sequence.table.computed < length <= sequence.first_logit:
             return False
         same_salt = self._records[sequence].keys[0] == self._records[leader].keys[0]
-        return same_salt and sequence.tokens[:length] == leader.tokens[:length]
+        return same_salt and sequence.contents[:length] == leader.contents[:length]
 
     def _still_changing(self, sequence: Sequence) -> list[tuple[int, BlockContent]]:
         """Returns the blocks of its state, and one that it has filled in part, each with what it holds now."""
@@ -141,12 +142,12 @@ class PrefixCache:
         table = sequence.table
         if not (record and table.computed):
             return []
-        parts = self._state_parts(sequence.tokens, record.keys, table.computed)
+        parts = self._state_parts(sequence.contents, record.keys, table.computed)
         record.snapshots += parts
         found = list(zip(table.state, parts, strict=True))
         index, filled = divmod(table.computed, BLOCK_SIZE)
         if filled:
-            found.append((table.blocks[index], _content(sequence.tokens, record.keys, index, table.computed)))
+            found.append((table.blocks[index], _content(sequence.contents, record.keys, index, table.computed)))
         return found
 
     def _state_parts(self, tokens: list[int], keys: list[bytes], length: int) -> list[BlockContent]:
@@ -186,4 +187,6 @@ def _snapshot_lengths(sequence: Sequence, shared: int) -> list[int]:
     """
     end = len(sequence.tokens) - BEFORE_THE_END
     lengths = {sequence.first_turn, max(sequence.first_turn, shared - BEFORE_A_PARTING), end}
+    if sequence.pictures:  # another question may follow the same pictures
+        lengths.add(min(end, sequence.pictures.tiles[-1].stop))
     return sorted(length for length in lengths if sequence.table.computed + LEAST_GAIN <= length <= end)

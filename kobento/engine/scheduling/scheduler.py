@@ -22,6 +22,7 @@ class Scheduler:
         self.prefixes = PrefixCache(self.pool, runner.state_blocks, runner.copy_block)
         self.groups: dict[Group, None] = {}  # in order of arrival
         self.running: list[Sequence] = []  # oldest first
+        self.looks: dict[Sequence, int] = {}  # the latest step's shares of the tower's time, in tokens
         self._overtaken: dict[Group, int] = {}  # how many sequences have started since a group found no room
         self._runner = runner
         self._limits = runner.limits
@@ -32,7 +33,10 @@ class Scheduler:
         group = sequence.group
         self.groups[group] = None
         group.waiting.append(sequence)
-        group.uncached_tokens += len(sequence.tokens) - len(self._match(sequence).blocks) * BLOCK_SIZE
+        cached = len(self._match(sequence).blocks) * BLOCK_SIZE
+        group.uncached_tokens += len(sequence.tokens) - cached
+        if sequence.pictures:
+            group.uncached_tokens += sum(map(sequence.pictures.tower.cost_of, sequence.unseen_after(cached)))
 
     def remove(self, sequence: Sequence) -> None:
         group = sequence.group
@@ -56,7 +60,7 @@ class Scheduler:
         sequence.group.waiting.append(sequence)
 
     def schedule(self) -> Schedule:
-        """Returns the chunks of the next step."""
+        """Returns the chunks of the next step. A sequence that waits for its tiles is in `looks` instead."""
         self._take_snapshots()
         self._grow_tables()
         if starved := self._starved():
@@ -68,7 +72,11 @@ class Scheduler:
             if first_waiting:
                 self._overtaken[first_waiting] = 0
         schedule = []
+        self.looks = {}
         for sequence, count in token_counts.items():
+            if sequence.pictures and sequence.unseen_tiles:
+                self.looks[sequence] = count
+                continue
             next_chunk = _next_share if self._limits.spreads(len(sequence.tokens)) else _next_chunk
             schedule.append((sequence, next_chunk(sequence, count)))
         return schedule

@@ -3,8 +3,10 @@
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, Chunk
+from kobento.runners.vision.tiles import PlacedTile, Tile
 
 _ids = itertools.count()
 
@@ -47,6 +49,29 @@ class BlockTable:
         return len(self.blocks) * BLOCK_SIZE
 
 
+class Tower(Protocol):
+    """A tower computes the rows of tiles. Its work is counted in the language model's tokens."""
+
+    def cost_of(self, tile: Tile) -> int: ...
+
+    def begin(self, tile: Tile, adapter: Any) -> None:
+        """Starts on a tile, and drops any other."""
+
+    def advance(self, tokens: int) -> int:
+        """Does so much work on the tile. If that finishes it, it returns how much is left over."""
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """These are the pictures of one prompt."""
+
+    tiles: list[PlacedTile]
+    contents: list[int]  # the prompt's tokens, with numbers from a picture's hash in the place of its placeholders
+    filler: int  # the token that a runner takes in the place of those
+    tower: Tower
+    adapter: Any  # in the tower's own form
+
+
 @dataclass(eq=False, kw_only=True)
 class Sequence:
     """A sequence is one prompt, with the tokens that have been generated after it."""
@@ -57,6 +82,7 @@ class Sequence:
     adapter: AttachedAdapter | None = None
     cache_salt: str | None = None  # of its request
     types: list[int] = field(default_factory=list)  # as in a Chunk
+    pictures: Pictures | None = None
     first_turn: int = 0  # the length of that turn, often a system prompt that other chats will start with
     id: int = field(default_factory=_ids.__next__)
     table: BlockTable = field(default_factory=BlockTable)
@@ -67,6 +93,24 @@ class Sequence:
     def tokens_left(self) -> int:
         """The number of its tokens that are not computed yet. It is 1 while it decodes."""
         return len(self.tokens) - self.table.computed
+
+    @property
+    def contents(self) -> list[int]:
+        """What the prefix cache knows it by: its tokens, but for those that pictures replace."""
+        if not self.pictures:
+            return self.tokens
+        return self.pictures.contents + self.tokens[len(self.pictures.contents) :]
+
+    @property
+    def unseen_tiles(self) -> list[Tile]:
+        """The tiles that the tower must compute before the sequence goes on."""
+        return self.unseen_after(self.table.computed)
+
+    def unseen_after(self, length: int) -> list[Tile]:
+        """Returns the tiles without rows that reach past this many tokens."""
+        if not self.pictures:
+            return []
+        return [placed.tile for placed in self.pictures.tiles if placed.stop > length and placed.tile.rows is None]
 
     def chunk(self, tokens: list[int], start: int, outputs: int, guesses: int = 0) -> Chunk:
         return Chunk(
@@ -80,6 +124,7 @@ class Sequence:
             state=self.table.state,
             types=self.types,
             guesses=guesses,
+            tiles=self.pictures.tiles if self.pictures else (),
         )
 
 

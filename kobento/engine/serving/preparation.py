@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from kobento.engine.abandonment import abandoned
+from kobento.engine.requests import WITH_PICTURES
 
 Result = TypeVar("Result")
 
@@ -27,6 +28,7 @@ _LANES = (
     _Lane(most_characters=16 * 1024, takes_grammars=False, threads=4),
     _Lane(most_characters=16 * 1024, takes_grammars=True, threads=2),
     _Lane(most_characters=128 * 1024, takes_grammars=True, threads=1),
+    _Lane(most_characters=WITH_PICTURES - 1, takes_grammars=True, threads=1),
     _Lane(most_characters=math.inf, takes_grammars=True, threads=1),
 )
 

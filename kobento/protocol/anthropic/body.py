@@ -36,7 +36,6 @@ class ContentBlock(ContentPart):
     tool_use_id: str | None = None
     content: Any = ""
     is_error: bool = False
-    source: Any = None
     title: str = ""
     context: str = ""
 
@@ -62,7 +61,11 @@ class ContentBlock(ContentPart):
 
     def result(self) -> ChatMessage:
         result = ChatMessage(role="tool", content=self.content, tool_call_id=self.tool_use_id)
-        return result.model_copy(update={"content": f"Error: {result.content}"}) if self.is_error else result
+        if not self.is_error:
+            return result
+        if isinstance(result.content, str):
+            return result.model_copy(update={"content": f"Error: {result.content}"})
+        return result.model_copy(update={"content": [ContentPart(text="Error:"), *result.content]})
 
 
 class Turn(Body):

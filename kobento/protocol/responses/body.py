@@ -11,7 +11,7 @@ from kobento.engine.requests import Constraint, Request
 from kobento.protocol.api import APIBody
 from kobento.protocol.conversation import refuse_lost_words
 from kobento.protocol.fields import Body, Json, ListOf, example
-from kobento.protocol.json_body import MAX_BODY_BYTES, check_nesting
+from kobento.protocol.json_body import MAX_BODY_BYTES, MAX_BYTES_WITH_PICTURES, check_nesting, size_without_pictures
 from kobento.protocol.openai import chat
 from kobento.protocol.responses.items import ITEMS, Item, messages_of
 from kobento.protocol.responses.store import ResponseStore
@@ -70,8 +70,9 @@ class ResponsesBody(APIBody):
     def conversation(self, store: ResponseStore) -> list[Item]:
         """Returns the input, with the stored items that its ids point to. Together they have the limits of a body."""
         pieces = self._pieces(store)
-        size = sum(len(stored([piece]) if isinstance(piece, Item) else piece) for piece in pieces)
-        limits.check("input", size, MAX_BODY_BYTES, "bytes with the earlier turns")
+        texts = [stored([piece]) if isinstance(piece, Item) else piece for piece in pieces]
+        limits.check("input", sum(map(len, texts)), MAX_BYTES_WITH_PICTURES, "bytes with the earlier turns")
+        limits.check("input", size_without_pictures(b"".join(texts)), MAX_BODY_BYTES, "bytes with the earlier turns")
         items: list[Item | Json] = []
         for piece in pieces:
             if isinstance(piece, Item):

@@ -4,6 +4,7 @@ It checks the API key, and that a body is bounded JSON.
 """
 
 import hmac
+from contextlib import ExitStack
 from pathlib import Path
 
 from starlette.requests import ClientDisconnect, Request
@@ -42,10 +43,11 @@ class Guard:
             return
         request = Request(scope, receive)
         unread: list[bytes] = []  # the body, until the app has received it
+        answering = ExitStack()
         try:
             answer = self._check_key(request) or self._app
             if request.method == "POST":
-                unread.append(await self._read_json(request))
+                unread.append(await self._read_json(request, answering))
         except RequestError as error:
             answer = error_response(scope["path"], error)
         except ClientDisconnect:
@@ -57,12 +59,14 @@ class Guard:
         try:
             await answer(scope, replay, send)
         finally:
+            answering.close()
             scope.pop(PARSED_BODY, None)  # an idle connection keeps the scope of its last request
 
-    async def _read_json(self, request: Request) -> bytes:
+    async def _read_json(self, request: Request, answering: ExitStack) -> bytes:
         """Returns the body's bytes, and leaves their parsed JSON in the scope for the route."""
         body = await self._uploads.read(request)
         _check_media_type(request)
+        answering.enter_context(self._uploads.held(body))
         request.scope[PARSED_BODY] = parse_body(body or b"{}")
         return body
 

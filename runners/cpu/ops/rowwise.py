@@ -1,4 +1,4 @@
-"""The operations that work on one row at a time: norms, rotary positions and the choice of rows.
+"""The operations that work on one row at a time: norms, clamps, rotary positions and the choice of rows.
 
 Rows are padded to whole vectors, so a loop may read a little past their width.
 """
@@ -49,11 +49,50 @@ def normalise(op: Normalise, batch: Batch, row: int) -> None:
             target[i] = target[i] + value if op.accumulate else value
 
 
+class Clamp(NamedTuple):
+    """Sets the first `width` values of the target to those of the source, within the bounds. A NaN stays one."""
+
+    source: Rows
+    target: Rows
+    width: int
+    lowest: float
+    highest: float
+
+
+@by_row
+def clamp(op: Clamp, batch: Batch, row: int) -> None:
+    source = row_of(op.source, row)
+    target = row_of(op.target, row)
+    for i in range(op.width):
+        raised = op.lowest if source[i] < op.lowest else source[i]
+        target[i] = op.highest if raised > op.highest else raised
+
+
+class Replace(NamedTuple):
+    """Replaces the marked rows of the target by those of the source."""
+
+    source: Rows
+    target: Rows
+    width: int
+    marks: Ints  # [row]
+
+
+@by_row
+def replace(op: Replace, batch: Batch, row: int) -> None:
+    if op.marks[row]:
+        source = row_of(op.source, row)
+        target = row_of(op.target, row)
+        for i in range(op.width):
+            target[i] = source[i]
+
+
 class Angles(NamedTuple):
     """Writes the cosines, then the sines, by which a token's position turns each pair of a head's values."""
 
     frequencies: Floats  # [2, pairs]: for a short sequence, and for a long one
     pairs: int
+    coordinates: Ints  # the batch's positions, or its coordinates
+    offsets: Ints  # [pair]: where its axis starts in those
     scale: float
     target: Rows
 
@@ -63,7 +102,8 @@ def angles(op: Angles, batch: Batch, row: int) -> None:
     target = row_of(op.target, row)
     frequencies = op.frequencies[batch.past_rope_boundary[row] * op.pairs :]
     for i in range(op.pairs):
-        angle = np.float32(batch.positions[row]) * frequencies[i]  # rounded to float32, as transformers does
+        position = op.coordinates[op.offsets[i] + row]
+        angle = np.float32(position) * frequencies[i]  # rounded to float32, as transformers does
         target[i] = math.cos(angle) * op.scale
         target[op.pairs + i] = math.sin(angle) * op.scale
 

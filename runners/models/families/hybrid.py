@@ -20,7 +20,7 @@ from kobento.runners.models.config import (
 from kobento.runners.models.families import parts
 from kobento.runners.models.families.moe import qwen_experts
 from kobento.runners.models.reader import Reader
-from kobento.runners.models.rope import read_rope, text_rope_settings
+from kobento.runners.models.rope import multimodal_axes, read_rope, text_rope_settings
 
 
 def lfm2(r: Reader) -> ModelConfig:
@@ -140,6 +140,7 @@ def _qwen3_5(r: Reader, mlp: Callable[[int], MLP | Experts]) -> ModelConfig:
     r.defaults(max_position_embeddings=32768)
     r.ignore(settings=["linear_.*", "attention_bias"])  # nothing else reads them if no layer is of their kind
     rope = read_rope(text_rope_settings(r), r["head_dim"], r["max_position_embeddings"], partial=True)
+    rope = replace(rope, axes=multimodal_axes(r, rope.pairs))
     interval = r.get("full_attention_interval", 4)
     kinds = parts.layer_types(r, lambda i: (i + 1) % interval != 0, other="linear_attention")
 

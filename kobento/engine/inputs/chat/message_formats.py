@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kobento.engine.inputs.chat.template_source import TemplateSource
-from kobento.engine.requests import Message
+from kobento.engine.requests import PICTURE_MARK, Message
 
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender")
 _TEXT_KEYS = ("content", "value", "text", "message", "utterance")
@@ -52,7 +52,7 @@ class MessageFormat:
     def _message(self, message: Message) -> Message:
         role = message["role"]
         text = message["content"]
-        content = [{"type": "text", "text": text}] if role in self.with_parts else text
+        content = _typed_parts(text) if role in self.with_parts or PICTURE_MARK in text else text
         formatted = message | {key: names.get(role, role) for key, names in self.roles.items()}
         formatted |= {"content": content, self.text_key: content}
         if message.get("tool_calls"):
@@ -92,6 +92,17 @@ class MessageFormat:
         if self.tools_in_system:
             differences.append("the tools in the system message")
         return differences
+
+
+def _typed_parts(text: str) -> list[dict[str, str]]:
+    """Returns a message's content as parts, as transformers' processors give them to a template."""
+    parts = []
+    for index, words in enumerate(text.split(PICTURE_MARK)):
+        if index > 0:
+            parts.append({"type": "image"})
+        if words or not text:
+            parts.append({"type": "text", "text": words})
+    return parts
 
 
 def _short_id(call_id: str) -> str:

@@ -30,8 +30,8 @@ class Prompter(Protocol):
     response_format: ResponseFormat
     has_own_tools: bool
 
-    def encode(self, request: Request) -> list[int]:
-        """Returns the prompt ids for the request's messages."""
+    def encode(self, request: Request, placeholder: int | None = None) -> list[int]:
+        """Returns the prompt ids for the request's messages. With a `placeholder`, those have it once for each picture."""
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
@@ -61,8 +61,8 @@ class ChatPrompter:
         found = response_format(tokenizer, texts) if texts else ResponseFormat()
         self.response_format = found if self.has_own_tools else replace(found, calls=None)
 
-    def encode(self, request: Request) -> list[int]:
-        messages = request.messages
+    def encode(self, request: Request, placeholder: int | None = None) -> list[int]:
+        messages = [{key: message[key] for key in message if key != "pictures"} for message in request.messages]
         options = self._template_options(request)
         if not messages:
             raise InvalidRequest("messages must hold at least one message.", "messages")
@@ -73,6 +73,8 @@ class ChatPrompter:
         if request.tools and request.constraint and not request.tools.required:
             messages = with_answer_form(messages, request.constraint)
         if not self.templates:
+            if placeholder is not None:
+                raise InvalidRequest("The model has no chat template, which would say where a picture goes.", "messages")
             text = human_format(messages)
             if request.continue_final_message:
                 text = text.removesuffix("\nAssistant:")
@@ -81,8 +83,15 @@ class ChatPrompter:
         template = self._template_for(request)
         if request.tools and (template.is_for_tools or self.has_own_tools):
             options["tools"] = request.tools.wrapped()
+
+        def has_the_pictures(text: str) -> bool:
+            if placeholder is None:
+                return True
+            return self._ids(text, sanitize_control_tokens=True).count(placeholder) == len(request.pictures)
+
         try:
-            return self._with_one_bos(self._ids(template.prompt(messages, **options), sanitize_control_tokens=True))
+            text = template.prompt(messages, has_the_pictures, **options)
+            return self._with_one_bos(self._ids(text, sanitize_control_tokens=True))
         except (RecursionError, TypeError, ValueError) as error:  # nested too deeply, or no text to the tokenizer
             raise InvalidRequest(f"These messages can't be encoded: {str(error)[:200]}", "messages") from error
 

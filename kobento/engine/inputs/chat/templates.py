@@ -1,7 +1,7 @@
 """A chat template gets messages in the format that it reads, and may lose none of them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -59,7 +59,7 @@ class ChatTemplate:
         ):
             self._call_format = JsonCalls(gap="\n")
 
-    def prompt(self, messages: list[Message], /, **options: Any) -> str:
+    def prompt(self, messages: list[Message], has_the_pictures: Callable[[str], bool] = lambda _: True, /, **options: Any) -> str:
         """Returns the prompt for the messages, or raises InvalidRequest if the template refuses or loses any.
 
         The messages are changed no more than the template needs. Their control tokens come marked as text.
@@ -79,9 +79,12 @@ class ChatTemplate:
                 cause = "refuses these messages: " + str(error).partition("\n")[0][:200]
                 continue
             lost = trace.lost(prompt, self.sample(marked, **marked_options))
-            if not lost:
+            if lost:
+                cause = f"leaves out all or part of {lost}, so the model would never see it."
+            elif has_the_pictures(prompt):
                 return prompt
-            cause = f"leaves out all or part of {lost}, so the model would never see it."
+            else:
+                cause = "leaves out a picture, so the model would never see it."
         raise InvalidRequest(f"The model's chat template {cause}", "messages")
 
     def takes(self, messages: list[Message], message_format: MessageFormat | None = None) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kobento.engine.inputs.chat.template_source import TemplateSource
-from kobento.engine.requests import Message
+from kobento.engine.requests import PICTURE_MARK, Message
 from kobento.engine.structured.markers import any_of
 
 _MARK = "80417{:07}936"  # digits come through every escape and change of case
@@ -41,7 +41,7 @@ class Trace:
 
     def __init__(self, source: TemplateSource) -> None:
         self._thinking_tags = source.thinking_tags
-        self._markup = any_of(source.markup)
+        self._markup = any_of(source.markup | {PICTURE_MARK})
         self._passages: list[Passage] = []
 
     def mark_messages(self, messages: list[Message], continued: bool = False) -> list[Message]:
