@@ -87,6 +87,7 @@ class FusedRunner:
         def look_up(table: Weight, tokens: list[int]) -> Array:
             return rounded(weights.decoded(table, tables[table][tokens]), plan.dtype)
 
+        self._tables = tables
         self._head = config.head
         self._precision = precision
         self._threads = options.threads

@@ -77,12 +77,13 @@ def checked(
     expected: Iterable[Reference],
     precision: str,
     described: ModelConfig | None,
-    in_float32: Build | None = None,
+    in_float32: Callable[[], tuple[Reference, Build]] | None = None,
 ) -> Runner:
     """Builds a runner for each reference and compares the two. Returns the one whose context limits are whole.
 
     Raises UnsuitableRunner if a runner is too far from its reference. A window that is cut short may leave a model so
-    unsteady that any rounding throws it. That comparison is about the window alone, so `in_float32` may pass it.
+    unsteady that any rounding throws it. That comparison is about the window alone, so it may be passed instead
+    with the reference and the runner that `in_float32` gives.
     """
 
     def compare(reference: Reference, build: Build = build, precision: str = precision) -> Runner:
@@ -108,7 +109,7 @@ def checked(
         except UnsuitableRunner:
             if not in_float32:
                 raise
-            compare(reference, in_float32, "float32")
+            compare(*in_float32(), "float32")
     return compare(reference)
 
 

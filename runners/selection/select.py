@@ -15,8 +15,7 @@ from kobento.runners.base import KVDemand, Runner, UnsuitableRunner
 from kobento.runners.cpu.runner import FusedRunner, kv_pool_for
 from kobento.runners.files.versions import FilesChanged
 from kobento.runners.loading.description import Description
-from kobento.runners.loading.plan import LoadPlan
-from kobento.runners.models.config import ModelConfig
+from kobento.runners.loading.plan import LoadPlan, plan_load
 from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
 from kobento.runners.selection import parity
 from kobento.runners.selection.faults import failed_load
@@ -144,7 +143,7 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
         findings.refuse_if_uncheckable(plan)
         load_progress.begin("reading its weights")
         may_be_unsteady = described.config.is_encoder and plan.device == "cpu" and precision != "float32"
-        in_float32 = partial(_in_float32, plan, described.config) if may_be_unsteady else None
+        in_float32 = partial(_in_float32, plan) if may_be_unsteady else None
         runner = parity.checked(build, findings.references, precision, described.config, in_float32)
     else:
         from kobento.runners.hf.probe import refuse_unpackable
@@ -158,10 +157,18 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
     return runner
 
 
-def _in_float32(plan: LoadPlan, config: ModelConfig, limits: parity.ContextLimits | None) -> Runner:
-    """Returns a runner for the check alone, which holds the same weights in float32 and leaves none in the cache."""
-    exact = replace(plan, precision="float32", options=replace(plan.options, cache=None))
-    return FusedRunner(limits.cut(config) if limits else config, exact, parity.PROBE_TOKENS)
+def _in_float32(plan: LoadPlan) -> tuple[parity.Reference, parity.Build]:
+    """Returns the model's first reference in float32, and what builds a runner for it that leaves nothing cached."""
+    exact = plan_load(plan.path, replace(plan.options, weights="float32", cache=None))
+    assert exact.description
+    config = exact.description.config
+
+    def build(limits: parity.ContextLimits | None) -> Runner:
+        return FusedRunner(limits.cut(config) if limits else config, exact, parity.PROBE_TOKENS)
+
+    findings = findings_of(exact)
+    findings.refuse_if_uncheckable(exact)
+    return findings.references[0], build
 
 
 def kv_demand(plan: LoadPlan, context: int) -> KVDemand:

@@ -56,7 +56,8 @@ def test_a_file_any_of_its_parts_its_folder_and_its_import_are_one_model(importe
 def test_the_files_sampling_settings_and_stop_tokens_count(tmp_path):
     file = rewritten(tmp_path / "m.gguf", general__sampling__temp=0.3, tokenizer__ggml__eot_token_id=tiny.START)
     plan = plan_load(file, RunnerOptions())
-    assert plan.checkpoint.gguf.generation == {"temperature": 0.3, "eos_token_id": [tiny.EOS, tiny.START]}
+    stated = {"temperature": 0.3, "eos_token_id": [tiny.EOS, tiny.START], "suppress_tokens": []}
+    assert plan.checkpoint.gguf.generation == stated
     greedy = rewritten(tmp_path / "greedy.gguf", general__sampling__top_k=1)
     with LLM(str(greedy)) as llm:
         assert llm.generate("Hello", max_tokens=8)[0].text == answer(LLAMA)

@@ -38,9 +38,8 @@ def error(name, weights):
 
 
 def test_every_architecture_has_a_file():
-    assert {opened(name).checkpoint.model_type for name in CASES} == {
-        model_type for model_type, _ in ARCHITECTURES.values()
-    }
+    with_files = {opened(name).checkpoint.model_type for name in (*CASES, "bert", "nomic-bert")}
+    assert with_files == {model_type for model_type, _ in ARCHITECTURES.values()}
 
 
 @pytest.mark.parametrize("name", cases(CASES))

@@ -41,7 +41,13 @@ _REPLIES: dict[str, type[BaseModel]] = _STREAMABLE | {
     "/api/health": shapes.Health,
     "/": shapes.Summary,
 }
-_ERRORS = (shapes.OpenAIError, shapes.AnthropicError, shapes.MethodError, shapes.DetailError, shapes.FieldErrors)
+_ERRORS: tuple[type[BaseModel], ...] = (
+    shapes.OpenAIError,
+    shapes.AnthropicError,
+    shapes.MethodError,
+    shapes.DetailError,
+    shapes.FieldErrors,
+)
 # These routes never answer with JSON.
 _MEDIA_TYPES = {
     "/generate": "text/plain",
@@ -67,7 +73,8 @@ def corrected(from_bentoml: Json) -> Json:
     }
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            operation["responses"] = {"200": _success(path, operation["responses"]["200"])} | _failures(path)
+            stated = {str(status): reply for status, reply in operation["responses"].items()}  # BentoML's are numbers
+            operation["responses"] = {"200": _success(path, stated["200"])} | _failures(path)
             if path not in OPEN_PATHS:
                 operation["security"] = [{"key": []}]
     return document

@@ -207,16 +207,16 @@ class _Slab:
     def quantised(self, for_dots: bool) -> Sequence[Array]:
         """Returns the codes and the factors that bring the slab's values closest."""
         values = widened(self.values(self.dtype))
-        if is_rotated(self.layout.storage):
-            values = rotated_weights(values)
-        if isinstance(self.layout.storage, Coding):
-            return fitted(values, self.layout.storage.bits)
-        return quantised_weights(values, for_dots)
+        storage = self.layout.storage
+        if not isinstance(storage, Coding):
+            return quantised_weights(rotated_weights(values), for_dots)
+        if storage.rotated:
+            return fitted(rotated_weights(values), storage.bits)
+        return _in_groups(values, storage)
 
     def codes_and_factors(self, carried: QuantisedRows | None) -> Sequence[Array]:
         """Returns those of a quantised file, or those that a Bento carries, or else new ones."""
-        is_stored_quantised = self.source.tensors[self.layout.weights[0].name].decoder is not None
-        if not (carried or is_stored_quantised):
+        if not (carried or self.source.tensors[self.layout.weights[0].name].decoder):
             return self.quantised(HAS_INT8_DOT)
         wholes: list[Array] = []
         for weight, place, rows in self.pieces():
@@ -231,6 +231,14 @@ class _Slab:
             for whole, part in zip(wholes, parts, strict=True):
                 whole[place] = part
         return wholes
+
+
+def _in_groups(values: Floats, coding: Coding) -> Groups:
+    """Rounds values in the coding of a GGUF file, as an adapter's are that shares the inputs of such a matrix."""
+    groups = values.reshape(len(values), -1, coding.group)
+    zero = 1 << (coding.bits - 1)
+    steps = np.maximum(np.abs(groups).max(axis=2, keepdims=True), _SMALLEST_FACTOR) / np.float32(zero - 1)
+    return Groups((np.rint(groups / steps) + zero).astype(np.uint8), steps)
 
 
 def _slabs(layout: Layout, source: WeightSource, dtype: str) -> Iterator[_Slab]:
