@@ -33,6 +33,7 @@ class AnthropicError(BaseModel):
 
 class MethodError(BaseModel):
     error: str
+    detail: list[Json] | None = Field(None, description="If some fields are invalid, BentoML lists them here.")
 
 
 class DetailError(BaseModel):
