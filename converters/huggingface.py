@@ -13,7 +13,7 @@ from kobento.converters.signatures import first_bytes
 from kobento.converters.weights import check_finite, check_readable
 from kobento.errors import ModelError
 from kobento.runners.files import file_names
-from kobento.runners.files.json_files import read_config_json
+from kobento.runners.files.json_files import read_config_json, read_image_processor
 from kobento.runners.files.versions import begin_reading
 from kobento.runners.pooling.kinds import Output, purpose_of, transformer_folder
 
@@ -176,6 +176,8 @@ def from_adapter(
             output=output,
         )
         copy(modules, folder)
+        if read_config_json(folder).get("vision_config"):
+            copy(_image_processor_files(parts) or _image_processor_files(base), folder)
         if purpose_of(folder).output != output:
             raise ModelError(
                 "The adapter is for embeddings, but neither it nor its base says how a text's tokens are pooled. "
@@ -190,6 +192,13 @@ def from_adapter(
     if output == "labels" and (parts.folder / "config.json").exists():  # it may name the labels
         files["config.json"] = parts.folder / "config.json"
     return Conversion("merged adapter", source, digest=_digest(files), write=write, notes=parts.notes)
+
+
+def _image_processor_files(parts: Parts) -> Files:
+    if not read_image_processor(parts.folder):
+        return {}
+    names = file_names.matching(parts.model, file_names.IMAGE_PROCESSOR, file_names.PROCESSOR)
+    return {name: parts.model[name] for name in names}
 
 
 def _module_files(parts: Parts) -> Files:

@@ -15,10 +15,12 @@ from kobento.converters.adapter_purposes import head_settings
 from kobento.errors import ModelError
 from kobento.runners.hf.loading import AsTrained, context_of, is_renamed, load_hf_model
 from kobento.runners.hf.tokenizer import load_tokenizer, quietly
+from kobento.runners.loading.checkpoint import read_checkpoint
 from kobento.runners.pooling.kinds import Output
 from kobento.runners.selection import parity
 from kobento.runners.selection.reference import hf_logits
-from kobento.runners.weights.names import adapter_name, moved_to, text_body_in
+from kobento.runners.vision.towers import TOWERS
+from kobento.runners.weights.names import adapter_name, is_for_tower, moved_to, text_body_in
 
 MERGE_TOLERANCE = 1e-3
 
@@ -46,12 +48,13 @@ def merge_adapter(
         raise ModelError(f"{adapter} is a learned prompt, which can't be merged into weights. Train a LoRA instead.")
     stored = _saved_tensors(adapter)
     settings = head_settings(adapter, base_folder) if output == "labels" else {}
-    as_trained = AsTrained(output, settings, supplied={adapter_name(key) or key for key in stored})
+    can_see = output == "logits" and _can_see(base_folder)
+    as_trained = AsTrained(output, settings, {adapter_name(key) or key for key in stored}, with_tower=can_see)
     try:
         base = load_hf_model(base_folder, torch.float32, trust_remote_code, as_trained=as_trained)
     except ModelError as error:
         raise ModelError(f"The adapter's base can't be used. {error} Name another with --base.") from error
-    saved = _text_part(config, stored, base)
+    saved = _used_part(config, stored, base, can_see)
     _fit_vocabulary(base, saved, tokens_in(folder), lambda: tokens_in(base_tokenizer))
     try:
         model = PeftModel(base, config)
@@ -71,6 +74,12 @@ def merge_adapter(
         merged.save_pretrained(folder, save_original_format=not is_renamed(base_folder))
 
 
+def _can_see(base_folder: Path) -> bool:
+    """Whether the base has a tower that Kobento serves, and that the merged model must therefore keep."""
+    checkpoint = read_checkpoint(base_folder)
+    return checkpoint.model_type in TOWERS and bool(checkpoint.image_processor)
+
+
 def _saved_tensors(adapter: Path) -> Tensors:
     """Reads the adapter's tensors. peft's own loader would map the file, which training may write again."""
     file = adapter / "adapter_model.safetensors"
@@ -79,8 +88,8 @@ def _saved_tensors(adapter: Path) -> Tensors:
     return torch.load(adapter / "adapter_model.bin", map_location="cpu", weights_only=True)
 
 
-def _text_part(config: Any, stored: Tensors, base: Any) -> Tensors:
-    """Returns the tensors that bear on text, by peft's keys for this base.
+def _used_part(config: Any, stored: Tensors, base: Any, with_tower: bool) -> Tensors:
+    """Returns the tensors that bear on text or, `with_tower`, on pictures too, by peft's keys for this base.
 
     `config` is changed to name this base's modules too.
     """
@@ -90,13 +99,13 @@ def _text_part(config: Any, stored: Tensors, base: Any) -> Tensors:
     unused_projections = tuple(f"{name}.{part}_proj." for name in sharing for part in ("k", "v"))
     renamed: Tensors = {}
     for key, tensor in stored.items():
-        if name := adapter_name(key):
+        if name := adapter_name(key, with_tower):
             renamed[moved_to(body, name)] = tensor
     if not renamed:
         raise ModelError("The adapter has no weights for the text model, which is all that Kobento serves.")
     trained_body = text_body_in(stored)
     if body != "model." or trained_body != "model.":
-        _retarget(config, base, body, trained_body)
+        _retarget(config, base, body, trained_body, with_tower=any(map(is_for_tower, renamed)))
     return {
         name if name.startswith("base_model.") else f"base_model.model.{name}": tensor
         for name, tensor in renamed.items()
@@ -104,14 +113,14 @@ def _text_part(config: Any, stored: Tensors, base: Any) -> Tensors:
     }
 
 
-def _retarget(config: Any, base: Any, body: str, trained_body: str) -> None:
+def _retarget(config: Any, base: Any, body: str, trained_body: str, with_tower: bool) -> None:
     """Rewrites `config` to name the base's modules.
 
     The config's names and patterns are of the class that was trained, so they are matched against that class's names.
     """
 
     def moved(name: str, to: str = body) -> str | None:
-        text = adapter_name(f"{name}.")
+        text = adapter_name(f"{name}.", with_tower)
         return text and moved_to(to, text).removesuffix(".")
 
     def trained_names(named: Iterable[tuple[str, Any]]) -> dict[str, str]:

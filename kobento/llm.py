@@ -18,6 +18,7 @@ from kobento.engine.requests import Delta, Request
 from kobento.engine.specs import Weights
 from kobento.errors import ModelError, error_for
 from kobento.models_file import overridden, spec_for, unknown
+from kobento.pictures import with_pictures_inline
 from kobento.progress import Progress
 from kobento.protocol.conversation import user_turn
 from kobento.protocol.errors import status_of
@@ -71,7 +72,7 @@ class LLM:
 
     def chat(self, conversations: Messages | Iterable[Messages], **options: Any) -> list[Completion]:
         """Returns the next turn of each conversation."""
-        return self._complete(_listed(conversations), partial(chat_request, options=_known(options), defaults={}))
+        return self._complete(_listed(conversations), partial(_chat_request, options=_known(options)))
 
     def parse(
         self, shape: type[Parsed], prompts: str | Messages | Iterable[str | Messages], **options: Any
@@ -86,7 +87,7 @@ class LLM:
             if isinstance(prompt, str) or raw:
                 request = _prompt_request(prompt, raw, _known(options))
             else:
-                request = chat_request(prompt, _known(options), {})
+                request = _chat_request(prompt, _known(options))
             if request.options.get("n", 1) != 1 or request.tools or request.logprobs is not None:
                 raise InvalidRequest("A stream is one answer's text. For n, tools or logprobs, use `chat`.")
             with closing(self._engine.run([(0, replace(request, text_only=True))])) as events:
@@ -202,6 +203,10 @@ class LLM:
                     answers[index] = event
                 bar.update(1 if isinstance(event, Answer) else 0)
         return [answers[index] for index in range(len(requests))]
+
+
+def _chat_request(messages: Any, options: dict[str, Any]) -> Request:
+    return chat_request(with_pictures_inline(messages, strings_are_paths=True), options, {})
 
 
 def _prompt_request(prompt: Any, raw: bool, options: dict[str, Any]) -> Request:

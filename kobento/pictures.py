@@ -34,7 +34,9 @@ def with_pictures_inline(messages: Any, *, strings_are_paths: bool) -> Any:
         if not isinstance(part, Mapping) or part.get("type") != "image":
             return part
         picture = part.get("image", part.get("path"))
-        is_path = strings_are_paths and isinstance(picture, str) and not picture.startswith("data:") and "://" not in picture
+        is_path = (
+            strings_are_paths and isinstance(picture, str) and not picture.startswith("data:") and "://" not in picture
+        )
         if not (is_path or isinstance(picture, bytes | os.PathLike) or hasattr(picture, "getexif")):
             return part
         return {"type": "image", "image": data_url(picture), "detail": part.get("detail")}

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from kobento.engine.errors import InvalidRequest, RequestError
 from kobento.errors import KobentoError
-from kobento.protocol.errors import BodyTooLarge, openai_error, status_of
+from kobento.protocol.errors import openai_error, status_of
 from kobento.protocol.fields import Json
 from kobento.protocol.json_body import check_size, parse_json
 from kobento.protocol.json_lines import lines_of

@@ -86,6 +86,8 @@ def _example(line: int, row: dict[str, Any]) -> Example:
         asked.insert(0, {"role": "system", "content": row["system"]})
     options = {"tools": _tools(row.get("tools")), "chat_template_kwargs": row.get("chat_template_kwargs")}
     request = chat_request(asked + answered, options, {})
+    if request.pictures:
+        raise InvalidRequest("It has a picture, and a check takes only examples of text.")
     if all(turn["role"] != "assistant" for turn in request.messages[1:]):
         raise InvalidRequest("Its chat has no answer of the assistant's.")
     return Example(line, request, first_answer=len(asked) if answered else 1)

@@ -60,4 +60,6 @@ def _identity(spec: ModelSpec, located: Located) -> str:
     identity: list[object] = [weights, adapter, plan.precision, context, spec.chat_template]
     if spec.system_prompt or spec.defaults or spec.prompts:
         identity += [spec.system_prompt, spec.defaults, spec.prompts]
+    if plan.checkpoint.image_processor:
+        identity.append(spec.max_image_tokens)
     return json.dumps(identity, sort_keys=True)

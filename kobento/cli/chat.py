@@ -25,12 +25,19 @@ def printable(text: str) -> str:
 
 
 def run_model(
-    source: str, keys: dict[str, Any], prompt: str | None, images: list[Path], system: str | None, options: dict[str, Any]
+    source: str,
+    keys: dict[str, Any],
+    prompt: str | None,
+    images: list[Path],
+    system: str | None,
+    options: dict[str, Any],
 ) -> None:
     from kobento.llm import LLM
     from kobento.settings import read_settings
 
-    pictures = [{"type": "image", "image": data_url(path)} for path in images]  # before the model takes its time to load
+    pictures = [
+        {"type": "image", "image": data_url(path)} for path in images
+    ]  # before the model takes its time to load
     spec = read_settings().model_called(source, keys)
     with LLM(**asdict(spec)) as llm:
         stream: Stream = partial(llm.stream, **options)

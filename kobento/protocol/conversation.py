@@ -58,7 +58,9 @@ class ContentPart(Body):
     refusal: str = ""
     thinking: str = ""
     reasoning: str = ""
-    image_url: Any = Field(None, description="A picture as a data URL, or an object with that as `url`, and a `detail`.")
+    image_url: Any = Field(
+        None, description="A picture as a data URL, or an object with that as `url`, and a `detail`."
+    )
     detail: Any = Field(None, description="`low` gives a picture fewer tokens.")
     # Anthropic's API, MCP and transformers each have a picture in another field.
     source: Any = None
@@ -161,7 +163,11 @@ class ChatMessage(Body):
                 "or a tool's may have pictures.",
                 "messages",
             )
-        texts = [PICTURE_MARK if part.type in _PICTURE_PARTS else part.said() for part in parts if part.type not in _THINKING_PARTS]
+        texts = [
+            PICTURE_MARK if part.type in _PICTURE_PARTS else part.said()
+            for part in parts
+            if part.type not in _THINKING_PARTS
+        ]
         text = ("\n".join(texts) if role == "tool" else _joined_around_pictures(texts)) or self.refusal
         message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
         thoughts = [self.reasoning]

@@ -42,9 +42,12 @@ def size_without_pictures(json_text: bytes | bytearray) -> int:
 
 def check_size(what: str, size: int, json_text: bytes | bytearray = b"") -> None:
     """Raises BodyTooLarge if JSON of this size is past its limits. The one on its text needs all of `json_text`."""
-    if size > MAX_BYTES_WITH_PICTURES or (len(json_text) > MAX_BODY_BYTES and size_without_pictures(json_text) > MAX_BODY_BYTES):
+    if size > MAX_BYTES_WITH_PICTURES or (
+        len(json_text) > MAX_BODY_BYTES and size_without_pictures(json_text) > MAX_BODY_BYTES
+    ):
         raise BodyTooLarge(
-            f"{what} is larger than the limit of {MAX_BODY_BYTES:,} bytes, or {MAX_BYTES_WITH_PICTURES:,} with pictures."
+            f"{what} is larger than the limit of {MAX_BODY_BYTES:,} bytes, "
+            f"or {MAX_BYTES_WITH_PICTURES:,} with its pictures."
         )
 
 

@@ -8,7 +8,6 @@ from pydantic_core import PydanticSerializationError
 
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Constraint, Options, Request
-from kobento.pictures import with_pictures_inline
 from kobento.protocol.errors import invalid_body
 from kobento.protocol.methods import MethodOptions
 from kobento.protocol.openai.chat import ChatCompletionBody
@@ -38,7 +37,7 @@ def validated(shape: type[Parsed], fields: dict[str, Any]) -> Parsed:
 
 
 def chat_request(messages: Any, options: dict[str, Any], defaults: Options) -> Request:
-    body = validated(_LibraryBody, options | {"messages": with_pictures_inline(messages, strings_are_paths=True)})
+    body = validated(_LibraryBody, options | {"messages": messages})
     return replace(body.request(), route=None, route_defaults=defaults)
 
 

@@ -56,7 +56,9 @@ class EncoderPasses:
 
         def program(start: int, stop: int) -> AssembledProgram:
             for_text = not config.embedding.patches  # a text's encoder has any adapter merged in, and a tower hasn't
-            used = [(op, over) for op, over in operations[start:stop] if not (for_text and isinstance(op, FOR_ADAPTERS))]
+            used = [
+                (op, over) for op, over in operations[start:stop] if not (for_text and isinstance(op, FOR_ADAPTERS))
+            ]
             return AssembledProgram(used, buffer.batch, builder.threads)
 
         self._embedding = config.embedding

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kobento.errors import ModelError
+from kobento.runners.files.file_names import IMAGE_PROCESSOR, PROCESSOR
 
 LARGEST_SIZE = 1 << 24
 MOST_PARTS = 1 << 16
@@ -40,6 +41,11 @@ def read_config_json(folder: Path, *, required: bool = True) -> dict[str, Any]:
     _check(config.get("text_config") or {})
     _check(config.get("vision_config") or {})
     return config
+
+
+def read_image_processor(folder: Path) -> dict[str, Any]:
+    """Returns the settings of the folder's image processor, or nothing if it has none."""
+    return read_json(folder / PROCESSOR).get("image_processor") or read_json(folder / IMAGE_PROCESSOR)
 
 
 def _check(settings: dict[str, Any]) -> None:

@@ -26,6 +26,7 @@ from kobento.runners.weights.names import (
     is_for_text,
     model_names,
     quantised_format,
+    unwrapped,
 )
 from kobento.runners.weights.source import FLOATS, HEAD_BIAS, StoredTensor, WeightSource
 
@@ -54,6 +55,7 @@ class AsTrained(NamedTuple):
     output: Output
     settings: dict[str, Any]  # of the config, such as the labels
     supplied: Collection[str]  # the parameters that the adapter has whole, so that the base may lack them
+    with_tower: bool = False  # it is a multimodal model's whole class
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -186,6 +188,8 @@ def _from_pretrained(
         stored = WeightSource.of_folder(folder).tensors
     names = model_names(stored, config.model_type)
     tensors = {name: stored[key] for name, key in names.items()}
+    if as_trained and as_trained.with_tower:
+        names = {unwrapped(key): key for key in stored}
     options["key_mapping"] = {f"^{re.escape(key)}$": name for name, key in names.items() if name != key} or None
     try:
         model, unused = _load(folder, config, trust_remote_code, options, as_trained)
@@ -206,8 +210,9 @@ def _from_pretrained(
 def _load(
     folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any], as_trained: AsTrained | None
 ) -> tuple[Any, list[str]]:
-    output, settings, supplied = as_trained or AsTrained(purpose_of(folder).output, {}, ())
-    config = served_part(config)
+    output, settings, supplied, with_tower = as_trained or AsTrained(purpose_of(folder).output, {}, ())
+    config = config if with_tower else served_part(config)
+    model_class = transformers.AutoModelForImageTextToText if with_tower else _model_class(output, config)
     config.update(settings)
     text = config.get_text_config()
     if getattr(text, "attn_logit_softcapping", None):
@@ -216,7 +221,7 @@ def _load(
     options["use_kernels"] = False  # by default, transformers may fetch and run kernels from the Hub
     options |= {"weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     with loading("weights", _architecture(folder)):
-        model, report = _model_class(output, config).from_pretrained(
+        model, report = model_class.from_pretrained(
             folder, config=config, trust_remote_code=trust_remote_code, **options
         )
     missing = sorted(name for name in report["missing_keys"] if name not in supplied)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kobento.runners.files.file_names import IMAGE_PROCESSOR, PROCESSOR
-from kobento.runners.files.json_files import read_config_json, read_json
+from kobento.runners.files.json_files import read_config_json, read_image_processor
 from kobento.runners.files.versions import ModelFiles, begin_reading
 from kobento.runners.pooling.kinds import Purpose, purpose_of
 from kobento.runners.pooling.modules import read_pipeline
@@ -70,8 +69,3 @@ def read_checkpoint(path: Path) -> Checkpoint:
     pipeline = None if purpose.kind == "generation" else read_pipeline(path, purpose, config)
     image_processor = read_image_processor(path) if config.get("vision_config") else {}
     return Checkpoint(files, config, purpose, pipeline, gguf=None, image_processor=image_processor)
-
-
-def read_image_processor(folder: Path) -> dict[str, Any]:
-    """Returns the settings of the folder's image processor, or nothing if it has none."""
-    return read_json(folder / PROCESSOR).get("image_processor") or read_json(folder / IMAGE_PROCESSOR)

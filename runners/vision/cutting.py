@@ -99,7 +99,9 @@ class Idefics3Cutter(Cutter):
     def cut(self, picture: Image.Image, budget: int) -> list[Piece]:
         processed = self._processed(picture, budget, do_pad=False, return_row_col_info=True)
         scaling = self._scaling(np.arange(3).repeat(self._patch**2))
-        tiles = (Tile(self._side, self._side, self._patches(pixels), scaling) for pixels in processed["pixel_values"][0])
+        tiles = (
+            Tile(self._side, self._side, self._patches(pixels), scaling) for pixels in processed["pixel_values"][0]
+        )
         rows, columns = processed["rows"][0][0], processed["cols"][0][0]
         pieces: list[Piece] = []
         for row in range(1, rows + 1):
@@ -166,13 +168,18 @@ class QwenCutter(Cutter):
         """A small picture's sides are rounded up, so the fewest pixels must be well below the budget."""
         most = budget * (self._merge * self._patch) ** 2
         size = self.processor.size
-        in_pixels = {"shortest_edge": min(size["shortest_edge"], most // 4), "longest_edge": min(size["longest_edge"], most)}
+        in_pixels = {
+            "shortest_edge": min(size["shortest_edge"], most // 4),
+            "longest_edge": min(size["longest_edge"], most),
+        }
         return {"do_resize": True, "size": in_pixels}
 
     def cut(self, picture: Image.Image, budget: int) -> list[Piece]:
         shortest = math.ceil(max(picture.size) / min(budget, self._NARROWEST))
         if min(picture.size) < shortest:  # even one row of tokens would be too many, so it gets a white margin
-            picture = ImageOps.pad(picture, (max(picture.width, shortest), max(picture.height, shortest)), color="white")
+            picture = ImageOps.pad(
+                picture, (max(picture.width, shortest), max(picture.height, shortest)), color="white"
+            )
         processed = self._processed(picture, budget)
         _, height, width = (processed["image_grid_thw"][0] // self._merge).tolist()
         scaling = self._scaling(np.arange(3).repeat(self._frames * self._patch**2))

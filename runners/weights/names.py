@@ -114,8 +114,8 @@ def model_names(stored: Collection[str], model_type: str) -> dict[str, str]:
 def adapter_name(key: str, with_tower: bool = False) -> str | None:
     """Returns a key of peft's as a name in the text-only model, or None if it plays no part in an answer.
 
-    That is so of a value head's tensors, the frozen original of a module that was trained whole, and another modality's.
-    `with_tower` keeps those for pictures.
+    That is so of a value head's tensors, the frozen original of a module that was trained whole, and another
+    modality's. `with_tower` keeps those for pictures.
     """
     name = text_name(unwrapped(key))
     for pattern, replacement in _ADAPTER_LEFTOVERS.items():

@@ -1,7 +1,7 @@
 """Holds what the input processors of all kinds of model have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,10 @@ class ProcessorSetup:
     bidirectional: bool = False  # as in the runner's StepLimits
     adapter: AttachedAdapter | None = None  # the one that its jobs are computed with
     adapter_folder: Path | None = None
-    blindness: str  # why it can't see pictures, as a clause; if it can, this is empty
-    tower: LazyTower
-    tower_updates: Updates  # of any adapter
-    image_processor: dict[str, Any]  # its settings
+    tower: LazyTower | None = None  # if it can see pictures
+    blindness: str = ""  # otherwise, why it can't, as a clause
+    tower_updates: Updates = field(default_factory=dict)  # of any adapter
+    image_processor: dict[str, Any] = field(default_factory=dict)  # its settings
 
 
 class BaseProcessor(ABC):

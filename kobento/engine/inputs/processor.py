@@ -13,7 +13,17 @@ from kobento.engine.inputs.generation_config import generation_defaults, listed_
 from kobento.engine.inputs.infill import infill_format
 from kobento.engine.inputs.pictures.sight import Sight
 from kobento.engine.outputs.plans import AnswerPlanner
-from kobento.engine.requests import PICTURE_MARK, UNTIL_CONTEXT_ENDS, AnyRequest, Infill, Message, Options, Request, SamplingParams, Usage
+from kobento.engine.requests import (
+    PICTURE_MARK,
+    UNTIL_CONTEXT_ENDS,
+    AnyRequest,
+    Infill,
+    Message,
+    Options,
+    Request,
+    SamplingParams,
+    Usage,
+)
 from kobento.engine.scheduling.sequences import Pictures
 from kobento.engine.structured.guide import answer_guide
 
@@ -37,7 +47,7 @@ class InputProcessor(BaseProcessor):
         self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids, response_format.tags)
         self._infill_format = infill_format(self.tokenizer, self.vocab_size, self.prompter.encode_plain)
         self._blindness = setup.blindness
-        self._sight = None if setup.blindness else Sight(setup, partial(self.prompter.encode_text, add_special_tokens=False))
+        self._sight = Sight(setup, partial(self.tokenize, add_special_tokens=False)) if setup.tower else None
         any_word = self.prompter.encode_text("a", add_special_tokens=False)
         self._planner = AnswerPlanner(
             self.tokenizer,
@@ -47,10 +57,6 @@ class InputProcessor(BaseProcessor):
             any_word,
             self.always_continues,
         )
-
-    @property
-    def can_see(self) -> bool:
-        return self._sight is not None
 
     @property
     def clamped_ranges(self) -> Ranges:

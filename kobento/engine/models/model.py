@@ -22,7 +22,7 @@ from kobento.runners.adapter import AdaptableRunner, Adapter
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, DeviceRunner, Runner, UnsuitableRunner
 from kobento.runners.cpu.drafting.copy import DraftCopy
 from kobento.runners.cpu.runner import FusedRunner
-from kobento.runners.loading.checkpoint import read_image_processor
+from kobento.runners.files.json_files import read_image_processor
 from kobento.runners.loading.plan import LoadPlan
 from kobento.runners.models.storage import AS_STORED
 from kobento.runners.pooling.kinds import Kind
@@ -122,6 +122,7 @@ def load_model(
         base = _load_base(plan, plan.context if adapter else context, vocab_size)
 
     runner = base.selected.runner
+    blindness = _blindness(plan, runner)
     image_processor = plan.checkpoint.image_processor
     if adapter and image_processor:  # a fine-tune may have been trained on pictures of another size
         image_processor = read_image_processor(adapter.folders.folder) or image_processor
@@ -134,8 +135,8 @@ def load_model(
         bidirectional=runner.limits.bidirectional,
         adapter=_attached(adapter, runner) if adapter else None,
         adapter_folder=adapter.folders.folder if adapter else None,
-        blindness=_blindness(plan, runner),
-        tower=base.tower,
+        tower=None if blindness else base.tower,
+        blindness=blindness,
         tower_updates=adapter.tower_updates if adapter else {},
         image_processor=image_processor,
     )

@@ -1,8 +1,8 @@
 """Finds what earlier sequences have computed of a prompt, and keeps what this one computes for later ones.
 
 A block is known by its tokens and by the key of the block before it. The first block's is a salt, which stands for all
-else that must be equal: the adapter, LongRoPE's frequencies and the request's `cache_salt`. A picture's tokens are known by
-a hash of its pixels and size.
+else that must be equal: the adapter, LongRoPE's frequencies and the request's `cache_salt`. A picture's
+tokens are known by a hash of its pixels and size.
 
 Keys and values can be reused up to any token, but a recurrent state only at the very length that it had. It is also as
 large as the keys and values of a thousand tokens or more. So a snapshot of it is kept only where a later prompt is

@@ -65,7 +65,9 @@ class Uploads:
         """Counts a large body for as long as it is being answered. Raises Overloaded if there are too many."""
         size = len(body) if len(body) > MAX_BODY_BYTES else 0
         if self._held + size > MAX_HELD_BYTES:
-            raise Overloaded(f"The server already has its limit of {MAX_HELD_BYTES:,} bytes of large bodies. Try again.")
+            raise Overloaded(
+                f"The server already has its limit of {MAX_HELD_BYTES:,} bytes of large bodies. Try again."
+            )
         self._held += size
         try:
             yield

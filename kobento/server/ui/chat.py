@@ -42,6 +42,11 @@ class Chat:
                 apply_default_css=False,
             )
             self._notice = notice()
+            gr.HTML(
+                "<div class='tray'></div>",
+                js_on_load=f"pictures.{name} = new Pictures('{name}', element.firstChild)",
+                apply_default_css=False,
+            )
             self._box = gr.Textbox(
                 label="Message" if remembers else "Prompt",
                 placeholder="Say something" if remembers else "A JuliaGPT continues this text",
@@ -54,10 +59,11 @@ class Chat:
             )
             with gr.Row():
                 self._send = gr.Button(
-                    "Send" if remembers else "Generate", variant="primary", min_width=80, elem_classes="send"
+                    "Send" if remembers else "Generate", variant="primary", min_width=64, elem_classes="send"
                 )
-                self._stop = gr.Button("Stop", interactive=False, min_width=80, elem_classes="stop-button")
-                self._clear = gr.Button("Clear", min_width=80)
+                gr.Button("Picture", min_width=64, elem_classes="attach")
+                self._stop = gr.Button("Stop", interactive=False, min_width=64, elem_classes="stop-button")
+                self._clear = gr.Button("Clear", min_width=64)
 
     def wire(self, opened: Any, controls: Controls) -> None:
         """Connects the tab's events to their handlers. An event whose `fn` is None runs only in the browser.
@@ -73,7 +79,7 @@ class Chat:
         restored = opened.then(fn=None, outputs=[self._turns, self._box], js=restore)
         self._transcript.change(fn=None, inputs=self._turns, js=f"(turns) => chats.{name}.keepTurns(turns)")
 
-        gr.on([self._send.click, self._box.submit], fn=None, js=f"() => chats.{name}.send()")
+        gr.on([self._send.click, self._box.submit], fn=None, js=f"() => {{ chats.{name}.send() }}")
         answered = self._transcript.click(
             self._answer, kept, [*contents, *buttons], show_progress="hidden", trigger_mode="multiple"
         )

@@ -10,7 +10,7 @@ from kobento.server.ui.chat import Chat
 from kobento.server.ui.controls import Controls
 
 _STYLE = Path(__file__).with_name("page.css").read_text()
-_SCRIPT = "".join(Path(__file__).with_name(name).read_text() for name in ("storage.js", "page.js"))
+_SCRIPT = "".join(Path(__file__).with_name(name).read_text() for name in ("storage.js", "pictures.js", "page.js"))
 _UNSAVED = (
     "<div class='notice'><div role='alert'>This page can't save, because the browser's storage is full. "
     "What is new will be lost on a reload. Clear makes room.</div></div>"

@@ -49,6 +49,7 @@ async function copy(text) {
 }
 
 const chats = {}; // by name
+const pictures = {}; // likewise
 
 // This is the browser's half of chat.py's Chat. Every press goes through `#press`, and one is answered at a time.
 class Chat {
@@ -56,7 +57,9 @@ class Chat {
   #remembers;
   #trigger;
   #isBusy = false;
-  #unsent = ""; // a message that has left the box, and that the server has not accepted yet
+  #isSending = false; // a message of the chat has been sent, and the server has not accepted it yet
+  #unsentPictures = [];
+  #unsent = ""; // its text, which has left the box
   #turnsAtSend = 0;
   #unfolded = new Set();
   #isAtEnd = true;
@@ -73,22 +76,27 @@ class Chat {
   }
 
   // The box is emptied here and now. If the server did it, that would erase what was typed meanwhile.
-  send() {
+  async send() {
+    const attached = await pictures[this.#name].attached();
     const text = this.#box.value;
-    if (this.#isBusy || !text.trim()) return;
+    if (this.#isBusy || !(text.trim() || attached.length)) return;
     if (this.#remembers) {
+      this.#isSending = true;
       this.#unsent = text;
+      this.#unsentPictures = attached;
       this.#turnsAtSend = storage.get(this.#name)?.length ?? 0;
       this.#write("");
       this.#box.focus();
     }
-    this.#press({ action: "send", text });
+    this.#press({ action: "send", text, attached });
   }
 
   keepTurns(turns) {
     storage.set(this.#name, turns);
-    if (this.#unsent && turns.length > this.#turnsAtSend) {
+    if (this.#isSending && turns.length > this.#turnsAtSend) {
+      this.#isSending = false;
       this.#unsent = "";
+      pictures[this.#name].detach(this.#unsentPictures);
       this.#keepDraft();
     }
   }
@@ -101,6 +109,8 @@ class Chat {
       this.#unsent = "";
       this.#write(draft);
     }
+    pictures[this.#name].prune(turns);
+    this.#isSending = false;
     this.#isBusy = false;
     return [true, false].map((interactive) => ({ __type__: "update", interactive }));
   }
@@ -108,6 +118,7 @@ class Chat {
   // Returns the empty turns, transcript and notice. The Playground's box has a copy of its turn, so that goes too.
   clear() {
     storage.erase(this.#name);
+    pictures[this.#name].clear();
     if (!this.#remembers) {
       this.#write("");
       storage.erase(`${this.#name}-draft`);
@@ -135,7 +146,7 @@ class Chat {
   #press(press) {
     this.#isBusy = true;
     this.#isAtEnd = true;
-    this.#trigger("click", press);
+    this.#trigger("click", { ...press, urls: pictures[this.#name].urls });
   }
 
   async #onClick(target) {

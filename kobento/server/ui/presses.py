@@ -17,26 +17,28 @@ class Press(BaseModel, from_attributes=True):
     turn: NonNegativeInt = 0
     answer: NonNegativeInt = 0
     text: str = ""  # the message that is sent, or the edited one
+    attached: list[str] = []  # the names of its pictures
+    urls: dict[str, str] = {}  # all the chat's pictures as data URLs, by their names
 
     def reply(self, turns: list[Turn], models: list[str], remembers: bool) -> Reply:
         """Returns the reply that the press asks for. It replaces the pressed turn and drops those after it."""
         if self.action == "send":
-            return _new_turn(turns if remembers else [], self.text, models)
+            return self._new_turn(turns if remembers else [], self.text, self.attached, models)
         if self.turn >= len(turns) or self.answer >= len(turns[self.turn].answers):
             raise InvalidRequest("That answer is no longer in the chat. Reload the page.")
         earlier = turns[: self.turn]
         turn = turns[self.turn].model_copy(deep=True)
         if self.action == "edit":
-            return _new_turn(earlier, self.text, models)
+            return self._new_turn(earlier, self.text, turn.pictures, models)
         if self.action == "retry":
             if len(turn.answers) == 1:
-                return _new_turn(earlier, turn.question, models)
+                return self._new_turn(earlier, turn.question, turn.pictures, models)
             turn.answers[self.answer] = Answer(model=turn.answers[self.answer].model)
-        return Reply(earlier, turn, [turn.answers[self.answer]])
+        return Reply(earlier, turn, [turn.answers[self.answer]], self.urls)
 
-
-def _new_turn(earlier: list[Turn], question: str, models: list[str]) -> Reply:
-    if not question.strip():
-        raise InvalidRequest("The message is empty.")
-    turn = Turn(key=secrets.token_hex(4), question=question, answers=[Answer(model=model) for model in models])
-    return Reply(earlier, turn, turn.answers)
+    def _new_turn(self, earlier: list[Turn], question: str, pictures: list[str], models: list[str]) -> Reply:
+        if not (question.strip() or pictures):
+            raise InvalidRequest("The message is empty.")
+        answers = [Answer(model=model) for model in models]
+        turn = Turn(key=secrets.token_hex(4), question=question, pictures=pictures, answers=answers)
+        return Reply(earlier, turn, turn.answers, self.urls)

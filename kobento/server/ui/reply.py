@@ -10,11 +10,11 @@ from dataclasses import replace
 from functools import partial
 
 from kobento.engine import limits
-from kobento.engine.errors import ContextExceeded, RequestError
-from kobento.engine.requests import Request
+from kobento.engine.errors import ContextExceeded, InvalidRequest, RequestError
+from kobento.engine.requests import Message, Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
-from kobento.protocol.conversation import user_turn
+from kobento.protocol.conversation import ChatMessage, user_turn
 from kobento.server.access_log import log_request
 from kobento.server.ui.preferences import Preferences
 from kobento.server.ui.transcript import Answer, Settings, Turn
@@ -30,8 +30,12 @@ class Reply:
     The chat has not changed until the reply is `accepted`, so a refusal loses nothing.
     """
 
-    def __init__(self, earlier: list[Turn], turn: Turn, answers: list[Answer]) -> None:
-        """The `answers` are some of the turn's, and each goes on from the tokens that it has."""
+    def __init__(self, earlier: list[Turn], turn: Turn, answers: list[Answer], urls: dict[str, str]) -> None:
+        """The `answers` are some of the turn's, and each goes on from the tokens that it has.
+
+        `urls` has the chat's pictures, by their names.
+        """
+        self._urls = urls
         self.earlier = earlier
         self.turn = turn
         self.answers = answers
@@ -53,10 +57,11 @@ class Reply:
             for answer, current in zip(self.answers, settings, strict=True):
                 if not answer.tokens:
                     answer.settings = answer.settings or current
-                request = self._request(answer, current)
+                written = self._request(answer, current)
+                request = replace(written, messages=list(map(self._for_engine, written.messages)))
                 generation = running.enter_context(await self._submit(engine, request))
                 self._generations.append(generation)
-                answer.details = await _details(engine, request, as_code if answer.settings else None)
+                answer.details = await _details(engine, request, written, as_code if answer.settings else None)
             self.accepted = True
             errors = await asyncio.gather(*map(_follow, self._generations, self.answers))
         for error in errors:
@@ -64,17 +69,30 @@ class Reply:
                 raise error
 
     def _request(self, answer: Answer, current: Settings) -> Request:
-        """Returns the request for an answer. One that goes on does so as it began, but for Max tokens."""
+        """Returns the request for an answer, with its messages as a client writes them.
+
+        One that goes on does so as it began, but for Max tokens.
+        """
         settings = answer.settings or current
-        *system, question = user_turn(self.turn.question, settings.system_prompt)
+        *system, _ = user_turn("", settings.system_prompt)
         history = [message for turn in self.earlier for message in turn.messages(answer.model)]
         return Request(
-            messages=[*system, *history, question],
+            messages=[*system, *history, self.turn.asked()],
             model=answer.model,
             options=settings.options | {"max_tokens": current.options["max_tokens"]},
             logprobs=0,
             answer_so_far=[token for token, _, _ in answer.tokens],
         )
+
+    def _for_engine(self, message: Message) -> Message:
+        """Returns the message with each picture in the place of its name."""
+        if isinstance(message["content"], str):
+            return message
+        *named, words = message["content"]
+        if any(part["path"] not in self._urls for part in named):
+            raise InvalidRequest("A picture of this chat is no longer in the browser. Press Clear to start a new chat.")
+        parts = [{"type": "image", "image": self._urls[part["path"]]} for part in named]
+        return ChatMessage.model_validate(message | {"content": [*parts, words]}).for_engine()
 
     async def _submit(self, engine: AsyncEngine, request: Request) -> Generation:
         """Starts the request. If it is the chat that is too long, and not its last message, the error says so."""
@@ -86,7 +104,7 @@ class Reply:
         except ContextExceeded:
             if not (self.earlier or request.answer_so_far):
                 raise
-            alone = replace(request, messages=user_turn(self.turn.question))
+            alone = replace(request, messages=request.messages[-1:])
             tokens = await engine.preparer.run(alone.size, partial(inputs.tokenize_chat, alone))
             if len(tokens) >= inputs.context:
                 raise
@@ -96,7 +114,7 @@ class Reply:
             ) from None
 
 
-async def _details(engine: AsyncEngine, request: Request, as_code: AsCode | None) -> dict[str, str]:
+async def _details(engine: AsyncEngine, request: Request, written: Request, as_code: AsCode | None) -> dict[str, str]:
     """Returns the prompt as the model saw it and, if one request can give the whole answer, that request as code."""
     model = engine.find(request.model).model
     assert model  # the request has just been submitted, so it holds its model in memory
@@ -109,7 +127,7 @@ async def _details(engine: AsyncEngine, request: Request, as_code: AsCode | None
     length = len(request.answer_so_far) + request.options["max_tokens"]
     _, longest = inputs.clamped_ranges.get("max_tokens", (1, limits.MAX_TOKENS))
     if as_code and length <= longest:
-        details |= as_code(replace(request, options=request.options | {"max_tokens": length}))
+        details |= as_code(replace(written, options=request.options | {"max_tokens": length}))
     return details
 
 

@@ -1,9 +1,10 @@
-// What the browser keeps for the page: the chats, the drafts and the preferences.
+// What the browser keeps for the page: the chats, the drafts, the pictures and the preferences.
 //
 // Each browser tab writes to a slot of its own in local storage, so no tab overwrites another. A reload comes back to its slot.
 // A new tab takes over the newest slot that a closed tab left. If there is none, it starts from a copy of the newest.
 
-const NAMES = ["preferences", "chat", "chat-draft", "playground", "playground-draft"];
+const FIRST_RELEASE_NAMES = ["preferences", "chat", "chat-draft", "playground", "playground-draft"];
+const NAMES = [...FIRST_RELEASE_NAMES, "chat-pictures", "playground-pictures"];
 
 const keyOf = (slot, name) => `kobento:${slot}:${name}`;
 const keysOf = (name) => Object.keys(localStorage).filter((key) => key.startsWith("kobento:") && key.endsWith(`:${name}`));
@@ -99,9 +100,9 @@ for (const key of Object.keys(localStorage)) {
 
 const storage = new TabStorage();
 
-// Takes over the values that 0.1.0 stored, which Gradio has decrypted. They come in the order of NAMES.
+// Takes over the values that 0.1.0 stored, which Gradio has decrypted. They come in the order of their names.
 function adopt(values) {
-  NAMES.forEach((name, index) => {
+  FIRST_RELEASE_NAMES.forEach((name, index) => {
     if (values[index] === null) return;
     const value = name.endsWith("-draft") ? values[index][0] : values[index];
     const oldKey = firstReleaseKeyOf(name);

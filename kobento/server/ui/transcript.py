@@ -72,6 +72,7 @@ def _visible(token: str) -> str:
 class Turn(BaseModel):
     key: str = ""  # tells it from a turn that was in its place before
     question: str
+    pictures: list[str] = []  # their names; the browser keeps the pictures themselves apart
     answers: list[Answer]  # one, or two side by side
 
     def without_details(self) -> "Turn":
@@ -79,10 +80,17 @@ class Turn(BaseModel):
         answers = [answer.model_copy(update={"details": {}}) for answer in self.answers]
         return self.model_copy(update={"answers": answers})
 
+    def asked(self) -> Message:
+        """Returns the question as a Python client would give it, with its pictures as files of their names."""
+        if not self.pictures:
+            return {"role": "user", "content": self.question}
+        parts: list[dict[str, str]] = [{"type": "image", "path": name} for name in self.pictures]
+        return {"role": "user", "content": [*parts, {"type": "text", "text": self.question}]}
+
     def messages(self, model: str) -> list[Message]:
         """Returns the turn as two messages for `model`, with its own answer if it gave one, and else the first."""
         answer = next((answer for answer in self.answers if answer.model == model), self.answers[0])
-        return [{"role": "user", "content": self.question}, {"role": "assistant", "content": answer.text}]
+        return [self.asked(), {"role": "assistant", "content": answer.text}]
 
 
 _source = Path(__file__).with_suffix(".html").read_text()

@@ -31,7 +31,7 @@ class Prompter(Protocol):
     has_own_tools: bool
 
     def encode(self, request: Request, placeholder: int | None = None) -> list[int]:
-        """Returns the prompt ids for the request's messages. With a `placeholder`, those have it once for each picture."""
+        """Returns the prompt ids for the request's messages. They have any `placeholder` once for each picture."""
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
@@ -74,7 +74,9 @@ class ChatPrompter:
             messages = with_answer_form(messages, request.constraint)
         if not self.templates:
             if placeholder is not None:
-                raise InvalidRequest("The model has no chat template, which would say where a picture goes.", "messages")
+                raise InvalidRequest(
+                    "The model has no chat template, which would say where a picture goes.", "messages"
+                )
             text = human_format(messages)
             if request.continue_final_message:
                 text = text.removesuffix("\nAssistant:")

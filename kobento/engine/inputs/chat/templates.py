@@ -59,7 +59,9 @@ class ChatTemplate:
         ):
             self._call_format = JsonCalls(gap="\n")
 
-    def prompt(self, messages: list[Message], has_the_pictures: Callable[[str], bool] = lambda _: True, /, **options: Any) -> str:
+    def prompt(
+        self, messages: list[Message], has_the_pictures: Callable[[str], bool] = lambda _: True, /, **options: Any
+    ) -> str:
         """Returns the prompt for the messages, or raises InvalidRequest if the template refuses or loses any.
 
         The messages are changed no more than the template needs. Their control tokens come marked as text.

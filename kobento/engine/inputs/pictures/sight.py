@@ -147,6 +147,7 @@ class Sight:
         from kobento.runners.vision.cutting import CUTTERS  # it imports transformers' image processors, and so torch
 
         setup = self._setup
+        assert setup.tower
         if self._loaded:
             return self._loaded
         try:
@@ -159,7 +160,9 @@ class Sight:
                 "model",
             ) from None
         except UnsuitableRunner as reason:
-            raise InvalidRequest(f"The model {setup.spec.name!r} can't see pictures, as {reason}.", "messages") from None
+            raise InvalidRequest(
+                f"The model {setup.spec.name!r} can't see pictures, as {reason}.", "messages"
+            ) from None
         except (ModelError, OSError) as error:
             logger.error("The tower of %s can't be loaded. %s", setup.spec.name, error)
             message = f"The part of {setup.spec.name!r} that sees can't be loaded. The server's log says why."
