@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
     from numpy.typing import NDArray
 
     from kobento.runners.files.cache import Cache
-    from kobento.runners.vision.tiles import PlacedTile
+    from kobento.runners.picture_tiles import PlacedTile
 
 BLOCK_SIZE = 16  # tokens in one KV block
 TOKENS_FOR_A_THREAD = 64  # in a step on a CPU: enough for each thread to keep rows of its own in a matrix product

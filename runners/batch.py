@@ -10,7 +10,7 @@ import numpy as np
 from kobento.runners.base import BLOCK_SIZE, Chunk, StepLimits, blocks_for
 from kobento.runners.models.config import Embedding
 from kobento.runners.native.memory import Ints
-from kobento.runners.vision.tiles import Floats, coordinates_of, rows_within
+from kobento.runners.picture_tiles import Floats, coordinates_of, rows_within
 
 # Each indexes Batch.counts. The first three are what an operation's rows can be. A step itself counts ROUTED, which
 # has a row for each token and each expert that it has chosen.

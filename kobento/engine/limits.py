@@ -1,4 +1,4 @@
-"""These are the limits on one request. docs/reliability.md lists them."""
+"""These are the limits on one request, and on what it leaves behind. docs/reliability.md lists them."""
 
 from kobento import pictures
 from kobento.engine.errors import InvalidRequest
@@ -23,6 +23,7 @@ PICTURE_BYTES = pictures.MOST_BYTES
 PICTURE_PIXELS = 36_000_000  # which holds a page that was scanned at 600 dots to the inch
 JPEG_PIXELS = 64_000_000  # a large one is decoded at half its size
 ALL_PIXELS = 256_000_000
+SEEN_PICTURE_BYTES = 64 << 20  # for the pictures that one model has lately seen
 MAX_TOKENS = 256 * 1024
 # Tokens over all choices, each counted once more for every alternative in its logprobs. It bounds the
 # memory of an answer, also when the client stops reading.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kobento.engine.scheduling.sequences import Sequence
-from kobento.runners.vision.tiles import Tile
+from kobento.runners.picture_tiles import Tile
 
 Fail = Callable[[Sequence, Exception], None]
 

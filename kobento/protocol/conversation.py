@@ -59,9 +59,9 @@ class ContentPart(Body):
     thinking: str = ""
     reasoning: str = ""
     image_url: Any = Field(
-        None, description="A picture as a data URL, or an object with that as `url`, and a `detail`."
+        default=None, description="A picture as a data URL, or an object with that as `url`, and a `detail`."
     )
-    detail: Any = Field(None, description="`low` gives a picture fewer tokens.")
+    detail: Any = Field(default=None, description="`low` gives a picture fewer tokens.")
     # Anthropic's API, MCP and transformers each have a picture in another field.
     source: Any = None
     data: Any = None

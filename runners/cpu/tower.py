@@ -23,8 +23,8 @@ from kobento.runners.models.forward import forward, pooled
 from kobento.runners.models.storage import linears_in
 from kobento.runners.native.entry_points import start_compiling
 from kobento.runners.native.target import INSTRUCTION_SET
+from kobento.runners.picture_tiles import Floats, Tile, patch_coordinates
 from kobento.runners.vision.positions import PositionTable
-from kobento.runners.vision.tiles import Floats, Tile, patch_coordinates
 from kobento.runners.vision.towers import Connector
 
 _UNLIMITED_BYTES = 1 << 62  # the pool is sized for the largest tile, and costs only what a tile has touched

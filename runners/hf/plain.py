@@ -12,7 +12,7 @@ from kobento.runners.base import Chunk, Logits, StepLimits, blocks_for, is_past_
 from kobento.runners.hf import capture_lock
 from kobento.runners.hf.loading import rope_boundary
 from kobento.runners.hf.widening import fastest_arithmetic
-from kobento.runners.vision.tiles import PlacedTile, coordinates_of, rows_within
+from kobento.runners.picture_tiles import PlacedTile, coordinates_of, rows_within
 
 FULL_CONTEXTS = 8  # the models' own caches hold about this many sequences of full length between them
 _TAKING_TILES = ("qwen3_5_text", "qwen3_5_moe_text")  # the models with a tower that a GPU runs here

@@ -7,6 +7,7 @@ import pickle
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kobento import load_progress
 from kobento.errors import ModelError
@@ -50,9 +51,14 @@ def _ask_transformers(plan: LoadPlan) -> Findings:
     load_progress.begin("checking it against transformers")
     options = plan.options
     arguments = plan.path.absolute(), plan.dtype, options.trust_remote_code, options.threads
+    return computed_in_child(plan, "kobento.runners.selection.reference:examine", *arguments)
+
+
+def computed_in_child(plan: LoadPlan, function: str, *arguments: object) -> Any:
+    """Returns what a function that runs transformers gives. It runs in a process that then ends, with its memory."""
     with child_process() as child:
         try:
-            return child.call("kobento.runners.selection.reference:examine", *arguments)
+            return child.call(function, *arguments)
         except (ModelError, MemoryError):
             raise
         except Exception as error:

@@ -9,8 +9,8 @@ import torch
 from kobento.runners.base import RunnerOptions
 from kobento.runners.hf.loading import use_threads
 from kobento.runners.loading.plan import plan_load
+from kobento.runners.picture_tiles import Floats
 from kobento.runners.selection.streamed import hf_tower_of
-from kobento.runners.vision.tiles import Floats
 
 
 @torch.inference_mode()

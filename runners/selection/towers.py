@@ -10,8 +10,9 @@ from kobento.runners.cpu.tower import FusedTower
 from kobento.runners.files.versions import FilesChanged
 from kobento.runners.loading.plan import QUANTISED, LoadPlan
 from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
-from kobento.runners.selection import findings, parity
-from kobento.runners.vision.tiles import Floats, Tile
+from kobento.runners.picture_tiles import Floats, Tile
+from kobento.runners.selection import parity
+from kobento.runners.selection.findings import computed_in_child
 
 if TYPE_CHECKING:
     from kobento.runners.vision.cutting import Cutter
@@ -66,9 +67,8 @@ def _error_of(tower: FusedTower, cutter: "Cutter", plan: LoadPlan) -> float:
     tiles = [piece for piece in cutter.cut(probe, cutter.fewest_tokens) if isinstance(piece, Tile)]
     rows = np.concatenate([rows_of(tower, tile) for tile in tiles])
     inputs = dict(cutter.processor([probe], return_tensors="np", **cutter.options(probe, cutter.fewest_tokens)))
-    with findings.child_process() as child:
-        arguments = plan.path.absolute(), plan.options.threads, inputs
-        expected = child.call("kobento.runners.selection.tower_reference:picture_rows", *arguments)
+    arguments = plan.path.absolute(), plan.options.threads, inputs
+    expected = computed_in_child(plan, "kobento.runners.selection.tower_reference:picture_rows", *arguments)
     measure = parity.relative_error if plan.precision == "float32" else parity.median_error
     return measure(rows, expected)
 

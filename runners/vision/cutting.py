@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.hf.tokenizer import loading
-from kobento.runners.vision.tiles import Scaling, Tile
+from kobento.runners.picture_tiles import Scaling, Tile
 from kobento.runners.vision.towers import LARGEST_GEMMA4_BUDGET, TowerConfig
 
 Piece = str | int | Tile  # of what stands for a picture in a prompt: text with special tokens, a token's id, or a tile

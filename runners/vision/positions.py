@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from kobento.runners.vision.tiles import Floats
+from kobento.runners.picture_tiles import Floats
 from kobento.runners.vision.towers import LARGEST_GEMMA4_BUDGET, TowerConfig
 from kobento.runners.weights.floats import rounded
 from kobento.runners.weights.source import WeightSource

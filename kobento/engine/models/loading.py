@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from kobento import load_progress
-from kobento.engine.models.memory import MEGABYTE, SEEN_PICTURE_BYTES, MemoryBudget, Size, Sizes
+from kobento.engine.limits import SEEN_PICTURE_BYTES
+from kobento.engine.models.memory import MEGABYTE, MemoryBudget, Size, Sizes
 from kobento.engine.specs import ModelSpec
 from kobento.operating_system import return_freed_memory
 from kobento.runners.base import AdapterFolders, KVDemand, RunnerOptions, UnsuitableRunner

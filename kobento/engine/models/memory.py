@@ -10,7 +10,6 @@ from kobento.runners.base import KVDemand
 MEGABYTE = 1 << 20
 LARGEST_KV_CACHE = 4096 * MEGABYTE  # unless the user asks for more
 SMALLEST_KV_CACHE = 64 * MEGABYTE  # the limit on weights leaves this much
-SEEN_PICTURE_BYTES = 64 * MEGABYTE  # for the pictures that one model has lately seen
 _UNLIMITED = 1 << 62
 
 

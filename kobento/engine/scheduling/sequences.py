@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, Chunk
-from kobento.runners.vision.tiles import PlacedTile, Tile
+from kobento.runners.picture_tiles import PlacedTile, Tile
 
 _ids = itertools.count()
 

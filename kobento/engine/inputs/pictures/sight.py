@@ -13,13 +13,12 @@ from kobento.engine import limits
 from kobento.engine.abandonment import stop_if_abandoned
 from kobento.engine.errors import ContextExceeded, InvalidRequest, ModelUnavailable
 from kobento.engine.inputs.base import ProcessorSetup
-from kobento.engine.models.memory import SEEN_PICTURE_BYTES
 from kobento.engine.requests import Picture
 from kobento.engine.scheduling.sequences import Pictures
 from kobento.errors import ModelError
 from kobento.runners.base import UnsuitableRunner
 from kobento.runners.files.versions import FilesChanged
-from kobento.runners.vision.tiles import PlacedTile, Tile
+from kobento.runners.picture_tiles import PlacedTile, Tile
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -124,7 +123,7 @@ class Sight:
             seen = self._seen.setdefault(digest, seen)
             self._seen.move_to_end(digest)
             size = sum(each.size for each in self._seen.values())
-            while size > SEEN_PICTURE_BYTES:
+            while size > limits.SEEN_PICTURE_BYTES:
                 size -= self._seen.popitem(last=False)[1].size
         return seen
 
