@@ -10,8 +10,9 @@ from benchmarks.ceilings import bytes_per_second, products_per_second
 from benchmarks.models import SMOLLM2, THREADS, hub_folder, load
 from benchmarks.report import Figures, in_turns, print_figures
 from kobento.runners.base import Chunk
-from kobento.runners.cpu.ops.attention import Attend, AttendInStretches
+from kobento.runners.cpu.ops.attention import Attend
 from kobento.runners.cpu.ops.matmul import Matmul
+from kobento.runners.cpu.ops.split_attention import AttendInStretches
 from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.cpu.thread_pool import ThreadPool

@@ -2,6 +2,9 @@
 
     runner.py         the Runner that the engine calls
     builder.py        turns a ModelConfig into operations, which leave their rows in the memory of buffers.py
+    forward_pass.py   runs them for a step's chunks and their adapters
+    encoder_passes.py runs an encoder's, and spreads the pass over a long text across several steps
+    tower.py          runs the encoder with which a model sees
     operations.py     says how an operation declares its kernel and its tasks
     program.py        lays the operations out in memory
     thread_pool.py    runs the tasks
@@ -10,6 +13,7 @@
     precompile.py     compiles all of them for an image
     kv_pool.py        allocates the KV cache and the recurrent states
     adapters.py       packs a LoRA adapter
+    drafting/         the 4-bit copy that guesses tokens, and the taking back of wrong guesses
     ops/              the operations, each with its kernel
     tiles/            the inner loops of matrix products, and the quantising of their inputs
     packing/          turns stored weights into the layouts that the tiles read

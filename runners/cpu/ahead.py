@@ -5,12 +5,13 @@ A kernel that these lists leave out is compiled when the runner asks for it.
 
 from kobento.runners.cpu.drawing import DrawTokens
 from kobento.runners.cpu.operations import entry_points_of
-from kobento.runners.cpu.ops.attention import Attend, AttendInStretches
+from kobento.runners.cpu.ops.attention import Attend
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.hadamard import Hadamard
 from kobento.runners.cpu.ops.kv_pages import StoreKV
 from kobento.runners.cpu.ops.matmul import Embed, Matmul
 from kobento.runners.cpu.ops.rowwise import Angles, Normalise, Rope, Select
+from kobento.runners.cpu.ops.split_attention import AttendInStretches
 from kobento.runners.cpu.packing.repack import entry_points_for, format_of
 from kobento.runners.cpu.runner import kv_format_of
 from kobento.runners.cpu.thread_pool import TAKE_PART

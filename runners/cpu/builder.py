@@ -1,6 +1,7 @@
 """The CPU back end of models/forward.py. It computes nothing: it writes each operation down, with its buffers."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,7 @@ from kobento.runners.cpu.buffers import Buffer, Buffers
 from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.operations import entry_points_of
 from kobento.runners.cpu.ops.activations import ACTIVATIONS, SCALE, SOFT_CAP, Activate
-from kobento.runners.cpu.ops.attention import PHASES, RECORD_WORDS, STRETCH, Attend, AttendInStretches, scratch_words
+from kobento.runners.cpu.ops.attention import RECORD_WORDS, STRETCH, Attend, scratch_words
 from kobento.runners.cpu.ops.encoding import Encode
 from kobento.runners.cpu.ops.experts import GROUP_FIELDS, Combine, ExpertMatmul, Route
 from kobento.runners.cpu.ops.hadamard import hadamard_of, padded
@@ -21,6 +22,7 @@ from kobento.runners.cpu.ops.lora import FOR_ADAPTERS, Amend, Shrink, Slot
 from kobento.runners.cpu.ops.matmul import NO_ACTIVATION, Embed, Matmul
 from kobento.runners.cpu.ops.recurrence import FACTORS, STRIP, Convolve, DeltaRule
 from kobento.runners.cpu.ops.rowwise import Angles, Clamp, Normalise, Replace, Rope, Select
+from kobento.runners.cpu.ops.split_attention import PHASES, AttendInStretches
 from kobento.runners.cpu.packing.carried import QuantisedRows
 from kobento.runners.cpu.packing.repack import (
     Keep,
@@ -39,7 +41,7 @@ from kobento.runners.models import config
 from kobento.runners.models.config import MLP, Activation, Attention, Convolution, Experts, GatedDelta, Linear, Norm
 from kobento.runners.models.forward import Given, Index
 from kobento.runners.native.entry_points import EntryPoint
-from kobento.runners.native.memory import Floats, Ints, Rows
+from kobento.runners.native.memory import Floats, Ints, Rows, aligned_floats
 from kobento.runners.native.narrow import HAS_BFLOAT16_DOT
 from kobento.runners.native.simd import LANES
 from kobento.runners.weights.floats import rounded
@@ -268,9 +270,8 @@ class Builder:
         )
         if split_among > 1:
             whole, _ = self._operations[-1]
-            records = self.buffer("records", RECORD_WORDS, rows=1)
             for phase in PHASES:
-                self._emit(AttendInStretches(whole, phase, records.rows))
+                self._emit(AttendInStretches(whole, phase, self._records))
         return target
 
     def weigh_heads(self, x: Buffer, shares: Buffer) -> Buffer:
@@ -389,6 +390,11 @@ class Builder:
             start += linear.outputs
         target.changed()
         return target
+
+    @cached_property
+    def _records(self) -> Rows:
+        """The memory of every layer's split attention. It is no buffer, since AMX gives each of those spare rows."""
+        return Rows(aligned_floats(RECORD_WORDS), RECORD_WORDS)
 
     def _pending(self, layout: Layout) -> Any:
         """Notes a layout for packing, and returns it to stand in for its matrix."""

@@ -10,8 +10,10 @@ import torch
 
 from kobento.runners.base import Chunk, StepLimits, blocks_for
 from kobento.runners.batch import TOKENS, BatchBuffer
+from kobento.runners.cpu import buffers
 from kobento.runners.cpu.operations import IN_TASKS, TaskKernels
-from kobento.runners.cpu.ops.attention import Attend, AttendInStretches, count_attend_tasks, count_stretch_tasks
+from kobento.runners.cpu.ops.attention import RECORD_WORDS, Attend, count_attend_tasks
+from kobento.runners.cpu.ops.split_attention import AttendInStretches, count_stretch_tasks
 from kobento.runners.cpu.program import AssembledProgram
 from kobento.runners.cpu.runner import FusedRunner
 from kobento.runners.cpu.thread_pool import ThreadPool
@@ -91,6 +93,15 @@ def test_a_step_whose_stretches_would_not_fit_in_their_buffer_stays_whole():
     for position, tasks in ((100_000, 0), (10_000_000, tiny.config("llama").num_key_value_heads)):
         runner.buffer.batch.positions[0] = position
         assert count_attend_tasks(endless, runner.buffer.batch, 1) == tasks
+
+
+def test_the_spare_rows_of_amx_do_not_multiply_the_records_of_a_split_step(monkeypatch):
+    """With them, the records would be one allocation of over 2 GB, which a small machine refuses."""
+    monkeypatch.setattr(buffers, "_SPARE_ROWS", 32)
+    runner = on_threads(tiny.plan("llama", "float32", **LONG), threads=2)
+    records = [op.records.data for op, _ in runner.operations if isinstance(op, AttendInStretches)]
+    assert len({words.ctypes.data for words in records}) == 1
+    assert RECORD_WORDS <= records[0].base.size < 2 * RECORD_WORDS
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
