@@ -99,7 +99,7 @@ class FusedRunner:
         self.operations = self._pass.operations
         self.thread_pool = ThreadPool(options.threads)
         self._load = Load()
-        original = Original(plan, config, context, self._pass, pool, self.buffer, self._states, self.thread_pool)
+        original = Original(plan, config, self._pass, pool, self.buffer, self._states, self.thread_pool)
         self.draft_copy = copy_of(original, self._load)
         self._encoder: EncoderPasses | None = None
         if config.is_encoder:

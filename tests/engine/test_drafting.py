@@ -28,7 +28,7 @@ from tests.engine.test_engine import OPTIONS, engine_of, finish, loaded
 from tests.engine.test_scheduler import CONTEXT, VOCAB, FakeRunner, expected, job_for
 from tests.engine.test_scheduler import finish as finish_core
 from tests.server.process import until
-from tests.support import ask, drain, load, user
+from tests.support import ask, drain, edit_json, load, user
 
 LONG = {"max_tokens": 60, "ignore_eos": True, "seed": 5}
 
@@ -136,6 +136,12 @@ def test_a_state_that_ends_among_guesses_serves_the_next_turn(tmp_path, three_gu
 )
 def test_the_copy_follows_penalties_and_grammars(asked, tiny_folder, three_guesses):
     assert share_kept(with_copy(load(tiny_folder)), asked) > 0.35
+
+
+def test_the_copy_guesses_no_token_that_the_model_suppresses(tmp_path, three_guesses):
+    edit_json(tiny.save(tmp_path) / "generation_config.json", suppress_tokens=[20])
+    asked = ask("Hello", temperature=0, repetition_penalty=10, logit_bias={20: 100}, **LONG)
+    assert share_kept(with_copy(load(tmp_path)), asked) > 0.35
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16"])

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kobento.runners.batch import BatchBuffer
 from kobento.runners.cpu.buffers import Buffer
 from kobento.runners.cpu.builder import Builder
+from kobento.runners.cpu.kv_pool import KVPool
 from kobento.runners.cpu.packing.repack import Layout
 from kobento.runners.models.config import Linear, ModelConfig
 from kobento.runners.models.storage import INT4_CODINGS, linears_in
 from kobento.runners.native.memory import Rows
 from kobento.runners.weights.groups import Coding, Storage
-from kobento.runners.weights.source import Weight
+from kobento.runners.weights.source import Weight, WeightSource
 
 BODY_CODING = INT4_CODINGS[4]
 HEAD_CODING = INT4_CODINGS[5]
@@ -39,17 +41,24 @@ def copy_codings(
 class CopyBuilder(Builder):
     """This builder reads embeddings from the model's own table, and uses adapters as they are packed for the model."""
 
-    model_storage: Mapping[Weight, Storage]
+    def __init__(
+        self, model: Builder, source: WeightSource, storage: Mapping[Weight, Storage], pool: KVPool, buffer: BatchBuffer
+    ) -> None:
+        """`model` is the model's own builder. The copy shares each of its matrices that `storage` leaves as it is."""
+        super().__init__(source, model._dtype, storage, pool, buffer, model._context, model.threads)
+        self.matrices = dict(model.matrices)
+        self._model_storage = model._storage
 
     def embed(self, table: Weight) -> Buffer:
         storage = self._storage
-        self._storage = self.model_storage
+        self._storage = self._model_storage
         stream = super().embed(table)
         self._storage = storage
         return stream
 
     def _multiply(self, x: Buffer, linears: Sequence[Linear], target: Rows, **overrides: Any) -> None:
-        for_adapters = self._encoded(x, self.model_storage.get(linears[0].weight, self._dtype))
+        """Records a product as the model does, but its Shrink takes inputs that are encoded as the model's are."""
+        for_adapters = self._encoded(x, self._model_storage.get(linears[0].weight, self._dtype))
         super()._multiply(x, linears, target, **overrides)
         shrink, over = self._operations[-2]
         self._operations[-2] = shrink._replace(source=for_adapters.rows), over

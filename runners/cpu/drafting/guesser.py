@@ -31,7 +31,6 @@ class Original:
 
     plan: LoadPlan
     config: ModelConfig
-    context: int
     forward_pass: ForwardPass
     pool: KVPool
     buffer: BatchBuffer
@@ -54,10 +53,7 @@ class Guesser:
         codings = copy_codings(config, plan.storage, model.layouts)
         storage = plan.storage | {weight: coding for layout, coding in codings.items() for weight in layout.weights}
         source = HeldWeights(model.vectors, model.matrices, pause)
-        threads = plan.options.threads
-        builder = CopyBuilder(source, plan.dtype, storage, original.pool, original.buffer, original.context, threads)
-        builder.model_storage = plan.storage
-        builder.matrices = dict(model.matrices)
+        builder = CopyBuilder(model, source, storage, original.pool, original.buffer)
         uncapped = replace(config, head=replace(config.head, soft_cap=None))  # the head applies the cap itself
         logits = forward(uncapped, builder).as_array()
         start_compiling([*builder.entry_points(), *entry_points_of(ListedMatmul)])

@@ -12,7 +12,7 @@ from kobento.engine.errors import RequestError
 from kobento.engine.generation.choices import Choice
 from kobento.engine.generation.drafters.base import Drafts, Rooms
 from kobento.engine.generation.drafters.gain import Costs, Odds
-from kobento.engine.generation.sampler.base import uniform_for
+from kobento.engine.generation.sampler.base import barred_ids, uniform_for
 from kobento.engine.generation.sampler.logits import Ranking, RowSampler
 from kobento.runners.base import Chunk, Logits
 from kobento.runners.cpu.drafting.copy import DraftCopy
@@ -69,8 +69,8 @@ class _Draft:
         job = choice.job
         if changes := self._penalties.changes(choice.sequence.tokens + self.guesses, choice.answer + self.guesses):
             changes.apply(logits, np.where)
-        if len(choice.answer) + len(self.guesses) < job.sampling.min_tokens:
-            logits[list(job.end_ids)] = -np.inf
+        if barred := barred_ids(choice, self._guide, ahead=len(self.guesses)):
+            logits[barred] = -np.inf
         if self._guide:
             self._guide.restrict(logits)
         return sampler.sample(logits, job.sampling, uniform_for(choice, ahead=len(self.guesses)))

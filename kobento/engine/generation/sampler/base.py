@@ -1,10 +1,13 @@
 """Says what the core asks of a sampler, and holds the rules that the host's and the GPU's share."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kobento.engine.generation.choices import Choice, Ranked
 from kobento.engine.generation.sampler.logits import uniform
 from kobento.runners.base import Chunk
+
+if TYPE_CHECKING:
+    from kobento.engine.structured.guide import Guide
 
 Work = list[tuple[Choice, Chunk]]  # a step, in the order of its rows of logits
 
@@ -25,13 +28,14 @@ def uniform_for(choice: Choice, ahead: int = 0) -> float:
     return uniform(choice.job.sampling.seed, choice.index % choice.job.sampling.n, len(choice.answer) + ahead)
 
 
-def barred_ids(choice: Choice) -> list[int]:
+def barred_ids(choice: Choice, guide: "Guide | None", ahead: int = 0) -> list[int]:
     """Returns the tokens that the model suppresses, and the end tokens while the answer is shorter than `min_tokens`.
 
+    They are those of the choice's next token, or of one that far `ahead` of it. `guide` is any grammar at that place.
     A grammar may need a suppressed token, and where it can't end, an end token too. So they are not barred there.
     """
-    barred = [] if choice.guide else list(choice.job.suppressed_ids)
-    too_soon = len(choice.generated) < choice.job.sampling.min_tokens
-    if too_soon and (not choice.guide or choice.guide.may_end):
+    barred = [] if guide else list(choice.job.suppressed_ids)
+    too_soon = len(choice.generated) + ahead < choice.job.sampling.min_tokens
+    if too_soon and (not guide or guide.may_end):
         barred += choice.job.end_ids
     return barred

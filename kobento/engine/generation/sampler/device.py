@@ -80,7 +80,7 @@ class DeviceSampler:
         for row, choice in choices.items():
             if changes := choice.changes():
                 changed.append(changes._replace(ids=changes.ids + row * width))
-            barred += (token + row * width for token in barred_ids(choice))
+            barred += (token + row * width for token in barred_ids(choice, choice.guide))
             try:
                 if choice.guide:
                     masks[row] = choice.guide.allowed(choice.job.token_bytes.vocab_size).ljust(width, b"\0")

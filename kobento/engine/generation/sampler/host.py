@@ -64,7 +64,7 @@ class HostSampler:
         logits = self._row(row, choice)
         if changes := choice.changes():
             changes.apply(logits, np.where)
-        if barred := barred_ids(choice):
+        if barred := barred_ids(choice, choice.guide):
             logits[barred] = -np.inf
         if choice.guide:
             choice.guide.restrict(logits)
