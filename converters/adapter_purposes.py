@@ -13,9 +13,8 @@ from kobento.runners.weights.names import adapter_name
 from kobento.runners.weights.source import WeightSource
 
 _OTHER_TASKS = ("TOKEN_CLS", "QUESTION_ANS")
-_CLASSIFIER = re.compile(
-    r"(classifier(\.out_proj)?|score)(\.base_layer)?\.weight"
-)  # the matrix with a row for each label
+# This finds the matrix that has a row for each label.
+_CLASSIFIER = re.compile(r"(classifier(\.out_proj)?|score)(\.base_layer)?\.weight")
 # Of a config.json that was saved beside a classifier's adapter, these settings are not its base's.
 _HEAD_SETTINGS = ("id2label", "label2id", "problem_type", "classifier_pooling", "pad_token_id", "sentence_transformers")
 

@@ -92,9 +92,8 @@ def checked(
         logits = runner_logits(runner, reference.tokens, len(reference.logits))
         error = measure(logits, reference.logits)
         tolerance = TOLERANCES[precision]
-        if (
-            reference.rounded is not None and precision != "float32"
-        ):  # allow for what rounding does to transformers itself
+        if reference.rounded is not None and precision != "float32":
+            # Allow for what rounding does to transformers itself.
             tolerance *= max(1, 2 * measure(reference.rounded, reference.logits) / TOLERANCES["bfloat16"])
         if not error <= tolerance:  # written so that a NaN fails
             where = " past a window or a RoPE boundary" if reference.limits else ""

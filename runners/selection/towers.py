@@ -40,17 +40,18 @@ class LazyTower:
 
     def _load(self, cutter: "Cutter") -> None:
         plan = self._plan
-        self._require_same_files()
-        tower = FusedTower(plan)
         verdict = "verdict", "tower", plan.precision, plan.dtype, HOST_NAME, INSTRUCTION_SET
-        if not plan.cache.recall(*verdict):
-            try:
-                error = _error_of(tower, cutter, plan)
-            finally:
-                self._require_same_files()
-            if not error <= parity.TOLERANCES["int8" if plan.precision in QUANTISED else plan.precision]:
-                self._objection = f"its tower's rows differ from transformers' by {error:.1e}"
-                return
+        has_passed = plan.cache.recall(*verdict)
+        self._require_same_files()
+        try:
+            tower = FusedTower(plan)
+            error = 0.0 if has_passed else _error_of(tower, cutter, plan)
+        finally:  # if they have changed meanwhile, neither the weights nor an error can be trusted
+            self._require_same_files()
+        if not error <= parity.TOLERANCES["int8" if plan.precision in QUANTISED else plan.precision]:
+            self._objection = f"its tower's rows differ from transformers' by {error:.1e}"
+            return
+        if not has_passed:
             plan.cache.remember(*verdict)
         self._tower = tower
 
