@@ -10,6 +10,7 @@ from typing import Any
 from kobento.errors import error_for
 
 MOST_BYTES = 24_000_000  # of one picture's file
+_LARGEST_MADE_PNG = 4_000_000  # bytes
 
 
 def data_url(picture: Any) -> str:
@@ -61,15 +62,17 @@ def _file_content(path: Path) -> bytes:
 
 
 def _saved(image: Any) -> bytes:
-    """Returns a Pillow image as a file that keeps its pixels, its transparency and which way is up."""
-    from PIL import ImageOps
+    """Returns a Pillow image as a PNG or, if that is large, as a fine JPEG. A photo's PNG could pass the limits."""
+    from kobento.appearance import as_seen  # it needs Pillow and numpy
 
-    upright = ImageOps.exif_transpose(image)
-    file = io.BytesIO()
-    if upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
-        upright.save(file, "PNG", compress_level=3)
-    elif upright.mode in ("I", "F", "I;16B"):
-        upright.save(file, "TIFF", compression="tiff_adobe_deflate")
-    else:
-        upright.convert("RGBA" if upright.has_transparency_data else "RGB").save(file, "PNG", compress_level=3)
+    try:
+        seen = as_seen(image).copy()
+        seen.info.clear()
+        file = io.BytesIO()
+        seen.save(file, "PNG", compress_level=3)
+        if file.tell() > _LARGEST_MADE_PNG:
+            file = io.BytesIO()
+            seen.save(file, "JPEG", quality=95, subsampling="4:4:4")
+    except (OSError, ValueError) as error:
+        raise error_for(400, f"A Pillow image can't be read: {error}") from None
     return file.getvalue()

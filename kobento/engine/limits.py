@@ -22,6 +22,8 @@ PICTURES = 64  # in one conversation
 PICTURE_BYTES = pictures.MOST_BYTES
 PICTURE_PIXELS = 36_000_000  # which holds a page that was scanned at 600 dots to the inch
 JPEG_PIXELS = 64_000_000  # a large one is decoded at half its size
+PICTURE_SIDE = 65_535  # pixels, as in JPEG; scaling takes memory for each
+JPEG_SCANS = 100  # each is a pass over all the pixels, and a progressive file has about ten
 ALL_PIXELS = 256_000_000
 MAX_TOKENS = 256 * 1024
 # Tokens over all choices, each counted once more for every alternative in its logprobs. It bounds the

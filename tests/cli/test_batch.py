@@ -65,7 +65,7 @@ def test_a_bad_line_gets_an_error_row_and_costs_no_other(batch):
         (b"[1]", None, "custom_id"),
         (line("latin").encode("cp1252"), None, "not valid JSON"),
         (b"[" * 5000, None, "nests deeper"),
-        (line("huge", user="x" * MAX_BODY_BYTES).encode(), None, "longer than the limit"),
+        (line("huge", user="x" * MAX_BODY_BYTES).encode(), None, "larger than the limit of 4,194,304 bytes"),
         (line("first", seed=2).encode(), "first", "same custom_id"),
         (line("url", "/v1/images").encode(), "url", "url must be"),
         (line("get").replace("POST", "GET").encode(), "get", "method"),

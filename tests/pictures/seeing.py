@@ -169,3 +169,18 @@ def expected_logits(whole, inputs, answer):
 
 def settings_of(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def served(folder_of, blind_folder):
+    """The entries of a settings file, for models that answer alike each time and never end an answer themselves."""
+    defaults = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
+    sources = {"idefics3": folder_of("idefics3"), "qwen3_5": folder_of("qwen3_5"), "blind": blind_folder}
+    return [{"name": name, "source": str(source), "defaults": defaults} for name, source in sources.items()]
+
+
+def photo():
+    """A phone's JPEG of 12 megapixels, which was taken upright and is stored on its side."""
+    grain = np.random.default_rng(0).integers(0, 32, (3024, 4032, 1), np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(Image.fromarray(np.asarray(picture(1, 4032, 3024)) & 224 | grain), "JPEG", quality=92, exif=exif)

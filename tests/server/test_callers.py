@@ -140,9 +140,9 @@ def test_stalled_uploads_hold_a_bounded_total_and_keep_nobody_out(five):
     before = five.worker().memory_info().rss
     with contextlib.ExitStack() as stack:
         uploads = [stack.enter_context(unfinished_upload(five, 4_000_000)) for _ in range(100)]
-        until(lambda: len(select.select(uploads, [], [], 0)[0]) >= 100 - 16)
+        until(lambda: len(select.select(uploads, [], [], 0)[0]) >= 100 - 33)  # the limit of 128 MiB holds 33
         assert uploads[0].recv(100).startswith(b"HTTP/1.1 429")
-        assert five.worker().memory_info().rss - before < 150 << 20
+        assert five.worker().memory_info().rss - before < (128 + 86) << 20
         assert five.http.post(CHAT, json=HI | {"user": "x" * 4_000_000}).status_code == 200
 
 

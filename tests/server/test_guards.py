@@ -44,7 +44,7 @@ def unread(server, path, body, key=None):
 
 
 def test_only_the_probes_and_health_routes_are_open(guarded):
-    assert len(every_path()) > 20
+    assert len(every_path()) > 20 and "/infill" in every_path()
     for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": KEY}, {"cookie": f"kobento_page={KEY}"}):
         with httpx.Client(base_url=guarded.url, headers=headers) as client:
             asked = [(method, path) for path in (*every_path(), *GRADIO, "/unknown") for method in ("GET", "POST")]
@@ -214,7 +214,7 @@ def assert_no_server_error(server, paths, headers=None):
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(five):
     paths = five.http.get("/docs.json").json()["paths"]
-    assert_no_server_error(five, {*paths, CHAT, "/generate", "/api/generate", "/tokenize"})
+    assert_no_server_error(five, {*paths, CHAT, "/generate", "/api/generate", "/tokenize", "/infill"})
 
 
 def test_each_route_with_a_body_has_an_example_that_works(five):

@@ -5,11 +5,14 @@ import binascii
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import TiffImageFile
 
+from kobento.appearance import as_seen
 from kobento.engine import limits
 from kobento.engine.errors import InvalidRequest
 from kobento.engine.requests import Picture
@@ -29,13 +32,14 @@ _OTHER_FORMATS = {
     "Netpbm": rb"P[1-7]\s",
 }
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
-_URL_SAFE = str.maketrans("-_", "+/")
+_OTHER_SPELLINGS = {"-": "+", "_": "/", "%2B": "+", "%2F": "/", "%3D": "="}  # which base64 has in URLs
 _HOW_TO_SEND = (
     "The server fetches no URL and reads no file. Send the picture itself, as `data:image/png;base64,` and then its "
     "bytes in base64, or in Anthropic's API as a source of the type `base64`."
 )
 _WHOLE_JPEG_PIXELS = 4096 * 4096  # a larger JPEG is decoded at half its size, which is still more than any tower takes
-_SUBFILE_TYPE = 254  # a TIFF tag, whose lowest bit marks a smaller copy of another page
+_JPEG_SCAN = re.compile(rb"\xff\xda\0(\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")  # its marker, length and channels
+_MOST_SMALLER_COPIES = 16  # of a TIFF's page, each of half the size
 
 
 class PictureFile:
@@ -47,21 +51,33 @@ class PictureFile:
         content = self._content(picture.url)
         with self._reading(content):
             self._image = Image.open(io.BytesIO(content), formats=FORMATS)
-            self._refuse_pages()
-        self.pixels = self._image.width * self._image.height
-        self._is_jpeg = self._image.format in ("JPEG", "MPO")
-        most = limits.JPEG_PIXELS if self._is_jpeg else limits.PICTURE_PIXELS
-        if self.pixels > most:
-            raise self._refusal(f"has {self.pixels:,} pixels, past the limit of {most:,}.")
+            self._is_jpeg = self._image.format in ("JPEG", "MPO")
+            self.pixels = self._image.width * self._image.height
+            if isinstance(self._image, TiffImageFile):
+                self._refuse_pages(self._image)
+                tags = self._image.tag_v2
+                self.pixels = max(self.pixels, int(tags.get(Tag.TileWidth, 0)) * int(tags.get(Tag.TileLength, 0)))
+        self._check_cost(content)
 
     def decode(self) -> Image.Image:
         """Returns the picture upright and in RGB, with white behind it. Of an animation, it is the first frame."""
-        with self._reading(), self._image as image:
-            del self._image  # which would keep all its pixels
+        image = self._image
+        del self._image  # which would keep all its pixels
+        with self._reading():
             if self._is_jpeg and self.pixels > _WHOLE_JPEG_PIXELS:
                 image.draft(None, (max(1, image.width // 2), max(1, image.height // 2)))
-            ImageOps.exif_transpose(image, in_place=True)
-            return _on_white(_in_bytes(image) if image.mode[0] in "IF" else image)
+            _scale_transparent_colour(image)
+            return as_seen(image)
+
+    def _check_cost(self, content: bytes) -> None:
+        """Raises InvalidRequest if decoding or scaling the picture would take too much memory or time."""
+        most = limits.JPEG_PIXELS if self._is_jpeg else limits.PICTURE_PIXELS
+        if self.pixels > most:
+            raise self._refusal(f"has {self.pixels:,} pixels, past the limit of {most:,}.")
+        if (side := max(self._image.size)) > limits.PICTURE_SIDE:
+            raise self._refusal(f"has a side of {side:,} pixels, past the limit of {limits.PICTURE_SIDE:,}.")
+        if self._is_jpeg and any(islice(_JPEG_SCAN.finditer(content), limits.JPEG_SCANS, None)):
+            raise self._refusal(f"is a JPEG of more scans than the limit of {limits.JPEG_SCANS}.")
 
     def _content(self, url: str) -> bytes:
         start = _DATA_URL.match(url)
@@ -69,19 +85,23 @@ class PictureFile:
             raise self._refusal(f"is not in the request. {_HOW_TO_SEND}")
         if (len(url) - start.end()) * 3 // 4 > limits.PICTURE_BYTES:
             raise self._refusal(f"is larger than the limit of {limits.PICTURE_BYTES:,} bytes.")
+        encoded = url[start.end() :]
+        for other, usual in _OTHER_SPELLINGS.items():
+            encoded = encoded.replace(other, usual)
         try:  # line breaks are skipped, and so is padding that isn't needed
-            return base64.b64decode(url[start.end() :].translate(_URL_SAFE) + "==")
+            return base64.b64decode(encoded + "==")
         except (binascii.Error, ValueError):
             raise self._refusal("is not valid base64.") from None
 
-    def _refuse_pages(self) -> None:
+    def _refuse_pages(self, tiff: TiffImageFile) -> None:
         """Raises InvalidRequest for a scan of several pages, since the model would see only the first."""
-        image = self._image
-        if image.format == "TIFF" and getattr(image, "is_animated", False):
-            image.seek(1)
-            if not image.getexif().get(_SUBFILE_TYPE, 0) & 1:
-                raise self._refusal("is a TIFF of several pages. Send each page as a picture of its own.")
-            image.seek(0)
+        with suppress(EOFError):
+            for frame in range(1, _MOST_SMALLER_COPIES + 1):
+                tiff.seek(frame)
+                is_smaller_copy = tiff.tag_v2.get(Tag.NewSubfileType, 0) & 1
+                if not is_smaller_copy:
+                    raise self._refusal("is a TIFF of several pages. Send each page as a picture of its own.")
+        tiff.seek(0)
 
     @contextmanager
     def _reading(self, content: bytes = b"") -> Iterator[None]:
@@ -91,7 +111,8 @@ class PictureFile:
         except InvalidRequest:
             raise
         except Image.DecompressionBombError:
-            raise self._refusal(f"has more pixels than the limit of {limits.PICTURE_PIXELS:,}.") from None
+            most = f"{limits.PICTURE_PIXELS:,}, or of {limits.JPEG_PIXELS:,} for a JPEG"
+            raise self._refusal(f"has more pixels than the limit of {most}.") from None
         except UnidentifiedImageError:
             for name, signature in _OTHER_FORMATS.items():
                 if re.match(signature, content[:1024], re.DOTALL):
@@ -104,23 +125,15 @@ class PictureFile:
         return InvalidRequest(f"Picture {self._number} {problem}", "messages")
 
 
-def _in_bytes(image: Image.Image) -> Image.Image:
-    """Returns a grey picture of 16 or 32 bits in 8. Pillow's own conversion makes all but the darkest pixels white."""
-    values = np.asarray(image)
-    shades = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0)
-    brightest = float(shades.max())
-    usual_whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-    white = next((white for white in usual_whites if brightest <= white), brightest)
-    grey = np.rint(shades.clip(0, out=shades) * np.float32(255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    image = image.convert("RGBA")
-    background = Image.new("RGB", image.size, "white")
-    background.paste(image, mask=image)
-    return background
+def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:
+    """Gives a PNG's transparent colour in 8 bits, which is what Pillow makes of its pixels."""
+    colour = image.info.get("transparency")
+    if image.format != "PNG" or colour is None:
+        return
+    match image.tile[0][3]:  # how the file holds a pixel
+        case "L;2":
+            image.info["transparency"] = colour * 85
+        case "L;4":
+            image.info["transparency"] = colour * 17
+        case "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in colour)
