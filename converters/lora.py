@@ -102,7 +102,7 @@ def _used_part(config: Any, stored: Tensors, base: Any, with_tower: bool) -> Ten
         if name := adapter_name(key, with_tower):
             renamed[moved_to(body, name)] = tensor
     if not renamed:
-        raise ModelError("The adapter has no weights for the text model, which is all that Kobento serves.")
+        raise ModelError("The adapter has no weights for the text model, or for a tower that Kobento serves.")
     trained_body = text_body_in(stored)
     if body != "model." or trained_body != "model.":
         _retarget(config, base, body, trained_body, with_tower=any(map(is_for_tower, renamed)))

@@ -37,7 +37,7 @@ def _turn_of(image: Image.Image) -> Image.Transpose | None:
 
 
 def _in_bytes(image: Image.Image) -> Image.Image:
-    """Returns a grey picture of more than 8 bits in 8. Pillow's own conversion makes all but the darkest pixels white."""
+    """Returns a deep grey picture in 8 bits. Pillow's own conversion makes all but the darkest pixels white."""
     tiff_tags = getattr(image, "tag_v2", {})
     values = np.asarray(image)
     shades = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0)

@@ -35,9 +35,8 @@ def run_model(
     from kobento.llm import LLM
     from kobento.settings import read_settings
 
-    pictures = [
-        {"type": "image", "image": data_url(path)} for path in images
-    ]  # before the model takes its time to load
+    # They are read first, so that a wrong path is reported before the model takes its time to load.
+    pictures = [{"type": "image", "image": data_url(path)} for path in images]
     spec = read_settings().model_called(source, keys)
     with LLM(**asdict(spec)) as llm:
         stream: Stream = partial(llm.stream, **options)

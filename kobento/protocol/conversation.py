@@ -16,6 +16,8 @@ from kobento.protocol.tools import CUSTOM_ARGUMENT
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _PICTURE_PARTS = ("image", "image_url", "input_image")
+# All that is read of a tool's picture. Its other fields may hold any JSON.
+_PICTURE_FIELDS = ("type", "image_url", "detail", "source", "data", "image", "url")
 _MEDIA_PARTS = (*_PICTURE_PARTS, "audio", "input_audio", "file", "input_file", "document")
 # Where a media part keeps its data. A tool's listing of files may have the type "file" too, but has none of these.
 _MEDIA_KEYS = ("data", "base64", "source", "image_url", "file_data", "file_id", "file_url")
@@ -240,7 +242,10 @@ def _result_content(result: Any) -> str | list[Any]:
     parts = result if isinstance(result, list) else [result]
     if not any(map(_is_picture, parts)):
         return _result_text(result)
-    return [part if _is_picture(part) else {"text": _result_text(part)} for part in parts]
+    return [
+        {key: part.get(key) for key in _PICTURE_FIELDS} if _is_picture(part) else {"text": _result_text(part)}
+        for part in parts
+    ]
 
 
 def _is_picture(part: Any) -> bool:

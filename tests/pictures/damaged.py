@@ -1,4 +1,4 @@
-"""Files that are damaged, cut off or made to cost much, and a program that decodes them under caps on memory and time."""
+"""Files that are damaged, cut off or made to cost much, and a program that decodes them in bounded memory and time."""
 
 import base64
 import io

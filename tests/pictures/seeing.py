@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import json
+import string
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kobento.protocol.openai.chat import ChatCompletionBody
-from tests import tiny
+from tests import support, tiny
 
 _TILE_NAMES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 SPECIAL = ["<image>", "<begin>", "<finish>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -171,11 +172,18 @@ def settings_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def served(folder_of, blind_folder):
-    """The entries of a settings file, for models that answer alike each time and never end an answer themselves."""
-    defaults = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
-    sources = {"idefics3": folder_of("idefics3"), "qwen3_5": folder_of("qwen3_5"), "blind": blind_folder}
-    return [{"name": name, "source": str(source), "defaults": defaults} for name, source in sources.items()]
+def speller(folder, family):
+    """A model that answers in letters alone, so that no answer is empty and any can be shown."""
+    letters = tokenizer(family).convert_tokens_to_ids(list(string.ascii_letters))
+    others = [token for token in range(VOCAB) if token not in letters]
+    support.edit_json(save(folder, family) / "generation_config.json", suppress_tokens=others)
+    return folder
+
+
+def served(**folders):
+    """The entries of a settings file, for models that answer alike each time."""
+    defaults = {"temperature": 0, "max_tokens": 16}
+    return [{"name": name, "source": str(folder), "defaults": defaults} for name, folder in folders.items()]
 
 
 def photo():

@@ -18,7 +18,6 @@ from PIL import Image, ImageDraw, ImageFont
 
 import kobento as library
 from benchmarks.models import hub_folder
-from kobento.cli.chat import printable
 from kobento.protocol.json_body import MAX_BODY_BYTES, MAX_BYTES_WITH_PICTURES
 from tests.converters.conftest import kobento  # noqa: F401
 from tests.pictures import seeing
@@ -31,7 +30,7 @@ KEY = "sesame-123"
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FIRST, SECOND = picture(1), picture(2)
-GREEDY = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
+GREEDY = {"temperature": 0, "max_tokens": 16}
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
 
 _PARTS = "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
@@ -53,9 +52,14 @@ def template_with_tools(results):
 
 
 @pytest.fixture(scope="module")
-def sighted(tmp_path_factory, folder_of, tiny_folder):
+def speller(tmp_path_factory):
+    return seeing.speller(tmp_path_factory.mktemp("speller"), "idefics3")
+
+
+@pytest.fixture(scope="module")
+def sighted(tmp_path_factory, speller, tiny_folder):
     folder = tmp_path_factory.mktemp("sighted")
-    models = seeing.served(folder_of, tiny_folder)
+    models = seeing.served(idefics3=speller, qwen3_5=seeing.speller(folder / "qwen", "qwen3_5"), blind=tiny_folder)
     for name, results in _RESULTS.items():
         (folder / f"{name}.jinja").write_text(template_with_tools(results))
         models.append(models[0] | {"name": name, "chat_template": str(folder / f"{name}.jinja")})
@@ -115,6 +119,7 @@ def test_the_three_apis_give_transformers_prompt_and_one_answer(model, sighted, 
     assert prompt_of(sighted, *messages, model=model) == ids
     chat = gpt.chat.completions.create(model=model, messages=messages)
     said = chat.choices[0].message.content
+    assert len(said) == 16
     chunks = gpt.chat.completions.create(model=model, messages=messages, stream=True)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == said
 
@@ -194,11 +199,10 @@ async def test_kobentos_clients_take_paths_images_and_bytes_but_a_string_names_n
     with library.Client(sighted.url, api_key=KEY) as client:
         for messages in (given_as(file), given_as(file, "path"), given_as(FIRST), given_as(file.read_bytes())):
             assert "".join(client.chat(messages)) == client.complete(messages).text == expected
-        as_openai = [user([{"type": "image_url", "image_url": {"url": FIRST}}])]
-        for messages in (given_as(str(file)), given_as(str(file), "path"), as_openai):
-            with pytest.raises(library.BadRequestError, match="reads no file|`image`"):
+        for messages in (given_as(str(file)), given_as(str(file), "path")):
+            with pytest.raises(library.BadRequestError, match="reads no file"):
                 client.complete(messages)
-        with pytest.raises(library.BadRequestError, match="absent.png can't be read"):
+        with pytest.raises(library.BadRequestError, match=r"absent\.png can't be read"):
             client.complete(given_as(file.with_name("absent.png")))
     async with library.AsyncClient(sighted.url, api_key=KEY) as client:
         assert "".join([piece async for piece in client.chat(given_as(file))]) == expected
@@ -307,7 +311,7 @@ def test_only_pictures_may_make_a_body_large(sighted, gpt):
 
 def test_only_so_many_large_bodies_are_held_and_small_ones_pass(sighted, expected):
     large = padded(27 << 20)
-    slow = {"messages": [shows(large, "SLOW")], "max_tokens": 500, "n": 64, "stream": True}
+    slow = {"messages": [shows(large), user("SLOW")], "max_tokens": 500, "stream": True}
     with contextlib.ExitStack() as connections:
         for _ in range(4):
             connections.enter_context(unread(sighted, CHAT, slow, KEY))
@@ -319,8 +323,8 @@ def test_only_so_many_large_bodies_are_held_and_small_ones_pass(sighted, expecte
     assert answer_to(sighted, shows(large, "What?")) == expected
 
 
-def test_the_library_takes_paths_and_images(folder_of, expected, file):
-    with library.LLM(folder_of("idefics3")) as llm, Image.open(file) as image:
+def test_the_library_takes_paths_and_images(speller, expected, file):
+    with library.LLM(speller) as llm, Image.open(file) as image:
         ways = [
             given_as(file),
             given_as(str(file)),
@@ -335,25 +339,25 @@ def test_the_library_takes_paths_and_images(folder_of, expected, file):
                 llm.chat(given_as(unreadable))
 
 
-def test_kobento_run_shows_pictures_with_the_first_message(kobento, folder_of, file, monkeypatch):  # noqa: F811
+def test_kobento_run_shows_pictures_with_the_first_message(kobento, speller, file, monkeypatch):  # noqa: F811
     asked, stream = [], library.LLM.stream
     monkeypatch.setattr(
         library.LLM, "stream", lambda llm, messages, **more: asked.append(messages) or stream(llm, messages, **more)
     )
-    command = "run", folder_of("idefics3"), "--image", file, "--image", file, "--max-tokens", 16, "--temperature", 0
+    command = "run", speller, "--image", file, "--image", file, "--max-tokens", 16, "--temperature", 0
     monkeypatch.setattr("sys.stdin", io.StringIO(""))
     status, printed = kobento(*command, "What?")
-    with library.LLM(folder_of("idefics3")) as llm:
+    with library.LLM(speller) as llm:
         said = llm.chat([shows(FIRST, FIRST, "What?")], max_tokens=16, temperature=0)[0].text
-    assert (status, printed.strip()) == (0, printable(said).strip())
+    assert (status, printed.strip()) == (0, said)
     monkeypatch.setattr("sys.stdin", io.StringIO("What?\nAnd?\n/bye\n"))
     assert kobento(*command)[0] == 0
     assert (asked[-1][0], asked[-1][-1]) == (asked[0][0], user("And?"))
-    status, message = kobento("run", folder_of("idefics3"), "--image", "absent.png", "What?")
+    status, message = kobento("run", speller, "--image", "absent.png", "What?")
     assert (status, "absent.png can't be read" in message) == (1, True)
 
 
-def test_a_batch_takes_pictures_but_no_paths(kobento, folder_of, expected, file, tmp_path):  # noqa: F811
+def test_a_batch_takes_pictures_but_no_paths(kobento, speller, expected, file, tmp_path):  # noqa: F811
     conversations = [
         [shows(padded(5 << 20), "What?")],
         given_as(str(file)),
@@ -365,7 +369,7 @@ def test_a_batch_takes_pictures_but_no_paths(kobento, folder_of, expected, file,
         for number, each in enumerate(conversations)
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    kobento("batch", folder_of("idefics3"), "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
+    kobento("batch", speller, "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
     rows = [json.loads(line)["response"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [row["status_code"] for row in rows] == [200, 400, 413, 200]
     assert [row["body"]["choices"][0]["message"]["content"] for row in rows[::3]] == [expected, expected]

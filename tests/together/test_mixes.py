@@ -1,15 +1,22 @@
-"""The laws, for seeded mixes of families, precisions, adapters, APIs, grammars, hang-ups, reloads and preemption."""
+"""The laws, for seeded mixes of families, precisions, adapters, APIs, grammars, pictures, salts and thread counts.
+
+Meanwhile clients hang up, requests are preempted, a 4-bit copy guesses, an adapter is reloaded and files change.
+"""
 
 import asyncio
+import itertools
 import json
 import random
 import re
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from kobento import LLM, ModelError
+from kobento.engine.generation.drafters.gain import Costs
 from kobento.engine.requests import Delta
 from kobento.engine.serving.async_engine import AsyncEngine, Policy
 from kobento.engine.specs import ModelSpec
@@ -20,11 +27,13 @@ from kobento.protocol.responses.body import ResponsesBody
 from kobento.protocol.responses.reply import ResponseReply
 from kobento.protocol.responses.store import ResponseStore
 from kobento.runners.base import RunnerOptions, blocks_for
+from kobento.runners.cpu.drafting import copy
 from kobento.runners.loading.plan import plan_load
 from kobento.runners.selection.select import select_runner
 from kobento.settings import Settings, read_settings
 from tests import adapters, tiny
 from tests.gguf.stored import CASES, FILES, QUANTISED
+from tests.pictures import seeing
 from tests.support import user
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's advice
@@ -34,6 +43,9 @@ TOOL = {"name": "f", "parameters": SCHEMA}
 LORAS = [{}, {"use_dora": True}, {"r": 9, "modules_to_save": ["lm_head"]}]
 GROUPS = [tiny.DENSE, tiny.HYBRID, tiny.EXPERTS]
 PRECISIONS = ["float32", "bfloat16", "int8", "int4", "gguf"]
+SEEING = {"qwen3_5": "bfloat16", "gemma4": "int4", "idefics3": "float32"}
+MIXES = len(GROUPS) * len(PRECISIONS)  # of text alone; those that see come after them
+MODELS = ["base", "a", "b"]
 LONGEST = 640
 
 
@@ -45,11 +57,24 @@ class Ask:
     form: str  # text, json or tool
     sampling: dict
     hangs_up: bool
+    salt: str | None
+    picture: int | None  # its seed
+
+    def content(self, api):
+        if self.picture is None:
+            return self.question
+        url = seeing.url_of(seeing.picture(self.picture, 40, 20))
+        part = {
+            "chat": {"type": "image_url", "image_url": {"url": url}},
+            "responses": {"type": "input_image", "image_url": url},
+            "messages": {"type": "image", "source": {"type": "base64", "data": url.partition(",")[2]}},
+        }[api]
+        return [part, {"type": "text", "text": self.question}]
 
     def fields(self, api):
         """The same request, in each API's own words."""
         schema = {"name": "answer", "schema": SCHEMA}
-        messages, limit = {"messages": [user(self.question)]}, {"max_tokens": 48}
+        messages, limit = {"messages": [user(self.content(api))]}, {"max_tokens": 48}
         given, as_json, as_tool = {
             "chat": (
                 messages | limit,
@@ -57,7 +82,7 @@ class Ask:
                 {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"},
             ),
             "responses": (
-                {"input": self.question, "max_output_tokens": 48},
+                {"input": messages["messages"], "max_output_tokens": 48},
                 {"text": {"format": {"type": "json_schema", **schema}}},
                 {"tools": [{"type": "function", **TOOL}], "tool_choice": "required"},
             ),
@@ -71,7 +96,7 @@ class Ask:
 
     def translated(self):
         """Its Request, and what makes its Reply."""
-        fields = self.fields(self.api) | {"model": self.model}
+        fields = self.fields(self.api) | {"model": self.model, "cache_salt": self.salt}
         if self.api == "chat":
             body = ChatCompletionBody(**fields)
             return body.request(), body.reply
@@ -86,15 +111,17 @@ class Ask:
         return llm.chat(fields.pop("messages"), **fields)[0]
 
 
-def asks(rng, count):
-    for _ in range(count):
+def asks(rng, count, sees):
+    """The first ones go to each model in turn, and have a picture if they can."""
+    for number in range(count):
         sampling = {"seed": rng.randrange(99), "temperature": rng.choice([0, 1]), "top_p": 0.9, "top_k": 40}
         sampling |= rng.choice([{}, {"repetition_penalty": 1.3, "frequency_penalty": 0.4}])
         question = rng.choice(["A shared start, " * 3, "Another. "]) + "?" * rng.randrange(30)
-        api, model, form = map(
-            rng.choice, (["chat", "responses", "messages"], ["base", "a", "b"], ["text", "json", "tool"])
-        )
-        yield Ask(api, model, question, form, sampling, hangs_up=rng.random() < 0.2)
+        api, form = rng.choice(["chat", "responses", "messages"]), rng.choice(["text", "json", "tool"])
+        model = MODELS[number] if number < len(MODELS) else rng.choice(MODELS)
+        salt = rng.choice([None, None, "shared", f"its own {rng.random()}"])
+        picture = rng.choice([1, 2] if number < len(MODELS) else [None, 1, 2]) if sees else None
+        yield Ask(api, model, question, form, sampling, hangs_up=rng.random() < 0.2, salt=salt, picture=picture)
 
 
 def strings(content, key):
@@ -123,6 +150,9 @@ async def streamed_and_whole(ask, generation, new_reply):
 
 def mix_for(seed, folder):
     """The base to serve, the folder that its adapters are trained on, and the precision."""
+    if seed >= MIXES:
+        family, precision = list(SEEING.items())[seed - MIXES]
+        return (base := seeing.save(folder, family, torch.bfloat16)), base, precision
     rng = random.Random(seed)
     group, precision = GROUPS[seed % len(GROUPS)], PRECISIONS[seed % len(PRECISIONS)]
     if precision != "gguf":
@@ -130,22 +160,35 @@ def mix_for(seed, folder):
         return (base := tiny.save(folder, family, dtype=torch.bfloat16)), base, precision
     files = {name: case for name, case in (CASES if group is tiny.EXPERTS else QUANTISED).items() if case[0] in group}
     name, (family, changes, _) = rng.choice(list(files.items()))
-    return FILES / f"{name}.gguf", tiny.save(folder, family, dtype=torch.bfloat16, **changes), "auto"
+    original = tiny.save(folder, family, dtype=torch.bfloat16, **changes)
+    return shutil.copyfile(FILES / f"{name}.gguf", folder.with_suffix(".gguf")), original, "auto"
 
 
-@pytest.mark.parametrize("seed", range(len(GROUPS) * len(PRECISIONS)))
+def overwrite_weights(folder):
+    """In place, so that a mapping would show it."""
+    for file in [*folder.rglob("*.safetensors"), *folder.glob("*.gguf")]:
+        with file.open("r+b") as opened:
+            opened.write(bytes(file.stat().st_size))
+
+
+@pytest.mark.parametrize("seed", range(MIXES + len(SEEING)))
 async def test_the_laws_hold_for_a_mix(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     base, original, precision = mix_for(seed, tmp_path / "base")
     has_experts = "expert" in (original / "config.json").read_text()
+    sees = seed >= MIXES
 
     def train(name, version):
-        targets = r".*self_attn\.._proj" if has_experts else "all-linear"
-        adapters.save(tmp_path / name, original, version, target_modules=targets, **rng.choice(LORAS))
+        if sees:
+            model = AutoModelForImageTextToText.from_pretrained(original, dtype=torch.float32)
+            adapted = adapters.trained(model, version, task_type=None, target_modules="all-linear")
+            adapted.save_pretrained(tmp_path / name)
+        else:
+            targets = r".*self_attn\.._proj" if has_experts else "all-linear"
+            adapters.save(tmp_path / name, original, version, target_modules=targets, **rng.choice(LORAS))
 
-    def alone(wave):
-        llms = {spec.name: LLM(spec.source, weights=precision, base=spec.base, progress=False) for spec in specs}
-        return [ask.alone(llms[ask.model]) for ask in wave]
+    def by_itself(spec):
+        return LLM(spec.source, weights=precision, base=spec.base, max_image_tokens=70, progress=False)
 
     async def start(wave):
         for ask in wave:
@@ -153,30 +196,50 @@ async def test_the_laws_hold_for_a_mix(seed, tmp_path, monkeypatch):
             generations.append(await engine.submit(request))
             readers.append(asyncio.create_task(streamed_and_whole(ask, generations[-1], new_reply)))
 
-    specs = [ModelSpec("base", str(base), weights=precision)]
-    specs += [ModelSpec(name, str(tmp_path / name), weights=precision, base=str(base)) for name in "ab"]
-    waves, generations, readers, ends = (list(asks(rng, 9)), list(asks(rng, 7))), [], [], []
-    train("a", 0), train("b", 1)
-    expected = alone(waves[0])
+    specs = [ModelSpec("base", str(base), weights=precision, max_image_tokens=70)]
+    specs += [replace(specs[0], name=name, source=str(tmp_path / name), base=str(base)) for name in "ab"]
+    before, after = list(asks(rng, 9, sees)), list(asks(rng, 6, sees))
+    last = replace(after[1], form="text", hangs_up=False)  # it runs alone, so the copy guesses for it
+    generations, readers, ends = [], [], []
+    train("a", 0), train("b", 1), train("retrained", 2)
+    llms = {spec.name: by_itself(spec) for spec in specs}
+    expected = [ask.alone(llms[ask.model]) for ask in before]
+    llms["a"] = by_itself(replace(specs[1], source=str(tmp_path / "retrained")))
+    expected += [ask.alone(llms[ask.model]) for ask in (*after, last)]
+
+    passes = itertools.count(1)  # a tiny model's copy is no faster than the model, so the clock must not decide
+    monkeypatch.setattr(Costs, "is_worth_a_pass", lambda self, tokens, rows: rows > 0 and next(passes) % 4 > 0)
+    monkeypatch.setattr(copy, "SMALLEST_MODEL_BYTES", 0)
+    monkeypatch.setattr(copy, "_START_SECONDS", 0)
 
     roomy = select_runner(plan_load(base, RunnerOptions(precision, use_gpu=False)), LONGEST).runner
     room = (blocks_for(LONGEST) + 2 * roomy.state_blocks) * 16 * roomy.kv_bytes_per_token  # for one of the longest
     with monkeypatch.context() as cramped:
-        cramped.setattr(Settings, "runner_options", lambda _: RunnerOptions(threads=2, kv_bytes=room, use_gpu=False))
+        options = RunnerOptions(threads=1 + seed % 4, kv_bytes=room, use_gpu=False)
+        cramped.setattr(Settings, "runner_options", lambda _: options)
         engine = AsyncEngine(specs, read_settings().loader(), Policy())
     engine.on_end = ends.append
     await engine.start()
-    await start(waves[0])
-    train("a", 2)
+    draft_copy = engine.find("base").model.base.draft_copy
+    if draft_copy:
+        await asyncio.to_thread(draft_copy.wait)
+    await start(before)
+    shutil.copytree(tmp_path / "retrained", tmp_path / "a", dirs_exist_ok=True)
     await engine.reload(engine.find("a"))
-    await start(waves[1])
+    overwrite_weights(tmp_path)
+    await start(after)
+    await asyncio.gather(*readers)
+    await start([last])
     results = await asyncio.gather(*readers)
     await engine.drain(None)
 
     assert sorted(map(id, ends)) == sorted(map(id, generations))
     (core,) = {served.model.core for served in engine.models if served.model}
     assert (core.runner.name, core.scheduler.pool.available) == ("fused", core.scheduler.pool.count)
-    for ask, result, reference in zip(waves[0] + waves[1], results, expected + alone(waves[1]), strict=True):
+    assert (next(passes) > 1) == (precision in ("float32", "bfloat16"))
+    for ask, generation in zip(before + after, generations, strict=False):
+        assert ask.salt in (None, "shared") or generation.usage.cached_tokens == 0
+    for ask, result, reference in zip([*before, *after, last], results, expected, strict=True):
         if ask.hangs_up:
             continue
         streamed, whole, answer = result

@@ -103,6 +103,7 @@ class Pictures {
         const id = `picture-${newId()}.${ending}`;
         this.#urls[id] = url;
         this.attach([...this.#attached, id]);
+        this.#tray.scrollLeft = this.#tray.scrollWidth;
       }
     });
   }
