@@ -1,9 +1,13 @@
 """Runs the benchmarks, as `python -m benchmarks PEERS [SECTION ...]`.
 
-PEERS is the folder that build_peers.sh filled.
+PEERS is the folder that build_peers.sh filled. A section's tables are printed, and written wherever the docs or the
+README have a place for them.
 """
 
 import argparse
+import io
+import os
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +24,7 @@ from benchmarks import (
     in_process,
     kernels,
     large_shapes,
+    pictures,
     race,
     serving,
     starting,
@@ -27,7 +32,9 @@ from benchmarks import (
     tool_calls,
 )
 from benchmarks.models import THREADS
-from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET
+from benchmarks.report import write_into
+from benchmarks.servers import ROOT
+from kobento.runners.native.target import HOST_NAME, INSTRUCTION_SET, OVERRIDE
 
 # Each section takes the peers' folder, and prints its own tables.
 SECTIONS = {
@@ -46,11 +53,14 @@ SECTIONS = {
         race.long_prompts,
         embeddings.embeddings,
         embeddings.encoders,
+        pictures.pictures,
+        pictures.pictures_in_int8,
         adapters.adapters,
         serving.features,
         serving.growth,
         fairness.fairness,
         starting.start,
+        starting.release_start,
         starting.small_boxes,
         batches.batch,
         fallback.fallback,
@@ -73,15 +83,27 @@ SECTIONS = {
         conversion.conversion,
     )
 }
+DEFAULT_SECTIONS = ("smollm2", "prompts_at_4_bits", "drafting", "pictures", "start", "accuracy")
+PAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "README.md")
+
+
+def run(section: str, peers: Path) -> None:
+    with redirect_stdout(io.StringIO()) as printed:
+        SECTIONS[section](peers)
+    text = f"{printed.getvalue()}\nMeasured on {THREADS} cores of `{HOST_NAME}`, with the `{INSTRUCTION_SET}` kernels."
+    print(text, flush=True)
+    if OVERRIDE not in os.environ:  # the docs have the figures of a CPU's own instructions
+        for page in PAGES:
+            write_into(page, section, text)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("sections", nargs="*", default=DEFAULT_SECTIONS, help=f"any of {', '.join(SECTIONS)}")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"there is no section {min(unknown)}")
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "numba", "bentoml"))
-    print(f"{THREADS} threads of {HOST_NAME}, {INSTRUCTION_SET} kernels; {versions}")
-    for name in arguments.sections or SECTIONS:
-        SECTIONS[name](arguments.peers.absolute())
+    print(", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "numba", "bentoml")))
+    for name in arguments.sections:
+        run(name, arguments.peers.absolute())

@@ -34,6 +34,8 @@ convert "$(models "hub_folder(GRANITE)")" granite- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM2_1_7B)")" 1.7b- bf16 q8_0
 convert "$(models "hub_folder(SMOLLM3)")" 3b- q8_0
 convert "$(models "save_random_for_chat('Gemma 3 270M', Path('gemma'))")" gemma- bf16 q8_0
+convert "$(models "hub_folder(SMOLVLM)")" smolvlm- q8_0
+FLAGS=--mmproj convert "$(models "hub_folder(SMOLVLM)")" mmproj-smolvlm- q8_0
 convert "$(models "hub_folder(MINILM)")" minilm- f32 q8_0
 cp -rLT "$(models "hub_folder(MINILM)")" minilm && mkdir -p minilm/onnx
 cp -L "$(models "hub_folder('Xenova/all-MiniLM-L6-v2', 'onnx/model.onnx')")/onnx/model.onnx" minilm/onnx

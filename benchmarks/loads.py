@@ -34,14 +34,15 @@ class Endpoint:
 class Reply:
     text: str
     tokens: int  # by the server's own count
+    prompt_tokens: int
     arrivals: list[float]  # seconds from the request to each piece of text or thinking
 
 
-def user(text: str) -> dict[str, str]:
+def user(text: str) -> dict[str, Any]:
     return {"role": "user", "content": text}
 
 
-def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Reply:
+def chat(endpoint: Endpoint, messages: list[dict[str, Any]], tokens: int) -> Reply:
     """Streams an answer of this many tokens. Its events are parsed only afterwards, so as not to slow the server."""
     body = {"model": "default", "messages": messages, "max_tokens": tokens, **SAMPLING, **endpoint.extra}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -58,7 +59,8 @@ def chat(endpoint: Endpoint, messages: list[dict[str, str]], tokens: int) -> Rep
     arrivals = [arrival for arrival, delta in deltas if delta.get("content") or delta.get("reasoning_content")]
     text = "".join(delta.get("content") or "" for _, delta in deltas)
     last_arrival, last_chunk = chunks[-1]
-    return Reply(text, last_chunk["usage"]["completion_tokens"], arrivals or [last_arrival])
+    usage = last_chunk["usage"]
+    return Reply(text, usage["completion_tokens"], usage["prompt_tokens"], arrivals or [last_arrival])
 
 
 def story_prompts(rng: random.Random, count: int) -> list[str]:
@@ -99,3 +101,8 @@ def long_prefill(endpoint: Endpoint, seed: int) -> dict[str, float]:
 def lead(load: str, ours: float, theirs: float) -> float:
     """Returns how many times better `ours` is than `theirs`, whether the load's figure is a speed or a time."""
     return ours / theirs if UNITS[load] == "tokens/s" else theirs / ours
+
+
+def best(load: str, figures: list[float]) -> float:
+    """Returns the highest of a load's speeds, or the lowest of its times."""
+    return max(figures) if UNITS[load] == "tokens/s" else min(figures)

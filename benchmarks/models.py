@@ -25,6 +25,7 @@ SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 GRANITE = "ibm-granite/granite-4.0-350m"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
 # nomic's published config has these for its own code, and llama.cpp's converter reads them.

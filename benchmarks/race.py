@@ -6,11 +6,10 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from benchmarks.loads import UNITS, lead, long_prefill, one_round
+from benchmarks.loads import UNITS, best, lead, long_prefill, one_round
 from benchmarks.models import GRANITE, HYBRIDS, SMOLLM2, SMOLLM2_1_7B, SMOLLM2_360M, SMOLLM3, hub_folder
-from benchmarks.report import Figures, in_turns, print_figures, print_table
+from benchmarks.report import Figures, in_turns, print_figures, print_table, times
 from benchmarks.servers import ROOT, kobento, llama_server
 from kobento.runners.native.target import OVERRIDE
 
@@ -31,15 +30,14 @@ def race(
     rounds: int,
     pairs: dict[str, list[str]] = PAIRS,
     environment: dict[str, str] | None = None,
-) -> dict[str, Figures]:
-    """Prints a race's tables, and returns how many times better Kobento is, by precision and load.
+) -> None:
+    """Prints each contender's figures, and how many times better Kobento is.
 
     `prefix` begins the names of the model's GGUF files, and both servers get the `environment`.
     Speculation is off, because it has a section of its own.
     """
     environment = environment or {}
-    leads: dict[str, Figures] = {}
-    rows: list[list[Any]] = []
+    rows: list[list[object]] = []
     for kind, precisions in pairs.items():
         gguf = peers / f"{prefix}{kind}.gguf"
         with ExitStack() as servers:
@@ -48,20 +46,17 @@ def race(
             ours = [servers.enter_context(kobento(sources[weights], weights, **settings)) for weights in precisions]
             theirs = [servers.enter_context(llama_server(peers, gguf, flags, **environment)) for flags in PEER_SETTINGS]
             figures = in_turns({server.name: partial(one_round, server) for server in (*ours, *theirs)}, rounds)
-        rows += ([name, *values.values()] for name, values in figures.items())
-        for server in ours:
-            leads[f"{server.name} against {kind.upper()}"] = {
-                load: min(lead(load, figures[server.name][load], figures[peer.name][load]) for peer in theirs)
-                for load in UNITS
-            }
+        peers_best = {load: best(load, [figures[peer.name][load] for peer in theirs]) for load in UNITS}
+        rows.append([f"llama-server {kind.upper()}", *peers_best.values()])
+        for weights, server in zip(precisions, ours, strict=True):
+            measured = figures[server.name]
+            rows.append(["Kobento, on the same file" if weights == SAME_FILE else server.name, *measured.values()])
+            rows.append(["Times better", *(times(lead(load, measured[load], peers_best[load])) for load in UNITS)])
     print_table(title, ["", *(f"{load}, {unit}" for load, unit in UNITS.items())], rows)
-    print_figures(f"{title}: times better than the peer's best", leads)
-    return leads
 
 
 def smollm2(peers: Path) -> None:
-    leads = race(peers, "SmolLM2-135M-Instruct", SMOLLM2, rounds=9)
-    _chart(leads, ROOT / "docs" / "benchmarks.svg")
+    race(peers, "SmolLM2-135M-Instruct", SMOLLM2, rounds=5)
 
 
 def release(peers: Path) -> None:
@@ -140,22 +135,3 @@ def hybrids(peers: Path) -> None:
 def larger(peers: Path) -> None:
     race(peers, "SmolLM2-360M-Instruct", SMOLLM2_360M, prefix="360m-", rounds=3)
     race(peers, "A random Gemma 3 270M", str(peers / "gemma"), prefix="gemma-", rounds=3)
-
-
-def _chart(leads: dict[str, Figures], file: Path) -> None:
-    """Draws the leads of two precisions as a bar chart."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure((7, 2.8), layout="constrained")
-    axes = figure.subplots()
-    for offset, (name, values) in zip((-0.2, 0.2), leads.items(), strict=True):
-        places = [index + offset for index in range(len(values))]
-        axes.bar_label(axes.bar(places, list(values.values()), 0.38, label=name), fmt="%.2f×")
-    axes.axhline(1, color="grey", linewidth=0.8)
-    axes.set_xticks(range(len(UNITS)), list(UNITS))
-    axes.set_ylabel("times better than llama-server")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(file, metadata={"Date": None, "Creator": None})

@@ -1,7 +1,8 @@
-"""Runs contenders in turns, and prints their figures as tables."""
+"""Runs contenders in turns, prints their figures as tables, and writes those into the docs."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 Figures = dict[str, float]
 
@@ -30,7 +31,7 @@ def print_table(title: str, header: list[str], rows: Iterable[Iterable[object]])
     for row in rows:
         lines.append([_cell(value) for value in row])
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    print(f"\n## {title}\n\n{table}", flush=True)
+    print(f"\n**{title}**\n\n{table}", flush=True)
 
 
 def _cell(value: object) -> str:
@@ -39,7 +40,21 @@ def _cell(value: object) -> str:
     return f"{value:,.0f}" if abs(value) >= 20 else f"{value:.3g}"
 
 
+def times(ratio: float) -> str:
+    """Returns a table's cell for a lead."""
+    return f"**{ratio:.2f} x**"
+
+
 def print_figures(title: str, results: dict[str, Figures]) -> None:
     """Prints a table with a row for each contender, and a column for each of the first one's figures."""
     keys = list(next(iter(results.values())))
     print_table(title, ["", *keys], ([name, *(figures[key] for key in keys)] for name, figures in results.items()))
+
+
+def write_into(page: Path, section: str, text: str) -> None:
+    """Replaces what a Markdown page has between a section's two comments. A page without them stays as it is."""
+    opening, closing = f"<!-- {section} -->", f"<!-- /{section} -->"
+    before, found, rest = page.read_text().partition(opening)
+    if found:
+        _, after = rest.split(closing)
+        page.write_text(f"{before}{opening}\n{text.strip()}\n{closing}{after}")

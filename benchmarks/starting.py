@@ -34,24 +34,37 @@ def _measure(server: AbstractContextManager[Endpoint]) -> Figures:
     return {"seconds": seconds, "peak, MB": max(peak.megabytes, kept) - own, "kept, MB": kept - own}
 
 
+def _start_of(checkout: Path, caches: str, _: int, **environment: str) -> Figures:
+    """Measures a start of the default model. It is a first start if this checkout has no folder in `caches` yet."""
+    folders = {"XDG_CACHE_HOME": f"{caches}/{checkout.name}", "HF_HOME": _hf_home()}
+    return _measure(kobento(SMOLLM2_360M, "auto", checkout, **folders, **environment))
+
+
 def start(peers: Path) -> None:
     """Measures a first start of the default model, which is downloaded already, and then warm ones."""
     hub_folder(SMOLLM2_360M)
     with tempfile.TemporaryDirectory() as caches, socket.create_server(("127.0.0.1", 0)) as silent:
-
-        def ours(_: int, checkout: Path = ROOT, **environment: str) -> Figures:
-            folders = {"XDG_CACHE_HOME": f"{caches}/{checkout.name}", "HF_HOME": _hf_home()}
-            return _measure(kobento(SMOLLM2_360M, "auto", checkout, **folders, **environment))
-
+        ours = partial(_start_of, ROOT, caches)
+        first = {"Kobento, with an empty cache folder": ours(0)}
+        hub_that_hangs = f"http://127.0.0.1:{silent.getsockname()[1]}"  # it accepts, and never answers
         contenders: dict[str, Callable[[int], Figures]] = {
-            "Kobento": ours,
-            "The last release": partial(ours, checkout=peers / "release"),
+            "Kobento, later": ours,
+            "Kobento, later, with a Hub that hangs": partial(ours, HF_ENDPOINT=hub_that_hangs),
+            "llama-server": lambda _: _measure(llama_server(peers, peers / "360m-bf16.gguf", "-np 1 -c 8192")),
+        }
+        print_figures("A start of SmolLM2-360M, up to a 16-token answer", first | in_turns(contenders, rounds=5))
+
+
+def release_start(peers: Path) -> None:
+    """Measures the same starts beside those of the last release."""
+    hub_folder(SMOLLM2_360M)
+    with tempfile.TemporaryDirectory() as caches:
+        contenders = {
+            "Kobento": partial(_start_of, ROOT, caches),
+            "The last release": partial(_start_of, peers / "release", caches),
         }
         print_figures("A first start of SmolLM2-360M, up to a 16-token answer", in_turns(contenders, rounds=1))
-        hub_that_hangs = f"http://127.0.0.1:{silent.getsockname()[1]}"  # it accepts, and never answers
-        contenders["Kobento, with a Hub that hangs"] = partial(ours, HF_ENDPOINT=hub_that_hangs)
-        contenders["llama-server"] = lambda _: _measure(llama_server(peers, peers / "360m-bf16.gguf", "-np 1 -c 8192"))
-        print_figures("A warm start", in_turns(contenders, rounds=9))
+        print_figures("A warm start", in_turns(contenders, rounds=5))
 
 
 def _hf_home() -> str:

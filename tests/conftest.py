@@ -15,7 +15,6 @@ os.environ.setdefault("HF_HOME", str(_USERS_CACHE / "huggingface"))
 os.environ["XDG_CACHE_HOME"] = str(_CACHE)
 os.environ["HF_MODULES_CACHE"] = str(Path(_HOME.name) / "modules")
 os.environ["TRITON_HOME"] = str(_CACHE)
-os.environ["MPLCONFIGDIR"] = str(_CACHE / "matplotlib")
 
 # Two tests run at once, so torch's idle threads must not spin. Dozens of servers start, so they reuse their bytecode.
 os.environ["OMP_WAIT_POLICY"] = "passive"
