@@ -7,11 +7,13 @@ import resource
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from kobento import machine, operating_system
+from kobento.engine.engine import Engine
 from kobento.runners.cpu import precompile
 from kobento.runners.cpu.thread_pool import ThreadPool
 from kobento.runners.native import target
@@ -109,6 +111,13 @@ def test_threads_keep_to_the_fast_cores(capacities, fast, threads, pinned, eight
     assert machine.usable_cores() == fast
     ThreadPool(threads)  # dropping it waits for its helpers
     assert list(calls.values()) == pinned
+    assert threading.current_thread() not in calls
+
+    calls.clear()
+    engine = Engine(Mock(busy=False, take_events=list), threads)
+    engine.call(lambda: None)
+    engine.close()
+    assert list(calls.values()) == pinned[:1]
     assert threading.current_thread() not in calls
 
 

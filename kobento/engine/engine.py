@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from kobento.engine.errors import EngineClosed, GenerationFailed
 from kobento.engine.jobs import AnyJob, Ended, Event
+from kobento.operating_system import keep_to_fast_cores
 
 if TYPE_CHECKING:
     from kobento.engine.core import EngineCore
@@ -32,9 +33,11 @@ HELD_SECONDS = 0.04
 class Engine:
     """Steps a core while it has jobs, and passes each job's events to its listener."""
 
-    def __init__(self, core: "EngineCore[Any]") -> None:
+    def __init__(self, core: "EngineCore[Any]", threads: int) -> None:
+        """`threads` is how many run a step, of which the compute thread is one."""
         self.healthy = True
         self._core = core
+        self._threads = threads
         self._lock = threading.RLock()  # guards the next three, so that a thread that ends leaves no action undone
         self._inbox: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread | None = None
@@ -89,6 +92,7 @@ class Engine:
             thread.join()
 
     def _run(self) -> None:
+        keep_to_fast_cores(self._threads)
         while self._has_work():
             try:
                 while self._inbox:

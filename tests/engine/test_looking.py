@@ -67,10 +67,10 @@ def test_a_tower_that_passed_its_check_before_is_refused_if_the_files_change_whi
 def test_a_model_that_has_seen_and_guessed_frees_its_runner_without_the_collector(folder_of, three_guesses):
     model = with_copy(load(folder_of("qwen3_5"), max_image_tokens=70))
     run(model, request(shows(picture(1)), max_tokens=12))
-    parts = [weakref.ref(part) for part in (model.selected.runner, model.base.draft_copy.guesser)]
+    parts = [weakref.ref(part) for part in (model.selected.runner, model.base.draft_copy.guesser, model.base.tower)]
     gc.disable()
     try:
         del model
-        assert [part() for part in parts] == [None, None]
+        assert [part() for part in parts] == [None, None, None]
     finally:
         gc.enable()

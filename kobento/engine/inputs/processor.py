@@ -47,8 +47,10 @@ class InputProcessor(BaseProcessor):
         self._token_bytes = self._vocabulary.token_bytes(self.vocab_size, self.end_ids, response_format.tags)
         self._infill_format = infill_format(self.tokenizer, self.vocab_size, self.prompter.encode_plain)
         self._blindness = setup.blindness
-        self._sight = Sight(setup, partial(self.tokenize, add_special_tokens=False)) if setup.tower else None
-        any_word = self.prompter.encode_text("a", add_special_tokens=False)
+        # A method of this processor would make a cycle, which keeps the tower after its model is unloaded.
+        encode_bare = partial(self.prompter.encode_text, add_special_tokens=False)
+        self._sight = Sight(setup, encode_bare) if setup.tower else None
+        any_word = encode_bare("a")
         self._planner = AnswerPlanner(
             self.tokenizer,
             self._token_bytes,

@@ -186,7 +186,7 @@ def _load_base(plan: LoadPlan, context: int, vocab_size: int) -> BaseModel:
         pool = runner.thread_pool if isinstance(runner, FusedRunner) else None
         four_bit = FourBitDrafter(copy, vocab_size) if copy else None
         core = GeneratingCore(runner, HostSampler(vocab_size, pool), plan.options.speculate, four_bit)
-    return BaseModel(plan, context, selected, core, Engine(core), copy, LazyTower(plan))
+    return BaseModel(plan, context, selected, core, Engine(core, plan.options.threads), copy, LazyTower(plan))
 
 
 def _attached(adapter: Adapter, runner: Runner) -> AttachedAdapter:
