@@ -16,7 +16,7 @@ _SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "
 
 
 def unmerged(found: Conversion, base: str) -> Conversion:
-    """Returns the conversion that copies the adapter which was found, and puts it on the source `base`."""
+    """Returns a conversion that copies the adapter of `found` without merging it, and names `base` as its base."""
     assert found.adapter
     folder = found.adapter.folder
     names = file_names.names_in(folder)

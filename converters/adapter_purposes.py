@@ -15,7 +15,7 @@ from kobento.runners.weights.source import WeightSource
 _OTHER_TASKS = ("TOKEN_CLS", "QUESTION_ANS")
 # This finds the matrix that has a row for each label.
 _CLASSIFIER = re.compile(r"(classifier(\.out_proj)?|score)(\.base_layer)?\.weight")
-# Of a config.json that was saved beside a classifier's adapter, these settings are not its base's.
+# In a config.json beside a classifier's adapter, these settings replace those of the base.
 _HEAD_SETTINGS = ("id2label", "label2id", "problem_type", "classifier_pooling", "pad_token_id", "sentence_transformers")
 
 
@@ -30,7 +30,7 @@ def stated_purpose(adapter: Path) -> Purpose | None:
         return Purpose("reranking" if labels == 1 else "classification", "labels")
     if (adapter / MODULES).exists():
         purpose = purpose_of(adapter)
-        return None if purpose.output == "labels" else purpose  # it has left the head as its base has it
+        return None if purpose.output == "labels" else purpose  # no head was saved, so the base's decides
     return Purpose("embedding", "hidden") if task == "FEATURE_EXTRACTION" else None
 
 
@@ -41,9 +41,10 @@ def saved_labels(adapter: Path) -> int | None:
             tensors = WeightSource.of_folder(adapter).tensors
     except UnsuitableRunner as reason:
         raise ModelError(f"The adapter in {adapter} can't be used, as {reason}.") from reason
-    return next(
-        (tensor.shape[0] for key, tensor in tensors.items() if _CLASSIFIER.fullmatch(adapter_name(key) or "")), None
-    )
+    for key, tensor in tensors.items():
+        if _CLASSIFIER.fullmatch(adapter_name(key) or ""):
+            return tensor.shape[0]
+    return None
 
 
 def head_settings(adapter: Path, base: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class ImportOptions:
     tokenizer: str | None = None
     trust_remote_code: bool = False
     last_saved: bool = False  # of a training run's folder, take the weights that were written last
-    provisional: bool = False  # what is converted replaces the last such entry of its source in the store
+    provisional: bool = False  # the store keeps the result only until the next provisional one of its source
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Conversion:
     write: Callable[[Path], Report]  # fills an empty folder
     in_place: Path | None = None  # the folder or GGUF file, if the source can be served where it is
     notes: tuple[str, ...] = ()  # about how it was found
-    adapter: AdapterFolders | None = None  # what can be served in its place, without merging
-    base: "Conversion | None" = None  # that of an adapter's base, by itself
+    adapter: AdapterFolders | None = None  # for an adapter that can be served beside its base, without merging
+    base: "Conversion | None" = None  # for an adapter, the conversion of its base alone
 
 
 def digest_of(files: Iterable[Path], *settings: Any) -> str:

@@ -29,7 +29,7 @@ Array = NDArray[np.float32]
 HEAD_BIAS = "lm_head.bias"
 MAX_ROPE_BASE = 1e12
 
-# NNlib's names. Its `gelu` is the tanh form.
+# transformers' name for each of NNlib's activations. NNlib's `gelu` is the tanh form.
 _ACTIVATIONS = {"gelu": "gelu_new", "gelu_erf": "gelu", "relu": "relu", "swish": "silu"}
 
 

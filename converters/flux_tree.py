@@ -19,6 +19,7 @@ def find_model(root: Node, key: str | None, report: Report) -> Node:
     unreadable: list[Exception] = []
 
     def is_gpt(node: Node, in_dicts: bool) -> bool:
+        """Whether the node has a token embedding. With `in_dicts` only Dicts count, and otherwise only the rest."""
         try:
             weight = node.find("wte.weight") if node.is_dict == in_dicts else None
         except (TypeError, ModelError) as error:  # an entry beside the model may be of any type and size

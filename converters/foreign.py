@@ -7,7 +7,7 @@ from kobento.errors import ModelError
 
 _USE_THE_ORIGINAL = "Use the full-precision Hugging Face model that they were made from."
 
-# What they are, their files, and what to do.
+# Each entry has the form's name in a message, the patterns of its files, and the advice for the user.
 _FORMS = (
     (
         "an MLX adapter",

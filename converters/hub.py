@@ -29,7 +29,7 @@ from kobento.runners.files import file_names
 
 logger = logging.getLogger(__name__)
 
-Choose = Callable[[list[str]], list[str]]  # from the names of a repo's files to those that are needed
+Choose = Callable[[list[str]], list[str]]  # takes the names of a repo's files, and returns those that are needed
 Vet = Callable[[Path], None]  # raises ModelError if the folder has the settings of a model that is of no use
 
 PATIENCE_SECONDS = 1.2  # `kobento serve` asks twice: before the server boots, and in it
@@ -57,6 +57,7 @@ def download(source: str, choose: Choose, *, patient: bool = True, vet: Vet | No
     try:
         sizes = _files_in(repo, revision)
     except Exception as error:
+        # Any cached copy will do, except one that has only other GGUF files than those that are wanted.
         if cached and (_has_the_model(cached, choose) or not layout.gguf_models(file_names.names_in(cached))):
             return _not_updated(source, cached, error)
         raise _explain(source, error) from None

@@ -17,10 +17,11 @@ from kobento.runners.files.json_files import read_config_json, read_image_proces
 from kobento.runners.files.versions import begin_reading
 from kobento.runners.pooling.kinds import Output, purpose_of, transformer_folder
 
-Files = dict[str, Path]  # by their names in the finished folder
+Files = dict[str, Path]  # where each file is now, by its name in the finished folder
 
 
 def tokenizer_in(folder: Path) -> Files:
+    """Returns the files of the folder's tokenizer, or nothing if it has none."""
     return {name: folder / name for name in file_names.tokenizer_files(file_names.names_in(folder))}
 
 
@@ -216,6 +217,7 @@ def copy(files: Files, folder: Path) -> None:
 
 
 def _required(tokenizer: Files, source: str) -> Files:
+    """Returns the tokenizer's files, or raises ModelError if there are none."""
     if not tokenizer:
         raise ModelError(f"{source} has no tokenizer. Import it with --tokenizer, naming a folder or repo that has it.")
     return tokenizer

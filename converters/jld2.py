@@ -22,7 +22,7 @@ from kobento.errors import ModelError
 
 MAX_NESTING = 32
 MAX_NODES = 100_000
-MAX_RECORD_BYTES = 1 << 24  # a struct, or an array of them
+MAX_RECORD_BYTES = 1 << 24  # of a struct, or of an array of them
 
 _HEAP_SIGNATURE = b"GCOL\1"  # starts one of HDF5's global heaps
 _HEADER_BYTES = 16  # of a heap, and of each object in it

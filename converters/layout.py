@@ -58,8 +58,11 @@ def gguf_files(names: Collection[str], quantisation: str = "", is_repo: bool = T
     if quantisation:
         fitting = _in_quantisation(candidates, quantisation)
     else:
-        usual = (_in_quantisation(candidates, usual) for usual in USUAL_QUANTISATIONS)
-        fitting = next(filter(None, usual), candidates)
+        fitting = candidates
+        for usual in USUAL_QUANTISATIONS:
+            if found := _in_quantisation(candidates, usual):
+                fitting = found
+                break
     listed = ", ".join(name.rpartition("/")[2] for name in fitting or candidates)[:600] or "none"
     if quantisation and not fitting:
         raise ModelError(f"None of its GGUF files is {quantisation}. It has {listed}.")

@@ -120,6 +120,7 @@ def _retarget(config: Any, base: Any, body: str, trained_body: str, with_tower: 
     """
 
     def moved(name: str, to: str = body) -> str | None:
+        """Returns the name in a class whose text model is at `to`, or None if it plays no part in an answer."""
         text = adapter_name(f"{name}.", with_tower)
         return text and moved_to(to, text).removesuffix(".")
 

@@ -20,15 +20,15 @@ _CARD_TITLE = re.compile(rb"^# Qwen3-Reranker", re.MULTILINE)
 
 def lacks_its_template(source: str, folder: Path) -> bool:
     """Whether the model of this source, whose settings are in `folder`, is a Qwen3-Reranker in that first form."""
-    if (folder / MODULES).exists() or not _is_named_so(source, folder):
+    if (folder / MODULES).exists() or not _is_called_qwen3_reranker(source, folder):
         return False
     if purpose_of(folder).output != "logits":  # a copy with a score head expects its users to write the prompt
         return False
     return read_config_json(folder, required=False).get("model_type") == "qwen3" and not has_pair_template(folder)
 
 
-def _is_named_so(source: str, folder: Path) -> bool:
-    """Whether the name is that of the source or, as in a copy of the repo under another name, of the model card."""
+def _is_called_qwen3_reranker(source: str, folder: Path) -> bool:
+    """Whether the source is called Qwen3-Reranker, or else its model card is, as in a renamed copy of the repo."""
     path = Path(source)
     if not path.is_absolute():
         path = Path(source.partition("@")[0])

@@ -19,6 +19,7 @@ def first_bytes(file: Path) -> bytes:
 
 
 def require_jld2(file: Path) -> None:
+    """Raises ModelError unless the file starts as a JLD2 file does. One that is cut off in its signature passes."""
     head = first_bytes(file)
     if not any(signature.startswith(head[: len(signature)]) for signature in JLD2_SIGNATURES):
         raise ModelError(

@@ -30,7 +30,7 @@ STORE_PREFIX = "bento:"
 _HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<repo>[-.\w]+/[-.\w]+(:[-.\w]+)?)")
 _HUB_ID = re.compile(r"(?P<repo>[-.\w]+/[-.\w]+):(?P<quantisation>[-.\w]+)(?P<revision>@.*)?")
 
-_downloaded: dict[str, Path] = {}  # so that the Hub is asked about a base once, and not for each of its adapters
+_downloaded: dict[str, Path] = {}  # by source, so that the Hub is asked once about a base of many adapters
 
 
 def _fetch(source: str, choose: hub.Choose, patient: bool = True, vet: hub.Vet | None = None) -> Path:
@@ -211,7 +211,7 @@ def folder_to_serve(
     if path := conversion.in_place:
         if verify and path.is_file():
             gguf.check_finite(path)
-        if verify:
+        elif verify:
             for file in file_names.weight_files(file_names.names_in(path)):
                 check_finite(path / file)
         return path

@@ -149,6 +149,7 @@ def size_of(folder: Path) -> int:
 
 
 def _find(name: str, digest: str) -> Entry | None:
+    """Returns an undamaged entry that has this hash, or None. `name` may be a pattern."""
     return next((entry for _, entry in entries(name, digest[:VERSION_LENGTH]) if entry), None)
 
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from kobento.converters.signatures import first_bytes
 from kobento.errors import ModelError
 
+# The characters of a JuliaGPT that comes without a vocabulary file, in the order of their ids.
 BUILT_IN = " !\"'(),-.:;?" + string.ascii_lowercase
 FILE_NAMES = ("vocab.json", "tokenizer.json")
 MAX_FILE_BYTES = 64 << 20
