@@ -1,4 +1,4 @@
-"""What a LoRA changes in its base's ModelConfig, in terms that any back end can apply to some of a step's rows."""
+"""Reads a LoRA as changes to its base's ModelConfig, which any back end can apply to some of a step's rows."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class Update:
     shifts: Array | None = None
 
 
-Updates = dict[tuple[str, tuple[range, ...]], Update | None]  # for each projection, by `key_of` it
+Updates = dict[tuple[str, tuple[range, ...]], Update | None]  # by each projection's `key_of`
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Adapter:
 
     def _read_table_and_head(self, table: Weight, head: Weight) -> tuple[int, TokenRows, TokenRows]:
         """Returns the vocabulary's size, and the rows that differ from the base's in the embedding and in the head."""
-        ends = table, head
+        ends = table, head  # the model's two ends; each list below has the embedding's entry, and then the head's
         saved = [self._files.take(_module(end), *_SAVED_TABLE, shape=(None, end.shape[1])) for end in ends]
         trained = [self._files.trained_tokens(_module(end), end.shape[1]) for end in ends]
         if table == head and not any(self._files.has_own_copy(_module(end)) for end in ends):
@@ -237,11 +237,12 @@ class AdaptableRunner(Protocol):
 
 
 def key_of(linear: Linear) -> tuple[str, tuple[range, ...]]:
-    """Returns the name of a projection's parameter, and its rows of that."""
+    """Returns what identifies a projection: the name of its parameter, and which rows of that parameter it has."""
     return linear.weight.parameter, linear.weight.runs
 
 
 def _module(weight: Weight) -> str:
+    """Returns the name of the module that has this weight, which is what peft's names start with."""
     return weight.parameter.removesuffix(".weight")
 
 

@@ -1,4 +1,4 @@
-"""What the engine asks of a runner."""
+"""Defines what the engine asks of a runner: the Runner protocol, a step's chunks, and the limits on a step."""
 
 import os
 import struct
@@ -19,10 +19,10 @@ if TYPE_CHECKING:  # BentoML's supervisor reads this file, and needs no numpy
 BLOCK_SIZE = 16  # tokens in one KV block
 TOKENS_FOR_A_THREAD = 64  # in a step on a CPU: enough for each thread to keep rows of its own in a matrix product
 MOST_CPU_TOKENS = 1024  # in a step, whose buffers grow with it
-MOST_GUESSES = 7  # in one chunk; with the token before them, they are one tile of rows
+MOST_GUESSES = 7  # in one chunk; with the token before them, they fill one tile of a matrix product
 GUESSING_SEQUENCES = 2  # beyond this, a step is no longer just waiting for memory, and guesses would cost time
 LONGEST_WHOLE = 512  # tokens: on a CPU, an encoder's pass over a longer text is spread across several steps
-MOST_PICTURE_TOKENS = 4096  # that the settings may allow one picture
+MOST_PICTURE_TOKENS = 4096  # the highest budget that the settings may give one picture
 
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kobento"
 
@@ -71,7 +71,7 @@ class StepLimits:
     deep: float = 1024  # the position from which attention makes a token count as two, and at twice that as four
     query_group: int = 16  # at most this many neighbouring tokens of a sequence attend in one pass over its keys
     bidirectional: bool = False  # tokens see the later ones too, and a chunk's outputs are those of its first tokens
-    overrun: int = 0  # such a sequence is taken whole up to this length, so the last may take a step past `tokens`
+    overrun: int = 0  # an encoder takes a text of up to this length whole, even if the step then exceeds `tokens`
     large_from: int | None = None  # the size of the smallest request that counts as large, if that isn't `tokens`
 
     @classmethod
@@ -135,7 +135,7 @@ class Chunk:
     # All the tokens of a sequence whose pass an encoder spreads. The chunk then stands for a share of the pass, as
     # large as its share of the tokens, and the last chunk has all the outputs.
     whole: Sequence[int] = ()
-    tiles: "Sequence[PlacedTile]" = ()  # all those of its sequence; any that it reaches has its rows
+    tiles: "Sequence[PlacedTile]" = ()  # all those of its sequence; any that the chunk overlaps has been computed
 
     @property
     def stop(self) -> int:
@@ -150,7 +150,7 @@ class Chunk:
     def within(self, vocab_size: int) -> "Chunk":
         """Returns the chunk with token 0 in place of each token that its adapter has added to the base's vocabulary.
 
-        Any token may stand in for such a one, since its embedding is replaced.
+        It doesn't matter which token stands in, since the adapter replaces the embedding.
         """
         added = range(vocab_size, self.adapter.vocab_size if self.adapter else 0)
         if not added:
@@ -159,7 +159,7 @@ class Chunk:
 
 
 class Runner(Protocol):
-    """What turns a step's chunks into logits. It owns the weights and the memory behind the blocks."""
+    """A runner turns a step's chunks into logits. It owns the weights and the memory behind the blocks."""
 
     name: str
     device: str
@@ -224,6 +224,7 @@ def by_adapter(chunks: Sequence[Chunk]) -> Iterator[tuple[AttachedAdapter | None
 
 
 def blocks_for(tokens: int) -> int:
+    """Returns how many blocks hold so many tokens."""
     return -(-tokens // BLOCK_SIZE)  # rounded up
 
 

@@ -12,8 +12,8 @@ from kobento.runners.models.config import Embedding
 from kobento.runners.native.memory import Ints
 from kobento.runners.picture_tiles import Floats, coordinates_of, rows_within
 
-# Each indexes Batch.counts. The first three are what an operation's rows can be. A step itself counts ROUTED, which
-# has a row for each token and each expert that it has chosen.
+# These are the indices of Batch.counts. An operation runs over the rows of one of the first three. ROUTED has a row for
+# each token and each expert that it has chosen, so the kernels count it during the step.
 TOKENS, OUTPUTS, ROUTED, QUERY_GROUPS, CHUNKS, TABLE_ENTRIES = range(6)
 
 
@@ -140,7 +140,7 @@ class BatchBuffer:
 
 
 def tile_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[slice, Floats]]:
-    """Yields each run of a step's rows that a tile has, with what replaces their embeddings."""
+    """Yields each run of a step's rows that belongs to a picture's tile, with what replaces their embeddings."""
     first_row = 0
     for chunk in chunks:
         for run, rows in rows_within(chunk.tiles, chunk.start, chunk.stop):

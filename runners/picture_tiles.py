@@ -32,8 +32,9 @@ class Tile:
         return self.height * self.width
 
     def finish(self, rows: Floats) -> None:
+        """Keeps the rows that the tower has computed, and frees the patches."""
         self.rows = rows
-        self.patches = self.patches[:0].copy()
+        self.patches = self.patches[:0].copy()  # a view would keep them in memory
 
 
 class PlacedTile(NamedTuple):
@@ -48,7 +49,7 @@ class PlacedTile(NamedTuple):
 
 
 def rows_within(tiles: Sequence[PlacedTile], start: int, stop: int) -> Iterator[tuple[slice, Floats]]:
-    """Yields each run of the positions from `start` to `stop` that a tile has, counted from `start`, with its rows."""
+    """Yields each tile's share of the positions from `start` to `stop`, counted from `start`, with its rows there."""
     for placed in tiles:
         first, last = max(start, placed.start), min(stop, placed.stop)
         if first < last:
@@ -69,7 +70,8 @@ def coordinates_of(tiles: Sequence[PlacedTile], start: int, stop: int) -> NDArra
         first, last = max(start, placed.start), min(stop, placed.stop)
         if first < last:
             rows, columns = np.divmod(np.arange(first, last) - placed.start, tile.width)
-            coordinates[:, first - start : last - start] = placed.start - saved + np.stack([0 * rows, rows, columns])
+            offsets = np.stack([np.zeros_like(rows), rows, columns])
+            coordinates[:, first - start : last - start] = placed.start - saved + offsets
         saving = tile.tokens - max(tile.height, tile.width)
         coordinates[:, max(0, placed.stop - start) :] -= saving
         saved += saving

@@ -48,7 +48,7 @@ class Child:
     """A Python process that calls functions for this one. It starts at the first call, and ends if this one does."""
 
     def __init__(self, variables: dict[str, str] | None = None) -> None:
-        """It has this process's environment, with these `variables` set."""
+        """The child will have this process's environment, with these `variables` set."""
         self._variables = variables or {}
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -57,6 +57,7 @@ class Child:
         self._process = self._process or _start(self._variables)
         assert self._process.stdin and self._process.stdout
         try:
+            # The arguments are pickled apart, so that an error in loading them is the call's, and gets a reply.
             self._process.stdin.write(pickle.dumps((function, pickle.dumps(arguments))))
             self._process.stdin.flush()
             result, error = pickle.load(self._process.stdout)
@@ -99,7 +100,7 @@ def _start(variables: dict[str, str]) -> subprocess.Popen[bytes]:
 
 
 def _answer_calls() -> None:
-    """Is the child's side. A thread reads the calls, so that the parent's end is noticed in the middle of one."""
+    """Answers the parent's calls, in the child. A thread reads them, to notice at once when the parent has ended."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not pass for a reply
     gc.set_threshold(100_000)  # most objects come from imports, and stay

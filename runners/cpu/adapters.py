@@ -82,7 +82,7 @@ def _packed_update(all_updates: Updates, product: Product) -> Struct | None:
 
     downs = {name: update.down for name, _, update in updates}  # the parts of one stored matrix share theirs
     storage: Storage = layout.storage
-    if isinstance(storage, Coding):
+    if isinstance(storage, Coding):  # `down` gets 8 bits, in the format that takes the product's encoded inputs
         storage = "int8" if storage.rotated else Coding(bits=8, group=UNIT)
     stacked = Layout(tuple(Weight(name, down.shape) for name, down in downs.items()), storage)
     down = pack_all([stacked], WeightSource.of_arrays(downs), "float32", keep_nothing)[stacked]

@@ -17,7 +17,7 @@ class Buffer:
 
     rows: Rows
     width: int
-    encoded: bool = False  # the tile can take it as it is
+    encoded: bool = False  # its rows are already in the form that the next product's tile takes
     encodings: dict[object, "Buffer"] = field(default_factory=dict)  # encoded copies of its present values
 
     def changed(self) -> Rows:

@@ -57,7 +57,7 @@ class Product(NamedTuple):
 
     layout: Layout
     linears: Sequence[Linear]
-    inputs: Floats  # before they are encoded. Only the last product's outlast a step.
+    inputs: Floats  # before they are encoded; after a step, only the last product's are still there
 
 
 class Lookup(NamedTuple):
@@ -71,7 +71,7 @@ class Pause(NamedTuple):
     """A pause is a place among an encoder's operations where each token needs something of all the others."""
 
     operations: int  # how many come before it
-    kept: list[Floats]  # all that the later operations read of what the earlier ones wrote, but for keys and values
+    kept: list[Floats]  # the earlier operations' results that the later ones read, apart from keys and values
 
 
 class Builder:
@@ -154,6 +154,7 @@ class Builder:
         self._emit(Embed(matrix, rows.rows, entries=self._batch.tokens, accumulate=False))
         if is_rotated(storage):  # the rotation is its own inverse
             self._emit(hadamard_of(rows.rows, stream.rows, stream.width))
+        # Before a step with adapters, the runner writes here what they do to each row's embedding.
         self.amendments = self.buffer("amendments", stream.width)
         self.changes = np.zeros(self._rows, np.int64)
         self._emit(Amend(stream.rows, stream.width, self.changes, self.amendments.rows))
@@ -203,12 +204,14 @@ class Builder:
         if linears[0].input_bounds:
             assert not add_to
             return self._project_within_bounds(x, linears, target)
+        # Neighbours with the same storage are one product. Its padding spills into the next one's columns, which does
+        # no harm, since those are written later.
         start = 0
         for _, alike in groupby(linears, lambda linear: self._storage_of(linear.weight)):
-            run = list(alike)  # its padding runs into the next one's columns, which are written later
+            run = list(alike)
             self._multiply(x, run, target.columns(start), accumulate=add_to is not None)
             start += sum(linear.outputs for linear in run)
-        target.changed()
+        target.changed()  # forgets its encodings
         return target
 
     def expand(self, x: Buffer, mlp: MLP) -> Buffer:
@@ -239,7 +242,7 @@ class Builder:
         return queries
 
     def await_keys(self, stream: Buffer, queries: Buffer, attention: Attention) -> None:
-        stream.changed()  # its encodings are not kept
+        stream.changed()  # forgets its encodings, which a pause doesn't keep
         angles = [buffer.as_array() for buffer in self._angles.values()]
         kept = [stream.as_array(), queries.as_array()[:, : attention.qkv[0].outputs], *angles]
         self.pauses.append(Pause(len(self._operations), kept))
@@ -269,9 +272,9 @@ class Builder:
             )
         )
         if split_among > 1:
-            whole, _ = self._operations[-1]
+            unsplit, _ = self._operations[-1]
             for phase in PHASES:
-                self._emit(AttendInStretches(whole, phase, self._records))
+                self._emit(AttendInStretches(unsplit, phase, self._records))
         return target
 
     def weigh_heads(self, x: Buffer, shares: Buffer) -> Buffer:
@@ -363,7 +366,7 @@ class Builder:
     def keep_outputs(self, x: Buffer) -> Buffer:
         """Copies the rows whose logits are wanted, and makes the later operations range over those.
 
-        From here on, no buffer is one of the tokens', which another thread may still be reading.
+        Those get buffers of their own, since another thread may still be reading one that has all the tokens' rows.
         """
         self._over = OUTPUTS
         target = self.buffer("outputs", x.width)
@@ -371,7 +374,7 @@ class Builder:
         return target
 
     def summarise(self, x: Buffer, summary: config.Summary) -> Buffer:
-        x.changed()
+        x.changed()  # forgets its encodings, since the runner writes to it
         self.summary = Pause(len(self._operations), [x.as_array()])
         return x
 
@@ -388,7 +391,7 @@ class Builder:
             self._multiply(inputs[linear.input_bounds], [linear], outputs)
             self._emit(Clamp(outputs, outputs, linear.outputs, *linear.output_bounds))
             start += linear.outputs
-        target.changed()
+        target.changed()  # forgets its encodings
         return target
 
     @cached_property

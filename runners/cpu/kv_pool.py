@@ -33,9 +33,9 @@ class KVPool:
         if config.is_encoder:
             # It has no use for a layer's keys and values after that layer, so the layers share their place. A pass
             # that pauses needs two, since it writes the next layer's while other tokens are yet to read these.
-            turns = 2 if can_pause else 1
-            offsets = [index % turns * max(layer_words) for index in range(len(layer_words))]
-            kv_words = turns * max(layer_words)
+            shared_places = 2 if can_pause else 1
+            offsets = [(index % shared_places) * max(layer_words) for index in range(len(layer_words))]
+            kv_words = shared_places * max(layer_words)
         else:
             *offsets, kv_words = accumulate(layer_words, initial=0)
 
@@ -89,7 +89,7 @@ class _LayerLayout(NamedTuple):
 
     heads: int
     head_size: int
-    per_word: int  # values
+    per_word: int  # values in a word
     page_words: int
     head_words: int  # a page of keys, a page of values, and any scales
 

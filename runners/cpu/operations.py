@@ -1,4 +1,4 @@
-"""How an operation declares itself.
+"""Has the decorators with which an operation declares its kernel and its tasks.
 
 An operation is a NamedTuple of its arguments, and a kernel that takes those first. The kernel's decorator says how the
 work is cut into tasks, which any thread can run in any order.
@@ -12,8 +12,9 @@ from kobento.runners.native.entry_points import EntryPoint, caller, signature_of
 from kobento.runners.native.language import Function
 from kobento.runners.native.memory import Ints
 
-MOST_ROWS_IN_A_TASK = 8  # of the operations that go row by row
-ROWS_FOR_ALL_THREADS = 16  # a step of so many rows has a task of those operations for every thread
+# These size the tasks of the operations that go row by row.
+MOST_ROWS_IN_A_TASK = 8
+ROWS_FOR_ALL_THREADS = 16  # a step of so many rows has a task for every thread
 
 
 class TaskKernels(NamedTuple):

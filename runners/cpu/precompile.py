@@ -53,7 +53,10 @@ def _compile_here(folder: Path) -> None:
 
 
 def main(folder: Path, names: list[str]) -> None:
-    """The kernels' constants are set when they are imported, so each instruction set needs a process of its own."""
+    """Compiles the kernels into `folder`, for the named instruction sets or else for the common ones.
+
+    The kernels' constants are set when they are imported, so each instruction set needs a process of its own.
+    """
     if names == [os.environ.get(target.OVERRIDE)]:
         _compile_here(folder)
         return

@@ -44,7 +44,8 @@ def write_quantised_weights(plan: LoadPlan, prepared: Path) -> None:
     """Puts a model's quantised weights in a Bento's folder of prepared things, if it is to be quantised."""
     if not plan.description or plan.precision not in QUANTISED:
         return
-    config, weights = plan.description.config, plan.description.weights
+    config = plan.description.config
+    weights = plan.description.weights
     pool = kv_pool_for(config, plan, context=1, budget_bytes=0)
     buffer = BatchBuffer(StepLimits(), config.vocab_size, context=1, block_count=1)
     builder = Builder(weights, plan.dtype, plan.storage, pool, buffer, context=1, threads=1)
@@ -106,7 +107,7 @@ class FusedRunner:
             self._encoder = EncoderPasses(config, builder, operations, logits, self.buffer, pool.kept, self.thread_pool)
 
     def attach(self, adapter: Adapter) -> PackedAdapter:
-        """Packs an adapter. The first one also brings the program for steps with adapters."""
+        """Packs an adapter. The first call also assembles the program for steps with adapters."""
         self._pass.adapted_program()  # here, and not on the compute thread
         return PackedAdapter(adapter, self._pass.builder.products, self._head, self._precision, self._threads)
 

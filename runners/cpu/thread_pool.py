@@ -37,7 +37,7 @@ _NO_PROGRAM = 0
 _DISMISSED = -1
 _TASK_BITS = 32
 RINGS_FOR_A_THREAD = 4  # the most helpers that one thread wakes
-_APART = 16  # words, so that two counters never share a cache line, or a pair of them
+_APART = 16  # words between counters, so that no two share a cache line, or a pair of lines
 _SPINS_BEFORE_NAP = 2000  # some tens of microseconds: a longer wait means that a task's thread has lost its core
 
 
@@ -109,7 +109,7 @@ def _take_part(board: TaskBoard, thread: int) -> None:
 
     Thread 0 starts a step and returns at its end. The helpers return when they are dismissed.
     """
-    misses = 0
+    misses = 0  # how many shares in a row had no task left
     configure_registers()
     if thread == 0:
         _open(board, read_program(board.program[0]), 0, thread)

@@ -1,4 +1,4 @@
-"""An Adapter on the card, for the kernels of lora.py. It stays there while its base is parked."""
+"""Puts an Adapter on the card, for the kernels of lora.py. It stays there while its base is parked."""
 
 from collections.abc import Sequence
 

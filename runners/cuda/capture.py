@@ -69,7 +69,7 @@ class Capturer:
         try:
             step()
         except BaseException:
-            with suppress(RuntimeError):  # that one would say only that there was an earlier error
+            with suppress(RuntimeError):  # ending it fails too, and says only that there was an earlier error
                 self._end(graph)
             raise
         self._end(graph)

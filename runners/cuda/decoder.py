@@ -1,4 +1,4 @@
-"""The CUDA back end of models/forward.py. One stream of a Llama takes seven launches a layer."""
+"""The CUDA back end of models/forward.py. Decoding one sequence of a Llama takes seven launches a layer."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class FusedDecoder:
         self.stores = {
             index: AttentionCall(index, mixer.kv_heads, mixer.head_size, mixer.head_size, mixer.window)
             for index, mixer in config.kv_layers.items()
-            if not (config.is_encoder and index)  # an encoder's layers all reuse the pages of the first
+            if index == 0 or not config.is_encoder  # an encoder's layers all reuse the pages of the first
         }
         self.slots: dict[tuple[Linear, ...], int] = {}  # the products, numbered for an adapter's table
         self._dtype_name = dtype
@@ -106,8 +106,11 @@ class FusedDecoder:
 
     def matrix(self, *weights: Weight) -> torch.Tensor:
         """Returns the weights' rows, one after another, as one matrix on the device."""
-        arrays = (converted(self._source[weight], self._dtype_name) for weight in weights)
-        return self.constant(weights, lambda: np.concatenate(list(arrays)), self.dtype)
+
+        def read() -> Array:
+            return np.concatenate([converted(self._source[weight], self._dtype_name) for weight in weights])
+
+        return self.constant(weights, read, self.dtype)
 
     def vector(self, weight: Weight | None, size: int, fill: float = 0) -> Array:
         """Returns a weight in float32 on the host, or `size` copies of `fill` if there is none."""
@@ -115,19 +118,25 @@ class FusedDecoder:
 
     def linear(self, *linears: Linear) -> DeviceLinear:
         """Returns projections of the same input joined into one product, and gives that product a slot."""
+
+        def read_biases() -> Array:
+            return np.concatenate([self.vector(linear.bias, linear.outputs) for linear in linears])
+
         self.slots.setdefault(linears, len(self.slots))
         bias = None
         if any(linear.bias for linear in linears):
-            vectors = (self.vector(linear.bias, linear.outputs) for linear in linears)
-            bias = self.constant(linears, lambda: np.concatenate(list(vectors)), self.dtype)
+            bias = self.constant(linears, read_biases, self.dtype)
         (scale,) = {linear.scale for linear in linears}
         return DeviceLinear(self.matrix(*(linear.weight for linear in linears)), bias, float(scale))
 
     def norm(self, *norms: Norm) -> DeviceNorm:
         """Returns the norms as one DeviceNorm, with a row of weights for each, and the first one's other settings."""
+
+        def read_weights() -> Array:
+            return np.stack([self.vector(norm.weight, norm.size, fill=1) + norm.offset for norm in norms])
+
         first = norms[0]
-        rows = (self.vector(norm.weight, norm.size, fill=1) + norm.offset for norm in norms)
-        weights = self.constant(norms, lambda: np.stack(list(rows)))
+        weights = self.constant(norms, read_weights)
         bias = self.constant(("bias", first), lambda: self.vector(first.bias, first.size))
         return DeviceNorm(weights, bias, float(first.epsilon), first.centred)
 

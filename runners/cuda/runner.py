@@ -31,6 +31,8 @@ StepKind = tuple[str, ...]  # the names of the rows that a step takes from the h
 
 
 class CudaRunner(PackedRunner):
+    """This runner replays a step as a CUDA graph where it can, and leaves the logits on the device."""
+
     runs_ahead = True
 
     def __init__(
@@ -123,7 +125,7 @@ class CudaRunner(PackedRunner):
 class FusedCudaRunner(CudaRunner):
     """The fused decoder's runner.
 
-    It has all that a ModelConfig allows: adapters, encoders and a table in the host's memory.
+    To CudaRunner it adds adapters, encoders, pictures and a table that stays in the host's memory.
     """
 
     takes_tiles = True
@@ -161,7 +163,9 @@ class FusedCudaRunner(CudaRunner):
             adapter = cast(DeviceAdapter | None, attached)
             self._adapters[rows] = adapter.address if adapter else 0
             if adapter and adapter.embedding:
-                amendments[rows, -1], amendments[rows, :-1] = adapter.embedding.of(own_tokens)
+                keeps_base_row, added = adapter.embedding.of(own_tokens)
+                amendments[rows, :-1] = added
+                amendments[rows, -1] = keeps_base_row
             if adapter and len(adapter.head_ids):
                 own_heads.append((adapter, outputs))
         logits, inputs = self._run(from_host, tokens).tensor_split([vocab_size], dim=1)

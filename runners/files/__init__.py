@@ -1,1 +1,1 @@
-"""Which files make up a model, and how one version of them is read."""
+"""This package says which files make up a model, reads one version of them, and keeps the cache folder."""

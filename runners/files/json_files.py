@@ -1,4 +1,4 @@
-"""A model's JSON files, with the checks that must come before anything acts on their values."""
+"""Reads a model's JSON files, with the checks that must come before anything acts on their values."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from typing import Any
 from kobento.errors import ModelError
 from kobento.runners.files.file_names import IMAGE_PROCESSOR, PROCESSOR
 
-LARGEST_SIZE = 1 << 24
-MOST_PARTS = 1 << 16
+LARGEST_SIZE = 1 << 24  # for a setting that matches _SIZES
+MOST_PARTS = 1 << 16  # for one that matches _COUNTS
 
 _TYPES: dict[str, type] = {
     "model_type": str,

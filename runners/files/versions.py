@@ -1,4 +1,4 @@
-"""One version of a model's files.
+"""Makes sure that work on a model reads one version of its files.
 
 A training run may save a model at any moment, so nothing maps these files, and a loaded model never reads them again.
 All work that reads them runs in `read_one_version`, which throws its result away if a file has changed meanwhile.
@@ -36,7 +36,7 @@ class FilesChanged(ModelError):
 
 
 class Stamp(NamedTuple):
-    """What tells one version of a file from another.
+    """A stamp tells one version of a file from another.
 
     A copy can keep a file's size and the time of its last write, but not the time of its last change.
     """

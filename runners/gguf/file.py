@@ -20,7 +20,7 @@ from kobento.runners.weights.source import FLOATS, StoredTensor
 def read_file(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """Returns the metadata, which the first part has, and the tensors of all parts. Only the headers are read."""
     parts = [_read_part(part) for part in parts_of(path)]
-    metadata = parts[0][0]
+    metadata, _ = parts[0]
     count = metadata.get("split.count") or 1
     if count != len(parts):
         raise ModelError(f"{path} is one of {count} parts. Keep them together, named NAME-00001-of-{count:05}.gguf on.")

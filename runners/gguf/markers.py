@@ -50,7 +50,7 @@ def token_types(keys: dict[str, Any], named_ids: list[int], is_gemma: bool) -> l
 
 
 def _mend_gemmas_symbols(tokens: list[str], types: list[int]) -> None:
-    """Types the symbols that Gemma's tokenizer takes whole, which Ollama's files and the first ones have as normal.
+    """Mends the types of the symbols that Gemma's tokenizer takes whole. Ollama's and early files call them normal.
 
     They are all that come before the bytes, such as HTML's tags and runs of spaces, and the runs of tabs.
     """

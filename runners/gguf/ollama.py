@@ -13,9 +13,10 @@ Metadata = dict[str, Any]
 
 _OWN_ARCHITECTURES = ("deepseekocr", "glm4moelite", "glmocr", "gptoss", "mllama", "olmo3", "qwen25vl")
 _OWN_TOKENIZER_KEYS = ("add_padding_token", "add_unknown_token", "eos_token_ids")
-# The towers, their projectors and Qwen3.5's drafting head begin so.
+# These are the prefixes of the tensors of the towers, their projectors and Qwen3.5's drafting head.
 _OTHER_TENSORS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
-# The keys that begin so are for those, or repeat another key. Like the next, they follow the architecture's prefix.
+# The keys with these prefixes are for those parts, or repeat another key. Here and in _RENAMED_KEYS, a key lacks the
+# architecture's prefix.
 _OTHER_KEYS = ("vision.", "vision_", "audio.", "mm.", "image_token_id", "mrope_", "rope.mrope_", "attention.head_dim")
 _RENAMED_KEYS = {
     "norm_top_k_prob": "expert_weights_norm",
@@ -70,7 +71,7 @@ def as_in_llama_cpp(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Ten
         keys.pop("attention.sliding_window_pattern", None)  # Ollama itself ignores it for this model
         tensors = {_DENSE_MODULES.get(name, name): tensor for name, tensor in tensors.items()}
     if architecture == "gemma3":
-        keys = _whole_gemma3(keys)
+        keys = _completed_gemma3(keys)
     if architecture in ("gemma", "gemma2", "gemma3"):
         others.setdefault("tokenizer.chat_template", _GEMMA_TEMPLATE)
     if architecture in _WITH_BUILT_IN_PROMPTS and "tokenizer.chat_template" not in others:
@@ -91,14 +92,14 @@ def as_in_llama_cpp(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Ten
     return others | {prefix + key: value for key, value in kept.items()}, tensors
 
 
-def _whole_gemma3(keys: Metadata) -> Metadata:
+def _completed_gemma3(keys: Metadata) -> Metadata:
     """Returns a Gemma 3's keys, with the settings of Google's models where Ollama's converter left them out."""
-    whole = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6} | keys
-    if keys["attention.sliding_window"] >= keys["context_length"]:  # it is somebody else's design
-        return whole
+    completed = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6} | keys
+    if keys["attention.sliding_window"] >= keys["context_length"]:  # it is none of Google's models
+        return completed
     is_larger = keys["block_count"] in _LAYERS_OF_LARGER_GEMMA3 or keys["context_length"] >= 131072
     if is_larger and "rope.scaling.type" not in keys:
-        whole = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0} | whole
+        completed = {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0} | completed
     if keys["block_count"] == _LAYERS_OF_GEMMA3_1B or "rope.global.freq_base" in keys:
-        whole.pop("final_logit_softcapping", None)  # the older converter wrote Gemma 2's cap for a model with none
-    return whole
+        completed.pop("final_logit_softcapping", None)  # the older converter wrote Gemma 2's cap for a model with none
+    return completed

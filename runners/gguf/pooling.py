@@ -28,7 +28,7 @@ def take_pipeline(keys: Keys) -> Pipeline:
     steps: list[Step] = []
     for module in _DENSE_MODULES:
         for size in ("in", "out"):
-            keys.get(f"{module}_feat_{size}")  # the tensor shows it
+            keys.get(f"{module}_feat_{size}")  # only marks the key as taken, since the tensor shows the size
         name = f"{module}.weight"
         if name in keys.tensors:
             source = WeightSource({name: keys.tensors.pop(name)})

@@ -126,8 +126,8 @@ def _windows(keys: Keys, period: int, usual_window: int) -> Settings:
 def _gemma(keys: Keys, period: int, layers_of_27b: int = 0, usual_window: int = 0) -> Settings:
     """Returns the settings that the Gemmas share from Gemma 2 on.
 
-    The file has no scale for the scores. The 27B models have another than the rest, and are told by their number of
-    layers.
+    The file doesn't say how the attention's scores are scaled. Only the 27B models differ in that, and they are
+    recognised by their number of layers.
     """
     width_per_head = keys["embedding_length"] // keys["attention.head_count"]
     scalar = width_per_head if keys.layers == layers_of_27b else keys.head_size
@@ -158,7 +158,7 @@ def _gemma3(keys: Keys) -> Settings:
 
 
 def _embedding_gemma(keys: Keys) -> Settings:
-    keys.get("attention.causal")  # llama.cpp looks both ways, whatever this says
+    keys.get("attention.causal")  # only marks the key as taken: llama.cpp looks both ways, whatever it says
     return _gemma3(keys) | {"use_bidirectional_attention": True}
 
 

@@ -71,7 +71,8 @@ _BYTE_LEVEL = {
     "tekken": _TEKKEN,
     "pixtral": _TEKKEN,
 }
-# Files from before that key, and some of Ollama's, don't name their rules. A token at its id tells these vocabularies.
+# Files from before that key, and some of Ollama's, don't name their rules. These vocabularies are
+# then recognised by one token and its id.
 _LANDMARKS = {"llama-bpe": (128009, "<|eot_id|>"), "qwen2": (151644, "<|im_start|>")}
 _ADDED = TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -97,17 +98,17 @@ class StoredTokenizer:
             self._rules = self._byte_level_rules()
         if self._kind == "llama":
             self._keys = _SENTENCEPIECE_IDS | self._keys
-        elif (
-            self._kind != "bert"
-            and "merges" not in self._keys
-            and any(len(token) > 1 for token in self._normal_tokens())
-        ):
+        elif self._kind != "bert" and self._lacks_merges():
             raise UnsuitableRunner("its tokenizer has no merges")
         ids = {name: self._keys.get(f"{key}_token_id", -1) for name, key in _NAMED_TOKENS.items()}
         self._named_ids = {name: index for name, index in ids.items() if 0 <= index < len(self._keys["tokens"])}
         self._types = markers.token_types(self._keys, list(self._named_ids.values()), self._is_gemma)
         self.end_ids = markers.end_ids(self._keys, self._types)
         self.suppressed_ids = [int(index) for index in self._keys.get("suppress_tokens", ())]
+
+    def _lacks_merges(self) -> bool:
+        """Whether the file lists no merges, though it has tokens that only merging can make."""
+        return "merges" not in self._keys and any(len(token) > 1 for token in self._normal_tokens())
 
     def _normal_tokens(self) -> Iterator[str]:
         """Yields the tokens that the file types as normal."""
@@ -141,7 +142,9 @@ class StoredTokenizer:
             backend = self._byte_level(vocabulary)
         else:
             backend = self._sentencepiece(vocabulary, added, named.get("unk_token"))
-        backend.add_tokens([self._added_token(token, kind != TokenType.USER_DEFINED) for token, kind in added.items()])
+        backend.add_tokens(
+            [self._added_token(token, special=kind != TokenType.USER_DEFINED) for token, kind in added.items()]
+        )
         first = ["bos_token"] if self._adds_bos() and "bos_token" in ids else []
         last = ["eos_token"] if self._keys.get("add_eos_token", False) and "eos_token" in ids else []
         backend.post_processor = processors.TemplateProcessing(

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 # For a file that doesn't name its special tokens, llama.cpp takes those of BERT's own vocabulary.
 _USUAL_IDS = {"unknown": 100, "bos": 101, "seperator": 102}  # the format spells it so
-_OTHER_MARKERS = {"[PAD]", "[MASK]"}  # which the first files have as normal tokens
+_OTHER_MARKERS = {"[PAD]", "[MASK]"}  # early GGUF files have these as normal tokens
 
 
 def wordpiece(keys: dict[str, Any], tokens: list[str], types: list[int]) -> Tokenizer:
@@ -15,7 +15,7 @@ def wordpiece(keys: dict[str, Any], tokens: list[str], types: list[int]) -> Toke
     pieces = [_piece(token, kind) for token, kind in zip(tokens, types, strict=False)]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     ids = {name: keys.get(f"{name}_token_id", usual) for name, usual in _USUAL_IDS.items()}
-    ids["bos"] = keys.get("cls_token_id", ids["bos"])  # the first files have this key
+    ids["bos"] = keys.get("cls_token_id", ids["bos"])  # early GGUF files have this key
     special = {pieces[index] for index in ids.values()} | (vocabulary.keys() & _OTHER_MARKERS)
 
     backend = Tokenizer(models.WordPiece(vocabulary, unk_token=pieces[ids["unknown"]]))
@@ -29,7 +29,8 @@ def wordpiece(keys: dict[str, Any], tokens: list[str], types: list[int]) -> Toke
             backend.add_special_tokens([AddedToken(piece, special=True, normalized=False)])
         elif kind == TokenType.USER_DEFINED:
             backend.add_tokens([piece])
-    last, first = ((pieces[ids[name]], ids[name]) for name in ("seperator", "bos"))
+    first = pieces[ids["bos"]], ids["bos"]
+    last = pieces[ids["seperator"]], ids["seperator"]
     backend.post_processor = processors.BertProcessing(last, first)
     return backend
 

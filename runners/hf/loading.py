@@ -121,7 +121,7 @@ def refuse_unloadable_config(folder: Path) -> None:
 
     It reads no weights, and runs none of the model's own code.
     """
-    count_parameters(folder)  # which builds the class
+    count_parameters(folder)  # builds the class, and so raises if there is none
     config = served_part(read_config(folder))
     if not (settings := getattr(config, "quantization_config", None)):
         return
@@ -147,7 +147,8 @@ def load_hf_model(
 ) -> Any:
     """Returns the model on the CPU. Its weights are in memory of its own, unless they may be `mapped`."""
     with nullcontext() if mapped else _without_mappings():
-        return _from_pretrained(folder, trust_remote_code, as_trained, dtype=dtype)[0]
+        model, _ = _from_pretrained(folder, trust_remote_code, as_trained, dtype=dtype)
+    return model
 
 
 def inspect_hf_model(folder: Path, trust_remote_code: bool = False) -> tuple[Any, list[str]]:
@@ -210,6 +211,7 @@ def _from_pretrained(
 def _load(
     folder: Path, config: Any, trust_remote_code: bool, options: dict[str, Any], as_trained: AsTrained | None
 ) -> tuple[Any, list[str]]:
+    """Calls transformers' loader, and refuses missing or misshapen weights. Returns the model and the unused names."""
     output, settings, supplied, with_tower = as_trained or AsTrained(purpose_of(folder).output, {}, ())
     config = config if with_tower else served_part(config)
     model_class = transformers.AutoModelForImageTextToText if with_tower else _model_class(output, config)

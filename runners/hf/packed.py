@@ -23,7 +23,7 @@ _LARGE_CARD_BYTES = 30e9
 
 
 class TorchModel(Protocol):
-    """What a PackedRunner runs: a transformers model, or the fused decoder of a GPU."""
+    """This is what a PackedRunner runs: a transformers model, or the fused decoder of a GPU."""
 
     dtype: torch.dtype
     vocab_size: int
@@ -85,8 +85,8 @@ class PackedRunner:
         self._kernel: Kernel = torch_attention
         self.limits = limits or limits_on(device)
         model.to(device)  # before the free memory is measured
-        values = sum(call.kv_heads * (call.key_size + call.value_size) for call in model.stores.values())
-        bytes_per_token = values * model.dtype.itemsize
+        values_per_token = sum(call.kv_heads * (call.key_size + call.value_size) for call in model.stores.values())
+        bytes_per_token = values_per_token * model.dtype.itemsize
         self.kv_bytes_per_token: int | None = bytes_per_token
         self.block_count = pool_blocks(_kv_budget(options, device), bytes_per_token, context, self.limits.sequences)
         self._buffer = BatchBuffer(self.limits, model.vocab_size, context, self.block_count)

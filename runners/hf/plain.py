@@ -77,10 +77,10 @@ class PlainRunner:
         is_past = is_past_rope_boundary(len(state.tokens), self._boundary)
         if was_past != is_past:
             state.cache = None
-        carried = {} if state.cache is None else {"cache": state.cache}
-        start = state.cached if carried else 0
+        cache_option = {} if state.cache is None else {"cache": state.cache}
+        start = 0 if state.cache is None else state.cached
         with fastest_arithmetic(self._hf_model, len(state.tokens) - start):
-            output = self._hf_model(**self._inputs(state, start), **carried, **self._options)
+            output = self._hf_model(**self._inputs(state, start), **cache_option, **self._options)
         state.cache = output.get("cache")
         state.cached = len(state.tokens)
         logits: Logits = output.logits[0, -1].float().cpu().numpy()

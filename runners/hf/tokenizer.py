@@ -141,7 +141,5 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 def public_class_name(tokenizer: Any) -> str | None:
     """Returns the name under which transformers has the tokenizer's class, or None for a class of the model's own."""
-    tokenizer_class = type(tokenizer)
-    return (
-        tokenizer_class.__name__ if getattr(transformers, tokenizer_class.__name__, None) is tokenizer_class else None
-    )
+    name = type(tokenizer).__name__
+    return name if getattr(transformers, name, None) is type(tokenizer) else None

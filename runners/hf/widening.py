@@ -50,7 +50,7 @@ class Widening(TorchFunctionMode):
         if getattr(function, "__name__", "") in _PRODUCTS:
             dtypes = {value.dtype for value in (*args, *kwargs.values()) if _is_float(value)}
             result = function(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})
-            return result.to(*dtypes) if len(dtypes) == 1 else result
+            return result.to(dtypes.pop()) if len(dtypes) == 1 else result
         result = function(*args, **kwargs)
         return result.float() if self._from_the_start and function is functional.embedding else result
 

@@ -1,4 +1,4 @@
-"""What a model's folder or GGUF file says about itself, whatever machine it is to run on."""
+"""Reads what a model's folder or GGUF file says about itself, whatever machine it is to run on."""
 
 from dataclasses import dataclass
 from pathlib import Path

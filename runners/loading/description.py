@@ -1,4 +1,4 @@
-"""A checkpoint as its family's reader describes it. A fused runner needs such a description."""
+"""Has a family's reader describe a checkpoint. A fused runner needs such a description."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from kobento.runners.weights.source import Weight, WeightSource
 
 @dataclass(frozen=True)
 class Description:
-    """What a family's reader has made of a checkpoint."""
+    """A description is what a family's reader has made of a checkpoint."""
 
     config: ModelConfig
     weights: WeightSource

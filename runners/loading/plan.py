@@ -1,4 +1,4 @@
-"""How a checkpoint is to be held on this machine: on which device, in what precision, and in how much memory.
+"""Decides how a checkpoint is to be held on this machine: on which device, in what precision, and in how much memory.
 
 Planning reads no weights. It imports transformers only for a model that no reader can describe.
 """
@@ -27,7 +27,7 @@ _REFERENCE_MEMORY_SHARE = 1 / 3  # the most that transformers' copy of the weigh
 
 @dataclass(frozen=True, eq=False)
 class LoadPlan:
-    """All that is decided about a model before its weights are read."""
+    """A plan has all that is decided about a model before its weights are read."""
 
     checkpoint: Checkpoint
     options: RunnerOptions

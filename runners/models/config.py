@@ -268,9 +268,8 @@ class Embedding:
     norm: Norm | None = None
     padding: int | None = None  # this token has row 0 of `positions`, and the others are counted from 1
     takes_tiles: bool = False  # a picture's rows may take the place of table[token] * scale
-    patches: Linear | None = (
-        None  # a tower's input is this of each patch, plus its position; `table` is the same weight
-    )
+    # A tower has this projection instead: its input is patches(pixels) plus a position. `table` is then its weight.
+    patches: Linear | None = None
 
 
 @dataclass(frozen=True)

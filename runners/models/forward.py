@@ -49,7 +49,7 @@ class Backend(Protocol[X]):
         """Returns rows that the runner supplies for each step."""
 
     def put_tiles(self, x: X) -> X:
-        """Replaces the row of each token that a tile has, in place."""
+        """Replaces the row of each token that belongs to a picture's tile, in place."""
 
     def add_rows(self, x: X, table: Weight, by: Index) -> X:
         """Adds each token's row of a learned table, in place."""
@@ -110,11 +110,13 @@ def forward(config: ModelConfig, backend: Backend[X]) -> X:
 
 
 def logits_of(x: X, output: Linear, soft_cap: float | None, backend: Backend[X]) -> X:
+    """Applies a head's output projection, and any soft cap."""
     logits = backend.project(x, [output])
     return backend.soft_cap(logits, soft_cap) if soft_cap else logits
 
 
 def pooled(x: X, pooler: Pooler, backend: Backend[X]) -> X:
+    """Applies the hidden layer of a classifier, or of a tower's connector."""
     x = backend.project(x, [pooler.dense])
     # A soft cap of 1 is tanh.
     x = backend.soft_cap(x, 1) if pooler.activation == "tanh" else backend.activate(x, pooler.activation)
@@ -166,9 +168,11 @@ class _Forward(Generic[X]):
             self._stream = ops.keep_outputs(self._stream)
             if self._per_layer_inputs is not None:
                 self._per_layer_inputs = ops.keep_outputs(self._per_layer_inputs)
-        mlp_input = self._branch_input(layer, layer.mlp_norms) if layer.residual == "parallel" else None
-        self._end_branch(layer, mixed, layer.mixer.output, layer.mixer_norms)
-        if mlp_input is None:
+        if layer.residual == "parallel":  # the MLP reads the stream before the mixer has added to it
+            mlp_input = self._branch_input(layer, layer.mlp_norms)
+            self._end_branch(layer, mixed, layer.mixer.output, layer.mixer_norms)
+        else:
+            self._end_branch(layer, mixed, layer.mixer.output, layer.mixer_norms)
             mlp_input = self._branch_input(layer, layer.mlp_norms)
         if isinstance(layer.mlp, Experts):
             self._add_experts(mlp_input, layer.mlp)

@@ -127,7 +127,8 @@ class Reader:
 
     def scalar(self, name: str, shape: tuple[int, ...] = (1,)) -> float:
         """Returns the value of a tensor that has only one, rounded to the weights' precision."""
-        return rounded(self._weights.tensors[self.tensor(name, *shape).name].read().reshape(1), self._dtype).item()
+        stored = self._weights.tensors[self.tensor(name, *shape).name]
+        return rounded(stored.read().reshape(1), self._dtype).item()
 
     def linear(
         self, name: str, outputs: int, inputs: int, bias: bool = False, scale: float = 1, transposed: bool = False
@@ -162,7 +163,8 @@ class Reader:
         present = [name for name in names if not tied or self.has(name)]
         stored = [self.tensor(name, self["vocab_size"], width) for name in present or names]
         if tied and len(stored) > 1 and self._equal(*stored):
-            self.tensors_read.remove(stored.pop())
+            duplicate = stored.pop()
+            self.tensors_read.remove(duplicate)
         return replace(stored[0], parameter=names[0]), replace(stored[-1], parameter="lm_head.weight")
 
     def classifier(self, name: str, width: int, bias: bool) -> Linear:

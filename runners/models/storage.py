@@ -62,8 +62,10 @@ def _more_bits(config: ModelConfig) -> Iterator[tuple[Weight, int]]:
             yield mlp.output.weight, 5
         if isinstance(layer.mixer, Attention):
             # The values get 6 bits, and so do the keys if they have fewer heads than the queries.
-            first = 1 if layer.mixer.kv_heads < layer.mixer.heads else 2
-            for linear in layer.mixer.qkv[first:]:
+            keys_and_values = layer.mixer.qkv[1:]
+            has_fewer_keys = layer.mixer.kv_heads < layer.mixer.heads
+            favoured = keys_and_values if has_fewer_keys else keys_and_values[1:]
+            for linear in favoured:
                 yield linear.weight, 6
 
 

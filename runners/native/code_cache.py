@@ -8,6 +8,7 @@ import importlib.util
 import logging
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from kobento.bundle import PREPARED
 from kobento.runners.base import CACHE_HOME
@@ -57,7 +58,7 @@ def file_in(folder: Path, name: str, module: str) -> Path:
 
 def key_of(name: str, module: str) -> str:
     """Returns a hash of all that an entry point's machine code is made from."""
-    sources = sorted(_read_source(each)[0] for each in _with_imports(module) | _with_imports(_COMPILER))
+    sources = sorted(_read_source(each).digest for each in _with_imports(module) | _with_imports(_COMPILER))
     return hashlib.sha256(repr((name, TRIPLE, _library_versions(), sources)).encode()).hexdigest()[:32]
 
 
@@ -73,14 +74,18 @@ def _with_imports(module: str) -> frozenset[str]:
     Outside the kernels' own packages a module has no kernels, so what it imports in turn is left out.
     """
     found = {module}
-    for imported in _read_source(module)[1]:
+    for imported in _read_source(module).imports:
         found |= _with_imports(imported) if imported.startswith(_KERNEL_PACKAGES) else {imported}
     return frozenset(found)
 
 
+class _Source(NamedTuple):
+    digest: str  # of a module's code, without its comments and docstrings
+    imports: list[str]  # the modules of the runners that it imports
+
+
 @functools.cache
-def _read_source(module: str) -> tuple[str, list[str]]:
-    """Returns a hash of a module's code, whatever its comments and docstrings say, and the runners' that it imports."""
+def _read_source(module: str) -> _Source:
     spec = importlib.util.find_spec(module)
     assert spec and spec.origin
     tree = ast.parse(Path(spec.origin).read_bytes())
@@ -92,7 +97,7 @@ def _read_source(module: str) -> tuple[str, list[str]]:
             else:
                 imports.append(str(statement.module))
     _drop_docstrings(tree)
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), imports
+    return _Source(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), imports)
 
 
 def _drop_docstrings(scope: ast.Module | ast.ClassDef | ast.FunctionDef) -> None:

@@ -11,7 +11,7 @@ from kobento.runners.native.instruction_sets import ARM, INSTRUCTION_SETS, best_
 OVERRIDE = "_KOBENTO_INSTRUCTION_SET"
 
 _host_architecture, _, _system = binding.get_process_triple().partition("-")
-HOST_ARCHITECTURE: str = ARM if _host_architecture == "arm64" else _host_architecture  # which is Apple's name for it
+HOST_ARCHITECTURE: str = ARM if _host_architecture == "arm64" else _host_architecture  # Apple says arm64
 HOST_NAME: str = binding.get_host_cpu_name()
 
 

@@ -42,7 +42,7 @@ _KNOWN = {
     "module_output_name",
     "unpad_inputs",
 }
-# The same for its groups of settings, which go to transformers. Those that end in _args are the older names.
+# These are the known keys in each of its groups of settings, which go to transformers. The older names end in _args.
 _KNOWN_IN_GROUPS = {
     ("model_args", "model_kwargs"): {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation"},
     ("config_args", "config_kwargs"): {"trust_remote_code"},
@@ -105,7 +105,7 @@ def _with_settings(pipeline: Pipeline, folder: Path, output: Output) -> Pipeline
     sizes = {key: chat_options.pop(key) for key in _SIZE_OPTIONS & chat_options.keys()}
     common = processing.get("common") or {}
     text = processing.get("text") or {}
-    call_options = common | text | sizes if message else text | common  # in each, the last one wins
+    call_options = (common | text | sizes) if message else (text | common)  # in each, the last one wins
     return replace(
         pipeline,
         score=_activation(model["activation_fn"]) if model.get("activation_fn") else pipeline.score,

@@ -40,15 +40,19 @@ ACTIVATIONS: dict[str, Step] = {
     "GELU": lambda x: x * (1 + np.array(list(map(math.erf, x / math.sqrt(2))), np.float32)) / 2,
 }
 
+
+def _weighted_mean(rows: Array, first: int) -> Array:
+    """Returns the mean in which each row weighs as much as its position, counted from 1."""
+    return np.average(rows, axis=0, weights=first + 1 + np.arange(len(rows), dtype=np.float32))
+
+
 # Each takes the rows, and the position of the first.
 POOLING_MODES: dict[str, Callable[[Array, int], Array]] = {
     "cls": lambda rows, _: rows[0],
     "max": lambda rows, _: rows.max(axis=0),
     "mean": lambda rows, _: rows.mean(axis=0),
     "mean_sqrt_len_tokens": lambda rows, _: rows.sum(axis=0) / math.sqrt(len(rows)),
-    "weightedmean": lambda rows, first: np.average(
-        rows, axis=0, weights=first + 1 + np.arange(len(rows), dtype=np.float32)
-    ),
+    "weightedmean": _weighted_mean,
     "lasttoken": lambda rows, _: rows[-1],
 }
 

@@ -1,4 +1,7 @@
-"""Only UnsuitableRunner says that a model needs a slower runner. An unforeseen error says nothing of the model."""
+"""Ends a load in which Kobento's own code has failed.
+
+Only UnsuitableRunner says that a model needs a slower runner. An unforeseen error says nothing of the model.
+"""
 
 import logging
 

@@ -21,6 +21,8 @@ from kobento.runners.selection.parity import Reference
 
 @dataclass(frozen=True)
 class Findings:
+    """These are transformers' answers about one model in one dtype."""
+
     tokenizer_class: str | None  # the one that AutoTokenizer chooses, if transformers has it
     references: list[Reference]
     settings: frozenset[str]  # the keys of config.json that mean something to the family's class

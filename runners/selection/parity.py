@@ -19,7 +19,7 @@ from kobento.runners.base import (
 from kobento.runners.models.config import Attention, Experts, GatedDelta, Layer, ModelConfig
 from kobento.runners.models.storage import AS_STORED
 
-PROBE_TOKENS = 40  # in three blocks
+PROBE_TOKENS = 40  # which reach into a third block
 DECODED_TOKENS = 3  # this many of the probe's last tokens are fed one at a time
 SHORT_LIMIT = 8  # the tokens that a window or a RoPE boundary is cut to
 
@@ -49,7 +49,8 @@ class ContextLimits:
             mixer = layer.mixer
             if not isinstance(mixer, Attention):
                 return layer
-            own_place = 1 if mixer.bidirectional else 0  # which transformers leaves out of such a window
+            # In a window that looks both ways, transformers doesn't count the token's own place.
+            own_place = 1 if mixer.bidirectional else 0
             if self.window and mixer.window == self.window + own_place:
                 mixer = replace(mixer, window=SHORT_LIMIT + own_place)
             if self.boundary and mixer.rope and mixer.rope.boundary == self.boundary:
@@ -64,7 +65,7 @@ Build = Callable[[ContextLimits | None], Runner]  # builds a runner, with any li
 
 @dataclass(frozen=True)
 class Reference:
-    """What transformers gives for some tokens."""
+    """A reference has what transformers gives for some tokens."""
 
     limits: ContextLimits | None  # the model's real limits, if they were cut short for this reference
     tokens: list[int]
@@ -81,9 +82,10 @@ def checked(
 ) -> Runner:
     """Builds a runner for each reference and compares the two. Returns the one whose context limits are whole.
 
-    Raises UnsuitableRunner if a runner is too far from its reference. A window that is cut short may leave a model so
-    unsteady that any rounding throws it. That comparison is about the window alone, so it may be passed instead
-    with the reference and the runner that `in_float32` gives.
+    That one's reference must come last. Raises UnsuitableRunner if a runner is too far from its reference.
+
+    With its window cut short, a model may be so unsteady that any rounding throws it. That comparison is only about
+    the window, so if it fails, it is tried again with the reference and the runner that `in_float32` gives.
     """
 
     def compare(reference: Reference, build: Build = build, precision: str = precision) -> Runner:
@@ -108,7 +110,8 @@ def checked(
         except UnsuitableRunner:
             if not in_float32:
                 raise
-            compare(*in_float32(), "float32")
+            float32_reference, float32_build = in_float32()
+            compare(float32_reference, float32_build, "float32")
     return compare(reference)
 
 

@@ -159,15 +159,15 @@ def _checked(candidate: _Candidate, plan: LoadPlan, context: int, hf_model: Call
 
 def _in_float32(plan: LoadPlan) -> tuple[parity.Reference, parity.Build]:
     """Returns the model's first reference in float32, and what builds a runner for it that leaves nothing cached."""
-    exact = plan_load(plan.path, replace(plan.options, weights="float32", cache=None))
-    assert exact.description
-    config = exact.description.config
+    float32_plan = plan_load(plan.path, replace(plan.options, weights="float32", cache=None))
+    assert float32_plan.description
+    config = float32_plan.description.config
 
     def build(limits: parity.ContextLimits | None) -> Runner:
-        return FusedRunner(limits.cut(config) if limits else config, exact, parity.PROBE_TOKENS)
+        return FusedRunner(limits.cut(config) if limits else config, float32_plan, parity.PROBE_TOKENS)
 
-    findings = findings_of(exact)
-    findings.refuse_if_uncheckable(exact)
+    findings = findings_of(float32_plan)
+    findings.refuse_if_uncheckable(float32_plan)
     return findings.references[0], build
 
 

@@ -1,4 +1,4 @@
-"""A described model in its transformers class, with the weights of a WeightSource and not of transformers' loader."""
+"""Builds a described model's transformers class, with weights from a WeightSource and not transformers' loader."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence

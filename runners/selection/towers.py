@@ -30,7 +30,10 @@ class LazyTower:
         self._objection = ""
 
     def loaded(self, cutter: "Cutter") -> FusedTower:
-        """Returns the tower. Raises UnsuitableRunner if it fails its check, and FilesChanged if it is too late."""
+        """Returns the tower, which the first call loads.
+
+        Raises UnsuitableRunner if it fails its check, and FilesChanged if the files are no longer the base's version.
+        """
         with self._lock:
             if not (self._tower or self._objection):
                 self._load(cutter)

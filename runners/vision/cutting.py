@@ -18,7 +18,8 @@ from kobento.runners.hf.tokenizer import loading
 from kobento.runners.picture_tiles import Scaling, Tile
 from kobento.runners.vision.towers import LARGEST_GEMMA4_BUDGET, TowerConfig
 
-Piece = str | int | Tile  # of what stands for a picture in a prompt: text with special tokens, a token's id, or a tile
+# In a prompt, a picture becomes a list of pieces. Each is text with special tokens, a token's id, or a tile.
+Piece = str | int | Tile
 
 _AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": None}
 
@@ -88,11 +89,11 @@ class Idefics3Cutter(Cutter):
         """Returns the processor's own size or, if that is too dear, the largest whole number of tiles that is not."""
         longest = min(self.processor.size["longest_edge"], self._MOST_ON_A_SIDE * self._pixels)
         splits = self.processor.do_image_splitting
-        while splits and longest > self._pixels and self._tiles(picture, longest) * self.fewest_tokens > budget:
+        while splits and longest > self._pixels and self._tile_count(picture, longest) * self.fewest_tokens > budget:
             longest = (longest - 1) // self._pixels * self._pixels
         return {"do_resize": True, "size": {"longest_edge": longest}}
 
-    def _tiles(self, picture: Image.Image, longest: int) -> int:
+    def _tile_count(self, picture: Image.Image, longest: int) -> int:
         options = {"size": {"longest_edge": longest}}
         return self.processor.get_number_of_image_patches(picture.height, picture.width, options)[0]
 
@@ -102,7 +103,8 @@ class Idefics3Cutter(Cutter):
         tiles = (
             Tile(self._side, self._side, self._patches(pixels), scaling) for pixels in processed["pixel_values"][0]
         )
-        rows, columns = processed["rows"][0][0], processed["cols"][0][0]
+        rows = processed["rows"][0][0]
+        columns = processed["cols"][0][0]
         pieces: list[Piece] = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
@@ -113,7 +115,9 @@ class Idefics3Cutter(Cutter):
     def _patches(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Returns the patches of [channel, y, x] pixels."""
         side = self._side, self._merge, self._patch
-        return pixels.reshape(3, *side, *side).transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3 * self._patch**2)
+        grid = pixels.reshape(3, *side, *side)  # y and x are each cut into [token, patch in it, pixel in that]
+        by_patch = grid.transpose(1, 4, 2, 5, 0, 3, 6)  # [token y, token x, patch y, patch x, channel, y, x]
+        return by_patch.reshape(-1, 3 * self._patch**2)
 
 
 class SmolVLMCutter(Idefics3Cutter):
@@ -165,7 +169,10 @@ class QwenCutter(Cutter):
         return 16
 
     def options(self, picture: Image.Image, budget: int) -> dict[str, Any]:
-        """A small picture's sides are rounded up, so the fewest pixels must be well below the budget."""
+        """Returns the processor's range of pixels, lowered to fit the budget.
+
+        A small picture's sides are rounded up, so the fewest pixels must be well below the budget.
+        """
         most = budget * (self._merge * self._patch) ** 2
         size = self.processor.size
         in_pixels = {

@@ -1,6 +1,7 @@
 """A TowerConfig describes how a model sees, and each family that does has a reader here.
 
-As for the language models, `r` is the Reader, `i` is a layer's index, and `at` is the start of some tensors' names.
+As in the language models' readers, `r` is the Reader, `i` is a layer's index, and `at` is the start of some tensors'
+names. `whole` is the whole model's config.json.
 """
 
 import math
@@ -74,7 +75,10 @@ def idefics3(r: Reader, whole: Json, text_width: int) -> TowerConfig:
     """Reads the tower of an Idefics3 or a SmolVLM, which is a SigLIP."""
     r.defaults(hidden_size=1152, intermediate_size=3072, num_hidden_layers=12, num_attention_heads=16)
     r.defaults(image_size=224, patch_size=32, hidden_act="gelu_pytorch_tanh", layer_norm_eps=1e-6)
-    width, inner, heads, patch = r["hidden_size"], r["intermediate_size"], r["num_attention_heads"], r["patch_size"]
+    width = r["hidden_size"]
+    inner = r["intermediate_size"]
+    heads = r["num_attention_heads"]
+    patch = r["patch_size"]
     merge = whole.get("scale_factor", 2)
     patches = (r["image_size"] // patch) ** 2
     root = "model.vision_model"
@@ -87,7 +91,8 @@ def idefics3(r: Reader, whole: Json, text_width: int) -> TowerConfig:
         qkv = tuple(r.linear(f"{at}.self_attn.{name}_proj", width, width, bias=True) for name in "qkv")
         attention = _attention(heads, qkv, r.linear(f"{at}.self_attn.out_proj", width, width, bias=True), rope=None)
         up = r.linear(f"{at}.mlp.fc1", inner, width, bias=True)
-        mlp = MLP(None, up, r.linear(f"{at}.mlp.fc2", width, inner, bias=True), r.activation("hidden_act"))
+        down = r.linear(f"{at}.mlp.fc2", width, inner, bias=True)
+        mlp = MLP(gate=None, up=up, output=down, activation=r.activation("hidden_act"))
         return Layer(attention, mlp, Norms(norm(f"{at}.layer_norm1")), Norms(norm(f"{at}.layer_norm2")))
 
     embedding = _patch_convolution(r, f"{root}.embeddings.patch_embedding", width, 3, patch, patch)
@@ -108,7 +113,10 @@ def qwen3_5(r: Reader, whole: Json, text_width: int) -> TowerConfig:
     """Reads the tower of a Qwen3.5. Its first layer is made for two frames of a video, so a picture comes twice."""
     r.defaults(depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16, hidden_act="gelu_pytorch_tanh")
     r.defaults(patch_size=16, spatial_merge_size=2, temporal_patch_size=2, num_position_embeddings=2304)
-    width, inner, heads, patch = r["hidden_size"], r["intermediate_size"], r["num_heads"], r["patch_size"]
+    width = r["hidden_size"]
+    inner = r["intermediate_size"]
+    heads = r["num_heads"]
+    patch = r["patch_size"]
     merge = r["spatial_merge_size"]
     rope = _axial_rope(r, width // heads, theta=1e4, axes=(ROW, COLUMN))
     root = "model.visual"
@@ -121,7 +129,8 @@ def qwen3_5(r: Reader, whole: Json, text_width: int) -> TowerConfig:
         qkv = tuple(r.linear(f"{at}.attn.qkv", 3 * width, width, bias=True).split(width, width, width))
         attention = _attention(heads, qkv, r.linear(f"{at}.attn.proj", width, width, bias=True), rope)
         up = r.linear(f"{at}.mlp.linear_fc1", inner, width, bias=True)
-        mlp = MLP(None, up, r.linear(f"{at}.mlp.linear_fc2", width, inner, bias=True), r.activation("hidden_act"))
+        down = r.linear(f"{at}.mlp.linear_fc2", width, inner, bias=True)
+        mlp = MLP(gate=None, up=up, output=down, activation=r.activation("hidden_act"))
         return Layer(attention, mlp, Norms(norm(f"{at}.norm1")), Norms(norm(f"{at}.norm2")))
 
     embedding = _patch_convolution(r, f"{root}.patch_embed.proj", width, 3, r["temporal_patch_size"], patch, patch)
@@ -149,8 +158,14 @@ def gemma4(r: Reader, whole: Json, text_width: int) -> TowerConfig:
     r.defaults(num_attention_heads=12, num_key_value_heads=12, head_dim=64, rms_norm_eps=1e-6)
     r.defaults(pooling_kernel_size=3, patch_size=16, position_embedding_size=10240)
     r.require("standardize", None, False)
-    width, inner, patch, merge = r["hidden_size"], r["intermediate_size"], r["patch_size"], r["pooling_kernel_size"]
+    width = r["hidden_size"]
+    inner = r["intermediate_size"]
+    patch = r["patch_size"]
+    merge = r["pooling_kernel_size"]
     root = "model.vision_tower"
+
+    def norm(name: str) -> Norm:
+        return r.rms_norm(f"{name}_layernorm", width)
 
     def layer(i: int) -> Layer:
         at = f"{root}.encoder.layers.{i}"
@@ -160,9 +175,9 @@ def gemma4(r: Reader, whole: Json, text_width: int) -> TowerConfig:
             output=_clamped_linear(r, f"{at}.mlp.down_proj", width, inner),
             activation=r.activation("hidden_activation"),
         )
-        names = "input", "post_attention", "pre_feedforward", "post_feedforward"
-        norms = [r.rms_norm(f"{at}.{name}_layernorm", width) for name in names]
-        return Layer(_gemma4_attention(r, f"{at}.self_attn"), mlp, Norms(*norms[:2]), Norms(*norms[2:]))
+        mixer_norms = Norms(before=norm(f"{at}.input"), after=norm(f"{at}.post_attention"))
+        mlp_norms = Norms(before=norm(f"{at}.pre_feedforward"), after=norm(f"{at}.post_feedforward"))
+        return Layer(_gemma4_attention(r, f"{at}.self_attn"), mlp, mixer_norms, mlp_norms)
 
     projection = r.linear(f"{root}.patch_embedder.input_proj", width, 3 * patch**2)
     embedding = Embedding(projection.weight, patches=replace(projection, sensitive=True))
@@ -191,7 +206,10 @@ def _gemma4_attention(r: Reader, at: str) -> Attention:
     Gemma turns each half of a head by itself. Queries and keys are read with their two middle quarters swapped, which
     gives the usual pairs, and changes no score.
     """
-    width, heads, kv_heads, size = r["hidden_size"], r["num_attention_heads"], r["num_key_value_heads"], r["head_dim"]
+    width = r["hidden_size"]
+    heads = r["num_attention_heads"]
+    kv_heads = r["num_key_value_heads"]
+    size = r["head_dim"]
 
     def swapped(head_count: int) -> list[range]:
         starts = [head * size + quarter * size // 4 for head in range(head_count) for quarter in (0, 2, 1, 3)]
@@ -245,7 +263,8 @@ def _axial_rope(r: Reader, head_size: int, theta: float, axes: tuple[int, int]) 
     if settings.pop("rope_type", "axial") not in ("axial", "default"):
         raise UnsuitableRunner("its tower has another kind of RoPE")
     half = read_rope(settings, head_size // 2, context=1)
-    return Rope(half.frequencies * 2, axes=tuple(axis for axis in axes for _ in half.frequencies))
+    first, second = axes
+    return Rope(half.frequencies + half.frequencies, axes=(first,) * half.pairs + (second,) * half.pairs)
 
 
 # By the model_type of the whole model. A reader also takes the whole config.json, and the language model's width.

@@ -82,7 +82,7 @@ class WeightSource:
     """This reads the values of weights. It keeps none of them, so they leave memory when their user drops them."""
 
     def __init__(self, tensors: dict[str, StoredTensor], *, transposes: bool = True) -> None:
-        """`transposes` says whether it keeps GPT-2's matrices as [inputs, outputs], as transformers does."""
+        """`transposes` says whether GPT-2's matrices are stored as [inputs, outputs], as they are by transformers."""
         self.tensors = tensors
         self.transposes = transposes
 

@@ -170,8 +170,9 @@ def _pack(layout: Layout, source: WeightSource, dtype: str, matrix: Matrix, carr
 def write_quantised(layouts: Iterable[Layout], source: WeightSource, dtype: str, target: QuantisedRows) -> None:
     """Writes the codes and factors that packing would find. It takes the same slabs, so they are the same bits."""
     for layout in dict.fromkeys(layouts):
-        if not is_rotated(layout.storage):  # as all of int8 and int4 is
+        if not is_rotated(layout.storage):  # only int8 and int4 are carried, and both are rotated
             continue
+        # int8 has one form for the CPUs without a dot instruction, and another for those with one.
         forms = [False, True] if layout.storage == "int8" else [False]
         for slab, for_dots in product(_slabs(layout, source, dtype), forms):
             arrays = slab.quantised(for_dots)
@@ -215,7 +216,7 @@ class _Slab:
         return _in_groups(values, storage)
 
     def codes_and_factors(self, carried: QuantisedRows | None) -> Sequence[Array]:
-        """Returns those of a quantised file, or those that a Bento carries, or else new ones."""
+        """Returns the slab's codes and factors: from a Bento or a quantised file, or else by quantising its values."""
         if not (carried or self.source.tensors[self.layout.weights[0].name].decoder):
             return self.quantised(HAS_INT8_DOT)
         wholes: list[Array] = []
@@ -227,14 +228,15 @@ class _Slab:
                 decoder = self.source.tensors[weight.name].decoder
                 assert decoder
                 parts = decoder.groups(np.asarray(self.stored[weight][rows]))
-            wholes = wholes or [np.zeros((self.count, *part.shape[1:]), part.dtype) for part in parts]
+            if not wholes:
+                wholes = [np.zeros((self.count, *part.shape[1:]), part.dtype) for part in parts]
             for whole, part in zip(wholes, parts, strict=True):
                 whole[place] = part
         return wholes
 
 
 def _in_groups(values: Floats, coding: Coding) -> Groups:
-    """Rounds values in the coding of a GGUF file, as an adapter's are that shares the inputs of such a matrix."""
+    """Quantises values in groups. It is for an adapter's matrix that takes the same inputs as one of a GGUF file."""
     groups = values.reshape(len(values), -1, coding.group)
     zero = 1 << (coding.bits - 1)
     steps = np.maximum(np.abs(groups).max(axis=2, keepdims=True), _SMALLEST_FACTOR) / np.float32(zero - 1)
@@ -286,7 +288,8 @@ def _normal_halves(values: Floats) -> tuple[Array, Floats]:
     magnitudes = (np.minimum(bits + 0x1000, 0x3FFF_FFFF) >> 13) & 0x7FFF
     signs = np.signbit(values) * 0x8000
     halves = (magnitudes | signs).astype(np.uint16)
-    with np.errstate(invalid="ignore"):  # a row of zeros gets 0, and a NaN lives on
+    # A row of zeros gets the scale 0. Adding `0 * largest` makes the scale NaN for a row that isn't finite.
+    with np.errstate(invalid="ignore"):
         return halves, np.where(largest == 0, 0, scales + 0 * largest)
 
 

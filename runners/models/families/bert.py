@@ -121,7 +121,14 @@ def distilbert(r: Reader) -> ModelConfig:
     r.defaults(vocab_size=30522, dim=768, hidden_dim=3072, n_heads=12, n_layers=6, activation="gelu")
     r.defaults(max_position_embeddings=512)
     r.ignore(settings=["sinusoidal_pos_embds"])  # such positions are stored like learned ones
-    sizes = _Sizes(r["dim"], r["hidden_dim"], r["n_heads"], r["n_layers"], 1e-12, r.activation("activation"))
+    sizes = _Sizes(
+        width=r["dim"],
+        inner=r["hidden_dim"],
+        heads=r["n_heads"],
+        layers=r["n_layers"],
+        epsilon=1e-12,
+        activation=r.activation("activation"),
+    )
     return _model(
         r,
         _embedding(r, "distilbert", sizes, padding=None),
@@ -166,7 +173,10 @@ def _norm(r: Reader, at: str, sizes: _Sizes) -> Norm:
 
 
 def _embedding(r: Reader, body: str, sizes: _Sizes, padding: int | None) -> Embedding:
-    """`padding` is the padding token's id, for a family whose table of positions starts at that row."""
+    """Returns the embedding, without any types.
+
+    `padding` is the padding token's id, for a family whose table of positions starts at that row.
+    """
     at = f"{body}.embeddings"
     words = r.tensor(f"{at}.word_embeddings.weight", r["vocab_size"], sizes.width)
     positions = r.tensor(f"{at}.position_embeddings.weight", r["max_position_embeddings"], sizes.width)

@@ -156,7 +156,8 @@ def _gemma4_attention(r: Reader, index: int, kind: str, kv_layer: int | None) ->
     bias = r["attention_bias"]
     keys_are_values = r.get("attention_k_eq_v", False) and kind == FULL
     heads, kv_heads, size = parts.head_shape(r)
-    # transformers saves as `per_layer_config` what the second branch reads from the `global` settings.
+    # A full layer has sizes of its own. transformers saves them in `per_layer_config`, and other files have them in
+    # the `global` settings.
     if listed := r.get("per_layer_config"):
         own = {int(key): value for key, value in listed.items()}.get(index, {})
         if others := own.keys() - {"head_dim", "num_key_value_heads"}:

@@ -21,7 +21,7 @@ from kobento.runners.models.families.parts import FULL, SLIDING
 from kobento.runners.models.reader import Reader
 from kobento.runners.models.rope import read_rope, rope_settings
 
-# These are the parts of the names in nomic's published files that transformers' class has otherwise.
+# These map parts of the names in nomic's published files to those in transformers' class.
 _NOMICS_OWN_NAMES = {
     "encoder.layers.": "layers.",
     "emb_ln.": "embeddings.LayerNorm.",
@@ -55,7 +55,9 @@ def modernbert(r: Reader) -> ModelConfig:
         output = r.linear(f"{at}.attn.Wo", width, width, r["attention_bias"])
         rope = ropes[kinds[i]]
         window = windows[kinds[i]]
-        attention = Attention(heads, heads, size, qkv, output, size**-0.5, rope, window, bidirectional=True)
+        attention = Attention(
+            heads, heads, size, qkv, output, scale=size**-0.5, rope=rope, window=window, bidirectional=True
+        )
         gate, up = r.linear(f"{at}.mlp.Wi", 2 * inner, width, r["mlp_bias"]).split(inner, inner)
         mlp = MLP(gate, up, r.linear(f"{at}.mlp.Wo", width, inner, r["mlp_bias"]), r.activation("hidden_activation"))
         mixer_norm = _modernbert_norm(r, f"{at}.attn_norm") if i else None  # the embedding has just had one
@@ -110,9 +112,8 @@ def nomic_bert(r: Reader) -> ModelConfig:
     _refuse_what_only_its_code_computes(r, settings["rope_theta"])
     context = r["max_position_embeddings"]
     rope = read_rope(settings, r.get("head_dim", width // r["num_attention_heads"]), context)
-    is_scaled = (
-        r.get("rotary_scaling_factor") or settings.get("rope_type", settings.get("type", "default")) != "default"
-    )
+    rope_type = settings.get("rope_type", settings.get("type", "default"))
+    is_scaled = r.get("rotary_scaling_factor") or rope_type != "default"
     if not is_scaled:  # it is published with two limits, and the first is only the length that it was trained at
         context = max(context, r.get("n_positions", 0))
 
