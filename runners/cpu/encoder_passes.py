@@ -91,9 +91,11 @@ class EncoderPasses:
         for chunk in chunks:
             if chunk.whole:
                 self._advance(chunk, give_inputs)
-            if chunk.whole and not chunk.outputs:
-                continue
-            rows = np.concatenate(self._progress[chunk.sequence_id].outputs) if chunk.whole else next(of_short)
+                if not chunk.outputs:  # its pass is not over yet
+                    continue
+                rows = np.concatenate(self._progress[chunk.sequence_id].outputs)
+            else:
+                rows = next(of_short)
             if self._summary:
                 rows = self._scores(_summarised(rows, chunk.whole or chunk.tokens, self._summary))
             outputs.append(rows[: chunk.outputs])

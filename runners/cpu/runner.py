@@ -8,7 +8,7 @@ from kobento.runners.base import LONGEST_WHOLE, Chunk, Logits, StepLimits
 from kobento.runners.batch import BatchBuffer
 from kobento.runners.cpu.adapters import PackedAdapter
 from kobento.runners.cpu.builder import Builder
-from kobento.runners.cpu.drafting.copy import Load, copy_of
+from kobento.runners.cpu.drafting.copy import Activity, copy_of
 from kobento.runners.cpu.drafting.guesser import Original
 from kobento.runners.cpu.drafting.states import SpareStates
 from kobento.runners.cpu.encoder_passes import EncoderPasses
@@ -99,9 +99,9 @@ class FusedRunner:
         self._pass = ForwardPass(builder, operations, logits, self.buffer.batch, look_up)
         self.operations = self._pass.operations
         self.thread_pool = ThreadPool(options.threads)
-        self._load = Load()
+        self._activity = Activity()
         original = Original(plan, config, self._pass, pool, self.buffer, self._states, self.thread_pool)
-        self.draft_copy = copy_of(original, self._load)
+        self.draft_copy = copy_of(original, self._activity)
         self._encoder: EncoderPasses | None = None
         if config.is_encoder:
             self._encoder = EncoderPasses(config, builder, operations, logits, self.buffer, pool.kept, self.thread_pool)
@@ -118,7 +118,7 @@ class FusedRunner:
         if self.state_blocks:
             self._states.branch([chunk for chunk in chunks if chunk.guesses])
             self._states.redirect(chunks)
-        with self._load.step(len(chunks)):
+        with self._activity.step(len(chunks)):
             return self._pass.run(chunks, tokens, self.thread_pool)
 
     def advance_state(self, chunk: Chunk, count: int) -> None:

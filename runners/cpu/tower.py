@@ -59,7 +59,8 @@ class FusedTower:
         limits = StepLimits.for_threads(threads).for_encoder(longest_whole=0)
         self._buffer = BatchBuffer(limits, vocab_size=1, context=context, block_count=pool.block_count)
         storage = plan.tower_storage
-        self._builder = builder = Builder(weights, dtype, storage, pool, self._buffer, context, threads)
+        builder = Builder(weights, dtype, storage, pool, self._buffer, context, threads)
+        self._builder = builder
         patch_rows = forward(tower.encoder, builder).as_array()
         encoder_operations = builder.operation_count
         self._connector_inputs, self._connector_outputs = _record_connector(tower.connector, builder)
@@ -155,7 +156,8 @@ class FusedTower:
 def _record_connector(connector: Connector, builder: Builder) -> tuple[Floats, Floats]:
     """Records the connector's operations, and returns their input and their output."""
     first = connector.hidden.dense if connector.hidden else connector.output
-    x = inputs = builder.buffer("merged", first.weight.shape[1])
+    inputs = builder.buffer("merged", first.weight.shape[1])
+    x = inputs
     if connector.norm:
         x = builder.normalise(x, connector.norm)
     if connector.hidden:

@@ -35,8 +35,8 @@ class _Cancelled(Exception):
     """The copy that is being made is no longer wanted."""
 
 
-class Load:
-    """The load is what the runner is doing, as far as the making of its copy must give way to that."""
+class Activity:
+    """Activity is what the runner is doing, as far as the making of its copy must give way to that."""
 
     def __init__(self) -> None:
         self._sequences = 0  # in its latest step
@@ -60,9 +60,9 @@ class Load:
 class DraftCopy:
     """A model's 4-bit copy exists only while whoever owns the memory budget allows it."""
 
-    def __init__(self, original: Original, load: Load) -> None:
+    def __init__(self, original: Original, activity: Activity) -> None:
         self._original = original
-        self._load = load
+        self._activity = activity
         self._making: _Making | None = None
         self._has_failed = False
 
@@ -85,7 +85,7 @@ class DraftCopy:
     def make(self) -> None:
         """Starts to make the copy, unless that has been done."""
         if not self._making and not self._has_failed:
-            self._making = _Making(self._original, self._load)
+            self._making = _Making(self._original, self._activity)
             weakref.finalize(self, self._making.stop)  # when the model is unloaded, or the process exits
 
     def wait(self) -> None:
@@ -105,25 +105,26 @@ class DraftCopy:
         self.drop()
 
 
-def copy_of(original: Original, load: Load) -> DraftCopy | None:
+def copy_of(original: Original, activity: Activity) -> DraftCopy | None:
     """Returns the copy of a model that can gain by one. It is not made yet."""
     plan = original.plan
     layouts = set(original.forward_pass.builder.layouts)
     generates = plan.checkpoint.purpose.output == "logits" and not plan.checkpoint.pipeline
     is_unquantised = all(layout.storage in _UNQUANTISED for layout in layouts)
     is_large = sum(4 * layout.words for layout in layouts) >= SMALLEST_MODEL_BYTES
-    return DraftCopy(original, load) if plan.options.speculate and generates and is_unquantised and is_large else None
+    is_wanted = plan.options.speculate and generates and is_unquantised and is_large
+    return DraftCopy(original, activity) if is_wanted else None
 
 
 class _Making:
     """A thread makes the copy. It has a quarter of a core beside one or two streams, and waits while there are more."""
 
-    def __init__(self, original: Original, load: Load) -> None:
+    def __init__(self, original: Original, activity: Activity) -> None:
         self.guesser: Guesser | None = None
         self.process = os.getpid()
         self._cache = original.plan.cache
         self._name = BODY_CODING, HEAD_CODING, original.plan.precision, original.plan.dtype, INSTRUCTION_SET
-        self._load = load
+        self._activity = activity
         self._cancelled = threading.Event()
         self._worked_since = 0.0
         self.thread = threading.Thread(target=self._run, args=[original], name="kobento-copier", daemon=True)
@@ -158,8 +159,8 @@ class _Making:
 
     def _pause(self) -> None:
         worked = time.thread_time() - self._worked_since
-        self._rest(_REST_BESIDE_STREAMS * worked if self._load.running else 0)
-        while self._load.running > GUESSING_SEQUENCES:
+        self._rest(_REST_BESIDE_STREAMS * worked if self._activity.running else 0)
+        while self._activity.running > GUESSING_SEQUENCES:
             self._rest(_IDLE_SECONDS)
 
     def _keep(self, size: int, fill: Callable[[Bytes], None]) -> Bytes:

@@ -37,7 +37,8 @@ from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, row_of
 from kobento.runners.native.simd import LANES, exp, lane_sum, load, rough_exp, splat, store
 
-SCORING, WEIGHING, COMBINING = PHASES = range(3)
+PHASES = range(3)
+SCORING, WEIGHING, COMBINING = PHASES
 
 
 class AttendInStretches(NamedTuple):

@@ -20,9 +20,11 @@ from kobento.runners.cpu.tiles.tile import (
     GROUPED,
     INT8,
     Lookahead,
+    has_column_scales,
     multiply,
     one_page,
     tile_for,
+    values_in_a_word,
 )
 from kobento.runners.native.amx import HAS_AMX
 from kobento.runners.native.entry_points import EntryPoint
@@ -83,7 +85,7 @@ def scaled(matrix: Matrix, sums: Vector, encoded_row: Floats, column: int) -> Ve
     """Returns a tile's sums for one row and a strip of columns, as the floats that they stand for."""
     if matrix.format == INT8:
         return dequantised(sums, encoded_row, matrix.lines, load(matrix.scales, column))
-    return sums * load(matrix.scales, column) if matrix.format > BFLOAT16 else sums
+    return sums * load(matrix.scales, column) if has_column_scales(matrix.format) else sums
 
 
 @kernel
@@ -95,7 +97,7 @@ def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -
         for line in range(matrix.lines):
             target[line] = strip[line * LANES + column % LANES] + (target[line] if accumulate else np.float32(0))
         return
-    count = 2 if format == FLOAT16 else min(format, INT8)  # values in a word
+    count = values_in_a_word(format)
     for line in range(matrix.lines):
         words = splat(0)
         if format == INT8:
@@ -111,5 +113,5 @@ def read_column(matrix: Matrix, column: int, target: Floats, accumulate: bool) -
             else:
                 values = grouped_line(matrix.coding, strip, line, i)
             value = lane_at(values, column % LANES)
-            value = value * matrix.scales[column] if format > BFLOAT16 else value
+            value = value * matrix.scales[column] if has_column_scales(format) else value
             target[line * count + i] = target[line * count + i] + value if accumulate else value

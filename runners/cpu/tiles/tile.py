@@ -42,6 +42,20 @@ class Panel(NamedTuple):
 
 
 @kernel
+def values_in_a_word(format: int) -> int:
+    """Returns how many of a column's weights one word stands for. A GROUPED word is counted once it is unpacked."""
+    if format == FLOAT16:
+        return 2
+    return 4 if format == GROUPED else format
+
+
+@kernel
+def has_column_scales(format: int) -> bool:
+    """Whether a matrix of this format has a factor for each column."""
+    return format != FLOAT32 and format != BFLOAT16
+
+
+@kernel
 def lines_for(values: int, per_word: int) -> int:
     """Returns how many lines hold so many values of a column, rounded up to a multiple of STEP_LINES."""
     return (values + STEP_LINES * per_word - 1) // (STEP_LINES * per_word) * STEP_LINES
