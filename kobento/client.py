@@ -78,12 +78,12 @@ class _Base:
             raise IncompleteAnswerError(f"The answer broke off ({error}). The server's log says why.") from error
 
 
-def _listed(messages: Messages) -> list[Any]:
+def _with_pictures(messages: Messages) -> list[Any]:
     return with_pictures_inline(list(messages), strings_are_paths=False)
 
 
 def _prompt_fields(prompt: str | Messages) -> dict[str, Any]:
-    return {"prompt": prompt} if isinstance(prompt, str) else {"messages": _listed(prompt)}
+    return {"prompt": prompt} if isinstance(prompt, str) else {"messages": _with_pictures(prompt)}
 
 
 def _with_schema(shape: type[BaseModel], options: Options) -> Options:
@@ -122,7 +122,7 @@ class Client(_Base):
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Iterator[str]:
         """Streams the next turn of a conversation."""
         with self._public_errors():
-            yield from self._generated.chat(_listed(messages), **options)
+            yield from self._generated.chat(_with_pictures(messages), **options)
 
     def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:
         """Returns the whole answer to one user turn or a conversation."""
@@ -191,7 +191,7 @@ class AsyncClient(_Base):
     async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncIterator[str]:
         with self._public_errors():
             generated = await self._connected()
-            async for text in generated.chat(_listed(messages), **options):
+            async for text in generated.chat(_with_pictures(messages), **options):
                 yield text
 
     async def complete(self, prompt: str | Messages, **options: Unpack[Options]) -> Completion:

@@ -72,13 +72,13 @@ class LLM:
 
     def chat(self, conversations: Messages | Iterable[Messages], **options: Any) -> list[Completion]:
         """Returns the next turn of each conversation."""
-        return self._complete(_listed(conversations), partial(_chat_request, options=_known(options)))
+        return self._complete(_as_list_of_prompts(conversations), partial(_chat_request, options=_known(options)))
 
     def parse(
         self, shape: type[Parsed], prompts: str | Messages | Iterable[str | Messages], **options: Any
     ) -> list[Parsed]:
         """Returns an instance of a pydantic class for each prompt or conversation."""
-        chats = [user_turn(given) if isinstance(given, str) else given for given in _listed(prompts)]
+        chats = [user_turn(given) if isinstance(given, str) else given for given in _as_list_of_prompts(prompts)]
         return [answer.parse(shape) for answer in self.chat(chats, json_schema=shape.model_json_schema(), **options)]
 
     def stream(self, prompt: str | Messages, *, raw: bool = False, **options: Any) -> Iterator[str]:
@@ -230,7 +230,7 @@ def _as_list(texts: Any) -> list[Any]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
-def _listed(inputs: Any) -> list[Any]:
+def _as_list_of_prompts(inputs: Any) -> list[Any]:
     """Returns the inputs as a list. A lone prompt or conversation is a list of one."""
     listed = _as_list(inputs)
     return [listed] if listed and isinstance(listed[0], Mapping) else listed

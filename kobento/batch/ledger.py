@@ -34,8 +34,8 @@ class Line(NamedTuple):
 class ModelIds(NamedTuple):
     """These are the texts that stand for a model in the ids of its rows."""
 
-    by_content: str  # of its files, with its settings; new rows get this one
-    by_source: str  # of its source, with its settings; the rows of version 0.1.0 have this one
+    by_content: str  # a hash of its files, with its settings; new rows get this one
+    by_source: str  # the name of its source, with its settings; the rows of version 0.1.0 have this one
 
 
 @contextmanager

@@ -104,6 +104,7 @@ def _carried(settings: Settings) -> dict[str, object]:
 
 def _write_settings(folder: Path, specs: list[ModelSpec], settings: Settings) -> None:
     """Writes the Bento's models.yaml, and the defaults of its variables."""
+    # Only a model that names its own precision keeps one. The others follow KOBENTO_WEIGHTS where the Bento runs.
     with_own_weights = set()
     if not settings.overrides.get("weights"):
         with_own_weights = {spec.name for spec in settings.models() if spec.weights}

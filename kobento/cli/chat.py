@@ -93,6 +93,7 @@ def _converse(name: str, stream: Stream, system: str | None, pictures: Sequence[
 
 
 def _read() -> str:
+    """Returns the user's next line. Ctrl-D and Ctrl-C count as /bye."""
     try:
         return input("> " if sys.stdin.isatty() else "")
     except (EOFError, KeyboardInterrupt):

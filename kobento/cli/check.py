@@ -80,7 +80,8 @@ def _print(checkup: Checkup) -> None:
         shown = repr(value) if name in ("prompt", "sample") else _shown(value)
         facts.add_row(name.replace("_", " "), Text(shown))
     answers = Table("Prompt", "Base", "Fine-tune", show_lines=True)
-    for prompt, *texts in map(dict.values, checkup.answers):
+    for row in checkup.answers:
+        prompt, *texts = row.values()
         shortened = textwrap.shorten(prompt, _SHOWN_CHARACTERS) if len(prompt) > _SHOWN_CHARACTERS else prompt
         answers.add_row(*(Text(_escaped(text)) for text in (shortened, *texts)))
     losses = Table(

@@ -46,7 +46,7 @@ def write_prepared(specs: list[ModelSpec], settings: Settings, prepared: Path) -
     """Fills the Bento's folder of prepared things, with what the first load of each pinned model would work out."""
     loader = settings.model_copy(update={"gpus": 0}).loader()
     plans = [loader.locate(_plannable(spec)).plan for spec in specs]
-    for plan in {plan.identity: plan for plan in plans}.values():  # adapters have their base's
+    for plan in {plan.identity: plan for plan in plans}.values():  # once each: an adapter has its base's plan
         first_load.write_prepared(plan, prepared)
 
 
@@ -54,7 +54,7 @@ class _Pinner:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._loader = settings.model_copy(update={"memory_mb": _ANY_MEMORY_MB}).loader()
-        # By the files and whether their code is taken too, so that a base is hashed once for all its adapters.
+        # The key is the files, and whether their code is stored too. So a base is hashed once for all its adapters.
         self._stored: dict[tuple[ModelFiles, bool], store.Entry] = {}
 
     def pin(self, spec: ModelSpec) -> PinnedModel:

@@ -26,6 +26,7 @@ _ADAPTER = re.compile(r"[^=]+=.+|\{.*", re.DOTALL)
 def free_address(host: str, port: int) -> str:
     """Returns the host as an IP address, which is all that BentoML takes, after checking that the port is free."""
     try:
+        # The lowest family is IPv4, so that comes first if the host has both kinds of address.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         socket.create_server(address, family=family).close()
     except OSError as error:
@@ -59,7 +60,7 @@ def _adapter(word: str) -> tuple[str, str]:
 
 
 def settings_from(sources: list[str], flags: ServerFlags, keys: dict[str, Any]) -> Settings:
-    """Returns the settings of a command line of `serve` or `build`, which come before the environment's."""
+    """Returns the settings for `serve` or `build`. The command line comes before the environment."""
     sources, adapters = split_adapters(sources, flags.lora_modules or [])
     if sources and flags.config:
         raise SettingsError("Give either SOURCE or --config. A settings file names its own sources.")

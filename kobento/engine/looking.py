@@ -18,7 +18,7 @@ class Looker:
         """Works on the sequences' tiles, in order, for as long as all their shares of tokens would take."""
         tokens = sum(shares.values())
         wanted = [(sequence, tile) for sequence in shares for tile in sequence.unseen_tiles]
-        wanted.sort(key=lambda entry: entry[1] is not self._begun)
+        wanted.sort(key=lambda entry: entry[1] is not self._begun)  # the begun tile goes first
         for sequence, tile in wanted:
             assert sequence.pictures
             if tokens <= 0:

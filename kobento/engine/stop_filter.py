@@ -9,24 +9,24 @@ class StopFilter:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self._unseen: list[range] = []  # the places in `_held` of texts that are searched, and never passed on
+        self._hidden: list[range] = []  # the places in `_held` of texts that are searched, and never passed on
         self.found: str | None = None  # the stop string that has come
         self.rest = ""  # the text after it
 
     def add(
-        self, text: str, *, unseen: str = "", last: bool = False, counts: Callable[[str], bool] = lambda _: True
+        self, text: str, *, hidden: str = "", last: bool = False, counts: Callable[[str], bool] = lambda _: True
     ) -> str:
         """Takes the next piece of text, and returns what can be passed on. With `last`, nothing is held back.
 
-        `unseen` comes after `text`, and is only searched. It is the text of a special token.
+        `hidden` comes after `text`, and is only searched. It is the text of a special token.
 
         `counts` says whether a stop string ends the text. It is asked once about each whole one, and is given the
         unsent text before it.
         """
         searched = len(self._held)
-        text = self._held + text + unseen
-        if unseen:
-            self._unseen.append(range(len(text) - len(unseen), len(text)))
+        text = self._held + text + hidden
+        if hidden:
+            self._hidden.append(range(len(text) - len(hidden), len(text)))
         found = sorted((index, stop) for stop in self._stops for index in _places(text, stop, searched))
         for index, stop in found:
             before = self._visible(text[:index])
@@ -37,12 +37,12 @@ class StopFilter:
         safe = len(text) if last else min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         passed = self._visible(text[:safe])
         self._held = text[safe:]
-        self._unseen = [range(max(0, run.start - safe), run.stop - safe) for run in self._unseen if run.stop > safe]
+        self._hidden = [range(max(0, run.start - safe), run.stop - safe) for run in self._hidden if run.stop > safe]
         return passed
 
     def _visible(self, text: str) -> str:
-        """Returns the text without its unseen parts."""
-        for run in reversed(self._unseen):
+        """Returns the text without its hidden parts."""
+        for run in reversed(self._hidden):
             text = text[: run.start] + text[run.stop :]
         return text
 

@@ -72,7 +72,7 @@ class ContentPart(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_text(cls, data: Any) -> Any:
+    def _refuse_lost_text(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("type", "text") in _TEXT_PARTS:
             refuse_lost_words(data, (), "text")
         return data
@@ -121,7 +121,7 @@ class EarlierCall(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_a_functions(cls, data: Any) -> Any:
+    def _custom_call_as_function(cls, data: Any) -> Any:
         match data:
             case {"type": "custom", "custom": {"name": name, "input": text}}:
                 return data | {"function": {"name": name, "arguments": {CUSTOM_ARGUMENT: text}}}
@@ -158,7 +158,11 @@ class ChatMessage(Body):
         """Returns the message as chat templates take it, with its content as one string and its thinking apart."""
         parts = [ContentPart(text=self.content)] if isinstance(self.content, str) else self.content
         role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        accepted = _TEXT_PARTS + {"assistant": _THINKING_PARTS, "system": ()}.get(role, _PICTURE_PARTS)
+        accepted: tuple[str, ...] = _TEXT_PARTS
+        if role == "assistant":
+            accepted += _THINKING_PARTS
+        elif role != "system":
+            accepted += _PICTURE_PARTS
         if other := next((part.type for part in parts if part.type not in accepted), None):
             raise InvalidRequest(
                 f"A content part of type {other!r:.40} is not supported here. A message may have text, and a user's "
@@ -170,7 +174,7 @@ class ChatMessage(Body):
             for part in parts
             if part.type not in _THINKING_PARTS
         ]
-        text = ("\n".join(texts) if role == "tool" else _joined_around_pictures(texts)) or self.refusal
+        text = "\n".join(texts) if role == "tool" else _joined_around_pictures(texts)
         message = self.model_dump(include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True)
         thoughts = [self.reasoning]
         thoughts += [part.thinking or part.reasoning or part.text for part in parts if part.type in _THINKING_PARTS]
@@ -183,7 +187,7 @@ class ChatMessage(Body):
             ]
         if pictures := [part.picture() for part in parts if part.type in _PICTURE_PARTS]:
             message["pictures"] = pictures
-        return {"role": role, "content": text, **message}
+        return {"role": role, "content": text or self.refusal, **message}
 
 
 Messages = Annotated[
@@ -222,8 +226,11 @@ def joined(messages: list[ChatMessage]) -> list[Message]:
 
 def _joined_around_pictures(texts: list[str]) -> str:
     """Joins neighbouring texts with a line break. What goes between a text and a picture is up to the chat template."""
-    runs = groupby(texts, lambda text: text == PICTURE_MARK)
-    return "".join(("" if are_pictures else "\n").join(run) for are_pictures, run in runs)
+    pieces = []
+    for are_pictures, run in groupby(texts, lambda text: text == PICTURE_MARK):
+        separator = "" if are_pictures else "\n"
+        pieces.append(separator.join(run))
+    return "".join(pieces)
 
 
 def _strings_as_parts(content: list[Any]) -> list[Any]:

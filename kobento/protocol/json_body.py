@@ -26,11 +26,12 @@ _LIST_LIMITS = {
 
 
 def size_without_pictures(json_text: bytes | bytearray) -> int:
-    """Returns the bytes of some JSON that are not in its pictures, or any number past the limit on those.
+    """Returns how many bytes of some JSON are not in its pictures. Past MAX_BODY_BYTES, the count may be too high.
 
     A picture is the rest of a string that looks like one, which is quick to parse whatever it really holds.
     """
-    size = position = 0
+    size = 0
+    position = 0
     for _ in range(MAX_CONTAINERS):
         found = _BEFORE_A_PICTURE.search(json_text, position, position + MAX_BODY_BYTES - size)
         if not found:
@@ -41,14 +42,19 @@ def size_without_pictures(json_text: bytes | bytearray) -> int:
 
 
 def check_size(what: str, size: int, json_text: bytes | bytearray = b"") -> None:
-    """Raises BodyTooLarge if JSON of this size is past its limits. The one on its text needs all of `json_text`."""
-    if size > MAX_BYTES_WITH_PICTURES or (
-        len(json_text) > MAX_BODY_BYTES and size_without_pictures(json_text) > MAX_BODY_BYTES
-    ):
+    """Raises BodyTooLarge if JSON of this size is past its limits.
+
+    The lower limit, on what is not pictures, is checked only if the whole `json_text` is given.
+    """
+    if size > MAX_BYTES_WITH_PICTURES or _has_too_much_text(json_text):
         raise BodyTooLarge(
             f"{what} is larger than the limit of {MAX_BODY_BYTES:,} bytes, "
             f"or {MAX_BYTES_WITH_PICTURES:,} with its pictures."
         )
+
+
+def _has_too_much_text(json_text: bytes | bytearray) -> bool:
+    return len(json_text) > MAX_BODY_BYTES and size_without_pictures(json_text) > MAX_BODY_BYTES
 
 
 def parse_json(body: bytes | bytearray) -> Any:

@@ -19,7 +19,7 @@ THINKING_CUT_OFF = "[The token limit cut the model off while it was still thinki
 
 
 class Ranked(Protocol):
-    """A ranking gives the log-probabilities of one position."""
+    """A ranking gives the log-probabilities of one position. `top` has its likeliest tokens, with theirs."""
 
     top: list[tuple[int, float]]
 
@@ -30,7 +30,7 @@ class Ranked(Protocol):
 class GenerationJob(Job["Choice"]):
     sampling: SamplingParams
     end_ids: frozenset[int]
-    context: int  # a sequence that outgrows this slides
+    context: int  # a sequence that outgrows this drops its first token for each new one
     logprobs: int | None
     token_bytes: "TokenBytes"
     adapter: AttachedAdapter | None = None
@@ -38,7 +38,7 @@ class GenerationJob(Job["Choice"]):
     cache_salt: str | None = None
     pictures: Pictures | None = None  # of its only prompt
     suppressed_ids: tuple[int, ...] = ()  # the model's generation config bars them
-    unseen_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in stop strings, and their texts
+    special_stops: dict[int, str] = field(default_factory=dict)  # the special tokens in stop strings, and their texts
     text_guide: "Guide | None" = None  # the constraint on the text alone, if there are stop strings too
 
 
@@ -78,8 +78,8 @@ class Choice:
         self._stops = StopFilter(job.sampling.stop)
         self._sent_guide = job.text_guide and job.text_guide.copy()  # it follows the text that has been sent
         self._has_called = False
-        self._unseen_thinking: str | None = "" if job.text_only else None  # kept until the answer begins
-        self._echo: Delta | None = None
+        self._held_thinking: str | None = "" if job.text_only else None  # kept until the answer begins
+        self._echo: Delta | None = None  # what goes out before the first token: the prompt, or a resumed answer
 
     @property
     def guide(self) -> "Guide | None":
@@ -117,29 +117,33 @@ class Choice:
         self._echo.logprobs.append(self._logprob(token, ranking))
 
     def accept(self, token: int | None, ranking: Ranked | None) -> Delta:
-        """Takes the next token, and returns what it adds to the answer. None ends an answer that may have no tokens."""
+        """Takes the next token, and returns what it adds to the answer.
+
+        The token is None if `max_tokens` is 0, and the answer then ends at once.
+        """
         job = self.job
         job.mark_time()
         delta = Delta(self.index)
-        if not self.generated and self.index % job.sampling.n == 0:
+        is_first_of_its_prompt = self.index % job.sampling.n == 0
+        if not self.generated and is_first_of_its_prompt:
             # Whole blocks only: an exact count would let a client guess another's prompt a token at a time.
             job.usage.cached_tokens += self.sequence.reused // BLOCK_SIZE * BLOCK_SIZE
         was_in_text = self._parser.in_text
         if token is not None:
             self._take(token, ranking, delta)
-        unseen = self._unseen_text(token, delta) if was_in_text else ""
+        hidden = self._hidden_text(token, delta) if was_in_text else ""
         if not delta.finish_reason and len(self.generated) == self.max_tokens:
             delta.finish_reason = "length"
             delta.filled_context = self.max_tokens < job.sampling.max_tokens
         if delta.finish_reason:
             self._parser.finish(delta)
         delta.text = self._stops.add(
-            delta.text, unseen=unseen, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
+            delta.text, hidden=hidden, last=bool(delta.finish_reason or delta.tool_calls), counts=self._may_end
         )
         if self._sent_guide:
             self._sent_guide.try_accept(delta.text)
-        if self._unseen_thinking is not None:
-            self._show_cut_thinking(self._unseen_thinking + delta.reasoning, delta)
+        if self._held_thinking is not None:
+            self._show_cut_thinking(self._held_thinking + delta.reasoning, delta)
         if delta.tool_calls:
             self._has_called = True
         delta.stop_string = self._stops.found
@@ -151,9 +155,9 @@ class Choice:
             self._echo = None
         return delta
 
-    def _unseen_text(self, token: int | None, delta: Delta) -> str:
+    def _hidden_text(self, token: int | None, delta: Delta) -> str:
         """Returns the text of a special token that the answer leaves out, if a stop string names it."""
-        text = "" if token is None else self.job.unseen_stops.get(token, "")
+        text = "" if token is None else self.job.special_stops.get(token, "")
         is_left_out = self._parser.in_text and not delta.finish_reason and not delta.text.endswith(text)
         return text if is_left_out else ""
 
@@ -178,8 +182,8 @@ class Choice:
 
     def _show_cut_thinking(self, thinking: str, delta: Delta) -> None:
         """Keeps the thinking until text begins, and shows it if the token limit would leave the answer empty."""
-        self._unseen_thinking = None if delta.text else thinking
-        if delta.finish_reason == "length" and self._unseen_thinking:
+        self._held_thinking = None if delta.text else thinking
+        if delta.finish_reason == "length" and self._held_thinking:
             delta.text = f"{thinking.rstrip()}\n\n{THINKING_CUT_OFF}"
 
     def _logprob(self, token: int, ranking: Ranked) -> Logprob:

@@ -34,8 +34,8 @@ class GeneratingCore(EngineCore[Choice]):
     def _draft(self) -> None:
         """Gives each decoding sequence some guesses at its next tokens.
 
-        A lookup guesses more than one token only after it has been right, and then it beats the copy, which takes time.
-        That time would hold up a prompt, so the copy guesses only while all sequences decode.
+        The prompt lookup costs nothing, and guesses several tokens only after it has been right. The model's 4-bit copy
+        guesses for the other sequences. It takes time, which would hold up a prompt, so it runs only while all decode.
         """
         decoding = [self._parts[sequence] for sequence in self.scheduler.running if sequence.tokens_left == 1]
         rooms: Rooms = {}
@@ -71,7 +71,7 @@ class GeneratingCore(EngineCore[Choice]):
                 self.scheduler.preempt(sequence)
 
     def _run(self, schedule: Schedule) -> None:
-        """Runs a step, and tells the copy's drafter what it gave and took, if it is of the kind that has guesses."""
+        """Runs a step. If it could have had guesses, the 4-bit drafter is told its rows, tokens and seconds."""
         only_decodes = all(len(chunk.tokens) == 1 + chunk.guesses for _, chunk in schedule)
         if not (self._four_bit and only_decodes and len(schedule) <= GUESSING_SEQUENCES):
             super()._run(schedule)

@@ -16,7 +16,8 @@ from kobento.runners.hf.device_batch import upload
 class OverlappingCore(GeneratingCore):
     """While all sequences only decode, the next step is submitted before this one's tokens have reached the host.
 
-    Its sampling is not, so penalties and grammars see every token. The row of a sequence that has ended is dropped.
+    Only its forward pass runs early. Its sampling waits, so penalties and grammars see every token. If a sequence has
+    ended meanwhile, its row is dropped.
     """
 
     runner: DeviceRunner

@@ -21,9 +21,9 @@ _BATCH_SIZE = 64  # inputs that are tokenised together
 class Cuts(NamedTuple):
     """These are the most tokens that an input may keep."""
 
-    whole: int  # of the whole input, with the special ones
+    total: int  # of the whole input, with the special ones
     second: int | None = None  # of the second text
-    from_left: bool = False  # the cut to `whole` takes tokens from the start
+    from_left: bool = False  # the cut to `total` takes tokens from the start
 
 
 class Prompt(NamedTuple):
@@ -38,13 +38,13 @@ class Framed(NamedTuple):
 
     ids: list[int]  # cut if need be
     types: list[int]
-    length: int  # without the cut to `whole`
+    length: int  # without the cut to `total`
 
 
 class _Run(NamedTuple):
     """A run is a stretch of tokens that have one type, and that are all special or all of one text."""
 
-    text: int | None  # which of the texts stands here, or None for special tokens
+    text_index: int | None  # which of the texts stands here, or None for special tokens
     ids: list[int]
     type: int
 
@@ -71,8 +71,9 @@ class SpecialTokens:
         self._has_types = "token_type_ids" in tokenizer.model_input_names
         self._runs = {1: _runs(backend.encode("a")), 2: _runs(backend.encode("a", "a"))}  # by the number of texts
         runs = self._runs[1]
-        self.opening = runs[0].ids if runs and runs[0].text is None else []  # the ids that every input begins with
-        self.closing = runs[-1].ids if len(runs) > 1 and runs[-1].text is None else []
+        # The ids that every input begins and ends with.
+        self.opening = runs[0].ids if runs and runs[0].text_index is None else []
+        self.closing = runs[-1].ids if len(runs) > 1 and runs[-1].text_index is None else []
 
     def frame(self, inputs: Sequence[Texts], prompt: Prompt, cuts: Cuts) -> Iterator[Framed]:
         """Yields the ids of each input, with the prompt before its first text."""
@@ -86,12 +87,12 @@ class SpecialTokens:
                 yield self._framed([ids[first], *(ids[text][: cuts.second] for text in rest)], cuts)
 
     def _framed(self, texts: list[list[int]], cuts: Cuts) -> Framed:
-        limit = cuts.whole
+        limit = cuts.total
         runs = self._runs[len(texts)]
-        special = sum(len(run.ids) for run in runs if run.text is None)
+        special = sum(len(run.ids) for run in runs if run.text_index is None)
         kept = _longest_first(list(map(len, texts)), max(0, limit - special))
         cut = [_kept(text, count, cuts.from_left) for text, count in zip(texts, kept, strict=True)]
-        parts = [run.ids if run.text is None else cut[run.text] for run in runs]
+        parts = [run.ids if run.text_index is None else cut[run.text_index] for run in runs]
         ids: list[int] = []
         types: list[int] = []
         for run, part in zip(runs, parts, strict=True):
@@ -106,18 +107,18 @@ def _kept(ids: list[int], count: int, from_left: bool) -> list[int]:
 
 
 def cut_within(ids: list[int], opening: int, closing: int, cuts: Cuts) -> list[int]:
-    """Cuts an input's ids, but keeps so many at its start and at its end."""
+    """Cuts an input's ids to the limit, but keeps the first `opening` and the last `closing` of them."""
     end = len(ids) - closing
-    text = _kept(ids[opening:end], max(0, cuts.whole - opening - closing), cuts.from_left)
-    return _kept(ids[:opening] + text + ids[end:], cuts.whole, from_left=True)
+    text = _kept(ids[opening:end], max(0, cuts.total - opening - closing), cuts.from_left)
+    return _kept(ids[:opening] + text + ids[end:], cuts.total, from_left=True)
 
 
 def _runs(sample: Any) -> list[_Run]:
     """Splits the encoding of a sample into runs."""
     tokens = zip(sample.sequence_ids, sample.type_ids, sample.ids, strict=True)
     runs = []
-    for (text, type_id), run in groupby(tokens, key=lambda token: token[:2]):
-        runs.append(_Run(text, [token_id for _, _, token_id in run], type_id))
+    for (text_index, type_id), run in groupby(tokens, key=lambda token: token[:2]):
+        runs.append(_Run(text_index, [token_id for _, _, token_id in run], type_id))
     return runs
 
 
@@ -150,7 +151,10 @@ class ChatTurns:
     """
 
     def __init__(self, tokenizer: Any, pipeline: Pipeline, texts: int, structured: bool) -> None:
-        """Raises InvalidRequest unless the template takes so many texts. `structured` ones are lists of parts."""
+        """Raises InvalidRequest unless the template takes inputs of so many texts.
+
+        If `structured`, a message's content is a list of typed parts.
+        """
         self._tokenizer = tokenizer
         self._pipeline = pipeline
         self._structured = structured

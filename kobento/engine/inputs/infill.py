@@ -31,6 +31,7 @@ class InfillFormat:
 
     def __init__(self, ids: dict[str, int], spelling: tuple[str, ...], special: set[str], encode: PlainEncoder) -> None:
         self._prefix, self._suffix, self._middle = (ids[name] for name in spelling)
+        # Each of these two is a list of one id, or is empty if the model has no such token.
         self._repository = [ids[name] for name in _REPOSITORY if name in ids][:1]
         self._next_file = [ids[name] for name in _NEXT_FILE if name in ids][:1]
         self._control_tokens = any_of(special | ids.keys())  # Qwen's fill-in-the-middle tokens aren't special

@@ -108,7 +108,7 @@ class InputProcessor(BaseProcessor):
             pictures=pictures,
             suppressed_ids=self._suppressed_ids,
         )
-        job.unseen_stops = self._vocabulary.special_tokens_in(sampling.stop)
+        job.special_stops = self._vocabulary.special_tokens_in(sampling.stop)
         if request.constraint and sampling.stop:
             job.text_guide = answer_guide(self._token_bytes, request.constraint, None, None)
         new_parser = self._planner.parser_factory(request, asked[0])
@@ -136,7 +136,7 @@ class InputProcessor(BaseProcessor):
             if options.get("max_tokens", 1) < 1 and not request.warms_cache:
                 raise InvalidRequest("max_tokens must be at least 1, or -1 for no limit.", "max_tokens")
         sampling = SamplingParams(**options)
-        if request.constraint and request.constraint.kind == "json":  # what comes before a stop string is never whole
+        if request.constraint and request.constraint.kind == "json":  # a stop string would cut the JSON short
             sampling = replace(sampling, stop=())
         self._check_ids("logit_bias", list(sampling.logit_bias))
         self._check_ids("stop_token_ids", list(sampling.stop_token_ids))

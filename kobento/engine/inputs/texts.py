@@ -126,7 +126,7 @@ class TextProcessor(BaseProcessor):
         """Yields each input as the model takes it. Raises if one is too long, and may not be truncated."""
         framing = self._framing_for(request)
         cuts = Cuts(
-            whole=min(self.context, request.max_tokens or self.context),
+            total=min(self.context, request.max_tokens or self.context),
             second=request.max_second_tokens,
             from_left=(request.truncation_side or self.tokenizer.truncation_side) == "left",
         )
@@ -146,10 +146,10 @@ class TextProcessor(BaseProcessor):
             name = f"{request.field}[{index}]"
             item = self._framed_ids(name, text_or_ids, framing, cuts) if isinstance(text_or_ids, list) else next(framed)
             self._check_ids(name, item.ids)
-            if item.length > cuts.whole and not truncate:
+            if item.length > cuts.total and not truncate:
                 counted = " with the query" if request.kind == "reranking" else ""
                 raise ContextExceeded(
-                    f"{name} has {item.length:,} tokens{counted}, past this model's limit of {cuts.whole:,}."
+                    f"{name} has {item.length:,} tokens{counted}, past this model's limit of {cuts.total:,}."
                     + _TOO_LONG,
                     name,
                 )

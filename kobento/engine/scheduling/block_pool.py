@@ -2,11 +2,9 @@
 
 import bisect
 import hashlib
-import operator
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -22,8 +20,14 @@ class BlockContent(NamedTuple):
 
     def tokens_shared_with(self, other: "BlockContent") -> int:
         """Returns how many tokens both start with, or 0 if they follow different blocks."""
-        same = takewhile(bool, map(operator.eq, self.tokens, other.tokens))
-        return sum(same) if self.previous == other.previous else 0
+        if self.previous != other.previous:
+            return 0
+        count = 0
+        for token, other_token in zip(self.tokens, other.tokens, strict=False):
+            if token != other_token:
+                break
+            count += 1
+        return count
 
 
 class BlockPool:
@@ -40,7 +44,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._by_content: dict[BlockContent, int] = {}
         self._contents: dict[int, BlockContent] = {}
-        self._sorted: list[BlockContent] = []  # so that the closest to any content is next to its place
+        self._sorted: list[BlockContent] = []  # the published contents, sorted so that `closest` can bisect them
 
     @property
     def available(self) -> int:
@@ -60,7 +64,10 @@ class BlockPool:
         return self._by_content.get(content)
 
     def closest(self, content: BlockContent) -> tuple[int, int]:
-        """Returns the most of these tokens that any block starts with, and that block. With 0, it means nothing."""
+        """Returns the most of these tokens that any block starts with, and that block.
+
+        If the count is 0, the block means nothing.
+        """
         place = bisect.bisect(self._sorted, content)
         neighbours = self._sorted[max(0, place - 1) : place + 1]
         matches = ((content.tokens_shared_with(other), self._by_content[other]) for other in neighbours)
@@ -71,7 +78,10 @@ class BlockPool:
         self._holders[block] = self._holders.get(block, 0) + 1
 
     def publish(self, block: int, content: BlockContent) -> None:
-        """Lets others find a block that is computed, and won't change while it is held. It replaces an idle twin."""
+        """Lets others find a block that is computed, and won't change while it is held.
+
+        If another block has the same content, this one replaces it only if that one is idle.
+        """
         twin = self.find(content)
         if twin is not None and twin in self._idle:
             self.withdraw([twin])

@@ -38,7 +38,7 @@ def share_step(groups: Iterable[Group], limits: StepLimits, admit: Admit) -> dic
     for group in by_tier:
         if group.running:
             step.give(group.running[0], 1)
-    owed = step.spent
+    owed = step.spent  # on the one token that each running request gets
 
     budget = limits.tokens
     smallest = None  # the size of the smallest request that runs in the tiers so far
@@ -106,7 +106,8 @@ class _Step:
                     give_all(sequence)
             while admitting and group.waiting and has_room():
                 if not self._admit(group):
-                    admitting = bool(group.running)  # one that has nothing keeps its turn
+                    # A request with nothing running keeps its turn: no later one of the tier is admitted before it.
+                    admitting = bool(group.running)
                     break
                 give_all(group.running[-1])
 

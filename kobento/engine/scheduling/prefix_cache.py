@@ -19,9 +19,10 @@ from kobento.runners.base import BLOCK_SIZE
 
 # A prompt may end with a few tokens, such as `<think>`, that the next turn's prompt no longer has there.
 BEFORE_THE_END = 8
-# Two questions may begin with the same few words by chance, and a third one won't.
+# A snapshot goes this many tokens before the place where two prompts part. Their last shared words may be alike only by
+# chance, and a third prompt won't have them.
 BEFORE_A_PARTING = 32
-LEAST_GAIN = BLOCK_SIZE  # tokens past the snapshot that a sequence started from
+LEAST_GAIN = BLOCK_SIZE  # a new snapshot lies at least so many tokens past the one that its sequence started from
 
 
 class Match(NamedTuple):
@@ -78,12 +79,15 @@ class PrefixCache:
             keys.append(content.key())
             blocks.append(block)
         in_closest, closest = self._pool.closest(_content(tokens, keys, len(blocks), most))
-        length = shared = len(blocks) * BLOCK_SIZE + in_closest
+        shared = len(blocks) * BLOCK_SIZE + in_closest
+        length = shared
         snapshot: list[int] = []
         if self._state_blocks:
             length, snapshot = self._latest_snapshot(tokens, keys, shared)
         whole, rest = divmod(length, BLOCK_SIZE)
-        partial = [*blocks, closest][whole] if rest else None
+        partial = None
+        if rest:
+            partial = blocks[whole] if whole < len(blocks) else closest
         return Match(shared, length, blocks[:whole], partial, snapshot, keys[: 1 + whole])
 
     def resume(self, sequence: Sequence, match: Match) -> None:

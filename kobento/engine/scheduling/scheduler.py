@@ -67,7 +67,8 @@ class Scheduler:
             self._admit(starved)
         token_counts = share_step(self.groups, self._limits, self._admit)
         if self._limits.bidirectional and not self._overtaken:
-            # Whole sequences can use up the tokens that were kept for others, who then never ask for room.
+            # An encoder takes short sequences whole, which can use up the tokens that were kept for later tiers. A
+            # request there would then never reach `_admit`, which is what notices that it is being overtaken.
             first_waiting = next((group for group in self.groups if not group.running), None)
             if first_waiting:
                 self._overtaken[first_waiting] = 0

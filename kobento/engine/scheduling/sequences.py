@@ -83,7 +83,7 @@ class Sequence:
     cache_salt: str | None = None  # of its request
     types: list[int] = field(default_factory=list)  # as in a Chunk
     pictures: Pictures | None = None
-    first_turn: int = 0  # the length of that turn, often a system prompt that other chats will start with
+    first_turn: int = 0  # the length of the prompt's first turn, often a system prompt that other chats start with
     id: int = field(default_factory=_ids.__next__)
     table: BlockTable = field(default_factory=BlockTable)
     reused: int = 0  # tokens that it found in the cache when it last started

@@ -81,7 +81,8 @@ class AsyncEngine:
     async def choose(self, kind: Kind, name: str | None = None, route: str | None = None) -> ServedModel:
         """Returns the model for a request, as `find` does, but among those of this kind.
 
-        So the default is the first of the kind, and the only one of its kind answers to any name that no other has.
+        A request that names no model gets the first of the kind. One with an unknown name gets the only model of the
+        kind, or raises UnknownModel if there is not exactly one.
         """
         try:
             found = self.find(name, route)

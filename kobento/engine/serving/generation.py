@@ -62,7 +62,9 @@ class Generation:
 
     @property
     def seconds_to_first_token(self) -> float | None:
-        return self._job.first_token and self._job.first_token - self._began
+        if self._job.first_token is None:
+            return None
+        return self._job.first_token - self._began
 
     @property
     def seconds_per_token(self) -> float | None:

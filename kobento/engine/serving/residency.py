@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_MANY_MODULES = 100  # torch and transformers have thousands
+_MANY_MODULES = 100  # a load that imports more has brought in a library such as torch, which has thousands
 
 
 @dataclass(eq=False)
@@ -230,9 +230,8 @@ class Residency:
     def _take_room(self, served: ServedModel, sizes: Sizes) -> bool:
         """Reserves the room if it is free or only idle models are in the way, and returns whether it did."""
         in_the_way = self._in_the_way(served, sizes)
-        if not self._fit(self._claimed(served, sizes), served.sizes | sizes) or any(
-            other.users for other in in_the_way
-        ):
+        fits_once_they_leave = self._fits(self._claimed(served, sizes), served.sizes | sizes)
+        if not fits_once_they_leave or any(other.users for other in in_the_way):
             return False
         for other in in_the_way:
             self._unload(other)
@@ -264,7 +263,7 @@ class Residency:
         loaded.sort(key=lambda other: (not other.draining, other.users > 0, other.last_used), reverse=True)
         leaving = []
         for other in loaded:
-            if self._fit(staying | other.sizes, served.sizes | sizes):
+            if self._fits(staying | other.sizes, served.sizes | sizes):
                 staying |= other.sizes
             else:
                 leaving.append(other)
@@ -275,8 +274,12 @@ class Residency:
         reserved = {key: size for other in self._models for key, size in other.reserved.items()}
         return sizes | served.sizes | reserved
 
-    def _fit(self, sizes: Sizes, of_the_load: Sizes) -> bool:
-        """Whether all these fit in the budget. A reload has two KV caches for a while, which may take it past that."""
+    def _fits(self, sizes: Sizes, of_the_load: Sizes) -> bool:
+        """Whether all of `sizes` fit in the budget.
+
+        `of_the_load` are the old and new sizes of the model that is loading. A reload has two KV caches for a while, so
+        the budget stretches to hold those alone.
+        """
         total = max(self._budget.total, total_bytes(of_the_load))
         return weight_bytes(sizes) <= self._budget.weights and total_bytes(sizes) <= total
 

@@ -1,4 +1,4 @@
-"""These are the ways in which models write a tool call. Each has a grammar, and reads what that let through."""
+"""These are the ways in which models write a tool call. Each has a grammar, and reads the calls that fit it."""
 
 import json
 import re
@@ -193,7 +193,8 @@ class XmlCalls(CallFormat):
             written = self._value(alternatives(value, schema), schema, rules)
             return rf'{rules.literal("<parameter=")} {key} ({written}) "\n"'
 
-        members = " | ".join(rules.members(whole, member, self._SYNTAX) for whole in alternatives(schema, schema))
+        objects = alternatives(schema, schema)
+        members = " | ".join(rules.members(alternative, member, self._SYNTAX) for alternative in objects)
         return rf'"\n" {rules.literal(self.head(name))} ({members}) {rules.literal("</function>")} "\n"'
 
     def _value(self, options: list[Schema], root: Schema, rules: Rules) -> str:
@@ -231,7 +232,7 @@ class XmlCalls(CallFormat):
         members_end = 0
         for member in self._MEMBER.finditer(text):
             key, value, end_tag = member.groups()
-            stated = [whole.get("properties", {}).get(key) for whole in alternatives(schema, schema)]
+            stated = [alternative.get("properties", {}).get(key) for alternative in alternatives(schema, schema)]
             value_schema = next(filter(None, stated), schema.get("additionalProperties") or {})
             settled = value if end_tag else StopFilter([self._END]).add(value)
             as_json = self._as_json(settled, alternatives(value_schema, schema), ended=bool(end_tag))
@@ -274,7 +275,7 @@ class GemmaCalls(CallFormat):
         return f"call:{name}{{"
 
     def rule(self, name: str, schema: Schema, rules: Rules) -> str:
-        members = " | ".join(self._members(whole, schema, rules) for whole in alternatives(schema, schema))
+        members = " | ".join(self._members(alternative, schema, rules) for alternative in alternatives(schema, schema))
         return f'{quoted(self.head(name))} ({members}) "}}"'
 
     def _members(self, schema: Schema, root: Schema, rules: Rules) -> str:

@@ -49,10 +49,11 @@ class PythonCalls(CallFormat):
             return f"{key} {_value(value, schema, rules)}"
 
         choices = []
-        for whole in alternatives(schema, schema):
-            if not all(re.fullmatch(_WORD, key) for key in (*whole.get("properties", {}), *whole.get("required", []))):
+        for alternative in alternatives(schema, schema):
+            keys = (*alternative.get("properties", {}), *alternative.get("required", []))
+            if not all(re.fullmatch(_WORD, key) for key in keys):
                 raise ValueError("a key can't be written as a keyword")
-            choices.append(rules.members(whole, member, _KEYWORDS))
+            choices.append(rules.members(alternative, member, _KEYWORDS))
         return f'{quoted(self.head(name))} ({" | ".join(choices)}) ")"'
 
     def arguments(self, text: str, schema: Schema) -> str:

@@ -114,7 +114,7 @@ def _structure(schema: Schema) -> Schema:
     if types and set(types) <= set(TYPES):
         kept["type"] = types
     for key, kind in (("required", list), ("items", dict), ("properties", dict)):
-        if not isinstance(kept.get(key, kind()), kind):
+        if key in kept and not isinstance(kept[key], kind):
             del kept[key]
     if kept.get("enum") == []:
         del kept["enum"]

@@ -41,7 +41,7 @@ class ContentBlock(ContentPart):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_result(cls, data: Any) -> Any:
+    def _refuse_lost_result(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("type") == "tool_result":
             refuse_lost_words(data, ["tool_use_id"])
         return data
@@ -74,7 +74,7 @@ class Turn(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_words(cls, data: Any) -> Any:
+    def _refuse_lost_content(cls, data: Any) -> Any:
         refuse_lost_words(data, cls.model_fields)
         return data
 

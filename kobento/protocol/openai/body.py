@@ -54,7 +54,7 @@ class ConstraintFields(Body):
     def constraints(self) -> list[Constraint]:
         """Returns a constraint for each field that can give one. Those that were not given have the value None."""
         from_format = self.response_format.wanted_schema()
-        if self.json_schema is not None and from_format == {"type": "object"}:  # the schema only says more
+        if self.json_schema is not None and from_format == {"type": "object"}:  # the two agree, so it is no clash
             from_format = None
         return [
             Constraint("json", from_format, "response_format"),
@@ -110,7 +110,7 @@ class OpenAIBody(ConstraintFields, APIBody):
         """Returns the arguments of a Request that both routes fill in alike, after refusing what is not supported."""
         self.refuse_unsupported()
         options = self.options()
-        if limit := self.own_names().get("max_tokens"):
-            options["max_tokens"] = getattr(self, limit)
+        if limit_field := self.own_names().get("max_tokens"):
+            options["max_tokens"] = getattr(self, limit_field)
         constraint = one_constraint(*self.constraints())
         return {"model": self.model, "options": options, "constraint": constraint, "cache_salt": self.cache_salt}

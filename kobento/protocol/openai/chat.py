@@ -153,9 +153,8 @@ class _ChatReply(ChoicesReply):
         self._custom_inputs: dict[int, CustomInput] = {}  # of each choice whose last call is a custom tool's
 
     def _whole_choice(self, answer: Delta) -> Json:
-        message = {"role": "assistant", "content": None if answer.tool_calls else ""} | self._parts(
-            answer, numbered=False
-        )
+        without_text = {"role": "assistant", "content": None if answer.tool_calls else ""}
+        message = without_text | self._parts(answer, numbered=False)
         logprobs = _logprobs(answer.logprobs) if self._with_logprobs else None
         return {"index": answer.choice, "message": message, "logprobs": logprobs, "finish_reason": self._reason(answer)}
 

@@ -63,7 +63,7 @@ class ResponsesBody(APIBody):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_input(cls, data: Any) -> Any:
+    def _refuse_lost_input(cls, data: Any) -> Any:
         refuse_lost_words(data, [*cls.model_fields, *cls.REFUSED], "input")
         return data
 

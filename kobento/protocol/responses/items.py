@@ -39,7 +39,7 @@ class Item(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_words(cls, data: Any) -> Any:
+    def _refuse_lost_content(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("type") in _RESULTS:
             refuse_lost_words(data, ["call_id"], "output")
         elif isinstance(data, dict) and data.get("role"):

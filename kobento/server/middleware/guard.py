@@ -43,7 +43,7 @@ class Guard:
             return
         request = Request(scope, receive)
         unread: list[bytes] = []  # the body, until the app has received it
-        answering = ExitStack()
+        answering = ExitStack()  # counts a large body as held, until the answer has ended
         try:
             answer = self._check_key(request) or self._app
             if request.method == "POST":

@@ -162,7 +162,11 @@ class _Transcript:
         return [*self._earlier, self._reply.turn.model_dump_json()]
 
     def html(self, view: View) -> list[str]:
-        """Returns each turn's HTML. Until the reply is accepted, only a message that has left its box is new."""
+        """Returns each turn's HTML.
+
+        Until the reply is accepted, a new message is shown without its answers, and a turn that the reply would replace
+        stays as it was.
+        """
         reply = self._reply
         if not reply.accepted and len(reply.earlier) < len(self._before):
             return rendered(self._before, view)

@@ -14,14 +14,14 @@ from kobento.engine.errors import ContextExceeded, InvalidRequest, RequestError
 from kobento.engine.requests import Message, Request
 from kobento.engine.serving.async_engine import AsyncEngine
 from kobento.engine.serving.generation import Generation
-from kobento.protocol.conversation import ChatMessage, user_turn
+from kobento.protocol.conversation import ChatMessage
 from kobento.server.access_log import log_request
 from kobento.server.ui.preferences import Preferences
 from kobento.server.ui.transcript import Answer, Settings, Turn
 
 AsCode = Callable[[Request], dict[str, str]]  # gives a request as pieces of code, by title
 
-_FEWEST_TIMED_TOKENS = 9  # a step that checks guesses draws up to eight at once
+_FEWEST_TIMED_TOKENS = 9  # for a rate to be shown, since one step that checks guesses may give eight at once
 
 
 class Reply:
@@ -71,10 +71,10 @@ class Reply:
     def _request(self, answer: Answer, current: Settings) -> Request:
         """Returns the request for an answer, with its messages as a client writes them.
 
-        One that goes on does so as it began, but for Max tokens.
+        An answer that is continued keeps the settings that it began with, except for Max tokens.
         """
         settings = answer.settings or current
-        *system, _ = user_turn("", settings.system_prompt)
+        system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         history = [message for turn in self.earlier for message in turn.messages(answer.model)]
         return Request(
             messages=[*system, *history, self.turn.asked()],

@@ -21,7 +21,7 @@ from kobento.runners.cpu.drafting.shortlist import Shortlist
 
 logger = logging.getLogger(__name__)
 
-_HOTTEST = 2  # all temperatures from here on share their odds
+_HOTTEST = 2  # odds are kept for each half degree of temperature, up to this one
 
 
 class _Draft:

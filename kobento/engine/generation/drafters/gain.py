@@ -27,7 +27,7 @@ class Odds:
 
     def record(self, lead: float, was_right: bool) -> None:
         self._checked += 1
-        memory = min(4 + self._checked, _MEMORY)  # the first ones soon outweigh the hope
+        memory = min(4 + self._checked, _MEMORY)  # so that the first results soon outweigh _HOPED_SHARE
         self.overall += (was_right - self.overall) / memory
         band = _band_of(lead)
         self._by_band[band] += (was_right - self._by_band[band]) / (memory / 2)
@@ -77,7 +77,10 @@ class Costs:
         self._guessing = 0
 
     def is_worth_a_pass(self, expected_tokens: float, rows: int) -> bool:
-        """Whether guesses for so many more rows take less time than the tokens that they should give would take."""
+        """Whether one more step of the copy is likely to save time.
+
+        It costs its own time, and adds `rows` to the model's next step. It saves the time of `expected_tokens`.
+        """
         if not self._passes or not any(self._tokens):
             return False
         row_seconds = max(0, median(self._rows)) if self._rows else 0

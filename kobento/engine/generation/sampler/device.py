@@ -42,19 +42,19 @@ class DeviceSampler:
             return
         logits = logits.contiguous()
         settings = upload(np.array([_settings(choice) for choice, _ in purposes], np.float32), logits.device)
-        wanted = [choice.job.logprobs for choice, _ in purposes if choice.job.logprobs is not None]
-        if wanted:
+        top_counts = [choice.job.logprobs for choice, _ in purposes if choice.job.logprobs is not None]
+        if top_counts:
             vocab_sizes = settings[:, :1]
             is_padding = torch.arange(logits.shape[1], device=logits.device) >= vocab_sizes
             logprobs = logits.masked_fill(is_padding, -torch.inf).log_softmax(dim=1)
         self._adjust(logits, {row: choice for row, (choice, target) in enumerate(purposes) if target is None})
         self.tokens = draw(logits, settings)
         results = self.tokens[:, None]
-        if wanted:
+        if top_counts:
             # -1 stands for the token that the row has just drawn.
             targets = upload(np.array([[-1 if target is None else target] for _, target in purposes]), logits.device)
             own = logprobs.gather(1, torch.where(targets < 0, results.clamp(min=0), targets))
-            top = logprobs.topk(min(max(wanted), logits.shape[1]))
+            top = logprobs.topk(min(max(top_counts), logits.shape[1]))
             results = torch.cat([column.double() for column in (results, own, top.indices, top.values)], dim=1)
         on_host = results.to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream().record_event() if results.is_cuda else None

@@ -11,13 +11,14 @@ from kobento.runners.base import Chunk, Logits
 from kobento.runners.cpu.drawing import Draw, SharedDrawer
 from kobento.runners.cpu.thread_pool import ThreadPool
 
-FEWEST_SHARED_LOGITS = 1 << 18  # in a step; fewer are drawn from before a helper has woken
+# With fewer logits in a step, one thread has drawn all its tokens before the pool's other threads have woken.
+FEWEST_SHARED_LOGITS = 1 << 18
 
 
 class HostSampler:
     """This sampler works on a row only when asked, so a row after a right guess sees the tokens before it.
 
-    In a crowd, most rows depend on nothing else in their step. Given a pool, its threads draw for those at the start.
+    In a large step, most rows depend on no other. Given a thread pool, `begin` draws their tokens in parallel.
     """
 
     def __init__(self, vocab_size: int, pool: ThreadPool | None = None) -> None:

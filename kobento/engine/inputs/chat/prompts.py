@@ -31,7 +31,7 @@ class Prompter(Protocol):
     has_own_tools: bool
 
     def encode(self, request: Request, placeholder: int | None = None) -> list[int]:
-        """Returns the prompt ids for the request's messages. They have any `placeholder` once for each picture."""
+        """Returns the prompt ids for the request's messages. If `placeholder` is given, it stands for each picture."""
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
 
@@ -167,7 +167,9 @@ class ChatPrompter:
         special = {
             token.content: token_id for token_id, token in self._tokenizer.added_tokens_decoder.items() if token.special
         }
-        return next((special[name] for name in special if found and tail.lstrip().startswith(name)), None)
+        if not found:
+            return None
+        return next((token_id for name, token_id in special.items() if tail.lstrip().startswith(name)), None)
 
 
 def _templates(tokenizer: Any, setting: str | None) -> list[ChatTemplate]:
@@ -188,4 +190,6 @@ def _templates(tokenizer: Any, setting: str | None) -> list[ChatTemplate]:
         return [ChatTemplate(tokenizer, named["default"]), *for_tools]
     others = [ChatTemplate(tokenizer, named[name]) for name in sorted(named.keys() - {"tool_use"})]
     usable = [template for template in others if template.takes(QUESTION)]
-    return [*usable[:1], *for_tools] or others[:1]
+    if usable:
+        return [usable[0], *for_tools]
+    return for_tools or others[:1]

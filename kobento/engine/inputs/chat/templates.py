@@ -50,13 +50,10 @@ class ChatTemplate:
         self.has_own_tools = format_with_tools is not None
         self.message_format = format_with_tools or self.message_format
         self.writes_calls = any(map(self._writes_calls, variants_for_calls(self.message_format)))
-        # The format of the earlier calls that the template can't write.
+        # Kobento writes a conversation's earlier calls in this format, if the template can't write them itself.
         self._call_format: CallFormat = (self.has_own_tools and found.calls) or JSON_CALLS
-        if (
-            self.has_own_tools
-            and self._call_format is JSON_CALLS
-            and f"{JSON_CALLS.opening}\n" in self._source.literals
-        ):
+        breaks_line_after_tag = f"{JSON_CALLS.opening}\n" in self._source.literals
+        if self.has_own_tools and self._call_format is JSON_CALLS and breaks_line_after_tag:
             self._call_format = JsonCalls(gap="\n")
 
     def prompt(

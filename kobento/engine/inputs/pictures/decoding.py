@@ -62,7 +62,7 @@ class PictureFile:
     def decode(self) -> Image.Image:
         """Returns the picture upright and in RGB, with white behind it. Of an animation, it is the first frame."""
         image = self._image
-        del self._image  # which would keep all its pixels
+        del self._image  # or this object would keep the decoded pixels in memory
         with self._reading():
             if self._is_jpeg and self.pixels > _WHOLE_JPEG_PIXELS:
                 image.draft(None, (max(1, image.width // 2), max(1, image.height // 2)))
@@ -76,7 +76,8 @@ class PictureFile:
             raise self._refusal(f"has {self.pixels:,} pixels, past the limit of {most:,}.")
         if (side := max(self._image.size)) > limits.PICTURE_SIDE:
             raise self._refusal(f"has a side of {side:,} pixels, past the limit of {limits.PICTURE_SIDE:,}.")
-        if self._is_jpeg and any(islice(_JPEG_SCAN.finditer(content), limits.JPEG_SCANS, None)):
+        scans_past_the_limit = islice(_JPEG_SCAN.finditer(content), limits.JPEG_SCANS, None)
+        if self._is_jpeg and any(scans_past_the_limit):
             raise self._refusal(f"is a JPEG of more scans than the limit of {limits.JPEG_SCANS}.")
 
     def _content(self, url: str) -> bytes:

@@ -136,7 +136,8 @@ class Sight:
                 tokens += [self.placeholder] * piece.tokens
             else:
                 tokens += self._encode(piece) if isinstance(piece, str) else [piece]
-        # No token has a negative id, and each of a picture's has 63 more bits of its hash.
+        # The prefix cache knows each placeholder by a number from the picture's hash. The sign bit is set, so that the
+        # number is no token's id.
         names = np.frombuffer(hashlib.shake_256(digest).digest(8 * len(tokens)), np.int64) | np.iinfo(np.int64).min
         contents = np.where(np.equal(tokens, self.placeholder), names, tokens).tolist()
         return _Seen(tokens, contents, tiles)
