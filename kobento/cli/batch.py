@@ -51,7 +51,10 @@ def run_batch(source: str, keys: dict[str, Any], requests: Path, output: Path) -
 
 
 def _identity(spec: ModelSpec, located: Located) -> str:
-    """Returns a text that changes with all that changes the model's answers, and not with where its files are."""
+    """Returns a text that changes with all that changes the model's answers, and not with where its files are.
+
+    `truncate` is left out, so that a second run with it can answer the rows that were refused as too long.
+    """
     plan = located.plan
     weights = plan.cache.content_hash()
     adapter_files = located.adapter.files if located.adapter else []
