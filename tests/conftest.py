@@ -49,6 +49,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Lets Python free Triton's types at its exit, or else Triton lists them all as leaks."""
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("tiny"))

@@ -63,6 +63,7 @@ def test_the_prompt_and_the_logits_are_transformers(family, precision, folder_of
     assert error_against(seeing.model(family), model, family) < bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "runner"), [("gemma4", "packed+triton+graphs+fused"), ("qwen3_5", "plain")])
 def test_so_they_are_on_the_runners_of_a_gpu(family, runner, folder_of, monkeypatch):
     from kobento.runners.cuda.runner import FusedCudaRunner, FusedDecoder

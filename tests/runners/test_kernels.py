@@ -80,8 +80,8 @@ def test_the_kernels_stay_inside_their_buffers(family, precision, at_end, monkey
 
     def moved(array):
         if id(array) not in copies:
-            copy = fenced(array.size, at_end, array.dtype)
-            copy[:] = array.ravel()
+            copy = fenced(array.size, at_end, array.dtype).reshape(array.shape)
+            copy[...] = array
             copies[id(array)] = copies[id(copy)] = copy, array
         return copies[id(array)][0]
 

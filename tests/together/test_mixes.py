@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from gguf import GGUFReader
 from transformers import AutoModelForImageTextToText
 
 from kobento import LLM, ModelError
@@ -177,6 +178,9 @@ async def test_the_laws_hold_for_a_mix(seed, tmp_path, monkeypatch):
     base, original, precision = mix_for(seed, tmp_path / "base")
     has_experts = "expert" in (original / "config.json").read_text()
     sees = seed >= MIXES
+    is_unquantised = precision in ("float32", "bfloat16")
+    if precision == "auto":
+        is_unquantised = {tensor.tensor_type.name for tensor in GGUFReader(base).tensors} <= {"F32", "F16", "BF16"}
 
     def train(name, version):
         if sees:
@@ -236,7 +240,7 @@ async def test_the_laws_hold_for_a_mix(seed, tmp_path, monkeypatch):
     assert sorted(map(id, ends)) == sorted(map(id, generations))
     (core,) = {served.model.core for served in engine.models if served.model}
     assert (core.runner.name, core.scheduler.pool.available) == ("fused", core.scheduler.pool.count)
-    assert (next(passes) > 1) == (precision in ("float32", "bfloat16"))
+    assert (next(passes) > 1) == is_unquantised
     for ask, generation in zip(before + after, generations, strict=False):
         assert ask.salt in (None, "shared") or generation.usage.cached_tokens == 0
     for ask, result, reference in zip([*before, *after, last], results, expected, strict=True):

@@ -3,10 +3,12 @@
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kobento.runners.base import BLOCK_SIZE, AttachedAdapter, Chunk
-from kobento.runners.picture_tiles import PlacedTile, Tile
+
+if TYPE_CHECKING:  # BentoML's supervisor imports this module, and has no use for numpy
+    from kobento.runners.picture_tiles import PlacedTile, Tile
 
 _ids = itertools.count()
 
@@ -52,9 +54,9 @@ class BlockTable:
 class Tower(Protocol):
     """A tower computes the rows of tiles. Its work is counted in the language model's tokens."""
 
-    def cost_of(self, tile: Tile) -> int: ...
+    def cost_of(self, tile: "Tile") -> int: ...
 
-    def begin(self, tile: Tile, adapter: Any) -> None:
+    def begin(self, tile: "Tile", adapter: Any) -> None:
         """Starts on a tile, and drops any other."""
 
     def advance(self, tokens: int) -> int:
@@ -65,7 +67,7 @@ class Tower(Protocol):
 class Pictures:
     """These are the pictures of one prompt."""
 
-    tiles: list[PlacedTile]
+    tiles: "list[PlacedTile]"
     contents: list[int]  # the prompt's tokens, with numbers from a picture's hash in the place of its placeholders
     filler: int  # the token that a runner takes in the place of those
     tower: Tower
@@ -102,11 +104,11 @@ class Sequence:
         return self.pictures.contents + self.tokens[len(self.pictures.contents) :]
 
     @property
-    def unseen_tiles(self) -> list[Tile]:
+    def unseen_tiles(self) -> "list[Tile]":
         """The tiles that the tower must compute before the sequence goes on."""
         return self.unseen_after(self.table.computed)
 
-    def unseen_after(self, length: int) -> list[Tile]:
+    def unseen_after(self, length: int) -> "list[Tile]":
         """Returns the tiles without rows that reach past this many tokens."""
         if not self.pictures:
             return []
