@@ -13,9 +13,9 @@ _SAMPLE_SECONDS = 0.05
 _SITE = """
 import pathlib
 
-import kobento.machine
+import kobento.operating_system
 
-kobento.machine.CGROUPS = pathlib.Path(__file__).parent
+kobento.operating_system.CGROUPS = pathlib.Path(__file__).parent
 """
 
 

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kobento.runners.cpu.ops.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, RELU, SILU
+from kobento.runners.cpu.ops.activations import ACTIVATIONS, GELU_ERF, GELU_TANH, RELU, SIGMOID, SILU
 from kobento.runners.hf.attention import Pages
 from kobento.runners.hf.device_batch import DeviceBatch
 from kobento.runners.models.config import Activation
@@ -15,6 +15,7 @@ _SILU = tl.constexpr(SILU)
 _GELU_TANH = tl.constexpr(GELU_TANH)
 _GELU_ERF = tl.constexpr(GELU_ERF)
 _RELU = tl.constexpr(RELU)
+_SIGMOID = tl.constexpr(SIGMOID)
 ACTIVATION_WIDTH = 1024  # how many columns a program activates
 
 
@@ -145,6 +146,8 @@ def activated(x, FUNCTION: tl.constexpr):
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif FUNCTION == _RELU:
         x = tl.where(x < 0, 0.0, x)
+    elif FUNCTION == _SIGMOID:
+        x = tl.sigmoid(x)
     return x
 
 

@@ -1,10 +1,11 @@
-"""Tiny encoders and decoders, saved by transformers and by sentence-transformers."""
+"""Tiny encoders and decoders, saved by transformers and by sentence-transformers.
+
+The latter is imported where it is used, because `make gpu-check` runs without it.
+"""
 
 import string
 
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
@@ -78,6 +79,9 @@ def transformer(folder, family, labels=0, template=None, **changes):
 def embedder(
     folder, family="bert", pooling="mean", after=None, template=None, include_prompt=True, config=(), **settings
 ):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
     body = modules.Transformer(str(transformer(folder / "body", family, template=template, **dict(config))))
     parts = [
         body,
@@ -91,5 +95,7 @@ def embedder(
 
 
 def cross_encoder(folder, source, **settings):
+    from sentence_transformers import CrossEncoder
+
     CrossEncoder(str(source), **settings).save(str(folder / "model"), create_model_card=False)
     return folder / "model"

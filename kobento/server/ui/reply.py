@@ -44,7 +44,8 @@ class Reply:
 
     @property
     def is_waiting(self) -> bool:
-        return not any(generation.has_token for generation in self._generations)
+        """Whether there is nothing to show yet. One model may have begun while the other is still loading."""
+        return not (self.accepted and any(generation.has_token for generation in self._generations))
 
     async def write(self, engine: AsyncEngine, chosen: Preferences, as_code: AsCode) -> None:
         """Generates the answers, and raises RequestError if one is refused or fails. Cancelling it stops the work."""

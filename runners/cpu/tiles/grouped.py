@@ -30,6 +30,7 @@ from kobento.runners.cpu.tiles.tile import (
     prefetch_stream,
 )
 from kobento.runners.native.amx import BLOCK, HAS_AMX
+from kobento.runners.native.instruction_sets import ARM
 from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, row_of
 from kobento.runners.native.narrow import (
@@ -65,11 +66,12 @@ from kobento.runners.native.simd import (
     tile_memory,
     tile_registers,
 )
-from kobento.runners.native.target import DOTS, VECTORS
+from kobento.runners.native.target import ARCHITECTURE, DOTS, VECTORS
 from kobento.runners.weights.groups import Coding
 
 UNIT = 32  # values
-_ROWS_TOGETHER = 4 if HAS_INT8_DOT else 1  # each dot instruction waits for its row's last, so rows take turns
+# Each dot instruction waits for its row's last, so rows take turns. Arm holds the rows' inputs in registers too.
+_ROWS_TOGETHER = (2 if ARCHITECTURE == ARM else 4) if HAS_INT8_DOT else 1
 UNIT_LINES = UNIT // 4
 UNIT_INPUTS = UNIT_LINES + 4  # words
 _LEVELS = 127
