@@ -104,7 +104,7 @@ def four_bits(peers: Path) -> None:
 def prompts_at_4_bits(peers: Path) -> None:
     """Runs the part of `four_bits` in which the lead is thinnest. The lower ratio is the one that counts."""
     pairs = {"q4_0": ["int4"], "q4_k_m": ["int4"]}
-    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, prefix="1.7b-", rounds=1, pairs=pairs)
+    race(peers, "SmolLM2-1.7B-Instruct", SMOLLM2_1_7B, prefix="1.7b-", rounds=3, pairs=pairs)
 
 
 def gemma_file(peers: Path) -> None:
