@@ -495,7 +495,8 @@ class Builder:
         bias = np.zeros(layout.columns, np.float32)
         for start, linear in zip(layout.starts, linears, strict=False):
             bias[start : start + linear.outputs] = self._vector(linear.bias, linear.outputs)
-        tasks_per_thread = -(-layout.words // (TASK_WORDS * self.threads))
+        # Among many threads some are always late, and the others can even that out only if the tasks are small.
+        tasks_per_thread = max(-(-layout.words // (TASK_WORDS * self.threads)), self.threads // 2)
         panels = layout.columns // PANEL
         return Matmul(
             source=self._encoded(x, layout.storage).rows,
