@@ -27,6 +27,13 @@ new MutationObserver(() => {
   }
 }).observe(document, { childList: true, subtree: true });
 """
+# On leaving the page, Gradio aborts its own calls, and logs that if one was still open.
+IGNORE_GRADIOS_ABORTS_ON_LEAVING = """
+addEventListener("beforeunload", () => {
+  const log = console.error;
+  console.error = (...parts) => /AbortError|Connection errored out/.test(parts.join(" ")) || log(...parts);
+});
+"""
 
 
 @pytest.fixture(scope="package")
@@ -60,6 +67,7 @@ def visit(browser, request):
             )
             context.set_default_timeout(30_000)
             context.add_init_script(REPORT_GRADIOS_ERRORS)
+            context.add_init_script(IGNORE_GRADIOS_ABORTS_ON_LEAVING)
             context.on("request", lambda sent: urls.append(sent.url))
             contexts.append(context)
         visitors.append(visitor := Visitor(context.new_page()))

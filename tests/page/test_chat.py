@@ -251,6 +251,7 @@ def test_what_is_typed_straight_after_send_stays(studio, visit):
     visitor = visit(studio.url)
     keyboard = visitor.page.keyboard
     visitor.write(visitor.box, "One")
+    visitor.page.context.new_cdp_session(visitor.page).send("Emulation.setCPUThrottlingRate", {"rate": 4})  # a phone
     keyboard.type("\nand then two")
     visitor.wait_for_answers(1)
     expect(visitor.box).to_have_value("and then two")

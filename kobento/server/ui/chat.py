@@ -79,7 +79,7 @@ class Chat:
         restored = opened.then(fn=None, outputs=[self._turns, self._box], js=restore)
         self._transcript.change(fn=None, inputs=self._turns, js=f"(turns) => chats.{name}.keepTurns(turns)")
 
-        gr.on([self._send.click, self._box.submit], fn=None, js=f"() => {{ chats.{name}.send() }}")
+        # page.js turns every press, Send's too, into a click of the transcript.
         answered = self._transcript.click(
             self._answer, kept, [*contents, *buttons], show_progress="hidden", trigger_mode="multiple"
         )

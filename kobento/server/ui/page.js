@@ -71,24 +71,13 @@ class Chat {
     this.#trigger = trigger;
     transcript.addEventListener("click", ({ target }) => this.#onClick(target));
     transcript.onscroll = () => this.#onScroll(transcript);
-    transcript.closest(".chat").addEventListener("input", ({ target }) => target === this.#box && this.#keepDraft());
     watch("value", () => this.#onChange(transcript));
-  }
 
-  // The box is emptied here and now. If the server did it, that would erase what was typed meanwhile.
-  async send() {
-    const attached = await pictures[this.#name].attached();
-    const text = this.#box.value;
-    if (this.#isBusy || !(text.trim() || attached.length)) return;
-    if (this.#remembers) {
-      this.#isSending = true;
-      this.#unsent = text;
-      this.#unsentPictures = attached;
-      this.#turnsAtSend = storage.get(this.#name)?.length ?? 0;
-      this.#write("");
-      this.#box.focus();
-    }
-    this.#press({ action: "send", text, attached });
+    // Gradio's own events for Send and Enter come late, when the next letters may already be in the box.
+    const tab = transcript.closest(".chat");
+    tab.addEventListener("click", ({ target }) => target.matches(".send") && this.#send());
+    tab.addEventListener("keypress", (event) => event.target === this.#box && this.#onKey(event));
+    tab.addEventListener("input", ({ target }) => target === this.#box && this.#keepDraft());
   }
 
   keepTurns(turns) {
@@ -141,6 +130,34 @@ class Chat {
   #write(text) {
     this.#box.value = text;
     this.#box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
+  // Enter sends a message. The Playground's prompts have several lines, so there it takes Shift too.
+  #onKey(event) {
+    if (event.key !== "Enter" || event.shiftKey === this.#remembers) return;
+    event.preventDefault();
+    this.#send();
+  }
+
+  // The text leaves the box before anything is awaited, so what is typed next is neither sent nor erased.
+  async #send() {
+    if (this.#isBusy) return;
+    this.#isBusy = true;
+    const text = this.#box.value;
+    if (this.#remembers) {
+      this.#unsent = text.trim() ? text : "";
+      this.#write("");
+      this.#box.focus();
+    }
+    const attached = await pictures[this.#name].attached();
+    if (!text.trim() && !attached.length) {
+      this.#isBusy = false;
+      return;
+    }
+    this.#isSending = this.#remembers;
+    this.#unsentPictures = attached;
+    this.#turnsAtSend = storage.get(this.#name)?.length ?? 0;
+    this.#press({ action: "send", text, attached });
   }
 
   #press(press) {
