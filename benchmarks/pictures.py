@@ -39,7 +39,7 @@ def reading_task(rng: random.Random) -> Task:
     picture = Image.new("RGB", SIZE, "white")
     font = ImageFont.load_default(rng.randrange(16, 64))
     ImageDraw.Draw(picture).text((rng.randrange(10, 350), rng.randrange(10, 80)), text, rng.choice(COLOURS), font)
-    return Task(picture, "What is written in the picture?", {text})
+    return Task(picture, "What does the text say?", {text})
 
 
 def counting_task(rng: random.Random) -> Task:
