@@ -83,7 +83,7 @@ SECTIONS = {
         conversion.conversion,
     )
 }
-DEFAULT_SECTIONS = ("smollm2", "prompts_at_4_bits", "drafting", "pictures", "start", "accuracy")
+DEFAULT_SECTIONS = ("smollm2", "drafting", "pictures", "start", "accuracy")
 PAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "README.md")
 
 

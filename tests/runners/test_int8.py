@@ -104,7 +104,7 @@ def test_int4_products_equal_integer_arithmetic_however_many_rows_there_are(bits
         return target[:rows].copy()
 
     got = products(256)
-    for rows in (*range(1, 14), 37, 128, 129, 133):
+    for rows in (*range(1, 20), 37, 128, 129, 133):
         assert np.array_equal(products(rows), got[:rows])
 
     encoded = operations[-1][0].source
