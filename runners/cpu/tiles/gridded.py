@@ -6,44 +6,39 @@ byte names the grid: its high bits are the step less one, and its low `bits` say
     byte = WEIGHT_ZERO + (code - 2^(bits - 1)) * step + (shift - 2^(bits - 1)) * shift_size(bits)
 
 A strip has a line with the grids of four units, then those units' codes in the planes that grouped.py describes, and
-so on. The inputs and the sums are INT8's. The sums are exact integers, so a tile may take any way to them:
+so on. The inputs and the sums are INT8's. The sums are exact integers, so a tile may take any way to them.
 
-- With a dot instruction, it unpacks the bytes. The first rows use each line at once, and the rest share a block.
-- Without one, it multiplies the codes as they are, and then applies the grid to their sum.
+This tile unpacks the bytes for a dot instruction. The first rows use each line at once, and the rest share a block.
+gridded_shorts.py has the tile for a CPU without one.
 """
 
 from typing import Any, NamedTuple
 
 from kobento.runners.cpu.tiles.amx_tile import int8_amx_tile
 from kobento.runners.cpu.tiles.grouped import UNIT_LINES, codes_of_line
-from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, unit_sums_of
+from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO
 from kobento.runners.cpu.tiles.tile import (
     INT8,
     NO_LOOKAHEAD,
     PANEL,
     STEP_LINES,
     STEP_WORDS,
-    STREAM_AHEAD,
     Lookahead,
     Panel,
     arithmetic_of,
     by_height,
     fetch,
     one_page,
-    prefetch_stream,
 )
 from kobento.runners.native.amx import HAS_AMX
 from kobento.runners.native.language import kernel, macro
-from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l2, row_of
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l2
 from kobento.runners.native.narrow import (
-    HAS_INT8_DOT,
     add_shorts,
     add_words,
     byte_fields,
-    byte_pair_products,
     load_bytes_twice,
     multiply_shorts,
-    short_pair_products,
     splat_bits,
     subtract_shorts,
 )
@@ -64,7 +59,7 @@ GRIDS_IN_A_LINE = 4
 MOST_ROWS = 128  # that share one unpacking
 _BLOCK_UNITS = 32  # unpacked at a time; fewer would fit L1, but short passes cost more
 _BLOCK_WORDS = _BLOCK_UNITS * UNIT_LINES * LANES  # of each strip
-_UNIT_STEPS = UNIT_LINES // STEP_LINES
+UNIT_STEPS = UNIT_LINES // STEP_LINES
 
 _INPUT_WORDS, _step = arithmetic_of(INT8)
 _block_memory = stack_vectors(2 * _BLOCK_UNITS * UNIT_LINES)
@@ -83,7 +78,7 @@ def gridded_words(bits: int, units: int) -> int:
     return (units * bits + (units + GRIDS_IN_A_LINE - 1) // GRIDS_IN_A_LINE) * LANES
 
 
-class _Unit(NamedTuple):
+class Unit(NamedTuple):
     """A unit of one strip. The vectors have each column's number in both shorts of its word."""
 
     planes: Floats
@@ -97,18 +92,18 @@ def _shorts(value: int) -> Vector:
 
 
 @macro
-def _unit_of(strip: Floats, bits: int, index: int) -> _Unit:
+def unit_of(strip: Floats, bits: int, index: int) -> Unit:
     middle = 1 << (bits - 1)
     grids = strip[gridded_words(bits, index // GRIDS_IN_A_LINE * GRIDS_IN_A_LINE) :]
     grid = load_bytes_twice(grids, index % GRIDS_IN_A_LINE * LANES)
     step = add_shorts(byte_fields(grid, bits, 8 - bits, 0), _shorts(1))
     shift = multiply_shorts(subtract_shorts(byte_fields(grid, 0, bits, 0), _shorts(middle)), _shorts(shift_size(bits)))
     lowest = subtract_shorts(shift, multiply_shorts(step, _shorts(middle)))
-    return _Unit(grids[(1 + index % GRIDS_IN_A_LINE * bits) * LANES :], step, lowest)
+    return Unit(grids[(1 + index % GRIDS_IN_A_LINE * bits) * LANES :], step, lowest)
 
 
 @macro
-def _line_of(unit: _Unit, bits: int, line: int) -> Vector:
+def _line_of(unit: Unit, bits: int, line: int) -> Vector:
     """Returns a line of bytes. Each short computes two. It may wrap round on the way, but every level in use fits."""
     lowest_twice = multiply_shorts(add_shorts(unit.lowest, _shorts(WEIGHT_ZERO)), _shorts(0x0101))
     return add_shorts(multiply_shorts(codes_of_line(unit.planes, line, 0, bits), unit.step), lowest_twice)
@@ -117,12 +112,7 @@ def _line_of(unit: _Unit, bits: int, line: int) -> Vector:
 @kernel
 def gridded_line(bits: int, strip: Floats, line: int) -> Vector:
     """Returns a line of a strip as INT8 would hold it."""
-    return _line_of(_unit_of(strip, bits, line // UNIT_LINES), bits, line % UNIT_LINES)
-
-
-def gridded_tile(bits: int) -> Any:
-    """Returns the kernel of the tile for codes of so many bits. It takes MOST_ROWS, and its sums are PANEL wide."""
-    return _unpacking_tile(bits) if HAS_INT8_DOT else _tile_in_shorts(bits)
+    return _line_of(unit_of(strip, bits, line // UNIT_LINES), bits, line % UNIT_LINES)
 
 
 class _Upcoming(NamedTuple):
@@ -139,13 +129,13 @@ def _fetch_for(height: int, step: int, upcoming: _Upcoming) -> None:
 
 
 @macro
-def _load_sums(height: int, sums: Any, target: Rows) -> None:
+def load_sums(height: int, sums: Any, target: Rows) -> None:
     for index in range(2 * height):
         sums[index] = load(target.data, index * LANES)
 
 
 @macro
-def _store_sums(height: int, sums: Any, target: Rows) -> None:
+def store_sums(height: int, sums: Any, target: Rows) -> None:
     for index in range(2 * height):
         store(target.data, index * LANES, sums[index])
 
@@ -154,12 +144,12 @@ def _store_sums(height: int, sums: Any, target: Rows) -> None:
 def _vector_pass(rows: int, source: Rows, block: Panel, target: Rows, upcoming: _Upcoming) -> None:
     """Adds the products of TILE_ROWS rows with an unpacked block to the target."""
     sums = tile_registers()
-    _load_sums(TILE_ROWS, sums, target)
+    load_sums(TILE_ROWS, sums, target)
     for step in range(block.lines // STEP_LINES):
         _fetch_for(TILE_ROWS, step, upcoming)
         inputs = corner(source, 0, step * _INPUT_WORDS)
         _step(TILE_ROWS, sums, inputs, block.left[step * STEP_WORDS :], block.right[step * STEP_WORDS :])
-    _store_sums(TILE_ROWS, sums, target)
+    store_sums(TILE_ROWS, sums, target)
 
 
 @macro
@@ -190,11 +180,11 @@ def _first_pass(bits: int) -> Any:
         sums = tile_registers()
         lefts = _step_memory()
         rights = lefts[STEP_WORDS:]
-        _load_sums(height, sums, target)
+        load_sums(height, sums, target)
         for index in range(packed.lines // UNIT_LINES):
-            left, right = _unit_of(packed.left, bits, index), _unit_of(packed.right, bits, index)
-            for part in range(_UNIT_STEPS):
-                step = index * _UNIT_STEPS + part
+            left, right = unit_of(packed.left, bits, index), unit_of(packed.right, bits, index)
+            for part in range(UNIT_STEPS):
+                step = index * UNIT_STEPS + part
                 _fetch_for(height, step, upcoming)
                 for line in range(STEP_LINES):
                     store(lefts, line * LANES, _line_of(left, bits, part * STEP_LINES + line))
@@ -204,13 +194,13 @@ def _first_pass(bits: int) -> Any:
                     for word in range(0, STEP_WORDS, LANES):
                         store(block.left, step * STEP_WORDS + word, load(lefts, word))
                         store(block.right, step * STEP_WORDS + word, load(rights, word))
-        _store_sums(height, sums, target)
+        store_sums(height, sums, target)
 
     return by_height(first_pass, TILE_ROWS)
 
 
-def _unpacking_tile(bits: int) -> Any:
-    """Returns the kernel of the tile for a CPU with a dot instruction."""
+def gridded_tile(bits: int) -> Any:
+    """Returns the kernel of the tile for codes of so many bits. It takes MOST_ROWS, and its sums are PANEL wide."""
     first_pass = _first_pass(bits)
 
     def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
@@ -225,7 +215,7 @@ def _unpacking_tile(bits: int) -> Any:
         for first in range(0, all_units, _BLOCK_UNITS):
             lines = min(_BLOCK_UNITS, all_units - first) * UNIT_LINES
             start = gridded_words(bits, first)
-            inputs = corner(source, 0, first * _UNIT_STEPS * _INPUT_WORDS)
+            inputs = corner(source, 0, first * UNIT_STEPS * _INPUT_WORDS)
             packed = one_page(panel.left[start:], panel.right[start:], lines)
             block = one_page(unpacked, unpacked[_BLOCK_WORDS:], lines if passes > 1 else 0)
             fetched = ahead.offset + start * ahead.words // STEP_WORDS
@@ -235,120 +225,5 @@ def _unpacking_tile(bits: int) -> Any:
                 fetched += lines // STEP_LINES * words
                 upcoming = _Upcoming(panel.left[fetched:], panel.right[fetched:], words)
                 _later_pass(rows - row, corner(inputs, row, 0), block, corner(sums, row, 0), upcoming)
-
-    return tile
-
-
-# Without a dot instruction, an unpacked unit has a line of both strips for each line of codes, and two for the grids.
-_STEPS_LINE, _LOWEST_LINE = UNIT_LINES, UNIT_LINES + 1
-_UNPACKED_WORDS = (UNIT_LINES + 2) * PANEL
-_FEWEST_FOR_BLOCKS = 16  # rows
-
-
-class _Block(NamedTuple):
-    """A run of a panel's units, unpacked for a CPU without a dot instruction."""
-
-    unpacked: Floats
-    first: int  # the number of its first unit
-    units: int
-    width: int  # of the whole panel, in values
-
-
-@macro
-def _unpack_codes(strip: Floats, bits: int, index: int, target: Floats) -> None:
-    """Writes one strip's half of an unpacked unit, and prefetches a later unit."""
-    unit = _unit_of(strip, bits, index)
-    for word in range(0, (bits + 1) * LANES, CACHE_WORDS):
-        prefetch_stream(unit.planes, STREAM_AHEAD + word)
-    for line in range(UNIT_LINES):
-        store(target, line * PANEL, codes_of_line(unit.planes, line, 0, bits))
-    store(target, _STEPS_LINE * PANEL, unit.step)
-    store(target, _LOWEST_LINE * PANEL, unit.lowest)
-
-
-def _pass_in_shorts(bits: int) -> Any:
-    """Returns a kernel that adds the products of `height` rows with some unpacked units to the target.
-
-    A step adds to each short the products of 8 codes with 8 inputs, whose length is at most 181 (see quantising.py).
-    That is below 2^(9 + bits), so a short holds a whole unit's products, or a step's if the codes have 6 bits.
-    """
-    run = UNIT_LINES if bits <= 5 else STEP_LINES
-
-    @macro
-    def add_unit(height: int, sums: Any, unit: Floats, source: Rows, unit_sums: Floats, number: int) -> None:
-        """Adds the products of `height` rows with an unpacked unit, which has this number, to their sums."""
-        inputs = corner(source, 0, number * _UNIT_STEPS * _INPUT_WORDS)
-        shorts = tile_registers()  # [row, strip], as the sums are
-        for index in range(2 * height):
-            lowest = load(unit, _LOWEST_LINE * PANEL + index % 2 * LANES)
-            unit_sum = splat(unit_sums[index // 2 * source.stride + number])
-            sums[index] = add_words(sums[index], short_pair_products(unit_sum, lowest))
-        for first in range(UNIT_LINES // run):
-            for index in range(2 * height):
-                shorts[index] = splat(0)
-            for line in range(first * run, (first + 1) * run):
-                for index in range(2 * height):
-                    codes = load(unit, line * PANEL + index % 2 * LANES)
-                    value = splat(row_of(inputs, index // 2)[line // STEP_LINES * _INPUT_WORDS + line % STEP_LINES])
-                    shorts[index] = add_shorts(shorts[index], byte_pair_products(codes, value))
-            for index in range(2 * height):
-                step = load(unit, _STEPS_LINE * PANEL + index % 2 * LANES)
-                sums[index] = add_words(sums[index], short_pair_products(shorts[index], step))
-
-    @macro
-    def add_block(height: int, row: int, block: _Block, source: Rows, target: Rows) -> None:
-        sums = tile_registers()
-        inputs = corner(source, row, 0)
-        unit_sums = unit_sums_of(inputs.data, block.width)
-        _load_sums(height, sums, corner(target, row, 0))
-        for index in range(block.units):
-            add_unit(height, sums, block.unpacked[index * _UNPACKED_WORDS :], inputs, unit_sums, block.first + index)
-        _store_sums(height, sums, corner(target, row, 0))
-
-    return add_block
-
-
-def _blocks_in_shorts(bits: int, most_units: int, height: int) -> Any:
-    """Returns a kernel that unpacks so many units at a time, and takes the rows past them, `height` at a time."""
-    add_block = _pass_in_shorts(bits)
-    block_memory = stack_vectors(most_units * _UNPACKED_WORDS // LANES)
-
-    @macro
-    def add_panel(rows: int, source: Rows, panel: Panel, sums: Rows) -> None:
-        unpacked = block_memory()
-        all_units = panel.lines // UNIT_LINES
-        for first in range(0, all_units, most_units):
-            units = min(most_units, all_units - first)
-            for index in range(units):
-                _unpack_codes(panel.left, bits, first + index, unpacked[index * _UNPACKED_WORDS :])
-                _unpack_codes(panel.right, bits, first + index, unpacked[index * _UNPACKED_WORDS + LANES :])
-            block = _Block(unpacked, first, units, panel.lines * INT8)
-            for index in range(rows // height):
-                add_block(height, index * height, block, source, sums)
-            for row in range(rows // height * height, rows):
-                add_block(1, row, block, source, sums)
-
-    return add_panel
-
-
-def _tile_in_shorts(bits: int) -> Any:
-    """Returns the kernel of the tile for a CPU without a dot instruction.
-
-    A block keeps the sums in the registers, but fetches its weights in one burst. So few rows take one unit at a time.
-    """
-    by_units = _blocks_in_shorts(bits, most_units=1, height=2)
-    by_blocks = _blocks_in_shorts(bits, most_units=_BLOCK_UNITS, height=4)
-
-    def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
-        for word in range(0, rows * PANEL, LANES):
-            store(sums.data, word, splat(0))
-        if rows == 1:  # with a constant number of rows, the codes stay in the registers
-            by_units(1, source, panel, sums)
-        elif rows == 2:
-            by_units(2, source, panel, sums)
-        elif rows < _FEWEST_FOR_BLOCKS:
-            by_units(rows, source, panel, sums)
-        else:
-            by_blocks(rows, source, panel, sums)
 
     return tile

@@ -11,6 +11,7 @@ import numpy as np
 
 from kobento.runners.cpu.tiles.amx_tile import amx_tile
 from kobento.runners.cpu.tiles.gridded import MOST_ROWS, gridded_line, gridded_tile
+from kobento.runners.cpu.tiles.gridded_shorts import gridded_tile_in_shorts
 from kobento.runners.cpu.tiles.grouped import grouped_line, grouped_tile
 from kobento.runners.cpu.tiles.quantising import WEIGHT_ZERO, dequantised
 from kobento.runners.cpu.tiles.tile import (
@@ -30,7 +31,7 @@ from kobento.runners.native.amx import HAS_AMX
 from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import Floats, Rows
-from kobento.runners.native.narrow import byte_of_words, load_bfloat16, load_float16
+from kobento.runners.native.narrow import HAS_INT8_DOT, byte_of_words, load_bfloat16, load_float16
 from kobento.runners.native.simd import LANES, TALL_ROWS, TILE_ROWS, Vector, lane_at, load, splat
 from kobento.runners.weights.groups import Coding
 
@@ -61,7 +62,7 @@ def tile_of(format: int, coding: Coding) -> tuple[EntryPoint, int]:
     if format == GROUPED:
         return EntryPoint(grouped_tile, coding), TALL_ROWS
     if coding.bits:
-        return EntryPoint(gridded_tile, coding.bits), MOST_ROWS
+        return EntryPoint(gridded_tile if HAS_INT8_DOT else gridded_tile_in_shorts, coding.bits), MOST_ROWS
     if HAS_AMX and format in (BFLOAT16, INT8):
         return EntryPoint(amx_tile, format), TALL_ROWS
     return tile_for(format), TILE_ROWS
