@@ -7,16 +7,22 @@ import pytest
 
 from kobento.runners.cpu.packing.repack import entry_points_for
 from kobento.runners.cpu.thread_pool import TAKE_PART
+from kobento.runners.cpu.tiles.gridded import gridded_tile
 from kobento.runners.cpu.tiles.tile import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, tile_for
 from kobento.runners.gguf.blocks import CODINGS
 from kobento.runners.models.storage import INT4_CODINGS
+from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.target import OVERRIDE
 from kobento.runners.processes import Child
 from tests.runners.test_kernels import python
 
 pytestmark = pytest.mark.slow
 
-IN_GROUPS = list(dict.fromkeys(entry_points_for(coding)[-1] for coding in [*INT4_CODINGS.values(), *CODINGS]))
+# int4's tile is named, because this machine would choose another if it has no dot instruction.
+IN_GROUPS = [
+    *(EntryPoint(gridded_tile, bits) for bits in INT4_CODINGS),
+    *dict.fromkeys(entry_points_for(coding)[-1] for coding in CODINGS),
+]
 TILES = [
     ("neon-dot", tile_for(INT8), "sdot"),
     ("neon-dot", tile_for(INT16), "smlal"),
