@@ -61,7 +61,7 @@ _BLOCK_UNITS = 32  # unpacked at a time; fewer would fit L1, but short passes co
 _BLOCK_WORDS = _BLOCK_UNITS * UNIT_LINES * LANES  # of each strip
 UNIT_STEPS = UNIT_LINES // STEP_LINES
 
-_INPUT_WORDS, _step = arithmetic_of(INT8)
+INPUT_WORDS, _step = arithmetic_of(INT8)
 _block_memory = stack_vectors(2 * _BLOCK_UNITS * UNIT_LINES)
 _step_memory = stack_vectors(2 * STEP_LINES)
 
@@ -129,6 +129,12 @@ def _fetch_for(height: int, step: int, upcoming: _Upcoming) -> None:
 
 
 @macro
+def clear_sums(rows: int, target: Rows) -> None:
+    for word in range(0, rows * PANEL, LANES):
+        store(target.data, word, splat(0))
+
+
+@macro
 def load_sums(height: int, sums: Any, target: Rows) -> None:
     for index in range(2 * height):
         sums[index] = load(target.data, index * LANES)
@@ -147,7 +153,7 @@ def _vector_pass(rows: int, source: Rows, block: Panel, target: Rows, upcoming: 
     load_sums(TILE_ROWS, sums, target)
     for step in range(block.lines // STEP_LINES):
         _fetch_for(TILE_ROWS, step, upcoming)
-        inputs = corner(source, 0, step * _INPUT_WORDS)
+        inputs = corner(source, 0, step * INPUT_WORDS)
         _step(TILE_ROWS, sums, inputs, block.left[step * STEP_WORDS :], block.right[step * STEP_WORDS :])
     store_sums(TILE_ROWS, sums, target)
 
@@ -189,7 +195,7 @@ def _first_pass(bits: int) -> Any:
                 for line in range(STEP_LINES):
                     store(lefts, line * LANES, _line_of(left, bits, part * STEP_LINES + line))
                     store(rights, line * LANES, _line_of(right, bits, part * STEP_LINES + line))
-                _step(height, sums, corner(source, 0, step * _INPUT_WORDS), lefts, rights)
+                _step(height, sums, corner(source, 0, step * INPUT_WORDS), lefts, rights)
                 if block.lines:
                     for word in range(0, STEP_WORDS, LANES):
                         store(block.left, step * STEP_WORDS + word, load(lefts, word))
@@ -204,8 +210,7 @@ def gridded_tile(bits: int) -> Any:
     first_pass = _first_pass(bits)
 
     def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
-        for word in range(0, rows * PANEL, LANES):
-            store(sums.data, word, splat(0))
+        clear_sums(rows, sums)
         unpacked = _block_memory()
         all_units = panel.lines // UNIT_LINES
         first_rows = 1 if HAS_AMX and rows > TILE_ROWS else (rows - 1) % TILE_ROWS + 1
@@ -215,7 +220,7 @@ def gridded_tile(bits: int) -> Any:
         for first in range(0, all_units, _BLOCK_UNITS):
             lines = min(_BLOCK_UNITS, all_units - first) * UNIT_LINES
             start = gridded_words(bits, first)
-            inputs = corner(source, 0, first * UNIT_STEPS * _INPUT_WORDS)
+            inputs = corner(source, 0, first * UNIT_STEPS * INPUT_WORDS)
             packed = one_page(panel.left[start:], panel.right[start:], lines)
             block = one_page(unpacked, unpacked[_BLOCK_WORDS:], lines if passes > 1 else 0)
             fetched = ahead.offset + start * ahead.words // STEP_WORDS

@@ -6,21 +6,21 @@ Each input is loaded once for both strips.
 
 from typing import Any, NamedTuple
 
-from kobento.runners.cpu.tiles.gridded import UNIT_STEPS, load_sums, store_sums, unit_of
+from kobento.runners.cpu.tiles.gridded import (
+    INPUT_WORDS,
+    UNIT_STEPS,
+    Unit,
+    clear_sums,
+    gridded_words,
+    load_sums,
+    store_sums,
+    unit_of,
+)
 from kobento.runners.cpu.tiles.grouped import UNIT_LINES, codes_of_line
 from kobento.runners.cpu.tiles.quantising import unit_sums_of
-from kobento.runners.cpu.tiles.tile import (
-    INT8,
-    PANEL,
-    STEP_LINES,
-    STREAM_AHEAD,
-    Lookahead,
-    Panel,
-    arithmetic_of,
-    prefetch_stream,
-)
+from kobento.runners.cpu.tiles.tile import INT8, PANEL, STEP_LINES, STREAM_AHEAD, Lookahead, Panel, prefetch_stream
 from kobento.runners.native.language import macro
-from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, row_of
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l2, row_of
 from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products
 from kobento.runners.native.simd import LANES, load, splat, stack_vectors, store, tile_registers
 
@@ -28,8 +28,9 @@ from kobento.runners.native.simd import LANES, load, splat, stack_vectors, store
 _STEPS_LINE, _LOWEST_LINE = UNIT_LINES, UNIT_LINES + 1
 _UNPACKED_WORDS = (UNIT_LINES + 2) * PANEL
 _BLOCK_UNITS = 32  # so many fit in L1
-_FEWEST_FOR_BLOCKS = 16  # rows
-_INPUT_WORDS = arithmetic_of(INT8).input_words
+_BLOCK_HEIGHT = 4  # rows that pass over a block together
+_FETCHING_PASSES = 4  # so many passes over a block prefetch the whole of the next
+_FEWEST_FOR_BLOCKS = _FETCHING_PASSES * _BLOCK_HEIGHT  # rows
 
 
 class _Block(NamedTuple):
@@ -38,23 +39,32 @@ class _Block(NamedTuple):
     unpacked: Floats
     first: int  # the number of its first unit
     units: int
-    width: int  # of the whole panel, in values
+    panel: Panel
 
 
 @macro
-def _unpack_codes(strip: Floats, bits: int, index: int, target: Floats) -> None:
-    """Writes one strip's half of an unpacked unit, and prefetches a later unit."""
-    unit = unit_of(strip, bits, index)
-    for word in range(0, (bits + 1) * LANES, CACHE_WORDS):
-        prefetch_stream(unit.planes, STREAM_AHEAD + word)
+def _unpack_codes(unit: Unit, bits: int, target: Floats) -> None:
+    """Writes one strip's half of an unpacked unit."""
     for line in range(UNIT_LINES):
         store(target, line * PANEL, codes_of_line(unit.planes, line, 0, bits))
     store(target, _STEPS_LINE * PANEL, unit.step)
     store(target, _LOWEST_LINE * PANEL, unit.lowest)
 
 
-def _block_adder(bits: int) -> Any:
+@macro
+def _fetch_next_block(block: _Block, bits: int, row: int, index: int) -> None:
+    """Prefetches the share of the next block that falls to one unit of the pass that starts at this row."""
+    share = gridded_words(bits, _BLOCK_UNITS) // (_BLOCK_UNITS * _FETCHING_PASSES) + 1
+    units_passed = row // _BLOCK_HEIGHT % _FETCHING_PASSES * block.units + index
+    word = gridded_words(bits, block.first + _BLOCK_UNITS) + units_passed * share
+    prefetch_to_l2(block.panel.left, word)
+    prefetch_to_l2(block.panel.right, word)
+
+
+def _block_adder(bits: int, fetches: bool) -> Any:
     """Returns a kernel that adds the products of `height` rows with some unpacked units to the target.
+
+    If it `fetches`, it also prefetches these rows' share of the next block.
 
     A step adds to each short the products of 8 codes with 8 inputs, whose length is at most 181 (see quantising.py).
     That is below 2^(9 + bits), so a short holds a whole unit's products, or a step's if the codes have 6 bits.
@@ -64,7 +74,7 @@ def _block_adder(bits: int) -> Any:
     @macro
     def add_unit(height: int, sums: Any, unit: Floats, source: Rows, unit_sums: Floats, number: int) -> None:
         """Adds the products of `height` rows with an unpacked unit, which has this number, to their sums."""
-        inputs = corner(source, 0, number * UNIT_STEPS * _INPUT_WORDS)
+        inputs = corner(source, 0, number * UNIT_STEPS * INPUT_WORDS)
         shorts = tile_registers()  # [row, strip], as the sums are
         for index in range(2 * height):
             lowest = load(unit, _LOWEST_LINE * PANEL + index % 2 * LANES)
@@ -76,7 +86,7 @@ def _block_adder(bits: int) -> Any:
             for line in range(first * run, (first + 1) * run):
                 for index in range(2 * height):
                     codes = load(unit, line * PANEL + index % 2 * LANES)
-                    value = splat(row_of(inputs, index // 2)[line // STEP_LINES * _INPUT_WORDS + line % STEP_LINES])
+                    value = splat(row_of(inputs, index // 2)[line // STEP_LINES * INPUT_WORDS + line % STEP_LINES])
                     shorts[index] = add_shorts(shorts[index], byte_pair_products(codes, value))
             for index in range(2 * height):
                 step = load(unit, _STEPS_LINE * PANEL + index % 2 * LANES)
@@ -86,33 +96,59 @@ def _block_adder(bits: int) -> Any:
     def add_block(height: int, row: int, block: _Block, source: Rows, target: Rows) -> None:
         sums = tile_registers()
         inputs = corner(source, row, 0)
-        unit_sums = unit_sums_of(inputs.data, block.width)
+        unit_sums = unit_sums_of(inputs.data, block.panel.lines * INT8)
         load_sums(height, sums, corner(target, row, 0))
         for index in range(block.units):
+            if fetches:
+                _fetch_next_block(block, bits, row, index)
             add_unit(height, sums, block.unpacked[index * _UNPACKED_WORDS :], inputs, unit_sums, block.first + index)
         store_sums(height, sums, corner(target, row, 0))
 
     return add_block
 
 
-def _panel_adder(bits: int, most_units: int, height: int) -> Any:
-    """Returns a kernel that unpacks so many units at a time, and takes the rows past them, `height` at a time."""
-    add_block = _block_adder(bits)
-    block_memory = stack_vectors(most_units * _UNPACKED_WORDS // LANES)
+def _unit_by_unit(bits: int) -> Any:
+    """Returns a kernel that unpacks one unit at a time, and takes the rows past it in pairs."""
+    add_block = _block_adder(bits, fetches=False)
+    unit_memory = stack_vectors(_UNPACKED_WORDS // LANES)
+
+    @macro
+    def add_panel(rows: int, source: Rows, panel: Panel, sums: Rows) -> None:
+        unpacked = unit_memory()
+        for number in range(panel.lines // UNIT_LINES):
+            for strip, target in ((panel.left, unpacked), (panel.right, unpacked[LANES:])):
+                unit = unit_of(strip, bits, number)
+                for word in range(0, (bits + 1) * LANES, CACHE_WORDS):
+                    prefetch_stream(unit.planes, STREAM_AHEAD + word)
+                _unpack_codes(unit, bits, target)
+            block = _Block(unpacked, number, 1, panel)
+            for pair in range(rows // 2):
+                add_block(2, 2 * pair, block, source, sums)
+            if rows % 2:
+                add_block(1, rows - 1, block, source, sums)
+
+    return add_panel
+
+
+def _block_by_block(bits: int) -> Any:
+    """Returns a kernel that unpacks a block at a time, and takes the rows past it."""
+    add_block = _block_adder(bits, fetches=True)
+    block_memory = stack_vectors(_BLOCK_UNITS * _UNPACKED_WORDS // LANES)
 
     @macro
     def add_panel(rows: int, source: Rows, panel: Panel, sums: Rows) -> None:
         unpacked = block_memory()
         all_units = panel.lines // UNIT_LINES
-        for first in range(0, all_units, most_units):
-            units = min(most_units, all_units - first)
-            for index in range(units):
-                _unpack_codes(panel.left, bits, first + index, unpacked[index * _UNPACKED_WORDS :])
-                _unpack_codes(panel.right, bits, first + index, unpacked[index * _UNPACKED_WORDS + LANES :])
-            block = _Block(unpacked, first, units, panel.lines * INT8)
-            for index in range(rows // height):
-                add_block(height, index * height, block, source, sums)
-            for row in range(rows // height * height, rows):
+        whole_rows = rows // _BLOCK_HEIGHT * _BLOCK_HEIGHT
+        for first in range(0, all_units, _BLOCK_UNITS):
+            block = _Block(unpacked, first, min(_BLOCK_UNITS, all_units - first), panel)
+            for index in range(block.units):
+                target = unpacked[index * _UNPACKED_WORDS :]
+                _unpack_codes(unit_of(panel.left, bits, first + index), bits, target)
+                _unpack_codes(unit_of(panel.right, bits, first + index), bits, target[LANES:])
+            for row in range(0, whole_rows, _BLOCK_HEIGHT):
+                add_block(_BLOCK_HEIGHT, row, block, source, sums)
+            for row in range(whole_rows, rows):
                 add_block(1, row, block, source, sums)
 
     return add_panel
@@ -121,14 +157,13 @@ def _panel_adder(bits: int, most_units: int, height: int) -> Any:
 def gridded_tile_in_shorts(bits: int) -> Any:
     """Returns the kernel of the tile for codes of so many bits. Its sums are PANEL wide.
 
-    A block keeps the sums in the registers, but fetches its weights in one burst. So few rows take one unit at a time.
+    A block keeps the sums in the registers, but few rows are past it before the next has come from memory. So they
+    take one unit at a time.
     """
-    by_units = _panel_adder(bits, most_units=1, height=2)
-    by_blocks = _panel_adder(bits, most_units=_BLOCK_UNITS, height=4)
+    by_units, by_blocks = _unit_by_unit(bits), _block_by_block(bits)
 
     def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
-        for word in range(0, rows * PANEL, LANES):
-            store(sums.data, word, splat(0))
+        clear_sums(rows, sums)
         if rows == 1:  # with a constant number of rows, the codes stay in the registers
             by_units(1, source, panel, sums)
         elif rows == 2:
