@@ -105,6 +105,14 @@ multiply_shorts = _wrapping(ir.IRBuilder.mul, _SHORTS)
 add_words = _wrapping(ir.IRBuilder.add, WORDS)
 
 
+@primitive(VECTOR, VECTOR, VECTOR)
+def paired_shorts(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Returns words that have their first short from `first`, and their second from `second`."""
+    is_second = ir.VectorType(ir.IntType(1), 2 * LANES)([0, 1] * LANES)
+    shorts = builder.select(is_second, builder.bitcast(second, _SHORTS), builder.bitcast(first, _SHORTS))
+    return builder.bitcast(shorts, FLOATS)
+
+
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)
 def _int16_dot_in_two(builder: ir.IRBuilder, inputs: ir.Value, weights: ir.Value, total: ir.Value) -> ir.Value:
     """Does in two instructions what `vpdpwssd` does in one."""

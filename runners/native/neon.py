@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from kobento.runners.native.language import call, primitive
+from kobento.runners.native.language import call
 from kobento.runners.native.memory import I8, I32
-from kobento.runners.native.simd import VECTOR
 
 
 class _BFloat16(ir.Type):
@@ -115,12 +114,6 @@ def splat_word(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, kind: 
         is_wanted = builder.icmp_signed("==", builder.and_(index, index.type(3)), index.type(lane))
         chosen = builder.select(is_wanted, _picked(builder, whole, kind, elements), chosen)
     return builder.bitcast(chosen, _FLOATS)
-
-
-@primitive(VECTOR, VECTOR)
-def finished(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Returns the value, and keeps LLVM from starting on later loads before it has been computed."""
-    return builder.asm(ir.FunctionType(_FLOATS, [_FLOATS]), "", "=w,0", [value], side_effect=True)
 
 
 def rounded_to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:

@@ -1,6 +1,6 @@
 """A vector of LANES float32 values as a type of the kernels, with + - * / and the few operations that kernels need.
 
-All of it is target-neutral LLVM IR: only the width depends on the CPU.
+All of it but `finished` is target-neutral LLVM IR: only the width depends on the CPU.
 """
 
 import math
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from kobento.runners.native.instruction_sets import ARM, X86
 from kobento.runners.native.language import call, kernel, primitive, stack_room
 from kobento.runners.native.memory import I32, Floats
-from kobento.runners.native.target import VECTORS
+from kobento.runners.native.target import ARCHITECTURE, VECTORS
 
 LANES = VECTORS.lanes
 TILE_ROWS = VECTORS.tile_rows
@@ -80,6 +81,15 @@ def stack_vectors(count: int) -> Callable[[], Floats]:
         return builder.bitcast(stack_room(builder, ir.ArrayType(FLOATS, count)), ir.FloatType().as_pointer())
 
     return primitive(Floats)(room)
+
+
+@primitive(VECTOR, VECTOR)
+def finished(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Returns the value, and keeps LLVM from starting on later work before it has been computed."""
+    register = {X86: "v", ARM: "w"}.get(ARCHITECTURE)
+    if not register:
+        return value
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", f"={register},0", [value], side_effect=True)
 
 
 @primitive(VECTOR, VECTOR, VECTOR, VECTOR)

@@ -1,7 +1,11 @@
 """The tile for int4 on a CPU without a dot instruction. gridded.py describes the weights.
 
-It multiplies the codes as they are, sums the products in shorts, and then applies a unit's grid to their sum.
-Each input is loaded once for both strips.
+It multiplies the codes as they are, and sums a unit's products in shorts. Then it applies the unit's grid:
+
+    inputs . levels = step * (inputs . codes) + lowest * sum(inputs)
+
+The last term has a pass of its own, in which one instruction serves two units. Each input is loaded once for both
+strips.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +13,6 @@ from typing import Any, NamedTuple
 from kobento.runners.cpu.tiles.gridded import (
     INPUT_WORDS,
     UNIT_STEPS,
-    Unit,
     clear_sums,
     gridded_words,
     load_sums,
@@ -21,156 +24,146 @@ from kobento.runners.cpu.tiles.quantising import unit_sums_of
 from kobento.runners.cpu.tiles.tile import INT8, PANEL, STEP_LINES, STREAM_AHEAD, Lookahead, Panel, prefetch_stream
 from kobento.runners.native.language import macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l2, row_of
-from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products
-from kobento.runners.native.simd import LANES, load, splat, stack_vectors, store, tile_registers
+from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, paired_shorts, short_pair_products
+from kobento.runners.native.simd import LANES, finished, load, splat, stack_vectors, store, tile_registers
 
-# An unpacked unit has a line of both strips for each line of codes, and two for the grids.
-_STEPS_LINE, _LOWEST_LINE = UNIT_LINES, UNIT_LINES + 1
-_UNPACKED_WORDS = (UNIT_LINES + 2) * PANEL
+# An unpacked unit has a line of both strips for each line of codes, and then one for the grids' steps.
+_UNPACKED_WORDS = (UNIT_LINES + 1) * PANEL
 _BLOCK_UNITS = 32  # so many fit in L1
 _BLOCK_HEIGHT = 4  # rows that pass over a block together
 _FETCHING_PASSES = 4  # so many passes over a block prefetch the whole of the next
 _FEWEST_FOR_BLOCKS = _FETCHING_PASSES * _BLOCK_HEIGHT  # rows
 
+_unit_memory = stack_vectors(_UNPACKED_WORDS // LANES)
+_block_memory = stack_vectors(_BLOCK_UNITS * _UNPACKED_WORDS // LANES)
+_pair_lowest_memory = stack_vectors(2 * PANEL // LANES)
+_block_lowest_memory = stack_vectors(_BLOCK_UNITS * PANEL // LANES)
+
 
 class _Block(NamedTuple):
-    """A run of a panel's units, unpacked."""
+    """A run of a panel's units. There is an even number of them."""
 
-    unpacked: Floats
+    panel: Panel
     first: int  # the number of its first unit
     units: int
-    panel: Panel
+    lowest: Rows  # [unit, column], which unpacking fills in
 
 
 @macro
-def _unpack_codes(unit: Unit, bits: int, target: Floats) -> None:
-    """Writes one strip's half of an unpacked unit."""
-    for line in range(UNIT_LINES):
-        store(target, line * PANEL, codes_of_line(unit.planes, line, 0, bits))
-    store(target, _STEPS_LINE * PANEL, unit.step)
-    store(target, _LOWEST_LINE * PANEL, unit.lowest)
+def _unpack(block: _Block, bits: int, index: int, target: Floats, streams: bool) -> None:
+    """Writes one of a block's units to the target, and notes its lowest levels. A stream prefetches a later unit."""
+    for strip, column in ((block.panel.left, 0), (block.panel.right, LANES)):
+        unit = unit_of(strip, bits, block.first + index)
+        if streams:
+            for word in range(0, (bits + 1) * LANES, CACHE_WORDS):
+                prefetch_stream(unit.planes, STREAM_AHEAD + word)
+        for line in range(UNIT_LINES):
+            store(target, line * PANEL + column, codes_of_line(unit.planes, line, 0, bits))
+        store(target, UNIT_LINES * PANEL + column, unit.step)
+        store(row_of(block.lowest, index), column, unit.lowest)
 
 
 @macro
-def _fetch_next_block(block: _Block, bits: int, row: int, index: int) -> None:
-    """Prefetches the share of the next block that falls to one unit of the pass that starts at this row."""
-    share = gridded_words(bits, _BLOCK_UNITS) // (_BLOCK_UNITS * _FETCHING_PASSES) + 1
-    units_passed = row // _BLOCK_HEIGHT % _FETCHING_PASSES * block.units + index
-    word = gridded_words(bits, block.first + _BLOCK_UNITS) + units_passed * share
-    prefetch_to_l2(block.panel.left, word)
-    prefetch_to_l2(block.panel.right, word)
-
-
-def _block_adder(bits: int, fetches: bool) -> Any:
-    """Returns a kernel that adds the products of `height` rows with some unpacked units to the target.
-
-    If it `fetches`, it also prefetches these rows' share of the next block.
+def _add_unit(height: int, bits: int, unit: Floats, number: int, source: Rows, target: Rows) -> None:
+    """Adds the first term to the target, for `height` rows and an unpacked unit that has this number.
 
     A step adds to each short the products of 8 codes with 8 inputs, whose length is at most 181 (see quantising.py).
     That is below 2^(9 + bits), so a short holds a whole unit's products, or a step's if the codes have 6 bits.
+    Left to order these instructions, LLVM would run out of registers.
     """
     run = UNIT_LINES if bits <= 5 else STEP_LINES
-
-    @macro
-    def add_unit(height: int, sums: Any, unit: Floats, source: Rows, unit_sums: Floats, number: int) -> None:
-        """Adds the products of `height` rows with an unpacked unit, which has this number, to their sums."""
-        inputs = corner(source, 0, number * UNIT_STEPS * INPUT_WORDS)
-        shorts = tile_registers()  # [row, strip], as the sums are
+    inputs = corner(source, 0, number * UNIT_STEPS * INPUT_WORDS)
+    shorts = tile_registers()  # [row, strip], as the sums are
+    for first in range(0, UNIT_LINES, run):
         for index in range(2 * height):
-            lowest = load(unit, _LOWEST_LINE * PANEL + index % 2 * LANES)
-            unit_sum = splat(unit_sums[index // 2 * source.stride + number])
-            sums[index] = add_words(sums[index], short_pair_products(unit_sum, lowest))
-        for first in range(UNIT_LINES // run):
-            for index in range(2 * height):
-                shorts[index] = splat(0)
-            for line in range(first * run, (first + 1) * run):
-                for index in range(2 * height):
-                    codes = load(unit, line * PANEL + index % 2 * LANES)
-                    value = splat(row_of(inputs, index // 2)[line // STEP_LINES * INPUT_WORDS + line % STEP_LINES])
-                    shorts[index] = add_shorts(shorts[index], byte_pair_products(codes, value))
-            for index in range(2 * height):
-                step = load(unit, _STEPS_LINE * PANEL + index % 2 * LANES)
-                sums[index] = add_words(sums[index], short_pair_products(shorts[index], step))
-
-    @macro
-    def add_block(height: int, row: int, block: _Block, source: Rows, target: Rows) -> None:
-        sums = tile_registers()
-        inputs = corner(source, row, 0)
-        unit_sums = unit_sums_of(inputs.data, block.panel.lines * INT8)
-        load_sums(height, sums, corner(target, row, 0))
-        for index in range(block.units):
-            if fetches:
-                _fetch_next_block(block, bits, row, index)
-            add_unit(height, sums, block.unpacked[index * _UNPACKED_WORDS :], inputs, unit_sums, block.first + index)
-        store_sums(height, sums, corner(target, row, 0))
-
-    return add_block
+            shorts[index] = splat(0)
+        for line in range(first, first + run):
+            left_codes, right_codes = load(unit, line * PANEL), load(unit, line * PANEL + LANES)
+            for row in range(height):
+                value = splat(row_of(inputs, row)[line // STEP_LINES * INPUT_WORDS + line % STEP_LINES])
+                left = finished(byte_pair_products(left_codes, value))
+                right = finished(byte_pair_products(right_codes, value))
+                shorts[2 * row] = finished(add_shorts(shorts[2 * row], left))
+                shorts[2 * row + 1] = finished(add_shorts(shorts[2 * row + 1], right))
+        left_steps, right_steps = load(unit, UNIT_LINES * PANEL), load(unit, UNIT_LINES * PANEL + LANES)
+        for index in range(2 * height):
+            products = short_pair_products(shorts[index], right_steps if index % 2 else left_steps)
+            store(target.data, index * LANES, finished(add_words(load(target.data, index * LANES), products)))
 
 
-def _unit_by_unit(bits: int) -> Any:
-    """Returns a kernel that unpacks one unit at a time, and takes the rows past it in pairs."""
-    add_block = _block_adder(bits, fetches=False)
-    unit_memory = stack_vectors(_UNPACKED_WORDS // LANES)
+@macro
+def _add_lowest(height: int, block: _Block, source: Rows, target: Rows) -> None:
+    """Adds the last term to the target, for `height` rows and a block whose units have all been unpacked."""
+    sums = tile_registers()
+    load_sums(height, sums, target)
+    unit_sums = unit_sums_of(source.data, block.panel.lines * INT8)[block.first // 2 :]
+    for pair in range(block.units // 2):
+        even, odd = row_of(block.lowest, 2 * pair), row_of(block.lowest, 2 * pair + 1)
+        for index in range(2 * height):
+            lowest = paired_shorts(load(even, index % 2 * LANES), load(odd, index % 2 * LANES))
+            both_sums = splat(unit_sums[index // 2 * source.stride + pair])
+            sums[index] = add_words(sums[index], short_pair_products(both_sums, lowest))
+    store_sums(height, sums, target)
 
-    @macro
-    def add_panel(rows: int, source: Rows, panel: Panel, sums: Rows) -> None:
-        unpacked = unit_memory()
-        for number in range(panel.lines // UNIT_LINES):
-            for strip, target in ((panel.left, unpacked), (panel.right, unpacked[LANES:])):
-                unit = unit_of(strip, bits, number)
-                for word in range(0, (bits + 1) * LANES, CACHE_WORDS):
-                    prefetch_stream(unit.planes, STREAM_AHEAD + word)
-                _unpack_codes(unit, bits, target)
-            block = _Block(unpacked, number, 1, panel)
-            for pair in range(rows // 2):
-                add_block(2, 2 * pair, block, source, sums)
+
+@macro
+def _unit_by_unit(rows: int, bits: int, source: Rows, panel: Panel, target: Rows) -> None:
+    """Adds the products to the target. It unpacks one unit at a time, and takes the rows past it two by two."""
+    unit, lowest = _unit_memory(), Rows(_pair_lowest_memory(), PANEL)
+    for pair in range(panel.lines // (2 * UNIT_LINES)):
+        block = _Block(panel, 2 * pair, 2, lowest)
+        for index in range(2):
+            _unpack(block, bits, index, unit, streams=True)
+            for row in range(0, rows - 1, 2):
+                _add_unit(2, bits, unit, block.first + index, corner(source, row, 0), corner(target, row, 0))
             if rows % 2:
-                add_block(1, rows - 1, block, source, sums)
+                _add_unit(1, bits, unit, block.first + index, corner(source, rows - 1, 0), corner(target, rows - 1, 0))
+        for row in range(rows):
+            _add_lowest(1, block, corner(source, row, 0), corner(target, row, 0))
 
-    return add_panel
 
-
-def _block_by_block(bits: int) -> Any:
-    """Returns a kernel that unpacks a block at a time, and takes the rows past it."""
-    add_block = _block_adder(bits, fetches=True)
-    block_memory = stack_vectors(_BLOCK_UNITS * _UNPACKED_WORDS // LANES)
-
-    @macro
-    def add_panel(rows: int, source: Rows, panel: Panel, sums: Rows) -> None:
-        unpacked = block_memory()
-        all_units = panel.lines // UNIT_LINES
-        whole_rows = rows // _BLOCK_HEIGHT * _BLOCK_HEIGHT
-        for first in range(0, all_units, _BLOCK_UNITS):
-            block = _Block(unpacked, first, min(_BLOCK_UNITS, all_units - first), panel)
+@macro
+def _block_by_block(rows: int, bits: int, source: Rows, panel: Panel, target: Rows) -> None:
+    """Adds the products to the target. It unpacks a block at a time, and prefetches the next beside its products."""
+    units, lowest = Rows(_block_memory(), _UNPACKED_WORDS), Rows(_block_lowest_memory(), PANEL)
+    all_units = panel.lines // UNIT_LINES
+    share = gridded_words(bits, _BLOCK_UNITS) // (_BLOCK_UNITS * _FETCHING_PASSES) + 1  # of each unit in each pass
+    passes = rows // _BLOCK_HEIGHT
+    for first in range(0, all_units, _BLOCK_UNITS):
+        block = _Block(panel, first, min(_BLOCK_UNITS, all_units - first), lowest)
+        for index in range(block.units):
+            _unpack(block, bits, index, row_of(units, index), streams=False)
+        for number in range(passes):
+            inputs, sums = corner(source, number * _BLOCK_HEIGHT, 0), corner(target, number * _BLOCK_HEIGHT, 0)
+            upcoming = gridded_words(bits, first + _BLOCK_UNITS) + number % _FETCHING_PASSES * block.units * share
             for index in range(block.units):
-                target = unpacked[index * _UNPACKED_WORDS :]
-                _unpack_codes(unit_of(panel.left, bits, first + index), bits, target)
-                _unpack_codes(unit_of(panel.right, bits, first + index), bits, target[LANES:])
-            for row in range(0, whole_rows, _BLOCK_HEIGHT):
-                add_block(_BLOCK_HEIGHT, row, block, source, sums)
-            for row in range(whole_rows, rows):
-                add_block(1, row, block, source, sums)
-
-    return add_panel
+                prefetch_to_l2(panel.left, upcoming + index * share)
+                prefetch_to_l2(panel.right, upcoming + index * share)
+                _add_unit(_BLOCK_HEIGHT, bits, row_of(units, index), first + index, inputs, sums)
+            _add_lowest(_BLOCK_HEIGHT, block, inputs, sums)
+        for row in range(passes * _BLOCK_HEIGHT, rows):
+            inputs, sums = corner(source, row, 0), corner(target, row, 0)
+            for index in range(block.units):
+                _add_unit(1, bits, row_of(units, index), first + index, inputs, sums)
+            _add_lowest(1, block, inputs, sums)
 
 
 def gridded_tile_in_shorts(bits: int) -> Any:
     """Returns the kernel of the tile for codes of so many bits. Its sums are PANEL wide.
 
-    A block keeps the sums in the registers, but few rows are past it before the next has come from memory. So they
-    take one unit at a time.
+    Blocks are faster for many rows. Few would be past one before the next had come from memory.
     """
-    by_units, by_blocks = _unit_by_unit(bits), _block_by_block(bits)
 
     def tile(rows: int, source: Rows, panel: Panel, sums: Rows, ahead: Lookahead) -> None:
         clear_sums(rows, sums)
+        target = Rows(sums.data, PANEL)  # whose stride is a constant
         if rows == 1:  # with a constant number of rows, the codes stay in the registers
-            by_units(1, source, panel, sums)
+            _unit_by_unit(1, bits, source, panel, target)
         elif rows == 2:
-            by_units(2, source, panel, sums)
+            _unit_by_unit(2, bits, source, panel, target)
         elif rows < _FEWEST_FOR_BLOCKS:
-            by_units(rows, source, panel, sums)
+            _unit_by_unit(rows, bits, source, panel, target)
         else:
-            by_blocks(rows, source, panel, sums)
+            _block_by_block(rows, bits, source, panel, target)
 
     return tile

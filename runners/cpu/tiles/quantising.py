@@ -12,7 +12,7 @@ first two bytes in each word, and one of the last two. Three things keep that ex
 A scale is raised until these hold. Rotated values are nearly Gaussian, so that costs less than half a bit.
 
 An encoded row of n values starts with its bytes, and there each group is followed by a word with its two offsets.
-There, too, the words from n / 2 on have the two sums of the inputs in each pair of groups, which int4 needs.
+There, too, the shorts from word n / 2 on have the sum of the inputs in each pair of groups, which int4 needs.
 Word n is its scale, and word n + 1 what is still to be added to a sum for WEIGHT_ZERO.
 """
 
@@ -33,6 +33,8 @@ from kobento.runners.native.narrow import (
     add_shorts,
     byte_pair_products,
     int32_to_float,
+    set_low_short,
+    short_pair_products,
     splat_bits,
     store_low_bytes,
     subtract_shorts,
@@ -149,14 +151,15 @@ def unit_sums_of(encoded_row: Floats, width: int) -> Floats:
 
 @kernel
 def _write_unit_sums(words: Floats, width: int) -> None:
-    """Writes a word for each pair of groups, with the sum of the inputs that go into each of its two shorts."""
+    """Writes a short for each of int4's units, which is a pair of groups, with the sum of its inputs."""
     ones = splat_bits(0x0101_0101)
     for unit in range(width // (2 * GROUP)):
         first = words[unit * 2 * (STEP_LINES + 1) :]
         sums = byte_pair_products(ones, load(first, 0))
         sums = add_shorts(sums, byte_pair_products(ones, load(first, STEP_LINES + 1)))
         sums = add_shorts(sums, _swap_1(sums))
-        unit_sums_of(words, width)[unit] = lane_at(add_shorts(sums, _swap_2(sums)), 0)
+        total = short_pair_products(add_shorts(sums, _swap_2(sums)), splat_bits(0x0001_0001))
+        set_low_short(unit_sums_of(words, width), unit, lane_at(total, 0))
 
 
 @kernel

@@ -15,7 +15,7 @@ from kobento.runners.native.instruction_sets import AMD, ARM
 from kobento.runners.native.language import kernel, macro
 from kobento.runners.native.memory import CACHE_WORDS, Floats, Ints, Rows, ints_at, prefetch_to_l1, prefetch_to_l2
 from kobento.runners.native.narrow import add_shorts, add_words, byte_pair_products, short_pair_products, splat_bits
-from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, load, splat, store, tile_registers
+from kobento.runners.native.simd import LANES, TILE_ROWS, Vector, finished, load, splat, store, tile_registers
 from kobento.runners.native.target import ARCHITECTURE, DOTS, FEATURES
 
 PANEL = 2 * LANES
@@ -172,7 +172,7 @@ def _step_by_lanes(passes: int, load_weights: Any, accumulate: Any, instruction:
                     value = splat_input(inputs.data[row * inputs.stride :], first + index)
                     left = accumulate(value, weights[2 * index], left)
                     right = accumulate(value, weights[2 * index + 1], right)
-                sums[2 * row], sums[2 * row + 1] = neon.finished(left), neon.finished(right)
+                sums[2 * row], sums[2 * row + 1] = finished(left), finished(right)
 
     return step
 
