@@ -29,7 +29,7 @@ from kobento.runners.native.simd import LANES, finished, load, splat, stack_vect
 
 # An unpacked unit has a line of both strips for each line of codes, and then one for the grids' steps.
 _UNPACKED_WORDS = (UNIT_LINES + 1) * PANEL
-_BLOCK_UNITS = 32  # so many fit in L1
+_BLOCK_UNITS = 16  # so many fit in L1 beside the inputs of 16 rows
 _BLOCK_HEIGHT = 4  # rows that pass over a block together
 _FETCHING_PASSES = 4  # so many passes over a block prefetch the whole of the next
 _FEWEST_FOR_BLOCKS = _FETCHING_PASSES * _BLOCK_HEIGHT  # rows
