@@ -23,16 +23,18 @@ from kobento.runners.cpu.tiles.tile import (
     PANEL,
     STEP_LINES,
     STEP_WORDS,
+    STREAMING_ROWS,
     Lookahead,
     Panel,
     arithmetic_of,
     by_height,
-    fetch,
     one_page,
+    prefetch_stream,
 )
 from kobento.runners.native.amx import HAS_AMX
+from kobento.runners.native.instruction_sets import AMD
 from kobento.runners.native.language import kernel, macro
-from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l2
+from kobento.runners.native.memory import CACHE_WORDS, Floats, Rows, corner, prefetch_to_l1, prefetch_to_l2
 from kobento.runners.native.narrow import (
     add_shorts,
     add_words,
@@ -54,11 +56,13 @@ from kobento.runners.native.simd import (
     tile_memory,
     tile_registers,
 )
+from kobento.runners.native.target import FEATURES
 
 GRIDS_IN_A_LINE = 4
 MOST_ROWS = 128  # that share one unpacking
 _BLOCK_UNITS = 32  # unpacked at a time; fewer would fit L1, but short passes cost more
 _BLOCK_WORDS = _BLOCK_UNITS * UNIT_LINES * LANES  # of each strip
+_MOST_UNIT_WORDS = 7 * LANES  # of a packed strip: six planes, and a share of a line of grids
 UNIT_STEPS = UNIT_LINES // STEP_LINES
 
 INPUT_WORDS, _step = arithmetic_of(INT8)
@@ -116,16 +120,29 @@ def gridded_line(bits: int, strip: Floats, line: int) -> Vector:
 
 
 class _Upcoming(NamedTuple):
-    """The packed strips that are prefetched beside a block's products, `words` of each at every step."""
+    """The packed strips that are prefetched beside a block's products, `words` of each at every unit."""
 
     left: Floats
     right: Floats
     words: int
 
 
+# On Zen 5, a crowd's products are more than a tenth faster through L1.
+_prefetch_panel = prefetch_to_l1 if AMD in FEATURES else prefetch_to_l2
+
+
 @macro
-def _fetch_for(height: int, step: int, upcoming: _Upcoming) -> None:
-    fetch(height, upcoming.left[step * upcoming.words :], upcoming.right[step * upcoming.words :], upcoming.words)
+def _fetch_for(height: int, index: int, upcoming: _Upcoming) -> None:
+    """Prefetches what falls to one unit of a pass, and little more, since even a needless prefetch takes time."""
+    start = index * upcoming.words
+    for word in range(0, _MOST_UNIT_WORDS, CACHE_WORDS):  # a loop of constant length is far cheaper
+        if word >= max(upcoming.words, 2 * CACHE_WORDS):  # Arm's units are so short that its loop has no branch
+            break
+        for strip in (upcoming.left, upcoming.right):
+            if height <= STREAMING_ROWS:
+                prefetch_stream(strip, start + word)
+            else:
+                _prefetch_panel(strip, start + word)
 
 
 @macro
@@ -151,17 +168,19 @@ def _vector_pass(rows: int, source: Rows, block: Panel, target: Rows, upcoming: 
     """Adds the products of TILE_ROWS rows with an unpacked block to the target."""
     sums = tile_registers()
     load_sums(TILE_ROWS, sums, target)
-    for step in range(block.lines // STEP_LINES):
-        _fetch_for(TILE_ROWS, step, upcoming)
-        inputs = corner(source, 0, step * INPUT_WORDS)
-        _step(TILE_ROWS, sums, inputs, block.left[step * STEP_WORDS :], block.right[step * STEP_WORDS :])
+    for index in range(block.lines // UNIT_LINES):
+        _fetch_for(TILE_ROWS, index, upcoming)
+        for part in range(UNIT_STEPS):
+            step = index * UNIT_STEPS + part
+            inputs = corner(source, 0, step * INPUT_WORDS)
+            _step(TILE_ROWS, sums, inputs, block.left[step * STEP_WORDS :], block.right[step * STEP_WORDS :])
     store_sums(TILE_ROWS, sums, target)
 
 
 @macro
 def _amx_pass(rows: int, source: Rows, block: Panel, target: Rows, upcoming: _Upcoming) -> None:
     """Adds the products of up to TALL_ROWS rows with an unpacked block to the target."""
-    for word in range(0, block.lines // STEP_LINES * upcoming.words, CACHE_WORDS):
+    for word in range(0, block.lines // UNIT_LINES * upcoming.words, CACHE_WORDS):
         prefetch_to_l2(upcoming.left, word)
         prefetch_to_l2(upcoming.right, word)
     sums = tile_memory()
@@ -189,9 +208,9 @@ def _first_pass(bits: int) -> Any:
         load_sums(height, sums, target)
         for index in range(packed.lines // UNIT_LINES):
             left, right = unit_of(packed.left, bits, index), unit_of(packed.right, bits, index)
+            _fetch_for(height, index, upcoming)
             for part in range(UNIT_STEPS):
                 step = index * UNIT_STEPS + part
-                _fetch_for(height, step, upcoming)
                 for line in range(STEP_LINES):
                     store(lefts, line * LANES, _line_of(left, bits, part * STEP_LINES + line))
                     store(rights, line * LANES, _line_of(right, bits, part * STEP_LINES + line))
@@ -216,7 +235,7 @@ def gridded_tile(bits: int) -> Any:
         first_rows = 1 if HAS_AMX and rows > TILE_ROWS else (rows - 1) % TILE_ROWS + 1
         # `ahead` counts in INT8's words. The packed ones are fewer, and each pass over a block fetches its share.
         passes = 1 + (rows - first_rows + _LATER_ROWS - 1) // _LATER_ROWS
-        words = (ahead.words * (GRIDS_IN_A_LINE * bits + 1) - 1) // (GRIDS_IN_A_LINE * UNIT_LINES * passes) + 1
+        words = (ahead.words * (GRIDS_IN_A_LINE * bits + 1) - 1) // (GRIDS_IN_A_LINE * STEP_LINES * passes) + 1
         for first in range(0, all_units, _BLOCK_UNITS):
             lines = min(_BLOCK_UNITS, all_units - first) * UNIT_LINES
             start = gridded_words(bits, first)
@@ -227,7 +246,7 @@ def gridded_tile(bits: int) -> Any:
             upcoming = _Upcoming(panel.left[fetched:], panel.right[fetched:], words)
             first_pass(first_rows, inputs, (packed, block), sums, upcoming)
             for row in range(first_rows, rows, _LATER_ROWS):
-                fetched += lines // STEP_LINES * words
+                fetched += lines // UNIT_LINES * words
                 upcoming = _Upcoming(panel.left[fetched:], panel.right[fetched:], words)
                 _later_pass(rows - row, corner(inputs, row, 0), block, corner(sums, row, 0), upcoming)
 
