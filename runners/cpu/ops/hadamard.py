@@ -88,13 +88,22 @@ def hadamard(op: Hadamard, batch: Batch, row: int) -> None:
                 c, d = multiply_add(share, load(values, 2 * LANES), c), multiply_add(share, load(values, 3 * LANES), d)
             _store_hadamard(target[run * op.run + column :], a, b, c, d)
     distance = 4 * LANES
-    while distance < op.run:
+    while 2 * distance < op.run:  # two stages in each pass
+        for i in range(0, count // 4, LANES):
+            quad = target[i + 3 * (i & -distance) :]  # i, with two zero bits put in at `distance`
+            a, b, c, d = load(quad, 0), load(quad, distance), load(quad, 2 * distance), load(quad, 3 * distance)
+            a, b, c, d = a + b, a - b, c + d, c - d
+            store(quad, 0, a + c)
+            store(quad, distance, b + d)
+            store(quad, 2 * distance, a - c)
+            store(quad, 3 * distance, b - d)
+        distance *= 4
+    if distance < op.run:
         for i in range(0, count // 2, LANES):
             at = i + (i & -distance)  # i, with a zero bit put in at `distance`
             low, high = load(target, at), load(target, at + distance)
             store(target, at, low + high)
             store(target, at + distance, low - high)
-        distance *= 2
 
 
 @kernel

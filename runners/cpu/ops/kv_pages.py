@@ -22,7 +22,7 @@ from kobento.runners.cpu.tiles.tile import FLOAT32, lines_for, word_at
 from kobento.runners.native.entry_points import EntryPoint
 from kobento.runners.native.language import kernel
 from kobento.runners.native.memory import Floats, Ints, Rows, row_of
-from kobento.runners.native.narrow import set_low_short
+from kobento.runners.native.narrow import set_low_short, store_low_shorts
 from kobento.runners.native.simd import (
     LANES,
     ROUNDER,
@@ -34,11 +34,14 @@ from kobento.runners.native.simd import (
     maximum,
     multiply_add,
     splat,
+    stack_vectors,
     store,
 )
 
 LEVELS = 32760  # a little below int16's limit, which rounding may not pass
 TINY = 1e-30  # keeps a scale of zero from being divided by
+
+_vector_memory = stack_vectors(1)
 
 
 class LayerCache(NamedTuple):
@@ -136,8 +139,31 @@ def store_kv(op: StoreKV, batch: Batch, row: int) -> None:
         if is_last:
             for later in range(1, BLOCK_SIZE - slot):
                 scales[BLOCK_SIZE + later] = 0
-        per_key, per_value = np.float32(1) / scales[0], np.float32(1) / scales[BLOCK_SIZE]
-        for i in range(size):
-            set_low_short(keys[(i >> 1) * LANES :], i & 1, key[i] * per_key + np.float32(ROUNDER))
-            word = values[word_at(slot >> 1, i, value_lines) :]
-            set_low_short(word, slot & 1, value[i] * per_value + np.float32(ROUNDER))
+        _store_key(key, size, scales[0], keys)
+        _store_value(value, size, scales[BLOCK_SIZE], values, slot)
+
+
+@kernel
+def _store_key(key: Floats, size: int, scale: float, column: Floats) -> None:
+    """Writes a key in INT16 down its column. A query is zero wherever the key's last vector goes past its size."""
+    pairs = _vector_memory()
+    per_level = splat(np.float32(1) / scale)
+    for start in range(0, size, LANES):
+        store_low_shorts(pairs, 0, load(key, start) * per_level + splat(ROUNDER))
+        for pair in range(LANES // 2):
+            column[(start // 2 + pair) * LANES] = pairs[pair]
+
+
+@kernel
+def _store_value(value: Floats, size: int, scale: float, page: Floats, slot: int) -> None:
+    """Writes a value in INT16 along its line.
+
+    It is written one short at a time, since another thread may be writing the other position that shares its words.
+    """
+    levels = _vector_memory()
+    per_level = splat(np.float32(1) / scale)
+    for start in range(0, size, LANES):
+        store(levels, 0, load(value, start) * per_level + splat(ROUNDER))
+        line = page[word_at(slot // 2, start, BLOCK_SIZE // 2) :]
+        for lane in range(LANES):
+            set_low_short(line, 2 * lane + slot % 2, levels[lane])
